@@ -1,0 +1,70 @@
+"""Compiles what a launcher would launch, without a GPU, and reads the machine code."""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tpcompile_kernels.runtime import triton_private as private
+from tpcompile_kernels.runtime.target import Target
+
+_INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    programs: int
+    warps: int
+    registers: int  # per thread
+    stack_bytes: int  # per thread; spilled registers live here
+    shared_memory: int
+    load_buffers: int  # tiles in the deepest ring of shared memory; 2 or more means pipelined loads
+    instructions: Counter[str]  # by full mnemonic, such as LDG.E.128
+
+    def count(self, opcode: str, *modifiers: str) -> int:
+        """The number of `opcode` instructions that carry all of `modifiers`."""
+        parsed = ((mnemonic.split("."), count) for mnemonic, count in self.instructions.items())
+        return sum(count for parts, count in parsed if parts[0] == opcode and set(modifiers) <= set(parts))
+
+
+class OfflineCompiler:
+    """A runner that collects `binaries` and runs nothing, so it also takes meta tensors."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.binaries: list[Binary] = []
+
+    def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        if self.target.capability is None:
+            raise ValueError("only a GPU target can be compiled for")
+        compiled = private.compile_as_launched(kernel, self.target.capability, arguments)
+        listing = _disassemble(compiled.asm["cubin"])
+        usage = dict(re.findall(r"\b(REG|STACK):(\d+)", listing))
+        rings = re.findall(
+            r"local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x\d+x[\dx]+b?f\d+", compiled.asm["ttgir"]
+        )
+        self.binaries.append(
+            Binary(
+                name=compiled.name,
+                programs=programs,
+                warps=compiled.metadata.num_warps,
+                registers=int(usage["REG"]),
+                stack_bytes=int(usage["STACK"]),
+                shared_memory=compiled.metadata.shared,
+                load_buffers=max(map(int, rings), default=0),
+                instructions=Counter(_INSTRUCTION.findall(listing)),
+            )
+        )
+
+
+def _disassemble(cubin: bytes) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [private.disassembler_path(), "--dump-resource-usage", "--dump-sass", str(path)]
+        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+    return done.stdout + done.stderr

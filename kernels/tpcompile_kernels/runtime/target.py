@@ -1,0 +1,39 @@
+"""The facts about a device that decide tiles and grids, and the interface that launchers use."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Target:
+    capability: int | None  # 90 for sm_90, None for the interpreter's own tiles
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+    l2_cache: int  # bytes
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.capability is None
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def uses_descriptors(self) -> bool:
+        # Without the copy engine Triton lowers a descriptor to loads of one element.
+        return self.is_hopper or self.is_cpu
+
+
+H100 = Target(capability=90, multiprocessors=132, shared_memory=227 * 1024, l2_cache=50 * 2**20)
+A100 = Target(capability=80, multiprocessors=108, shared_memory=163 * 1024, l2_cache=40 * 2**20)
+CPU = Target(capability=None, multiprocessors=1, shared_memory=0, l2_cache=0)
+
+
+class Runner(Protocol):
+    """Launchers are written against this, so all runners see the same kernel and arguments."""
+
+    target: Target
+
+    def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        """Runs `kernel` on a one-dimensional grid, the only kind that may exceed 65,535 programs."""

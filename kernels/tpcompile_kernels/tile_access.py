@@ -1,0 +1,94 @@
+"""Device functions that find, load and store tiles.
+
+An operand comes from `operands.tiled`. It is a tensor descriptor where the GPU has a copy engine,
+and elsewhere the tuple (pointer, rows, columns, row stride, strides of the leading dimensions).
+`plane` indexes the leading dimensions: `()` for a matrix, `(batch, head)` in attention.
+Elements outside the tensor read as zero and are not written.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _whole_vectors(elements: tl.tensor, pointer: tl.tensor) -> tl.tensor:
+    """Restates a multiple of 16 bytes as a product, from which the compiler infers wide accesses."""
+    VECTOR: tl.constexpr = 128 // pointer.dtype.element_ty.primitive_bitwidth
+    return elements // VECTOR * VECTOR
+
+
+@triton.jit
+def _addresses(
+    operand: tl.tuple,
+    plane: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    pointer = operand[0]
+    row_stride = _whole_vectors(operand[3], pointer)
+    corner = tl.cast(row, tl.int64) * row_stride + column
+    for axis in tl.static_range(len(plane)):
+        corner += tl.cast(plane[axis], tl.int64) * _whole_vectors(operand[4 + axis], pointer)
+    rows = tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < operand[1] - row) & (columns < _whole_vectors(operand[2] - column, pointer))
+    return pointer + corner + (rows * row_stride + columns), inside
+
+
+@triton.jit
+def load_tile(
+    operand: tl.tensor_descriptor,
+    plane: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    if isinstance(operand, tl.tensor_descriptor):
+        tile = operand.load(plane + (row, column))
+        if len(plane) > 0:
+            tile = tile.reshape(ROWS, COLUMNS)
+    else:
+        addresses, inside = _addresses(operand, plane, row, column, ROWS, COLUMNS)
+        tile = tl.load(addresses, mask=inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    operand: tl.tensor_descriptor, plane: tl.tuple, row: tl.tensor, column: tl.tensor, tile: tl.tensor
+) -> None:
+    """Rounds `tile` to the operand's dtype."""
+    if isinstance(operand, tl.tensor_descriptor):
+        operand.store(plane + (row, column), tile.to(operand.dtype).reshape(operand.block_shape))
+    else:
+        addresses, inside = _addresses(operand, plane, row, column, tile.shape[0], tile.shape[1])
+        tl.store(addresses, tile.to(addresses.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def banded_order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor, band: tl.tensor) -> tl.tuple:
+    """The cell that comes `index`th when a grid is walked in bands of `band` rows, column by column.
+
+    Programs that run at the same time then share a few rows and columns, which stay in L2.
+    """
+    top = index // (band * columns) * band
+    height = tl.minimum(band, rows - top)
+    within = index - top * columns
+    return top + within % height, within // height
+
+
+@triton.jit
+def tile_corner(
+    index: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BAND: tl.constexpr,
+) -> tl.tuple:
+    """The first row and column of a matrix's `index`th tile in banded order."""
+    row, column = banded_order(index, tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS), BAND)
+    return row * ROWS, column * COLUMNS
