@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 200)),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.simulation")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

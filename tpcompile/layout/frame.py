@@ -1,0 +1,69 @@
+"""A frame: one way to view a tensor in which several layouts all own plain boxes."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from . import ranges as sets
+from .layout import Layout
+from .ranges import Box
+from .sizes import Shape, Size, exact
+from .split import Coordinate, Digit
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Each digit gets a dimension of its own, and so does each stretch between digits."""
+
+    shape: Shape
+    digits: tuple[tuple[int, Digit], ...]  # (dimension, digit), outermost first
+
+    def box(self, layout: Layout, rank: Coordinate) -> Box:
+        box = [sets.whole(digit.extent) for _, digit in self.digits]
+        for split in layout.splits:
+            i = self._index_of(split.dim, split.digit)
+            box[i] = sets.intersect(box[i], split.digit.translate(split.owned(rank), self.digits[i][1]))
+        return tuple(box)
+
+    def whole_dynamic_digits(self, layout: Layout) -> list[int]:
+        """The padded digits that `layout` does not split, and so stores without padding."""
+        split = {self._index_of(split.dim, split.digit) for split in layout.splits}
+        return [i for i, (_, digit) in enumerate(self.digits) if digit.length is not None and i not in split]
+
+    def view(self, counts: list[Size]) -> tuple[list[Size], list[int]]:
+        """The framed shape with `counts` indices of each digit, and each digit's place in it."""
+        shape: list[Size] = []
+        places = []
+        for dim, size in enumerate(self.shape):
+            for i, (digit_dim, digit) in enumerate(self.digits):
+                if digit_dim == dim:
+                    if (repeat := exact(size, digit.period)) != 1:
+                        shape.append(repeat)
+                    places.append(len(shape))
+                    shape.append(counts[i])
+                    size = digit.block
+            if size != 1:
+                shape.append(size)
+        return shape, places
+
+    def _index_of(self, dim: int, digit: Digit) -> int:
+        return next(
+            i
+            for i, (other_dim, other) in enumerate(self.digits)
+            if other_dim == dim and (other == digit or not other.is_apart_from(digit))
+        )
+
+
+@lru_cache(maxsize=8192)
+def common_frame(*layouts: Layout) -> Frame:
+    """Raises `Inexpressible` if digits overlap in a way that depends on a dynamic length."""
+    digits: list[tuple[int, Digit]] = []
+    for split in (split for layout in layouts for split in layout.splits):
+        digit = split.digit
+        while clash := next(
+            (d for dim, d in digits if dim == split.dim and (d == digit or not d.is_apart_from(digit))), None
+        ):
+            digits.remove((split.dim, clash))
+            digit = digit.covering(clash)
+        digits.append((split.dim, digit))
+    digits.sort(key=lambda entry: (-entry[0], entry[1].nominal_order()), reverse=True)
+    return Frame(layouts[0].shape, tuple(digits))

@@ -1,0 +1,155 @@
+"""The reshard planner: the steps that take a value from one layout to another."""
+
+import itertools
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+from . import ranges as sets
+from .frame import Frame, common_frame
+from .layout import Layout
+from .ranges import Box
+from .split import Axis, Coordinate, Inexpressible, coordinates
+
+Kind: TypeAlias = Literal["slice", "keep_once", "reduce_scatter", "all_reduce", "all_to_all", "all_gather"]
+# Steps that shrink the data come before steps that grow it.
+_ORDER: tuple[Kind, ...] = ("slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One local operation, or one collective among the ranks along `axis`.
+
+    `keep_once` turns copies into terms: one owner keeps each element and the others hold the identity.
+    """
+
+    kind: Kind
+    axis: Axis | None
+    source: Layout
+    target: Layout
+    traffic: float = 0.0  # the fraction of the whole tensor that the busiest rank receives
+
+    @property
+    def communicates(self) -> bool:
+        return self.kind not in ("slice", "keep_once")
+
+    @property
+    def reduces(self) -> bool:
+        return self.axis in self.source.pending
+
+    @property
+    def frame(self) -> Frame:
+        return common_frame(self.source, self.target)
+
+    def boxes(self, rank: Coordinate) -> tuple[list[Box], list[Box]]:
+        """What each of `rank`'s peers holds, and what each wants."""
+        assert self.axis is not None
+        peers = [{**rank, self.axis: i} for i in range(self.axis.size)]
+        frame = self.frame
+        return [frame.box(self.source, p) for p in peers], [frame.box(self.target, p) for p in peers]
+
+
+def differing_digits(boxes: list[Box]) -> list[int]:
+    return [i for i, column in enumerate(zip(*boxes, strict=True)) if len(set(column)) > 1]
+
+
+def deliveries(held: list[Box], wanted: Box, receiver: int, terms: bool) -> list[list[Box]]:
+    """The pieces of `wanted` that each peer supplies: every term, or one copy with the nearest first."""
+    pieces: list[list[Box]] = [[] for _ in held]
+    missing = [wanted]
+    for distance in range(len(held)):
+        peer = (receiver + distance) % len(held)
+        pieces[peer] = [piece for box in missing if sets.volume(piece := sets.overlap(box, held[peer]))]
+        if not terms:
+            missing = [rest for box in missing for rest in sets.outside(box, held[peer])]
+    return pieces
+
+
+@lru_cache(maxsize=65536)
+def plan_reshard(source: Layout, target: Layout) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    current = source
+    while current != target:
+        moves = [_move(current, target, axis) for axis in sorted({*current.axes, *target.axes})]
+        ranked = [move for move in moves if move is not None]
+        if ranked:
+            steps.append(min(ranked, key=lambda move: (move[0], _ORDER.index(move[1].kind)))[1])
+        elif current.splits != target.splits:
+            steps.append(Step("slice", None, current, target.with_pending(current.pending, current.reduction)))
+        else:
+            axis = next(axis for axis in target.pending if axis not in current.pending)
+            steps.append(Step("keep_once", axis, current, current.with_pending((*current.pending, axis), target.reduction)))
+        current = steps[-1].target
+    return tuple(steps)
+
+
+def _move(current: Layout, target: Layout, axis: Axis) -> tuple[bool, Step] | None:
+    """The next step along `axis`, and whether it is a detour through the whole tensor."""
+    held, wanted = current.splits_on(axis), target.splits_on(axis)
+    stays_pending = axis in target.pending and current.reduction == target.reduction
+    if held == wanted and (axis not in current.pending or stays_pending):
+        return None
+    free = current.gathered(axis)
+    direct = all(len(split.axes) == 1 for split in held + wanted) and all(
+        a.dim != b.dim or a.digit.is_apart_from(b.digit) for a in wanted for b in free.splits
+    )
+    if direct:
+        try:
+            goal = Layout.of(current.shape, free.splits + wanted, free.pending, free.reduction)
+            return False, _step(current, goal, axis)
+        except Inexpressible:
+            pass
+    return None if free == current else (True, _step(current, free, axis))
+
+
+def _step(source: Layout, target: Layout, axis: Axis) -> Step:
+    """Names the cheapest collective that serves every group of ranks along `axis`."""
+    draft = Step("all_to_all", axis, source, target)
+    digits = draft.frame.digits
+    touched = [split for layout in (source, target) for split in layout.splits_on(axis)]
+    # Other axes only scale the boxes, unless they share a split with this one.
+    linked = sorted({other for split in touched for other in split.axes} - {axis})
+    fullest = dict.fromkeys(target.axes, 0)
+    for split in source.splits:
+        fullest |= split.fullest_rank
+    groups = [draft.boxes(fullest | rank) for rank in coordinates(linked)]
+    kinds = {_kind(held, wanted, draft.reduces) for held, wanted in groups}
+    kind: Kind = kinds.pop() if len(kinds) == 1 else "all_to_all"
+    received = max(_received(kind, held, wanted, draft.reduces) for held, wanted in groups)
+    return Step(kind, axis, source, target, received / sets.volume(tuple(sets.whole(d.extent) for _, d in digits)))
+
+
+def _kind(held: list[Box], wanted: list[Box], terms: bool) -> Kind:
+    if not terms and all(sets.overlap(a, b) == b or not sets.volume(b) for a, b in zip(held, wanted, strict=True)):
+        return "slice"
+    if terms and len({*held, *wanted}) == 1:
+        return "all_reduce"
+    if terms and _tiles(wanted, held):
+        return "reduce_scatter"
+    if not terms and _tiles(held, wanted):
+        return "all_gather"
+    return "all_to_all"
+
+
+def _tiles(parts: list[Box], wholes: list[Box]) -> bool:
+    """Whether every peer has the same whole, and the parts cut it along one digit."""
+    return (
+        len(set(wholes)) == 1
+        and len(differing_digits([*parts, wholes[0]])) == 1
+        and sum(map(sets.volume, parts)) == sets.volume(wholes[0])
+        and not any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(parts, 2))
+    )
+
+
+def _received(kind: Kind, held: list[Box], wanted: list[Box], terms: bool) -> float:
+    peers = len(held)
+    if kind == "slice":
+        return 0
+    if kind == "all_reduce":
+        return 2 * (peers - 1) / peers * sets.volume(held[0])
+    if kind != "all_to_all":
+        return (peers - 1) * max(map(sets.volume, held if kind == "all_gather" else wanted))
+    return max(
+        sum(sets.volume(box) for peer, boxes in enumerate(deliveries(held, want, me, terms)) if peer != me for box in boxes)
+        for me, want in enumerate(wanted)
+    )

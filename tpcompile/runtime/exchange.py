@@ -1,0 +1,209 @@
+"""Carries out a reshard step on one rank, up to the collective that it needs.
+
+A step is a generator that yields its collective and is sent the result. The same code thus serves
+eager runs, recorded graphs, buckets of several steps, and tests that simulate a mesh in one process.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from ..layout import Axis, Layout, Reduction, Size, Step
+from ..layout import ranges as sets
+from ..layout.planner import Kind, deliveries, differing_digits
+from ..layout.ranges import Box
+from ..shards import Rank, accumulator_type, identity, join, pad_end, take
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One collective, with peers in the order of their place on `axis`.
+
+    | kind             | `data`                   | result                         |
+    |------------------|--------------------------|--------------------------------|
+    | `all_reduce`     | `[term]`                 | `[total]`                      |
+    | `all_gather`     | `[part]`                 | `[parts stacked]`              |
+    | `reduce_scatter` | `[terms stacked]`        | `[total of this rank's terms]` |
+    | `all_to_all`     | a flat tensor per peer   | one per peer, `incoming` long  |
+    """
+
+    kind: Kind
+    axis: Axis
+    data: Sequence[torch.Tensor]
+    reduction: Reduction = "sum"
+    incoming: Sequence[Any] = ()
+
+
+Resharding: TypeAlias = Generator[Exchange, list[torch.Tensor], torch.Tensor]
+Piece: TypeAlias = tuple[Box, torch.Tensor]
+_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+def run_step(x: torch.Tensor, step: Step, rank: Rank) -> Resharding:
+    """This rank's shard in `step.target`, from its shard `x` in `step.source`."""
+    view = _FramedShard(x, step, rank)
+    held, wanted = step.boxes(rank.coordinate) if step.axis else ([view.held], [view.wanted])
+    if not any(map(sets.volume, wanted)):
+        return x.new_zeros(rank.shape(step.target))
+    if step.kind == "slice":
+        return view.leave(view.take(view.enter(), view.held, view.wanted))
+    assert step.axis is not None
+    if step.kind == "all_reduce":
+        return (yield Exchange("all_reduce", step.axis, [x], step.source.reduction))[0]
+    me = rank.coordinate[step.axis]
+    if step.kind == "keep_once":
+        return view.leave(_keep_once(view, held[:me]))
+    exchange = {"all_gather": _all_gather, "reduce_scatter": _reduce_scatter, "all_to_all": _all_to_all}
+    return view.leave((yield from exchange[step.kind](view, step.axis, held, wanted)))
+
+
+class _FramedShard:
+    """A shard viewed in a step's frame, where ownership is a box. Padded digits span two dimensions."""
+
+    def __init__(self, x: torch.Tensor, step: Step, rank: Rank) -> None:
+        self.x, self.step, self.rank, self.frame = x, step, rank, step.frame
+        self.held = self.frame.box(step.source, rank.coordinate)
+        self.wanted = self.frame.box(step.target, rank.coordinate)
+        self._flat_places = self.frame.view([1] * len(self.held))[1]
+        self._padded = [digit.length is not None for _, digit in self.frame.digits]
+        self.places = [place + sum(self._padded[:i]) for i, place in enumerate(self._flat_places)]
+
+    def shape(self, box: Box) -> list[Any]:
+        shape = self.frame.view([sets.count(ranges) for ranges in box])[0]
+        for place, (_, digit) in zip(self.places, self.frame.digits, strict=True):
+            if digit.length is not None:
+                shape.insert(place + 1, digit.slot_rows)
+        return self.rank.sizes(shape)
+
+    def enter(self) -> torch.Tensor:
+        x = self.x
+        if unpadded := self.frame.whole_dynamic_digits(self.step.source):
+            x = x.reshape(self._flat_shape(self.held, self.step.source))
+        for i in unpadded:
+            digit = self.frame.digits[i][1]
+            x = pad_end(x, self._flat_places[i], self.rank.size(digit.extent * digit.slot_rows - digit.length))
+        return x.reshape(self.shape(self.held))
+
+    def leave(self, x: torch.Tensor) -> torch.Tensor:
+        if unpadded := self.frame.whole_dynamic_digits(self.step.target):
+            x = x.reshape(self._flat_shape(self.wanted, None))
+        for i in unpadded:
+            length = self.rank.size(self.frame.digits[i][1].length)
+            x = torch.ops.aten.slice.Tensor(x, self._flat_places[i], 0, length)
+        return x.reshape(self.rank.shape(self.step.target))
+
+    def _flat_shape(self, box: Box, stored_as: Layout | None) -> list[Any]:
+        unpadded = self.frame.whole_dynamic_digits(stored_as) if stored_as else []
+        counts: list[Size] = [
+            digit.length if i in unpadded else sets.count(box[i]) * digit.slot_rows
+            for i, (_, digit) in enumerate(self.frame.digits)
+        ]
+        return self.rank.sizes(self.frame.view(counts)[0])
+
+    def filled(self, box: Box, reduction: Reduction = "sum", dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = dtype or self.x.dtype
+        return torch.full(self.shape(box), identity(reduction, dtype), dtype=dtype, device=self.x.device)
+
+    def take(self, x: torch.Tensor, held: Box, wanted: Box) -> torch.Tensor:
+        if not sets.volume(wanted):
+            return self.filled(wanted)
+        for i in differing_digits([held, wanted]):
+            x = take(x, self.places[i], sets.positions(wanted[i], held[i]))
+        return x
+
+    def assemble(self, pieces: list[Piece], reduction: Reduction) -> torch.Tensor:
+        """The wanted box from pieces that may overlap as terms, or leave gaps."""
+        if not pieces:
+            return self.filled(self.wanted, reduction)
+        boxes = [box for box, _ in pieces]
+        overlapping = any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(boxes, 2))
+        dtype = accumulator_type(self.x.dtype) if overlapping else self.x.dtype
+        totals: dict[Box, torch.Tensor] = {}
+        for box, x in pieces:
+            totals[box] = _COMBINE[reduction](totals[box], x) if box in totals else x.to(dtype)
+        differing = differing_digits([*totals, self.wanted])
+        apart = not any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(totals, 2))
+        if len(differing) == 1 and apart:
+            return self._line_up(list(totals.items()), differing[0], reduction).to(self.x.dtype)
+        spread = []
+        for box, x in totals.items():
+            for i in differing_digits([box, self.wanted]):
+                box, x = (*box[:i], self.wanted[i], *box[i + 1 :]), self._line_up([(box, x)], i, reduction)
+            spread.append(x)
+        return functools.reduce(_COMBINE[reduction], spread).to(self.x.dtype)
+
+    def _line_up(self, pieces: list[Piece], i: int, reduction: Reduction) -> torch.Tensor:
+        """Concatenates pieces that differ in digit `i` alone, with the identity in the gaps."""
+        runs = [
+            (run, take(x, self.places[i], sets.positions((run,), box[i])) if len(box[i]) > 1 else x)
+            for box, x in pieces
+            for run in box[i]
+        ]
+        box, x = pieces[0]
+        for gap in sets.subtract(self.wanted[i], sets.union(run for run, _ in runs)):
+            runs.append((gap, self.filled((*box[:i], (gap,), *box[i + 1 :]), reduction, x.dtype)))
+        return join([x for _, x in sorted(runs, key=lambda run: run[0])], self.places[i])
+
+
+def _keep_once(view: _FramedShard, earlier: list[Box]) -> torch.Tensor:
+    kept = [view.held]
+    for other in earlier:
+        kept = [rest for box in kept for rest in sets.outside(box, other)]
+    x = view.enter()
+    pieces = [(box, view.take(x, view.held, box)) for box in kept if sets.volume(box)]
+    return view.assemble(pieces, view.step.target.reduction)
+
+
+def _is_even(parts: list[Box], whole: Box, i: int) -> bool:
+    return tuple(sets.positions(part[i], whole[i]) for part in parts) == sets.chunks(
+        sets.count(whole[i]), len(parts)
+    ) and not sets.count(whole[i]) % len(parts)
+
+
+def _all_gather(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Box]) -> Resharding:
+    (i,) = differing_digits([*held, view.wanted])
+    place, counts = view.places[i], [sets.count(box[i]) for box in held]
+    part = pad_end(view.enter(), place, max(counts) - sets.count(view.held[i]))
+    (stacked,) = yield Exchange("all_gather", axis, [part])
+    if _is_even(held, view.wanted, i):
+        return stacked.movedim(0, place).reshape(view.shape(view.wanted))
+    pieces = [(box, stacked[peer].narrow(place, 0, counts[peer])) for peer, box in enumerate(held) if counts[peer]]
+    return view.assemble(pieces, "sum")
+
+
+def _reduce_scatter(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Box]) -> Resharding:
+    (i,) = differing_digits([*wanted, view.held])
+    place, counts, x = view.places[i], [sets.count(box[i]) for box in wanted], view.enter()
+    if _is_even(wanted, view.held, i):
+        stacked = x.unflatten(place, (axis.size, counts[0])).movedim(place, 0)
+    else:
+        parts = (view.take(x, view.held, box) for box in wanted)
+        stacked = torch.stack([pad_end(part, place, max(counts) - part.shape[place]) for part in parts])
+    (total,) = yield Exchange("reduce_scatter", axis, [stacked], view.step.source.reduction)
+    return total.narrow(place, 0, sets.count(view.wanted[i]))
+
+
+def _all_to_all(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Box]) -> Resharding:
+    me, terms, x = view.rank.coordinate[axis], view.step.reduces, view.enter()
+    routes = [deliveries(held, box, peer, terms) for peer, box in enumerate(wanted)]
+    outgoing = [
+        join([view.take(x, view.held, box).flatten() for box in route[me]], 0)
+        if peer != me and route[me]
+        else x.new_zeros(0)
+        for peer, route in enumerate(routes)
+    ]
+    lengths = [[math.prod(view.shape(box)) for box in boxes if peer != me] for peer, boxes in enumerate(routes[me])]
+    received = yield Exchange("all_to_all", axis, outgoing, incoming=[sum(sizes) for sizes in lengths])
+    pieces: list[Piece] = []
+    for peer, boxes in enumerate(routes[me]):
+        if peer == me:
+            pieces += [(box, view.take(x, view.held, box)) for box in boxes]
+        elif boxes:
+            parts = received[peer].split(lengths[peer]) if len(boxes) > 1 else [received[peer]]
+            pieces += [(box, part.reshape(view.shape(box))) for box, part in zip(boxes, parts, strict=True)]
+    return view.assemble(pieces, view.step.source.reduction)
