@@ -15,9 +15,9 @@ from torch import Tensor
 
 from tpcompile_kernels.attention.masking import key_ranges, visible
 from tpcompile_kernels.attention.outputs import backward_outputs
-from tpcompile_kernels.attention.tiles import AttentionTiles, Tile, choose_tiles, group_splits, heads_in_l2
-from tpcompile_kernels.operands import block_covering, ceil_div, readable, tiled, writable
-from tpcompile_kernels.precision import arithmetic_for, dot_precision
+from tpcompile_kernels.attention.products import row_products
+from tpcompile_kernels.attention.tiles import Tile, Tiles, choose_tiles, group_splits, heads_in_l2
+from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
 from tpcompile_kernels.runtime import Runner, Target
 from tpcompile_kernels.tile_access import banded_order, load_tile, store_tile
 
@@ -46,41 +46,48 @@ def attention_dq_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SLICES: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Also writes `lse_base2` and `expected_grad`, in whole blocks, for the dk and dv kernel."""
     blocks = tl.cdiv(q_length, QUERIES)
-    batch_head, turn = banded_order(tl.program_id(0), batch_heads, blocks, band)
+    batch_head, turn = banded_order(tl.program_id(0) // SLICES, batch_heads, blocks, band)
     first_query = (blocks - 1 - turn) * QUERIES
+    column = tl.program_id(0) % SLICES * WIDTH
     plane = (batch_head // heads, batch_head % heads)
     kv_plane = (plane[0], plane[1] // group)
     queries = first_query + tl.arange(0, QUERIES)
 
-    grad_tile = load_tile(grad_out, plane, first_query, 0, QUERIES, WIDTH)
-    out_tile = load_tile(out, plane, first_query, 0, QUERIES, WIDTH)
     # The softmax-weighted mean of a row's weight gradients equals grad_out . out.
-    expected = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
+    expected = tl.zeros((QUERIES,), tl.float32)
+    for index in tl.static_range(SLICES):
+        grad_tile = load_tile(grad_out, plane, first_query, index * WIDTH, QUERIES, WIDTH)
+        out_tile = load_tile(out, plane, first_query, index * WIDTH, QUERIES, WIDTH)
+        expected += tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
     head_index = batch_head.to(tl.int64)
     normalizer = tl.load(lse + head_index * q_length + queries, mask=queries < q_length, other=0.0) * LOG2_E
     tl.store(expected_grad + head_index * blocks * QUERIES + queries, expected)
     tl.store(lse_base2 + head_index * blocks * QUERIES + queries, normalizer)
 
-    q_tile = load_tile(q, plane, first_query, 0, QUERIES, WIDTH)
+    q_tile = load_tile(q, plane, first_query, column, QUERIES, WIDTH)
+    q_rows = (q, plane, first_query)
+    grad_rows = (grad_out, plane, first_query)
     total = tl.zeros((QUERIES, WIDTH), tl.float32)
     unmasked_end, end = key_ranges(first_query, kv_length, QUERIES, KEYS, CAUSAL)
     for masked in tl.static_range(2):
         for first_key in tl.range(unmasked_end if masked else 0, end if masked else unmasked_end, KEYS):
-            k_tile = load_tile(k, kv_plane, first_key, 0, KEYS, WIDTH)
-            v_tile = load_tile(v, kv_plane, first_key, 0, KEYS, WIDTH)
-            scores = tl.dot(q_tile, k_tile.T, input_precision=PRECISION)
-            grad_weights = tl.dot(grad_tile, v_tile.T, input_precision=PRECISION)
+            k_tile = load_tile(k, kv_plane, first_key, column, KEYS, WIDTH)
+            v_tile = load_tile(v, kv_plane, first_key, column, KEYS, WIDTH)
+            scores = row_products(q_tile, k_tile, q_rows, (k, kv_plane, first_key), SLICES, PRECISION)
+            v_rows = (v, kv_plane, first_key)
+            grad_weights = row_products(grad_tile, v_tile, grad_rows, v_rows, SLICES, PRECISION)
             weights = tl.exp2(scores * scale_base2 - normalizer[:, None])
             if masked:
                 weights = tl.where(visible(queries, first_key, kv_length, KEYS, CAUSAL), weights, 0.0)
             grad_scores = weights * (grad_weights - expected[:, None])
             total = tl.dot(grad_scores.to(k_tile.dtype), k_tile, total, input_precision=PRECISION)
-    store_tile(dq, plane, first_query, 0, total * scale)
+    store_tile(dq, plane, first_query, column, total * scale)
 
 
 @triton.jit(do_not_specialize=["batch_parts", "parts", "splits", "band", "q_length", "kv_length"])
@@ -106,6 +113,7 @@ def attention_dkdv_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SLICES: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -114,18 +122,23 @@ def attention_dkdv_kernel(
     Scores are held as [keys, queries], so that each product's left factor is already in registers.
     Tails need no mask: a query past the end is all zero, and a key past the end is not stored.
     """
-    batch_part, block = banded_order(tl.program_id(0), batch_parts, tl.cdiv(kv_length, KEYS), band)
+    batch_part, block = banded_order(tl.program_id(0) // SLICES, batch_parts, tl.cdiv(kv_length, KEYS), band)
+    column = tl.program_id(0) % SLICES * WIDTH
     first_key = block * KEYS  # the first keys are seen by the most queries
     batch = batch_part // parts
     part = batch_part % parts
     keys = first_key + tl.arange(0, KEYS)
-    k_tile = load_tile(k, (batch, part // splits), first_key, 0, KEYS, WIDTH)
+    kv_plane = (batch, part // splits)
+    k_rows = (k, kv_plane, first_key)
+    v_rows = (v, kv_plane, first_key)
+    k_tile = load_tile(k, kv_plane, first_key, column, KEYS, WIDTH)
     if dk is not None:
-        v_tile = load_tile(v, (batch, part // splits), first_key, 0, KEYS, WIDTH)
+        v_tile = load_tile(v, kv_plane, first_key, column, KEYS, WIDTH)
     first_statistic = batch_part.to(tl.int64) * PART_HEADS * padded_q_length
 
     # A step is one block of queries of one head. One loop over both keeps the pipeline full.
-    end = tl.cdiv(q_length, QUERIES) * PART_HEADS
+    # The maximum removes the path around the loop, which can make ptxas serialize the products.
+    end = tl.maximum(1, tl.cdiv(q_length, QUERIES) * PART_HEADS)
     begin = 0
     masked_end = 0
     if CAUSAL:
@@ -140,23 +153,24 @@ def attention_dkdv_kernel(
             head = step % PART_HEADS
             plane = (batch, part * PART_HEADS + head)
             queries = first_query + tl.arange(0, QUERIES)
-            statistics = first_statistic + tl.cast(head, tl.int64) * padded_q_length + queries
-            q_tile = load_tile(q, plane, first_query, 0, QUERIES, WIDTH)
-            grad_tile = load_tile(grad_out, plane, first_query, 0, QUERIES, WIDTH)
-            scores = tl.dot(k_tile, q_tile.T, input_precision=PRECISION)
-            weights = tl.exp2(scores * scale_base2 - tl.load(lse_base2 + statistics)[None, :])
+            statistics = first_statistic + tl.cast(head, tl.int64) * padded_q_length + queries[None, :]
+            q_tile = load_tile(q, plane, first_query, column, QUERIES, WIDTH)
+            grad_tile = load_tile(grad_out, plane, first_query, column, QUERIES, WIDTH)
+            scores = row_products(k_tile, q_tile, k_rows, (q, plane, first_query), SLICES, PRECISION)
+            weights = tl.exp2(scores * scale_base2 - tl.load(lse_base2 + statistics))
             if masked:
                 weights = tl.where(keys[:, None] <= queries[None, :], weights, 0.0)
             if dv is not None:
                 dv_total = tl.dot(weights.to(q_tile.dtype), grad_tile, dv_total, input_precision=PRECISION)
             if dk is not None:
-                grad_weights = tl.dot(v_tile, grad_tile.T, input_precision=PRECISION)
-                grad_scores = weights * (grad_weights - tl.load(expected_grad + statistics)[None, :])
+                grad_rows = (grad_out, plane, first_query)
+                grad_weights = row_products(v_tile, grad_tile, v_rows, grad_rows, SLICES, PRECISION)
+                grad_scores = weights * (grad_weights - tl.load(expected_grad + statistics))
                 dk_total = tl.dot(grad_scores.to(q_tile.dtype), q_tile, dk_total, input_precision=PRECISION)
     if dv is not None:
-        store_tile(dv, (batch, part), first_key, 0, dv_total)
+        store_tile(dv, (batch, part), first_key, column, dv_total)
     if dk is not None:
-        store_tile(dk, (batch, part), first_key, 0, dk_total * scale)
+        store_tile(dk, (batch, part), first_key, column, dk_total * scale)
 
 
 @dataclass(frozen=True)
@@ -173,43 +187,34 @@ class _Problem:
     causal: bool
 
     @property
-    def width(self) -> int:
-        return block_covering(self.q.shape[3])
-
-    @property
     def group(self) -> int:
         return self.q.shape[1] // self.k.shape[1]
 
     def arguments(self, tile: Tile, target: Target) -> dict[str, Any]:
         return {
-            "grad_out": tiled(self.grad_out, tile.queries, self.width, target),
-            "q": tiled(self.q, tile.queries, self.width, target),
-            "k": tiled(self.k, tile.keys, self.width, target),
-            "v": tiled(self.v, tile.keys, self.width, target),
+            "grad_out": tiled(self.grad_out, tile.queries, tile.width, target),
+            "q": tiled(self.q, tile.queries, tile.width, target),
+            "k": tiled(self.k, tile.keys, tile.width, target),
+            "v": tiled(self.v, tile.keys, tile.width, target),
             "lse_base2": self.lse_base2,
             "expected_grad": self.expected_grad,
             "scale": float(self.scale),
             "scale_base2": self.scale / math.log(2),
             "q_length": self.q.shape[2],
             "kv_length": self.k.shape[2],
-            "QUERIES": tile.queries,
-            "KEYS": tile.keys,
-            "WIDTH": self.width,
             "CAUSAL": self.causal,
-            "PRECISION": dot_precision(arithmetic_for(self.q.dtype)),
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
+            **tile.arguments(self.q),
         }
 
 
 def _launch_dq(runner: Runner, problem: _Problem, tile: Tile, out: Tensor, lse: Tensor, dq: Tensor) -> None:
     target = runner.target
-    batch, heads, q_length, _ = dq.shape
+    batch, heads, q_length, head_size = dq.shape
     runner.launch(
         attention_dq_kernel,
-        batch * heads * ceil_div(q_length, tile.queries),
-        out=tiled(out, tile.queries, problem.width, target),
-        dq=tiled(dq, tile.queries, problem.width, target),
+        batch * heads * ceil_div(q_length, tile.queries) * tile.slices(head_size),
+        out=tiled(out, tile.queries, tile.width, target),
+        dq=tiled(dq, tile.queries, tile.width, target),
         lse=lse,
         batch_heads=batch * heads,
         heads=heads,
@@ -219,17 +224,17 @@ def _launch_dq(runner: Runner, problem: _Problem, tile: Tile, out: Tensor, lse: 
     )
 
 
-def _launch_dkdv(runner: Runner, problem: _Problem, tiles: AttentionTiles, dk: Tensor, dv: Tensor) -> None:
+def _launch_dkdv(runner: Runner, problem: _Problem, tiles: Tiles, dk: Tensor, dv: Tensor) -> None:
     target, tile = runner.target, tiles.dkdv
     batch, kv_heads, kv_length, head_size = dk.shape
-    programs = batch * kv_heads * ceil_div(kv_length, tile.keys)
+    programs = batch * kv_heads * ceil_div(kv_length, tile.keys) * tile.slices(head_size)
     splits = group_splits(target, programs, problem.group)
     parts, part_heads = kv_heads * splits, problem.group // splits
     terms = (dk, dv)
     if splits > 1:
         both = dk.new_empty((2, batch, parts, kv_length, head_size), dtype=torch.float32)
         terms = (both[0], both[1])
-    dk_tiles, dv_tiles = (tiled(term, tile.keys, problem.width, target) for term in terms)
+    dk_tiles, dv_tiles = (tiled(term, tile.keys, tile.width, target) for term in terms)
     passes = [(dk_tiles, None), (None, dv_tiles)] if tiles.dk_apart_from_dv else [(dk_tiles, dv_tiles)]
     streams = heads_in_l2(target, problem.q, sharing=1, limit=batch * parts * part_heads)
     for dk_wanted, dv_wanted in passes:

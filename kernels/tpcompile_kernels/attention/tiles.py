@@ -1,11 +1,12 @@
 """Chooses tiles and the order of programs for the attention kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tpcompile_kernels.operands import block_covering
-from tpcompile_kernels.precision import Arithmetic, arithmetic_for
+from tpcompile_kernels.operands import block_covering, ceil_div
+from tpcompile_kernels.precision import dot_precision
 from tpcompile_kernels.runtime import Target
 
 
@@ -13,40 +14,63 @@ from tpcompile_kernels.runtime import Target
 class Tile:
     queries: int
     keys: int
+    width: int  # of one slice of a head
     warps: int
     stages: int
 
+    def slices(self, head_size: int) -> int:
+        return ceil_div(head_size, self.width)
 
-@dataclass(frozen=True)
-class AttentionTiles:
+    def arguments(self, q: Tensor) -> dict[str, Any]:
+        return {
+            "QUERIES": self.queries,
+            "KEYS": self.keys,
+            "WIDTH": self.width,
+            "SLICES": self.slices(q.shape[3]),
+            "PRECISION": dot_precision(q.dtype),
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+class Tiles(NamedTuple):
     forward: Tile
     dq: Tile
     dkdv: Tile  # its `queries` divides that of `dq`, which pads the row statistics that it reads
     dk_apart_from_dv: bool = False  # two launches, where two accumulators exceed the registers
 
 
-# By arithmetic and by the head size rounded up to a power of two, 64 at least.
-_HOPPER: dict[tuple[Arithmetic, int], AttentionTiles] = {
-    ("half", 64): AttentionTiles(Tile(128, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
-    ("half", 128): AttentionTiles(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
-    ("half", 256): AttentionTiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 2), Tile(32, 128, 8, 2), True),
+# By the bytes of an element and the largest head size that the tiles serve.
+_HOPPER = {
+    (2, 64): Tiles(Tile(128, 64, 64, 4, 3), Tile(128, 64, 64, 8, 3), Tile(64, 64, 64, 4, 3)),
+    (2, 128): Tiles(Tile(128, 128, 128, 8, 3), Tile(128, 64, 128, 8, 3), Tile(64, 128, 128, 8, 3)),
+    (2, 256): Tiles(Tile(128, 64, 256, 8, 2), Tile(128, 32, 256, 8, 2), Tile(32, 128, 256, 8, 2), True),
+    (4, 64): Tiles(Tile(64, 32, 64, 4, 3), Tile(64, 16, 64, 4, 3), Tile(32, 64, 32, 4, 3)),
+    (4, 256): Tiles(Tile(64, 32, 64, 4, 3), Tile(64, 32, 64, 4, 3), Tile(16, 64, 64, 4, 3)),
 }
 
 # These fit 99 KiB, the least shared memory of any GPU from sm_80 on.
-_PORTABLE: dict[tuple[Arithmetic, int], AttentionTiles] = {
-    ("half", 64): AttentionTiles(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
+_PORTABLE = {
+    (2, 64): Tiles(Tile(128, 64, 64, 8, 3), Tile(64, 64, 64, 4, 3), Tile(32, 64, 64, 4, 3)),
+    (2, 128): Tiles(Tile(128, 32, 128, 8, 3), Tile(64, 32, 128, 4, 3), Tile(16, 64, 128, 4, 3)),
+    (2, 256): Tiles(Tile(64, 16, 256, 4, 3), Tile(64, 16, 256, 4, 2), Tile(16, 64, 256, 4, 2), True),
+    (4, 32): Tiles(Tile(64, 32, 32, 4, 3), Tile(64, 16, 32, 4, 3), Tile(16, 64, 32, 4, 3)),
+    (4, 256): Tiles(Tile(64, 16, 32, 4, 3), Tile(64, 16, 32, 4, 2), Tile(16, 64, 32, 4, 2), True),
 }
 
 _CPU_BLOCK = 256  # the interpreter's time goes by the number of operations more than by their size
 
 
-def choose_tiles(target: Target, q: Tensor, k: Tensor) -> AttentionTiles:
+def choose_tiles(target: Target, q: Tensor, k: Tensor) -> Tiles:
+    whole_head = block_covering(q.shape[3])
     if target.is_cpu:
         queries, keys = (min(_CPU_BLOCK, block_covering(tensor.shape[2])) for tensor in (q, k))
-        tile = Tile(queries, keys, warps=1, stages=1)
-        return AttentionTiles(tile, tile, tile)
+        tile = Tile(queries, keys, whole_head, warps=1, stages=1)
+        return Tiles(tile, tile, tile)
     table = _HOPPER if target.is_hopper else _PORTABLE
-    return table[arithmetic_for(q.dtype), max(64, block_covering(q.shape[3]))]
+    tiles = table[min(key for key in table if key >= (q.element_size(), whole_head))]
+    forward, dq, dkdv = (replace(tile, width=min(tile.width, whole_head)) for tile in tiles[:3])
+    return Tiles(forward, dq, dkdv, tiles.dk_apart_from_dv)
 
 
 def heads_in_l2(target: Target, streamed: Tensor, sharing: int, limit: int) -> int:

@@ -1,4 +1,8 @@
-"""SwiGLU forward. Each tile of x is loaded once and feeds the accumulators of both projections."""
+"""SwiGLU forward. Each tile of x is loaded once and feeds the accumulators of both projections.
+
+It is not persistent: when a flattened loop over tiles resets two accumulators, ptxas makes every
+tensor-core instruction wait for the one before.
+"""
 
 import triton
 import triton.language as tl
@@ -13,9 +17,11 @@ from tpcompile_kernels.tile_access import load_tile, store_tile, tile_corner
 
 
 @triton.jit
-def _with_bias(
-    total: tl.tensor, bias: tl.tensor, column: tl.tensor, features: tl.tensor, COLUMNS: tl.constexpr
+def _initial_total(
+    bias: tl.tensor, column: tl.tensor, features: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
+    """Added after the loop, the biases would need registers beside both accumulators."""
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     if bias is not None:
         columns = column + tl.arange(0, COLUMNS)
         total += tl.load(bias + columns, mask=columns < features, other=0.0).to(tl.float32)[None, :]
@@ -40,30 +46,21 @@ def swiglu_forward_kernel(
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    PERSISTENT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(tokens, ROWS) * tl.cdiv(features, COLUMNS)
-    steps = tl.cdiv(width, DEPTH)
-    tl.assume(steps > 0)
-    # Flattened, the two loops share a pipeline: the next tile's loads run under this one's epilogue.
-    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
-        row, column = tile_corner(index, tokens, features, ROWS, COLUMNS, BAND)
-        gate = tl.zeros((ROWS, COLUMNS), tl.float32)
-        up = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in tl.range(steps):
-            term = step * DEPTH
-            x_tile = load_tile(x, (), row, term, ROWS, DEPTH)
-            gate_tile = load_weight(w_gate, term, column, DEPTH, COLUMNS, TRANSPOSED)
-            up_tile = load_weight(w_up, term, column, DEPTH, COLUMNS, TRANSPOSED)
-            gate = tl.dot(x_tile, gate_tile, gate, input_precision=PRECISION)
-            up = tl.dot(x_tile, up_tile, up, input_precision=PRECISION)
-        gate = _with_bias(gate, b_gate, column, features, COLUMNS)
-        up = _with_bias(up, b_up, column, features, COLUMNS)
-        if saved_gate is not None:
-            store_tile(saved_gate, (), row, column, gate)
-            store_tile(saved_up, (), row, column, up)
-        store_tile(hidden, (), row, column, gate * tl.sigmoid(gate) * up)
+    row, column = tile_corner(tl.program_id(0), tokens, features, ROWS, COLUMNS, BAND)
+    gate = _initial_total(b_gate, column, features, ROWS, COLUMNS)
+    up = _initial_total(b_up, column, features, ROWS, COLUMNS)
+    for term in tl.range(0, width, DEPTH):
+        x_tile = load_tile(x, (), row, term, ROWS, DEPTH)
+        gate_tile = load_weight(w_gate, term, column, DEPTH, COLUMNS, TRANSPOSED)
+        up_tile = load_weight(w_up, term, column, DEPTH, COLUMNS, TRANSPOSED)
+        gate = tl.dot(x_tile, gate_tile, gate, input_precision=PRECISION)
+        up = tl.dot(x_tile, up_tile, up, input_precision=PRECISION)
+    if saved_gate is not None:
+        store_tile(saved_gate, (), row, column, gate)
+        store_tile(saved_up, (), row, column, up)
+    store_tile(hidden, (), row, column, gate * tl.sigmoid(gate) * up)
 
 
 def launch_forward(
@@ -85,12 +82,11 @@ def launch_forward(
     target = runner.target
     width = x.shape[1]
     tile = choose_tile(target, "forward", x.dtype, tokens, features, width)
-    tiles = tile.count(tokens, features)
     with writable(*results[: 3 if save else 1]) as written:
         hidden, *saved = (tiled(result, tile.rows, tile.columns, target) for result in written)
         runner.launch(
             swiglu_forward_kernel,
-            min(tiles, target.multiprocessors) if target.is_hopper else tiles,
+            tile.count(tokens, features),
             x=tiled(readable(x), tile.rows, tile.depth, target),
             b_gate=None if b_gate is None else b_gate.contiguous(),
             b_up=None if b_up is None else b_up.contiguous(),
@@ -100,7 +96,6 @@ def launch_forward(
             tokens=tokens,
             features=features,
             width=width,
-            PERSISTENT=target.is_hopper,
             **weight_arguments(w_gate.T, w_up.T, tile.depth, tile.columns, target),
             **tile.arguments(x.dtype),
         )

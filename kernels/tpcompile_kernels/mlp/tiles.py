@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from tpcompile_kernels.operands import MAX_TILE_ROWS, block_covering, ceil_div
-from tpcompile_kernels.precision import Arithmetic, arithmetic_for, dot_precision
+from tpcompile_kernels.precision import dot_precision
 from tpcompile_kernels.runtime import Target
 
 Gemm = Literal["forward", "input", "weight"]
@@ -32,35 +32,35 @@ class GemmTile:
             "COLUMNS": self.columns,
             "DEPTH": self.depth,
             "BAND": self.band,
-            "PRECISION": dot_precision(arithmetic_for(dtype)),
+            "PRECISION": dot_precision(dtype),
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
 
 
-# From the largest tile to the smallest.
-_HOPPER: dict[tuple[Arithmetic, Gemm], tuple[GemmTile, ...]] = {
-    ("half", "forward"): (
-        GemmTile(128, 128, 64, 8, 4),
-        GemmTile(128, 64, 64, 8, 5),
-        GemmTile(64, 32, 128, 4, 5),
-    ),
-    ("half", "input"): (
-        GemmTile(128, 256, 64, 8, 4),
-        GemmTile(128, 128, 64, 8, 5),
-        GemmTile(64, 64, 128, 4, 5),
-    ),
-    ("half", "weight"): (GemmTile(128, 128, 64, 8, 4), GemmTile(64, 64, 64, 4, 4)),
+# By the bytes of an element and the product, from the largest tile to the smallest.
+_HOPPER: dict[tuple[int, Gemm], tuple[GemmTile, ...]] = {
+    (2, "forward"): (GemmTile(128, 128, 64, 8, 4), GemmTile(128, 64, 64, 8, 5), GemmTile(64, 32, 128, 4, 5)),
+    (2, "input"): (GemmTile(128, 256, 64, 8, 4), GemmTile(128, 128, 64, 8, 5), GemmTile(64, 64, 128, 4, 5)),
+    (2, "weight"): (GemmTile(128, 128, 64, 8, 4), GemmTile(64, 64, 64, 4, 4)),
+    (4, "forward"): (GemmTile(128, 64, 32, 8, 4),),
+    (4, "input"): (GemmTile(128, 128, 32, 8, 4),),
+    (4, "weight"): (GemmTile(128, 64, 32, 8, 3),),
 }
 
 # These fit 99 KiB, the least shared memory of any GPU from sm_80 on.
-_PORTABLE: dict[tuple[Arithmetic, Gemm], tuple[GemmTile, ...]] = {
-    ("half", "forward"): (GemmTile(128, 64, 32, 8, 4), GemmTile(32, 32, 64, 4, 4)),
+_PORTABLE: dict[tuple[int, Gemm], tuple[GemmTile, ...]] = {
+    (2, "forward"): (GemmTile(128, 64, 32, 8, 4), GemmTile(32, 32, 64, 4, 4)),
+    (2, "input"): (GemmTile(128, 128, 32, 4, 4), GemmTile(32, 64, 64, 4, 4)),
+    (2, "weight"): (GemmTile(64, 128, 32, 8, 4),),
+    (4, "forward"): (GemmTile(64, 32, 16, 4, 4),),
+    (4, "input"): (GemmTile(64, 64, 16, 4, 4),),
+    (4, "weight"): (GemmTile(32, 64, 32, 4, 3),),
 }
 
 
-def candidate_tiles(target: Target, gemm: Gemm, arithmetic: Arithmetic) -> tuple[GemmTile, ...]:
-    return (_HOPPER if target.is_hopper else _PORTABLE)[arithmetic, gemm]
+def candidate_tiles(target: Target, gemm: Gemm, dtype: torch.dtype) -> tuple[GemmTile, ...]:
+    return (_HOPPER if target.is_hopper else _PORTABLE)[dtype.itemsize, gemm]
 
 
 def choose_tile(
@@ -76,7 +76,7 @@ def choose_tile(
         waves = ceil_div(tile.count(rows, columns), target.multiprocessors)
         return waves * (tile.rows * tile.columns + 32 * (tile.rows + tile.columns))
 
-    return min(candidate_tiles(target, gemm, arithmetic_for(dtype)), key=cost)
+    return min(candidate_tiles(target, gemm, dtype), key=cost)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,11 @@ class Binary:
     load_buffers: int  # tiles in the deepest ring of shared memory; 2 or more means pipelined loads
     instructions: Counter[str]  # by full mnemonic, such as LDG.E.128
 
+    @property
+    def serializes_products(self) -> bool:
+        """Whether ptxas made each of Hopper's tensor-core instructions wait for the one before."""
+        return 0 < self.count("HGMMA") <= self.count("WARPGROUP", "DEPBAR")
+
     def count(self, opcode: str, *modifiers: str) -> int:
         """The number of `opcode` instructions that carry all of `modifiers`."""
         parsed = ((mnemonic.split("."), count) for mnemonic, count in self.instructions.items())
