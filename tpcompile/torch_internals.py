@@ -1,5 +1,209 @@
 """Every private torch name that tpcompile uses, so that a torch upgrade is checked in one place."""
 
-import torch
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+import sympy
+import torch
+import torch._inductor.inductor_prims  # registers prims.fma and others that the decompositions emit
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._functorch.compile_utils import fx_graph_cse
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv, Max
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "FakeTensorMode",
+    "FloorDiv",
+    "Max",
+    "OpOverload",
+    "OpOverloadPacket",
+    "StridedShard",
+    "TorchDispatchMode",
+    "detect_fake_mode",
+    "fx_graph_cse",
+    "select_decomp_table",
+    "skip_code",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+aten, prims = torch.ops.aten, torch.ops.prims
 collectives = torch.ops._c10d_functional
+below_autograd = torch._C._AutoDispatchBelowAutograd
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+
+# Each backend's fused attention, and its backward.
+ATTENTION_OPS = {
+    getattr(aten, name).default: getattr(aten, name + "_backward").default
+    for name in (
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+    )
+}
+BOTTOM_RIGHT_CAUSAL_OPS = (aten._scaled_dot_product_flash_attention.default,)
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The table behind a module's parameter attributes."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def real_object(traced: Any) -> Any:
+    """Dynamo hands some objects, such as a mesh, to constant functions inside a wrapper."""
+    return getattr(traced, "real_obj", traced)
+
+
+def guard_attribute(placeholder: fx.Node, name: str, value: object) -> None:
+    """Recompiles when a graph input gains, loses or changes an attribute. None means absent."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    if source is not None:
+        install_guard(source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+        if value is not None:
+            install_guard(AttrSource(source, name).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def interpret_size(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    """Evaluates `size` with Python's operators, on ints, SymInts or proxies."""
+    return sympy_interp(PythonReferenceAnalysis, dict(symbols), size)
+
+
+@contextlib.contextmanager
+def on_fake_tensors(mode: FakeTensorMode) -> Iterator[None]:
+    """Runs ops as they appear in a traced graph, whatever autograd or autocast state is ambient."""
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Models skip their checks on tensor values when `torch.compiler.is_compiling()`."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def inductor_modes() -> dict[str, Any]:
+    return {"default": {}} | dict(torch._inductor.list_mode_options())
+
+
+JointPass = Callable[[fx.GraphModule], None]
+HalfPass = Callable[[fx.GraphModule, bool], None]  # the graph, and whether it is the backward one
+
+
+def _staging() -> Any:
+    return torch._functorch.config.patch(
+        enable_autograd_cache=False,  # a hit would skip our passes; Inductor's cache, after them, still works
+        force_non_lazy_backward_lowering=True,  # both halves are checked before either runs
+        cse=False,  # on a rank with empty shards, two collectives can have equal arguments
+    )
+
+
+class _InductorJointPass(CustomGraphPass):
+    def __init__(self, joint_pass: JointPass) -> None:
+        self.joint_pass = joint_pass
+
+    def __call__(self, graph: fx.Graph) -> None:
+        inputs = graph.find_nodes(op="placeholder")
+        # The bodies of higher-order ops come through here too, without AOTAutograd's input labels.
+        if all("desc" in node.meta for node in inputs):
+            self.joint_pass(graph.owning_module)
+
+    def uuid(self) -> str:
+        return "tpcompile"  # Inductor's cache keys on the graph that this pass leaves
+
+
+def compile_with_inductor(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    joint_pass: JointPass,
+    half_pass: HalfPass,
+    decompositions: dict[Any, Any],
+    settings: Mapping[str, Any],
+) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def compile_half(half: fx.GraphModule, half_inputs: Any, **kwargs: Any) -> Any:
+        half_pass(half, kwargs.get("is_backward", False))
+        return compile_fx_inner(half, half_inputs, **kwargs)
+
+    patches = {
+        **settings,
+        "joint_custom_pre_pass": _InductorJointPass(joint_pass),
+        "reorder_for_locality": False,  # these two would undo the overlap
+        "reorder_for_peak_memory": False,
+    }
+    with _staging():
+        compiled: Any = compile_fx(
+            module, inputs, inner_compile=compile_half, config_patches=patches, decompositions=decompositions
+        )
+    return compiled
+
+
+def compile_op_by_op(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    joint_pass: JointPass,
+    half_pass: HalfPass,
+    decompositions: dict[Any, Any],
+) -> Callable[..., Any]:
+    def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+        joint_pass(joint)
+        return min_cut_rematerialization_partition(joint, joint_inputs, **kwargs)
+
+    def compile_half(half: fx.GraphModule, _: Any, is_backward: bool = False) -> Any:
+        half_pass(half, is_backward)
+        half.graph.set_codegen(fx.graph._BoxedCodeGen())  # so that inputs are freed after their last use
+        half.recompile()
+
+        def run(arguments: list[Any]) -> Any:
+            return half.forward(arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def compile_inference(graph: fx.GraphModule, graph_inputs: Any) -> Any:
+        joint_pass(graph)
+        return compile_half(graph, graph_inputs)
+
+    with _staging():
+        return aot_autograd(
+            partition_fn=partition,
+            fw_compiler=compile_half,
+            bw_compiler=functools.partial(compile_half, is_backward=True),
+            inference_compiler=compile_inference,
+            decompositions=decompositions,
+            keep_inference_input_mutations=True,
+        )(module, list(inputs))

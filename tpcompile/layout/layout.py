@@ -103,7 +103,13 @@ def _canonical_layout(
         # Resharding goes one axis at a time, and each stage must again be a layout.
         if len(split.axes) > 1 and any(uses.count(axis) > 1 for axis in split.axes):
             raise Inexpressible
-    return Layout(shape, splits, pending, reduction if pending else "sum")
+    return _interned(Layout(shape, splits, pending, reduction if pending else "sum"))
+
+
+@lru_cache(maxsize=65536)
+def _interned(layout: Layout) -> Layout:
+    """Equal layouts are mostly one object, which makes them quick keys."""
+    return layout
 
 
 @lru_cache(maxsize=8192)

@@ -61,9 +61,20 @@ def refine(ranges: Ranges, extent: int, scale: int, repeat: int) -> Ranges:
 
 def positions(wanted: Ranges, held: Ranges) -> Ranges:
     """Where the indices `wanted` lie in a buffer that stores `held` in ascending order."""
-    found, offset = [], 0
+    found: list[tuple[int, int]] = []
+    offset = 0
     for start, stop in held:
         found += shift(intersect(wanted, ((start, stop),)), offset - start)
+        offset += stop - start
+    return union(found)
+
+
+def select(held: Ranges, places: Ranges) -> Ranges:
+    """The indices at `places` in a buffer that stores `held`: the inverse of `positions`."""
+    found: list[tuple[int, int]] = []
+    offset = 0
+    for start, stop in held:
+        found += intersect(shift(places, start - offset), ((start, stop),))
         offset += stop - start
     return union(found)
 

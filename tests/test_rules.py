@@ -1,0 +1,125 @@
+"""Each rule, under every strategy that random layouts suggest, agrees with the op on whole tensors."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tpcompile.layout import Axis, Layout, Split
+from tpcompile.rules import RULES, Call, rule_for, run_local
+from tpcompile.rules import call as call_module
+from tpcompile.rules.strategy import choices_for, packed_choices, strategies
+from tpcompile.torch_internals import ATTENTION_OPS
+
+from .rule_samples import DYNAMIC, SAMPLES
+from .simulation import LENGTH, MESHES, World, layouts
+
+aten = torch.ops.aten
+
+
+def traced(sample):
+    op, args, kwargs = sample()
+    return Call(op, args, kwargs, op(*args, **kwargs))
+
+
+def check(call, rule, strategy, world):
+    shards = [world.distribute(x, layout) for x, layout in zip(call.operands, strategy.operands, strict=True)]
+    outputs = [
+        run_local(call.with_operands(shard[i] for shard in shards), rule, strategy, rank)
+        for i, rank in enumerate(world.ranks)
+    ]
+    for i, (want, layout) in enumerate(zip(call.results, strategy.results, strict=True)):
+        if rule.results[i].dims is not None:
+            got = [output[i] if isinstance(call.result, list | tuple) else output for output in outputs]
+            if call.op is aten.empty.memory_format:
+                got, want = [torch.zeros_like(x) for x in got], torch.zeros_like(want)
+            world.assert_holds(got, layout, want, msg=lambda text: f"{text}\n{describe(strategy)}")
+
+
+def describe(strategy):
+    return f"{[str(x) for x in strategy.operands]} -> {[str(x) for x in strategy.results]}"
+
+
+def symbolic_size(size):
+    """Multiples of one prime stand for multiples of a dynamic length."""
+    return size // DYNAMIC * LENGTH if size and size % DYNAMIC == 0 else size
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@settings(max_examples=settings().max_examples // 10)
+@given(data=st.data(), dynamic=st.booleans())
+def test_rule_agrees_with_the_whole_op(name, data, dynamic):
+    torch.manual_seed(0)
+    call = traced(SAMPLES[name])
+    with pytest.MonkeyPatch.context() as patch:
+        if dynamic:
+            patch.setattr(call_module, "size_of", symbolic_size)
+        rule = rule_for(call)
+    world = World(data.draw(st.sampled_from(MESHES[:5])), {LENGTH: DYNAMIC})
+    ports = (*rule.operands, *rule.results)
+    numbers = data.draw(st.lists(st.integers(0, len(ports) - 1), min_size=1, max_size=2))
+    drawn = {i: data.draw(layouts(ports[i].shape, world.axes, reductions=("sum",))) for i in numbers}
+    choices = [choice for i, layout in drawn.items() for choice in choices_for(rule, i, layout)]
+    for strategy in strategies(rule, choices + packed_choices(rule, drawn)):
+        if strategy.factors.splits or any(layout.pending for layout in strategy.operands):
+            check(call, rule, strategy, world)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_free_factor_can_be_split(name):
+    """Also over more ranks than it has indices, which leaves shards empty."""
+    call, axis = traced(SAMPLES[name]), Axis("tp", 4)
+    rule, tried = rule_for(call), 0
+    for number, port in enumerate((*rule.operands, *rule.results)):
+        for dim, size in enumerate(port.shape):
+            layout = Layout.of(port.shape, [Split.chunked(dim, size, [axis])])
+            for strategy in list(strategies(rule, choices_for(rule, number, layout)))[1:]:
+                check(call, rule, strategy, World([axis]))
+                tried += 1
+    assert tried or len(rule.whole) == len(rule.sizes)
+
+
+def test_every_registered_op_has_a_sample():
+    needs_a_gpu = {op for pair in ATTENTION_OPS.items() for op in pair if "cpu" not in str(op)}
+    assert RULES.keys() - {sample()[0] for sample in SAMPLES.values()} == needs_a_gpu
+
+
+def strategy_for(call, layout):
+    rule = rule_for(call)
+    return list(strategies(rule, choices_for(rule, 0, layout)))[-1]
+
+
+def test_a_view_keeps_a_split_sequence_split():
+    tp, x = Axis("tp", 2), torch.arange(16.0).view(2, 4, 2)
+    rows = Layout.of(x.shape, [Split.chunked(1, 4, [tp])])
+    strategy = strategy_for(Call(aten.view.default, (x, [4, 4]), {}, x.view(4, 4)), rows)
+    world = World([tp])
+    assert strategy.operands == (rows,)
+    assert world.indices(strategy.results[0], 0, world.ranks[0]).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "op, args",
+    [
+        (aten.add.Tensor, (5,)),
+        (torch.ops.prims.convert_element_type.default, (torch.int64,)),
+        (torch.ops.prims.convert_element_type.default, (torch.bfloat16,)),
+        (aten.div.Tensor, (0,)),
+        (aten.relu.default, ()),
+    ],
+)
+def test_terms_do_not_pass_through_what_is_not_linear(op, args):
+    x = torch.ones(3)
+    pending = Layout.of((3,), pending=[Axis("tp", 2)])
+    assert strategy_for(Call(op, (x, *args), {}, op(x, *args)), pending).operands[0].is_replicated
+
+
+@pytest.mark.parametrize("token", [6, -1])
+def test_a_token_outside_a_split_vocabulary_still_fails(token):
+    tp, weight = Axis("tp", 2), torch.randn(6, 3)
+    call = Call(aten.embedding.default, (weight, torch.tensor([token])), {}, torch.empty(1, 3))
+    strategy = strategy_for(call, Layout.of((6, 3), [Split.chunked(0, 6, [tp])]))
+    for rank in World([tp]).ranks:
+        with pytest.raises(IndexError):
+            run_local(call.with_operands([weight[:3], call.operands[1]]), rule_for(call), strategy, rank)

@@ -1,0 +1,43 @@
+"""PyTorch's fused attention ops, on every backend: batches and heads split, positions do not."""
+
+from typing import Any
+
+import torch
+
+from ..layout.sizes import divide
+from ..torch_internals import ATTENTION_OPS
+from .call import Call, shape_of
+from .rule import Labels, Rule, rule, trailing
+
+# Query heads are KV heads times group members, so a rank's queries always find their keys.
+_QUERY = ["batch", ["kv_head", "member"], None, None]
+_KEY = ["batch", "kv_head", None, None]
+_ROLES: dict[str, list[Any]] = {
+    **dict.fromkeys(["query", "out", "grad_out", "grad_out_", "logsumexp"], _QUERY),
+    **dict.fromkeys(["key", "value"], _KEY),
+}
+
+
+def _labels(name: str, tensor: Any) -> Labels:
+    if not isinstance(tensor, torch.Tensor) or 0 in shape_of(tensor):
+        return None
+    if name in ("attn_mask", "attn_bias"):
+        return trailing(_QUERY, tensor)
+    return _ROLES[name][: tensor.ndim] if name in _ROLES else None
+
+
+@rule(*ATTENTION_OPS, *ATTENTION_OPS.values())
+def attention(call: Call) -> Rule | None:
+    query, key, value = (shape_of(call.named[name]) for name in ("query", "key", "value"))
+    members = divide(query[1], key[1]) if len(query) == 4 and key[:2] == value[:2] else None
+    if members is None or 0 in (*query, *key):
+        return None
+    results = ["out", "logsumexp"] if call.op in ATTENTION_OPS else ["query", "key", "value", "attn_bias"]
+    results += [""] * len(call.results)
+    return Rule.of(
+        call,
+        [_labels(name, tensor) for name, tensor in call.named.items() if isinstance(tensor, torch.Tensor)],
+        [_labels(name, result) for name, result in zip(results, call.results, strict=False)],
+        sizes={"kv_head": key[1], "member": members},
+        is_contraction=True,
+    )

@@ -1,0 +1,73 @@
+"""One call of an op, on real or fake tensors, with no graph around it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from ..layout import Shape, Size
+from ..layout.sizes import plain
+from ..torch_internals import OpOverload, schema_of
+
+
+def size_of(size: int | torch.SymInt) -> Size:
+    return size if isinstance(size, int) else plain(size.node.expr)
+
+
+def shape_of(tensor: torch.Tensor) -> Shape:
+    return tuple(size_of(size) for size in tensor.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+
+    @cached_property
+    def operands(self) -> list[torch.Tensor]:
+        """The tensor arguments, in order, with lists flattened."""
+        found: list[Any] = []
+        map_aggregate((self.args, self.kwargs), found.append)
+        return [value for value in found if isinstance(value, torch.Tensor)]
+
+    @cached_property
+    def results(self) -> list[Any]:
+        return list(self.result) if isinstance(self.result, list | tuple) else [self.result]
+
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        """Every argument by its name in the op's schema, defaults included."""
+        arguments = schema_of(self.op).arguments
+        given = dict(zip((argument.name for argument in arguments), self.args, strict=False)) | self.kwargs
+        defaults = {a.name: a.default_value for a in arguments if a.name not in given}
+        return given | defaults
+
+    def dim(self, name: str = "dim") -> int:
+        """An argument that names a dimension of the first operand, made non-negative."""
+        return self.named[name] % max(1, self.operands[0].ndim)
+
+    def dims(self, name: str = "dim") -> set[int]:
+        """Likewise for any number of dimensions, where none at all means every one."""
+        given, ndim = self.named.get(name), self.operands[0].ndim
+        listed = [given] if isinstance(given, int) else given or range(ndim)
+        return {dim % ndim for dim in listed} if ndim else set()
+
+    def with_operands(self, operands: Iterable[torch.Tensor]) -> "Call":
+        queue = iter(operands)
+        swapped: Any = map_aggregate(
+            (self.args, self.kwargs), lambda value: next(queue) if isinstance(value, torch.Tensor) else value
+        )
+        return replace(self, args=swapped[0], kwargs=dict(swapped[1]))
+
+    def run(self, /, **changes: Any) -> Any:
+        """Calls the op, with some arguments replaced by name."""
+        if not changes:
+            return self.op(*self.args, **self.kwargs)
+        names = [argument.name for argument in schema_of(self.op).arguments]
+        args = [changes.pop(name, value) for name, value in zip(names, self.args, strict=False)]
+        return self.op(*args, **(self.kwargs | changes))

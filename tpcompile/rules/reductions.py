@@ -1,0 +1,67 @@
+"""Ops that combine or reorder the elements along some dimensions."""
+
+from typing import Any
+
+import torch
+
+from ..layout import Reduction
+from ..layout.sizes import product
+from ..torch_internals import prims
+from .call import Call
+from .local import Local
+from .rule import Rule, numbered, rule
+
+aten = torch.ops.aten
+
+_MERGEABLE: dict[Any, Reduction] = {
+    **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], "sum"),
+    **dict.fromkeys([aten.amax.default, aten.max.default, aten.any.default, aten.any.dim, aten.any.dims], "max"),
+    **dict.fromkeys([aten.amin.default, aten.min.default], "min"),
+}
+
+
+def _remaining(call: Call, dims: set[int]) -> list[Any]:
+    labels = numbered(call.operands[0])
+    if call.results[0].ndim == len(labels):
+        return [None if label in dims else label for label in labels]
+    return [label for label in labels if label not in dims]
+
+
+def _mean_locally(local: Local) -> torch.Tensor:
+    call, reduced = local.call, local.rule.reduced
+    if not any(split.dim in reduced for split in local.strategy.factors.splits):
+        return call.run()
+    total = local.x.sum(sorted(call.dims()), call.named.get("keepdim", False), dtype=call.result.dtype)
+    return total / local.rank.size(product(local.rule.sizes[factor] for factor in sorted(reduced)))
+
+
+@rule(*_MERGEABLE)
+def mergeable(call: Call) -> Rule | None:
+    """Each rank reduces what it has, and the result stays pending."""
+    x, packet = call.operands[0], call.op.overloadpacket
+    if packet is aten.any and (x.dtype != torch.bool or call.named.get("dim") == []):
+        return None
+    return Rule.of(
+        call,
+        [numbered(x)],
+        [_remaining(call, call.dims())],
+        reduction=_MERGEABLE[call.op],
+        linear=[[0]] if _MERGEABLE[call.op] == "sum" else [],
+        local=_mean_locally if packet is aten.mean else None,
+    )
+
+
+@rule(aten.var.correction, aten.var_mean.correction, aten.prod.default, aten.prod.dim_int)
+@rule(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
+def unmergeable(call: Call) -> Rule:
+    """One number per rank is not enough to finish these, so their dimensions must be whole."""
+    dims = call.dims()
+    return Rule.of(call, [numbered(call.operands[0])], [_remaining(call, dims)] * len(call.results), whole=dims)
+
+
+@rule(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default, aten.cummax.default, aten.cummin.default)
+@rule(aten.sort.default, aten.sort.stable, aten.topk.default, aten.flip.default, prims.rev.default)
+def along(call: Call) -> Rule:
+    dims = call.dims("dims" if "dims" in call.named else "dim")
+    labels = [None if label in dims else label for label in numbered(call.operands[0])]
+    return Rule.of(call, [labels], [labels] * len(call.results))
