@@ -79,7 +79,9 @@ class World:
                 rest = sum(terms[other][0] * terms[other][1] for other in order if other != key)
                 values[key] = torch.where(keeper == i, flat - rest, noise)
             else:
-                values[key] = torch.where(keeper == i, flat, flat + noise * (-1) ** (layout.reduction == "max"))
+                values[key] = torch.where(
+                    keeper == i, flat, flat + noise * (-1) ** (layout.reduction == "max")
+                )
         poison = torch.tensor([float("nan") if whole.is_floating_point() else 99]).to(whole.dtype)
         return [
             torch.cat([values[tuple(r.coordinate[a] for a in layout.pending)], poison])[
@@ -158,7 +160,9 @@ def splits(draw, shape, axes):
     owners = [draw(st.sets(st.integers(0, ranks - 1), min_size=1, max_size=most)) for _ in range(extent)]
     owned = tuple(sets.union((i, i + 1) for i in range(extent) if rank in owners[i]) for rank in range(ranks))
     block = period // extent * draw(st.sampled_from([1, dynamic]))
-    return Split(dim, Digit(block if not sympy.sympify(block).is_Integer else int(block), extent), tuple(axes), owned)
+    return Split(
+        dim, Digit(block if not sympy.sympify(block).is_Integer else int(block), extent), tuple(axes), owned
+    )
 
 
 @st.composite

@@ -1,0 +1,19 @@
+"""A `torch.compile` backend that shards an unedited model. Only the names in `__all__` are public."""
+
+from .errors import ShardingError
+from .frontend.marks import mark_sharding, shard
+from .frontend.parallelize import infer_plan, parallelize, plan_of
+from .frontend.plan import Plan
+from .report import Report, reports
+
+__all__ = [
+    "Plan",
+    "Report",
+    "ShardingError",
+    "infer_plan",
+    "mark_sharding",
+    "parallelize",
+    "plan_of",
+    "reports",
+    "shard",
+]

@@ -75,10 +75,19 @@ def plan_reshard(source: Layout, target: Layout) -> tuple[Step, ...]:
         if ranked:
             steps.append(min(ranked, key=lambda move: (move[0], _ORDER.index(move[1].kind)))[1])
         elif current.splits != target.splits:
-            steps.append(Step("slice", None, current, target.with_pending(current.pending, current.reduction)))
+            steps.append(
+                Step("slice", None, current, target.with_pending(current.pending, current.reduction))
+            )
         else:
             axis = next(axis for axis in target.pending if axis not in current.pending)
-            steps.append(Step("keep_once", axis, current, current.with_pending((*current.pending, axis), target.reduction)))
+            steps.append(
+                Step(
+                    "keep_once",
+                    axis,
+                    current,
+                    current.with_pending((*current.pending, axis), target.reduction),
+                )
+            )
         current = steps[-1].target
     return tuple(steps)
 
@@ -116,11 +125,15 @@ def _step(source: Layout, target: Layout, axis: Axis) -> Step:
     kinds = {_kind(held, wanted, draft.reduces) for held, wanted in groups}
     kind: Kind = kinds.pop() if len(kinds) == 1 else "all_to_all"
     received = max(_received(kind, held, wanted, draft.reduces) for held, wanted in groups)
-    return Step(kind, axis, source, target, received / sets.volume(tuple(sets.whole(d.extent) for _, d in digits)))
+    return Step(
+        kind, axis, source, target, received / sets.volume(tuple(sets.whole(d.extent) for _, d in digits))
+    )
 
 
 def _kind(held: list[Box], wanted: list[Box], terms: bool) -> Kind:
-    if not terms and all(sets.overlap(a, b) == b or not sets.volume(b) for a, b in zip(held, wanted, strict=True)):
+    if not terms and all(
+        sets.overlap(a, b) == b or not sets.volume(b) for a, b in zip(held, wanted, strict=True)
+    ):
         return "slice"
     if terms and len({*held, *wanted}) == 1:
         return "all_reduce"
@@ -150,6 +163,11 @@ def _received(kind: Kind, held: list[Box], wanted: list[Box], terms: bool) -> fl
     if kind != "all_to_all":
         return (peers - 1) * max(map(sets.volume, held if kind == "all_gather" else wanted))
     return max(
-        sum(sets.volume(box) for peer, boxes in enumerate(deliveries(held, want, me, terms)) if peer != me for box in boxes)
+        sum(
+            sets.volume(box)
+            for peer, boxes in enumerate(deliveries(held, want, me, terms))
+            if peer != me
+            for box in boxes
+        )
         for me, want in enumerate(wanted)
     )

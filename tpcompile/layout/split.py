@@ -87,7 +87,9 @@ class Split:
     ranges: tuple[Ranges, ...]  # in the order of `coordinates(axes)`
 
     @classmethod
-    def of(cls, dim: int, digit: Digit, axes: Iterable[Axis], owned: Callable[[Coordinate], Ranges]) -> "Split":
+    def of(
+        cls, dim: int, digit: Digit, axes: Iterable[Axis], owned: Callable[[Coordinate], Ranges]
+    ) -> "Split":
         axes = tuple(sorted(set(axes)))
         return cls(dim, digit, axes, tuple(owned(rank) for rank in coordinates(axes)))
 

@@ -15,7 +15,9 @@ __all__ = ["Call", "Rule", "Strategy", "has_rule", "rule_for", "run_local", "sha
 def has_rule(op: object) -> bool:
     if not isinstance(op, OpOverload) or schema_of(op).is_mutable:
         return False
-    return op in RULES or (torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags)
+    return op in RULES or (
+        torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+    )
 
 
 def rule_for(call: Call) -> Rule | None:

@@ -65,7 +65,12 @@ def gather(call: Call) -> Rule | None:
     shared, dim = _aligned_labels(call, index), call.dim()
     picks = relabel(shared, dim, "pick")
     return Rule.of(
-        call, [relabel(shared, dim, "row"), picks], [picks], linear=[[0]], guarded={1: 0}, local=_gather_locally
+        call,
+        [relabel(shared, dim, "row"), picks],
+        [picks],
+        linear=[[0]],
+        guarded={1: 0},
+        local=_gather_locally,
     )
 
 
@@ -144,7 +149,9 @@ def _put_locally(local: Local) -> torch.Tensor:
     return call.run(indices=indices, values=_keep(mine, call.named["values"], indexing.dims_after_picks))
 
 
-@rule(aten.index_put.default, aten._unsafe_index_put.default, aten._unsafe_masked_index_put_accumulate.default)
+@rule(
+    aten.index_put.default, aten._unsafe_index_put.default, aten._unsafe_masked_index_put_accumulate.default
+)
 def index_put(call: Call) -> Rule | None:
     indexing, named = _Indexing(call), call.named
     if indexing.is_mask or named["values"].ndim > len(indexing.picked):

@@ -20,7 +20,9 @@ def _mix(x: torch.Tensor) -> torch.Tensor:
     return x ^ (x >> 15)
 
 
-def _uniform_at(key: torch.Tensor, indices: Sequence[torch.Tensor], shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def _uniform_at(
+    key: torch.Tensor, indices: Sequence[torch.Tensor], shape: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
     index = key.new_zeros(())
     for along, size in zip(indices, shape, strict=True):
         index = index.unsqueeze(-1) * size + along

@@ -15,7 +15,9 @@ aten = torch.ops.aten
 
 _MERGEABLE: dict[Any, Reduction] = {
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], "sum"),
-    **dict.fromkeys([aten.amax.default, aten.max.default, aten.any.default, aten.any.dim, aten.any.dims], "max"),
+    **dict.fromkeys(
+        [aten.amax.default, aten.max.default, aten.any.default, aten.any.dim, aten.any.dims], "max"
+    ),
     **dict.fromkeys([aten.amin.default, aten.min.default], "min"),
 }
 
@@ -56,10 +58,18 @@ def mergeable(call: Call) -> Rule | None:
 def unmergeable(call: Call) -> Rule:
     """One number per rank is not enough to finish these, so their dimensions must be whole."""
     dims = call.dims()
-    return Rule.of(call, [numbered(call.operands[0])], [_remaining(call, dims)] * len(call.results), whole=dims)
+    return Rule.of(
+        call, [numbered(call.operands[0])], [_remaining(call, dims)] * len(call.results), whole=dims
+    )
 
 
-@rule(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default, aten.cummax.default, aten.cummin.default)
+@rule(
+    aten.cumsum.default,
+    aten.cumprod.default,
+    aten.logcumsumexp.default,
+    aten.cummax.default,
+    aten.cummin.default,
+)
 @rule(aten.sort.default, aten.sort.stable, aten.topk.default, aten.flip.default, prims.rev.default)
 def along(call: Call) -> Rule:
     dims = call.dims("dims" if "dims" in call.named else "dim")

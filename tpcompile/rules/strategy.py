@@ -45,7 +45,9 @@ def choices_for(rule: Rule, port_number: int, layout: Layout) -> tuple[Choice, .
                 found.append(Choice(axes, splits))
             if axes[0] in layout.pending and layout.reduction == "sum":
                 is_result = port_number >= len(rule.operands)
-                found += [Choice(axes, splits, group) for group in rule.linear if is_result or port_number in group]
+                found += [
+                    Choice(axes, splits, group) for group in rule.linear if is_result or port_number in group
+                ]
     return tuple(dict.fromkeys(found))
 
 
@@ -174,7 +176,9 @@ def _onto_factors(rule: Rule, dim: Dim, split: Split) -> Iterator[Split]:
 def _packed(rule: Rule, factor: int, given: Mapping[tuple[int, int], Split]) -> Split:
     """A split of the whole factor. Stretches with no split of their own copy the first one's shares."""
     size = rule.sizes[factor]
-    windows = [d.window for p in (*rule.operands, *rule.results) for d in p.dims or () if d.factors == (factor,)]
+    windows = [
+        d.window for p in (*rule.operands, *rule.results) for d in p.dims or () if d.factors == (factor,)
+    ]
     edges = sorted({0, size, *(edge for window in windows if window for edge in window)})
     model = next(iter(given.values()))
     owned: list[list[tuple[int, int]]] = [[] for _ in model.ranges]

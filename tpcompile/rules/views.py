@@ -26,7 +26,14 @@ def reshape(call: Call) -> Rule | None:
         return Rule.of(call, [[None] * len(before)], [[None] * len(after)])
     sizes, (source, target), private = _common_factors(before, after)
     return Rule.of(
-        call, [source], [target], sizes=sizes, whole=private, linear=[[0]], local=_reshape_locally, is_view=True
+        call,
+        [source],
+        [target],
+        sizes=sizes,
+        whole=private,
+        linear=[[0]],
+        local=_reshape_locally,
+        is_view=True,
     )
 
 
@@ -58,7 +65,11 @@ def _common_factors(before: Shape, after: Shape) -> tuple[dict[int, Size], list[
 
 def _skip_to_common_edge(sides: list["_Side"], add: Any) -> None:
     """Consumes whole dimensions up to the first place where both shapes have equally much left."""
-    edges = [(i, j) for i in range(len(sides[0].shape), sides[0].at, -1) for j in range(len(sides[1].shape), sides[1].at, -1)]
+    edges = [
+        (i, j)
+        for i in range(len(sides[0].shape), sides[0].at, -1)
+        for j in range(len(sides[1].shape), sides[1].at, -1)
+    ]
     equal = [e for e in edges if same(math.prod(sides[0].shape[e[0] :]), math.prod(sides[1].shape[e[1] :]))]
     for side, edge in zip(sides, min(equal, default=[len(side.shape) for side in sides]), strict=True):
         while side.at < edge:
@@ -103,7 +114,12 @@ def _expand_locally(local: Local) -> torch.Tensor:
 def expand(call: Call) -> Rule:
     labels = numbered(call.result)
     return Rule.of(
-        call, [trailing(labels, call.operands[0])], [labels], linear=[[0]], local=_expand_locally, is_view=True
+        call,
+        [trailing(labels, call.operands[0])],
+        [labels],
+        linear=[[0]],
+        local=_expand_locally,
+        is_view=True,
     )
 
 
@@ -121,4 +137,6 @@ def complex_pairs(call: Call) -> Rule:
 
 
 def _run_on_dense(local: Local) -> torch.Tensor:
-    return local.call.run(self=local.x if local.x.is_complex() else local.x.clone(memory_format=torch.contiguous_format))
+    return local.call.run(
+        self=local.x if local.x.is_complex() else local.x.clone(memory_format=torch.contiguous_format)
+    )

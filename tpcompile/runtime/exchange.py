@@ -86,7 +86,9 @@ class _FramedShard:
             x = x.reshape(self._flat_shape(self.held, self.step.source))
         for i in unpadded:
             digit = self.frame.digits[i][1]
-            x = pad_end(x, self._flat_places[i], self.rank.size(digit.extent * digit.slot_rows - digit.length))
+            x = pad_end(
+                x, self._flat_places[i], self.rank.size(digit.extent * digit.slot_rows - digit.length)
+            )
         return x.reshape(self.shape(self.held))
 
     def leave(self, x: torch.Tensor) -> torch.Tensor:
@@ -105,7 +107,9 @@ class _FramedShard:
         ]
         return self.rank.sizes(self.frame.view(counts)[0])
 
-    def filled(self, box: Box, reduction: Reduction = "sum", dtype: torch.dtype | None = None) -> torch.Tensor:
+    def filled(
+        self, box: Box, reduction: Reduction = "sum", dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
         dtype = dtype or self.x.dtype
         return torch.full(self.shape(box), identity(reduction, dtype), dtype=dtype, device=self.x.device)
 
@@ -172,7 +176,9 @@ def _all_gather(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Bo
     (stacked,) = yield Exchange("all_gather", axis, [part])
     if _is_even(held, view.wanted, i):
         return stacked.movedim(0, place).reshape(view.shape(view.wanted))
-    pieces = [(box, stacked[peer].narrow(place, 0, counts[peer])) for peer, box in enumerate(held) if counts[peer]]
+    pieces = [
+        (box, stacked[peer].narrow(place, 0, counts[peer])) for peer, box in enumerate(held) if counts[peer]
+    ]
     return view.assemble(pieces, "sum")
 
 
@@ -197,7 +203,9 @@ def _all_to_all(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Bo
         else x.new_zeros(0)
         for peer, route in enumerate(routes)
     ]
-    lengths = [[math.prod(view.shape(box)) for box in boxes if peer != me] for peer, boxes in enumerate(routes[me])]
+    lengths = [
+        [math.prod(view.shape(box)) for box in boxes if peer != me] for peer, boxes in enumerate(routes[me])
+    ]
     received = yield Exchange("all_to_all", axis, outgoing, incoming=[sum(sizes) for sizes in lengths])
     pieces: list[Piece] = []
     for peer, boxes in enumerate(routes[me]):

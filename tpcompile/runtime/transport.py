@@ -23,7 +23,9 @@ class Group:
         return [self.places.index(place) for place in range(len(self.places))]
 
 
-def reshard(x: torch.Tensor, source: Layout, target: Layout, rank: Rank, groups: Mapping[Axis, Group]) -> torch.Tensor:
+def reshard(
+    x: torch.Tensor, source: Layout, target: Layout, rank: Rank, groups: Mapping[Axis, Group]
+) -> torch.Tensor:
     for step in plan_reshard(source, target):
         (x,) = run_together([run_step(x, step, rank)], groups)
     return x

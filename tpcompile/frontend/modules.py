@@ -1,0 +1,127 @@
+"""Makes a module with DTensor parameters run as the one-device code that it was written as."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ..torch_internals import own_parameters, skip_code
+from .gathered import read_only
+from .kv_cache import caches_among, keep_sharded, release
+from .marks import read_whole
+
+
+class Adaptation(NamedTuple):
+    parameters: tuple[str, ...] = ()
+    sequence_axis: str | None = None
+    takes_shards: bool = False
+    shards_caches: bool = False
+
+
+def adapt(module: nn.Module, adaptation: Adaptation) -> None:
+    module.__class__ = _adapted_class(type(module), adaptation)
+
+
+@functools.cache  # with a class per instance, Dynamo would compile each of a model's equal blocks anew
+def _adapted_class(base: type, adaptation: Adaptation) -> type:
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _new_instance, (base, adaptation), self.__getstate__()
+
+    members: dict[str, Any] = {
+        name: _parameter(name, adaptation.sequence_axis) for name in adaptation.parameters
+    }
+    if adaptation.takes_shards or adaptation.shards_caches:
+        members["forward"] = _forward(base, adaptation.takes_shards, adaptation.shards_caches)
+    # Libraries look a model's class up by name and module.
+    members |= {"__reduce_ex__": reduce, "__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base.__name__, (base,), members)
+
+
+def _new_instance(base: type, adaptation: Adaptation) -> Any:
+    return object.__new__(_adapted_class(base, adaptation))
+
+
+def _parameter(name: str, sequence_axis: str | None) -> property:
+    def get(self: nn.Module) -> Any:
+        parameters = own_parameters(self)
+        if name not in parameters:  # as after torch.nn.utils.prune
+            if name in self.__dict__:
+                return self.__dict__[name]
+            raise AttributeError(name)
+        parameter = parameters[name]
+        if isinstance(parameter, DTensor):
+            if torch.compiler.is_dynamo_compiling():
+                return read_whole(parameter, "weight", sequence_axis)
+            if _inside_forward():
+                return _read_eagerly(parameter)
+        return parameter
+
+    def store(self: nn.Module, value: Any) -> None:
+        self.__dict__[name] = value
+
+    skip_code(get.__code__)
+    return property(get, store)
+
+
+@torch.compiler.disable
+def _read_eagerly(parameter: DTensor) -> torch.Tensor:
+    whole = read_whole(parameter, "weight", None)
+    return whole if all(placement.is_replicate() for placement in parameter.placements) else read_only(whole)
+
+
+def _inside_forward() -> bool:
+    """Read off the call stack, which unlike hooks or counters survives graph breaks and exceptions."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.distributed.fsdp"):
+            return False
+        if frame.f_code.co_name == "forward" or module == "torch.utils.checkpoint":
+            return True
+        frame = frame.f_back
+    return False
+
+
+skip_code(_inside_forward.__code__)
+
+
+def _forward(base: Any, takes_shards: bool, shards_caches: bool) -> Callable[..., Any]:
+    inner = base.forward
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if takes_shards:
+            args, kwargs = _whole(args), _whole(kwargs)
+        caches = caches_among([*args, *kwargs.values()]) if shards_caches else []
+        if not caches:
+            return inner(self, *args, **kwargs)
+        keep_sharded(caches, self)
+        try:
+            return inner(self, *args, **kwargs)
+        finally:
+            release(caches)
+
+    # Dynamo's cache and its recompile limit belong to the code object.
+    forward.__code__ = forward.__code__.replace(co_qualname=f"{base.__qualname__}.forward")
+    return functools.wraps(inner)(forward)
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, DTensor):
+        return read_whole(value, "value", None)
+    if not _holds_shards(value):
+        return value
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    items = [_whole(item) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def _holds_shards(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return any(_holds_shards(item) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, DTensor)

@@ -1,0 +1,176 @@
+"""`parallelize`: decide where each parameter lives, and only then change the model."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+from ..errors import ShardingError
+from ..passes.infer import choose_split_dimensions
+from ..runtime.annotation import Cut
+from ..runtime.mesh import axes_of
+from ..torch_internals import own_buffers, own_parameters
+from .kv_cache import split_weight_of
+from .marks import MARK_ATTRIBUTE
+from .modules import Adaptation, adapt
+from .plan import Plan, folded
+from .resolve import Resolution, tensor_parallel_axis
+from .specs import Axes, cuts_from_placements, placements_from_cuts, spec_from_cuts
+from .tracing import ExampleInputs, trace
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(
+    model: Model,
+    mesh: DeviceMesh,
+    plan: Mapping[str, Any] | None = None,
+    *,
+    example_inputs: ExampleInputs | None = None,
+    sequence_parallel: bool = False,
+) -> Model:
+    """Shards `model`'s parameters in place, with the values of the mesh's first rank, and returns it.
+
+    plan: globs over module or parameter names, each with a style, DTensor placements or a spec.
+    example_inputs: a tuple or dict of arguments. The plan is completed from a trace with them.
+    sequence_parallel: split the tokens wherever the features are not split.
+    """
+    if not isinstance(sequence_parallel, bool):
+        raise ShardingError(f"sequence_parallel is {sequence_parallel!r}. Pass True or False.")
+    resolution = _resolve(model, mesh, plan, example_inputs)
+    axis = resolution.mesh[tensor_parallel_axis(resolution.mesh)]
+    _distribute(model, mesh, resolution)
+    _adapt(model, axis.name if sequence_parallel or resolution.sequence_parallel else None)
+    return model
+
+
+def infer_plan(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    plan: Mapping[str, Any] | None = None,
+    *,
+    example_inputs: ExampleInputs,
+) -> Plan:
+    """The plan that `parallelize` would follow with these arguments. The model stays as it is."""
+    resolution = _resolve(model, mesh, plan, example_inputs)
+    parameters = model.named_parameters()
+    return folded(
+        {name: _entry(resolution.cuts.get(p, ()), resolution.mesh, p.ndim) for name, p in parameters}
+    )
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """How the parameters of a parallelized model are stored."""
+    entries = {}
+    for name, parameter in _uncompiled(model).named_parameters():
+        if not isinstance(parameter, DTensor):
+            raise ShardingError(f"{name} is not sharded. Call parallelize first, or use infer_plan.")
+        mesh = axes_of(parameter.device_mesh)
+        entries[name] = _entry(
+            cuts_from_placements(parameter.placements, mesh, parameter.ndim), mesh, parameter.ndim
+        )
+    return folded(entries)
+
+
+def _entry(cuts: tuple[Cut, ...], mesh: Axes, ndim: int) -> Any:
+    placements = placements_from_cuts(cuts, mesh)
+    ordered = sorted(cuts, key=lambda cut: cut.stripes)
+    plain = tuple(cut._replace(stripes=1) for cut in ordered)
+    return (
+        spec_from_cuts(plain, mesh, ndim) if placements_from_cuts(plain, mesh) == placements else placements
+    )
+
+
+def _uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def _resolve(
+    model: nn.Module, mesh: DeviceMesh, plan: Any, example_inputs: ExampleInputs | None
+) -> Resolution:
+    _check_model(model)
+    resolution = Resolution(model, axes_of(mesh))
+    resolution.add_marks()
+    if plan is not None:
+        resolution.add_plan(plan)
+    elif example_inputs is None:
+        resolution.add_plan(getattr(model, "tp_plan", None) or {}, strict=False)
+        if not resolution.cuts:
+            raise ShardingError(
+                "parallelize has nothing to go by. Pass example_inputs=... to have a plan inferred, "
+                "or plan={...}, or mark parameters with mark_sharding first."
+            )
+    if example_inputs is not None:
+        _complete(resolution, example_inputs)
+    return resolution
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ShardingError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if _uncompiled(model) is not model:
+        raise ShardingError("The model is compiled already. Call parallelize first, and torch.compile after.")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise ShardingError(
+                f"{name} is a DTensor already. Call parallelize once, and before fully_shard."
+            )
+        if nn.parameter.is_lazy(parameter):
+            raise ShardingError(f"{name} has no shape yet. Run the model once before parallelize.")
+
+
+def _complete(resolution: Resolution, example_inputs: ExampleInputs) -> None:
+    axis = tensor_parallel_axis(resolution.mesh)
+    module, weights = trace(resolution.model, example_inputs)
+    given = {
+        node: next((cut.dim for cut in resolution.cuts[parameter] if cut.axis == axis), None)
+        for node, parameter in weights.items()
+        if parameter in resolution.cuts
+    }
+    chosen = choose_split_dimensions(module.graph, list(weights), given, len(resolution.mesh[axis].ranks))
+    resolution.cuts |= {weights[node]: (Cut(axis, dim),) for node, dim in chosen.items()}
+
+
+def _distribute(model: nn.Module, mesh: DeviceMesh, resolution: Resolution) -> None:
+    owners: dict[torch.Tensor, list[tuple[dict[str, Any], str]]] = {}
+    for module in model.modules():
+        for table in (own_parameters(module), own_buffers(module)):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    owners.setdefault(tensor, []).append((table, name))
+    placements = {
+        parameter: placements_from_cuts(cuts, resolution.mesh) for parameter, cuts in resolution.cuts.items()
+    }
+    replicated = [Replicate()] * mesh.ndim
+    for old, places in owners.items():
+        new: torch.Tensor
+        if isinstance(old, nn.Parameter):
+            shards = distribute_tensor(old.detach(), mesh, placements.get(old, replicated))
+            new = nn.Parameter(shards, old.requires_grad)
+            new.__dict__.update({key: value for key, value in old.__dict__.items() if key != MARK_ATTRIBUTE})
+        else:
+            new = distribute_tensor(old.detach(), mesh, replicated).to_local()
+        for table, name in places:
+            table[name] = new
+
+
+def _adapt(model: nn.Module, sequence_axis: str | None) -> None:
+    for module in model.modules():
+        names = tuple(name for name, parameter in own_parameters(module).items() if parameter is not None)
+        takes_shards = module is model and type(module).forward is not nn.Module.forward
+        adaptation = Adaptation(
+            names, sequence_axis if names else None, takes_shards, _may_use_a_cache(module)
+        )
+        if adaptation != Adaptation():
+            adapt(module, adaptation)
+
+
+def _may_use_a_cache(module: nn.Module) -> bool:
+    if "transformers.cache_utils" not in sys.modules or split_weight_of(module) is None:
+        return False
+    return len(inspect.signature(module.forward).parameters) > 1

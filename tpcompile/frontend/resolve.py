@@ -1,0 +1,123 @@
+"""Turns a plan and the marks on a model into cuts for each parameter, changing nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import Placement
+
+from ..errors import ShardingError, suggestion
+from ..runtime.annotation import Cut
+from .marks import recorded_mark
+from .plan import matching, with_stars
+from .specs import Axes, cuts_from_placements, cuts_from_spec, placements_from_cuts
+from .styles import COLLECTIVE_HINTS, is_style, parse_style, split_dimension
+
+
+def tensor_parallel_axis(mesh: Axes) -> int:
+    """The axis that styles and inferred plans use: the one named "tp", or else the last."""
+    return next((i for i, axis in enumerate(mesh) if axis.name == "tp"), len(mesh) - 1)
+
+
+@dataclass
+class Resolution:
+    """Parameters are keys by identity, so tied weights have one entry."""
+
+    model: nn.Module
+    mesh: Axes
+    cuts: dict[nn.Parameter, tuple[Cut, ...]] = field(default_factory=dict)
+    sequence_parallel: bool = False
+    _origins: dict[nn.Parameter, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        self._modules = dict(self.model.named_modules(remove_duplicate=False))
+
+    def add_marks(self) -> None:
+        lines = [axis.ranks for axis in self.mesh]
+        for name, parameter in self._parameters.items():
+            if (mark := recorded_mark(parameter)) is not None:
+                if any(mark.mesh[cut.axis].ranks not in lines for cut in mark.cuts):
+                    raise ShardingError(
+                        f"{name} is marked on another mesh. Mark it on the one that parallelize gets."
+                    )
+                cuts = tuple(cut._replace(axis=lines.index(mark.mesh[cut.axis].ranks)) for cut in mark.cuts)
+                self._assign(name, cuts, f"the mark on {name}")
+
+    def add_plan(self, plan: Any, strict: bool = True) -> None:
+        """A model's own plan is not strict: it covers variants of the model that have other modules."""
+        if not isinstance(plan, Mapping) or not all(isinstance(key, str) for key in plan):
+            raise ShardingError(
+                "The plan must be a dict from globs over module or parameter names to styles, such as "
+                "{'layers.*.up': 'colwise'}. To use a plan file, pass tpcompile.Plan.load(path)."
+            )
+        for key, entry in plan.items():
+            modules, names = matching(key, self._modules), matching(key, self._parameters)
+            if not modules and not names:
+                if strict:
+                    raise ShardingError(
+                        f"The plan key {key!r} matches no module or parameter. {self._nearest(key)}"
+                    )
+            elif not (isinstance(entry, str) and entry in COLLECTIVE_HINTS):
+                self._add_entry(key, entry, modules, names, strict)
+
+    def _add_entry(self, key: str, entry: Any, modules: list[str], names: list[str], strict: bool) -> None:
+        for module in modules:
+            own = self._modules[module].named_parameters(module, recurse=False, remove_duplicate=False)
+            # A spec fits one shape, so on a module it means the weight.
+            names += [name for name, _ in own if is_style(entry) or name.rpartition(".")[2] == "weight"]
+        try:
+            cuts = (
+                self._style_cuts(entry, modules, names) if is_style(entry) else self._spec_cuts(entry, names)
+            )
+        except ShardingError as error:
+            raise ShardingError(f"Plan key {key!r}: {error}") from None
+        if strict and not cuts and not (is_style(entry) and parse_style(entry).splits is None):
+            raise ShardingError(
+                f"The plan key {key!r} matches only modules with no weight of their own, such as "
+                f"{modules[0]!r}. Name the layers inside them."
+            )
+        for name in cuts:
+            self._assign(name, cuts[name], f"the plan key {key!r}")
+
+    def _style_cuts(self, entry: Any, modules: list[str], names: list[str]) -> dict[str, tuple[Cut, ...]]:
+        style, cuts = parse_style(entry), {}
+        self.sequence_parallel |= style.sequence_parallel
+        if style.splits is None:
+            names = names + [name for m in modules for name, _ in self._modules[m].named_parameters(m)]
+        for name in names:
+            dim = split_dimension(style, self._modules[name.rpartition(".")[0]], self._parameters[name].ndim)
+            cuts[name] = () if dim is None else (Cut(tensor_parallel_axis(self.mesh), dim),)
+        return cuts
+
+    def _spec_cuts(self, entry: Any, names: list[str]) -> dict[str, tuple[Cut, ...]]:
+        entry = (entry,) if isinstance(entry, Placement) else entry
+        if not isinstance(entry, list | tuple):
+            raise ShardingError(
+                f"{entry!r} is not a style, placements or a spec. Write 'colwise', [Shard(0)] or "
+                f"({self.mesh[-1].name!r}, None), for example."
+            )
+        parse = cuts_from_placements if any(isinstance(item, Placement) for item in entry) else cuts_from_spec
+        cuts = {}
+        for name in names:
+            try:
+                cuts[name] = parse(entry, self.mesh, self._parameters[name].ndim)
+            except ShardingError as error:
+                raise ShardingError(f"for {name}: {error}") from None
+        return cuts
+
+    def _assign(self, name: str, cuts: tuple[Cut, ...], origin: str) -> None:
+        parameter = self._parameters[name]
+        old, new = (placements_from_cuts(c, self.mesh) for c in (self.cuts.get(parameter, cuts), cuts))
+        if old != new:
+            tied = [other for other, p in self._parameters.items() if p is parameter]
+            raise ShardingError(
+                f"Two annotations contradict each other on {' = '.join(tied)}: {self._origins[parameter]} gives "
+                f"{old}, and {origin} gives {new}. Remove or narrow one of them."
+            )
+        self.cuts[parameter], self._origins[parameter] = cuts, origin
+
+    def _nearest(self, key: str) -> str:
+        names = [name for name in (*self._modules, *self._parameters) if name]
+        return suggestion(key, dict.fromkeys(map(with_stars, names) if "*" in key else names), always=True)

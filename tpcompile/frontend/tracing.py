@@ -1,0 +1,95 @@
+"""Traces a model's forward on fake tensors: no memory is used, and the model stays as it was."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from ..errors import ShardingError
+from ..passes.decompose import tracing_decompositions
+from ..torch_internals import (
+    FakeTensorMode,
+    as_if_compiling,
+    own_buffers,
+    own_parameters,
+    tree_leaves,
+    tree_map_only,
+)
+
+ExampleInputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | torch.Tensor
+
+
+def trace(
+    model: nn.Module, example_inputs: ExampleInputs
+) -> tuple[fx.GraphModule, dict[fx.Node, nn.Parameter]]:
+    """The graph in ATen ops, and the input node of each parameter."""
+    arguments = _arguments(example_inputs)
+    parameters, buffers = list(model.parameters()), list(model.buffers())
+    given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    real = list(dict.fromkeys([*parameters, *buffers, *given]))
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+    def forward(*fakes: torch.Tensor) -> list[torch.Tensor]:
+        stand_ins = dict(zip(real, fakes, strict=True))
+        args, kwargs = tree_map_only(torch.Tensor, stand_ins.__getitem__, arguments)
+        with _standing_in(model, stand_ins):
+            return _tensors_in(model(*args, **kwargs))
+
+    try:
+        # Other arguments, such as a cache, would otherwise keep fake tensors.
+        arguments = copy.deepcopy(arguments, {id(tensor): tensor for tensor in real})
+        with mode, as_if_compiling(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            # One device for all, since the model and its inputs may not have been moved yet.
+            fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in real]
+            module = make_fx(forward, tracing_decompositions(), "fake", _allow_non_fake_inputs=True)(*fakes)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ShardingError(
+            f"The model cannot be traced with example_inputs: {type(error).__name__}: {reason}\n"
+            "Check that the model runs on these inputs. If it branches on the values of tensors, pass a plan instead."
+        ) from error
+    return module, dict(zip(module.graph.find_nodes(op="placeholder"), parameters, strict=False))
+
+
+def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    if isinstance(example_inputs, torch.Tensor):
+        return (example_inputs,), {}
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    raise ShardingError(
+        f"example_inputs is a {type(example_inputs).__name__}. "
+        "Pass a tuple of the model's arguments, or a dict of its keyword arguments."
+    )
+
+
+@contextlib.contextmanager
+def _standing_in(model: nn.Module, stand_ins: dict[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+    """Afterwards every attribute is as before, also those that forward set."""
+    tables = [table for module in model.modules() for table in (own_parameters(module), own_buffers(module))]
+    saved = [(table, dict(table)) for table in (*tables, *(vars(module) for module in model.modules()))]
+    try:
+        for table in tables:
+            table.update({name: stand_ins[tensor] for name, tensor in table.items() if tensor is not None})
+        yield
+    finally:
+        for table, contents in saved:
+            table.clear()
+            table.update(contents)
+
+
+def _tensors_in(output: Any) -> list[torch.Tensor]:
+    found = []
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif dataclasses.is_dataclass(leaf):
+            found += _tensors_in(vars(leaf))
+    return found

@@ -1,0 +1,75 @@
+"""Merges small collectives that do not depend on each other, such as the sums of the norms' gradients."""
+
+import heapq
+from collections.abc import Hashable
+
+from torch import fx
+
+from .program import Program, mutates, phase_of, value_of
+from .reshard import move
+
+SMALL_BYTES = 4 << 20
+BUCKET_BYTES = 32 << 20
+
+
+def bucket(program: Program) -> None:
+    buckets = [nodes for nodes in _buckets(program.graph) if len(nodes) > 1]
+    for *others, last in buckets:
+        for node in others:
+            (picked,) = node.users
+            picked.args = (last, len(last.meta["moves"]))
+            last.args = ([*last.args[0], *node.args[0]],)
+            last.meta.update(
+                moves=last.meta["moves"] + node.meta["moves"], val=value_of(last) + value_of(node)
+            )
+            program.graph.erase_node(node)
+    if buckets:
+        _restore_order(program.graph)
+
+
+def _communicates(node: fx.Node) -> bool:
+    return node.target is move and node.meta["moves"][0].step.communicates
+
+
+def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
+    # Two collectives with equally long chains of collectives after them cannot feed one another.
+    chain: dict[fx.Node, int] = {}
+    for node in reversed(graph.nodes):
+        chain[node] = max((chain[user] + _communicates(user) for user in node.users), default=0)
+    buckets: list[list[fx.Node]] = []
+    filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
+    for node in graph.nodes:
+        if mutates(node):
+            filling.clear()  # no read may be put off past a write
+        elif _communicates(node):
+            step, dtype = node.meta["moves"][0].step, value_of(node)[0].dtype
+            size = (
+                round(step.source.nominal_elements * step.source.gathered(step.axis).largest_share)
+                * dtype.itemsize
+            )
+            if size <= SMALL_BYTES:
+                key = (phase_of(node), chain[node], step.kind, step.axis, step.source.reduction, dtype)
+                members, held = filling.get(key, ([], BUCKET_BYTES))
+                if held + size > BUCKET_BYTES:
+                    buckets.append(members := [])
+                    held = 0
+                members.append(node)
+                filling[key] = (members, held + size)
+    return buckets
+
+
+def _restore_order(graph: fx.Graph) -> None:
+    """Puts off each node until its operands are there, and otherwise keeps the order."""
+    nodes = list(graph.nodes)
+    position = {node: i for i, node in enumerate(nodes)}
+    missing = {node: len(node.all_input_nodes) for node in nodes}
+    ready = [i for i, node in enumerate(nodes) if not missing[node]]
+    output = nodes[-1]
+    while ready:
+        node = nodes[heapq.heappop(ready)]
+        if node is not output:
+            output.prepend(node)
+        for user in node.users:
+            missing[user] -= 1
+            if not missing[user]:
+                heapq.heappush(ready, position[user])

@@ -1,0 +1,95 @@
+"""Rewrites of the one-device graph that keep its meaning and make its sharded form cheaper or more exact."""
+
+import torch
+from torch import fx
+
+from ..shards import accumulator_type
+from ..torch_internals import aten, fx_graph_cse, prims
+from .decompose import tracing_decompositions
+from .program import Program, call_of, is_tensor, phase_of, provenance, value_of
+from .recorder import Recorder, laid_out_like
+
+_SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+_MAY_LEAVE_TERMS = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
+_CARRIERS = (aten.view.default, aten.permute.default, aten.alias.default, prims.convert_element_type.default)
+
+
+def canonicalize(program: Program) -> None:
+    program.graph.eliminate_dead_code()
+    program.module.graph = fx_graph_cse(program.graph)
+    recorder = Recorder(program.graph, program.fake_mode, tracing_decompositions())
+    for node in list(program.graph.nodes):
+        if node.target in _SUMS:
+            _sum_in_fp32(recorder, node)
+        elif _is_plain_sum(node) and not _is_partial_sum(node):
+            _regroup(recorder, node)
+    program.graph.eliminate_dead_code()
+
+
+def _replace(recorder: Recorder, node: fx.Node, function: object, *operands: object) -> None:
+    def emit(*values: object) -> torch.Tensor:
+        return laid_out_like(function(*values), value_of(node))  # type: ignore[operator]
+
+    with node.graph.inserting_before(node):
+        new = recorder.call(emit, *operands, meta=provenance(node))
+    new.meta.update({key: node.meta[key] for key in ["shares_memory"] if key in node.meta})
+    node.replace_all_uses_with(new)
+
+
+def _sum_in_fp32(recorder: Recorder, node: fx.Node) -> None:
+    """The ranks' terms then meet in fp32, and the total is rounded once, as on one device."""
+    call = call_of(node)
+    dtype = call.result.dtype
+    if accumulator_type(dtype) != dtype and call.operands[0].dtype == dtype:
+        _replace(
+            recorder, node, lambda x: call.with_operands([x]).run(dtype=torch.float32).to(dtype), node.args[0]
+        )
+
+
+def _is_plain_sum(node: fx.Node) -> bool:
+    if (
+        node.target is not aten.add.Tensor
+        or node.kwargs.get("alpha", 1) != 1
+        or not all(map(is_tensor, node.args))
+    ):
+        return False
+    return len({(str(x.shape), x.dtype, x.device) for x in map(value_of, (node, *node.args))}) == 1
+
+
+def _is_partial_sum(node: fx.Node) -> bool:
+    """Whether this sum is only a step towards a larger one."""
+    user = next(iter(node.users), None)
+    if len(node.users) != 1 or not _is_plain_sum(node) or not _is_plain_sum(user):
+        return False
+    same_region = phase_of(user) == phase_of(node) and user.meta.get("ac_graph_id") == node.meta.get(
+        "ac_graph_id"
+    )
+    return same_region and user.args[0] is not user.args[1]
+
+
+def _regroup(recorder: Recorder, root: fx.Node) -> None:
+    """Adds first the terms that may be pending, so that one reduction serves them all."""
+    terms, stack = [], list(root.args)
+    while stack:
+        node = stack.pop()
+        if _is_partial_sum(node):
+            stack += node.args
+        else:
+            terms.append(node)
+    terms.reverse()
+    pending = [term for term in terms if _may_be_pending(term)]
+    if 1 < len(pending) < len(terms):
+        # Each addition stays beside its later operand, so that no term lives longer than before.
+        pending.sort()
+        total = pending[0]
+        for term in pending[1:]:
+            with root.graph.inserting_before(term.next):
+                total = recorder.call(torch.add, total, term, meta=provenance(root))
+        others = [term for term in terms if term not in pending]
+        _replace(recorder, root, lambda first, rest: sum(rest, first), total, others)
+
+
+def _may_be_pending(node: fx.Node) -> bool:
+    while node.target in _CARRIERS and len(node.users) == 1:
+        node = node.args[0]
+    return node.target in _MAY_LEAVE_TERMS

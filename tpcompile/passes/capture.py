@@ -1,0 +1,97 @@
+"""Reads the annotations in the traced graph: finds the mesh, and turns marks into constraints."""
+
+from collections import Counter
+
+from torch import fx
+
+from ..errors import ShardingError
+from ..report import Note
+from ..runtime.annotation import annotation_of
+from ..runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
+from ..source import source_line
+from ..torch_internals import aten
+from .program import Program, constrain, has_data_dependent_size, insert_before, mutates, storage_of, value_of
+
+
+def capture(program: Program) -> None:
+    graph = program.graph
+    for node in graph.nodes:
+        if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
+            _adopt_mesh(program, node)
+    _note_gathers_in_subgraphs(program)
+    if program.mesh.axes:
+        _pin_aliases(graph)
+        position = {node: i for i, node in enumerate(graph.nodes)}
+        for mark in graph.find_nodes(op="call_function", target=MARK):
+            _apply_mark(program, mark, position)
+
+
+def _adopt_mesh(program: Program, node: fx.Node) -> None:
+    annotation, device = annotation_of(node.args[1]), value_of(node.args[0]).device
+    if device.type != annotation.mesh[0].device_type:
+        raise ShardingError(
+            f"A tensor on {device} is annotated with a mesh of {annotation.mesh[0].device_type} devices "
+            f"({source_line(node)}). Move the tensor to the mesh's device first."
+        )
+    axes = zip(annotation.mesh, program.mesh.adopt(annotation.mesh), strict=True)
+    program.sequence_axes |= {axis for line, axis in axes if line.name == annotation.sequence_axis}
+
+
+def _note_gathers_in_subgraphs(program: Program) -> None:
+    for body in program.module.modules():
+        if isinstance(body, fx.GraphModule) and body is not program.module:
+            for node in body.graph.nodes:
+                if node.target in (FROM_SHARDS, MARK) and annotation_of(node.args[1]).cuts:
+                    reason = "the body of a higher-order op runs on whole tensors"
+                    program.report.fallbacks.append(Note(str(node.target), reason, source_line(node)))
+
+
+def _apply_mark(program: Program, mark: fx.Node, position: dict[fx.Node, int]) -> None:
+    marked, text, *on_gradient = mark.args
+    assert isinstance(marked, fx.Node)
+    if has_data_dependent_size(value_of(marked)):
+        reason = "its tensor's size depends on data, so it stays whole"
+        program.report.fallbacks.append(Note("mark_sharding", reason, source_line(mark)))
+    elif on_gradient != [False]:
+        constraint = insert_before(mark, constrain, (marked, text), value_of(marked))
+        position[constraint] = position[mark]
+        for user in [user for user in marked.users if position[user] > position[mark]]:
+            if not _needs_the_same_memory(user, marked):
+                user.replace_input_with(marked, constraint)
+    program.graph.erase_node(mark)
+
+
+def _needs_the_same_memory(user: fx.Node, node: fx.Node) -> bool:
+    if user.op == "output":
+        return node.meta.get("shares_memory", False)
+    return user.meta.get("pinned", False) or (mutates(user) and user.args[0] is node)
+
+
+def _pin_aliases(graph: fx.Graph) -> None:
+    """Pins the views whose place in memory matters. They run on the whole tensor, laid out as traced."""
+    outputs = graph.output_node().all_input_nodes
+    holders = Counter(storage_of(node) for node in {*outputs, *graph.find_nodes(op="placeholder")})
+    shared = [
+        node
+        for node in outputs
+        if storage_of(node) and (node.op == "placeholder" or holders[storage_of(node)] > 1)
+    ]
+    strided = [
+        node
+        for op in (aten.as_strided, aten.as_strided_scatter)
+        for node in graph.find_nodes(op="call_function", target=op.default)
+    ]
+    for node in strided:
+        node.meta["pinned"] = True
+    for node in (*shared, *(node.args[0] for node in strided)):
+        node.meta["shares_memory"] = True
+        storage = storage_of(node)
+        while node.args and isinstance(base := node.args[0], fx.Node) and _holds(base, storage):
+            node.meta["pinned"], node = True, base
+
+
+def _holds(node: fx.Node, storage: object) -> bool:
+    value = value_of(node)
+    if isinstance(value, list | tuple):  # a view only if the op that made the list was one
+        return bool(node.args) and _holds(node.args[0], storage)
+    return storage_of(node) == storage

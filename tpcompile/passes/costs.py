@@ -1,0 +1,64 @@
+"""The cost model of propagation.
+
+Costs are integers in units of one byte read or written on a device. They are the same on every rank
+and at every dynamic length, because ranks that chose differently would hang. They are also nearly
+free of scale, so that a small test model is sharded as its full-size version is.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ..layout import Axis, Layout, Step, plan_reshard
+from ..layout.sizes import nominal
+from ..rules import Rule, Strategy
+
+LINK = 512  # a byte sent. Far above the true ratio: element-wise ops fuse, and collectives do not.
+SYNC = 0.25  # each collective also costs this share of its tensor, so one beats two of half the size
+LATENCY = 64 * LINK
+FLOPS_PER_BYTE_SENT = 2048
+ANCHOR = 1000  # moving a weight, its gradient or a cache is the last resort
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """What it costs to move one value."""
+
+    itemsize: int
+    anchored: frozenset[Axis] = frozenset()
+    scattered: frozenset[Axis] = frozenset()  # the axes that should split its tokens once it is summed
+
+    def move(self, source: Layout, target: Layout) -> int:
+        return 0 if source is target else _move(self, source, target)
+
+
+@lru_cache(maxsize=65536)
+def _move(tariff: Tariff, source: Layout, target: Layout) -> int:
+    return sum(_step(tariff, step) for step in plan_reshard(source, target))
+
+
+def _step(tariff: Tariff, step: Step) -> int:
+    size = step.source.nominal_elements * tariff.itemsize
+    if not step.communicates:
+        return 2 + (round(size * step.source.largest_share) if step.kind == "keep_once" else 0)
+    assert step.axis is not None
+    in_group = step.source.gathered(step.axis).largest_share
+    cost = round(LINK * size * (step.traffic + SYNC * in_group)) + LATENCY
+    if step.axis in tariff.anchored:
+        return cost * ANCHOR
+    return cost * 2 if step.kind == "all_reduce" and step.axis in tariff.scattered else cost
+
+
+def compute_cost(rule: Rule, strategy: Strategy, itemsizes: tuple[int, ...]) -> int:
+    """The work of the fullest rank. Carrying terms costs 1, so that a tie reduces them early."""
+    layouts = (*strategy.operands, *strategy.results)
+    carried = sum(len(layout.pending) for layout in strategy.operands)
+    if rule.is_view:
+        return carried
+    sizes = [layout.nominal_elements * itemsize for layout, itemsize in zip(layouts, itemsizes, strict=True)]
+    cost = sum(size * layout.largest_share for size, layout in zip(sizes, layouts, strict=True))
+    if rule.is_contraction:
+        flops = 2 * math.prod(map(nominal, rule.sizes))
+        # At a real model's width a product takes longer than sending its operands would.
+        cost += LINK * max(flops / FLOPS_PER_BYTE_SENT, 2 * sum(sizes)) * strategy.factors.largest_share
+    return round(cost) + carried

@@ -1,0 +1,1 @@
+"""One file per kernel family. Each finds its pattern, accounts for every argument, or declines."""

@@ -1,0 +1,78 @@
+"""The passes in order. The runner owns timing and dumps, so that no pass has to."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from torch import fx
+
+from ..options import Options
+from ..report import Note, Phase, Report
+from ..torch_internals import FakeTensorMode, detect_fake_mode
+from .bucket import bucket
+from .canonicalize import canonicalize
+from .capture import capture
+from .decompose import decompose_unfused
+from .fuse import fuse
+from .localize import localize
+from .overlap import schedule
+from .program import Program, value_of
+from .propagate import propagate
+from .randomness import share_randomness
+from .reshard import reshard
+from .verify import verify_half, verify_layouts
+
+Pass = Callable[[Program], None]
+Observer = Callable[[str, fx.Graph], None]
+
+# From one device's joint forward and backward graph to this rank's.
+SHARDING: tuple[Pass, ...] = (
+    share_randomness,
+    canonicalize,
+    propagate,
+    reshard,
+    bucket,
+    verify_layouts,
+    localize,
+)
+LOWERING: tuple[Pass, ...] = (fuse, decompose_unfused)
+
+
+class Pipeline:
+    """Compiles one graph: `run_joint` before it is cut into forward and backward, `run_half` on each after."""
+
+    def __init__(self, options: Options, observer: Observer | None = None) -> None:
+        self.options, self.observer, self.report = options, observer, Report()
+
+    def run_joint(self, module: fx.GraphModule) -> None:
+        fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])
+        program = Program(module, self.options, self.report, fake_mode or FakeTensorMode())
+        self._run(program, capture)
+        for each in (*(SHARDING if program.mesh.axes else ()), *LOWERING):
+            self._run(program, each)
+        if self.options.transport == "peer" and self.report.collectives:
+            self.report.fallbacks.append(
+                Note("transport", "peer memory is not available, so the process group is used")
+            )
+        module.recompile()
+
+    def run_half(self, module: fx.GraphModule, is_backward: bool) -> None:
+        phase: Phase = "backward" if is_backward else "forward"
+        with self._stage(f"overlap_{phase}", module):
+            schedule(module.graph, overlap=bool(self.options.overlap))
+            verify_half(module.graph, self.report, phase)
+        module.recompile()
+
+    def _run(self, program: Program, each: Pass) -> None:
+        with self._stage(each.__name__, program.module):
+            each(program)
+
+    @contextlib.contextmanager
+    def _stage(self, name: str, module: fx.GraphModule) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+            self.report.pass_seconds[name] = time.perf_counter() - began
+        finally:
+            if self.observer:
+                self.observer(name, module.graph)

@@ -1,0 +1,128 @@
+"""The state that the passes share, and helpers for reading FX nodes."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..layout import Axis, Layout
+from ..options import Options
+from ..report import Phase, Report
+from ..rules import Call, shape_of
+from ..runtime.annotation import annotation_of
+from ..runtime.mesh import Mesh
+from ..torch_internals import FakeTensorMode, OpOverload, collectives, schema_of
+
+
+@dataclass
+class Program:
+    module: fx.GraphModule
+    options: Options
+    report: Report
+    fake_mode: FakeTensorMode
+    mesh: Mesh = field(default_factory=Mesh)
+    sequence_axes: set[Axis] = field(default_factory=set)
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    def annotated_layout(self, text: str, whole: torch.Tensor) -> Layout:
+        annotation = annotation_of(text)
+        return annotation.layout(shape_of(whole), self.mesh.adopt(annotation.mesh))
+
+
+def constrain(x: torch.Tensor, annotation: str) -> torch.Tensor:
+    """The node that a mark becomes: `x`, in the annotation's layout."""
+    return x
+
+
+def value_of(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value_of(node), torch.Tensor)
+
+
+def tensor_operands(node: fx.Node) -> list[fx.Node]:
+    """In the order of `Call.operands`, repeats included."""
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)  # type: ignore[arg-type]
+    return [operand for operand in found if is_tensor(operand)]
+
+
+def call_of(node: fx.Node) -> Call:
+    assert isinstance(node.target, OpOverload)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+    return Call(node.target, tuple(args), dict(kwargs), value_of(node))
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """The nodes and constants that an op is called with, by their names in its schema."""
+    assert isinstance(node.target, OpOverload)
+    return Call(node.target, node.args, dict(node.kwargs)).named
+
+
+def results_of(node: fx.Node) -> dict[int, fx.Node]:
+    """The nodes that pick out the results of an op with several."""
+    return {user.args[1]: user for user in node.users if user.target is operator.getitem}  # type: ignore[misc]
+
+
+def phase_of(node: fx.Node) -> Phase:
+    return (
+        "backward"
+        if node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+        else "forward"
+    )
+
+
+def storage_of(node: Any) -> StorageWeakRef | None:
+    value = value_of(node)
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return StorageWeakRef(value.untyped_storage()) if dense else None
+
+
+def has_data_dependent_size(tensor: Any) -> bool:
+    sizes = tensor.shape if isinstance(tensor, torch.Tensor) else ()
+    return any(not isinstance(size, int) and free_unbacked_symbols(size) for size in sizes)
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
+
+
+def is_wait(node: fx.Node) -> bool:
+    return node.target is collectives.wait_tensor.default
+
+
+def starts_collective(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == collectives.name and any(map(is_wait, node.users))
+
+
+# What describes where a node came from, as opposed to what it computes.
+_PROVENANCE = (
+    "stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "fwd_source_fn_stack",
+    "original_aten", "from_node", "seq_nr", "custom", "partitioner_tag", "recompute", "ac_graph_id",
+)  # fmt: skip
+
+
+def provenance(node: fx.Node, recomputable: bool = True) -> dict[str, Any]:
+    meta = {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
+    if not recomputable:
+        meta.pop("recompute", None)
+        meta.pop("ac_graph_id", None)
+    return meta
+
+
+def insert_before(
+    anchor: fx.Node, target: Any, args: tuple[Any, ...], value: Any, like: fx.Node | None = None
+) -> fx.Node:
+    with anchor.graph.inserting_before(anchor):
+        node = anchor.graph.call_function(target, args)
+    node.meta.update(provenance(like or anchor), val=value)
+    return node

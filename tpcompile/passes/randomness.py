@@ -1,0 +1,86 @@
+"""Makes random values the same on every rank, however the ranks were seeded.
+
+Every rank draws, so that generators which agree stay in step, and all use the first rank's draw.
+"""
+
+import functools
+import math
+
+import torch
+from torch import fx
+
+from ..report import Note
+from ..rules.random import KEY_WORDS, WORD, keyed_uniform
+from ..runtime.annotation import Annotation, Cut, text_of
+from ..runtime.boundary import from_shards
+from ..source import source_line
+from ..torch_internals import ATTENTION_OPS, OpOverload, aten
+from .decompose import tracing_decompositions
+from .program import Program, has_data_dependent_size, is_tensor, phase_of, provenance, results_of, value_of
+from .recorder import Recorder, laid_out_like
+
+
+def share_randomness(program: Program) -> None:
+    graph = program.graph
+    recorder = Recorder(graph, program.fake_mode, tracing_decompositions())
+    uniform: dict[str, list[fx.Node]] = {}
+    for node in [node for node in graph.nodes if _is_random(node)]:
+        if node.target is aten.rand.default and _can_share(program, node):
+            uniform.setdefault(phase_of(node), []).append(node)
+        else:
+            for result in [node] if is_tensor(node) else results_of(node).values():
+                _broadcast(program, recorder, node, result)
+    for nodes in uniform.values():
+        _draw_from_shared_keys(program, recorder, nodes)
+
+
+def _is_random(node: fx.Node) -> bool:
+    seeded = isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+    return seeded and node.target not in ATTENTION_OPS and node.target not in ATTENTION_OPS.values()
+
+
+def _can_share(program: Program, node: fx.Node) -> bool:
+    value = value_of(node)
+    return value.device.type == program.mesh.device_type and not has_data_dependent_size(value)
+
+
+def _first_ranks(program: Program, x: torch.Tensor) -> torch.Tensor:
+    lines = tuple(program.mesh.axes.values())
+    ranks = math.prod(len(line.ranks) for line in lines)
+    stacked = Annotation(lines, tuple(Cut(axis, 0) for axis in range(len(lines))), ((0, ranks),))
+    return from_shards(x.unsqueeze(0), text_of(stacked))[0]
+
+
+def _draw_from_shared_keys(program: Program, recorder: Recorder, nodes: list[fx.Node]) -> None:
+    device = value_of(nodes[0]).device
+
+    def draw_keys() -> torch.Tensor:
+        return _first_ranks(program, torch.randint(0, WORD, (len(nodes), KEY_WORDS), device=device))
+
+    def draw(number: int, dtype: torch.dtype, keys: torch.Tensor, size: list[int]) -> torch.Tensor:
+        return keyed_uniform(keys[number], size, dtype)
+
+    with program.graph.inserting_before(nodes[0]):
+        keys = recorder.call(draw_keys, meta=provenance(nodes[0], recomputable=False))
+    for number, node in enumerate(nodes):
+        with program.graph.inserting_before(node):
+            emit = functools.partial(draw, number, value_of(node).dtype)
+            node.replace_all_uses_with(recorder.call(emit, keys, node.args[0], meta=provenance(node)))
+        program.graph.erase_node(node)
+
+
+def _broadcast(program: Program, recorder: Recorder, op: fx.Node, result: fx.Node) -> None:
+    if not is_tensor(result):
+        return
+    reason = "drawn whole on each rank's own generator: seed the ranks alike"
+    if _can_share(program, result):
+        reason, users = "drawn whole, and sent from the first rank", list(result.users)
+        with program.graph.inserting_before(result.next):
+            shared = recorder.call(
+                lambda x: laid_out_like(_first_ranks(program, x), x),
+                result,
+                meta=provenance(op, recomputable=False),
+            )
+        for user in users:
+            user.replace_input_with(result, shared)
+    program.report.fallbacks.append(Note(str(op.target), reason, source_line(op)))

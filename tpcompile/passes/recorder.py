@@ -1,0 +1,173 @@
+"""Records plain torch code as graph nodes, so that a pass is written as the code that it emits."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_aggregate
+
+from ..errors import CompilerError
+from ..layout import Size
+from ..layout.sizes import SlotRows
+from ..torch_internals import (
+    FakeTensorMode,
+    FloorDiv,
+    Max,
+    TorchDispatchMode,
+    interpret_size,
+    on_fake_tensors,
+)
+from .program import value_of
+
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Recorder(TorchDispatchMode):
+    """Adds nodes at `graph`'s insertion point. Far quicker than `make_fx` for many small pieces."""
+
+    def __init__(self, graph: fx.Graph, fake_mode: FakeTensorMode, decompositions: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self.graph, self.fake_mode, self.decompositions = graph, fake_mode, decompositions
+        self.sizes = Sizes(graph)
+        self.created: list[fx.Node] = []
+        self._nodes: dict[int, fx.Node] = {}
+        self._meta: Mapping[str, Any] = {}
+
+    def call(self, function: Callable[..., Any], *args: Any, meta: Mapping[str, Any]) -> Any:
+        """Runs `function` on the values of the nodes in `args`, and returns its tensors as nodes."""
+        self._nodes, self._meta, self.created = {}, meta, []
+        values = fx.map_arg(args, self._bind)
+        with on_fake_tensors(self.fake_mode), self:
+            result = function(*values)
+        return map_aggregate(result, self._argument)
+
+    def _bind(self, node: fx.Node) -> Any:
+        self._nodes[id(value := value_of(node))] = node
+        return value
+
+    def _argument(self, value: Any) -> Any:
+        if not isinstance(value, _TRACED):
+            return value
+        if id(value) in self._nodes:
+            return self._nodes[id(value)]
+        if isinstance(value, torch.SymInt):
+            bound = (n for n in self._nodes.values() if isinstance(value_of(n), torch.SymInt))
+            same = (n for n in bound if value_of(n).node.expr == value.node.expr)
+            return next(same, None) or self.sizes.node(value.node.expr)
+        raise CompilerError(f"A pass used a {type(value).__name__} that is not in the graph.")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        with self:
+            result = self.decompositions.get(func, func.decompose)(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        result = func(*args, **kwargs)
+        parts = result if isinstance(result, list | tuple) else [result]
+        if any(isinstance(part, torch.Tensor) for part in parts):
+            node = self._add(func, *map_aggregate((args, kwargs), self._argument), result)
+            for i, part in enumerate(parts if parts is result else ()):
+                if isinstance(part, torch.Tensor):
+                    self._add(operator.getitem, (node, i), {}, part)
+        return result
+
+    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
+        node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta.update(self._meta, val=value)
+        self._nodes[id(value)] = node
+        self.created.append(node)
+        return node
+
+
+class Sizes:
+    """Symbolic sizes as values and as nodes. The nodes follow the inputs, so they precede every use."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self._inputs = graph.find_nodes(op="placeholder")
+        self._last = self._inputs[-1] if self._inputs else None
+        self._nodes: dict[sympy.Expr, fx.Node] = {}
+        self._values: dict[Size, Any] = {}
+        self._symbols: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}
+        for node in self._inputs:
+            if isinstance(value := value_of(node), torch.SymInt):
+                self._symbols.setdefault(value.node.expr, (node, None))
+        for node in self._inputs:
+            for dim, size in enumerate(getattr(value_of(node), "shape", ())):
+                if isinstance(size, torch.SymInt):
+                    self._symbols.setdefault(size.node.expr, (node, dim))
+
+    def value(self, size: Size) -> Any:
+        if isinstance(size, int):
+            return size
+        if size not in self._values:
+            expression = size.replace(SlotRows, lambda rows, slots: Max(2, FloorDiv(rows + slots - 1, slots)))
+            self._values[size] = interpret_size(
+                expression, {s: self._symbol_value(s) for s in size.free_symbols}
+            )
+        return self._values[size]
+
+    def _symbol_value(self, symbol: sympy.Symbol) -> torch.SymInt:
+        node, dim = self._symbols[symbol]
+        return value_of(node) if dim is None else value_of(node).shape[dim]
+
+    def node(self, size: sympy.Expr) -> fx.Node | int:
+        if size.is_Integer:
+            return int(size)
+        if size not in self._nodes:
+            assert self._last is not None
+            end = self._last.next
+            with self.graph.inserting_before(end):
+                self._nodes[size] = self._build(size)
+            while self._last.next is not end:
+                self._last = new = self._last.next
+                new.meta["val"] = new.target(*fx.map_arg(new.args, value_of))  # type: ignore[operator]
+        return self._nodes[size]
+
+    def _build(self, size: sympy.Expr) -> fx.Node:
+        tracer, proxies = fx.proxy.GraphAppendingTracer(self.graph), {}
+        for symbol in sorted(size.free_symbols, key=str):
+            node, dim = self._symbols[symbol]
+            if dim is not None:
+                node = self.graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
+                self._symbols[symbol] = (node, None)
+            proxies[symbol] = fx.Proxy(node, tracer)
+        return interpret_size(size, proxies).node
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return statically_known_true(a == b)
+
+
+def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    steps = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(_equal(size, 1) or _equal(x, y) for size, x, y in steps)
+
+
+def laid_out_like(x: torch.Tensor, like: torch.Tensor, same_offset: bool = False) -> torch.Tensor:
+    """`x` with its dimensions in the memory order of `like`, which later views may rely on."""
+    if same_strides(x, like) and (not same_offset or _equal(x.storage_offset(), like.storage_offset())):
+        return x
+    return copied_like(x, like)
+
+
+def copied_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    strides = [traced_size(stride) for stride in like.stride()]
+    order = (
+        sorted(range(like.ndim), key=lambda dim: -strides[dim]) if all(strides) else list(range(like.ndim))
+    )
+    if order == sorted(order):
+        return x.clone(memory_format=torch.contiguous_format)
+    dense = x.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([order.index(dim) for dim in range(like.ndim)])
+
+
+def traced_size(size: int | torch.SymInt) -> int:
+    """The value that a size had while tracing, read without a guard."""
+    return size if isinstance(size, int) else size.node.hint or 1

@@ -1,0 +1,125 @@
+"""Inserts a move wherever an op reads a tensor in another layout than it was made in."""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from ..layout import Layout, Step, plan_reshard
+from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
+from ..source import source_line
+from .costs import Tariff
+from .program import Program, constrain, is_tensor, phase_of, provenance, tensor_operands, value_of
+
+
+class Move(NamedTuple):
+    step: Step
+    cause: str
+    source: str
+
+
+def move(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The node that takes each tensor through its entry of `meta["moves"]`, with one collective for all."""
+    return list(tensors)
+
+
+def reshard(program: Program) -> None:
+    users = [node for node in program.graph.nodes if "strategy" in node.meta]
+    uses: dict[fx.Node, list[tuple[fx.Node, Layout]]] = {}
+    for user in users:
+        for node, layout in _reads(user):
+            uses.setdefault(node, []).append((user, layout))
+    copies = {node: _Copies(node, reads) for node, reads in uses.items()}
+    for user in users:
+        _swap_operands(user, [copies[node].get(layout, user) for node, layout in _reads(user)])
+
+
+def _reads(user: fx.Node) -> list[tuple[fx.Node, Layout]]:
+    return list(zip(tensor_operands(user), user.meta["strategy"].operands, strict=True))
+
+
+def _swap_operands(user: fx.Node, operands: list[fx.Node]) -> None:
+    if operands != tensor_operands(user):
+        queue = iter(operands)
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda n: next(queue) if is_tensor(n) else n
+        )
+
+
+class _Copies:
+    """One tensor in each layout that some op reads. A copy is made just before its first reader."""
+
+    def __init__(self, node: fx.Node, reads: list[tuple[fx.Node, Layout]]) -> None:
+        self.origin, start = node, node.meta["layout"]
+        self.nodes = {start: node}
+        self.steps = _cheapest_routes(node.meta["tariff"], start, list(dict.fromkeys(x for _, x in reads)))
+        self.in_forward: set[Layout] = set()
+        for user, layout in reads:
+            while layout != start and phase_of(node if user.op == "output" else user) == "forward":
+                self.in_forward.add(layout)
+                layout = self.steps[layout].source
+
+    def get(self, layout: Layout, user: fx.Node) -> fx.Node:
+        if layout not in self.nodes:
+            step = self.steps[layout]
+            self.nodes[layout] = self._insert(self.get(step.source, user), step, user)
+        return self.nodes[layout]
+
+    def _insert(self, operand: fx.Node, step: Step, user: fx.Node) -> fx.Node:
+        origin, whole = self.origin, value_of(self.origin)
+        meta = provenance(origin, recomputable=False)
+        meta["partitioner_tag"] = "is_forward" if step.target in self.in_forward else "is_backward"
+        cause = (
+            f"{_name(_maker(origin))} is [{step.source}], and {_name(_reader(user))} needs [{step.target}]"
+        )
+        source = source_line(origin if origin.meta.get("stack_trace") else user)
+        with user.graph.inserting_before(user):
+            moved = user.graph.call_function(move, ([operand],))
+            picked = user.graph.call_function(operator.getitem, (moved, 0))
+        moved.meta.update(meta, val=[whole], moves=[Move(step, cause, source)])
+        picked.meta.update(meta, val=whole, layout=step.target)
+        return picked
+
+
+def _cheapest_routes(tariff: Tariff, start: Layout, wanted: list[Layout]) -> dict[Layout, Step]:
+    """The last step to each layout. Tries each as the first stop, from which the rest grow greedily."""
+    wanted = [layout for layout in wanted if layout != start]
+    best: tuple[int, dict[Layout, Step]] | None = None
+    for first in wanted:
+        total, steps, edge = 0, {}, (start, first)
+        while edge:
+            total += tariff.move(*edge)
+            for step in plan_reshard(*edge):
+                if step.target != start:
+                    steps.setdefault(step.target, step)
+            edges = [(have, goal) for goal in wanted if goal not in steps for have in (start, *steps)]
+            edge = min(edges, key=lambda edge: tariff.move(*edge), default=None)
+        if best is None or total < best[0]:
+            best = (total, steps)
+    return best[1] if best else {}
+
+
+def _only_renames(node: fx.Node) -> bool:
+    rule = node.meta.get("rule")
+    return node.target in (operator.getitem, move) or (rule is not None and rule.is_view)
+
+
+def _maker(node: fx.Node) -> fx.Node:
+    while _only_renames(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _reader(node: fx.Node) -> fx.Node:
+    while _only_renames(node) and node.users:
+        node = next(iter(node.users))
+    return node
+
+
+def _name(node: fx.Node) -> str:
+    known = {FROM_SHARDS: "a stored shard", TO_SHARDS: "a stored shard", constrain: "a mark"}
+    if node.op != "call_function":
+        return "the output" if node.op == "output" else "an input"
+    return known.get(node.target) or getattr(node.target, "__name__", str(node.target)).partition(".")[0]

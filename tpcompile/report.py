@@ -1,0 +1,87 @@
+"""What the compiler did with each graph."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, TypeAlias
+
+FORMAT_VERSION = 1
+Phase: TypeAlias = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Collective:
+    """`bytes` is the larger of this rank's input and output, at the sizes that the graph was traced with."""
+
+    kind: str
+    phase: Phase
+    bytes: int
+    axis: str
+    source: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    phase: Phase
+    source: str
+
+
+@dataclass(frozen=True)
+class Note:
+    """An op that fell back, or a fusion or overlap that was not made."""
+
+    name: str
+    reason: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}" + (f" ({self.source})" if self.source else "")
+
+
+@dataclass
+class Report:
+    collectives: list[Collective] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    fallbacks: list[Note] = field(default_factory=list)
+    declined: list[Note] = field(default_factory=list)
+    pass_seconds: dict[str, float] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return Reports([self]).to_json()
+
+    def __str__(self) -> str:
+        sections = {
+            "collectives": [
+                f"{c.phase} {c.kind} over {c.axis}, {c.bytes:,} B ({c.source})" for c in self.collectives
+            ],
+            "kernels": [kernel.name for kernel in self.kernels],
+            "fallbacks": list(map(str, self.fallbacks)),
+            "declined": list(map(str, self.declined)),
+        }
+        return "\n".join(_section(title, lines) for title, lines in sections.items())
+
+
+def _section(title: str, lines: Iterable[str]) -> str:
+    folded = [f"\n  {count} x {line}" for line, count in Counter(lines).items()]
+    return f"{title}:" + ("".join(folded) or " none")
+
+
+class Reports(list[Report]):
+    def to_json(self) -> str:
+        document: dict[str, Any] = {"version": FORMAT_VERSION, "graphs": [asdict(report) for report in self]}
+        return json.dumps(document, indent=2)
+
+
+_compiled: list[Report] = []
+
+
+def reports() -> Reports:
+    """One report for each graph that this process compiled, oldest first."""
+    return Reports(_compiled)
+
+
+def publish(report: Report) -> None:
+    _compiled.append(report)

@@ -1,0 +1,86 @@
+"""This rank's view of the meshes that a graph uses."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..errors import ShardingError
+from ..layout import Axis
+from .transport import Group
+
+
+@dataclass(frozen=True)
+class MeshAxis:
+    """The line of ranks through this one along an axis."""
+
+    name: str
+    ranks: tuple[int, ...]
+    place: int
+    group: Group
+    device_type: str
+
+
+_AXES = WeakIdKeyDictionary()
+
+
+def axes_of(mesh: DeviceMesh) -> tuple[MeshAxis, ...]:
+    if not isinstance(mesh, DeviceMesh):
+        raise ShardingError(
+            f"The mesh is a {type(mesh).__name__}. Pass a DeviceMesh, as made by "
+            "torch.distributed.device_mesh.init_device_mesh."
+        )
+    if mesh not in _AXES:
+        _AXES[mesh] = tuple(_axis_of(mesh, number) for number in range(mesh.ndim))
+    return _AXES[mesh]
+
+
+def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise ShardingError(f"Rank {dist.get_rank()} is not in {mesh}. Use a mesh only on its own ranks.")
+    line = tuple(slice(None) if i == number else place for i, place in enumerate(coordinate))
+    ranks, group = tuple(mesh.mesh[line].tolist()), mesh.get_group(number)
+    places = tuple(ranks.index(rank) for rank in dist.get_process_group_ranks(group))
+    name = mesh.mesh_dim_names[number] if mesh.mesh_dim_names else str(number)
+    return MeshAxis(name, ranks, coordinate[number], Group(group.group_name, places), mesh.device_type)
+
+
+class Mesh:
+    """One grid made of the axes of several meshes, such as a 2-D mesh and its slices."""
+
+    def __init__(self) -> None:
+        self.axes: dict[Axis, MeshAxis] = {}
+
+    def adopt(self, axes: tuple[MeshAxis, ...]) -> tuple[Axis, ...]:
+        return tuple(self._adopt(axis) for axis in axes)
+
+    def _adopt(self, new: MeshAxis) -> Axis:
+        for axis, known in self.axes.items():
+            if (known.ranks, known.device_type) == (new.ranks, new.device_type):
+                return axis
+        for known in self.axes.values():
+            if len(set(known.ranks) & set(new.ranks)) > 1 or known.device_type != new.device_type:
+                raise ShardingError(
+                    f"One graph uses the mesh axes {known.name!r} ({known.device_type} ranks {known.ranks}) "
+                    f"and {new.name!r} ({new.device_type} ranks {new.ranks}), which do not form a grid. "
+                    "Make one mesh, and take slices of it, such as mesh['tp']."
+                )
+        name = new.name
+        while any(axis.name == name for axis in self.axes):
+            name += "'"
+        self.axes[axis := Axis(name, len(new.ranks))] = new
+        return axis
+
+    @property
+    def device_type(self) -> str | None:
+        return next((axis.device_type for axis in self.axes.values()), None)
+
+    @property
+    def coordinate(self) -> dict[Axis, int]:
+        return {axis: line.place for axis, line in self.axes.items()}
+
+    @property
+    def groups(self) -> dict[Axis, Group]:
+        return {axis: line.group for axis, line in self.axes.items()}
