@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 
-def dot_precision(dtype: torch.dtype) -> str:
-    """The `input_precision` of `tl.dot`, which matters for fp32 factors only.
+def full_precision(dtype: torch.dtype) -> str:
+    """The `input_precision` of `tl.dot`. Three tf32 products keep fp32's accuracy on tensor cores."""
+    return "tf32x3" if dtype == torch.float32 else "ieee"
 
-    Three tf32 products keep fp32's accuracy on tensor cores. One is used where PyTorch's may use one.
-    """
-    if dtype != torch.float32:
-        return "ieee"
+
+def matmul_precision(dtype: torch.dtype) -> str:
+    """One tf32 product where `torch.mm` may use one, and else `full_precision`."""
     # Unlike get_float32_matmul_precision, this getter works whichever API made the setting.
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed else full_precision(dtype)
 
 
 def widened(tensor: Tensor) -> Tensor:

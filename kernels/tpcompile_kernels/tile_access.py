@@ -69,6 +69,15 @@ def store_tile(
 
 
 @triton.jit
+def at_least_once(end: tl.tensor) -> tl.tensor:
+    """The positive end of a loop from 0, in a form that shows the compiler that the loop runs.
+
+    A path around the loop can make ptxas wait after every tensor-core instruction inside it.
+    """
+    return tl.maximum(1, end)
+
+
+@triton.jit
 def banded_order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor, band: tl.tensor) -> tl.tuple:
     """The cell that comes `index`th when a grid is walked in bands of `band` rows, column by column.
 

@@ -19,7 +19,7 @@ from tpcompile_kernels.attention.products import row_products
 from tpcompile_kernels.attention.tiles import Tile, Tiles, choose_tiles, group_splits, heads_in_l2
 from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
 from tpcompile_kernels.runtime import Runner, Target
-from tpcompile_kernels.tile_access import banded_order, load_tile, store_tile
+from tpcompile_kernels.tile_access import at_least_once, banded_order, load_tile, store_tile
 
 LOG2_E = tl.constexpr(1 / math.log(2))
 
@@ -137,8 +137,7 @@ def attention_dkdv_kernel(
     first_statistic = batch_part.to(tl.int64) * PART_HEADS * padded_q_length
 
     # A step is one block of queries of one head. One loop over both keeps the pipeline full.
-    # The maximum removes the path around the loop, which can make ptxas serialize the products.
-    end = tl.maximum(1, tl.cdiv(q_length, QUERIES) * PART_HEADS)
+    end = at_least_once(tl.cdiv(q_length, QUERIES) * PART_HEADS)
     begin = 0
     masked_end = 0
     if CAUSAL:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tpcompile_kernels.operands import block_covering, ceil_div
-from tpcompile_kernels.precision import dot_precision
+from tpcompile_kernels.precision import full_precision
 from tpcompile_kernels.runtime import Target
 
 
@@ -27,7 +27,7 @@ class Tile:
             "KEYS": self.keys,
             "WIDTH": self.width,
             "SLICES": self.slices(q.shape[3]),
-            "PRECISION": dot_precision(q.dtype),
+            "PRECISION": full_precision(q.dtype),
             "num_warps": self.warps,
             "num_stages": self.stages,
         }

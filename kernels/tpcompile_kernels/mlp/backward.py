@@ -13,7 +13,7 @@ from tpcompile_kernels.mlp.tiles import choose_tile
 from tpcompile_kernels.mlp.weights import load_weight, weight_arguments
 from tpcompile_kernels.operands import readable, tiled, writable
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import load_tile, store_tile, tile_corner
+from tpcompile_kernels.tile_access import at_least_once, load_tile, store_tile, tile_corner
 
 
 @triton.jit(do_not_specialize=["tokens", "features", "width"])
@@ -37,7 +37,7 @@ def swiglu_backward_input_kernel(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     # One loop each: on Blackwell, Triton miscompiles a loop with two products into one accumulator.
     for is_up in tl.static_range(2):
-        for term in tl.range(0, features, DEPTH):
+        for term in tl.range(0, at_least_once(features), DEPTH):
             grad_tile = load_tile(grad_up if is_up else grad_gate, (), row, term, ROWS, DEPTH)
             weight_tile = load_weight(w_up if is_up else w_gate, term, column, DEPTH, COLUMNS, TRANSPOSED)
             total = tl.dot(grad_tile, weight_tile, total, input_precision=PRECISION)
@@ -63,7 +63,7 @@ def swiglu_backward_weight_kernel(
     row, column = tile_corner(tl.program_id(0), features, width, ROWS, COLUMNS, BAND)
     gate_total = tl.zeros((ROWS, COLUMNS), tl.float32)
     up_total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for token in tl.range(0, tokens, DEPTH):
+    for token in tl.range(0, at_least_once(tokens), DEPTH):
         x_tile = load_tile(x, (), token, column, DEPTH, COLUMNS)
         gate_tile = load_tile(grad_gate, (), token, row, DEPTH, ROWS)
         up_tile = load_tile(grad_up, (), token, row, DEPTH, ROWS)

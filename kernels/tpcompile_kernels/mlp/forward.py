@@ -13,7 +13,7 @@ from tpcompile_kernels.mlp.tiles import choose_tile
 from tpcompile_kernels.mlp.weights import load_weight, weight_arguments
 from tpcompile_kernels.operands import readable, tiled, writable
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import load_tile, store_tile, tile_corner
+from tpcompile_kernels.tile_access import at_least_once, load_tile, store_tile, tile_corner
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def swiglu_forward_kernel(
     row, column = tile_corner(tl.program_id(0), tokens, features, ROWS, COLUMNS, BAND)
     gate = _initial_total(b_gate, column, features, ROWS, COLUMNS)
     up = _initial_total(b_up, column, features, ROWS, COLUMNS)
-    for term in tl.range(0, width, DEPTH):
+    for term in tl.range(0, at_least_once(width), DEPTH):
         x_tile = load_tile(x, (), row, term, ROWS, DEPTH)
         gate_tile = load_weight(w_gate, term, column, DEPTH, COLUMNS, TRANSPOSED)
         up_tile = load_weight(w_up, term, column, DEPTH, COLUMNS, TRANSPOSED)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from tpcompile_kernels.operands import MAX_TILE_ROWS, block_covering, ceil_div
-from tpcompile_kernels.precision import dot_precision
+from tpcompile_kernels.precision import matmul_precision
 from tpcompile_kernels.runtime import Target
 
 Gemm = Literal["forward", "input", "weight"]
@@ -32,7 +32,7 @@ class GemmTile:
             "COLUMNS": self.columns,
             "DEPTH": self.depth,
             "BAND": self.band,
-            "PRECISION": dot_precision(dtype),
+            "PRECISION": matmul_precision(dtype),
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
@@ -53,7 +53,7 @@ _PORTABLE: dict[tuple[int, Gemm], tuple[GemmTile, ...]] = {
     (2, "forward"): (GemmTile(128, 64, 32, 8, 4), GemmTile(32, 32, 64, 4, 4)),
     (2, "input"): (GemmTile(128, 128, 32, 4, 4), GemmTile(32, 64, 64, 4, 4)),
     (2, "weight"): (GemmTile(64, 128, 32, 8, 4),),
-    (4, "forward"): (GemmTile(64, 32, 16, 4, 4),),
+    (4, "forward"): (GemmTile(32, 32, 32, 4, 4),),
     (4, "input"): (GemmTile(64, 64, 16, 4, 4),),
     (4, "weight"): (GemmTile(32, 64, 32, 4, 3),),
 }

@@ -9,7 +9,7 @@ class Gpu:
     """Launches on the current stream of one CUDA device, whichever device is current."""
 
     def __init__(self, device: torch.device) -> None:
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks some fields
         self.device = device
         self.target = Target(
             capability=10 * properties.major + properties.minor,
