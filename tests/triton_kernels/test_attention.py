@@ -106,7 +106,7 @@ def test_any_shape(place, kv_heads, group, causal, **sizes):
     check(runner_at(place), tensors, causal)
 
 
-@pytest.mark.parametrize("scale", [-0.3, 0.0, 30.0])
+@pytest.mark.parametrize("scale", [-30.0, 0.0, 30.0])
 def test_scales(scale):
     tensors = inputs("cpu", torch.bfloat16, q_length=300)
     check(runner_at("cpu"), tensors, causal=False, scale=scale)

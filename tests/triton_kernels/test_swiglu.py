@@ -120,10 +120,16 @@ def test_empty_shards(empty):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_sums_are_kept_in_fp32(place):
-    ones = random_tensor(place, torch.bfloat16, 1025, 8).fill_(1)
-    ones[-1] = 8  # a bf16 sum of ones stops at 256
-    for gradient in launch_backward_weight(runner_at(place), ones, ones, ones):
-        assert gradient.unique().tolist() == [1088]
+    runner, ones = runner_at(place), random_tensor(place, torch.bfloat16, 1025, 8).fill_(1)
+    terms = torch.zeros_like(ones)
+    terms[::512] = 1
+    terms[0] = 256  # in bf16, 256 + 1 is 256
+    sums = [
+        *launch_forward(runner, terms.T, ones.T, ones.T, None, None, True)[1:],
+        launch_backward_input(runner, terms.T, terms.T, ones, ones) / 2,
+        *launch_backward_weight(runner, terms, terms, ones),
+    ]
+    assert torch.stack(sums).unique().tolist() == [258]
 
 
 def test_saturated_gates_stay_finite():
