@@ -1,0 +1,1 @@
+"""`python -m bench gpu`: what one GPU says about the kernels."""

@@ -1,0 +1,76 @@
+"""Times several functions against each other on one device."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+Function = Callable[[], object]
+
+WARM_UP_CALLS = 3
+MIN_ROUNDS, MAX_ROUNDS = 5, 50
+SECONDS_PER_COMPARISON = 0.5
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_us: float
+    quartiles_us: tuple[float, float]
+    host_us: float  # to issue the work; above `median_us`, the host is the limit unless a graph replays it
+    samples: int
+
+
+class _HostClock:
+    """CPU ops end before they return, and there is no cache that can be flushed."""
+
+    def sample(self, function: Function, host_seconds: float) -> tuple[float, float]:
+        start = time.perf_counter()
+        function()
+        seconds = time.perf_counter() - start
+        return seconds, seconds
+
+
+class GpuClock:
+    def __init__(self, device: torch.device) -> None:
+        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self._evictor = torch.zeros(l2_bytes, dtype=torch.int32, device=device)  # four times L2
+        self._flush_seconds = math.inf
+        self._flush_seconds = min(self.sample(self._evictor.zero_, 0)[0] for _ in range(5))
+
+    def sample(self, function: Function, host_seconds: float) -> tuple[float, float]:
+        """Seconds on the device and on the host, given about how long the host needs."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The flushes last until the host has issued everything, so the events enclose no idle time.
+        for _ in range(2 + math.ceil(2 * host_seconds / self._flush_seconds)):
+            self._evictor.zero_()
+        start.record()
+        host_seconds, _ = _HostClock().sample(function, 0)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3, host_seconds
+
+
+def time_interleaved(functions: Mapping[str, Function], device: torch.device) -> dict[str, Timing]:
+    """Every round runs each function once, so that drifting clocks affect them all alike."""
+    clock = GpuClock(device) if device.type == "cuda" else _HostClock()
+    names = list(functions)
+    host_seconds = {
+        name: min(clock.sample(functions[name], 0)[1] for _ in range(WARM_UP_CALLS)) for name in names
+    }
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
+    deadline = time.monotonic() + SECONDS_PER_COMPARISON
+    for round_number in range(MAX_ROUNDS):
+        if round_number >= MIN_ROUNDS and time.monotonic() > deadline:
+            break
+        first = round_number % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(clock.sample(functions[name], host_seconds[name]))
+    return {name: _summarize(samples[name]) for name in names}
+
+
+def _summarize(samples: list[tuple[float, float]]) -> Timing:
+    low, median, high = statistics.quantiles([1e6 * device for device, _ in samples], n=4)
+    return Timing(median, (low, high), statistics.median(1e6 * host for _, host in samples), len(samples))
