@@ -9,7 +9,7 @@ from torch import fx
 from . import torch_internals
 from .debug.dump import Dump
 from .errors import ShardingError, suggestion
-from .frontend.gathered import guard_outputs, refuse_traced_writes
+from .frontend.gathered import guard_copies, refuse_traced_writes
 from .frontend.marks import MARK_ATTRIBUTE
 from .options import Options
 from .passes.decompose import tracing_decompositions
@@ -55,7 +55,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settin
         if dump:
             dump.write_report(pipeline.report)
     publish(pipeline.report)
-    return guard_outputs(run, weight_copies)
+    return guard_copies(run, inputs, weight_copies)
 
 
 def _inductor_settings(mode: str | None) -> dict[str, Any]:

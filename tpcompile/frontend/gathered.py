@@ -42,7 +42,8 @@ def _run_read_only(func: Any, args: Any, kwargs: Any) -> Any:
     rebinds = getattr(func, "__name__", "") in _REBINDING and isinstance(args[0], GatheredWeight)
     if rebinds or before != [write_count(x) for x in copies]:
         raise _lost_write("")
-    if not isinstance(result, torch.Tensor) and type(result) not in (tuple, list):
+    may_hold_views = isinstance(result, torch.Tensor) or type(result) in (tuple, list)
+    if not may_hold_views or func in torch.overrides.get_default_nowrap_functions():
         return result
     storages = {_storage(x) for x in copies}
     return tree_map_only(torch.Tensor, lambda x: read_only(x) if _storage(x) in storages else x, result)
@@ -82,10 +83,11 @@ def _example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
-def guard_outputs(run: Callable[..., Any], copies: list[int]) -> Callable[..., Any]:
-    """Copies that outlive their graph, as at a graph break, stay read-only."""
+def guard_copies(run: Callable[..., Any], inputs: list[Any], copies: list[int]) -> Callable[..., Any]:
+    """Copies that cross a graph break are plain tensors inside graphs, and read-only between them."""
 
     def guarded(*args: Any) -> list[Any]:
-        return [read_only(x) if i in copies else x for i, x in enumerate(run(*args))]
+        plain = [x.as_subclass(torch.Tensor) if isinstance(x, GatheredWeight) else x for x in args]
+        return [read_only(x) if i in copies else x for i, x in enumerate(run(*plain))]
 
-    return guarded if copies else run
+    return guarded if copies or any(isinstance(x, GatheredWeight) for x in inputs) else run

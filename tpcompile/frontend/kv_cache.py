@@ -14,6 +14,7 @@ from ..runtime.annotation import Annotation, Cut, text_of
 from ..runtime.boundary import from_shards, to_shards
 from ..runtime.mesh import axes_of
 from ..torch_internals import own_parameters, real_object
+from .specs import SPLITS
 
 _HEADS = 1  # of [batch, heads, length, head size]
 
@@ -35,7 +36,7 @@ def split_weight_of(module: nn.Module) -> DTensor | None:
     """A split weight of `module` or of a child of it, which tells the axis that splits its heads."""
     for owner in (module, *module.children()):
         for weight in own_parameters(owner).values():
-            if isinstance(weight, DTensor) and any(hasattr(p, "dim") for p in weight.placements):
+            if isinstance(weight, DTensor) and any(isinstance(p, SPLITS) for p in weight.placements):
                 return weight
     return None
 
@@ -44,7 +45,7 @@ def keep_sharded(caches: list[Any], attention: nn.Module) -> None:
     """Holds until `release`: a lasting override would be a reference cycle through all the cached data."""
     weight = split_weight_of(attention)
     if weight is not None:
-        axis = max(i for i, placement in enumerate(weight.placements) if hasattr(placement, "dim"))
+        axis = max(i for i, placement in enumerate(weight.placements) if isinstance(placement, SPLITS))
         for cache in caches:
             cache.update = functools.partial(_update, cache, weight.device_mesh, axis)
 

@@ -15,7 +15,7 @@ from ..runtime.annotation import Annotation, Role, annotation_of, is_refusal, re
 from ..runtime.boundary import MARK, from_shards, to_shards
 from ..runtime.mesh import axes_of
 from ..torch_internals import real_object
-from .specs import Spec, cuts_from_placements, cuts_from_spec, placements_from_cuts
+from .specs import SPLITS, Spec, cuts_from_placements, cuts_from_spec, placements_from_cuts
 
 MARK_ATTRIBUTE = "_tpcompile_mark"
 
@@ -83,7 +83,7 @@ def read_whole(t: DTensor, role: Role, sequence_axis: str | None) -> torch.Tenso
 
 def _cut_sizes(t: torch.Tensor, placements: Any) -> tuple[tuple[int, int], ...]:
     """Pins the lengths that a DTensor cuts, because each rank's share depends on them."""
-    return tuple((p.dim % t.ndim, operator.index(t.shape[p.dim])) for p in placements if hasattr(p, "dim"))
+    return tuple((p.dim % t.ndim, operator.index(t.shape[p.dim])) for p in placements if isinstance(p, SPLITS))
 
 
 def _pinned(spec: Any) -> Any:

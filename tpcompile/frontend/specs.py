@@ -13,6 +13,7 @@ from ..torch_internals import StridedShard
 
 Spec: TypeAlias = Sequence[str | int | Sequence[str | int] | None]
 Axes: TypeAlias = tuple[MeshAxis, ...]
+SPLITS = (Shard, StridedShard)
 
 
 def cuts_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[Cut, ...]:
@@ -57,7 +58,7 @@ def cuts_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: int)
         )
     cuts = []
     for axis, placement in enumerate(placements):
-        if isinstance(placement, Shard | StridedShard):
+        if isinstance(placement, SPLITS):
             if not -ndim <= placement.dim < ndim:
                 raise ShardingError(
                     f"{placement!r} does not fit a tensor of {ndim} dimensions. Name a dimension that it has."

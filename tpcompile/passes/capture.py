@@ -15,7 +15,10 @@ from .program import Program, constrain, has_data_dependent_size, insert_before,
 
 def capture(program: Program) -> None:
     graph = program.graph
+    is_joint = any(node.meta.get("partitioner_tag") == "is_forward" for node in graph.nodes)
     for node in graph.nodes:
+        if not is_joint:
+            node.meta.pop("partitioner_tag", None)  # writes to inputs carry the backward tag even then
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
             _adopt_mesh(program, node)
     _note_gathers_in_subgraphs(program)

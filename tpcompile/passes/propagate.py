@@ -51,9 +51,9 @@ class _Propagation:
                 scattered = frozenset(program.sequence_axes if value.is_activation else ())
                 tariff = Tariff(value.itemsize, value.anchored, scattered)
                 self.tariffs[value] = interned.setdefault(tariff, tariff)
-            self.sites[op] = Site(
-                op.rule, op.fixed, tuple(self.tariffs[v] for v in (*op.operands, *op.results))
-            )
+            tariffs = tuple(self.tariffs[value] for value in (*op.operands, *op.results))
+            shared = frozenset(port for port, value in enumerate(op.operands) if len(value.uses) > 1)
+            self.sites[op] = Site(op.rule, op.fixed, tariffs, shared)
         self.offers: dict[Value, Quote] = {}
         self.supplies: dict[Op, tuple[Quote, ...]] = {}
         self.needs: dict[Op, tuple[Quote, ...]] = {}

@@ -54,11 +54,11 @@ class Recorder(TorchDispatchMode):
             return value
         if id(value) in self._nodes:
             return self._nodes[id(value)]
-        if isinstance(value, torch.SymInt):
-            bound = (n for n in self._nodes.values() if isinstance(value_of(n), torch.SymInt))
-            same = (n for n in bound if value_of(n).node.expr == value.node.expr)
-            return next(same, None) or self.sizes.node(value.node.expr)
-        raise CompilerError(f"A pass used a {type(value).__name__} that is not in the graph.")
+        if isinstance(value, torch.Tensor):
+            raise CompilerError("A pass used a tensor that is not in the graph.")
+        scalars = (node for node in self._nodes.values() if type(value_of(node)) is type(value))
+        same = (node for node in scalars if value_of(node).node.expr == value.node.expr)
+        return next(same, None) or self.sizes.node(value.node.expr)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -117,9 +117,9 @@ class Sizes:
         node, dim = self._symbols[symbol]
         return value_of(node) if dim is None else value_of(node).shape[dim]
 
-    def node(self, size: sympy.Expr) -> fx.Node | int:
-        if size.is_Integer:
-            return int(size)
+    def node(self, size: sympy.Expr) -> fx.Node | float:
+        if size.is_number:
+            return int(size) if size.is_Integer else float(size)
         if size not in self._nodes:
             assert self._last is not None
             end = self._last.next

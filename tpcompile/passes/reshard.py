@@ -75,7 +75,7 @@ class _Copies:
             f"{_name(_maker(origin))} is [{step.source}], and {_name(_reader(user))} needs [{step.target}]"
         )
         source = source_line(origin if origin.meta.get("stack_trace") else user)
-        with user.graph.inserting_before(user):
+        with user.graph.inserting_before(operand.next if user.op == "output" else user):
             moved = user.graph.call_function(move, ([operand],))
             picked = user.graph.call_function(operator.getitem, (moved, 0))
         moved.meta.update(meta, val=[whole], moves=[Move(step, cause, source)])

@@ -68,6 +68,7 @@ class Site(NamedTuple):
     rule: Rule | None
     fixed: Strategy | None
     tariffs: tuple[Tariff, ...]  # operands, then results
+    shared: frozenset[int]  # the operands that other ops read too
 
 
 class Outcome(NamedTuple):
@@ -143,6 +144,8 @@ def _candidates(site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, 
         choices += packed_choices(
             site.rule, {p: layouts[rank] for p, layouts in enumerate(proposals) if layouts[rank:]}
         )
+    # A sum is finished before it fans out. Where branches meet again, each would count on the other to pay.
+    choices = [choice for choice in choices if site.shared.isdisjoint(choice.carried)]
     return list(dict.fromkeys(strategies(site.rule, choices)))
 
 

@@ -1,5 +1,6 @@
 """Runs exchanges over a process group, as functional collectives that Inductor understands."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -95,13 +96,13 @@ _COLLECTIVES = {
 def _pack(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
     if len(tensors) == 1:
         return tensors[0]
-    return torch.cat([t.reshape(*t.shape[:dim], t.shape[dim:].numel()) for t in tensors], dim)
+    return torch.cat([t.reshape(*t.shape[:dim], math.prod(t.shape[dim:])) for t in tensors], dim)
 
 
 def _unpack(packed: torch.Tensor, like: list[torch.Tensor], dim: int) -> list[list[torch.Tensor]]:
     if len(like) == 1:
         return [[packed]]
-    parts = packed.split([t.shape[dim:].numel() for t in like], dim)
+    parts = packed.split([math.prod(t.shape[dim:]) for t in like], dim)
     return [[part.reshape((*part.shape[:dim], *t.shape[dim:]))] for part, t in zip(parts, like, strict=True)]
 
 
