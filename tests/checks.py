@@ -12,7 +12,12 @@ from torch.distributed.tensor import DTensor
 import tpcompile
 
 QUICK = {"codegen": "eager"}
-_KINDS = {"allreduce": "all_reduce", "allgather": "all_gather", "reduce_scatter": "reduce_scatter", "alltoall": "all_to_all"}
+_KINDS = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "alltoall": "all_to_all",
+}
 
 
 @functools.cache
@@ -26,7 +31,9 @@ def grid():
 
 
 def compiled(function, fullgraph=True, dynamic=None, **options):
-    return torch.compile(function, backend="tpcompile", fullgraph=fullgraph, dynamic=dynamic, options=QUICK | options)
+    return torch.compile(
+        function, backend="tpcompile", fullgraph=fullgraph, dynamic=dynamic, options=QUICK | options
+    )
 
 
 def last_report():

@@ -37,7 +37,9 @@ class Tower(nn.Module):
     def __init__(self, heads=4, kv_heads=2, head_size=16, hidden=80, depth=2, bias=False, dropout=0.0):
         super().__init__()
         self.width = heads * head_size
-        self.blocks = nn.ModuleList(Block(heads, kv_heads, head_size, hidden, bias, dropout) for _ in range(depth))
+        self.blocks = nn.ModuleList(
+            Block(heads, kv_heads, head_size, hidden, bias, dropout) for _ in range(depth)
+        )
 
     def forward(self, x):
         for block in self.blocks:
@@ -63,7 +65,10 @@ FAMILIES = {
     "mixtral": (_CAUSAL, _GROUPED | {"num_local_experts": 4}),
     "bert": (transformers.AutoModelForMaskedLM, {"max_position_embeddings": 64}),
     "vit": (transformers.AutoModelForImageClassification, {"image_size": 16, "patch_size": 4}),
-    "t5": (transformers.AutoModelForSeq2SeqLM, {"d_ff": 96, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
+    "t5": (
+        transformers.AutoModelForSeq2SeqLM,
+        {"d_ff": 96, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+    ),
 }
 
 

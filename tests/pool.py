@@ -84,7 +84,9 @@ def _serve(rank, size, folder, pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     store = dist.FileStore(os.path.join(folder, "store"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT)
+    )
     while True:
         module, name, arguments = pipe.recv()
         torch.compiler.reset()

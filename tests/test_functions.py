@@ -65,7 +65,11 @@ CASES = {
     "contraction with bias": (lambda m, x, w, b: F.linear(m(x, None, "tp"), w, b), (3, 7), (5, 7), (5,)),
     "packed": (lambda m, x: torch.cat(m(x, None, "tp").split([2, 7], 1)[::-1], 1).exp(), (2, 9)),
     "embedding": (lambda m, w, i: F.embedding(i.abs() % 7, m(w, "tp", None), padding_idx=3), (7, 3), TARGETS),
-    "convolution": (lambda m, x, w: F.conv2d(x, m(w, "tp", None, None, None)).relu(), (2, 3, 5, 5), (5, 3, 2, 2)),
+    "convolution": (
+        lambda m, x, w: F.conv2d(x, m(w, "tp", None, None, None)).relu(),
+        (2, 3, 5, 5),
+        (5, 3, 2, 2),
+    ),
     "complex": (lambda m, x: torch.view_as_real(torch.view_as_complex(m(x, "tp", None)) * 2j), (5, 2)),
     "input returned": (lambda m, x: (m(x, "tp", None).sum(), x[1:]), (5, 3)),
     "no rule": (lambda m, x: torch.linalg.inv(m(x, "tp", None) + 9 * torch.eye(4)), (4, 4)),
@@ -162,7 +166,12 @@ def test_a_mark_made_outside_counts_from_the_next_call():
 @on_ranks(4)
 def test_one_function_follows_its_mesh_and_spec_arguments():
     run, x = compiled(lambda x, mesh, axis: tpcompile.mark_sharding(x, mesh, (axis,)).exp()), torch.randn(8)
-    for mesh, axis, name in ((grid(), 0, "dp"), (grid(), 1, "tp"), (grid()["dp"], 0, "dp"), (line(), 0, "tp")):
+    for mesh, axis, name in (
+        (grid(), 0, "dp"),
+        (grid(), 1, "tp"),
+        (grid()["dp"], 0, "dp"),
+        (line(), 0, "tp"),
+    ):
         assert_close(run(x, mesh, axis), x.exp())
         assert [c.axis for c in last_report().collectives] == [name]
 
@@ -183,7 +192,9 @@ def test_on_a_grid(name, ranks):
     check_function(function, *map(torch.randn, shapes), mesh=mesh)
 
 
-@pytest.mark.parametrize("spec", [("dp", "tp"), (("dp", "tp"), None), (("tp", "dp"), None), (None, None)], ids=str)
+@pytest.mark.parametrize(
+    "spec", [("dp", "tp"), (("dp", "tp"), None), (("tp", "dp"), None), (None, None)], ids=str
+)
 @pytest.mark.parametrize("compile_it", [True, False])
 @on_ranks(4)
 def test_shard_gives_a_dtensor_with_gradients(spec, compile_it):

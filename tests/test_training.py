@@ -67,7 +67,9 @@ def test_marked_parameters_are_a_plan(through_parallelize):
     model = copy.deepcopy(reference)
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
-            tpcompile.mark_sharding(weight, line(), (None, "tp") if "out" in name or "down" in name else ("tp", None))
+            tpcompile.mark_sharding(
+                weight, line(), (None, "tp") if "out" in name or "down" in name else ("tp", None)
+            )
     if through_parallelize:
         tpcompile.parallelize(model, line())
     inputs = reference.inputs()
@@ -172,7 +174,10 @@ def test_sequence_parallelism_scatters_and_gathers():
 
 def check_changing_shapes(sequence_parallel, **options):
     reference = Tower(kv_heads=4, depth=2 if sequence_parallel else 1)
-    model, before = sharded_copy(reference, PLAN, sequence_parallel=sequence_parallel), len(tpcompile.reports())
+    model, before = (
+        sharded_copy(reference, PLAN, sequence_parallel=sequence_parallel),
+        len(tpcompile.reports()),
+    )
     run = compiled(model, dynamic=True, **options)
     for batch, length in ((3, 17), (2, 16), (5, 7), (2, 3), (4, 2), (2, 33)):
         assert_trains_alike(run, model, reference, reference.inputs(batch, length))
@@ -195,7 +200,9 @@ def test_dynamic_lengths_shorter_than_the_mesh():
 @on_ranks(4)
 def test_sequence_parallelism_with_idle_ranks(batch, length, codegen):
     reference = Tower(kv_heads=4, depth=1, bias=True)
-    check_model(reference, reference.inputs(batch, length), PLAN, {"codegen": codegen}, sequence_parallel=True)
+    check_model(
+        reference, reference.inputs(batch, length), PLAN, {"codegen": codegen}, sequence_parallel=True
+    )
     assert planned()["forward", "all_reduce"] == 0
 
 

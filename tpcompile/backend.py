@@ -9,7 +9,7 @@ from torch import fx
 from . import torch_internals
 from .debug.dump import Dump
 from .errors import ShardingError, suggestion
-from .frontend.gathered import guard_copies, refuse_traced_writes
+from .frontend.gathered import watch_weights, refuse_traced_writes
 from .frontend.marks import MARK_ATTRIBUTE
 from .options import Options
 from .passes.decompose import tracing_decompositions
@@ -41,7 +41,7 @@ def compile_graph(
 
 
 def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settings: dict[str, Any]) -> Any:
-    weight_copies = refuse_traced_writes(module, inputs)
+    weight_outputs = refuse_traced_writes(module, inputs)
     _apply_recorded_marks(module, inputs)
     dump = Dump(options.dump) if options.dump else None
     pipeline = Pipeline(options, dump.write_graph if dump else None)
@@ -55,7 +55,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settin
         if dump:
             dump.write_report(pipeline.report)
     publish(pipeline.report)
-    return guard_copies(run, inputs, weight_copies)
+    return watch_weights(run, inputs, weight_outputs)
 
 
 def _inductor_settings(mode: str | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -66,6 +67,13 @@ def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
+@functools.cache
+def is_only_composite(op: OpOverload) -> bool:
+    """Whether `op` is just a name for other ops, with no kernel of its own."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return op._can_decompose() and not has_kernel("CPU") and not has_kernel("CompositeExplicitAutograd")
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -87,10 +95,14 @@ def real_object(traced: Any) -> Any:
 def guard_attribute(placeholder: fx.Node, name: str, value: object) -> None:
     """Recompiles when a graph input gains, loses or changes an attribute. None means absent."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    if source is not None:
+    if source is None:
+        return
+    if "attr" in inspect.signature(GuardBuilder.HASATTR).parameters:
         install_guard(source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
-        if value is not None:
-            install_guard(AttrSource(source, name).make_guard(GuardBuilder.EQUALS_MATCH))
+    else:  # torch 2.11
+        install_guard(AttrSource(source, name).make_guard(GuardBuilder.HASATTR))
+    if value is not None:
+        install_guard(AttrSource(source, name).make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def interpret_size(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:

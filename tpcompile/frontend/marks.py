@@ -83,7 +83,9 @@ def read_whole(t: DTensor, role: Role, sequence_axis: str | None) -> torch.Tenso
 
 def _cut_sizes(t: torch.Tensor, placements: Any) -> tuple[tuple[int, int], ...]:
     """Pins the lengths that a DTensor cuts, because each rank's share depends on them."""
-    return tuple((p.dim % t.ndim, operator.index(t.shape[p.dim])) for p in placements if isinstance(p, SPLITS))
+    return tuple(
+        (p.dim % t.ndim, operator.index(t.shape[p.dim])) for p in placements if isinstance(p, SPLITS)
+    )
 
 
 def _pinned(spec: Any) -> Any:

@@ -11,9 +11,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..torch_internals import own_parameters, skip_code
-from .gathered import read_only
+from .gathered import GatheredWeight, ReplicatedWeight, watched
 from .kv_cache import caches_among, keep_sharded, release
 from .marks import read_whole
+from .specs import SPLITS
 
 
 class Adaptation(NamedTuple):
@@ -70,8 +71,8 @@ def _parameter(name: str, sequence_axis: str | None) -> property:
 
 @torch.compiler.disable
 def _read_eagerly(parameter: DTensor) -> torch.Tensor:
-    whole = read_whole(parameter, "weight", None)
-    return whole if all(placement.is_replicate() for placement in parameter.placements) else read_only(whole)
+    is_split = any(isinstance(placement, SPLITS) for placement in parameter.placements)
+    return watched(read_whole(parameter, "weight", None), GatheredWeight if is_split else ReplicatedWeight)
 
 
 def _inside_forward() -> bool:

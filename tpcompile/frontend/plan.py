@@ -43,17 +43,15 @@ class Plan(dict[str, Any]):
             raise ShardingError(
                 f"Cannot read the plan {path}: {error}. Give a file as Plan.save writes."
             ) from None
-        if (
-            not isinstance(document, dict)
-            or document.keys() != {"version", "plan"}
-            or not isinstance(document["plan"], dict)
-        ):
-            raise ShardingError(f'{path} is not a plan. A plan file reads {{"version": 1, "plan": {{...}}}}.')
-        if type(document["version"]) is not int or document["version"] != FORMAT_VERSION:
+        version = document.get("version") if isinstance(document, dict) else None
+        if type(version) is int and version > FORMAT_VERSION:
             raise ShardingError(
-                f"The plan {path} has format version {document['version']!r}, and this tpcompile reads version "
+                f"The plan {path} has format version {version}, and this tpcompile reads up to version "
                 f"{FORMAT_VERSION}. Upgrade tpcompile."
             )
+        is_plan = type(version) is int and version > 0 and document.keys() == {"version", "plan"}
+        if not is_plan or not isinstance(document["plan"], dict):
+            raise ShardingError(f'{path} is not a plan. A plan file reads {{"version": 1, "plan": {{...}}}}.')
         for key, entry in document["plan"].items():
             if not _is_storable(entry):
                 raise ShardingError(

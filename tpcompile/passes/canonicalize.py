@@ -3,10 +3,12 @@
 import torch
 from torch import fx
 
+from ..rules import shape_of
 from ..shards import accumulator_type
 from ..torch_internals import aten, fx_graph_cse, prims
 from .decompose import tracing_decompositions
-from .program import Program, call_of, is_tensor, phase_of, provenance, value_of
+from .packing import as_concatenation, merge_slices
+from .program import Program, call_of, has_data_dependent_size, is_tensor, provenance, region_of, value_of
 from .recorder import Recorder, laid_out_like
 
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
@@ -14,11 +16,19 @@ _MAY_LEAVE_TERMS = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.defaul
 _CARRIERS = (aten.view.default, aten.permute.default, aten.alias.default, prims.convert_element_type.default)
 
 
-def canonicalize(program: Program) -> None:
+def deduplicate(program: Program) -> None:
+    """Done here, where all ranks have one graph, and not by the partitioner."""
     program.graph.eliminate_dead_code()
     program.module.graph = fx_graph_cse(program.graph)
+
+
+def canonicalize(program: Program) -> None:
     recorder = Recorder(program.graph, program.fake_mode, tracing_decompositions())
     for node in list(program.graph.nodes):
+        _bypass_empty(recorder, node)
+    program.graph.eliminate_dead_code()
+    for node in list(program.graph.nodes):
+        merge_slices(node)
         if node.target in _SUMS:
             _sum_in_fp32(recorder, node)
         elif _is_plain_sum(node) and not _is_partial_sum(node):
@@ -34,6 +44,15 @@ def _replace(recorder: Recorder, node: fx.Node, function: object, *operands: obj
         new = recorder.call(emit, *operands, meta=provenance(node))
     new.meta.update({key: node.meta[key] for key in ["shares_memory"] if key in node.meta})
     node.replace_all_uses_with(new)
+
+
+def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
+    """An empty slice has no layout, and would make its neighbours whole."""
+    if node.target is aten.slice_scatter.default and 0 in shape_of(value_of(node.args[1])):
+        _replace(recorder, node, torch.clone, node.args[0])
+    elif node.target is aten.slice.Tensor and 0 in shape_of(value_of(node)) and not node.meta.get("pinned"):
+        if not has_data_dependent_size(like := value_of(node)):
+            _replace(recorder, node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
 
 
 def _sum_in_fp32(recorder: Recorder, node: fx.Node) -> None:
@@ -61,10 +80,7 @@ def _is_partial_sum(node: fx.Node) -> bool:
     user = next(iter(node.users), None)
     if len(node.users) != 1 or not _is_plain_sum(node) or not _is_plain_sum(user):
         return False
-    same_region = phase_of(user) == phase_of(node) and user.meta.get("ac_graph_id") == node.meta.get(
-        "ac_graph_id"
-    )
-    return same_region and user.args[0] is not user.args[1]
+    return region_of(user) == region_of(node) and user.args[0] is not user.args[1]
 
 
 def _regroup(recorder: Recorder, root: fx.Node) -> None:
@@ -78,7 +94,9 @@ def _regroup(recorder: Recorder, root: fx.Node) -> None:
             terms.append(node)
     terms.reverse()
     pending = [term for term in terms if _may_be_pending(term)]
-    if 1 < len(pending) < len(terms):
+    if concatenation := as_concatenation(terms):
+        _replace(recorder, root, torch.cat, *concatenation)
+    elif 1 < len(pending) < len(terms):
         # Each addition stays beside its later operand, so that no term lives longer than before.
         pending.sort()
         total = pending[0]

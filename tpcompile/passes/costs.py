@@ -6,8 +6,8 @@ free of scale, so that a small test model is sharded as its full-size version is
 """
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..layout import Axis, Layout, Step, plan_reshard
 from ..layout.sizes import nominal
@@ -20,13 +20,13 @@ FLOPS_PER_BYTE_SENT = 2048
 ANCHOR = 1000  # moving a weight, its gradient or a cache is the last resort
 
 
-@dataclass(frozen=True)
-class Tariff:
+class Tariff(NamedTuple):
     """What it costs to move one value."""
 
     itemsize: int
     anchored: frozenset[Axis] = frozenset()
     scattered: frozenset[Axis] = frozenset()  # the axes that should split its tokens once it is summed
+    starts_scatter: bool = False
 
     def move(self, source: Layout, target: Layout) -> int:
         return 0 if source is target else _move(self, source, target)
@@ -49,6 +49,30 @@ def _step(tariff: Tariff, step: Step) -> int:
     return cost * 2 if step.kind == "all_reduce" and step.axis in tariff.scattered else cost
 
 
+@lru_cache(maxsize=65536)
+def cheapest_routes(
+    tariff: Tariff, start: Layout, wanted: tuple[Layout, ...]
+) -> tuple[int, dict[Layout, Step]]:
+    """The cost of having a value in all the `wanted` layouts, and the last step to each.
+
+    Each is tried as the first stop, from which the rest are reached greedily.
+    """
+    goals = [layout for layout in wanted if layout != start]
+    routes: list[tuple[int, dict[Layout, Step]]] = []
+    for first in goals:
+        total, steps = 0, dict[Layout, Step]()
+        edges = [(start, first)]
+        while edges:
+            for step in plan_reshard(*min(edges, key=lambda edge: tariff.move(*edge))):
+                if step.target != start and step.target not in steps:
+                    steps[step.target] = step
+                    total += _step(tariff, step)
+            edges = [(have, goal) for goal in goals if goal not in steps for have in (start, *steps)]
+        routes.append((total, steps))
+    return min(routes, key=lambda route: route[0], default=(0, {}))
+
+
+@lru_cache(maxsize=65536)
 def compute_cost(rule: Rule, strategy: Strategy, itemsizes: tuple[int, ...]) -> int:
     """The work of the fullest rank. Carrying terms costs 1, so that a tie reduces them early."""
     layouts = (*strategy.operands, *strategy.results)

@@ -39,6 +39,8 @@ class Value:
     # The axes along which this is a split weight, the gradient of one, or a cache.
     anchored: frozenset[Axis] = frozenset()
     is_activation: bool = False
+    # A product with a weight, past its views: batch and sequence are apart again.
+    is_projection: bool = False
     is_rank_local: bool = False
 
 
@@ -141,21 +143,25 @@ def _annotated_axes(op: Op, layout: Layout, roles: tuple[str, ...]) -> frozenset
 def _classify_results(op: Op) -> None:
     target, operands = op.node.target, op.operands
     anchored: frozenset[Axis] = frozenset()
+    is_projection = False
     is_activation = target is constrain and operands[0].is_activation
     if op.fixed and target in (FROM_SHARDS, constrain):
         anchored = _annotated_axes(op, op.fixed.results[0], ("weight", "cache"))
     elif op.rule and operands:
         anchored = frozenset.intersection(*(value.anchored for value in operands))
         if op.rule.is_contraction or target is aten.embedding.default:
-            is_activation = any(value.anchored for value in operands) and not anchored
+            is_projection = is_activation = any(value.anchored for value in operands) and not anchored
         elif not op.rule.reduced:
             is_activation = any(value.is_activation for value in operands)
+            if op.rule.is_view and operands[0].is_projection:
+                is_projection, operands[0].is_projection = True, False
     # Between to_shards and from_shards, values differ by rank though they look whole.
     is_local = target is TO_SHARDS or (
         target is not FROM_SHARDS and any(value.is_rank_local for value in operands)
     )
     for value in op.results:
-        value.anchored, value.is_activation, value.is_rank_local = anchored, is_activation, is_local
+        value.anchored, value.is_rank_local = anchored, is_local
+        value.is_activation, value.is_projection = is_activation, is_projection
 
 
 def _anchor_gradients(op: Op) -> None:

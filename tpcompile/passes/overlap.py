@@ -33,6 +33,7 @@ class _Order:
         self.output, self.position = graph.output_node(), {node: i for i, node in enumerate(nodes)}
         self.placed: set[fx.Node] = set(graph.find_nodes(op="placeholder"))
         self.needs = {node: list(node.all_input_nodes) for node in nodes}
+        self.in_flight: list[fx.Node] = []
         # A write stays between the same nodes as before.
         barrier: list[fx.Node] = []
         since: list[fx.Node] = []
@@ -52,7 +53,8 @@ class _Order:
                 found.add(node)
                 stack += self.needs[node]
         for node in sorted(found, key=self.position.__getitem__):
-            self._append(node)
+            if node not in self.placed:
+                self._append(node)
 
     def place_ready(self, candidates: list[fx.Node]) -> list[fx.Node]:
         """Places the work that waits for nothing, and returns the rest."""
@@ -63,5 +65,10 @@ class _Order:
         return [node for node in candidates if node not in self.placed]
 
     def _append(self, node: fx.Node) -> None:
+        if mutates(node):  # a collective in flight may be reading what this writes
+            self.place([wait for start in self.in_flight for wait in start.users])
+            self.in_flight.clear()
+        elif starts_collective(node):
+            self.in_flight.append(node)
         self.placed.add(node)
         self.output.prepend(node)

@@ -10,7 +10,7 @@ from ..options import Options
 from ..report import Note, Phase, Report
 from ..torch_internals import FakeTensorMode, detect_fake_mode
 from .bucket import bucket
-from .canonicalize import canonicalize
+from .canonicalize import canonicalize, deduplicate
 from .capture import capture
 from .decompose import decompose_unfused
 from .fuse import fuse
@@ -25,6 +25,7 @@ from .verify import verify_half, verify_layouts
 Pass = Callable[[Program], None]
 Observer = Callable[[str, fx.Graph], None]
 
+READING: tuple[Pass, ...] = (capture, deduplicate)
 # From one device's joint forward and backward graph to this rank's.
 SHARDING: tuple[Pass, ...] = (
     share_randomness,
@@ -47,7 +48,8 @@ class Pipeline:
     def run_joint(self, module: fx.GraphModule) -> None:
         fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])
         program = Program(module, self.options, self.report, fake_mode or FakeTensorMode())
-        self._run(program, capture)
+        for each in READING:
+            self._run(program, each)
         for each in (*(SHARDING if program.mesh.axes else ()), *LOWERING):
             self._run(program, each)
         if self.options.transport == "peer" and self.report.collectives:

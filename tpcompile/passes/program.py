@@ -81,6 +81,11 @@ def phase_of(node: fx.Node) -> Phase:
     )
 
 
+def region_of(node: fx.Node) -> tuple[Phase, int | None]:
+    """Nodes of different phases or checkpoints must not be merged."""
+    return phase_of(node), node.meta.get("ac_graph_id")
+
+
 def storage_of(node: Any) -> StorageWeakRef | None:
     value = value_of(node)
     dense = isinstance(value, torch.Tensor) and value.layout == torch.strided

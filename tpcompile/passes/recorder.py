@@ -19,6 +19,8 @@ from ..torch_internals import (
     Max,
     TorchDispatchMode,
     interpret_size,
+    is_only_composite,
+    schema_of,
     on_fake_tensors,
 )
 from .program import value_of
@@ -64,10 +66,13 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        with self:
-            result = self.decompositions.get(func, func.decompose)(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
+        if func in self.decompositions or is_only_composite(func):
+            with self:
+                result = self.decompositions.get(func, func.decompose)(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if schema_of(func).is_mutable:
+            raise CompilerError(f"A pass used {func}, which writes in place, in a functional graph.")
         result = func(*args, **kwargs)
         parts = result if isinstance(result, list | tuple) else [result]
         if any(isinstance(part, torch.Tensor) for part in parts):

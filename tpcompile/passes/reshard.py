@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ..layout import Layout, Step, plan_reshard
+from ..layout import Layout, Step
 from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
 from ..source import source_line
-from .costs import Tariff
+from .costs import cheapest_routes
 from .program import Program, constrain, is_tensor, phase_of, provenance, tensor_operands, value_of
 
 
@@ -54,7 +54,7 @@ class _Copies:
     def __init__(self, node: fx.Node, reads: list[tuple[fx.Node, Layout]]) -> None:
         self.origin, start = node, node.meta["layout"]
         self.nodes = {start: node}
-        self.steps = _cheapest_routes(node.meta["tariff"], start, list(dict.fromkeys(x for _, x in reads)))
+        self.steps = cheapest_routes(node.meta["tariff"], start, tuple(dict.fromkeys(x for _, x in reads)))[1]
         self.in_forward: set[Layout] = set()
         for user, layout in reads:
             while layout != start and phase_of(node if user.op == "output" else user) == "forward":
@@ -81,24 +81,6 @@ class _Copies:
         moved.meta.update(meta, val=[whole], moves=[Move(step, cause, source)])
         picked.meta.update(meta, val=whole, layout=step.target)
         return picked
-
-
-def _cheapest_routes(tariff: Tariff, start: Layout, wanted: list[Layout]) -> dict[Layout, Step]:
-    """The last step to each layout. Tries each as the first stop, from which the rest grow greedily."""
-    wanted = [layout for layout in wanted if layout != start]
-    best: tuple[int, dict[Layout, Step]] | None = None
-    for first in wanted:
-        total, steps, edge = 0, {}, (start, first)
-        while edge:
-            total += tariff.move(*edge)
-            for step in plan_reshard(*edge):
-                if step.target != start:
-                    steps.setdefault(step.target, step)
-            edges = [(have, goal) for goal in wanted if goal not in steps for have in (start, *steps)]
-            edge = min(edges, key=lambda edge: tariff.move(*edge), default=None)
-        if best is None or total < best[0]:
-            best = (total, steps)
-    return best[1] if best else {}
 
 
 def _only_renames(node: fx.Node) -> bool:

@@ -81,7 +81,6 @@ class Search:
     def __init__(self) -> None:
         self._quotes: dict[tuple[Tariff, Prices, bool], Quote] = {}
         self._demands: dict[tuple[Tariff, tuple[Quote, ...]], Demand] = {}
-        self._shared: dict[tuple[Quote, Demand, Quote], Quote] = {}
         self._outcomes: dict[tuple[Site, tuple[Quote, ...], tuple[Demand, ...]], Outcome] = {}
 
     def quote(self, tariff: Tariff, offers: Iterable[tuple[Layout, int]], is_supply: bool) -> Quote:
@@ -95,14 +94,6 @@ class Search:
         if (key := (tariff, needs)) not in self._demands:
             self._demands[key] = Demand(tariff, tuple(Counter(needs).items()))
         return self._demands[key]
-
-    def supply_to_one(self, supply: Quote, demand: Demand, need: Quote) -> Quote:
-        """What a value costs the user that quoted `need`, given what its other users want anyway."""
-        if (key := (supply, demand, need)) not in self._shared:
-            hubs = [layout for layout, _ in (*supply.prices, *demand.hubs)]
-            costs = ((hub, supply.at(hub) + demand.unshared(hub) - need.at(hub)) for hub in hubs)
-            self._shared[key] = self.quote(supply.tariff, costs, is_supply=True)
-        return self._shared[key]
 
     def visit(self, site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, ...]) -> Outcome:
         if (key := (site, supplies, demands)) not in self._outcomes:
@@ -153,7 +144,7 @@ def _with_tokens_split(layout: Layout, tariff: Tariff) -> list[Layout]:
     """Where sequence parallelism starts: a pending activation, scattered along its longest token dimension."""
     axes = [axis for axis in layout.pending if axis in tariff.scattered]
     free = [dim for dim in range(len(layout.shape) - 1) if all(split.dim != dim for split in layout.splits)]
-    if axes and free:
+    if axes and free and tariff.starts_scatter:
         dim = max(reversed(free), key=lambda dim: nominal(layout.shape[dim]))
         with contextlib.suppress(Inexpressible):
             pending = [axis for axis in layout.pending if axis not in axes]

@@ -25,7 +25,7 @@ def fuse(fuser: Fuser) -> None:
     for silu in fuser.find(aten.silu.default):
         gate = _projection(silu.args[0])
         for product, other in _products_with(silu) if gate else ():
-            if (up := _projection(other)) is not None and up.x is gate.x and up.result is not gate.result:
+            if (up := _projection(other)) is not None and up.result is not gate.result:
                 if fuser.accepts("swiglu", product, gate.x, functools.partial(_declines, gate, up)):
                     _replace(fuser, silu, product, gate, up)
                 break
@@ -56,6 +56,8 @@ def _type(node: fx.Node) -> tuple[str, torch.dtype]:
 def _declines(gate: Projection, up: Projection) -> str | None:
     from tpcompile_kernels.mlp import swiglu_declines
 
+    if gate.x is not up.x:
+        return "the gate and up projections read different inputs"
     x, w_gate, w_up = map(value_of, (gate.x, gate.weight, up.weight))
     if any(p.bias is not None and str(value_of(p.bias).shape) != str(w_gate.shape[1:]) for p in (gate, up)):
         return "a bias is not one value per output feature"

@@ -1,0 +1,92 @@
+"""Random values depend on the first rank's seed and the global index, and never on the layout."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import tpcompile
+from tpcompile.rules.random import keyed_uniform
+
+from .checks import (
+    assert_close,
+    assert_same_on_all_ranks,
+    compiled,
+    grid,
+    last_report,
+    line,
+    sharded_copy,
+    train_step,
+)
+from .models import PLAN, Tower
+from .pool import on_ranks
+
+
+@on_ranks(4)
+def test_dropout_has_one_mask_on_any_mesh_and_layout():
+    alone = init_device_mesh("cpu", (4, 1), mesh_dim_names=("dp", "tp"))["tp"]
+    masks = []
+    for mesh in (alone, grid()["tp"], line()):
+        for spec in ((None, None), ("tp", None), (None, "tp")):
+            torch.compiler.reset()
+            run = compiled(
+                lambda x, mesh=mesh, spec=spec: F.dropout(tpcompile.mark_sharding(x, mesh, spec), 0.5)
+            )
+            torch.manual_seed(5 if mesh.get_local_rank() == 0 else dist.get_rank())
+            masks.append(run(torch.ones(8, 7)))
+    assert all(torch.equal(mask, masks[0]) for mask in masks)
+    assert not torch.equal(masks[0][:4], masks[0][4:])
+
+
+@pytest.mark.parametrize("codegen", ["eager", "inductor"])
+@pytest.mark.parametrize("recompute", [False, True])
+@on_ranks(2)
+def test_backward_uses_the_forward_mask(codegen, recompute):
+    mesh, x = line(), torch.ones(9, 40, requires_grad=True)
+
+    def drop(x):
+        return F.dropout(tpcompile.mark_sharding(x, mesh, ("tp", None)), 0.25)
+
+    run = compiled(
+        (lambda x: checkpoint(drop, x, use_reentrant=False)) if recompute else drop, codegen=codegen
+    )
+    first, second = run(x), run(x)
+    assert_same_on_all_ranks(torch.rand(3))  # generators that agreed still do
+    first.sum().backward()
+    assert_close(x.grad, first)
+    assert not torch.equal(first, second)
+    assert 0.65 < (first > 0).float().mean() < 0.85
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_replicas_agree_though_seeded_differently():
+    reference = Tower(dropout=0.3)
+    model, inputs = sharded_copy(reference, PLAN), reference.inputs()
+    torch.manual_seed(dist.get_rank())
+    assert_same_on_all_ranks(train_step(compiled(model), inputs).detach())
+    assert_same_on_all_ranks(model.blocks[0].mlp_norm.weight.grad.to_local())
+    assert not last_report().fallbacks
+
+
+@on_ranks(2)
+def test_other_distributions_come_from_the_first_rank():
+    mesh = line()
+    run = compiled(lambda x: tpcompile.mark_sharding(x, mesh, ("tp",)).exp() + torch.randn(5))
+    torch.manual_seed(dist.get_rank())
+    got = run(torch.zeros(5))
+    torch.manual_seed(0)
+    assert_close(got, 1 + torch.randn(5))
+    assert "randn" in last_report().fallbacks[0].name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_keyed_values_are_uniform_and_independent(dtype):
+    draws = [keyed_uniform(torch.tensor(key), [300, 300], dtype).double() for key in ([0, 0], [1, 0], [0, 1])]
+    x, sigma = draws[0], 1 / 300
+    assert x.min() >= 0 and x.max() < 1
+    assert ((torch.histc(x, 16, 0, 1) / x.numel() - 1 / 16).abs() < sigma).all()
+    for other in (*draws[1:], x.roll(1, 0), x.roll(1, 1)):
+        assert torch.corrcoef(torch.stack([x.flatten(), other.flatten()]))[0, 1].abs() < 4 * sigma

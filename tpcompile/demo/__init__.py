@@ -1,0 +1,1 @@
+"""`tpcompile demo`: trains a small Transformer on ranks of its own."""

@@ -1,0 +1,106 @@
+"""One rank of the demo. Beside its shards it trains the whole model, to measure the error."""
+
+import copy
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from tqdm import tqdm
+
+from .. import Report, parallelize, plan_of, reports
+from ..backend import compile_graph
+from .model import LanguageModel
+
+VOCABULARY, DEPTH, HEAD_SIZE, BATCH, LENGTH = 64, 2, 16, 2, 32
+TOLERANCE = 1e-4
+PLAN = {
+    **{f"blocks.*.{name}": "colwise" for name in ("query", "key", "value", "gate", "up")},
+    **{f"blocks.*.{name}": "rowwise" for name in ("out", "down")},
+}
+
+
+def run_rank(rank: int, ranks: int, on_gpus: bool, steps: int, store: str) -> None:
+    device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
+    if on_gpus:
+        torch.cuda.set_device(device)
+    else:
+        torch.set_num_threads(max(1, (os.cpu_count() or 1) // ranks))
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    backend, patience = "nccl" if on_gpus else "gloo", timedelta(minutes=10)
+    dist.init_process_group(backend, f"file://{store}", patience, world_size=ranks, rank=rank)
+    try:
+        error = _train(device, steps)
+    finally:
+        dist.destroy_process_group()
+    if not error <= TOLERANCE:
+        raise SystemExit(
+            f"The error against one process is {error:.1e}, above {TOLERANCE:.0e}. Please report this."
+        )
+
+
+def _train(device: torch.device, steps: int) -> float:
+    ranks, speaks = dist.get_world_size(), dist.get_rank() == 0
+    torch.manual_seed(0)
+    heads = max(4, ranks)
+    reference = LanguageModel(VOCABULARY, DEPTH, heads, HEAD_SIZE, hidden=32 * heads).to(device)
+    mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=("tp",))
+    model = parallelize(copy.deepcopy(reference), mesh, PLAN)
+    # Inductor needs a C++ compiler on CPUs, and would take most of the demo's time.
+    options = {"kernels": "triton", "codegen": "inductor" if device.type == "cuda" else "eager"}
+    compiled = torch.compile(model, backend=compile_graph, fullgraph=True, options=options)
+    optimizers = [torch.optim.SGD(m.parameters(), lr=0.2, momentum=0.5) for m in (model, reference)]
+
+    losses, errors = [], []
+    progress = tqdm(range(steps), "compiling", disable=not speaks, file=sys.stdout)
+    for _ in progress:
+        tokens = _counting_sequences().to(device)
+        loss, expected = compiled(tokens), reference(tokens)
+        for each in (loss, expected):
+            each.backward()
+        pairs = zip(model.parameters(), reference.parameters(), strict=True)
+        gradients = [_error(ours.grad.full_tensor(), theirs.grad) for ours, theirs in pairs]  # type: ignore[union-attr]
+        errors.append(torch.stack([_error(loss, expected), torch.stack(gradients).max()]))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+        progress.set_description(f"training, loss {losses[-1]:.3f}")
+    worst = torch.stack(errors).amax(0)
+    if speaks:
+        print(f"\nSplit weights\n{_indented(k + f': {v}' for k, v in plan_of(model).items() if any(v))}")
+        print(_summary(reports()[-1], interpreted=device.type == "cpu"))
+        print(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+        print(f"Largest relative error against one process: loss {worst[0]:.1e}, gradients {worst[1]:.1e}")
+    return worst.max().item()
+
+
+def _counting_sequences() -> torch.Tensor:
+    return (torch.randint(VOCABULARY, (BATCH, 1)) + torch.arange(LENGTH + 1)) % VOCABULARY
+
+
+def _error(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    return ((got - want).norm() / want.norm()).detach()
+
+
+def _summary(report: Report, interpreted: bool) -> str:
+    collectives = Counter(f"{c.kind} of {c.bytes:,} B in {c.phase}" for c in report.collectives)
+    kernels = Counter(kernel.name for kernel in report.kernels)
+    return (
+        f"Collectives per step, for {DEPTH} layers\n{_indented(f'{n} x {name}' for name, n in collectives.items())}\n"
+        f"Triton kernels{', interpreted on the CPU' if interpreted else ''}\n"
+        + _indented(
+            [
+                *(f"{n} x {name}" for name, n in kernels.items()),
+                *(f"declined {note}" for note in report.declined),
+            ]
+        )
+    )
+
+
+def _indented(lines: Iterable[str]) -> str:
+    return "\n".join(f"  {line}" for line in lines)
