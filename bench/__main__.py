@@ -7,6 +7,7 @@ import sys
 # Each module has a one-line docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
     "gpu": "bench.gpu.command",
+    "cost": "bench.cost",
 }
 
 

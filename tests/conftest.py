@@ -13,7 +13,6 @@ settings.register_profile(
     max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 200)),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.simulation")
 
 
 @pytest.fixture(autouse=True)

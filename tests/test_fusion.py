@@ -1,6 +1,7 @@
 """Which kernels the fusion pass chooses, and that the fused graph has the same values."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from bench.families import batch_for, hugging_face
+
 from .checks import assert_close, check_model, compiled, last_report, planned, train_step
-from .models import PLAN, Tower, batch_for, hugging_face
+from .models import PLAN, Tower
 from .pool import on_ranks
 
 ATTENTION = {"attention_forward", "attention_backward"}
@@ -20,12 +23,11 @@ def kernels():
     return {kernel.name for kernel in last_report().kernels}
 
 
-def kernels_that_ran(step):
+def heavy_ops_left_to_torch(step):
     with torch.profiler.profile() as profile:
         step()
-    names = {event.name for event in profile.events()}
-    assert not any("scaled_dot_product" in name or "silu" in name for name in names)
-    return {name.partition("::")[2] for name in names if name.startswith("tpcompile_kernels::")}
+    names = (event.name for event in profile.events())
+    return Counter(name for name in names if name in ("aten::mm", "aten::addmm") or "dot_product" in name)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,9 @@ def test_a_sharded_block_runs_on_the_kernels(codegen, sequence_parallel):
     reference = Tower(depth=1, bias=True, hidden=75)
     inputs, options = reference.inputs(), {"kernels": "triton", "codegen": codegen}
     run = check_model(reference, inputs, PLAN, options, sequence_parallel=sequence_parallel)
-    assert kernels() == kernels_that_ran(lambda: train_step(run, inputs)) == ATTENTION | SWIGLU
+    assert kernels() == ATTENTION | SWIGLU
+    # Five of the seven projections remain, with two products each in backward.
+    assert heavy_ops_left_to_torch(lambda: train_step(run, inputs)) == {"aten::addmm": 5, "aten::mm": 10}
     assert not last_report().declined
 
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import tpcompile
+from bench.families import FAMILIES, batch_for, hugging_face
 
 from .checks import (
     assert_close,
@@ -18,7 +19,6 @@ from .checks import (
     planned,
     sharded_copy,
 )
-from .models import FAMILIES, batch_for, hugging_face
 from .pool import on_ranks
 
 ONLY_EAGER = ("gemma2",)
@@ -31,7 +31,8 @@ def check_family(family, attention="sdpa", sequence_parallel=False, **changes):
 
 
 def moved_weights():
-    return [c.cause for c in last_report().collectives if "a stored shard" in c.cause]
+    causes = [collective.cause for collective in last_report().collectives]
+    return [cause for cause in causes if "a weight" in cause or cause.startswith("the cache")]
 
 
 @pytest.mark.parametrize("family, attention", CASES)
@@ -78,6 +79,7 @@ def test_the_loss_alone_never_gathers_the_vocabulary():
 
 
 @on_ranks(2)
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # as with any backend
 def test_padding_checkpointing_and_changing_shapes():
     reference = hugging_face("llama", num_hidden_layers=1).train()
     reference.gradient_checkpointing_enable()

@@ -11,10 +11,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn import functional as F
 
 import tpcompile
+from bench.families import batch_for, hugging_face
 from tpcompile import Plan, ShardingError
 
 from .checks import check_model, grid, line, planned, sharded_copy
-from .models import PLAN, Tower, batch_for, hugging_face
+from .models import PLAN, Tower
 from .pool import on_ranks
 
 pytestmark = pytest.mark.quick

@@ -3,10 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tpcompile.debug.simulation import World
 from tpcompile.layout import Axis, Digit, Layout, Split, plan_reshard
 from tpcompile.shards import global_indices, local_indices, real_rows
 
-from .simulation import LENGTH, MESHES, World, layouts
+from .random_layouts import LENGTH, MESHES, layouts
 
 pytestmark = pytest.mark.quick
 TP, DP = Axis("tp", 2), Axis("dp", 2)

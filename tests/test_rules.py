@@ -5,39 +5,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tpcompile.cli import main
+from tpcompile.debug.rule_samples import DYNAMIC, SAMPLES
+from tpcompile.debug.simulation import World
+from tpcompile.debug.validate import check_strategy, validate
 from tpcompile.layout import Axis, Layout, Split
-from tpcompile.rules import RULES, Call, rule_for, run_local
+from tpcompile.rules import RULES, Call, Rule, rule_for, run_local
 from tpcompile.rules import call as call_module
 from tpcompile.rules.strategy import choices_for, packed_choices, strategies
 from tpcompile.torch_internals import ATTENTION_OPS
 
-from .rule_samples import DYNAMIC, SAMPLES
-from .simulation import LENGTH, MESHES, World, layouts
+from .random_layouts import LENGTH, MESHES, layouts
 
 aten = torch.ops.aten
-
-
-def traced(sample):
-    op, args, kwargs = sample()
-    return Call(op, args, kwargs, op(*args, **kwargs))
-
-
-def check(call, rule, strategy, world):
-    shards = [world.distribute(x, layout) for x, layout in zip(call.operands, strategy.operands, strict=True)]
-    outputs = [
-        run_local(call.with_operands(shard[i] for shard in shards), rule, strategy, rank)
-        for i, rank in enumerate(world.ranks)
-    ]
-    for i, (want, layout) in enumerate(zip(call.results, strategy.results, strict=True)):
-        if rule.results[i].dims is not None:
-            got = [output[i] if isinstance(call.result, list | tuple) else output for output in outputs]
-            if call.op is aten.empty.memory_format:
-                got, want = [torch.zeros_like(x) for x in got], torch.zeros_like(want)
-            world.assert_holds(got, layout, want, msg=lambda text: f"{text}\n{describe(strategy)}")
-
-
-def describe(strategy):
-    return f"{[str(x) for x in strategy.operands]} -> {[str(x) for x in strategy.results]}"
 
 
 def symbolic_size(size):
@@ -50,7 +30,7 @@ def symbolic_size(size):
 @given(data=st.data(), dynamic=st.booleans())
 def test_rule_agrees_with_the_whole_op(name, data, dynamic):
     torch.manual_seed(0)
-    call = traced(SAMPLES[name])
+    call = SAMPLES[name]()
     with pytest.MonkeyPatch.context() as patch:
         if dynamic:
             patch.setattr(call_module, "size_of", symbolic_size)
@@ -62,27 +42,37 @@ def test_rule_agrees_with_the_whole_op(name, data, dynamic):
     choices = [choice for i, layout in drawn.items() for choice in choices_for(rule, i, layout)]
     for strategy in strategies(rule, choices + packed_choices(rule, drawn)):
         if strategy.factors.splits or any(layout.pending for layout in strategy.operands):
-            check(call, rule, strategy, world)
+            check_strategy(call, rule, strategy, world)
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", SAMPLES)
-def test_every_free_factor_can_be_split(name):
-    """Also over more ranks than it has indices, which leaves shards empty."""
-    call, axis = traced(SAMPLES[name]), Axis("tp", 4)
-    rule, tried = rule_for(call), 0
-    for number, port in enumerate((*rule.operands, *rule.results)):
-        for dim, size in enumerate(port.shape):
-            layout = Layout.of(port.shape, [Split.chunked(dim, size, [axis])])
-            for strategy in list(strategies(rule, choices_for(rule, number, layout)))[1:]:
-                check(call, rule, strategy, World([axis]))
-                tried += 1
-    assert tried or len(rule.whole) == len(rule.sizes)
+def test_the_validator_passes_every_rule_and_lists_ops_without_one(capsys):
+    assert main(["rules"]) == 0
+    printed = capsys.readouterr().out
+    assert "0 wrong" in printed
+    assert "aten.nonzero.default" in printed
+    assert "aten.mm.default" not in printed
+
+
+@pytest.mark.parametrize(
+    "op, planted",
+    [
+        (aten.cumsum.default, lambda call: Rule.of(call, ["ab"], ["ab"])),
+        (aten.exp.default, lambda call: Rule.of(call, ["ab"], ["ab"], linear=[[0]])),
+        (aten.mean.default, lambda call: Rule.of(call, ["ab"], [""])),
+    ],
+    ids=["a scan split along its dimension", "terms through exp", "a mean of means"],
+)
+def test_the_validator_finds_a_wrong_rule(monkeypatch, op, planted):
+    (call,) = [make() for name, make in SAMPLES.items() if name.startswith(f"{op}-")]
+    assert not validate(call).failures
+    monkeypatch.setitem(RULES, op, planted)
+    assert validate(call).failures
 
 
 def test_every_registered_op_has_a_sample():
     needs_a_gpu = {op for pair in ATTENTION_OPS.items() for op in pair if "cpu" not in str(op)}
-    assert RULES.keys() - {sample()[0] for sample in SAMPLES.values()} == needs_a_gpu
+    assert RULES.keys() - {sample().op for sample in SAMPLES.values()} == needs_a_gpu
 
 
 def strategy_for(call, layout):

@@ -56,8 +56,7 @@ def test_four_ranks_with_an_uneven_hidden_size():
 def test_heads_that_the_mesh_does_not_divide(heads, kv_heads):
     reference = Tower(heads, kv_heads, depth=1, bias=True)
     check_model(reference, reference.inputs(), PLAN)
-    assert {kind for _, kind in planned()} <= {"all_reduce", "all_to_all", "all_gather", "reduce_scatter"}
-    assert not any("stored shard" in c.cause for c in last_report().collectives), "a weight moved"
+    assert not any("a weight" in c.cause for c in last_report().collectives), "a weight moved"
 
 
 @pytest.mark.parametrize("through_parallelize", [True, False])

@@ -9,7 +9,7 @@ from torch import fx
 from . import torch_internals
 from .debug.dump import Dump
 from .errors import ShardingError, suggestion
-from .frontend.gathered import watch_weights, refuse_traced_writes
+from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.marks import MARK_ATTRIBUTE
 from .options import Options
 from .passes.decompose import tracing_decompositions

@@ -74,6 +74,18 @@ def is_only_composite(op: OpOverload) -> bool:
     return op._can_decompose() and not has_kernel("CPU") and not has_kernel("CompositeExplicitAutograd")
 
 
+def aten_ops() -> list[OpOverload]:
+    names = (
+        name.removeprefix("aten::")
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("aten::")
+    )
+    return [
+        getattr(getattr(aten, op), overload or "default")
+        for op, _, overload in (n.partition(".") for n in sorted(names))
+    ]
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -125,6 +137,18 @@ def as_if_compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def join_fake_world(rank: int, size: int) -> None:
+    """A process group of any size in one process. Its collectives move nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+
+
+def seconds_in_inductor() -> float:
+    """Lowering, scheduling and building code, over all compiles of this process. Tracing is not included."""
+    return sum(torch._dynamo.utils.compilation_time_metrics.get("compile_fx_inner", ()))
 
 
 def inductor_modes() -> dict[str, Any]:

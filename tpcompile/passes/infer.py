@@ -17,6 +17,7 @@ from ..layout import Shape, Size
 from ..layout.sizes import divide, nominal, product
 from ..rules import Rule, shape_of
 from ..rules.rule import Dim
+from .costs import ANCHOR
 from .dataflow import Op, Value, read_dataflow
 from .program import value_of
 
@@ -37,7 +38,7 @@ class Strand(NamedTuple):
 class Family:
     dims: dict[Value, int] = field(default_factory=dict)  # of the weights
     price: int = 0
-    is_consistent: bool = True
+    is_usable: bool = True  # not if it would split a weight twice, or gather one
 
 
 def choose_split_dimensions(
@@ -52,15 +53,19 @@ def choose_split_dimensions(
         families, key=lambda family: Fraction(family.price, sum(map(_bytes, family.dims)) or 1)
     ):
         fits = all(chosen.get(weight) in (None, dim) for weight, dim in family.dims.items())
-        if fits and family.is_consistent and _is_worth_splitting(family):
+        if fits and family.is_usable and _is_worth_splitting(family):
             chosen = family.dims | chosen
     allowance = REPLICATED_ALLOWANCE * sum(map(_bytes, nodes)) / ranks
     # The weights that only their own collective could split, smallest first.
-    loners = {next(iter(f.dims)): f for f in sorted(families, key=lambda f: -f.price) if len(f.dims) == 1}
+    loners = {
+        next(iter(f.dims)): f
+        for f in sorted(families, key=lambda f: -f.price)
+        if f.is_usable and len(f.dims) == 1
+    }
     for weight in sorted((weight for weight in nodes if weight not in chosen), key=_bytes):
         allowance -= _bytes(weight) * Fraction(ranks - 1, ranks)
         if allowance < 0 and len(_shape(weight)) > 1:
-            chosen[weight] = loners[weight].dims[weight] if weight in loners else _kept_dimension(weight)
+            chosen[weight] = loners[weight].dims[weight] if weight in loners else _cheapest_dimension(weight)
     return {
         nodes[weight]: dim for weight, dim in chosen.items() if dim is not None and nodes[weight] not in given
     }
@@ -99,12 +104,13 @@ def _follow(seed: Strand, weights: set[Value], seen: set[Strand]) -> Family:
     while stack:
         value, dim, period = strand = stack.pop()
         if value in weights:
-            family.is_consistent &= family.dims.setdefault(value, dim) == dim
+            family.is_usable &= family.dims.setdefault(value, dim) == dim
         for op, port in (*value.uses, (value.producer, len(value.producer.operands) + value.number)):
             found = _factor_of(op, port, strand)
             if found is None:
                 if port < len(op.operands):
                     pay(value, GATHER)
+                    family.is_usable &= _behind_views(value) not in weights
                 continue
             for neighbour in _strands_of(op, *found):
                 if neighbour not in seen:
@@ -145,20 +151,27 @@ def _strands_of(op: Op, factor: int, period: Size) -> Iterator[Strand]:
                 yield Strand(value, number, port.shape[number] if spans_windows else period * stride)
 
 
-def _kept_dimension(weight: Value) -> int:
-    """The longest dimension that no op sums over, so that splitting it costs a gather and no all-reduce."""
+def _behind_views(value: Value) -> Value:
+    while len(value.producer.operands) == 1 and value.producer.rule and not value.producer.rule.reduced:
+        value = value.producer.operands[0]
+    return value
+
+
+def _cheapest_dimension(weight: Value) -> int:
+    """For a weight that is split alone: by what its first use then costs, and then the longest."""
     shape = _shape(weight)
-    dims = sorted(range(len(shape)), key=lambda dim: -shape[dim])
-    return next(
-        (dim for dim in dims if shape[dim] > 1 and not _is_summed(Strand(weight, dim, shape[dim]))), dims[0]
-    )
+    dims = [dim for dim, size in enumerate(shape) if size > 1] or [0]
+    return min(dims, key=lambda dim: (_first_price(Strand(weight, dim, shape[dim])), -shape[dim]))
 
 
-def _is_summed(strand: Strand) -> bool:
-    """Whether the first ops that compute with a weight, past its views, sum over this strand."""
+def _first_price(strand: Strand) -> int:
+    prices = [GATHER]
     for op, port in strand.value.uses:
-        if (found := _factor_of(op, port, strand)) is not None and op.rule is not None:
-            onward = (s for s in _strands_of(op, *found) if s.value in op.results)
-            if found[0] in op.rule.reduced or (len(op.operands) == 1 and any(map(_is_summed, onward))):
-                return True
-    return False
+        found = _factor_of(op, port, strand)
+        if found is None or op.rule is None:
+            prices.append(ANCHOR)
+        elif found[0] in op.rule.reduced:
+            prices.append(ALL_REDUCE)
+        elif len(op.operands) == 1:
+            prices += [_first_price(s) for s in _strands_of(op, *found) if s.value in op.results]
+    return max(prices)

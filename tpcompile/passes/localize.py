@@ -29,7 +29,7 @@ from .program import (
     storage_of,
     value_of,
 )
-from .recorder import Recorder, copied_like, laid_out_like, same_strides, traced_size
+from .recorder import Recorder, copied_like, laid_out_like, same_place, same_strides, traced_size
 from .reshard import move
 
 _GLOBAL_FACTS = ("strategy", "rule", "layout", "tariff", "pinned", "shares_memory", "tensor_meta")
@@ -150,6 +150,11 @@ class _Localizer:
                 new.meta["partitioner_tag"] = f"must_be_in_{phase}"
             if starts_collective(new):
                 self._report(new, node)
+        for result, each, whole in zip(results, moves, value_of(node), strict=True):
+            # With the traced value back in place, the replicated ops after it are simply copied.
+            is_whole = each.step.communicates and each.step.target.is_replicated
+            if is_whole and len(moves) == 1 and same_place(value_of(result), whole):
+                result.meta["val"] = whole
         return results
 
     def _report(self, start: fx.Node, node: fx.Node) -> None:

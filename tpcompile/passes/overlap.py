@@ -38,7 +38,7 @@ class _Order:
         barrier: list[fx.Node] = []
         since: list[fx.Node] = []
         for node in nodes:
-            self.needs[node] += barrier
+            self.needs[node] += [] if is_wait(node) else barrier
             if mutates(node):
                 self.needs[node] += since
                 barrier, since = [node], []

@@ -20,8 +20,8 @@ from ..torch_internals import (
     TorchDispatchMode,
     interpret_size,
     is_only_composite,
-    schema_of,
     on_fake_tensors,
+    schema_of,
 )
 from .program import value_of
 
@@ -155,11 +155,13 @@ def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
     return all(_equal(size, 1) or _equal(x, y) for size, x, y in steps)
 
 
+def same_place(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return same_strides(a, b) and _equal(a.storage_offset(), b.storage_offset())
+
+
 def laid_out_like(x: torch.Tensor, like: torch.Tensor, same_offset: bool = False) -> torch.Tensor:
     """`x` with its dimensions in the memory order of `like`, which later views may rely on."""
-    if same_strides(x, like) and (not same_offset or _equal(x.storage_offset(), like.storage_offset())):
-        return x
-    return copied_like(x, like)
+    return x if (same_place if same_offset else same_strides)(x, like) else copied_like(x, like)
 
 
 def copied_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

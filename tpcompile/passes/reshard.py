@@ -8,10 +8,18 @@ import torch
 from torch import fx
 
 from ..layout import Layout, Step
+from ..runtime.annotation import annotation_of
 from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
 from ..source import source_line
 from .costs import cheapest_routes
 from .program import Program, constrain, is_tensor, phase_of, provenance, tensor_operands, value_of
+
+# What each role is called when it is read, and when it is written.
+_STORED = {
+    "weight": ("a weight", "a weight's gradient"),
+    "cache": ("the cache", "the cache"),
+    "value": ("a sharded input", "a sharded output"),
+}
 
 
 class Move(NamedTuple):
@@ -101,7 +109,10 @@ def _reader(node: fx.Node) -> fx.Node:
 
 
 def _name(node: fx.Node) -> str:
-    known = {FROM_SHARDS: "a stored shard", TO_SHARDS: "a stored shard", constrain: "a mark"}
     if node.op != "call_function":
         return "the output" if node.op == "output" else "an input"
-    return known.get(node.target) or getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    if node.target in (FROM_SHARDS, TO_SHARDS):
+        return _STORED[annotation_of(node.args[1]).role][node.target is TO_SHARDS]
+    return (
+        "a mark" if node.target is constrain else getattr(node.target, "__name__", "an op").partition(".")[0]
+    )

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Matrix products, convolutions and pooling."""
 
 from typing import Any
 
@@ -63,3 +63,10 @@ def convolution_backward(call: Call) -> Rule:
         local=_convolution_backward_locally,
         is_contraction=True,
     )
+
+
+@rule(aten.avg_pool2d.default, aten.avg_pool2d_backward.default)
+@rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d_backward.default)
+def pooling(call: Call) -> Rule:
+    labels = [*range(call.result.ndim - 2), None, None]
+    return Rule.of(call, [labels] * len(call.operands), [labels])

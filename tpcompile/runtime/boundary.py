@@ -28,6 +28,11 @@ def _whole_shape(shard: torch.Tensor, annotation: Annotation) -> list[Any]:
 
 def _shard_shape(whole: torch.Tensor, annotation: Annotation) -> list[Any]:
     sizes = dict(annotation.sizes)
+    for dim, size in sizes.items():
+        if whole.shape[dim] != size:  # while tracing, this also pins a dynamic size
+            raise ValueError(
+                f"A tensor of shape {list(whole.shape)} should have {size} along dimension {dim}."
+            )
     return [annotation.held(dim) if dim in sizes else size for dim, size in enumerate(whole.shape)]
 
 

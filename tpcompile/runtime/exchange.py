@@ -96,7 +96,9 @@ class _FramedShard:
             x = x.reshape(self._flat_shape(self.wanted, None))
         for i in unpadded:
             length = self.rank.size(self.frame.digits[i][1].length)
+            # Copied, or later views would guard on whether this length leaves any padding.
             x = torch.ops.aten.slice.Tensor(x, self._flat_places[i], 0, length)
+            x = x.clone(memory_format=torch.contiguous_format)
         return x.reshape(self.rank.shape(self.step.target))
 
     def _flat_shape(self, box: Box, stored_as: Layout | None) -> list[Any]:

@@ -1,40 +1,32 @@
-"""A whole mesh in one process. Ownership is worked out element by element, apart from the product's code."""
+"""A whole mesh in one process. Ownership is worked out element by element, apart from the code under test."""
 
 import functools
-import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import sympy
 import torch
-from hypothesis import assume
-from hypothesis import strategies as st
 
-from tpcompile.layout import Axis, Digit, Inexpressible, Layout, Split, coordinates, plan_reshard
-from tpcompile.layout import ranges as sets
-from tpcompile.runtime.exchange import run_step
-from tpcompile.shards import Rank
+from ..layout import Axis, Layout, Size, coordinates, plan_reshard
+from ..runtime.exchange import Exchange, Resharding, run_step
+from ..shards import Rank
 
-LENGTH = sympy.Symbol("length", integer=True, positive=True)
-COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
-MESHES = [
-    (Axis("a", 2),),
-    (Axis("a", 3),),
-    (Axis("a", 4),),
-    (Axis("a", 2), Axis("b", 2)),
-    (Axis("a", 3), Axis("b", 2)),
-    (Axis("a", 2), Axis("b", 1), Axis("c", 2)),
-    (Axis("a", 2), Axis("b", 2), Axis("c", 2)),
-]
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 class World:
-    def __init__(self, axes, lengths=None):
+    def __init__(self, axes: Iterable[Axis], lengths: Mapping[Any, int] | None = None) -> None:
         self.axes, self.lengths = tuple(axes), lengths or {}
         self.ranks = [Rank(place, self.size) for place in coordinates(self.axes)]
 
-    def size(self, size):
+    def size(self, size: Size) -> int:
         return int(sympy.sympify(size).subs(self.lengths))
 
-    def indices(self, layout, dim, rank):
+    def indices(self, layout: Layout, dim: int, rank: Rank) -> torch.Tensor:
         """The global index at each local position of `dim`, with -1 for padding."""
         index = torch.arange(self.size(layout.shape[dim])).view(1, -1)
         for split in (split for split in layout.splits if split.dim == dim):
@@ -47,7 +39,7 @@ class World:
             index = index[:, [i for a, b in split.owned(rank.coordinate) for i in range(a * rows, b * rows)]]
         return index.flatten()
 
-    def element_numbers(self, layout, rank):
+    def element_numbers(self, layout: Layout, rank: Rank) -> torch.Tensor:
         """The flat global position of each local element, with -1 for padding."""
         numbers, real = torch.tensor(0), torch.tensor(True)
         for dim, size in enumerate(layout.shape):
@@ -56,7 +48,7 @@ class World:
             real = real[..., None] & (index >= 0)
         return torch.where(real, numbers, -1)
 
-    def distribute(self, whole, layout):
+    def distribute(self, whole: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
         """Each rank's shard. Terms are random, and padding is poisoned."""
         assert layout.reduction == "sum" or not layout.pending or whole.is_floating_point()
         flat, terms = whole.flatten(), {}
@@ -90,7 +82,9 @@ class World:
             for r in self.ranks
         ]
 
-    def assert_holds(self, shards, layout, whole, **tolerance):
+    def assert_holds(
+        self, shards: list[torch.Tensor], layout: Layout, whole: torch.Tensor, **tolerance: Any
+    ) -> None:
         """Every rank has the right shape, and every element that it owns has the right value."""
         numbers = [self.element_numbers(layout, rank) for rank in self.ranks]
         assert torch.cat([n.flatten() for n in numbers]).unique().ge(0).sum() == whole.numel()
@@ -101,36 +95,36 @@ class World:
             seen = torch.zeros(whole.numel(), dtype=torch.bool)
             for peer in self.peers(rank, layout.pending):
                 at, term = numbers[peer][numbers[peer] >= 0], shards[peer][numbers[peer] >= 0]
-                total[at] = torch.where(seen[at], COMBINE[layout.reduction](total[at], term), term)
+                total[at] = torch.where(seen[at], _COMBINE[layout.reduction](total[at], term), term)
                 seen[at] = True
             at = mine[mine >= 0]
             torch.testing.assert_close(total[at], whole.flatten()[at], equal_nan=True, **tolerance)
 
-    def peers(self, rank, axes):
+    def peers(self, rank: Rank, axes: Iterable[Axis]) -> list[int]:
         places = [r.coordinate for r in self.ranks]
         return [places.index({**rank.coordinate, **place}) for place in coordinates(axes)]
 
-    def reshard(self, shards, source, target):
+    def reshard(self, shards: list[torch.Tensor], source: Layout, target: Layout) -> list[torch.Tensor]:
         for step in plan_reshard(source, target):
             runs = [run_step(x, step, rank) for x, rank in zip(shards, self.ranks, strict=True)]
             asked = [_advance(run, None) for run in runs]
             shards = [
                 request
                 if torch.is_tensor(request)
-                else _advance(run, _answer([asked[p] for p in self.peers(rank, [step.axis])], rank))
+                else _advance(run, _answer([asked[p] for p in self.peers(rank, [request.axis])], rank))
                 for run, request, rank in zip(runs, asked, self.ranks, strict=True)
             ]
         return shards
 
 
-def _advance(run, answer):
+def _advance(run: Resharding, answer: Any) -> Any:
     try:
         return run.send(answer)
     except StopIteration as done:
         return done.value
 
 
-def _answer(requests, rank):
+def _answer(requests: list[Exchange], rank: Rank) -> list[torch.Tensor]:
     me = rank.coordinate[requests[0].axis]
     kind, mine = requests[me].kind, requests[me]
     assert all(request.kind == kind for request in requests)
@@ -140,42 +134,5 @@ def _answer(requests, rank):
     stacked = torch.stack([request.data[0] for request in requests])
     if kind == "all_gather":
         return [stacked]
-    total = functools.reduce(COMBINE[mine.reduction], stacked)
+    total = functools.reduce(_COMBINE[mine.reduction], stacked)
     return [total if kind == "all_reduce" else total[me]]
-
-
-@st.composite
-def splits(draw, shape, axes):
-    """Chunked, strided, packed, overlapping or padded."""
-    dim = draw(st.integers(0, len(shape) - 1))
-    size, ranks = shape[dim], len(list(coordinates(axes)))
-    number, dynamic = sympy.sympify(size).as_coeff_Mul()
-    if dynamic != 1 and (number == 1 or draw(st.booleans())):
-        return Split.chunked(dim, dynamic, axes).moved(dim, draw(st.sampled_from(sympy.divisors(number))))
-    if draw(st.booleans()):
-        return Split.chunked(dim, int(number), axes).moved(dim, dynamic)
-    period = draw(st.sampled_from(sympy.divisors(number)))
-    extent = draw(st.sampled_from(sympy.divisors(period)))
-    most = draw(st.sampled_from([1, 1, 2]))
-    owners = [draw(st.sets(st.integers(0, ranks - 1), min_size=1, max_size=most)) for _ in range(extent)]
-    owned = tuple(sets.union((i, i + 1) for i in range(extent) if rank in owners[i]) for rank in range(ranks))
-    block = period // extent * draw(st.sampled_from([1, dynamic]))
-    return Split(
-        dim, Digit(block if not sympy.sympify(block).is_Integer else int(block), extent), tuple(axes), owned
-    )
-
-
-@st.composite
-def layouts(draw, shape, mesh, reductions=("sum", "max", "min")):
-    axes = draw(st.permutations(mesh))
-    cuts = [0, *(i for i in range(1, len(axes)) if draw(st.integers(0, 3))), len(axes)]
-    chosen, pending = [], []
-    for group in (axes[a:b] for a, b in itertools.pairwise(cuts)):
-        if shape and draw(st.integers(0, 3)):
-            chosen.append(draw(splits(shape, group)))
-        if reductions and len(group) == 1 and not draw(st.integers(0, 2)):
-            pending += group
-    try:
-        return Layout.of(shape, chosen, pending, draw(st.sampled_from(reductions or ("sum",))))
-    except Inexpressible:
-        assume(False)

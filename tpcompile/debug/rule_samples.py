@@ -1,22 +1,31 @@
 """Calls that exercise every rule. Sizes that are multiples of DYNAMIC are also tried as symbolic."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-aten, prims = torch.ops.aten, torch.ops.prims
+from ..rules import Call
+from ..torch_internals import aten, prims
+
 DYNAMIC = L = 7
-SAMPLES = {}
+SAMPLES: dict[str, Callable[[], Call]] = {}
 
 
-def f(*shape):
+def f(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.float64)
 
 
-def ints(low, high, *shape):
+def ints(low: int, high: int, *shape: int) -> torch.Tensor:
     return torch.randint(low, high, shape)
 
 
-def sample(op, make, **kwargs):
-    SAMPLES[f"{op}-{len(SAMPLES)}"] = lambda: (op, tuple(make()), kwargs)
+def sample(op: Any, make: Callable[..., list[Any]], **kwargs: Any) -> None:
+    def call() -> Call:
+        args = tuple(make())
+        return Call(op, args, kwargs, op(*args, **kwargs))
+
+    SAMPLES[f"{op}-{len(SAMPLES)}"] = call
 
 
 for op in (aten.alias, aten.detach, aten.clone, aten.lift_fresh_copy, aten.neg, aten.exp, aten.silu):
@@ -112,10 +121,18 @@ sample(
     lambda: [f(L, 6, 2, 2), f(L, 3, 4, 4), f(6, 3, 2, 2), [6], *WINDOW, [True, True, True]],
 )
 
+sample(aten.avg_pool2d.default, lambda: [f(L, 3, 4, 4), [2, 2]])
+sample(
+    aten.avg_pool2d_backward.default,
+    lambda: [f(L, 3, 2, 2), f(L, 3, 4, 4), [2, 2], [], [0, 0], False, True, None],
+)
+sample(aten._adaptive_avg_pool2d.default, lambda: [f(3, 5, 4), [2, 3]])
+sample(aten._adaptive_avg_pool2d_backward.default, lambda: [f(L, 3, 2, 3), f(L, 3, 5, 4)])
+
 ATTEND = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
-def attention_backward(heads, kv_heads):
+def attention_backward(heads: int, kv_heads: int) -> list[Any]:
     inputs = f(3, heads, 5, 8), f(3, kv_heads, 5, 8), f(3, kv_heads, 5, 8)
     return [f(3, heads, 5, 8), *inputs, *ATTEND(*inputs, 0.0, True), 0.0, True]
 
@@ -135,6 +152,9 @@ sample(aten.empty.memory_format, lambda: [[L, 4]])
 for length in (12, 2 * L):
     counting = dict(start=3, step=2, dtype=torch.int64, device="cpu", requires_grad=False)
     sample(prims.iota.default, lambda length=length: [length], **counting)
+
+for dtype in (torch.float32, torch.float64):
+    sample(torch.ops.tpcompile.keyed_uniform.default, lambda dtype=dtype: [ints(0, 2**32, 2), [L, 4], dtype])
 
 sample(aten.embedding.default, lambda: [f(12, 4), ints(0, 12, 2, L), 3])
 sample(aten.embedding.default, lambda: [f(L, 4), ints(0, L, 5)])
