@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tpcompile
 
 PROMPT = "The three primary colours are"
-TEXT = "A model too large for one device is split across several, and each computes its own share of every layer."
+TEXT = "A model too large for one device is split across several, and each computes its own share."
 
 
 def fine_tune(model: Any, tokens: torch.Tensor, steps: int = 4) -> torch.Tensor:

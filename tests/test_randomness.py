@@ -72,6 +72,20 @@ def test_replicas_agree_though_seeded_differently():
 
 
 @on_ranks(2)
+def test_each_head_of_split_attention_has_its_own_mask():
+    mesh = line()
+
+    def attend(x):
+        x = tpcompile.mark_sharding(x, mesh, (None, "tp", None, None))
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    heads = compiled(attend)(torch.ones(1, 2, 16, 4))
+    assert_same_on_all_ranks(heads)
+    assert not torch.equal(heads[:, 0], heads[:, 1])
+    assert "dropout" in last_report().declined[0].reason
+
+
+@on_ranks(2)
 def test_other_distributions_come_from_the_first_rank():
     mesh = line()
     run = compiled(lambda x: tpcompile.mark_sharding(x, mesh, ("tp",)).exp() + torch.randn(5))

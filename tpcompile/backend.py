@@ -9,6 +9,7 @@ from torch import fx
 from . import torch_internals
 from .debug.dump import Dump
 from .errors import ShardingError, suggestion
+from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.marks import MARK_ATTRIBUTE
 from .options import Options
@@ -45,6 +46,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settin
     _apply_recorded_marks(module, inputs)
     dump = Dump(options.dump) if options.dump else None
     pipeline = Pipeline(options, dump.write_graph if dump else None)
+    pipeline.report.declined += expose_attention_dropout(module)
     stages = (module, inputs, pipeline.run_joint, pipeline.run_half, tracing_decompositions())
     try:
         if options.codegen == "eager":

@@ -174,7 +174,7 @@ class _InductorJointPass(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         inputs = graph.find_nodes(op="placeholder")
         # The bodies of higher-order ops come through here too, without AOTAutograd's input labels.
-        if all("desc" in node.meta for node in inputs):
+        if graph.owning_module is not None and all("desc" in node.meta for node in inputs):
             self.joint_pass(graph.owning_module)
 
     def uuid(self) -> str:

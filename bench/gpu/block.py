@@ -24,10 +24,9 @@ class BlockShape:
 
 def _contest(shape: BlockShape, dtype: torch.dtype, device: str, training: bool) -> Contest:
     # Imported here, so that a fault in the compiler leaves the kernels' cases running.
-    from tpcompile.demo.model import Block
-
     import tpcompile
     from tpcompile.backend import compile_graph
+    from tpcompile.demo.model import Block
 
     with torch.device(device):
         block = Block(shape.width, shape.heads, shape.kv_heads, shape.head_size, shape.hidden).to(dtype)

@@ -28,6 +28,7 @@ def sample(op: Any, make: Callable[..., list[Any]], **kwargs: Any) -> None:
     SAMPLES[f"{op}-{len(SAMPLES)}"] = call
 
 
+op: Any
 for op in (aten.alias, aten.detach, aten.clone, aten.lift_fresh_copy, aten.neg, aten.exp, aten.silu):
     sample(op.default, lambda: [f(L, 4)])
 sample(aten._to_copy.default, lambda: [f(L, 4)], dtype=torch.float32)

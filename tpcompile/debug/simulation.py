@@ -1,21 +1,15 @@
 """A whole mesh in one process. Ownership is worked out element by element, apart from the code under test."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
 import torch
 
 from ..layout import Axis, Layout, Size, coordinates, plan_reshard
-from ..runtime.exchange import Exchange, Resharding, run_step
+from ..runtime.exchange import COMBINE, Exchange, Resharding, run_step
 from ..shards import Rank
-
-_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
-    "sum": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 
 
 class World:
@@ -95,7 +89,7 @@ class World:
             seen = torch.zeros(whole.numel(), dtype=torch.bool)
             for peer in self.peers(rank, layout.pending):
                 at, term = numbers[peer][numbers[peer] >= 0], shards[peer][numbers[peer] >= 0]
-                total[at] = torch.where(seen[at], _COMBINE[layout.reduction](total[at], term), term)
+                total[at] = torch.where(seen[at], COMBINE[layout.reduction](total[at], term), term)
                 seen[at] = True
             at = mine[mine >= 0]
             torch.testing.assert_close(total[at], whole.flatten()[at], equal_nan=True, **tolerance)
@@ -134,5 +128,5 @@ def _answer(requests: list[Exchange], rank: Rank) -> list[torch.Tensor]:
     stacked = torch.stack([request.data[0] for request in requests])
     if kind == "all_gather":
         return [stacked]
-    total = functools.reduce(_COMBINE[mine.reduction], stacked)
+    total = functools.reduce(COMBINE[mine.reduction], stacked)
     return [total if kind == "all_reduce" else total[me]]

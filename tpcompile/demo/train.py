@@ -4,15 +4,15 @@ import copy
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
-from .. import Report, parallelize, plan_of, reports
+from .. import Plan, Report, parallelize, plan_of, reports
 from ..backend import compile_graph
 from .model import LanguageModel
 
@@ -51,7 +51,10 @@ def _train(device: torch.device, steps: int) -> float:
     mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=("tp",))
     model = parallelize(copy.deepcopy(reference), mesh, PLAN)
     # Inductor needs a C++ compiler on CPUs, and would take most of the demo's time.
-    options = {"kernels": "triton", "codegen": "inductor" if device.type == "cuda" else "eager"}
+    options: dict[str, Any] = {
+        "kernels": "triton",
+        "codegen": "inductor" if device.type == "cuda" else "eager",
+    }
     compiled = torch.compile(model, backend=compile_graph, fullgraph=True, options=options)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.2, momentum=0.5) for m in (model, reference)]
 
@@ -62,8 +65,8 @@ def _train(device: torch.device, steps: int) -> float:
         loss, expected = compiled(tokens), reference(tokens)
         for each in (loss, expected):
             each.backward()
-        pairs = zip(model.parameters(), reference.parameters(), strict=True)
-        gradients = [_error(ours.grad.full_tensor(), theirs.grad) for ours, theirs in pairs]  # type: ignore[union-attr]
+        pairs: Any = zip(model.parameters(), reference.parameters(), strict=True)
+        gradients = [_error(ours.grad.full_tensor(), theirs.grad) for ours, theirs in pairs]
         errors.append(torch.stack([_error(loss, expected), torch.stack(gradients).max()]))
         for optimizer in optimizers:
             optimizer.step()
@@ -72,8 +75,7 @@ def _train(device: torch.device, steps: int) -> float:
         progress.set_description(f"training, loss {losses[-1]:.3f}")
     worst = torch.stack(errors).amax(0)
     if speaks:
-        print(f"\nSplit weights\n{_indented(k + f': {v}' for k, v in plan_of(model).items() if any(v))}")
-        print(_summary(reports()[-1], interpreted=device.type == "cpu"))
+        _print_summary(plan_of(model), reports()[-1], interpreted=device.type == "cpu")
         print(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}")
         print(f"Largest relative error against one process: loss {worst[0]:.1e}, gradients {worst[1]:.1e}")
     return worst.max().item()
@@ -87,20 +89,16 @@ def _error(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
     return ((got - want).norm() / want.norm()).detach()
 
 
-def _summary(report: Report, interpreted: bool) -> str:
+def _print_summary(plan: Plan, report: Report, interpreted: bool) -> None:
     collectives = Counter(f"{c.kind} of {c.bytes:,} B in {c.phase}" for c in report.collectives)
     kernels = Counter(kernel.name for kernel in report.kernels)
-    return (
-        f"Collectives per step, for {DEPTH} layers\n{_indented(f'{n} x {name}' for name, n in collectives.items())}\n"
-        f"Triton kernels{', interpreted on the CPU' if interpreted else ''}\n"
-        + _indented(
-            [
-                *(f"{n} x {name}" for name, n in kernels.items()),
-                *(f"declined {note}" for note in report.declined),
-            ]
-        )
-    )
-
-
-def _indented(lines: Iterable[str]) -> str:
-    return "\n".join(f"  {line}" for line in lines)
+    sections = {
+        "\nSplit weights": [f"{name}: {spec}" for name, spec in plan.items() if any(spec)],
+        f"Collectives per step, for {DEPTH} layers": [f"{n} x {name}" for name, n in collectives.items()],
+        "Triton kernels" + ", interpreted on the CPU" * interpreted: [
+            *(f"{n} x {name}" for name, n in kernels.items()),
+            *(f"declined {note}" for note in report.declined),
+        ],
+    }
+    for title, lines in sections.items():
+        print(title, *lines, sep="\n  ")

@@ -94,7 +94,8 @@ def refuse_traced_writes(module: fx.GraphModule, inputs: list[Any]) -> dict[int,
             raise _lost_write(weights[node.args[0]], f" at {source_line(node)}")
         if _storage(_example(node)) in copies and write_count(_example(node)):
             raise _lost_write(GatheredWeight, f" that it reads at {source_line(node)}")
-    outputs = enumerate(module.graph.output_node().args[0])
+    returned: Any = module.graph.output_node().args[0]
+    outputs = enumerate(returned)
     kinds = {
         i: GatheredWeight if _storage(_example(node)) in copies else weights.get(node) for i, node in outputs
     }

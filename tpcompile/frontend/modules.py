@@ -25,7 +25,8 @@ class Adaptation(NamedTuple):
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
-    module.__class__ = _adapted_class(type(module), adaptation)
+    base: type = type(module)
+    module.__class__ = _adapted_class(base, adaptation)
 
 
 @functools.cache  # with a class per instance, Dynamo would compile each of a model's equal blocks anew

@@ -26,8 +26,8 @@ class Plan(dict[str, Any]):
         for key, entry in self.items():
             if not _is_storable(entry):
                 raise ShardingError(
-                    f"The plan's entry {key!r}: {entry!r} cannot be saved. Write it as a spec or a style name, "
-                    "or save tpcompile.plan_of(model)."
+                    f"The plan's entry {key!r}: {entry!r} cannot be saved. "
+                    "Write it as a spec or a style name, or save tpcompile.plan_of(model)."
                 )
             lines.append(f"    {json.dumps(key)}: {json.dumps(entry)}")
         entries = ",\n".join(lines)
@@ -55,7 +55,8 @@ class Plan(dict[str, Any]):
         for key, entry in document["plan"].items():
             if not _is_storable(entry):
                 raise ShardingError(
-                    f'In {path}, {key!r} is {entry!r}. Write a style such as "colwise" or a spec such as ["tp", null].'
+                    f"In {path}, {key!r} is {entry!r}. "
+                    'Write a style such as "colwise", or a spec such as ["tp", null].'
                 )
         return cls({key: _as_tuples(entry) for key, entry in document["plan"].items()})
 

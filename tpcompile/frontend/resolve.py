@@ -82,7 +82,7 @@ class Resolution:
             self._assign(name, cuts[name], f"the plan key {key!r}")
 
     def _style_cuts(self, entry: Any, modules: list[str], names: list[str]) -> dict[str, tuple[Cut, ...]]:
-        style, cuts = parse_style(entry), {}
+        style, cuts = parse_style(entry), dict[str, tuple[Cut, ...]]()
         self.sequence_parallel |= style.sequence_parallel
         if style.splits is None:
             names = names + [name for m in modules for name, _ in self._modules[m].named_parameters(m)]
@@ -113,8 +113,8 @@ class Resolution:
         if old != new:
             tied = [other for other, p in self._parameters.items() if p is parameter]
             raise ShardingError(
-                f"Two annotations contradict each other on {' = '.join(tied)}: {self._origins[parameter]} gives "
-                f"{old}, and {origin} gives {new}. Remove or narrow one of them."
+                f"Two annotations contradict each other on {' = '.join(tied)}: {self._origins[parameter]} "
+                f"gives {old}, and {origin} gives {new}. Remove or narrow one of them."
             )
         self.cuts[parameter], self._origins[parameter] = cuts, origin
 

@@ -19,7 +19,8 @@ SPLITS = (Shard, StridedShard)
 def cuts_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[Cut, ...]:
     if not isinstance(spec, tuple | list):
         raise ShardingError(
-            f"The spec {spec!r} is not a tuple. Give one entry per dimension, such as ({mesh[-1].name!r}, None)."
+            f"The spec {spec!r} is not a tuple. "
+            f"Give one entry per dimension, such as ({mesh[-1].name!r}, None)."
         )
     if len(spec) != ndim:
         raise ShardingError(
@@ -53,8 +54,8 @@ def _axis_number(name: Any, mesh: Axes, spec: Any) -> int:
 def cuts_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: int) -> tuple[Cut, ...]:
     if len(placements) != len(mesh):
         raise ShardingError(
-            f"The placements {tuple(placements)} have {len(placements)} entries for a mesh of {len(mesh)} axes. "
-            "Give one per mesh axis, with Replicate() where it splits nothing."
+            f"The placements {tuple(placements)} have {len(placements)} entries for a mesh of {len(mesh)} "
+            "axes. Give one per mesh axis, with Replicate() where it splits nothing."
         )
     cuts = []
     for axis, placement in enumerate(placements):

@@ -88,9 +88,5 @@ def split_dimension(style: Style, owner: nn.Module, ndim: int) -> int | None:
 
 
 def _stores_inputs_first(owner: nn.Module) -> bool:
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
-    return (
-        isinstance(owner, nn.Embedding | nn.EmbeddingBag)
-        or isinstance(owner, conv1d)
-        or getattr(owner, "transposed", False)
-    )
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Embedding)
+    return isinstance(owner, (nn.Embedding, nn.EmbeddingBag, conv1d)) or getattr(owner, "transposed", False)

@@ -52,7 +52,8 @@ def trace(
         reason = str(error).strip().partition("\n")[0]
         raise ShardingError(
             f"The model cannot be traced with example_inputs: {type(error).__name__}: {reason}\n"
-            "Check that the model runs on these inputs. If it branches on the values of tensors, pass a plan instead."
+            "Check that the model runs on these inputs. "
+            "If it branches on the values of tensors, pass a plan instead."
         ) from error
     return module, dict(zip(module.graph.find_nodes(op="placeholder"), parameters, strict=False))
 

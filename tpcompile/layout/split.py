@@ -215,7 +215,7 @@ def _joined(a: Split, b: Split) -> Split:
 def canonical(splits: Iterable[Split]) -> tuple[Split, ...]:
     """Splits on digits that do not overlap, by dimension and outermost first."""
     joined: list[Split] = []
-    for split in (simple for split in splits for simple in _simplest(split)):
+    for split in (simple for given in splits for simple in _simplest(given)):
         while other := next((other for other in joined if _belong_together(split, other)), None):
             joined.remove(other)
             split = _joined(split, other)

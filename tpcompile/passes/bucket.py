@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from torch import fx
 
-from .program import Program, mutates, phase_of, value_of
+from .program import Program, arg, mutates, phase_of, value_of
 from .reshard import move
 
 SMALL_BYTES = 4 << 20
@@ -18,7 +18,7 @@ def bucket(program: Program) -> None:
         for node in others:
             (picked,) = node.users
             picked.args = (last, len(last.meta["moves"]))
-            last.args = ([*last.args[0], *node.args[0]],)
+            last.args = ([*arg(last, 0), *arg(node, 0)],)
             last.meta.update(
                 moves=last.meta["moves"] + node.meta["moves"], val=value_of(last) + value_of(node)
             )

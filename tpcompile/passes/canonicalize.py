@@ -1,5 +1,8 @@
 """Rewrites of the one-device graph that keep its meaning and make its sharded form cheaper or more exact."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import fx
 
@@ -8,7 +11,17 @@ from ..shards import accumulator_type
 from ..torch_internals import aten, fx_graph_cse, prims
 from .decompose import tracing_decompositions
 from .packing import as_concatenation, merge_slices
-from .program import Program, call_of, has_data_dependent_size, is_tensor, provenance, region_of, value_of
+from .program import (
+    Program,
+    arg,
+    call_of,
+    has_data_dependent_size,
+    is_tensor,
+    provenance,
+    region_of,
+    tensor_operands,
+    value_of,
+)
 from .recorder import Recorder, laid_out_like
 
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
@@ -36,9 +49,11 @@ def canonicalize(program: Program) -> None:
     program.graph.eliminate_dead_code()
 
 
-def _replace(recorder: Recorder, node: fx.Node, function: object, *operands: object) -> None:
+def _replace(
+    recorder: Recorder, node: fx.Node, function: Callable[..., torch.Tensor], *operands: object
+) -> None:
     def emit(*values: object) -> torch.Tensor:
-        return laid_out_like(function(*values), value_of(node))  # type: ignore[operator]
+        return laid_out_like(function(*values), value_of(node))
 
     with node.graph.inserting_before(node):
         new = recorder.call(emit, *operands, meta=provenance(node))
@@ -48,11 +63,15 @@ def _replace(recorder: Recorder, node: fx.Node, function: object, *operands: obj
 
 def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
     """An empty slice has no layout, and would make its neighbours whole."""
-    if node.target is aten.slice_scatter.default and 0 in shape_of(value_of(node.args[1])):
-        _replace(recorder, node, torch.clone, node.args[0])
-    elif node.target is aten.slice.Tensor and 0 in shape_of(value_of(node)) and not node.meta.get("pinned"):
-        if not has_data_dependent_size(like := value_of(node)):
-            _replace(recorder, node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+    like = value_of(node)
+    if node.target is aten.slice_scatter.default and _is_empty(value_of(arg(node, 1))):
+        _replace(recorder, node, torch.clone, arg(node, 0))
+    elif node.target is aten.slice.Tensor and _is_empty(like) and not node.meta.get("pinned"):
+        _replace(recorder, node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+
+
+def _is_empty(x: torch.Tensor) -> bool:
+    return 0 in shape_of(x) and not has_data_dependent_size(x)
 
 
 def _sum_in_fp32(recorder: Recorder, node: fx.Node) -> None:
@@ -61,7 +80,7 @@ def _sum_in_fp32(recorder: Recorder, node: fx.Node) -> None:
     dtype = call.result.dtype
     if accumulator_type(dtype) != dtype and call.operands[0].dtype == dtype:
         _replace(
-            recorder, node, lambda x: call.with_operands([x]).run(dtype=torch.float32).to(dtype), node.args[0]
+            recorder, node, lambda x: call.with_operands([x]).run(dtype=torch.float32).to(dtype), arg(node, 0)
         )
 
 
@@ -77,19 +96,20 @@ def _is_plain_sum(node: fx.Node) -> bool:
 
 def _is_partial_sum(node: fx.Node) -> bool:
     """Whether this sum is only a step towards a larger one."""
-    user = next(iter(node.users), None)
-    if len(node.users) != 1 or not _is_plain_sum(node) or not _is_plain_sum(user):
+    if len(node.users) != 1 or not _is_plain_sum(node):
         return False
-    return region_of(user) == region_of(node) and user.args[0] is not user.args[1]
+    (user,) = node.users
+    return _is_plain_sum(user) and region_of(user) == region_of(node) and arg(user, 0) is not arg(user, 1)
 
 
 def _regroup(recorder: Recorder, root: fx.Node) -> None:
     """Adds first the terms that may be pending, so that one reduction serves them all."""
-    terms, stack = [], list(root.args)
+    terms: list[fx.Node] = []
+    stack = tensor_operands(root)
     while stack:
         node = stack.pop()
         if _is_partial_sum(node):
-            stack += node.args
+            stack += tensor_operands(node)
         else:
             terms.append(node)
     terms.reverse()
@@ -104,10 +124,10 @@ def _regroup(recorder: Recorder, root: fx.Node) -> None:
             with root.graph.inserting_before(term.next):
                 total = recorder.call(torch.add, total, term, meta=provenance(root))
         others = [term for term in terms if term not in pending]
-        _replace(recorder, root, lambda first, rest: sum(rest, first), total, others)
+        _replace(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
 
 
 def _may_be_pending(node: fx.Node) -> bool:
     while node.target in _CARRIERS and len(node.users) == 1:
-        node = node.args[0]
+        node = arg(node, 0)
     return node.target in _MAY_LEAVE_TERMS

@@ -10,7 +10,16 @@ from ..runtime.annotation import annotation_of
 from ..runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 from ..source import source_line
 from ..torch_internals import aten
-from .program import Program, constrain, has_data_dependent_size, insert_before, mutates, storage_of, value_of
+from .program import (
+    Program,
+    arg,
+    constrain,
+    has_data_dependent_size,
+    insert_before,
+    mutates,
+    storage_of,
+    value_of,
+)
 
 
 def capture(program: Program) -> None:
@@ -30,7 +39,7 @@ def capture(program: Program) -> None:
 
 
 def _adopt_mesh(program: Program, node: fx.Node) -> None:
-    annotation, device = annotation_of(node.args[1]), value_of(node.args[0]).device
+    annotation, device = annotation_of(arg(node, 1)), value_of(arg(node, 0)).device
     if device.type != annotation.mesh[0].device_type:
         raise ShardingError(
             f"A tensor on {device} is annotated with a mesh of {annotation.mesh[0].device_type} devices "
@@ -44,7 +53,7 @@ def _note_gathers_in_subgraphs(program: Program) -> None:
     for body in program.module.modules():
         if isinstance(body, fx.GraphModule) and body is not program.module:
             for node in body.graph.nodes:
-                if node.target in (FROM_SHARDS, MARK) and annotation_of(node.args[1]).cuts:
+                if node.target in (FROM_SHARDS, MARK) and annotation_of(arg(node, 1)).cuts:
                     reason = "the body of a higher-order op runs on whole tensors"
                     program.report.fallbacks.append(Note(str(node.target), reason, source_line(node)))
 
@@ -67,7 +76,7 @@ def _apply_mark(program: Program, mark: fx.Node, position: dict[fx.Node, int]) -
 def _needs_the_same_memory(user: fx.Node, node: fx.Node) -> bool:
     if user.op == "output":
         return node.meta.get("shares_memory", False)
-    return user.meta.get("pinned", False) or (mutates(user) and user.args[0] is node)
+    return user.meta.get("pinned", False) or (mutates(user) and arg(user, 0) is node)
 
 
 def _pin_aliases(graph: fx.Graph) -> None:
@@ -86,15 +95,15 @@ def _pin_aliases(graph: fx.Graph) -> None:
     ]
     for node in strided:
         node.meta["pinned"] = True
-    for node in (*shared, *(node.args[0] for node in strided)):
+    for node in (*shared, *(arg(node, 0) for node in strided)):
         node.meta["shares_memory"] = True
         storage = storage_of(node)
-        while node.args and isinstance(base := node.args[0], fx.Node) and _holds(base, storage):
+        while node.args and isinstance(base := arg(node, 0), fx.Node) and _holds(base, storage):
             node.meta["pinned"], node = True, base
 
 
 def _holds(node: fx.Node, storage: object) -> bool:
     value = value_of(node)
     if isinstance(value, list | tuple):  # a view only if the op that made the list was one
-        return bool(node.args) and _holds(node.args[0], storage)
+        return bool(node.args) and _holds(arg(node, 0), storage)
     return storage_of(node) == storage

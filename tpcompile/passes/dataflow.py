@@ -13,6 +13,7 @@ from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
 from ..torch_internals import OpOverload, aten
 from .program import (
     Program,
+    arg,
     call_of,
     constrain,
     has_data_dependent_size,
@@ -63,15 +64,15 @@ class Dataflow:
 
 
 def reads_only_a_size(node: fx.Node) -> bool:
-    return node.target in _SIZE_QUERIES and not has_data_dependent_size(value_of(node.args[0]))
+    return node.target in _SIZE_QUERIES and not has_data_dependent_size(value_of(arg(node, 0)))
 
 
 def read_dataflow(graph: fx.Graph, program: Program | None = None) -> Dataflow:
-    flow, ops, rules = Dataflow(), {}, {}
+    flow, ops, rules = Dataflow(), dict[fx.Node, Op](), dict[Rule, Rule]()
     for node in graph.nodes:
-        if node.target is operator.getitem and (parent := ops.get(node.args[0])) and parent.rule:
+        if node.target is operator.getitem and (parent := ops.get(arg(node, 0))) and parent.rule:
             if is_tensor(node):
-                flow.values[node] = parent.results[node.args[1]]
+                flow.values[node] = parent.results[arg(node, 1)]
             continue
         operands = [] if reads_only_a_size(node) else tensor_operands(node)
         if not operands and not is_tensor(node):
@@ -104,7 +105,7 @@ def _whole(node: fx.Node) -> Layout:
 
 
 def _boundary_strategy(program: Program, node: fx.Node) -> Strategy:
-    operand, text = node.args
+    operand, text = arg(node, 0), arg(node, 1)
     annotated = program.annotated_layout(text, value_of(operand if node.target is TO_SHARDS else node))
     return Strategy(
         (_whole(operand) if node.target is FROM_SHARDS else annotated,),
@@ -137,7 +138,7 @@ def _usable_rule(op: Op, program: Program | None) -> Rule | None:
 
 
 def _annotated_axes(op: Op, layout: Layout, roles: tuple[str, ...]) -> frozenset[Axis]:
-    return frozenset(layout.axes if annotation_of(op.node.args[1]).role in roles else ())
+    return frozenset(layout.axes if annotation_of(arg(op.node, 1)).role in roles else ())
 
 
 def _classify_results(op: Op) -> None:

@@ -102,12 +102,12 @@ def _follow(seed: Strand, weights: set[Value], seen: set[Strand]) -> Family:
         priced.add((value, collective))
 
     while stack:
-        value, dim, period = strand = stack.pop()
+        value, dim, _ = strand = stack.pop()
         if value in weights:
             family.is_usable &= family.dims.setdefault(value, dim) == dim
         for op, port in (*value.uses, (value.producer, len(value.producer.operands) + value.number)):
             found = _factor_of(op, port, strand)
-            if found is None:
+            if found is None or op.rule is None:
                 if port < len(op.operands):
                     pay(value, GATHER)
                     family.is_usable &= _behind_views(value) not in weights

@@ -10,6 +10,7 @@ from torch import fx
 from ..errors import CompilerError
 from ..report import Collective
 from ..rules import Call, run_local
+from ..rules.random import KEYED_UNIFORM
 from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
 from ..runtime.exchange import run_step
 from ..runtime.transport import run_together
@@ -19,6 +20,7 @@ from .dataflow import reads_only_a_size
 from .decompose import tracing_decompositions
 from .program import (
     Program,
+    arg,
     constrain,
     is_tensor,
     is_wait,
@@ -61,19 +63,21 @@ class _Localizer:
         if node.target is move:
             return self._move(node)
         if node.target in (FROM_SHARDS, constrain):
-            return self.local[node.args[0]]
+            return self.local[arg(node, 0)]
         if node.target is TO_SHARDS:
             return self._stored_shard(node)
-        if node.target is operator.getitem and isinstance(parts := self.local[node.args[0]], list | tuple):
-            return parts[node.args[1]]
-        if reads_only_a_size(node) and not self._is_unchanged(node.args[0]):
+        if node.target is operator.getitem and isinstance(parts := self.local[arg(node, 0)], list | tuple):
+            return parts[arg(node, 1)]
+        if reads_only_a_size(node) and not self._is_unchanged(arg(node, 0)):
             size = value_of(node)
             return size if isinstance(size, int) else self.recorder.sizes.node(size.node.expr)
         if node.meta.get("rule") is None:
             return self._run_whole(node)
-        if not node.meta["strategy"].factors.splits and all(map(self._is_unchanged, node.all_input_nodes)):
-            if node.target is not torch.ops.tpcompile.keyed_uniform.default:
-                return self._copy(node, self.local.__getitem__)
+        is_whole = not node.meta["strategy"].factors.splits and all(
+            map(self._is_unchanged, node.all_input_nodes)
+        )
+        if is_whole and node.target is not KEYED_UNIFORM:  # which is written out, for Inductor to fuse
+            return self._copy(node, self.local.__getitem__)
         return self._run_by_rule(node)
 
     def check_shape(self, node: fx.Node) -> None:
@@ -84,8 +88,8 @@ class _Localizer:
 
     @staticmethod
     def _is_private(node: fx.Node) -> bool:
-        rule = node.args[0].meta.get("rule") if node.target is operator.getitem else None
-        return rule is not None and rule.results[node.args[1]].dims is None
+        rule = arg(node, 0).meta.get("rule") if node.target is operator.getitem else None
+        return rule is not None and rule.results[arg(node, 1)].dims is None
 
     def _is_unchanged(self, node: fx.Node) -> bool:
         return not is_tensor(node) or value_of(self.local[node]) is value_of(node)
@@ -96,8 +100,10 @@ class _Localizer:
         return copy
 
     def _run_by_rule(self, node: fx.Node) -> Any:
+        op: Any = node.target
+
         def run(args: Any, kwargs: Any) -> Any:
-            call = Call(node.target, tuple(args), dict(kwargs), value_of(node))
+            call = Call(op, tuple(args), dict(kwargs), value_of(node))
             return run_local(call, node.meta["rule"], node.meta["strategy"], self.rank)
 
         return self.recorder.call(
@@ -109,13 +115,12 @@ class _Localizer:
         operands = {operand: self._whole_as_traced(operand) for operand in node.all_input_nodes}
         tensors = [operand for operand in operands if is_tensor(operand)]
         as_traced = all(same_strides(value_of(operands[x]), value_of(x)) for x in tensors)
-        can_rerun = isinstance(node.target, OpOverload) and is_tensor(node) and not mutates(node)
+        op: Any = node.target
+        can_rerun = isinstance(op, OpOverload) and is_tensor(node) and not mutates(node)
         if as_traced or not can_rerun or "unbacked_bindings" in node.meta:
             return self._copy(node, operands.get)
         arguments = fx.map_arg((node.args, node.kwargs), operands.get)
-        return self.recorder.call(
-            lambda args, kwargs: node.target(*args, **kwargs), *arguments, meta=provenance(node)
-        )
+        return self.recorder.call(lambda args, kwargs: op(*args, **kwargs), *arguments, meta=provenance(node))
 
     def _whole_as_traced(self, node: fx.Node) -> Any:
         if self._is_unchanged(node):
@@ -129,8 +134,8 @@ class _Localizer:
 
     def _stored_shard(self, node: fx.Node) -> fx.Node:
         """A shard cut from a larger tensor is copied, so that it does not keep all of that alive."""
-        operand = node.args[0]
-        is_cut = operand.target is operator.getitem and operand.args[0].target is move
+        operand = arg(node, 0)
+        is_cut = operand.target is operator.getitem and arg(operand, 0).target is move
         store = copied_like if is_cut else laid_out_like
         return self.recorder.call(
             lambda x: store(x, value_of(node)), self.local[operand], meta=provenance(node)
@@ -143,7 +148,7 @@ class _Localizer:
             steps = [run_step(x, each.step, self.rank) for x, each in zip(tensors, moves, strict=True)]
             return run_together(steps, self.program.mesh.groups)
 
-        results = self.recorder.call(run, [self.local[x] for x in node.args[0]], meta=provenance(node))
+        results = self.recorder.call(run, [self.local[x] for x in arg(node, 0)], meta=provenance(node))
         for new in self.recorder.created:
             # Left to the partitioner, a collective would be cut differently where shards differ in size.
             if starts_collective(new) or is_wait(new):
@@ -161,7 +166,7 @@ class _Localizer:
         first, *others = node.meta["moves"]
         size = max(
             math.prod(map(traced_size, x.shape)) * x.element_size()
-            for x in map(value_of, (start, start.args[0]))
+            for x in map(value_of, (start, arg(start, 0)))
         )
         cause = first.cause + (f", in a bucket with {len(others)} more" if others else "")
         collectives = self.program.report.collectives

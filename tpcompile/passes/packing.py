@@ -11,7 +11,7 @@ from torch import fx
 
 from ..rules.windows import static_window
 from ..torch_internals import aten
-from .program import call_of, insert_before, region_of, value_of
+from .program import arg, call_of, insert_before, region_of, value_of
 
 
 def _tiling(nodes: list[fx.Node]) -> tuple[int, list[fx.Node], list[int]] | None:
@@ -47,11 +47,12 @@ def merge_slices(whole: fx.Node) -> None:
 
 def as_concatenation(terms: list[fx.Node]) -> tuple[list[fx.Node], int] | None:
     """The pieces and the dimension, if the sum of `terms` only lays pieces side by side."""
-    if all(term.target is aten.slice_scatter.default and _is_zero(term.args[0]) for term in terms):
-        if (tiling := _tiling(terms)) and all(value_of(t.args[1]).dtype == value_of(t).dtype for t in terms):
-            return [term.args[1] for term in tiling[1]], tiling[0]
+    if not all(term.target is aten.slice_scatter.default and _is_zero(arg(term, 0)) for term in terms):
+        return None
+    if (tiling := _tiling(terms)) and all(value_of(arg(t, 1)).dtype == value_of(t).dtype for t in terms):
+        return [arg(term, 1) for term in tiling[1]], tiling[0]
     return None
 
 
 def _is_zero(node: fx.Node) -> bool:
-    return node.target is aten.full.default and node.args[1] == 0
+    return node.target is aten.full.default and arg(node, 1) == 0

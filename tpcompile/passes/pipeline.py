@@ -40,7 +40,7 @@ LOWERING: tuple[Pass, ...] = (fuse, decompose_unfused)
 
 
 class Pipeline:
-    """Compiles one graph: `run_joint` before it is cut into forward and backward, `run_half` on each after."""
+    """Compiles one graph: `run_joint` before the cut into forward and backward, `run_half` after."""
 
     def __init__(self, options: Options, observer: Observer | None = None) -> None:
         self.options, self.observer, self.report = options, observer, Report()

@@ -41,6 +41,11 @@ def constrain(x: torch.Tensor, annotation: str) -> torch.Tensor:
     return x
 
 
+def arg(node: fx.Node, number: int) -> Any:
+    """`node.args[number]`, without FX's union of every type that an argument can have."""
+    return node.args[number]
+
+
 def value_of(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, fx.Node) else node
 
@@ -52,7 +57,7 @@ def is_tensor(node: Any) -> bool:
 def tensor_operands(node: fx.Node) -> list[fx.Node]:
     """In the order of `Call.operands`, repeats included."""
     found: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)  # type: ignore[arg-type]
+    fx.map_arg((node.args, node.kwargs), found.append)
     return [operand for operand in found if is_tensor(operand)]
 
 

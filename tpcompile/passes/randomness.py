@@ -16,7 +16,16 @@ from ..runtime.boundary import from_shards
 from ..source import source_line
 from ..torch_internals import ATTENTION_OPS, OpOverload, aten
 from .decompose import tracing_decompositions
-from .program import Program, has_data_dependent_size, is_tensor, phase_of, provenance, results_of, value_of
+from .program import (
+    Program,
+    arg,
+    has_data_dependent_size,
+    is_tensor,
+    phase_of,
+    provenance,
+    results_of,
+    value_of,
+)
 from .recorder import Recorder, laid_out_like
 
 
@@ -65,7 +74,7 @@ def _draw_from_shared_keys(program: Program, recorder: Recorder, nodes: list[fx.
     for number, node in enumerate(nodes):
         with program.graph.inserting_before(node):
             emit = functools.partial(draw, number, value_of(node).dtype)
-            node.replace_all_uses_with(recorder.call(emit, keys, node.args[0], meta=provenance(node)))
+            node.replace_all_uses_with(recorder.call(emit, keys, arg(node, 0), meta=provenance(node)))
         program.graph.erase_node(node)
 
 

@@ -132,7 +132,7 @@ class Sizes:
                 self._nodes[size] = self._build(size)
             while self._last.next is not end:
                 self._last = new = self._last.next
-                new.meta["val"] = new.target(*fx.map_arg(new.args, value_of))  # type: ignore[operator]
+                new.meta["val"] = new.target(*fx.map_arg(new.args, value_of))
         return self._nodes[size]
 
     def _build(self, size: sympy.Expr) -> fx.Node:
@@ -177,4 +177,4 @@ def copied_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def traced_size(size: int | torch.SymInt) -> int:
     """The value that a size had while tracing, read without a guard."""
-    return size if isinstance(size, int) else size.node.hint or 1
+    return size if isinstance(size, int) else int(size.node.hint or 1)

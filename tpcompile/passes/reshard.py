@@ -12,7 +12,7 @@ from ..runtime.annotation import annotation_of
 from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
 from ..source import source_line
 from .costs import cheapest_routes
-from .program import Program, constrain, is_tensor, phase_of, provenance, tensor_operands, value_of
+from .program import Program, arg, constrain, is_tensor, phase_of, provenance, tensor_operands, value_of
 
 # What each role is called when it is read, and when it is written.
 _STORED = {
@@ -112,7 +112,7 @@ def _name(node: fx.Node) -> str:
     if node.op != "call_function":
         return "the output" if node.op == "output" else "an input"
     if node.target in (FROM_SHARDS, TO_SHARDS):
-        return _STORED[annotation_of(node.args[1]).role][node.target is TO_SHARDS]
+        return _STORED[annotation_of(arg(node, 1)).role][node.target is TO_SHARDS]
     return (
         "a mark" if node.target is constrain else getattr(node.target, "__name__", "an op").partition(".")[0]
     )

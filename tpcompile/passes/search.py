@@ -141,7 +141,7 @@ def _candidates(site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, 
 
 
 def _with_tokens_split(layout: Layout, tariff: Tariff) -> list[Layout]:
-    """Where sequence parallelism starts: a pending activation, scattered along its longest token dimension."""
+    """Where sequence parallelism starts: a pending projection, scattered along its longest token axis."""
     axes = [axis for axis in layout.pending if axis in tariff.scattered]
     free = [dim for dim in range(len(layout.shape) - 1) if all(split.dim != dim for split in layout.splits)]
     if axes and free and tariff.starts_scatter:

@@ -6,7 +6,7 @@ from torch import fx
 
 from ..errors import CompilerError
 from ..report import Phase, Report
-from .program import Program, is_wait, mutates, starts_collective, storage_of, tensor_operands
+from .program import Program, arg, is_wait, mutates, starts_collective, storage_of, tensor_operands
 from .reshard import move
 
 
@@ -16,8 +16,8 @@ def verify_layouts(program: Program) -> None:
     for node in program.graph.nodes:
         if node.target is move:
             wanted = [each.step.source for each in node.meta["moves"]]
-        elif node.target is operator.getitem and node.args[0].target is move:
-            _expect(node, node, node.args[0].meta["moves"][node.args[1]].step.target)
+        elif node.target is operator.getitem and arg(node, 0).target is move:
+            _expect(node, node, arg(node, 0).meta["moves"][arg(node, 1)].step.target)
             continue
         elif "strategy" in node.meta:
             wanted = node.meta["strategy"].operands
@@ -46,8 +46,8 @@ def verify_half(graph: fx.Graph, report: Report, phase: Phase) -> None:
         if "collective" in node.meta:
             if len(node.users) != 1 or not starts_collective(node):
                 raise CompilerError(f"The result of {node.name} is used without a wait.")
-            in_flight[node] = {storage_of(node), storage_of(node.args[0])}
+            in_flight[node] = {storage_of(node), storage_of(arg(node, 0))}
         elif is_wait(node):
-            in_flight.pop(node.args[0], None)
-        elif mutates(node) and any(storage_of(node.args[0]) in buffers for buffers in in_flight.values()):
+            in_flight.pop(arg(node, 0), None)
+        elif mutates(node) and any(storage_of(arg(node, 0)) in buffers for buffers in in_flight.values()):
             raise CompilerError(f"{node.name} writes to a buffer that a collective is using.")

@@ -39,6 +39,7 @@ def keyed_uniform(key: torch.Tensor, size: Sequence[int], dtype: torch.dtype) ->
 
 
 keyed_uniform.register_fake(lambda key, size, dtype: key.new_empty(size, dtype=dtype))
+KEYED_UNIFORM = torch.ops.tpcompile.keyed_uniform.default
 
 
 def _draw_locally(local: Local) -> torch.Tensor:
@@ -47,6 +48,6 @@ def _draw_locally(local: Local) -> torch.Tensor:
     return _uniform_at(key, indices, local.rank.sizes(layout.shape), local.call.result.dtype)
 
 
-@rule(torch.ops.tpcompile.keyed_uniform.default)
+@rule(KEYED_UNIFORM)
 def uniform(call: Call) -> Rule:
     return Rule.of(call, [[None]], [numbered(call.result)], local=_draw_locally)

@@ -12,6 +12,8 @@ from ..layout import ranges as sets
 from ..layout.sizes import divide, exact, product
 from .rule import Dim, Port, Rule
 
+_NO_FACTORS = Layout(())
+
 
 @dataclass(frozen=True)
 class Strategy:
@@ -19,7 +21,7 @@ class Strategy:
 
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]
-    factors: Layout = Layout(())
+    factors: Layout = _NO_FACTORS
 
 
 class Choice(NamedTuple):

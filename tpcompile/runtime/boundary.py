@@ -20,8 +20,8 @@ def _whole_shape(shard: torch.Tensor, annotation: Annotation) -> list[Any]:
     for dim in sizes:
         if shard.shape[dim] != annotation.held(dim):
             raise ValueError(
-                f"A shard has {shard.shape[dim]} indices along dimension {dim}, where its placements give this "
-                f"rank {annotation.held(dim)} of {sizes[dim]}. Give DTensor.from_local the true shape."
+                f"A shard has {shard.shape[dim]} indices along dimension {dim}, where its placements give "
+                f"this rank {annotation.held(dim)} of {sizes[dim]}. Give DTensor.from_local the true shape."
             )
     return [sizes.get(dim, size) for dim, size in enumerate(shard.shape)]
 

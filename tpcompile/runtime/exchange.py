@@ -7,7 +7,7 @@ eager runs, recorded graphs, buckets of several steps, and tests that simulate a
 import functools
 import itertools
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -41,7 +41,11 @@ class Exchange:
 
 Resharding: TypeAlias = Generator[Exchange, list[torch.Tensor], torch.Tensor]
 Piece: TypeAlias = tuple[Box, torch.Tensor]
-_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 def run_step(x: torch.Tensor, step: Step, rank: Rank) -> Resharding:
@@ -86,6 +90,7 @@ class _FramedShard:
             x = x.reshape(self._flat_shape(self.held, self.step.source))
         for i in unpadded:
             digit = self.frame.digits[i][1]
+            assert digit.length is not None
             x = pad_end(
                 x, self._flat_places[i], self.rank.size(digit.extent * digit.slot_rows - digit.length)
             )
@@ -131,7 +136,7 @@ class _FramedShard:
         dtype = accumulator_type(self.x.dtype) if overlapping else self.x.dtype
         totals: dict[Box, torch.Tensor] = {}
         for box, x in pieces:
-            totals[box] = _COMBINE[reduction](totals[box], x) if box in totals else x.to(dtype)
+            totals[box] = COMBINE[reduction](totals[box], x) if box in totals else x.to(dtype)
         differing = differing_digits([*totals, self.wanted])
         apart = not any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(totals, 2))
         if len(differing) == 1 and apart:
@@ -141,7 +146,7 @@ class _FramedShard:
             for i in differing_digits([box, self.wanted]):
                 box, x = (*box[:i], self.wanted[i], *box[i + 1 :]), self._line_up([(box, x)], i, reduction)
             spread.append(x)
-        return functools.reduce(_COMBINE[reduction], spread).to(self.x.dtype)
+        return functools.reduce(COMBINE[reduction], spread).to(self.x.dtype)
 
     def _line_up(self, pieces: list[Piece], i: int, reduction: Reduction) -> torch.Tensor:
         """Concatenates pieces that differ in digit `i` alone, with the identity in the gaps."""

@@ -8,7 +8,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...torch_internals import ATTENTION_OPS, BOTTOM_RIGHT_CAUSAL_OPS, aten
-from ..program import named_arguments, results_of, value_of
+from ..program import arg, named_arguments, results_of, value_of
 from .fuser import Fuser
 
 _INPUTS = ("query", "key", "value")
@@ -72,7 +72,7 @@ def _replace(fuser: Fuser, node: fx.Node) -> None:
             "attention_backward",
             call,
             attention_backward,
-            [call.args[0], *inputs, out, lse, *settings],
+            [arg(call, 0), *inputs, out, lse, *settings],
             gradients,
         )
     # Seeded ops count as impure, so nothing else would remove these.

@@ -58,8 +58,8 @@ class Fuser:
         with self.graph.inserting_before(anchor):
             results = self._recorder.call(emit, *operands, meta=provenance(anchor))
         for new, old in zip(results, replaces, strict=True):
-            for user in [user for user in old.users if user >= anchor] if old is not None else ():
-                user.replace_input_with(old, new)
+            if old is not None:
+                old.replace_all_uses_with(new, lambda user: user >= anchor)
         self.report.kernels.append(Kernel(name, phase_of(anchor), source_line(anchor)))
         return results
 

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ...torch_internals import aten
-from ..program import is_tensor, value_of
+from ..program import arg, is_tensor, tensor_operands, value_of
 from .fuser import Fuser
 
 
@@ -23,8 +23,9 @@ class Projection(NamedTuple):
 
 def fuse(fuser: Fuser) -> None:
     for silu in fuser.find(aten.silu.default):
-        gate = _projection(silu.args[0])
-        for product, other in _products_with(silu) if gate else ():
+        if (gate := _projection(arg(silu, 0))) is None:
+            continue
+        for product, other in _products_with(silu):
             if (up := _projection(other)) is not None and up.result is not gate.result:
                 if fuser.accepts("swiglu", product, gate.x, functools.partial(_declines, gate, up)):
                     _replace(fuser, silu, product, gate, up)
@@ -34,18 +35,18 @@ def fuse(fuser: Fuser) -> None:
 def _projection(result: fx.Node) -> Projection | None:
     node = result
     while node.target is aten.view.default:
-        node = node.args[0]
+        node = arg(node, 0)
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return None
     if str(value_of(result).shape[-1:]) != str(value_of(node).shape[-1:]):
         return None
-    *bias, x, weight = node.args
+    *bias, x, weight = tensor_operands(node)
     return Projection(result, x, weight, bias[0] if bias else None)
 
 
 def _products_with(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
     """Each element-wise product of `node` with a tensor of its shape and dtype, and that tensor."""
-    pairs = [(user, user.args[user.args[0] is node]) for user in node.users if user.target is aten.mul.Tensor]
+    pairs = [(user, arg(user, arg(user, 0) is node)) for user in node.users if user.target is aten.mul.Tensor]
     return [(product, other) for product, other in pairs if is_tensor(other) and _type(other) == _type(node)]
 
 
@@ -111,7 +112,7 @@ def _through_views(node: fx.Node) -> list[fx.Node]:
 
 
 def _left_products(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if user.target is aten.mm.default and user.args[0] is node]
+    return [user for user in node.users if user.target is aten.mm.default and arg(user, 0) is node]
 
 
 def _fuse_input_gradient(fuser: Fuser, grad_gate: fx.Node, grad_up: fx.Node) -> None:
@@ -131,9 +132,9 @@ def _fuse_input_gradient(fuser: Fuser, grad_gate: fx.Node, grad_up: fx.Node) -> 
     )
     for term, gate_mm in gate_terms.items():
         for total in [user for user in term.users if user.target is aten.add.Tensor and not user.kwargs]:
-            other = total.args[total.args[0] is term]
+            other = arg(total, arg(total, 0) is term)
             if (up_mm := up_terms.get(other)) is not None and _type(other) == _type(term):
-                operands = [gate_mm.args[0], up_mm.args[0], gate_mm.args[1], up_mm.args[1]]
+                operands = [arg(gate_mm, 0), arg(up_mm, 0), arg(gate_mm, 1), arg(up_mm, 1)]
                 fuser.insert("swiglu_backward_input", total, kernel, operands, [total])
 
 
@@ -144,7 +145,7 @@ def _transposed_products(grad: fx.Node) -> list[fx.Node]:
         u
         for rows in matrices
         for u in rows.users
-        if u.target is aten.permute.default and list(u.args[1]) == [1, 0]
+        if u.target is aten.permute.default and list(arg(u, 1)) == [1, 0]
     ]
     return [mm for transposed in flipped for mm in _left_products(transposed)]
 
@@ -157,8 +158,8 @@ def _fuse_weight_gradients(fuser: Fuser, grad_gate: fx.Node, grad_up: fx.Node) -
 
     for gate_mm in _transposed_products(grad_gate):
         for up_mm in _transposed_products(grad_up):
-            if gate_mm.args[1] is up_mm.args[1]:
-                operands = [grad_gate, grad_up, gate_mm.args[1]]
+            if arg(gate_mm, 1) is arg(up_mm, 1):
+                operands = [grad_gate, grad_up, arg(gate_mm, 1)]
                 fuser.insert(
                     "swiglu_backward_weight", min(gate_mm, up_mm), kernel, operands, [gate_mm, up_mm]
                 )
