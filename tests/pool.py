@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 600
+TIMEOUT = int(os.environ.get("RANK_TIMEOUT", 300))
 _pools = {}
 
 

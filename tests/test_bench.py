@@ -136,3 +136,14 @@ def test_the_gpu_is_kept_busy_while_the_host_issues_the_work(monkeypatch):
     device_seconds, _ = clock.sample(lambda: log.append("work"), host_seconds=3)
     assert device_seconds == 0.25
     assert log[-3:] == ["event", "work", "event"] and log.count("flush") * device_seconds > 3
+
+
+def test_the_cost_benchmark_runs(tmp_path):
+    parts = ["--only", "scaling", "--only", "memory", "--only", "collectives"]
+    command = [sys.executable, "-m", "bench", "cost", "--small", "--out", tmp_path, *parts]
+    subprocess.run(command, cwd=ROOT, check=True)
+    result = json.loads((tmp_path / "cost.json").read_text())
+    assert result["scaling"][0]["layers"] == 1
+    assert result["memory"][0]["over_ideal_percent"] < 5
+    # GPT-NeoX runs attention and the MLP side by side, so their terms share a reduction.
+    assert result["collectives"][0]["per_layer"] == {"forward all_reduce": 1, "backward all_reduce": 1}

@@ -108,12 +108,18 @@ def test_with_inductor(name):
     check_case(name, codegen="inductor")
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("codegen", ["eager", "inductor"])
 @on_ranks(2)
-def test_a_rank_joins_a_collective_whose_result_it_does_not_use():
-    def function(m, x, y):
-        return m(m(x, None, "tp").exp().sum(1, keepdim=True).sin() * m(y, "tp", None), "tp", None).exp()
+def test_a_rank_joins_collectives_whose_results_it_does_not_use(codegen):
+    def function(m, x):
+        mean, doubled = m(x.mean(0, True), "tp"), m(x.repeat_interleave(2, 0), "tp")
+        flipped = mean.flip(0)
+        again = flipped.flip(0)
+        total = m(F.silu(again), "tp") + again.sin().sum() + torch.stack([mean, flipped]).mean()
+        return total, m(again.amax(0)), doubled[::2]
 
-    check_function(function, torch.randn(1, 6), torch.randn(1, 4), codegen="inductor")
+    check_function(function, torch.randn(12), codegen=codegen)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

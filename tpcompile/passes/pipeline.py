@@ -9,6 +9,7 @@ from torch import fx
 from ..options import Options
 from ..report import Note, Phase, Report
 from ..torch_internals import FakeTensorMode, detect_fake_mode
+from .anchor import anchor_backward, drop_anchor
 from .bucket import bucket
 from .canonicalize import canonicalize, deduplicate
 from .capture import capture
@@ -36,7 +37,7 @@ SHARDING: tuple[Pass, ...] = (
     verify_layouts,
     localize,
 )
-LOWERING: tuple[Pass, ...] = (fuse, decompose_unfused)
+LOWERING: tuple[Pass, ...] = (fuse, decompose_unfused, anchor_backward)
 
 
 class Pipeline:
@@ -61,6 +62,7 @@ class Pipeline:
     def run_half(self, module: fx.GraphModule, is_backward: bool) -> None:
         phase: Phase = "backward" if is_backward else "forward"
         with self._stage(f"overlap_{phase}", module):
+            drop_anchor(module.graph)
             schedule(module.graph, overlap=bool(self.options.overlap))
             verify_half(module.graph, self.report, phase)
         module.recompile()
