@@ -115,9 +115,9 @@ def test_a_rank_joins_collectives_whose_results_it_does_not_use(codegen):
     def function(m, x):
         mean, doubled = m(x.mean(0, True), "tp"), m(x.repeat_interleave(2, 0), "tp")
         flipped = mean.flip(0)
-        again = flipped.flip(0)
-        total = m(F.silu(again), "tp") + again.sin().sum() + torch.stack([mean, flipped]).mean()
-        return total, m(again.amax(0)), doubled[::2]
+        pair, every_other, again = torch.stack([mean, flipped]), doubled[..., ::2], flipped.flip(0)
+        peak, gated = m(again.amax(0)), m(F.silu(again), "tp")
+        return gated + again.sin().sum() + pair.mean(), peak, every_other
 
     check_function(function, torch.randn(12), codegen=codegen)
 

@@ -155,4 +155,3 @@ def test_caches_made_inside_the_model_or_by_another_one():
             assert cache.layers[0].keys.shape[1] == (1 if first is run else 2)
             assert_close(run(ids[:, -2:], past_key_values=cache).logits, want)
             assert type(cache) is transformers.DynamicCache
-            assert "update" not in vars(cache)

@@ -1,8 +1,13 @@
-"""Keeps a Hugging Face KV cache split by head: the cache only ever sees this rank's heads."""
+"""Keeps a Hugging Face KV cache split by head: the cache only ever sees this rank's heads.
+
+A cache may be made inside compiled code, where Dynamo can neither change its class nor undo an override
+of its method. So `Cache.update` is wrapped once, and acts only while a split attention module has the cache.
+"""
 
 import functools
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,19 +22,17 @@ from ..torch_internals import own_parameters, real_object
 from .specs import SPLITS
 
 _HEADS = 1  # of [batch, heads, length, head size]
+_SPLIT_LIKE = "_tpcompile_split_like"
 
 
-def caches_among(values: list[Any]) -> list[Any]:
-    """Found by type, since the keyword differs between models and releases."""
-    # Attention reads a cross-attention cache without calling it, so that one stays whole.
-    candidates = [getattr(value, "self_attention_cache", value) for value in values if _is_cache(type(value))]
-    return [cache for cache in candidates if "update" not in cache.__dict__]
+def cache_class() -> Any:
+    return getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
 
 
-@torch.compiler.assume_constant_result
-def _is_cache(kind: type) -> bool:
-    library = sys.modules.get("transformers.cache_utils")
-    return library is not None and issubclass(kind, library.Cache)
+def prepare_caches() -> None:
+    if (base := cache_class()) and not hasattr(base, _SPLIT_LIKE):
+        setattr(base, _SPLIT_LIKE, None)
+        base.update = _splitting(base.update)
 
 
 def split_weight_of(module: nn.Module) -> DTensor | None:
@@ -41,43 +44,43 @@ def split_weight_of(module: nn.Module) -> DTensor | None:
     return None
 
 
-def keep_sharded(caches: list[Any], attention: nn.Module) -> None:
-    """Holds until `release`: a lasting override would be a reference cycle through all the cached data."""
-    weight = split_weight_of(attention)
-    if weight is not None:
-        axis = max(i for i, placement in enumerate(weight.placements) if isinstance(placement, SPLITS))
-        for cache in caches:
-            cache.update = functools.partial(_update, cache, weight.device_mesh, axis)
+def call_with_split_caches(forward: Callable[..., Any], attention: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Caches are found by type, since their keyword differs between models and releases."""
+    found = [value for value in (*args, *kwargs.values()) if _is_cache(type(value))]
+    if not found:
+        return forward(attention, *args, **kwargs)
+    # Attention reads a cross-attention cache without calling it, so that one stays whole.
+    cache = getattr(found[0], "self_attention_cache", found[0])
+    outer = getattr(cache, _SPLIT_LIKE)
+    setattr(cache, _SPLIT_LIKE, split_weight_of(attention))
+    try:
+        return forward(attention, *args, **kwargs)
+    finally:
+        setattr(cache, _SPLIT_LIKE, outer)
 
 
-def release(caches: list[Any]) -> None:
-    for cache in caches:
-        if "update" in cache.__dict__:
-            del cache.update
+@torch.compiler.assume_constant_result
+def _is_cache(kind: type) -> bool:
+    return hasattr(kind, _SPLIT_LIKE)
 
 
-def _update(
-    cache: Any,
-    mesh: DeviceMesh,
-    axis: int,
-    key_states: Any,
-    value_states: Any,
-    layer_idx: int,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    update = type(cache).update
-    if key_states.ndim != 4 or key_states.shape[_HEADS] != value_states.shape[_HEADS]:
-        return update(cache, key_states, value_states, layer_idx, *args, **kwargs)
-    heads = operator.index(key_states.shape[_HEADS])
-    text = _describe_heads(mesh, axis, heads)
-    if layer_idx < len(cache.layers) and _holds_all_heads(cache.layers[layer_idx], heads):
-        layer = cache.layers[layer_idx]
-        layer.keys, layer.values = to_shards(layer.keys, text), to_shards(layer.values, text)
-    keys, values = update(
-        cache, to_shards(key_states, text), to_shards(value_states, text), layer_idx, *args, **kwargs
-    )
-    return from_shards(keys, text), from_shards(values, text)
+def _splitting(update: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(update)
+    def splitting(
+        self: Any, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        weight = getattr(self, _SPLIT_LIKE)
+        if weight is None or key_states.ndim != 4 or key_states.shape[_HEADS] != value_states.shape[_HEADS]:
+            return update(self, key_states, value_states, layer_idx, *args, **kwargs)
+        heads = operator.index(key_states.shape[_HEADS])
+        text = _describe_heads(weight.device_mesh, weight.placements, heads)
+        if layer_idx < len(self.layers) and _holds_all_heads(layer := self.layers[layer_idx], heads):
+            layer.keys, layer.values = to_shards(layer.keys, text), to_shards(layer.values, text)
+        new = to_shards(key_states, text), to_shards(value_states, text)
+        keys, values = update(self, *new, layer_idx, *args, **kwargs)
+        return from_shards(keys, text), from_shards(values, text)
+
+    return splitting
 
 
 def _holds_all_heads(layer: Any, heads: int) -> bool:
@@ -87,7 +90,8 @@ def _holds_all_heads(layer: Any, heads: int) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _describe_heads(mesh: DeviceMesh, axis: int, heads: int) -> str:
+def _describe_heads(mesh: DeviceMesh, placements: Any, heads: int) -> str:
+    axis = max(i for i, placement in enumerate(placements) if isinstance(placement, SPLITS))
     # A cache reads an empty tensor as "no tokens yet", so every rank gets a head.
     cut = Cut(axis, _HEADS, never_empty=True)
     return text_of(Annotation(axes_of(real_object(mesh)), (cut,), ((_HEADS, heads),), "cache"))

@@ -72,13 +72,38 @@ def read_whole(t: DTensor, role: Role, sequence_axis: str | None) -> torch.Tenso
     """The plain tensor that `t` stands for. In compiled code this moves nothing."""
     if any(placement.is_partial() for placement in t.placements):
         t = t.redistribute(placements=[Replicate() if p.is_partial() else p for p in t.placements])
-    sizes, local = _cut_sizes(t, t.placements), t.to_local()
+    sizes = _cut_sizes(t, t.placements)
+    is_ragged = any(dim > 0 and size % t.device_mesh.size() for dim, size in sizes)
+    local = _to_local(t) if is_ragged else t.to_local()
     text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, role, sequence_axis)
     if sizes:
         return from_shards(local, text)
     if torch.compiler.is_dynamo_compiling():
         MARK(local, text, False)  # tells the compiler which ranks run this graph together
     return local
+
+
+class _ToLocal(torch.autograd.Function):
+    """`to_local` in torch 2.11 gives an uneven gradient wrong strides, and autograd then gathers it."""
+
+    @staticmethod
+    def forward(ctx: Any, t: DTensor) -> torch.Tensor:
+        ctx.like = {
+            "device_mesh": t.device_mesh,
+            "placements": t.placements,
+            "shape": t.shape,
+            "stride": t.stride(),
+        }
+        return t.to_local().view_as(t.to_local())
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> DTensor:
+        return DTensor.from_local(grad, run_check=False, **ctx.like)
+
+
+@torch.compiler.allow_in_graph
+def _to_local(t: DTensor) -> torch.Tensor:
+    return _ToLocal.apply(t)
 
 
 def _cut_sizes(t: torch.Tensor, placements: Any) -> tuple[tuple[int, int], ...]:

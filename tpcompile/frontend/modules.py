@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from ..torch_internals import own_parameters, skip_code
 from .gathered import GatheredWeight, ReplicatedWeight, watched
-from .kv_cache import caches_among, keep_sharded, release
+from .kv_cache import call_with_split_caches, prepare_caches
 from .marks import read_whole
 from .specs import SPLITS
 
@@ -37,6 +37,8 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
     members: dict[str, Any] = {
         name: _parameter(name, adaptation.sequence_axis) for name in adaptation.parameters
     }
+    if adaptation.shards_caches:
+        prepare_caches()
     if adaptation.takes_shards or adaptation.shards_caches:
         members["forward"] = _forward(base, adaptation.takes_shards, adaptation.shards_caches)
     # Libraries look a model's class up by name and module.
@@ -98,14 +100,9 @@ def _forward(base: Any, takes_shards: bool, shards_caches: bool) -> Callable[...
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if takes_shards:
             args, kwargs = _whole(args), _whole(kwargs)
-        caches = caches_among([*args, *kwargs.values()]) if shards_caches else []
-        if not caches:
-            return inner(self, *args, **kwargs)
-        keep_sharded(caches, self)
-        try:
-            return inner(self, *args, **kwargs)
-        finally:
-            release(caches)
+        if shards_caches:
+            return call_with_split_caches(inner, self, args, kwargs)
+        return inner(self, *args, **kwargs)
 
     # Dynamo's cache and its recompile limit belong to the code object.
     forward.__code__ = forward.__code__.replace(co_qualname=f"{base.__qualname__}.forward")

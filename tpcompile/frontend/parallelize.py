@@ -1,7 +1,6 @@
 """`parallelize`: decide where each parameter lives, and only then change the model."""
 
 import inspect
-import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from ..passes.infer import choose_split_dimensions
 from ..runtime.annotation import Cut
 from ..runtime.mesh import axes_of
 from ..torch_internals import own_buffers, own_parameters
-from .kv_cache import split_weight_of
+from .kv_cache import cache_class, split_weight_of
 from .marks import MARK_ATTRIBUTE
 from .modules import Adaptation, adapt
 from .plan import Plan, folded
@@ -171,6 +170,6 @@ def _adapt(model: nn.Module, sequence_axis: str | None) -> None:
 
 
 def _may_use_a_cache(module: nn.Module) -> bool:
-    if "transformers.cache_utils" not in sys.modules or split_weight_of(module) is None:
+    if cache_class() is None or split_weight_of(module) is None:
         return False
     return len(inspect.signature(module.forward).parameters) > 1
