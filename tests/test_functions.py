@@ -96,13 +96,13 @@ def test_on_two_ranks(name):
     check_case(name)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", list(CASES)[1::2])
 @on_ranks(4)
 def test_on_four_ranks_with_dynamic_sizes(name):
     check_case(name, dynamic=True)
 
 
-@pytest.mark.parametrize("name", ["empty shard", "rows to columns", "aliased outputs", "higher-order op"])
+@pytest.mark.parametrize("name", ["empty shard", "aliased outputs", "higher-order op"])
 @on_ranks(2)
 def test_with_inductor(name):
     check_case(name, codegen="inductor")

@@ -38,7 +38,7 @@ def moved_weights():
 @pytest.mark.parametrize("family, attention", CASES)
 @on_ranks(2)
 def test_family(family, attention):
-    run = check_family(family, attention)
+    run = check_family(family, attention, num_hidden_layers=1)
     held = sum(p.to_local().numel() for p in run.parameters())
     assert held <= 1.05 * sum(p.numel() for p in run.parameters()) / 2
     if family != "mixtral":

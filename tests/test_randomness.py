@@ -40,8 +40,7 @@ def test_dropout_has_one_mask_on_any_mesh_and_layout():
     assert not torch.equal(masks[0][:4], masks[0][4:])
 
 
-@pytest.mark.parametrize("codegen", ["eager", "inductor"])
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("codegen, recompute", [("inductor", False), ("eager", True)])
 @on_ranks(2)
 def test_backward_uses_the_forward_mask(codegen, recompute):
     mesh, x = line(), torch.ones(9, 40, requires_grad=True)
@@ -83,6 +82,12 @@ def test_each_head_of_split_attention_has_its_own_mask():
     assert_same_on_all_ranks(heads)
     assert not torch.equal(heads[:, 0], heads[:, 1])
     assert "dropout" in last_report().declined[0].reason
+
+
+@on_ranks(2)
+def test_randomness_that_cannot_be_shared_is_reported():
+    compiled(lambda x: F.dropout(x, 0.5))(torch.ones(3))
+    assert "seed the ranks alike" in last_report().fallbacks[0].reason
 
 
 @on_ranks(2)

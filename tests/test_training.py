@@ -122,6 +122,35 @@ def test_checkpointing_over_unequal_shards(sequence_parallel):
     check_model(reference, reference.inputs(length=7), PLAN, sequence_parallel=sequence_parallel)
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.T @ x
+
+
+class CustomLinear(torch.nn.Linear):
+    def forward(self, x):
+        return Product.apply(x, self.weight) + self.bias
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_custom_autograd_functions_and_running_statistics():
+    reference = torch.nn.Sequential(
+        CustomLinear(6, 7), torch.nn.Tanh(), torch.nn.BatchNorm1d(7), CustomLinear(7, 3)
+    )
+    run = check_model(
+        reference, {"input": torch.randn(5, 6, requires_grad=True)}, {"0": "colwise", "3": "rowwise"}
+    )
+    assert_close(run.get_buffer("_orig_mod.2.running_var"), reference[2].running_var)
+
+
 class Broken(Tower):
     def forward(self, x):
         x = self.blocks[0](x)

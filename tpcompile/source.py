@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_OURS = os.path.dirname(__file__)
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.join(_OURS, "frontend") + os.sep)
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_FRONTEND = os.path.join(os.path.dirname(__file__), "frontend", "")
 
 
 def source_line(node: fx.Node) -> str:
@@ -19,5 +19,6 @@ def source_line(node: fx.Node) -> str:
 @functools.lru_cache(maxsize=4096)
 def _innermost_user_frame(trace: str) -> str:
     frames = _FRAME.findall(trace)
-    users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    foreign = [frame for frame in frames if not frame[0].startswith(_FRONTEND)]
+    users = [frame for frame in foreign if not frame[0].startswith(_TORCH)] or foreign
     return ":".join(users[-1]) if users else "unknown"

@@ -15,6 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
+from torch._functorch._aot_autograd.descriptors import BackwardTokenAOTOutput
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import detect_fake_mode
@@ -115,6 +116,16 @@ def guard_attribute(placeholder: fx.Node, name: str, value: object) -> None:
         install_guard(AttrSource(source, name).make_guard(GuardBuilder.HASATTR))
     if value is not None:
         install_guard(AttrSource(source, name).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def forward_outputs(joint: fx.Graph) -> list[Any]:
+    output: Any = joint.output_node()
+    labelled = zip(output.args[0], output.meta["desc"], strict=True)
+    return [
+        x
+        for x, label in labelled
+        if label and not label.is_grad() and not isinstance(label, BackwardTokenAOTOutput)
+    ]
 
 
 def interpret_size(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:

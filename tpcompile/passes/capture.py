@@ -9,7 +9,7 @@ from ..report import Note
 from ..runtime.annotation import annotation_of
 from ..runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 from ..source import source_line
-from ..torch_internals import aten
+from ..torch_internals import aten, forward_outputs
 from .program import (
     Program,
     arg,
@@ -24,10 +24,8 @@ from .program import (
 
 def capture(program: Program) -> None:
     graph = program.graph
-    is_joint = any(node.meta.get("partitioner_tag") == "is_forward" for node in graph.nodes)
+    _tag_phases(graph)
     for node in graph.nodes:
-        if not is_joint:
-            node.meta.pop("partitioner_tag", None)  # writes to inputs carry the backward tag even then
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
             _adopt_mesh(program, node)
     _note_gathers_in_subgraphs(program)
@@ -36,6 +34,18 @@ def capture(program: Program) -> None:
         position = {node: i for i, node in enumerate(graph.nodes)}
         for mark in graph.find_nodes(op="call_function", target=MARK):
             _apply_mark(program, mark, position)
+
+
+def _tag_phases(graph: fx.Graph) -> None:
+    """AOTAutograd's tags miss custom backward functions, and call writes backward even where there is none."""
+    tags = {node: node.meta.pop("partitioner_tag", None) for node in graph.nodes}
+    if "is_forward" in tags.values():
+        forward = {node for node in forward_outputs(graph) if isinstance(node, fx.Node)}
+        for node, tag in reversed(tags.items()):
+            if node in forward or tag in ("is_forward", "must_be_in_forward"):
+                forward.update([node, *node.all_input_nodes])
+            found = "is_forward" if node in forward else "is_backward"
+            node.meta["partitioner_tag"] = tag if tag and tag.startswith("must_be") else found
 
 
 def _adopt_mesh(program: Program, node: fx.Node) -> None:

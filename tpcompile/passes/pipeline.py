@@ -19,14 +19,14 @@ from .localize import localize
 from .overlap import schedule
 from .program import Program, value_of
 from .propagate import propagate
-from .randomness import share_randomness
+from .randomness import note_private_randomness, share_randomness
 from .reshard import reshard
 from .verify import verify_half, verify_layouts
 
 Pass = Callable[[Program], None]
 Observer = Callable[[str, fx.Graph], None]
 
-READING: tuple[Pass, ...] = (capture, deduplicate)
+READING: tuple[Pass, ...] = (capture, deduplicate, note_private_randomness)
 # From one device's joint forward and backward graph to this rank's.
 SHARDING: tuple[Pass, ...] = (
     share_randomness,
