@@ -127,12 +127,12 @@ def _memory(small: bool) -> Iterator[Row]:
 
 
 def _collectives(small: bool) -> Iterator[Row]:
-    """What a second layer adds to a model of one."""
+    """What a third layer adds to a model of two."""
     for family in ["gpt_neox"] if small else families.FAMILIES:
-        reports = [_compile(family, layers, attention="eager") for layers in (1, 2)]
-        one, two = (Counter(f"{c.phase} {c.kind}" for c in report.collectives) for report in reports)
+        reports = [_compile(family, layers, attention="eager") for layers in (2, 3)]
+        two, three = (Counter(f"{c.phase} {c.kind}" for c in report.collectives) for report in reports)
         fallbacks = sorted({note.name for note in reports[1].fallbacks})
-        yield {"family": family, "per_layer": dict(two - one), "fallbacks": fallbacks}
+        yield {"family": family, "per_layer": dict(three - two), "fallbacks": fallbacks}
 
 
 PARTS: dict[str, Callable[[bool], Iterator[Row]]] = {

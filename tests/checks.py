@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections import Counter
 
 import torch
@@ -50,6 +51,15 @@ def observed(step):
         step()
     names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
     return Counter(next(kind for word, kind in _KINDS.items() if word in name) for name in names)
+
+
+def products(step):
+    """The multiplications in one call's matrix products and fused attention, on this rank."""
+    with torch.profiler.profile(record_shapes=True, with_flops=True) as profile:
+        step()
+    total = sum(e.flops // 2 for e in profile.events() if e.name in ("aten::mm", "aten::addmm", "aten::bmm"))
+    attention = [e.input_shapes for e in profile.events() if e.name.endswith("attention_for_cpu")]
+    return total + sum(2 * math.prod(query) * key[-2] for query, key, *_ in attention)
 
 
 def whole(x):

@@ -17,7 +17,9 @@ from .checks import (
     last_report,
     line,
     planned,
+    products,
     sharded_copy,
+    train_step,
 )
 from .pool import on_ranks
 
@@ -44,6 +46,9 @@ def test_family(family, attention):
     if family != "mixtral":
         assert not last_report().fallbacks
         assert not moved_weights()
+        reference, batch = hugging_face(family, attention, num_hidden_layers=1), batch_for(family)
+        ours, alone = (products(lambda m=m: train_step(m, batch)) for m in (run, reference))
+        assert 0.9 * alone <= 2 * ours <= 1.3 * alone
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -71,6 +71,14 @@ def test_inference_reads_dataflow_and_not_names():
 
 
 @on_ranks(2)
+def test_torchs_own_transformer_layer():
+    layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval()
+    plan = split_entries(tpcompile.infer_plan(layer, line(), example_inputs=(torch.randn(2, 5, 32),)))
+    assert plan["self_attn.in_proj_weight"] == plan["linear1.weight"] == ("tp", None)
+    assert plan["self_attn.out_proj.weight"] == plan["linear2.weight"] == (None, "tp")
+
+
+@on_ranks(2)
 def test_a_model_on_the_meta_device_can_be_planned():
     with torch.device("meta"):
         model = hugging_face("llama", hidden_size=8192, intermediate_size=28672, vocab_size=128256)

@@ -33,20 +33,22 @@ def trace(
     parameters, buffers = list(model.parameters()), list(model.buffers())
     given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
     real = list(dict.fromkeys([*parameters, *buffers, *given]))
+    # The model and its inputs may be on `meta`, or not moved yet.
+    devices = {tensor.device for tensor in real}
+    device = devices.pop() if len(devices) == 1 and not real[0].is_meta else torch.device("cpu")
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
     def forward(*fakes: torch.Tensor) -> list[torch.Tensor]:
         stand_ins = dict(zip(real, fakes, strict=True))
         args, kwargs = tree_map_only(torch.Tensor, stand_ins.__getitem__, arguments)
-        with _standing_in(model, stand_ins):
+        with _standing_in(model, stand_ins), _without_fused_layers():
             return _tensors_in(model(*args, **kwargs))
 
     try:
         # Other arguments, such as a cache, would otherwise keep fake tensors.
         arguments = copy.deepcopy(arguments, {id(tensor): tensor for tensor in real})
         with mode, as_if_compiling(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            # One device for all, since the model and its inputs may not have been moved yet.
-            fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in real]
+            fakes = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in real]
             module = make_fx(forward, tracing_decompositions(), "fake", _allow_non_fake_inputs=True)(*fakes)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
@@ -84,6 +86,17 @@ def _standing_in(model: nn.Module, stand_ins: dict[torch.Tensor, torch.Tensor]) 
         for table, contents in saved:
             table.clear()
             table.update(contents)
+
+
+@contextlib.contextmanager
+def _without_fused_layers() -> Iterator[None]:
+    """With no gradients, `nn.MultiheadAttention` would be one op that hides its heads."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _tensors_in(output: Any) -> list[torch.Tensor]:

@@ -37,7 +37,7 @@ def capture(program: Program) -> None:
 
 
 def _tag_phases(graph: fx.Graph) -> None:
-    """AOTAutograd's tags miss custom backward functions, and call writes backward even where there is none."""
+    """AOTAutograd's tags miss custom backward functions, and put writes in a backward that may not exist."""
     tags = {node: node.meta.pop("partitioner_tag", None) for node in graph.nodes}
     if "is_forward" in tags.values():
         forward = {node for node in forward_outputs(graph) if isinstance(node, fx.Node)}

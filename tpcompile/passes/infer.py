@@ -21,8 +21,9 @@ from .costs import ANCHOR
 from .dataflow import Op, Value, read_dataflow
 from .program import value_of
 
-# Weights that belong to no family stay whole while they add less than this to a rank's ideal share.
+# Small weights of no family stay whole while they add less than this to a rank's ideal share.
 REPLICATED_ALLOWANCE = Fraction(2, 100)
+SMALL_WEIGHT_BYTES = 16 << 20
 GATHER, ALL_REDUCE = 1, 2
 
 
@@ -64,7 +65,7 @@ def choose_split_dimensions(
     }
     for weight in sorted((weight for weight in nodes if weight not in chosen), key=_bytes):
         allowance -= _bytes(weight) * Fraction(ranks - 1, ranks)
-        if allowance < 0 and len(_shape(weight)) > 1:
+        if (allowance < 0 or _bytes(weight) > SMALL_WEIGHT_BYTES) and len(_shape(weight)) > 1:
             chosen[weight] = loners[weight].dims[weight] if weight in loners else _cheapest_dimension(weight)
     return {
         nodes[weight]: dim for weight, dim in chosen.items() if dim is not None and nodes[weight] not in given

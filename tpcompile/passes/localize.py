@@ -73,12 +73,11 @@ class _Localizer:
             return size if isinstance(size, int) else self.recorder.sizes.node(size.node.expr)
         if node.meta.get("rule") is None:
             return self._run_whole(node)
-        is_whole = not node.meta["strategy"].factors.splits and all(
-            map(self._is_unchanged, node.all_input_nodes)
-        )
-        if is_whole and node.target is not KEYED_UNIFORM:  # which is written out, for Inductor to fuse
-            return self._copy(node, self.local.__getitem__)
-        return self._run_by_rule(node)
+        # Random values are always written out, so that Inductor can fuse them.
+        needs_rule = node.meta["strategy"].factors.splits or node.target is KEYED_UNIFORM
+        if needs_rule or not all(map(self._is_unchanged, node.all_input_nodes)):
+            return self._run_by_rule(node)
+        return self._copy(node, self.local.__getitem__)
 
     def check_shape(self, node: fx.Node) -> None:
         if "layout" in node.meta and not self._is_unchanged(node) and node.target is not TO_SHARDS:
@@ -183,9 +182,8 @@ class _Localizer:
         outputs = {}
         for result in node.all_input_nodes:
             local = self._whole_as_traced(result) if result.target is not TO_SHARDS else self.local[result]
-            if storage_of(local) and owners.setdefault(storage_of(local), storage_of(result)) != storage_of(
-                result
-            ):
+            memory, traced = storage_of(local), storage_of(result)
+            if memory and owners.setdefault(memory, traced) != traced:
                 local = self.recorder.call(lambda x: copied_like(x, x), local, meta=provenance(result))
             outputs[result] = local
         return self._copy(node, outputs.get)

@@ -1,0 +1,71 @@
+"""The attention ops that only a GPU runs, checked on fake tensors: shapes, rules and fusion."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tpcompile.layout import Axis, Layout, Split, coordinates
+from tpcompile.options import Options
+from tpcompile.passes.pipeline import Pipeline
+from tpcompile.rules import Call, rule_for, run_local
+from tpcompile.rules.strategy import choices_for, strategies
+from tpcompile.shards import Rank
+from tpcompile.torch_internals import ATTENTION_OPS, aten
+
+pytestmark = pytest.mark.quick
+FORWARDS = {
+    "flash": lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, 0.0, True),
+    "efficient": lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True, 0.0, True),
+    "cudnn": lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, True, 0.0, True),
+}
+
+
+def training_graph(backend):
+    def step(*qkv):
+        out = FORWARDS[backend](*qkv)[0]
+        return torch.autograd.grad(out, qkv, out.detach().sin())
+
+    inputs = [
+        torch.empty(2, 6, 40, 64, dtype=torch.bfloat16, device="meta", requires_grad=True) for _ in range(3)
+    ]
+    return make_fx(step, {aten.detach.default: aten.alias.default}, "fake")(*inputs)
+
+
+def attention_nodes(module):
+    return [node for node in module.graph.nodes if node.target in (*ATTENTION_OPS, *ATTENTION_OPS.values())]
+
+
+@pytest.mark.parametrize("backend", FORWARDS)
+def test_heads_split(backend):
+    axis, nodes = Axis("tp", 4), attention_nodes(training_graph(backend))
+    assert len(nodes) == 2
+    for node in nodes:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+        call = Call(node.target, args, kwargs, node.meta["val"])
+        rule, heads = rule_for(call), Layout.of((2, 6, 40, 64), [Split.chunked(1, 6, [axis])])
+        *_, strategy = strategies(rule, choices_for(rule, 0, heads))
+        assert strategy.operands[:3] == (heads,) * 3
+        for rank in map(Rank, coordinates([axis])):
+            with call.operands[0].fake_mode:
+                shards = [
+                    x.new_empty(rank.shape(y)) for x, y in zip(call.operands, strategy.operands, strict=True)
+                ]
+                results = run_local(call.with_operands(shards), rule, strategy, rank)
+            for result, port, layout in zip(results, rule.results, strategy.results, strict=True):
+                assert port.dims is None or list(result.shape) == rank.shape(layout)
+
+
+@pytest.mark.parametrize("backend", FORWARDS)
+@pytest.mark.parametrize("kernels", ["triton", "auto"])
+def test_fusion(backend, kernels):
+    module, pipeline = training_graph(backend), Pipeline(Options(kernels=kernels))
+    pipeline.run_joint(module)
+    if kernels == "triton":
+        assert [kernel.name for kernel in pipeline.report.kernels] == [
+            "attention_forward",
+            "attention_backward",
+        ]
+        assert not attention_nodes(module)
+    else:
+        assert "not been timed" in pipeline.report.declined[0].reason
+        assert len(attention_nodes(module)) == 2
