@@ -102,13 +102,13 @@ def test_on_four_ranks_with_dynamic_sizes(name):
     check_case(name, dynamic=True)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["empty shard", "aliased outputs", "higher-order op"])
 @on_ranks(2)
 def test_with_inductor(name):
     check_case(name, codegen="inductor")
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("codegen", ["eager", "inductor"])
 @on_ranks(2)
 def test_a_rank_joins_collectives_whose_results_it_does_not_use(codegen):

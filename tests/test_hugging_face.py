@@ -24,7 +24,11 @@ from .checks import (
 from .pool import on_ranks
 
 ONLY_EAGER = ("gemma2",)
-CASES = [(f, a) for f in FAMILIES for a in ("sdpa", "eager") if a == "eager" or f not in ONLY_EAGER]
+EAGER_BY_DEFAULT = (*ONLY_EAGER, "llama", "gpt2")
+CASES = [(family, "sdpa") for family in FAMILIES if family not in ONLY_EAGER] + [
+    pytest.param(family, "eager", marks=() if family in EAGER_BY_DEFAULT else pytest.mark.extended)
+    for family in FAMILIES
+]
 
 
 def check_family(family, attention="sdpa", sequence_parallel=False, **changes):
@@ -62,7 +66,9 @@ def test_sequence_parallelism(family):
     assert (counts["forward", "all_reduce"], counts["backward", "all_reduce"]) == (0, 1)
 
 
-@pytest.mark.parametrize("family, attention", [("phi3", "sdpa"), ("qwen3", "eager")])
+@pytest.mark.parametrize(
+    "family, attention", [("phi3", "sdpa"), pytest.param("qwen3", "eager", marks=pytest.mark.extended)]
+)
 @on_ranks(4)
 def test_sizes_that_the_mesh_does_not_divide(family, attention):
     sizes = dict(hidden_size=72, num_attention_heads=9, num_key_value_heads=3, intermediate_size=75)
@@ -83,6 +89,7 @@ def test_the_loss_alone_never_gathers_the_vocabulary():
     assert max(c.bytes for c in last_report().collectives) == 2 * 9 * 64 * 4
 
 
+@pytest.mark.extended
 @on_ranks(2)
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # as with any backend
 def test_padding_checkpointing_and_changing_shapes():
@@ -125,7 +132,7 @@ def check_generation(family, local_heads, changes=None, **how):
     [
         pytest.param("llama", {}, marks=pytest.mark.quick),
         ("llama", {"cache_implementation": "static"}),
-        ("mistral", {"num_beams": 2}),
+        pytest.param("mistral", {"num_beams": 2}, marks=pytest.mark.extended),
     ],
     ids=str,
 )
@@ -134,6 +141,7 @@ def test_generation_keeps_the_cache_split(family, how):
     check_generation(family, [1, 1], **how)
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_generation_with_cross_attention():
     check_generation("t5", [2, 2], {"num_decoder_layers": 1})
@@ -144,6 +152,7 @@ def test_generation_with_uneven_heads():
     check_generation("gpt2", [2, 1], {"hidden_size": 48, "num_attention_heads": 3})
 
 
+@pytest.mark.extended
 @on_ranks(4)
 def test_generation_with_fewer_kv_heads_than_ranks():
     check_generation("llama", [1, 1, 1, 1])

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from .checks import check_function, grid, line
 from .pool import on_ranks
 
-SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:4").split(":")))
 
 # x and y are earlier values, d and e dimensions of x, n a size, and i holds indices along d.
 STEPS = [

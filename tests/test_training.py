@@ -213,18 +213,25 @@ def check_changing_shapes(sequence_parallel, **options):
     assert (planned()["forward", "reduce_scatter"] > 0) == sequence_parallel
 
 
-@pytest.mark.parametrize("sequence_parallel, codegen", [(False, "eager"), (True, "inductor")])
+@pytest.mark.parametrize(
+    "sequence_parallel, codegen",
+    [(False, "eager"), (True, "eager"), pytest.param(True, "inductor", marks=pytest.mark.extended)],
+)
 @on_ranks(2)
 def test_one_compile_serves_every_batch_and_length(sequence_parallel, codegen):
     check_changing_shapes(sequence_parallel, codegen=codegen)
 
 
+@pytest.mark.extended
 @on_ranks(4)
 def test_dynamic_lengths_shorter_than_the_mesh():
     check_changing_shapes(sequence_parallel=True)
 
 
-@pytest.mark.parametrize("batch, length, codegen", [(1, 1, "eager"), (1, 3, "inductor"), (2, 5, "eager")])
+@pytest.mark.parametrize(
+    "batch, length, codegen",
+    [(1, 1, "eager"), pytest.param(1, 3, "inductor", marks=pytest.mark.extended), (2, 5, "eager")],
+)
 @on_ranks(4)
 def test_sequence_parallelism_with_idle_ranks(batch, length, codegen):
     reference = Tower(kv_heads=4, depth=1, bias=True)

@@ -4,7 +4,10 @@ from collections.abc import Iterable
 
 from torch import fx
 
+from ..torch_internals import aten
 from .program import is_wait, mutates, starts_collective
+
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution_backward.default)
 
 
 def schedule(graph: fx.Graph, overlap: bool) -> None:
@@ -26,6 +29,10 @@ def schedule(graph: fx.Graph, overlap: bool) -> None:
         order.place([start] if overlap else [start, *start.users])
         waiting, reached = order.place_ready(waiting + nodes[reached:horizon]), horizon
     order.place(nodes)
+
+
+def _is_heavy(node: fx.Node) -> bool:
+    return node.target in _PRODUCTS or getattr(node.target, "namespace", None) == "tpcompile_kernels"
 
 
 class _Order:
@@ -58,10 +65,14 @@ class _Order:
 
     def place_ready(self, candidates: list[fx.Node]) -> list[fx.Node]:
         """Places the work that waits for nothing, and returns the rest."""
+        ready: dict[fx.Node, None] = {}
         for node in candidates:
             is_work = not is_wait(node) and not starts_collective(node)
-            if is_work and node not in self.placed and all(need in self.placed for need in self.needs[node]):
-                self._append(node)
+            if is_work and all(need in self.placed or need in ready for need in self.needs[node]):
+                ready[node] = None
+        # Inductor may fuse light work with ops after the wait, and the wait then moves up to it.
+        self.place(node for node in ready if _is_heavy(node))
+        self.place(ready)
         return [node for node in candidates if node not in self.placed]
 
     def _append(self, node: fx.Node) -> None:
