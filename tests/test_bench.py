@@ -138,6 +138,7 @@ def test_the_gpu_is_kept_busy_while_the_host_issues_the_work(monkeypatch):
     assert log[-3:] == ["event", "work", "event"] and log.count("flush") * device_seconds > 3
 
 
+@pytest.mark.extended
 def test_the_cost_benchmark_runs(tmp_path):
     parts = ["--only", "scaling", "--only", "memory", "--only", "collectives"]
     command = [sys.executable, "-m", "bench", "cost", "--small", "--out", tmp_path, *parts]

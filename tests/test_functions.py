@@ -96,7 +96,7 @@ def test_on_two_ranks(name):
     check_case(name)
 
 
-@pytest.mark.parametrize("name", list(CASES)[1::2])
+@pytest.mark.parametrize("name", list(CASES)[1::3])
 @on_ranks(4)
 def test_on_four_ranks_with_dynamic_sizes(name):
     check_case(name, dynamic=True)

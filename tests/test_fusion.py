@@ -52,6 +52,7 @@ def test_hugging_face_llama_runs_on_the_kernels():
     assert kernels() >= ATTENTION or any("mask" in note.reason for note in last_report().declined)
 
 
+@pytest.mark.extended
 @on_ranks(4)
 def test_ranks_without_heads_skip_the_kernel():
     reference = Tower(heads=2, kv_heads=1, depth=1, hidden=3)

@@ -91,6 +91,7 @@ def test_on_a_line(seed):
     check_program(seed, line())
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", SEEDS)
 @on_ranks(4)
 def test_on_four_ranks(seed):

@@ -51,7 +51,10 @@ def test_four_ranks_with_an_uneven_hidden_size():
     check_megatron(Tower(kv_heads=4, hidden=75))
 
 
-@pytest.mark.parametrize("heads, kv_heads", [(4, 2), (4, 1), (6, 3), (2, 2)])
+@pytest.mark.parametrize(
+    "heads, kv_heads",
+    [(4, 2), (6, 3), *(pytest.param(*case, marks=pytest.mark.extended) for case in [(4, 1), (2, 2)])],
+)
 @on_ranks(4)
 def test_heads_that_the_mesh_does_not_divide(heads, kv_heads):
     reference = Tower(heads, kv_heads, depth=1, bias=True)
