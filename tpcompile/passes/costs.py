@@ -46,7 +46,9 @@ def _step(tariff: Tariff, step: Step) -> int:
     cost = round(LINK * size * (step.traffic + SYNC * in_group)) + LATENCY
     if step.axis in tariff.anchored:
         return cost * ANCHOR
-    return cost * 2 if step.kind == "all_reduce" and step.axis in tariff.scattered else cost
+    # Dearer than a scatter and a gather, even when a single token makes those lopsided.
+    unwanted = step.kind == "all_reduce" and step.axis in tariff.scattered
+    return cost * (step.axis.size + 1) if unwanted else cost
 
 
 @lru_cache(maxsize=65536)
