@@ -15,8 +15,7 @@ from torch import fx
 
 from ..layout import Shape, Size
 from ..layout.sizes import divide, nominal, product
-from ..rules import Rule, shape_of
-from ..rules.rule import Dim
+from ..rules import shape_of
 from .costs import ANCHOR
 from .dataflow import Op, Value, read_dataflow
 from .program import value_of
@@ -123,18 +122,13 @@ def _follow(seed: Strand, weights: set[Value], seen: set[Strand]) -> Family:
     return family
 
 
-def _strides(rule: Rule, dim: Dim) -> Iterator[tuple[int, Size]]:
-    for i, factor in enumerate(dim.factors):
-        yield factor, product(rule.sizes[inner] for inner in dim.factors[i + 1 :])
-
-
 def _factor_of(op: Op, port: int, strand: Strand) -> tuple[int, Size] | None:
     """The factor that a strand is to an op, and the strand's period within it."""
     dims = (*op.rule.operands, *op.rule.results)[port].dims if op.rule else None
     if op.rule is None or dims is None:
         return None
     dim = dims[strand.dim]
-    for factor, stride in _strides(op.rule, dim):
+    for factor, stride in dim.strides(op.rule.sizes):
         period = divide(strand.period, stride)
         if period is not None and period != 1 and op.rule.sizes[factor] != 1:
             if dim.window and period == dim.window[1] - dim.window[0]:
@@ -147,7 +141,7 @@ def _strands_of(op: Op, factor: int, period: Size) -> Iterator[Strand]:
     assert op.rule is not None
     for value, port in zip((*op.operands, *op.results), (*op.rule.operands, *op.rule.results), strict=True):
         for number, dim in enumerate(port.dims or ()):
-            for stride in (stride for found, stride in _strides(op.rule, dim) if found == factor):
+            for stride in (stride for found, stride in dim.strides(op.rule.sizes) if found == factor):
                 spans_windows = dim.window and period == op.rule.sizes[factor]
                 yield Strand(value, number, port.shape[number] if spans_windows else period * stride)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import torch
 
 from ..layout import Reduction, Shape, Size
+from ..layout.sizes import product
 from ..torch_internals import OpOverload, OpOverloadPacket
 from .call import Call, shape_of
 
@@ -28,6 +29,10 @@ class Dim(NamedTuple):
 
     factors: tuple[int, ...] = ()
     window: tuple[int, int] | None = None
+
+    def strides(self, sizes: Shape) -> list[tuple[int, Size]]:
+        """Each factor, with the product of the sizes of those inside it."""
+        return [(f, product(sizes[g] for g in self.factors[i + 1 :])) for i, f in enumerate(self.factors)]
 
 
 class Port(NamedTuple):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..layout import Axis, Digit, Inexpressible, Layout, Reduction, Size, Split, coordinates
+from ..layout import Axis, Digit, Inexpressible, Layout, Reduction, Split, coordinates
 from ..layout import ranges as sets
-from ..layout.sizes import divide, exact, product
+from ..layout.sizes import divide, exact
 from .rule import Dim, Port, Rule
 
 _NO_FACTORS = Layout(())
@@ -122,16 +122,12 @@ def _counts_once(factors: Layout, axes: set[Axis]) -> bool:
     return done == sets.volume(tuple(sets.whole(split.digit.extent) for split in splits))
 
 
-def _strides(sizes: tuple[Size, ...], dim: Dim) -> list[Size]:
-    return [product(sizes[factor] for factor in dim.factors[i + 1 :]) for i in range(len(dim.factors))]
-
-
 def _project(factors: Layout, port: Port, pending: Iterable[Axis], reduction: Reduction = "sum") -> Layout:
     if port.dims is None:
         return Layout(port.shape)
     splits = []
     for number, dim in enumerate(port.dims):
-        for factor, stride in zip(dim.factors, _strides(factors.shape, dim), strict=True):
+        for factor, stride in dim.strides(factors.shape):
             for split in (split for split in factors.splits if split.dim == factor):
                 if dim.window:
                     start, stop = dim.window
@@ -162,7 +158,7 @@ def _onto_factors(rule: Rule, dim: Dim, split: Split) -> Iterator[Split]:
         # Some ranks own everything: any factor could say so, and one of size 1 is what was split.
         yield replace(split, dim=min(reversed(dim.factors), key=lambda factor: rule.sizes[factor] != 1))
         return
-    for factor, stride in zip(dim.factors, _strides(rule.sizes, dim), strict=True):
+    for factor, stride in dim.strides(rule.sizes):
         if rule.sizes[factor] == 1 or divide(stride, split.digit.period) is not None:
             continue
         if divide(split.digit.block, stride) is not None:
