@@ -13,10 +13,10 @@ from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.marks import MARK_ATTRIBUTE
 from .options import Options
-from .passes.decompose import tracing_decompositions
 from .passes.pipeline import Pipeline
 from .report import publish
 from .runtime.boundary import MARK
+from .torch_internals import select_decomp_table
 
 
 def compile_graph(
@@ -47,7 +47,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settin
     dump = Dump(options.dump) if options.dump else None
     pipeline = Pipeline(options, dump.write_graph if dump else None)
     pipeline.report.declined += expose_attention_dropout(module)
-    stages = (module, inputs, pipeline.run_joint, pipeline.run_half, tracing_decompositions())
+    stages = (module, inputs, pipeline.run_joint, pipeline.run_half, select_decomp_table())
     try:
         if options.codegen == "eager":
             run = torch_internals.compile_op_by_op(*stages)

@@ -24,7 +24,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Max
 from torch.utils._sympy.interp import sympy_interp
@@ -138,6 +138,22 @@ def on_fake_tensors(mode: FakeTensorMode) -> Iterator[None]:
     """Runs ops as they appear in a traced graph, whatever autograd or autocast state is ambient."""
     with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
         yield
+
+
+@contextlib.contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Computes values in the middle of a compile, whatever modes are ambient."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 @contextlib.contextmanager

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 
 from ..layout import Axis, Layout, Split
-from ..passes.decompose import tracing_decompositions
 from ..rules import Call, Rule, Strategy, has_rule, rule_for, run_local
 from ..rules.strategy import choices_for, strategies
-from ..torch_internals import OpOverload, aten, aten_ops, is_only_composite, schema_of
+from ..torch_internals import OpOverload, aten, aten_ops, is_only_composite, schema_of, select_decomp_table
 from .simulation import World
 
 # Between them, these cut small tensors evenly, unevenly, and so that some ranks hold nothing.
@@ -64,7 +63,7 @@ def check_strategy(call: Call, rule: Rule, strategy: Strategy, world: World) -> 
 
 def core_ops_without_a_rule() -> list[OpOverload]:
     """Those that neither have a rule nor decompose into other ops."""
-    decomposed = tracing_decompositions()
+    decomposed = select_decomp_table()
     core = (op for op in aten_ops() if torch.Tag.core in op.tags and not op.name().startswith("aten::sym_"))
     pure = (op for op in core if not schema_of(op).is_mutable and _reads_a_tensor(op))
     return [op for op in pure if not (has_rule(op) or op in decomposed or is_only_composite(op))]

@@ -12,12 +12,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..errors import ShardingError
-from ..passes.decompose import tracing_decompositions
 from ..torch_internals import (
     FakeTensorMode,
     as_if_compiling,
     own_buffers,
     own_parameters,
+    select_decomp_table,
     tree_leaves,
     tree_map_only,
 )
@@ -49,7 +49,7 @@ def trace(
         arguments = copy.deepcopy(arguments, {id(tensor): tensor for tensor in real})
         with mode, as_if_compiling(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             fakes = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in real]
-            module = make_fx(forward, tracing_decompositions(), "fake", _allow_non_fake_inputs=True)(*fakes)
+            module = make_fx(forward, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*fakes)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ShardingError(

@@ -1,11 +1,10 @@
 """Merges small collectives that do not depend on each other, such as the sums of the norms' gradients."""
 
-import heapq
 from collections.abc import Hashable
 
 from torch import fx
 
-from .program import Program, arg, mutates, phase_of, value_of
+from .program import Program, arg, mutates, phase_of, restore_order, value_of
 from .reshard import move
 
 SMALL_BYTES = 4 << 20
@@ -24,7 +23,7 @@ def bucket(program: Program) -> None:
             )
             program.graph.erase_node(node)
     if buckets:
-        _restore_order(program.graph)
+        restore_order(program.graph)
 
 
 def _communicates(node: fx.Node) -> bool:
@@ -56,20 +55,3 @@ def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
                 members.append(node)
                 filling[key] = (members, held + size)
     return buckets
-
-
-def _restore_order(graph: fx.Graph) -> None:
-    """Puts off each node until its operands are there, and otherwise keeps the order."""
-    nodes = list(graph.nodes)
-    position = {node: i for i, node in enumerate(nodes)}
-    missing = {node: len(node.all_input_nodes) for node in nodes}
-    ready = [i for i, node in enumerate(nodes) if not missing[node]]
-    output = nodes[-1]
-    while ready:
-        node = nodes[heapq.heappop(ready)]
-        if node is not output:
-            output.prepend(node)
-        for user in node.users:
-            missing[user] -= 1
-            if not missing[user]:
-                heapq.heappush(ready, position[user])

@@ -8,8 +8,7 @@ from torch import fx
 
 from ..rules import shape_of
 from ..shards import accumulator_type
-from ..torch_internals import aten, fx_graph_cse, prims
-from .decompose import tracing_decompositions
+from ..torch_internals import aten, fx_graph_cse, prims, select_decomp_table
 from .packing import as_concatenation, merge_slices
 from .program import (
     Program,
@@ -36,7 +35,7 @@ def deduplicate(program: Program) -> None:
 
 
 def canonicalize(program: Program) -> None:
-    recorder = Recorder(program.graph, program.fake_mode, tracing_decompositions())
+    recorder = Recorder(program.graph, program.fake_mode, select_decomp_table())
     for node in list(program.graph.nodes):
         _bypass_empty(recorder, node)
     program.graph.eliminate_dead_code()

@@ -15,9 +15,8 @@ from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
 from ..runtime.exchange import run_step
 from ..runtime.transport import run_together
 from ..shards import Rank
-from ..torch_internals import OpOverload
+from ..torch_internals import OpOverload, select_decomp_table
 from .dataflow import reads_only_a_size
-from .decompose import tracing_decompositions
 from .program import (
     Program,
     arg,
@@ -53,7 +52,7 @@ class _Localizer:
         self.local: dict[fx.Node, Any] = {}
         for node in program.graph.find_nodes(op="placeholder"):
             self.local[node] = self._copy(node, self.local.__getitem__)
-        self.recorder = Recorder(self.graph, program.fake_mode, tracing_decompositions())
+        self.recorder = Recorder(self.graph, program.fake_mode, select_decomp_table())
         self.rank = Rank(program.mesh.coordinate, self.recorder.sizes.value)
         self.as_traced: dict[fx.Node, fx.Node] = {}
 

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 from torch import fx
 
 from ..options import Options
-from ..report import Note, Phase, Report
+from ..report import Phase, Report
 from ..torch_internals import FakeTensorMode, detect_fake_mode
 from .anchor import anchor_backward, drop_anchor
 from .bucket import bucket
 from .canonicalize import canonicalize, deduplicate
 from .capture import capture
-from .decompose import decompose_unfused
 from .fuse import fuse
 from .localize import localize
 from .overlap import schedule
@@ -21,6 +20,7 @@ from .program import Program, value_of
 from .propagate import propagate
 from .randomness import note_private_randomness, share_randomness
 from .reshard import reshard
+from .transport import choose_transport, lower_transport
 from .verify import verify_half, verify_layouts
 
 Pass = Callable[[Program], None]
@@ -29,6 +29,7 @@ Observer = Callable[[str, fx.Graph], None]
 READING: tuple[Pass, ...] = (capture, deduplicate, note_private_randomness)
 # From one device's joint forward and backward graph to this rank's.
 SHARDING: tuple[Pass, ...] = (
+    choose_transport,
     share_randomness,
     canonicalize,
     propagate,
@@ -37,7 +38,7 @@ SHARDING: tuple[Pass, ...] = (
     verify_layouts,
     localize,
 )
-LOWERING: tuple[Pass, ...] = (fuse, decompose_unfused, anchor_backward)
+LOWERING: tuple[Pass, ...] = (fuse, anchor_backward)
 
 
 class Pipeline:
@@ -48,15 +49,11 @@ class Pipeline:
 
     def run_joint(self, module: fx.GraphModule) -> None:
         fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])
-        program = Program(module, self.options, self.report, fake_mode or FakeTensorMode())
+        self._program = program = Program(module, self.options, self.report, fake_mode or FakeTensorMode())
         for each in READING:
             self._run(program, each)
         for each in (*(SHARDING if program.mesh.axes else ()), *LOWERING):
             self._run(program, each)
-        if self.options.transport == "peer" and self.report.collectives:
-            self.report.fallbacks.append(
-                Note("transport", "peer memory is not available, so the process group is used")
-            )
         module.recompile()
 
     def run_half(self, module: fx.GraphModule, is_backward: bool) -> None:
@@ -65,6 +62,7 @@ class Pipeline:
             drop_anchor(module.graph)
             schedule(module.graph, overlap=bool(self.options.overlap))
             verify_half(module.graph, self.report, phase)
+            lower_transport(self._program, module.graph, phase)
         module.recompile()
 
     def _run(self, program: Program, each: Pass) -> None:

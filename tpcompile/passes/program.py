@@ -1,5 +1,6 @@
 """The state that the passes share, and helpers for reading FX nodes."""
 
+import heapq
 import operator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ class Program:
     fake_mode: FakeTensorMode
     mesh: Mesh = field(default_factory=Mesh)
     sequence_axes: set[Axis] = field(default_factory=set)
+    peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
 
     @property
     def graph(self) -> fx.Graph:
@@ -136,3 +138,20 @@ def insert_before(
         node = anchor.graph.call_function(target, args)
     node.meta.update(provenance(like or anchor), val=value)
     return node
+
+
+def restore_order(graph: fx.Graph) -> None:
+    """Puts off each node until its operands are there, and otherwise keeps the order."""
+    nodes = list(graph.nodes)
+    position = {node: i for i, node in enumerate(nodes)}
+    missing = {node: len(node.all_input_nodes) for node in nodes}
+    ready = [i for i, node in enumerate(nodes) if not missing[node]]
+    output = nodes[-1]
+    while ready:
+        node = nodes[heapq.heappop(ready)]
+        if node is not output:
+            output.prepend(node)
+        for user in node.users:
+            missing[user] -= 1
+            if not missing[user]:
+                heapq.heappush(ready, position[user])

@@ -14,8 +14,7 @@ from ..rules.random import KEY_WORDS, WORD, keyed_uniform
 from ..runtime.annotation import Annotation, Cut, text_of
 from ..runtime.boundary import from_shards
 from ..source import source_line
-from ..torch_internals import ATTENTION_OPS, OpOverload, aten
-from .decompose import tracing_decompositions
+from ..torch_internals import ATTENTION_OPS, OpOverload, aten, select_decomp_table
 from .program import (
     Program,
     arg,
@@ -33,7 +32,7 @@ _PRIVATE = "drawn on each rank's own generator: seed the ranks alike"
 
 def share_randomness(program: Program) -> None:
     graph = program.graph
-    recorder = Recorder(graph, program.fake_mode, tracing_decompositions())
+    recorder = Recorder(graph, program.fake_mode, select_decomp_table())
     uniform: dict[str, list[fx.Node]] = {}
     for node in [node for node in graph.nodes if _is_random(node)]:
         if node.target is aten.rand.default and _can_share(program, node):

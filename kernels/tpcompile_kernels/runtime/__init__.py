@@ -6,9 +6,9 @@ import torch
 
 from tpcompile_kernels.runtime.gpu import Gpu
 from tpcompile_kernels.runtime.interpreter import Interpreter
-from tpcompile_kernels.runtime.target import A100, CPU, H100, Runner, Target
+from tpcompile_kernels.runtime.target import A100, B200, CPU, H100, MI300, Runner, Target
 
-__all__ = ["A100", "CPU", "H100", "Gpu", "Interpreter", "Runner", "Target", "runner_for"]
+__all__ = ["A100", "B200", "CPU", "H100", "MI300", "Gpu", "Interpreter", "Runner", "Target", "runner_for"]
 
 
 @functools.cache

@@ -2,10 +2,10 @@ from typing import Any
 
 import torch
 
-from tpcompile_kernels.runtime.target import Target
+from tpcompile_kernels.runtime.target import Runner, Target
 
 
-class Gpu:
+class Gpu(Runner):
     """Launches on the current stream of one CUDA device, whichever device is current."""
 
     def __init__(self, device: torch.device) -> None:

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from tpcompile_kernels.runtime import triton_private as private
-from tpcompile_kernels.runtime.target import CPU, Target
+from tpcompile_kernels.runtime.target import CPU, Runner, Target
 
 Handle = Any  # the interpreter's value: a numpy array in `data` and a Triton type in `dtype`
 
@@ -26,7 +26,7 @@ _BF16_QUIET_NAN = 0x7FC0
 _LANGUAGE_LOCK = threading.Lock()  # interpreting patches triton.language for the whole process
 
 
-class Interpreter:
+class Interpreter(Runner):
     """Given a GPU's `target`, it runs that GPU's tiles, grid and kind of loads."""
 
     def __init__(self, target: Target = CPU) -> None:

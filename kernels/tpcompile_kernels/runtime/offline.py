@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tpcompile_kernels.runtime import triton_private as private
-from tpcompile_kernels.runtime.target import Target
+from tpcompile_kernels.runtime.target import Runner, Target
 
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
 
@@ -36,7 +36,7 @@ class Binary:
         return sum(count for parts, count in parsed if parts[0] == opcode and set(modifiers) <= set(parts))
 
 
-class OfflineCompiler:
+class OfflineCompiler(Runner):
     """A runner that collects `binaries` and runs nothing, so it also takes meta tensors."""
 
     def __init__(self, target: Target) -> None:
@@ -44,11 +44,11 @@ class OfflineCompiler:
         self.binaries: list[Binary] = []
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        if self.target.capability is None:
+        if self.target.is_cpu:
             raise ValueError("only a GPU target can be compiled for")
-        compiled = private.compile_as_launched(kernel, self.target.capability, arguments)
-        listing = _disassemble(compiled.asm["cubin"])
-        usage = dict(re.findall(r"\b(REG|STACK):(\d+)", listing))
+        compiled = private.compile_as_launched(kernel, self.target, arguments)
+        read = _read_amd if self.target.amd_architecture else _read_nvidia
+        registers, stack_bytes, instructions = read(compiled.asm)
         rings = re.findall(
             r"local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x\d+x[\dx]+b?f\d+", compiled.asm["ttgir"]
         )
@@ -57,13 +57,26 @@ class OfflineCompiler:
                 name=compiled.name,
                 programs=programs,
                 warps=compiled.metadata.num_warps,
-                registers=int(usage["REG"]),
-                stack_bytes=int(usage["STACK"]),
+                registers=registers,
+                stack_bytes=stack_bytes,
                 shared_memory=compiled.metadata.shared,
                 load_buffers=max(map(int, rings), default=0),
-                instructions=Counter(_INSTRUCTION.findall(listing)),
+                instructions=Counter(instructions),
             )
         )
+
+
+def _read_nvidia(assembly: dict[str, Any]) -> tuple[int, int, list[str]]:
+    listing = _disassemble(assembly["cubin"])
+    usage = dict(re.findall(r"\b(REG|STACK):(\d+)", listing))
+    return int(usage["REG"]), int(usage["STACK"]), _INSTRUCTION.findall(listing)
+
+
+def _read_amd(assembly: dict[str, Any]) -> tuple[int, int, list[str]]:
+    listing = assembly["amdgcn"]
+    usage = dict(re.findall(r"\.(vgpr_count|private_segment_fixed_size):\s+(\d+)", listing))
+    instructions = re.findall(r"^\t([a-z]\w+)", listing, re.MULTILINE)
+    return int(usage["vgpr_count"]), int(usage["private_segment_fixed_size"]), instructions
 
 
 def _disassemble(cubin: bytes) -> str:

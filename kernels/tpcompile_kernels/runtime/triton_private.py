@@ -8,6 +8,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import create_function_from_signature
 
+from tpcompile_kernels.runtime.target import Target
+
 InterpretedFunction = stock.InterpretedFunction
 InterpreterBuilder = stock.InterpreterBuilder
 PatchScope = stock._LangPatchScope
@@ -19,9 +21,10 @@ patch_language = stock._patch_lang
 to_kernel_argument = stock._implicit_cvt
 
 
-def compile_as_launched(kernel: Any, capability: int, arguments: dict[str, Any]) -> Any:
+def compile_as_launched(kernel: Any, target: Target, arguments: dict[str, Any]) -> Any:
     """Takes the steps of `JITFunction.run` up to the launch, with a named GPU in place of the driver's."""
-    gpu = GPUTarget("cuda", capability, 32)
+    amd = target.amd_architecture
+    gpu = GPUTarget("hip", amd, 64) if amd else GPUTarget("cuda", target.capability, 32)
     backend = make_backend(gpu)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     settings, *specialization = kernel._pack_args(backend, arguments, *bind(**arguments))

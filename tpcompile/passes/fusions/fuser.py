@@ -8,7 +8,7 @@ from torch import fx
 
 from ...report import Kernel, Note
 from ...source import source_line
-from ..decompose import tracing_decompositions
+from ...torch_internals import select_decomp_table
 from ..program import Program, has_data_dependent_size, phase_of, provenance, value_of
 from ..recorder import Recorder, laid_out_like
 
@@ -17,7 +17,7 @@ class Fuser:
     def __init__(self, program: Program, has_triton: bool) -> None:
         self.graph, self.report, self._has_triton = program.graph, program.report, has_triton
         self._is_forced = program.options.kernels == "triton"
-        self._recorder = Recorder(program.graph, program.fake_mode, tracing_decompositions())
+        self._recorder = Recorder(program.graph, program.fake_mode, select_decomp_table())
 
     def find(self, *targets: Any) -> list[fx.Node]:
         return sorted(
