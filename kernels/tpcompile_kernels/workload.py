@@ -42,7 +42,7 @@ class Workload(ABC):
         """
 
     def peers(self) -> Mapping[str, Forward]:
-        """Other ways to compute `plain`, beside eager and Inductor, each compiled already if it needs that."""
+        """Other ways to compute `plain`, beside eager and Inductor, each compiled if it needs that."""
         return {}
 
     @property
