@@ -1,0 +1,135 @@
+"""The norm's gradients, in one pass over the matrices.
+
+Each program keeps its share of the parameters' gradients in registers. `torch.sum` then adds the shares,
+which it does in a fixed order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.norm.outputs import gradients
+from tpcompile_kernels.norm.rows import load_parameter, load_rows, strided_rows
+from tpcompile_kernels.norm.tiles import backward_tiles
+from tpcompile_kernels.operands import block_covering, ceil_div
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.runtime.target import Problem
+
+
+@triton.jit
+def _load_terms(
+    sources: tl.tuple,
+    weight: tl.tensor,
+    weight_offset: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> tl.tuple:
+    """The normalised rows, the incoming gradient, and that gradient times the scale."""
+    grad_normed, summed, mean, rstd = sources
+    BLOCK: tl.constexpr = inside.shape[1]
+    columns = tl.arange(0, BLOCK)[None, :]
+    unit = (load_rows(summed, rows, columns, inside, EVICTION) - mean) * rstd
+    incoming = load_rows(grad_normed, rows, columns, inside, EVICTION)
+    scaled = incoming
+    if weight is not None:
+        scaled *= load_parameter(weight, WIDTH, BLOCK) + weight_offset
+    return unit, incoming, scaled
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def norm_backward_kernel(
+    grad_normed: tl.tuple,
+    grad_summed: tl.tuple,
+    summed: tl.tuple,
+    weight: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    grad: tl.tensor,
+    weight_shares: tl.tensor,
+    bias_shares: tl.tensor,
+    tokens: tl.tensor,
+    weight_offset: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    REREAD: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    columns = tl.arange(0, BLOCK)[None, :]
+    weight_total = tl.zeros((ROWS, BLOCK), tl.float32)
+    bias_total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in tl.range(program * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        rows = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        inside = (rows < tokens) & (columns < WIDTH)
+        mean = 0.0 if means is None else tl.load(means + rows, mask=rows < tokens, other=0.0)
+        rstd = tl.load(rstds + rows, mask=rows < tokens, other=0.0)
+        sources = (grad_normed, summed, mean, rstd)
+        unit, incoming, scaled = _load_terms(sources, weight, weight_offset, rows, inside, WIDTH, "")
+        weight_total += incoming * unit
+        bias_total += incoming
+        along_row = tl.sum(scaled * unit, 1, keep_dims=True) / WIDTH
+        along_ones = 0.0 if means is None else tl.sum(scaled, 1, keep_dims=True) / WIDTH
+        if REREAD:
+            unit, _, scaled = _load_terms(sources, weight, weight_offset, rows, inside, WIDTH, "evict_first")
+        result = (scaled - unit * along_row - along_ones) * rstd
+        if grad_summed is not None:
+            result += load_rows(grad_summed, rows, columns, inside, "")
+        tl.store(grad + rows * WIDTH + columns, result, mask=inside)
+    share = program * WIDTH + columns
+    if weight_shares is not None:
+        tl.store(weight_shares + share, tl.sum(weight_total, 0, keep_dims=True), mask=columns < WIDTH)
+    if bias_shares is not None:
+        tl.store(bias_shares + share, tl.sum(bias_total, 0, keep_dims=True), mask=columns < WIDTH)
+
+
+def launch_backward(
+    runner: Runner,
+    grad_normed: Tensor,
+    grad_summed: Tensor | None,
+    summed: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor,
+    centered: bool,
+    weight_offset: float,
+    has_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad, grad_weight, grad_bias = gradients(summed, weight is not None, has_bias)
+    if grad.numel() == 0:
+        return grad, grad_weight.zero_(), grad_bias.zero_()
+    tokens, width = summed.shape
+    loaded = sum(matrix.element_size() for matrix in (grad_normed, grad_summed, summed) if matrix is not None)
+    problem: Problem = {"tokens": tokens, "width": width, "bytes": loaded}
+    tile = runner.choose("norm_backward", problem, backward_tiles(runner.target, tokens, width, loaded))
+    programs = min(ceil_div(tokens, tile.rows), tile.residents * runner.target.multiprocessors)
+    weight_shares = None if weight is None else grad_weight.new_empty((programs, width))
+    bias_shares = grad_bias.new_empty((programs, width)) if has_bias else None
+    runner.launch(
+        norm_backward_kernel,
+        programs,
+        grad_normed=strided_rows(grad_normed),
+        grad_summed=strided_rows(grad_summed),
+        summed=strided_rows(summed),
+        weight=None if weight is None else weight.contiguous(),
+        means=mean.contiguous() if centered else None,
+        rstds=rstd.contiguous(),
+        grad=grad,
+        weight_shares=weight_shares,
+        bias_shares=bias_shares,
+        tokens=tokens,
+        weight_offset=float(weight_offset),
+        WIDTH=width,
+        ROWS=tile.rows,
+        BLOCK=block_covering(width),
+        STAGES=tile.stages,
+        REREAD=tile.reread,
+        num_warps=tile.warps,
+    )
+    for shares, total in ((weight_shares, grad_weight), (bias_shares, grad_bias)):
+        if shares is not None:
+            torch.sum(shares, 0, out=total)
+    return grad, grad_weight, grad_bias

@@ -1,0 +1,58 @@
+"""Tiles for the norms. A tile spans whole rows, so that a row is read from memory once."""
+
+from dataclasses import dataclass
+
+from tpcompile_kernels.operands import block_covering, ceil_div
+from tpcompile_kernels.runtime import Target
+
+MAX_WIDTH = 2**14  # LayerNorm's two fp32 gradient sums then take half of a multiprocessor's registers
+_MAX_WARPS = 16  # AMD's limit; on NVIDIA it leaves each thread 128 registers
+_INTERPRETED_ELEMENTS = 2**16
+
+
+@dataclass(frozen=True)
+class ForwardTile:
+    rows: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class BackwardTile:
+    rows: int
+    warps: int
+    stages: int  # above 1, later rows are fetched into shared memory during the work on these
+    residents: int  # programs for each multiprocessor
+    reread: bool = False  # takes a row from the cache again, where registers cannot hold it
+
+
+def _interpreted_rows(rows: int, block: int) -> int:
+    return min(block_covering(rows), _INTERPRETED_ELEMENTS // block)
+
+
+def forward_tiles(target: Target, rows: int, width: int) -> tuple[ForwardTile, ...]:
+    block = block_covering(width)
+    if target.is_cpu:
+        return (ForwardTile(_interpreted_rows(rows, block), warps=1),)
+    together = max(1, 1024 // block)
+    spread = ForwardTile(together, min(_MAX_WARPS, together * block // 256))
+    if block == MAX_WIDTH:
+        return (spread,)
+    compact = ForwardTile(together, spread.warps // 2)
+    # Few rows wait on latency, which more warps shorten. Many rows gain from more resident programs.
+    return (spread, compact) if ceil_div(rows, together) <= target.multiprocessors else (compact, spread)
+
+
+def backward_tiles(target: Target, rows: int, width: int, loaded_bytes: int) -> tuple[BackwardTile, ...]:
+    """`loaded_bytes` are read for each element of the result."""
+    block = block_covering(width)
+    if target.is_cpu:
+        return (BackwardTile(_interpreted_rows(rows, block), warps=1, stages=1, residents=1),)
+    if block == MAX_WIDTH:
+        return (BackwardTile(1, _MAX_WARPS, stages=1, residents=1, reread=True),)
+    elements = max(block, 4096)
+    direct = BackwardTile(elements // block, elements // 512, stages=1, residents=2)
+    if not target.is_hopper:
+        return (direct,)
+    # Each program leaves a row of partial sums, so one that prefetches moves less than two that do not.
+    stages = 3 if 2 * 8192 * loaded_bytes <= target.shared_memory * 3 // 4 else 2
+    return BackwardTile(8192 // block, _MAX_WARPS, stages, residents=1), direct
