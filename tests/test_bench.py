@@ -13,8 +13,8 @@ import torch
 from bench.gpu.cases import Case, all_cases
 from bench.gpu.command import run_cases, summary
 from bench.gpu.contest import OURS, Contest, hold, speeds
-from bench.isolation import Worker
-from bench.timing import MIN_ROUNDS, WARM_UP_CALLS, GpuClock, Timing, time_interleaved
+from tpcompile_kernels.tuning.timing import MIN_ROUNDS, WARM_UP_CALLS, GpuClock, Timing, time_interleaved
+from tpcompile_kernels.tuning.worker import Worker
 
 ROOT = Path(__file__).parents[1]
 

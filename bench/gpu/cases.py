@@ -13,7 +13,7 @@ from bench.gpu.block import BlockShape
 from bench.gpu.ceilings import measure_ceilings
 from bench.gpu.contest import Contest, hold
 from bench.gpu.swiglu import MlpShape
-from bench.isolation import Job, Outcome
+from tpcompile_kernels.tuning.worker import Job, Outcome
 
 Builder = Callable[[Any, torch.dtype, str], Contest]
 Row = tuple[Sequence[Builder], Any, torch.dtype]

@@ -3,8 +3,8 @@
 import torch
 
 from bench.gpu.contest import rates
-from bench.isolation import Outcome
-from bench.timing import time_interleaved
+from tpcompile_kernels.tuning.timing import time_interleaved
+from tpcompile_kernels.tuning.worker import Outcome
 
 
 def measure_ceilings(device: str) -> Outcome:

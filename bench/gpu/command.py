@@ -15,8 +15,8 @@ import torch
 
 from bench.gpu.cases import Case, all_cases
 from bench.gpu.contest import OURS
-from bench.isolation import Outcome, Worker
 from bench.machine import describe_machine
+from tpcompile_kernels.tuning.worker import Outcome, Worker
 
 FORMAT_VERSION = 1
 SECONDS_PER_CASE = 120

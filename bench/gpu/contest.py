@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.isolation import Outcome, first_line
-from bench.timing import Timing, time_interleaved
+from tpcompile_kernels.tuning.timing import Timing, time_interleaved
+from tpcompile_kernels.tuning.worker import Outcome, first_line
 
 Computation = Callable[[], Sequence[Tensor]]
 

@@ -8,13 +8,36 @@ from tpcompile_kernels.runtime.gpu import Gpu
 from tpcompile_kernels.runtime.interpreter import Interpreter
 from tpcompile_kernels.runtime.target import A100, B200, CPU, H100, MI300, Runner, Target
 
-__all__ = ["A100", "B200", "CPU", "H100", "MI300", "Gpu", "Interpreter", "Runner", "Target", "runner_for"]
+__all__ = [
+    "A100",
+    "B200",
+    "CPU",
+    "H100",
+    "MI300",
+    "Gpu",
+    "Interpreter",
+    "Runner",
+    "Target",
+    "gpu_at",
+    "runner_for",
+]
+
+_INTERPRETER = Interpreter()
+
+
+def runner_for(device: torch.device) -> Runner:
+    if device.type == "cuda":
+        return gpu_at(device)
+    if device.type == "cpu":
+        return _INTERPRETER
+    raise ValueError(f"the kernels do not run on {device.type} tensors")
+
+
+def gpu_at(device: torch.device) -> Gpu:
+    """One for each GPU, however the device is spelled, since it holds the tuned tiles."""
+    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
 
 
 @functools.cache
-def runner_for(device: torch.device) -> Runner:
-    if device.type == "cuda":
-        return Gpu(device)
-    if device.type == "cpu":
-        return Interpreter()
-    raise ValueError(f"the kernels do not run on {device.type} tensors")
+def _gpu(index: int) -> Gpu:
+    return Gpu(torch.device("cuda", index))

@@ -13,6 +13,7 @@ Function = Callable[[], object]
 WARM_UP_CALLS = 3
 MIN_ROUNDS, MAX_ROUNDS = 5, 50
 SECONDS_PER_COMPARISON = 0.5
+MAX_FLUSHES = 200  # more could fill the driver's queue, and the host would wait
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Timing:
     quartiles_us: tuple[float, float]
     host_us: float  # to issue the work; above `median_us`, the host is the limit unless a graph replays it
     samples: int
+
+
+Timer = Callable[[Mapping[str, Function], torch.device], dict[str, Timing]]
 
 
 class _HostClock:
@@ -36,16 +40,17 @@ class _HostClock:
 class GpuClock:
     def __init__(self, device: torch.device) -> None:
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-        self._evictor = torch.zeros(l2_bytes, dtype=torch.int32, device=device)  # four times L2
+        # Four times L2. It is read, since lines that were written would be stored during the timed work.
+        self._flush = torch.zeros(l2_bytes, dtype=torch.float32, device=device).sum
         self._flush_seconds = math.inf
-        self._flush_seconds = min(self.sample(self._evictor.zero_, 0)[0] for _ in range(5))
+        self._flush_seconds = min(self.sample(self._flush, 0)[0] for _ in range(5))
 
     def sample(self, function: Function, host_seconds: float) -> tuple[float, float]:
         """Seconds on the device and on the host, given about how long the host needs."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The flushes last until the host has issued everything, so the events enclose no idle time.
-        for _ in range(2 + math.ceil(2 * host_seconds / self._flush_seconds)):
-            self._evictor.zero_()
+        for _ in range(min(MAX_FLUSHES, 2 + math.ceil(2 * host_seconds / self._flush_seconds))):
+            self._flush()
         start.record()
         host_seconds, _ = _HostClock().sample(function, 0)
         end.record()
@@ -54,7 +59,10 @@ class GpuClock:
 
 
 def time_interleaved(functions: Mapping[str, Function], device: torch.device) -> dict[str, Timing]:
-    """Every round runs each function once, so that drifting clocks affect them all alike."""
+    """Every round runs each function once, so that drifting clocks affect them all alike.
+
+    A GPU must be the current device.
+    """
     clock = GpuClock(device) if device.type == "cuda" else _HostClock()
     names = list(functions)
     host_seconds = {

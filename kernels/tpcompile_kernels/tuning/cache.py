@@ -1,0 +1,88 @@
+"""Keeps one user's measurements between runs. Losing it costs only the time to measure again."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+import triton
+
+from tpcompile_kernels.runtime.table import TileFields, Verdict
+
+FORMAT_VERSION = 1
+PACKAGE = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A verdict, and the tiles with which it holds."""
+
+    verdict: Verdict
+    tiles: dict[str, TileFields] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self.verdict), "tiles": self.tiles})
+
+    @staticmethod
+    def from_json(text: str) -> "Decision":
+        match json.loads(text):
+            case {"version": version, "use": bool(use), "reason": str(reason), "tiles": dict(tiles)}:
+                if version == FORMAT_VERSION and all(isinstance(tile, dict) for tile in tiles.values()):
+                    return Decision(Verdict(use, reason), tiles)
+        raise ValueError(f"not a tuning decision of version {FORMAT_VERSION}: {text[:80]}")
+
+
+class Cache:
+    """A file for each workload, so that processes never merge their writes."""
+
+    def __init__(self, gpu: str) -> None:
+        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self.folder = Path(root, "tpcompile", "tuning", _digest(json.dumps([gpu, software()]).encode()))
+
+    def load(self, key: str) -> Decision | None:
+        try:
+            return Decision.from_json(self._path(key).read_text())
+        except (OSError, ValueError):
+            return None
+
+    def keep(self, key: str, decision: Decision) -> Decision:
+        """Returns what later runs will find, which is another process's decision if that came first."""
+        if earlier := self.load(key):
+            return earlier
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path(key), decision.to_json())
+        return decision
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{_digest(key.encode())}.json"
+
+
+def software() -> dict[str, str]:
+    """Everything beside the GPU on which a measurement depends."""
+    return {"torch": str(torch.__version__), "triton": triton.__version__, "kernels": _source_digest(PACKAGE)}
+
+
+@functools.cache
+def _source_digest(package: Path) -> str:
+    sources = sorted([*package.rglob("*.py"), *package.rglob("*.json")])  # the shipped tables too
+    return _digest(b"\0".join(path.read_bytes() for path in sources))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees an earlier file or this one, and never a part."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_text(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,144 @@
+"""Checks our version of a computation against fp64, then times it beside its peers."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+
+from tpcompile_kernels.tuning.timing import Timer
+from tpcompile_kernels.tuning.worker import Outcome, context_is_usable, first_line
+
+Computation = Callable[[], Sequence[Tensor]]
+
+OURS = "tpcompile"
+ALLOWED_ERROR_RATIO = 2
+FEW_ELEMENTS = 64
+
+
+class Reference:
+    """The right results, and how far from each a result may be: twice as far as eager PyTorch's is.
+
+    Where fp64 does not fit in memory, eager PyTorch's results stand in, with a fixed allowance.
+    """
+
+    def __init__(self, plain: Computation, exact: Computation, dtype: torch.dtype) -> None:
+        theirs = plain()
+        rounding = torch.finfo(dtype).eps / 2
+        self.device = theirs[0].device
+        self._kinds = [(result.shape, result.dtype) for result in theirs]
+        try:
+            self.name, self._wanted = "fp64", exact()
+        except torch.OutOfMemoryError:
+            self.name, self._wanted = "eager", theirs
+            self._allowed = [4 * rounding] * len(theirs)
+            return
+        # The error of a few numbers, such as a loss, is often far below one rounding by luck.
+        floors = [rounding if result.numel() < FEW_ELEMENTS else 0 for result in theirs]
+        self._allowed = [
+            max(ALLOWED_ERROR_RATIO * error, floor)
+            for error, floor in zip(self.errors(theirs), floors, strict=True)
+        ]
+
+    def errors(self, results: Sequence[Tensor]) -> list[float]:
+        """Relative, in the 2-norm."""
+        return [_distance(result, wanted) for result, wanted in zip(results, self._wanted, strict=True)]
+
+    def fault(self, ours: Computation) -> str | None:
+        """What is wrong with `ours`. Troubles that may pass, and a lost CUDA context, are raised."""
+        try:
+            results = ours()
+            if [(result.shape, result.dtype) for result in results] != self._kinds:
+                return "the results do not have PyTorch's shapes and dtypes"
+            for index, (error, allowed) in enumerate(zip(self.errors(results), self._allowed, strict=True)):
+                if not error <= allowed:
+                    return f"result {index} is off by {error:.2g}, and {allowed:.2g} is allowed"
+            earlier = [result.clone() for result in results]  # a CUDA graph writes to the same tensors
+            return None if all(map(torch.equal, earlier, ours())) else "two runs gave different bits"
+        except Exception as error:
+            if may_pass(error) or not context_is_usable():
+                raise
+            return first_line(error)
+
+
+def may_pass(error: Exception) -> bool:
+    # Only PyTorch's allocator raises its own type. The driver and cuBLAS say it in words.
+    lacks_memory = "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+    return lacks_memory or isinstance(error, torch.OutOfMemoryError | MemoryError | OSError)
+
+
+def _distance(result: Tensor, wanted: Tensor) -> float:
+    difference = result.to(torch.float64, copy=True).sub_(wanted).norm().item()
+    return difference / (torch.linalg.vector_norm(wanted, dtype=torch.float64).item() or 1)
+
+
+def race(
+    ours: Computation, peers: Mapping[str, Computation], reference: Reference, timer: Timer | None
+) -> Outcome:
+    """For an `ours` without a fault. Without a `timer` everything runs once, and no speed is reported."""
+    errors = {OURS: reference.errors(ours())}
+    running, unavailable = {OURS: ours}, {}
+    for name, peer in peers.items():
+        try:
+            errors[name] = reference.errors(peer())
+            running[name] = peer
+        except Exception as error:
+            if not context_is_usable():
+                raise
+            unavailable[name] = first_line(error)
+    if len(running) == 1:
+        raise RuntimeError(f"no peer can run: {unavailable}")
+    outcome: Outcome = {
+        "status": "ok",
+        "reference": reference.name,
+        "errors": {name: [e if math.isfinite(e) else None for e in found] for name, found in errors.items()},
+        "unavailable": unavailable,
+    }
+    if timer is not None:
+        outcome["timings"] = {name: asdict(t) for name, t in timer(running, reference.device).items()}
+    if reference.device.type == "cuda":
+        outcome["peak_bytes"] = {name: peak_bytes(run, reference.device) for name, run in running.items()}
+    return outcome
+
+
+def peak_bytes(computation: Computation, device: torch.device) -> int:
+    """The most that it holds at once, with its results and without its inputs."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    computation()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def step(
+    forward: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], grads: Sequence[Tensor]
+) -> Computation:
+    """Forward's results and, if there are `grads` for them, the gradients of the inputs that want one."""
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+
+    def run() -> Sequence[Tensor]:
+        with torch.set_grad_enabled(bool(grads)):
+            results = forward(*inputs)
+        if not grads:
+            return results
+        outputs, given = zip(
+            *(p for p in zip(results, grads, strict=True) if p[0].requires_grad), strict=True
+        )
+        return [*(result.detach() for result in results), *torch.autograd.grad(outputs, leaves, given)]
+
+    return run
+
+
+def in_fp64(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in tensors
+    ]
+
+
+def compiled(
+    function: Callable[..., Sequence[Tensor]], device: torch.device, mode: str | None = None
+) -> Callable[..., Sequence[Tensor]]:
+    """Inductor's version on a GPU. On a CPU, where nothing is timed, it is only traced."""
+    if device.type != "cuda":
+        return torch.compile(function, backend="aot_eager", dynamic=False, fullgraph=True)
+    return torch.compile(function, mode=mode, dynamic=False, fullgraph=True)

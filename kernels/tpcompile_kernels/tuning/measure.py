@@ -1,0 +1,167 @@
+"""Measures one workload: finds its fastest right tiles, then races it against Inductor."""
+
+import functools
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpcompile_kernels.runtime import Runner, runner_for
+from tpcompile_kernels.runtime.table import TileFields, Tiles, Verdict
+from tpcompile_kernels.tuning.choices import Steered
+from tpcompile_kernels.tuning.contest import OURS, Computation, Reference, compiled, in_fp64, race, step
+from tpcompile_kernels.tuning.timing import Timer, Timing
+from tpcompile_kernels.tuning.worker import Outcome, first_line
+from tpcompile_kernels.workload import Workload
+
+INDUCTOR = "inductor"
+
+
+def measure(
+    workload: Workload,
+    device: torch.device,
+    timer: Timer | None,
+    settled: Tiles,
+    *,
+    sweep: bool = True,
+    all_peers: bool = False,
+    runner: Runner | None = None,
+) -> Outcome:
+    """Keeps the `settled` tiles. The status is "ok", or "wrong" with a `reason`."""
+    start_afresh(device)
+    trial = _Trial(workload, device, runner or runner_for(device))
+    tiles, swept = _sweep(trial, settled, timer) if sweep else (dict(settled), {})
+    fault, offered = trial.check(tiles)
+    found = {"tiles": {key: tiles[key] for key in offered if key in tiles}, "swept": swept}
+    if fault is not None:
+        return {"status": "wrong", "reason": fault, **found}
+    forwards = {INDUCTOR: compiled(workload.plain, device)}
+    if all_peers:
+        forwards |= {"eager": workload.plain, **workload.peers()}
+    peers = {name: step(forward, trial.inputs, trial.grads) for name, forward in forwards.items()}
+    outcome = race(trial.fused(Steered(trial.runner, tiles)), peers, trial.reference, timer) | found
+    if timer is not None:
+        outcome["call_us"] = _call_costs(device, workload.training, timer)
+    return outcome
+
+
+def judge(outcome: Outcome, gpu: str) -> Verdict:
+    """Each side costs its time on the device or, if that is longer, the host's time to launch it."""
+    if outcome["status"] == "wrong":
+        return Verdict(False, f"failed its check on {gpu}: {outcome['reason']}")
+    if outcome["status"] != "ok":
+        return Verdict(False, f"could not be measured on {gpu}: {outcome['reason']}")
+    ours, theirs = outcome["timings"][OURS], outcome["timings"][INDUCTOR]
+    # Inside a graph our launchers are called as custom ops, and Inductor's code needs no call of its own.
+    our_host = ours["host_us"] + outcome["call_us"]["custom_ops"]
+    their_host = theirs["host_us"] - outcome["call_us"]["compiled_function"]
+    speedup = max(theirs["median_us"], their_host) / max(ours["median_us"], our_host)
+    limit = ", limited by the host's time to launch it" if our_host > ours["median_us"] else ""
+    return Verdict(speedup >= 1, f"measured {speedup:.2f}x of Inductor on {gpu}{limit}")
+
+
+def start_afresh(device: torch.device) -> None:
+    torch.manual_seed(0)
+    torch.compiler.reset()  # past its limit of recompiles, Dynamo would stop compiling the peers
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+class _Trial:
+    def __init__(self, workload: Workload, device: torch.device, runner: Runner) -> None:
+        self.workload, self.runner = workload, runner
+        self.inputs = workload.inputs(device)
+        results = step(workload.plain, self.inputs, [])() if workload.training else []
+        self.grads = [torch.randn_like(result) for result in results]
+        self.reference = Reference(
+            step(workload.plain, self.inputs, self.grads),
+            lambda: step(workload.plain, in_fp64(self.inputs), in_fp64(self.grads))(),
+            workload.torch_dtype,
+        )
+
+    def fused(self, runner: Runner) -> Computation:
+        return torch.no_grad()(lambda: self.workload.fused(runner, self.inputs, self.grads))
+
+    def check(self, tiles: Tiles) -> tuple[str | None, dict[str, list[TileFields]]]:
+        """The fault with `tiles`, if any, and the choices that were offered."""
+        steered = Steered(self.runner, tiles)
+        try:
+            with _new_tensors_hold_nan():
+                return self.reference.fault(self.fused(steered)), steered.offered
+        except RuntimeError as error:
+            taken = {key: tiles.get(key, candidates[0]) for key, candidates in steered.offered.items()}
+            raise RuntimeError(f"{first_line(error)} (with the tiles {taken})") from error
+
+
+@contextmanager
+def _new_tensors_hold_nan() -> Iterator[None]:
+    """Otherwise an element that is never written could hold the right result of the candidate before."""
+    before = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warn_only)
+
+
+def _sweep(
+    trial: _Trial, settled: Tiles, timer: Timer | None
+) -> tuple[dict[str, TileFields], dict[str, Any]]:
+    """Settles one choice at a time, by the time of the whole workload. Also returns what it saw."""
+    tiles, swept = dict(settled), dict[str, Any]()
+    fault, offered = trial.check(tiles)
+    while key := next((k for k in offered if k not in swept and tiles.get(k) not in offered[k]), None):
+        candidates = offered[key]
+        checks = [(fault, offered), *(trial.check(tiles | {key: tile}) for tile in candidates[1:])]
+        right = {
+            str(index): trial.fused(Steered(trial.runner, tiles | {key: tile}))
+            for index, tile in enumerate(candidates)
+            if checks[index][0] is None
+        }
+        timings = timer(right, trial.reference.device) if timer is not None and right else {}
+        best = int(_clearly_fastest(timings) if timings else next(iter(right), 0))
+        swept[key] = [
+            {"tile": tile, "fault": checks[index][0]}
+            | (asdict(timings[str(index)]) if str(index) in timings else {})
+            for index, tile in enumerate(candidates)
+        ]
+        tiles[key] = candidates[best]
+        fault, offered = checks[best]
+    return tiles, swept
+
+
+def _clearly_fastest(timings: dict[str, Timing]) -> str:
+    """The first, unless three in four of another's samples beat its median: noise should move no tile."""
+    first = next(iter(timings))
+    fastest = min(timings, key=lambda name: timings[name].median_us)
+    return fastest if timings[fastest].quartiles_us[1] < timings[first].median_us else first
+
+
+@functools.cache
+def _call_costs(device: torch.device, training: bool, timer: Timer) -> dict[str, float]:
+    """The host's time for calls that do next to nothing. It errs in Inductor's favour, by one launch."""
+    tensor = torch.ones(8, device=device, requires_grad=training)
+    doubled = step(compiled(lambda x: [2 * x], device), [tensor], [tensor.detach()] if training else [])
+    calls = {
+        "custom_ops": torch.no_grad()(lambda: [_idle_op()(tensor) for _ in range(1 + training)]),
+        "compiled_function": doubled,
+    }
+    return {name: timing.host_us for name, timing in timer(calls, device).items()}
+
+
+@functools.cache
+def _idle_op() -> Callable[[Tensor], Sequence[Tensor]]:
+    @torch.library.custom_op("tpcompile_tuning::idle", mutates_args=())
+    def idle(tensor: Tensor) -> Tensor:
+        return tensor.new_empty(0)
+
+    return idle

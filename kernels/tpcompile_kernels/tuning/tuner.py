@@ -1,0 +1,92 @@
+"""Answers the compiler's question: is this fusion right, and no slower than what it replaces?"""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Self
+
+import torch
+
+from tpcompile_kernels.runtime import Gpu, gpu_at
+from tpcompile_kernels.runtime.table import Tiles, Verdict, bucket
+from tpcompile_kernels.tuning.cache import Cache, Decision
+from tpcompile_kernels.tuning.measure import judge, measure
+from tpcompile_kernels.tuning.timing import time_interleaved
+from tpcompile_kernels.tuning.worker import Outcome, Worker, first_line
+from tpcompile_kernels.workload import Workload
+
+# Takes a key and this process's proposal, and returns the first proposal that any rank made for that key.
+Agree = Callable[[str, str], str]
+
+SECONDS_PER_WORKLOAD = 180
+VARYING_SIZES = ("tokens", "batch", "q_length", "kv_length")
+
+
+class Tuner:
+    """Takes a verdict from the shipped table, else from the cache, else from a measurement.
+
+    The measurement runs in another process, which ends with the `with` block. No collective runs.
+    """
+
+    def __init__(self, device: torch.device, agree: Agree | None = None) -> None:
+        self._device = device
+        self._agree = agree or (lambda key, proposal: proposal)
+        # Every rank of a host may be measuring, so none starts a pool of compilers.
+        self._worker = Worker({"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+        self._verdicts: dict[str, Verdict] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._worker.close()
+
+    def verdict(self, workload: Workload) -> Verdict:
+        """Also makes this process launch the tiles with which the verdict was measured."""
+        if self._device.type != "cuda":
+            return Verdict(False, f"the kernels are not faster on {self._device.type} tensors")
+        if not torch.cuda.is_available():
+            return Verdict(False, "there is no GPU to measure on")
+        key = workload_key(workload)
+        if key not in self._verdicts:
+            gpu = gpu_at(self._device)
+            proposal = self._decide(key, workload, gpu)
+            decision = Decision.from_json(self._agree(f"verdict {key}", proposal.to_json()))
+            # Workloads can share a choice, and ranks can meet them in different orders.
+            for choice, tile in decision.tiles.items():
+                proposed = json.dumps(gpu.tiles.get(choice, tile))
+                gpu.tiles[choice] = json.loads(self._agree(f"tile {choice}", proposed))
+            self._verdicts[key] = decision.verdict
+        return self._verdicts[key]
+
+    def _decide(self, key: str, workload: Workload, gpu: Gpu) -> Decision:
+        if key in gpu.table.verdicts:
+            return Decision(gpu.table.verdicts[key])
+        cache = Cache(gpu.table.gpu)
+        if cached := cache.load(key):
+            return cached
+        job = partial(_measure_here, workload, gpu.device, dict(gpu.tiles), _allows_tf32(workload))
+        try:
+            outcome = self._worker.run(job, SECONDS_PER_WORKLOAD)
+        except Exception as error:  # such as a limit on processes
+            outcome = {"status": "error", "reason": first_line(error)}
+        verdict = judge(outcome, gpu.table.gpu)
+        decision = Decision(verdict, outcome["tiles"] if verdict.use else {})
+        return cache.keep(key, decision) if outcome["status"] in ("ok", "wrong") else decision
+
+
+def workload_key(workload: Workload) -> str:
+    """The model's sizes are exact, and those that vary from call to call are rounded."""
+    fields = {name: bucket(v) if name in VARYING_SIZES else v for name, v in asdict(workload).items()}
+    facts = [f"{name}={value}".replace(" ", "") for name, value in sorted(fields.items())]
+    return " ".join([workload.name, *facts, *["tf32"] * _allows_tf32(workload)])
+
+
+def _allows_tf32(workload: Workload) -> bool:
+    return workload.torch_dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _measure_here(workload: Workload, device: torch.device, settled: Tiles, tf32: bool) -> Outcome:
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    return measure(workload, device, time_interleaved, settled)
