@@ -1,12 +1,32 @@
-"""Flash attention: causal or full, with grouped heads and any lengths."""
+"""Flash attention with masks, windows, soft caps and grouped heads, for training and for decoding."""
 
-from tpcompile_kernels.attention.ops import attention_backward, attention_declines, attention_forward
-from tpcompile_kernels.attention.twins import attention_backward_twin, attention_forward_twin
+from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES
+from tpcompile_kernels.attention.domain import attention_declines
+from tpcompile_kernels.attention.ops import (
+    attention_backward,
+    attention_decode,
+    attention_forward,
+    attention_mask_summary,
+)
+from tpcompile_kernels.attention.twins import (
+    attention_backward_twin,
+    attention_decode_twin,
+    attention_forward_twin,
+    attention_mask_summary_twin,
+)
+from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
 
 __all__ = [
+    "MAX_DECODE_QUERIES",
+    "AttentionWorkload",
+    "DecodeWorkload",
     "attention_backward",
     "attention_backward_twin",
     "attention_declines",
+    "attention_decode",
+    "attention_decode_twin",
     "attention_forward",
     "attention_forward_twin",
+    "attention_mask_summary",
+    "attention_mask_summary_twin",
 ]

@@ -1,71 +1,137 @@
-"""The attention ops, their fakes and their domain."""
+"""The attention ops and their fakes.
+
+A score is `scale * q . k`, then `softcap * tanh(score / softcap)` unless `softcap` is 0. A floating
+`mask` is added to it, and a false element of a bool `mask` replaces it by `fill`. A key is excluded
+unless its index minus the query's lies from `lowest` to `highest`, where None sets no bound.
+"""
 
 import torch
 from torch import Tensor
 
 from tpcompile_kernels.attention.backward import launch_backward
+from tpcompile_kernels.attention.decode import launch_decode
+from tpcompile_kernels.attention.domain import (
+    backward_declines,
+    decode_declines,
+    forward_declines,
+    summary_declines,
+)
 from tpcompile_kernels.attention.forward import launch_forward
-from tpcompile_kernels.attention.outputs import backward_outputs, forward_outputs
-from tpcompile_kernels.domain import companion_declines, require, shape_declines, tensors_decline
+from tpcompile_kernels.attention.outputs import (
+    backward_outputs,
+    forward_outputs,
+    summary_output,
+    token_major_like,
+)
+from tpcompile_kernels.attention.scoring import Scoring
+from tpcompile_kernels.attention.summary import launch_summary
+from tpcompile_kernels.domain import require
 from tpcompile_kernels.runtime import runner_for
 
-MIN_HEAD_SIZE = 16
-MAX_HEAD_SIZE = 256
+
+@torch.library.custom_op("tpcompile_kernels::attention_mask_summary", mutates_args=())
+def attention_mask_summary(
+    mask: Tensor, q_length: int, lowest: int | None, highest: int | None, fill: float
+) -> Tensor:
+    """Where `mask` hides or alters scores. It serves every call with this mask, these bounds and `fill`."""
+    require("attention_mask_summary", summary_declines(mask, q_length))
+    return launch_summary(runner_for(mask.device), mask, q_length, lowest, highest, fill)
 
 
-def attention_declines(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    """Why the ops cannot take these tensors, or None. It may guard on head counts and size only."""
-    if reason := tensors_decline(4, q=q, k=k, v=v):
-        return reason
-    batch, heads, _, head_size = q.shape
-    _, kv_heads, kv_length, _ = k.shape
-    if not MIN_HEAD_SIZE <= head_size <= MAX_HEAD_SIZE:
-        return f"head size {head_size} is outside {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}"
-    if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
-        return f"{heads} query heads are not a multiple of {kv_heads} key heads"
-    kv_shape = (batch, kv_heads, kv_length, head_size)
-    return shape_declines("k", k, kv_shape) or shape_declines("v", v, kv_shape)
-
-
-def _backward_declines(
-    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
-) -> str | None:
-    return (
-        attention_declines(q, k, v)
-        or companion_declines("grad_out", grad_out, q.shape, q.dtype, q.device)
-        or companion_declines("out", out, q.shape, q.dtype, q.device)
-        or companion_declines("lse", lse, q.shape[:3], torch.float32, q.device)
-    )
+@attention_mask_summary.register_fake
+def _fake_summary(mask: Tensor, q_length: int, *_: object) -> Tensor:
+    require("attention_mask_summary", summary_declines(mask, q_length))
+    return summary_output(mask, q_length)
 
 
 @torch.library.custom_op("tpcompile_kernels::attention_forward", mutates_args=())
-def attention_forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
-    """softmax(scale * q @ k.T) @ v, and the natural log of each row's softmax denominator.
+def attention_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    scale: float,
+    softcap: float,
+    lowest: int | None,
+    highest: int | None,
+    fill: float,
+) -> tuple[Tensor, Tensor]:
+    """softmax(scores) @ v, and the log-sum-exp of each row's scores less the row's largest bias.
 
-    q is [B, H, Lq, D], and k and v are [B, Hkv, Lk, D]. If `causal`, query i sees keys 0 to i.
+    q is [B, H, Lq, D], k and v are [B, Hkv, Lk, D], and `mask` is [B or 1, H or 1, Lq or 1, Lk].
+    A row whose scores are all -inf gives zeros.
     """
-    require("attention_forward", attention_declines(q, k, v))
-    return launch_forward(runner_for(q.device), q, k, v, scale, causal)
+    require("attention_forward", forward_declines(q, k, v, mask, summary))
+    scoring = Scoring(mask, summary, scale, softcap, lowest, highest, fill)
+    return launch_forward(runner_for(q.device), q, k, v, scoring)
 
 
 @attention_forward.register_fake
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
-    require("attention_forward", attention_declines(q, k, v))
+def _fake_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, summary: Tensor | None, *_: object
+) -> tuple[Tensor, Tensor]:
+    require("attention_forward", forward_declines(q, k, v, mask, summary))
     return forward_outputs(q)
 
 
 @torch.library.custom_op("tpcompile_kernels::attention_backward", mutates_args=())
 def attention_backward(
-    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    scale: float,
+    softcap: float,
+    lowest: int | None,
+    highest: int | None,
+    fill: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v, given the results of `attention_forward`. Deterministic."""
-    require("attention_backward", _backward_declines(grad_out, q, k, v, out, lse))
-    return launch_backward(runner_for(q.device), grad_out, q, k, v, out, lse, scale, causal)
+    require("attention_backward", backward_declines(grad_out, q, k, v, out, lse, mask, summary))
+    scoring = Scoring(mask, summary, scale, softcap, lowest, highest, fill)
+    return launch_backward(runner_for(q.device), grad_out, q, k, v, out, lse, scoring)
 
 
 @attention_backward.register_fake
 def _fake_backward(
-    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    require("attention_backward", _backward_declines(grad_out, q, k, v, out, lse))
+    require("attention_backward", backward_declines(grad_out, q, k, v, out, lse, mask, summary))
     return backward_outputs(q, k, v)
+
+
+@torch.library.custom_op("tpcompile_kernels::attention_decode", mutates_args=())
+def attention_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    lowest: int | None,
+    highest: int | None,
+    fill: float,
+) -> Tensor:
+    """The output of `attention_forward` for at most `MAX_DECODE_QUERIES` queries, split along the cache."""
+    require("attention_decode", decode_declines(q, k, v, mask))
+    scoring = Scoring(mask, None, scale, softcap, lowest, highest, fill)
+    return launch_decode(runner_for(q.device), q, k, v, scoring)
+
+
+@attention_decode.register_fake
+def _fake_decode(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: object) -> Tensor:
+    require("attention_decode", decode_declines(q, k, v, mask))
+    return token_major_like(q)

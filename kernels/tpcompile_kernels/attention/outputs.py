@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from tpcompile_kernels.attention.spans import GRANULE, SPAN_FIELDS
+
 
 def token_major_like(tensor: Tensor) -> Tensor:
     """[B, H, L, D] stored as [B, L, H, D], which the next projection reads without a copy."""
@@ -16,3 +18,16 @@ def forward_outputs(q: Tensor) -> tuple[Tensor, Tensor]:
 
 def backward_outputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return token_major_like(q), token_major_like(k), token_major_like(v)
+
+
+def granules(length: int) -> int:
+    return (length + GRANULE.value - 1) // GRANULE.value
+
+
+def summary_shape(mask: Tensor, q_length: int) -> tuple[int, int, int]:
+    batch, heads, _, kv_length = mask.shape
+    return batch, heads, (granules(q_length) + granules(kv_length)) * SPAN_FIELDS.value + q_length
+
+
+def summary_output(mask: Tensor, q_length: int) -> Tensor:
+    return mask.new_empty(summary_shape(mask, q_length), dtype=torch.int32)

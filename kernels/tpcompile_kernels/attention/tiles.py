@@ -1,13 +1,16 @@
 """Chooses tiles and the order of programs for the attention kernels."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
+from tpcompile_kernels.attention.scoring import Scoring
 from tpcompile_kernels.operands import block_covering, ceil_div
 from tpcompile_kernels.precision import full_precision
-from tpcompile_kernels.runtime import Target
+from tpcompile_kernels.runtime import Runner, Target
+
+MAX_SHARES = 128  # of one head's cache
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Tile:
     width: int  # of one slice of a head
     warps: int
     stages: int
+    dk_apart_from_dv: bool = False  # two launches, where two accumulators exceed the registers
+    residents: int = 1  # the decoding programs to start for each multiprocessor
 
     def slices(self, head_size: int) -> int:
         return ceil_div(head_size, self.width)
@@ -33,50 +38,82 @@ class Tile:
         }
 
 
-class Tiles(NamedTuple):
-    forward: Tile
-    dq: Tile
-    dkdv: Tile  # its `queries` divides that of `dq`, which pads the row statistics that it reads
-    dk_apart_from_dv: bool = False  # two launches, where two accumulators exceed the registers
+# Each kernel's candidates, by the bytes of an element and the largest head size that they serve.
+# The `queries` of every dkdv tile divides that of every dq tile, which pads the row statistics for both.
+_Table = dict[tuple[int, int], dict[str, list[Tile]]]
 
-
-# By the bytes of an element and the largest head size that the tiles serve.
-_HOPPER = {
-    (2, 64): Tiles(Tile(128, 64, 64, 4, 3), Tile(128, 64, 64, 8, 3), Tile(64, 64, 64, 4, 3)),
-    (2, 128): Tiles(Tile(128, 128, 128, 8, 3), Tile(128, 64, 128, 8, 3), Tile(64, 128, 128, 8, 3)),
-    (2, 256): Tiles(Tile(128, 64, 256, 8, 2), Tile(128, 32, 256, 8, 2), Tile(32, 128, 256, 8, 2), True),
-    (4, 64): Tiles(Tile(64, 32, 64, 4, 3), Tile(64, 16, 64, 4, 3), Tile(32, 64, 32, 4, 3)),
-    (4, 256): Tiles(Tile(64, 32, 64, 4, 3), Tile(64, 32, 64, 4, 3), Tile(16, 64, 64, 4, 3)),
+_HOPPER: _Table = {
+    (2, 64): {
+        "forward": [Tile(128, 64, 64, 4, 3)],
+        "dq": [Tile(128, 64, 64, 8, 3)],
+        "dkdv": [Tile(64, 64, 64, 4, 3)],
+        "decode": [Tile(64, 64, 64, 4, 3, residents=2)],
+    },
+    (2, 128): {
+        "forward": [Tile(128, 64, 128, 8, 3)],
+        "dq": [Tile(128, 64, 128, 8, 3)],
+        "dkdv": [Tile(64, 128, 128, 8, 3)],
+        "decode": [Tile(64, 64, 128, 4, 3, residents=2)],
+    },
+    (2, 256): {
+        "forward": [Tile(128, 64, 256, 8, 2)],
+        "dq": [Tile(128, 32, 256, 8, 2)],
+        "dkdv": [Tile(32, 128, 256, 8, 2, dk_apart_from_dv=True)],
+        "decode": [Tile(64, 32, 256, 4, 3)],
+    },
+    (4, 256): {
+        "forward": [Tile(64, 32, 64, 4, 3)],
+        "dq": [Tile(64, 16, 64, 4, 3)],
+        "dkdv": [Tile(16, 64, 64, 4, 3)],
+        "decode": [Tile(64, 32, 64, 4, 3)],
+    },
 }
 
 # These fit 99 KiB, the least shared memory of any GPU from sm_80 on.
-_PORTABLE = {
-    (2, 64): Tiles(Tile(128, 64, 64, 8, 3), Tile(64, 64, 64, 4, 3), Tile(32, 64, 64, 4, 3)),
-    (2, 128): Tiles(Tile(128, 32, 128, 8, 3), Tile(64, 32, 128, 4, 3), Tile(16, 64, 128, 4, 3)),
-    (2, 256): Tiles(Tile(64, 16, 256, 4, 3), Tile(64, 16, 256, 4, 2), Tile(16, 64, 256, 4, 2), True),
-    (4, 32): Tiles(Tile(64, 32, 32, 4, 3), Tile(64, 16, 32, 4, 3), Tile(16, 64, 32, 4, 3)),
-    (4, 256): Tiles(Tile(64, 16, 32, 4, 3), Tile(64, 16, 32, 4, 2), Tile(16, 64, 32, 4, 2), True),
+_PORTABLE: _Table = {
+    (2, 128): {
+        "forward": [Tile(128, 32, 128, 8, 3)],
+        "dq": [Tile(64, 32, 128, 4, 3)],
+        "dkdv": [Tile(16, 64, 128, 4, 3)],
+        "decode": [Tile(16, 32, 128, 4, 3, residents=2)],
+    },
+    (2, 256): {
+        "forward": [Tile(64, 16, 256, 4, 3)],
+        "dq": [Tile(64, 16, 256, 4, 2)],
+        "dkdv": [Tile(16, 64, 256, 4, 2, dk_apart_from_dv=True)],
+        "decode": [Tile(16, 32, 256, 4, 2, residents=2)],
+    },
+    (4, 256): {
+        "forward": [Tile(64, 16, 32, 4, 3)],
+        "dq": [Tile(64, 16, 32, 4, 2)],
+        "dkdv": [Tile(16, 64, 32, 4, 2, dk_apart_from_dv=True)],
+        "decode": [Tile(16, 32, 32, 4, 2, residents=2)],
+    },
 }
 
 _CPU_BLOCK = 256  # the interpreter's time goes by the number of operations more than by their size
 
 
-def choose_tiles(target: Target, q: Tensor, k: Tensor) -> Tiles:
-    whole_head = block_covering(q.shape[3])
+def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, scoring: Scoring) -> Tile:
+    """`kernel` is "forward", "dq", "dkdv" or "decode"."""
+    target = runner.target
+    _, heads, q_length, head_size = q.shape
+    whole_head = block_covering(head_size)
     if target.is_cpu:
-        queries, keys = (min(_CPU_BLOCK, block_covering(tensor.shape[2])) for tensor in (q, k))
-        tile = Tile(queries, keys, whole_head, warps=1, stages=1)
-        return Tiles(tile, tile, tile)
-    table = _HOPPER if target.is_hopper else _PORTABLE
-    tiles = table[min(key for key in table if key >= (q.element_size(), whole_head))]
-    forward, dq, dkdv = (replace(tile, width=min(tile.width, whole_head)) for tile in tiles[:3])
-    return Tiles(forward, dq, dkdv, tiles.dk_apart_from_dv)
+        rows = q_length * heads // k.shape[1] if kernel == "decode" else q_length
+        queries, keys = (min(_CPU_BLOCK, block_covering(size)) for size in (rows, k.shape[2]))
+        candidates = [Tile(queries, keys, whole_head, warps=1, stages=1)]
+    else:
+        table = _HOPPER if target.is_hopper else _PORTABLE
+        row = table[min(key for key in table if key >= (q.element_size(), whole_head))]
+        candidates = [replace(tile, width=min(tile.width, whole_head)) for tile in row[kernel]]
+    return runner.choose(f"attention_{kernel}", scoring.problem(q, k), candidates)
 
 
 def heads_in_l2(target: Target, streamed: Tensor, sharing: int, limit: int) -> int:
     """How many heads to work on at once, if `sharing` of them stream two heads shaped like `streamed`'s.
 
-    Within such a band, the longest programs of all heads start first, which evens out causal work.
+    Among them, the longest programs of all heads start first, which evens out causal work.
     """
     _, _, length, head_size = streamed.shape
     pair_bytes = 2 * length * head_size * streamed.element_size()
@@ -92,3 +129,9 @@ def group_splits(target: Target, programs: int, group: int) -> int:
         return 1
     divisors = (splits for splits in range(1, group) if group % splits == 0)
     return next((splits for splits in divisors if programs * splits >= 2 * target.multiprocessors), group)
+
+
+def cache_shares(target: Target, tile: Tile, programs: int, keys: int) -> int:
+    """Into how many shares to cut `keys` keys, so that all of `programs` times as many run at once."""
+    fitting = target.multiprocessors * tile.residents // programs
+    return max(1, min(fitting, ceil_div(keys, 2 * tile.keys), MAX_SHARES))

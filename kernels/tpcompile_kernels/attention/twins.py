@@ -1,44 +1,163 @@
-"""The attention ops in plain PyTorch. They compute in fp32, or in fp64 for fp64 inputs."""
+"""The attention ops in plain PyTorch. They compute in fp32, or in fp64 for fp64 inputs.
+
+They take a mask's summary for the sake of the signature, and read only the mask.
+"""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from tpcompile_kernels.attention.outputs import backward_outputs, forward_outputs
+from tpcompile_kernels.attention.outputs import backward_outputs, forward_outputs, granules, summary_output
+from tpcompile_kernels.attention.scoring import Scoring, within_fp32
+from tpcompile_kernels.attention.spans import GRANULE
+from tpcompile_kernels.attention.summary import NEGLIGIBLE
 from tpcompile_kernels.precision import widened
 
 
-def _grouped(tensor: Tensor, k: Tensor) -> Tensor:
-    """[B, H, ...] as [B, Hkv, H / Hkv, ...], so that keys broadcast over their query heads."""
-    kv_heads = k.shape[1]
-    return widened(tensor).unflatten(1, (kv_heads, tensor.shape[1] // max(kv_heads, 1)))
+def band_mask(
+    q_length: int, kv_length: int, lowest: int | None, highest: int | None, device: torch.device
+) -> Tensor:
+    """[Lq, Lk], true where key index minus query index lies within the bounds."""
+    offsets = torch.arange(kv_length, device=device) - torch.arange(q_length, device=device)[:, None]
+    inside = torch.ones_like(offsets, dtype=torch.bool)
+    if lowest is not None:
+        inside &= offsets >= lowest
+    if highest is not None:
+        inside &= offsets <= highest
+    return inside
 
 
-def _scores(q: Tensor, k: Tensor, scale: float, causal: bool) -> Tensor:
-    scores = q @ k.mT * scale
-    if causal:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        scores = scores.masked_fill(future, -torch.inf)
-    return scores
+def _masked(scores: Tensor, scoring: Scoring) -> Tensor:
+    mask = scoring.mask
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, within_fp32(scoring.fill))
+    q_length, kv_length = scores.shape[-2:]
+    inside = band_mask(q_length, kv_length, scoring.lowest, scoring.highest, scores.device)
+    return scores.where(inside, -torch.inf)
+
+
+def _peak(bias: Tensor) -> Tensor:
+    return pad(bias, (0, 1), value=-torch.inf).amax(-1, keepdim=True)  # there may be no keys
+
+
+def _zero_if_empty(statistic: Tensor) -> Tensor:
+    return statistic.masked_fill(statistic.isneginf(), 0.0)
+
+
+def _per_query_head(tensor: Tensor, q: Tensor) -> Tensor:
+    return widened(tensor).repeat_interleave(q.shape[1] // max(tensor.shape[1], 1), dim=1)
+
+
+def _scores(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """Scores less their row's largest bias, and their derivatives by the products."""
+    scores = widened(q) @ _per_query_head(k, q).mT * scoring.scale
+    slopes = scores.new_full((), scoring.scale)
+    if scoring.softcap:
+        squashed = torch.tanh(scores / scoring.softcap)
+        scores, slopes = scoring.softcap * squashed, slopes * (1 - squashed.square())
+    if scoring.mask is not None and not scoring.mask.is_floating_point():
+        slopes = slopes * scoring.mask
+    shift = _zero_if_empty(_peak(_masked(scores.new_zeros(scores.shape[-2:]), scoring)))
+    return _masked(scores, scoring) - shift, slopes
 
 
 def attention_forward_twin(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    scale: float,
+    softcap: float,
+    lowest: int | None,
+    highest: int | None,
+    fill: float,
 ) -> tuple[Tensor, Tensor]:
     out, lse = forward_outputs(q)
-    scores = _scores(_grouped(q, k), _grouped(k, k), scale, causal)
-    out.copy_((scores.softmax(-1) @ _grouped(v, k)).flatten(1, 2))
-    lse.copy_(scores.logsumexp(-1).flatten(1, 2))
+    scores, _ = _scores(q, k, Scoring(mask, summary, scale, softcap, lowest, highest, fill))
+    lse.copy_(scores.logsumexp(-1))
+    out.copy_(scores.softmax(-1).masked_fill(lse.isneginf()[..., None], 0.0) @ _per_query_head(v, q))
     return out, lse
 
 
 def attention_backward_twin(
-    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, causal: bool
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    scale: float,
+    softcap: float,
+    lowest: int | None,
+    highest: int | None,
+    fill: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = backward_outputs(q, k, v)
-    grad_out, q, k, v, out, lse = (_grouped(tensor, k) for tensor in (grad_out, q, k, v, out, lse))
-    weights = (_scores(q, k, scale, causal) - lse[..., None]).exp()
-    grad_scores = weights * (grad_out @ v.mT - (grad_out * out).sum(-1, keepdim=True)) * scale
-    dq.copy_((grad_scores @ k).flatten(1, 2))
-    dk.copy_((grad_scores.mT @ q).sum(2))
-    dv.copy_((weights.mT @ grad_out).sum(2))
+    scores, slopes = _scores(q, k, Scoring(mask, summary, scale, softcap, lowest, highest, fill))
+    weights = (scores - _zero_if_empty(lse)[..., None]).exp()
+    grad_out = widened(grad_out)
+    expected = (grad_out * out).sum(-1, keepdim=True)
+    grad_products = weights * slopes * (grad_out @ _per_query_head(v, q).mT - expected)
+    groups = (k.shape[1], q.shape[1] // max(k.shape[1], 1))
+    dq.copy_(grad_products @ _per_query_head(k, q))
+    dk.copy_((grad_products.mT @ widened(q)).unflatten(1, groups).sum(2))
+    dv.copy_((weights.mT @ grad_out).unflatten(1, groups).sum(2))
     return dq, dk, dv
+
+
+def attention_decode_twin(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    lowest: int | None,
+    highest: int | None,
+    fill: float,
+) -> Tensor:
+    return attention_forward_twin(q, k, v, mask, None, scale, softcap, lowest, highest, fill)[0]
+
+
+def _row_spans(needed: Tensor, plain: Tensor, step: int, length: int) -> list[Tensor]:
+    """The fields of `Spans` for each row of cells that are `step` long."""
+    starts = torch.arange(needed.shape[-1], device=needed.device) * step
+    plain_begin = starts.where(plain, length).amin(-1)
+    return [
+        starts.where(needed, length).amin(-1),
+        (starts + step).clamp(max=length).where(needed, 0).amax(-1),
+        plain_begin,
+        starts.where(~plain & (starts > plain_begin[..., None]), length).amin(-1),
+    ]
+
+
+def attention_mask_summary_twin(
+    mask: Tensor, q_length: int, lowest: int | None, highest: int | None, fill: float
+) -> Tensor:
+    summary = summary_output(mask, q_length)
+    if mask.numel() == 0 or q_length == 0:
+        return summary.zero_()
+    kv_length, step = mask.shape[3], GRANULE.value
+    zeros = mask.new_zeros((q_length, kv_length), dtype=torch.float32)
+    bias = _masked(zeros, Scoring(mask, lowest=lowest, highest=highest, fill=fill)).float()
+    peak = _peak(bias)
+    hidden = bias.isneginf() | (bias - peak <= NEGLIGIBLE.value)
+    plain = bias == 0 if mask.is_floating_point() else (bias == 0) & mask
+    rows = _row_spans(~hidden, plain, 1, kv_length)
+    rows[3] = rows[3].where(peak[..., 0] == 0, 0)
+
+    members = (
+        torch.arange(granules(q_length) * step, device=mask.device).clamp(max=q_length - 1).view(-1, step)
+    )
+    merges = (torch.amin, torch.amax, torch.amax, torch.amin)
+    query_spans = [merge(field[..., members], -1) for merge, field in zip(merges, rows, strict=True)]
+    begin, end, plain_begin, plain_end = (field[..., None, :] for field in query_spans)
+    firsts = torch.arange(0, kv_length, step, device=mask.device)[:, None]
+    ends = (firsts + step).clamp(max=kv_length)
+    needed, plain = (begin < ends) & (end > firsts), (plain_begin <= firsts) & (plain_end >= ends)
+    key_spans = _row_spans(needed, plain, step, q_length)
+    records = [torch.stack(spans, -1).flatten(-2).int() for spans in (query_spans, key_spans)]
+    return summary.copy_(torch.cat([*records, _zero_if_empty(peak[..., 0]).view(torch.int32)], -1))

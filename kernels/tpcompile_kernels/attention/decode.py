@@ -1,0 +1,189 @@
+"""Attention for a few queries over a long cache, which programs share out among themselves.
+
+The queries of all the heads that read one key head are the rows of one tile. A second kernel merges
+the shares in a fixed order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.attention.forward import BAND_ARGUMENTS, LEAST_PEAK, attend, with_positive_scale
+from tpcompile_kernels.attention.outputs import token_major_like
+from tpcompile_kernels.attention.scoring import Scoring
+from tpcompile_kernels.attention.spans import (
+    GRANULE,
+    Band,
+    Spans,
+    keys_in_band,
+    load_spans,
+    merged,
+    query_spans_at,
+)
+from tpcompile_kernels.attention.summary import with_query_spans
+from tpcompile_kernels.attention.tiles import MAX_SHARES, cache_shares, choose_tile
+from tpcompile_kernels.operands import block_covering, ceil_div, is_aligned, readable, tiled
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.tile_access import load_tile, store_tile
+
+MAX_DECODE_QUERIES: int = GRANULE.value  # so one record of spans serves all of a head's queries
+
+
+@triton.jit
+def _share_of(spans: tl.tuple, share: tl.tensor, shares: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+    """Only the keys that matter are shared out, so a cache that is mostly masked keeps all programs busy."""
+    first_block = spans.begin // KEYS
+    blocks = tl.cdiv(tl.maximum(tl.cdiv(spans.end, KEYS) - first_block, 0), shares)
+    begin = (first_block + share * blocks) * KEYS
+    return Spans(begin, tl.minimum(begin + blocks * KEYS, spans.end), spans.plain_begin, spans.plain_end)
+
+
+@triton.jit(do_not_specialize=["kv_heads", "group", "shares", *BAND_ARGUMENTS])
+def attention_decode_kernel(
+    q: tl.tensor_descriptor,
+    k: tl.tensor_descriptor,
+    v: tl.tensor_descriptor,
+    parts: tl.tensor_descriptor,
+    lse_base2: tl.tensor,
+    scaling: tl.tuple,
+    mask: tl.tuple,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    shares: tl.tensor,
+    lowest: tl.tensor,
+    highest: tl.tensor,
+    q_length: tl.tensor,
+    kv_length: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLICES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """q is [B, Hkv, rows, D], `parts` [B * Hkv, shares, rows, D] and `lse_base2` [B * Hkv, rows, shares]."""
+    band = Band(lowest, highest, q_length, kv_length)
+    row_count = group * q_length
+    row_blocks = tl.cdiv(row_count, QUERIES)
+    column = tl.program_id(0) % SLICES * WIDTH
+    first_row = tl.program_id(0) // SLICES % row_blocks * QUERIES
+    share = tl.program_id(0) // SLICES // row_blocks % shares
+    batch_head = tl.program_id(0) // SLICES // row_blocks // shares
+    plane = (batch_head // kv_heads, batch_head % kv_heads)
+    rows = first_row + tl.arange(0, QUERIES)
+    heads = plane[1] * group + tl.minimum(rows // q_length, group - 1)
+    if mask is None:
+        spans = keys_in_band(band, 0, GRANULE)
+    else:
+        spans = merged(load_spans(query_spans_at(mask, band, plane[0], heads)))
+    part, lse_part = attend(
+        load_tile(q, plane, first_row, column, QUERIES, WIDTH),
+        (q, plane, first_row),
+        k,
+        v,
+        plane,
+        column,
+        _share_of(spans, share, shares, KEYS),
+        scaling,
+        mask,
+        band,
+        heads[:, None],
+        rows[:, None] % q_length,
+        KEYS,
+        SLICES,
+        PRECISION,
+    )
+    store_tile(parts, (batch_head, share), first_row, column, part)
+    statistics = (batch_head.to(tl.int64) * row_count + rows) * shares + share
+    tl.store(lse_base2 + statistics, lse_part, mask=rows < row_count)
+
+
+@triton.jit(do_not_specialize=["heads", "row_count", "shares", "q_length"])
+def attention_merge_kernel(
+    parts: tl.tensor,
+    lse_base2: tl.tensor,
+    out: tl.tensor,
+    heads: tl.tensor,
+    row_count: tl.tensor,
+    shares: tl.tensor,
+    q_length: tl.tensor,
+    head_size: tl.tensor,
+    part_width: tl.tensor,
+    SHARES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program writes `WIDTH` columns for one query of one head."""
+    slices = tl.cdiv(head_size, WIDTH)
+    row = (tl.program_id(0) // slices).to(tl.int64)  # of [B, H, Lq]
+    columns = tl.program_id(0) % slices * WIDTH + tl.arange(0, WIDTH)
+    share = tl.arange(0, SHARES)
+    lse = tl.load(lse_base2 + row * shares + share, mask=share < shares, other=float("-inf"))
+    part_rows = (row // row_count * shares + share[:, None]) * row_count + row % row_count
+    inside = (share[:, None] < shares) & (columns[None, :] < head_size)
+    tile = tl.load(parts + part_rows * part_width + columns[None, :], mask=inside, other=0.0)
+    weights = tl.exp2(lse - tl.maximum(tl.max(lse), LEAST_PEAK))
+    total = tl.sum(weights)
+    mean = tl.sum(tile * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
+    token = row // (heads * q_length) * q_length + row % q_length
+    out_row = out + (token * heads + row // q_length % heads) * head_size
+    tl.store(out_row + columns, mean.to(out.dtype.element_ty), mask=columns < head_size)
+
+
+def _launch_merge(runner: Runner, parts: Tensor, lse_base2: Tensor, out: Tensor) -> None:
+    batch, heads, q_length, head_size = out.shape
+    _, shares, rows, part_width = parts.shape
+    width = block_covering(head_size) if runner.target.is_cpu else 64
+    runner.launch(
+        attention_merge_kernel,
+        batch * heads * q_length * ceil_div(head_size, width),
+        parts=parts,
+        lse_base2=lse_base2,
+        out=out,
+        heads=heads,
+        row_count=rows,
+        shares=shares,
+        q_length=q_length,
+        head_size=head_size,
+        part_width=part_width,
+        SHARES=MAX_SHARES,
+        WIDTH=width,
+        num_warps=4,
+    )
+
+
+def launch_decode(runner: Runner, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    """Makes its own summary of the mask."""
+    out = token_major_like(q)
+    if q.numel() == 0 or k.numel() == 0:
+        return out.zero_()
+    target = runner.target
+    batch, heads, q_length, head_size = q.shape
+    _, kv_heads, kv_length, _ = k.shape
+    rows = heads // kv_heads * q_length
+    tile = choose_tile(runner, "decode", q, k, scoring)
+    q, scoring = with_positive_scale(q, with_query_spans(runner, scoring, q_length))
+    packed = readable(q.reshape(batch, kv_heads, rows, head_size))
+    programs = batch * kv_heads * ceil_div(rows, tile.queries) * tile.slices(head_size)
+    lowest, highest = scoring.bounds(q_length, kv_length)
+    shares = cache_shares(target, tile, programs, keys=min(kv_length, q_length + highest) - max(0, lowest))
+    shape = (batch * kv_heads, shares, rows, packed.shape[3])
+    in_place = shares == 1 and q_length == 1 and is_aligned(out)
+    parts = out.view(shape) if in_place else q.new_empty(shape, dtype=torch.float32)
+    lse_base2 = q.new_empty((batch * kv_heads, rows, shares), dtype=torch.float32)
+    runner.launch(
+        attention_decode_kernel,
+        programs * shares,
+        q=tiled(packed, tile.queries, tile.width, target),
+        k=tiled(readable(k), tile.keys, tile.width, target),
+        v=tiled(readable(v), tile.keys, tile.width, target),
+        parts=tiled(parts, tile.queries, tile.width, target),
+        lse_base2=lse_base2,
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        shares=shares,
+        **scoring.arguments(q_length, kv_length),
+        **tile.arguments(q),
+    )
+    if not in_place:
+        _launch_merge(runner, parts, lse_base2, out)
+    return out

@@ -1,0 +1,89 @@
+"""Device functions that cap and mask a tile of scores.
+
+`head`, `queries` and `keys` broadcast to the tile, which may thus be transposed or hold several heads.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from tpcompile_kernels.attention.spans import shifts_at
+
+LOG2_E = tl.constexpr(1 / math.log(2))
+
+
+@triton.jit
+def _tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """The exponential form cancels near 0, where the Taylor series takes over."""
+    far = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
+    if PRECISE:
+        square = x * x
+        series = 62 / 2835 + square * (-1382 / 155925 + square * (21844 / 6081075))
+        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series))
+        result = tl.where(square < 0.25, x + x * square * series, far)
+    else:
+        result = tl.where(tl.abs(x) < 1 / 128, x, far)  # the relative error stays under 2**-15
+    return result
+
+
+@triton.jit
+def raw_scores(products: tl.tensor, scaling: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
+    """Scores before they are multiplied by `scaling.gain`, accurate enough for inputs of `dtype`."""
+    if scaling.squeeze is not None:
+        products = _tanh(products * scaling.squeeze, dtype == tl.float32)
+    return products
+
+
+@triton.jit
+def in_band(band: tl.tuple, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    return (keys >= queries + band.lowest) & (keys <= tl.minimum(queries + band.highest, band.kv_length - 1))
+
+
+@triton.jit
+def mask_values(
+    mask: tl.tuple, band: tl.tuple, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """Queries past the end repeat the last one."""
+    plane = tl.cast(batch, tl.int64) * mask.batch_stride + tl.cast(head, tl.int64) * mask.head_stride
+    rows = mask.values + plane + tl.minimum(queries, band.q_length - 1).to(tl.int64) * mask.row_stride
+    return tl.load(rows + keys.to(tl.int64) * mask.column_stride, mask=keys < mask.columns, other=0)
+
+
+@triton.jit
+def with_mask(scores: tl.tensor, values: tl.tensor, fill: tl.tensor) -> tl.tensor:
+    if values.dtype.is_floating():
+        scores += values.to(tl.float32)
+    else:
+        scores = tl.where(values != 0, scores, fill)
+    return scores
+
+
+@triton.jit
+def masked_scores(
+    raw: tl.tensor,
+    scaling: tl.tuple,
+    mask: tl.tuple,
+    band: tl.tuple,
+    batch: tl.tensor,
+    head: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+) -> tl.tuple:
+    """Scores in base 2, less their row's shift, and whether each still depends on its product.
+
+    The shift comes off after the bias has absorbed what it would in eager mode, and before the
+    change of base could overflow.
+    """
+    differentiable = True
+    if mask is None:
+        scores = raw * scaling.gain_base2
+    else:
+        values = mask_values(mask, band, batch, head, queries, keys)
+        shift = tl.load(shifts_at(mask, band, batch, head) + tl.minimum(queries, band.q_length - 1))
+        scores = with_mask(raw * scaling.gain, values, mask.fill) - shift.to(tl.float32, bitcast=True)
+        scores *= LOG2_E
+        if not values.dtype.is_floating():
+            differentiable = values != 0
+    # Selecting last keeps the multiplication from fusing with the subtraction of a huge running peak.
+    return tl.where(in_band(band, queries, keys), scores, float("-inf")), differentiable

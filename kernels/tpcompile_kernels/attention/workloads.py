@@ -1,0 +1,224 @@
+"""Attention as a model uses it, for tuning, benchmarks and offline compiles."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from tpcompile_kernels.attention.backward import launch_backward
+from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES, launch_decode
+from tpcompile_kernels.attention.forward import launch_forward
+from tpcompile_kernels.attention.scoring import Scoring
+from tpcompile_kernels.attention.summary import launch_summary
+from tpcompile_kernels.attention.twins import band_mask
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.workload import Forward, Workload
+
+_DENSE_MASKS = ("bool", "additive")
+_MASKS = ("none", "padding", *_DENSE_MASKS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionWorkload(Workload):
+    """The last query lines up with the last key, and a mask pads up to an eighth of the keys.
+
+    A "bool" or "additive" mask is [B, 1, Lq, Lk] and always causal. It also holds the window, so the
+    kernels get no bounds. `fused` summarises the mask in each call, which a model does once for all layers.
+    """
+
+    name: ClassVar[str] = "attention"
+
+    batch: int
+    heads: int
+    kv_heads: int
+    q_length: int
+    kv_length: int
+    head_size: int
+    causal: bool
+    window: int = 0
+    mask: str = "none"
+    softcap: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.mask not in _MASKS:
+            raise ValueError(f"mask is {self.mask!r}, not one of {', '.join(_MASKS)}")
+
+    @property
+    def _bounds(self) -> tuple[int, int]:
+        diagonal = self.kv_length - self.q_length
+        reach = self.window - 1 if self.window else self.q_length + self.kv_length
+        return diagonal - reach, diagonal if self.causal or self.mask in _DENSE_MASKS else diagonal + reach
+
+    @property
+    def _sees_all(self) -> bool:
+        lowest, highest = self._bounds
+        return lowest <= 1 - self.q_length and highest >= self.kv_length - 1
+
+    def _lengths(self, device: torch.device) -> Tensor:
+        """The keys before each sequence's padding, which leaves every query a key."""
+        most = 0 if self.mask == "none" else min(self.kv_length // 8, (self.window or self.kv_length) - 1)
+        return self.kv_length - torch.arange(1, self.batch + 1, device=device) * most // max(self.batch, 1)
+
+    def _stored(self, heads: int, length: int, device: torch.device) -> Tensor:
+        shape = (self.batch, length, heads, self.head_size)
+        return torch.randn(shape, dtype=self.torch_dtype, device=device).transpose(1, 2)
+
+    def inputs(self, device: torch.device) -> list[Tensor]:
+        sizes = [(self.heads, self.q_length), *[(self.kv_heads, self.kv_length)] * 2]
+        tensors = [self._stored(*size, device).requires_grad_(self.training) for size in sizes]
+        if self.mask == "none":
+            return tensors
+        mask = torch.arange(self.kv_length, device=device) < self._lengths(device)[:, None, None, None]
+        if self.mask in _DENSE_MASKS:
+            mask = mask & band_mask(self.q_length, self.kv_length, *self._bounds, device)
+        if self.mask == "additive":
+            zeros = torch.zeros_like(mask, dtype=self.torch_dtype)
+            mask = zeros.masked_fill(~mask, torch.finfo(self.torch_dtype).min)
+        return [*tensors, mask]
+
+    def _whole_mask(self, q: Tensor, mask: Tensor | None) -> Tensor | None:
+        """The mask with the bounds in it."""
+        if self.mask in _DENSE_MASKS or self._sees_all:
+            return mask.to(q.dtype) if mask is not None and mask.is_floating_point() else mask
+        inside = band_mask(self.q_length, self.kv_length, *self._bounds, q.device)
+        return inside if mask is None else inside & mask
+
+    def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
+        q, k, v, *masks = inputs
+        square = self.q_length == self.kv_length
+        if self.causal and square and not (masks or self.window or self.softcap):
+            return [scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
+        mask = self._whole_mask(q, masks[0] if masks else None)
+        if not self.softcap:
+            return [scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)]
+        k, v = (tensor.repeat_interleave(self.heads // self.kv_heads, dim=1) for tensor in (k, v))
+        scores = self.softcap * torch.tanh(q @ k.mT * self.head_size**-0.5 / self.softcap)
+        if mask is not None:
+            scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+        return [scores.softmax(-1) @ v]
+
+    def _scoring(self, masks: Sequence[Tensor]) -> Scoring:
+        lowest, highest = (None, None) if self.mask in _DENSE_MASKS else self._bounds
+        return Scoring(masks[0] if masks else None, None, self.head_size**-0.5, self.softcap, lowest, highest)
+
+    def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        q, k, v, *masks = (tensor.detach() for tensor in inputs)
+        scoring = self._scoring(masks)
+        if masks:
+            summary = launch_summary(
+                runner, masks[0], self.q_length, scoring.lowest, scoring.highest, scoring.fill
+            )
+            scoring = replace(scoring, summary=summary)
+        out, lse = launch_forward(runner, q, k, v, scoring)
+        return [
+            out,
+            *(launch_backward(runner, grads[0], q, k, v, out, lse, scoring) if self.training else ()),
+        ]
+
+    def peers(self) -> Mapping[str, Forward]:
+        peers: dict[str, Forward] = {}
+        if not self.softcap:
+            if self.mask == "none" and (self._sees_all or not self.window):
+                peers["flash"] = self._flash
+            peers["cudnn"] = self._cudnn
+        return {**peers, "flex": self._flex()}
+
+    def _flash(self, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        from torch.nn.attention.bias import causal_lower_right  # importing it loads Dynamo
+
+        bias = None if self._sees_all else causal_lower_right(self.q_length, self.kv_length)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return [scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)]
+
+    def _cudnn(self, *inputs: Tensor) -> Sequence[Tensor]:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return self.plain(*inputs)
+
+    def _flex(self) -> Forward:
+        """It computes the mask from indices and never reads it, as its users would have it do."""
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        compiled = torch.compile(flex_attention, dynamic=False)
+        (lowest, highest), softcap = self._bounds, self.softcap
+        padded, windowed = self.mask != "none", self.window > 0
+
+        @functools.cache
+        def block_mask(device: torch.device) -> Any:
+            lengths = self._lengths(device)
+
+            def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+                seen = key - query <= highest
+                seen = seen & (key - query >= lowest) if windowed else seen
+                return seen & (key < lengths[batch]) if padded else seen
+
+            if self._sees_all and not padded:
+                return None
+            batch = self.batch if padded else None
+            return create_block_mask(visible, batch, None, self.q_length, self.kv_length, device=device)
+
+        def capped(score: Tensor, *_: Tensor) -> Tensor:
+            return softcap * torch.tanh(score / softcap)
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Sequence[Any]:
+            return [compiled(q, k, v, capped if softcap else None, block_mask(q.device), enable_gqa=True)]
+
+        return forward
+
+    def _visible(self) -> tuple[Tensor, Tensor]:
+        """Where each query's keys begin, as [Lq], and end, as [B, Lq]."""
+        (lowest, highest), cpu = self._bounds, torch.device("cpu")
+        queries = torch.arange(self.q_length, device=cpu)
+        return (queries + lowest).clamp(min=0), torch.minimum(
+            queries + highest + 1, self._lengths(cpu)[:, None]
+        )
+
+    @property
+    def flops(self) -> int:
+        begins, ends = self._visible()
+        products = 6 if self.training else 2
+        return 2 * products * self.heads * self.head_size * int((ends - begins).clamp(min=0).sum())
+
+    @property
+    def moved_bytes(self) -> int:
+        begins, ends = self._visible()
+        keys = int((ends[:, -1:] - begins[:1]).clamp(min=0).sum())
+        rows = 2 * (self.batch * self.heads * self.q_length + self.kv_heads * keys)
+        itemsize = self.torch_dtype.itemsize
+        mask_rows = {"none": 0, "padding": 1, "bool": self.q_length, "additive": self.q_length * itemsize}
+        passes = 3 if self.training else 1  # backward reads all four again and moves their gradients
+        return passes * rows * self.head_size * itemsize + self.batch * mask_rows[self.mask] * self.kv_length
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeWorkload(AttentionWorkload):
+    """k and v are a cache, stored as [B, Hkv, Lk, D]."""
+
+    name: ClassVar[str] = "decode"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.training or self.q_length > MAX_DECODE_QUERIES:
+            raise ValueError(f"decoding is inference with at most {MAX_DECODE_QUERIES} queries")
+
+    def inputs(self, device: torch.device) -> list[Tensor]:
+        q, k, v, *masks = super().inputs(device)
+        return [q, k.contiguous(), v.contiguous(), *masks]
+
+    def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        q, k, v, *masks = inputs
+        return [launch_decode(runner, q, k, v, self._scoring(masks))]
+
+
+_LLAMA = AttentionWorkload(
+    training=True, batch=4, heads=16, kv_heads=4, q_length=4096, kv_length=4096, head_size=128, causal=True
+)
+
+COVERING: tuple[Workload, ...] = (
+    _LLAMA,
+    DecodeWorkload(batch=16, heads=16, kv_heads=4, q_length=1, kv_length=8192, head_size=128, causal=True),
+)
