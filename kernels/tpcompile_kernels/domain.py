@@ -37,8 +37,10 @@ def _device_declines(device: torch.device) -> str | None:
     # A fake CUDA tensor can exist on a machine that has no GPU to ask.
     if device.type == "cuda" and torch.cuda.is_available():
         if torch.version.hip:
-            return "the kernels have no tiles for AMD GPUs"
-        if torch.cuda.get_device_capability(device) < (8, 0):
+            architecture = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+            if architecture != "gfx942":
+                return f"the kernels have tiles for AMD's gfx942, and not for {architecture}"
+        elif torch.cuda.get_device_capability(device) < (8, 0):
             return "the kernels need compute capability 8.0 or later"
     return None
 

@@ -4,10 +4,11 @@ Any order of strides is used in place if rows are dense and start on 16-byte bou
 tensors pass through one padded copy, which costs less than narrow loads in a kernel's inner loop.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -41,16 +42,17 @@ def is_aligned(tensor: Tensor) -> bool:
     )
 
 
-def _padded_shape(tensor: Tensor) -> tuple[int, ...]:
-    vector = VECTOR_BYTES // tensor.element_size()
-    return (*tensor.shape[:-1], max(1, ceil_div(tensor.shape[-1], vector)) * vector)
+def padded_empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An aligned tensor on the device of `like`, with as few columns added to `shape` as that takes."""
+    vector = VECTOR_BYTES // dtype.itemsize
+    return like.new_empty((*shape[:-1], max(1, ceil_div(shape[-1], vector)) * vector), dtype=dtype)
 
 
 def readable(tensor: Tensor) -> Tensor:
     """`tensor` itself, or an aligned copy whose added columns are zero."""
     if is_aligned(tensor):
         return tensor
-    staged = tensor.new_empty(_padded_shape(tensor))
+    staged = padded_empty(tensor, tensor.shape, tensor.dtype)
     staged[..., : tensor.shape[-1]] = tensor
     staged[..., tensor.shape[-1] :] = 0
     return staged
@@ -59,18 +61,28 @@ def readable(tensor: Tensor) -> Tensor:
 @contextmanager
 def writable(*outputs: Tensor) -> Iterator[list[Tensor]]:
     """Aligned tensors to write, whose contents are in `outputs` when the block ends."""
-    staged = [out if is_aligned(out) else out.new_empty(_padded_shape(out)) for out in outputs]
+    staged = [out if is_aligned(out) else padded_empty(out, out.shape, out.dtype) for out in outputs]
     yield staged
     for out, written in zip(outputs, staged, strict=True):
         if written is not out:
             out.copy_(written[..., : out.shape[-1]])
 
 
+def _strides(tensor: Tensor) -> list[int]:
+    # PyTorch leaves the stride of a dimension of size 1 arbitrary, and the copy engine checks it.
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [stride if size > 1 else tensor.shape[-1] for size, stride in pairs]
+
+
+def addressed(tensor: Tensor) -> tuple[Any, ...]:
+    """An aligned tensor as the kernel argument that reads or writes its tiles through pointers."""
+    strides = _strides(tensor)
+    return (tensor, *tensor.shape[-2:], strides[-2], *strides[:-2])
+
+
 def tiled(tensor: Tensor, rows: int, columns: int, target: Target) -> Any:
     """An aligned tensor as the kernel argument that reads or writes `[rows, columns]` tiles of it."""
-    shape = list(tensor.shape)
-    # PyTorch leaves the stride of a dimension of size 1 arbitrary, and the copy engine checks it.
-    strides = [stride if size > 1 else shape[-1] for size, stride in zip(shape, tensor.stride(), strict=True)]
-    if target.uses_descriptors:
-        return TensorDescriptor(tensor, shape, strides, [1] * (tensor.ndim - 2) + [rows, columns])
-    return (tensor, shape[-2], shape[-1], strides[-2], *strides[:-2])
+    if not target.uses_descriptors:
+        return addressed(tensor)
+    block = [1] * (tensor.ndim - 2) + [rows, columns]
+    return TensorDescriptor(tensor, list(tensor.shape), _strides(tensor), block)

@@ -1,27 +1,15 @@
-"""The gate and up projections of a SwiGLU MLP as one GEMM, and their gradients."""
+"""An MLP's projections with its activation in their epilogues, forward and backward."""
 
-from tpcompile_kernels.mlp.ops import (
-    swiglu_backward,
-    swiglu_backward_input,
-    swiglu_backward_weight,
-    swiglu_declines,
-    swiglu_forward,
-)
-from tpcompile_kernels.mlp.twins import (
-    swiglu_backward_input_twin,
-    swiglu_backward_twin,
-    swiglu_backward_weight_twin,
-    swiglu_forward_twin,
-)
+from tpcompile_kernels.mlp.activation import ACTIVATIONS
+from tpcompile_kernels.mlp.ops import mlp_backward, mlp_backward_declines, mlp_declines, mlp_forward
+from tpcompile_kernels.mlp.twins import mlp_backward_twin, mlp_forward_twin
 
 __all__ = [
-    "swiglu_backward",
-    "swiglu_backward_input",
-    "swiglu_backward_input_twin",
-    "swiglu_backward_twin",
-    "swiglu_backward_weight",
-    "swiglu_backward_weight_twin",
-    "swiglu_declines",
-    "swiglu_forward",
-    "swiglu_forward_twin",
+    "ACTIVATIONS",
+    "mlp_backward",
+    "mlp_backward_declines",
+    "mlp_backward_twin",
+    "mlp_declines",
+    "mlp_forward",
+    "mlp_forward_twin",
 ]

@@ -1,124 +1,103 @@
-"""The two GEMMs of SwiGLU's backward pass.
+"""grad_out @ w_down, with the activation's gradient in the epilogue.
 
-Neither is persistent. They run beside collectives, which hold some multiprocessors, and a fixed
-share of tiles for each multiprocessor would wait for those.
+The epilogue has gate and up at hand, so it also recomputes hidden, which forward then need not save.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.mlp.outputs import input_gradient, weight_gradients
-from tpcompile_kernels.mlp.tiles import choose_tile
-from tpcompile_kernels.mlp.weights import load_weight, weight_arguments
-from tpcompile_kernels.operands import readable, tiled, writable
+from tpcompile_kernels.mlp.activation import activate
+from tpcompile_kernels.mlp.outputs import backward_outputs
+from tpcompile_kernels.operands import addressed, readable, tiled, writable
+from tpcompile_kernels.projection.epilogue import column_parts
+from tpcompile_kernels.projection.forward import with_some_depth
+from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
+from tpcompile_kernels.projection.tiles import Gemm, schedule
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import at_least_once, load_tile, store_tile, tile_corner
+from tpcompile_kernels.tile_access import load_tile, store_tile, tile_corner
 
 
-@triton.jit(do_not_specialize=["tokens", "features", "width"])
-def swiglu_backward_input_kernel(
+@triton.jit
+def _load_saved(
+    gate: tl.tuple, up: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, PART: tl.constexpr
+) -> tl.tuple:
+    saved = (load_tile(gate, (), row, column, ROWS, PART),)
+    if up is not None:
+        saved += (load_tile(up, (), row, column, ROWS, PART),)
+    return saved
+
+
+@triton.jit(do_not_specialize=["tokens", "features", "steps"])
+def mlp_backward_kernel(
+    grad_out: tl.tensor_descriptor,
+    w_down: tl.tensor_descriptor,
+    gate: tl.tuple,
+    up: tl.tuple,
     grad_gate: tl.tensor_descriptor,
     grad_up: tl.tensor_descriptor,
-    w_gate: tl.tensor_descriptor,
-    w_up: tl.tensor_descriptor,
-    grad_x: tl.tensor_descriptor,
+    hidden: tl.tensor_descriptor,
     tokens: tl.tensor,
     features: tl.tensor,
-    width: tl.tensor,
+    steps: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PART: tl.constexpr,
     BAND: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    row, column = tile_corner(tl.program_id(0), tokens, width, ROWS, COLUMNS, BAND)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    # One loop each: on Blackwell, Triton miscompiles a loop with two products into one accumulator.
-    for is_up in tl.static_range(2):
-        for term in tl.range(0, at_least_once(features), DEPTH):
-            grad_tile = load_tile(grad_up if is_up else grad_gate, (), row, term, ROWS, DEPTH)
-            weight_tile = load_weight(w_up if is_up else w_gate, term, column, DEPTH, COLUMNS, TRANSPOSED)
-            total = tl.dot(grad_tile, weight_tile, total, input_precision=PRECISION)
-    store_tile(grad_x, (), row, column, total)
+    row, column = tile_corner(tl.program_id(0), tokens, features, ROWS, COLUMNS, BAND)
+    totals = (tl.zeros((ROWS, COLUMNS), tl.float32),)
+    totals = accumulate(
+        totals, grad_out, (w_down,), row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION
+    )
+    parts = column_parts(totals[0], PART)
+    # Outside a loop Triton waits for each descriptor's load at once. Pointers can load a part ahead.
+    ahead = _load_saved(gate, up, row, column, ROWS, PART)
+    for index in tl.static_range(COLUMNS // PART):
+        saved, start, grad = ahead, column + index * PART, parts[index]
+        if index + 1 < COLUMNS // PART:
+            ahead = _load_saved(gate, up, row, start + PART, ROWS, PART)
+        value, slope = activate(saved[0].to(tl.float32), ACTIVATION)
+        if up is not None:
+            store_tile(grad_up, (), row, start, grad * value)
+            grad *= saved[1].to(tl.float32)
+            value *= saved[1].to(tl.float32)
+        store_tile(grad_gate, (), row, start, grad * slope)
+        store_tile(hidden, (), row, start, value)
 
 
-@triton.jit(do_not_specialize=["tokens", "features", "width"])
-def swiglu_backward_weight_kernel(
-    grad_gate: tl.tensor_descriptor,
-    grad_up: tl.tensor_descriptor,
-    x: tl.tensor_descriptor,
-    grad_w_gate: tl.tensor_descriptor,
-    grad_w_up: tl.tensor_descriptor,
-    tokens: tl.tensor,
-    features: tl.tensor,
-    width: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BAND: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    row, column = tile_corner(tl.program_id(0), features, width, ROWS, COLUMNS, BAND)
-    gate_total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    up_total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for token in tl.range(0, at_least_once(tokens), DEPTH):
-        x_tile = load_tile(x, (), token, column, DEPTH, COLUMNS)
-        gate_tile = load_tile(grad_gate, (), token, row, DEPTH, ROWS)
-        up_tile = load_tile(grad_up, (), token, row, DEPTH, ROWS)
-        gate_total = tl.dot(gate_tile.T, x_tile, gate_total, input_precision=PRECISION)
-        up_total = tl.dot(up_tile.T, x_tile, up_total, input_precision=PRECISION)
-    store_tile(grad_w_gate, (), row, column, gate_total)
-    store_tile(grad_w_up, (), row, column, up_total)
-
-
-def launch_backward_input(
-    runner: Runner, grad_gate: Tensor, grad_up: Tensor, w_gate: Tensor, w_up: Tensor
-) -> Tensor:
-    grad_x = input_gradient(grad_gate, w_gate)
-    if grad_x.numel() == 0 or grad_gate.numel() == 0:
-        return grad_x.zero_()
-    target = runner.target
-    (tokens, features), width = grad_gate.shape, w_gate.shape[1]
-    tile = choose_tile(target, "input", grad_x.dtype, tokens, width, features)
-    with writable(grad_x) as (written,):
+def launch_backward(
+    runner: Runner, grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_gate, grad_up, hidden = results = backward_outputs(gate, up is not None)
+    if gate.numel() == 0:
+        return results
+    grad_out, (weight,) = with_some_depth(grad_out, [w_down.T])
+    target, (tokens, features), transposed = runner.target, gate.shape, stored_transposed(weight.T)
+    gemm = Gemm("activation", gate.dtype, [tokens], [features], grad_out.shape[1])
+    laid = schedule(runner, "mlp_backward", gemm, gated=up is not None, transposed=transposed)
+    tile = laid.tile
+    with writable(grad_gate, hidden, *([] if up is None else [grad_up])) as written:
+        stores = [tiled(result, tile.rows, tile.part, target) for result in written]
         runner.launch(
-            swiglu_backward_input_kernel,
-            tile.count(tokens, width),
-            grad_gate=tiled(readable(grad_gate), tile.rows, tile.depth, target),
-            grad_up=tiled(readable(grad_up), tile.rows, tile.depth, target),
-            grad_x=tiled(written, tile.rows, tile.columns, target),
+            mlp_backward_kernel,
+            laid.programs,
+            grad_out=factor(grad_out, tile.rows, tile.depth, target),
+            w_down=factor(weight.T, tile.depth, tile.columns, target, transposed),
+            gate=addressed(readable(gate)),
+            up=None if up is None else addressed(readable(up)),
+            grad_gate=stores[0],
+            hidden=stores[1],
+            grad_up=None if up is None else stores[2],
             tokens=tokens,
             features=features,
-            width=width,
-            **weight_arguments(w_gate, w_up, tile.depth, tile.columns, target),
-            **tile.arguments(grad_x.dtype),
+            steps=laid.steps,
+            TRANSPOSED=transposed,
+            ACTIVATION=activation,
+            **tile.arguments(gate.dtype),
         )
-    return grad_x
-
-
-def launch_backward_weight(
-    runner: Runner, grad_gate: Tensor, grad_up: Tensor, x: Tensor
-) -> tuple[Tensor, Tensor]:
-    grad_w_gate, grad_w_up = weight_gradients(grad_gate, x)
-    if grad_w_gate.numel() == 0 or x.numel() == 0:
-        return grad_w_gate.zero_(), grad_w_up.zero_()
-    target = runner.target
-    (tokens, features), width = grad_gate.shape, x.shape[1]
-    tile = choose_tile(target, "weight", x.dtype, features, width, tokens)
-    with writable(grad_w_gate, grad_w_up) as (gate_written, up_written):
-        runner.launch(
-            swiglu_backward_weight_kernel,
-            tile.count(features, width),
-            grad_gate=tiled(readable(grad_gate), tile.depth, tile.rows, target),
-            grad_up=tiled(readable(grad_up), tile.depth, tile.rows, target),
-            x=tiled(readable(x), tile.depth, tile.columns, target),
-            grad_w_gate=tiled(gate_written, tile.rows, tile.columns, target),
-            grad_w_up=tiled(up_written, tile.rows, tile.columns, target),
-            tokens=tokens,
-            features=features,
-            width=width,
-            **tile.arguments(x.dtype),
-        )
-    return grad_w_gate, grad_w_up
+    return results

@@ -1,102 +1,197 @@
-"""SwiGLU forward. Each tile of x is loaded once and feeds the accumulators of both projections.
+"""The MLP's first projections. Each tile of x is loaded once and feeds both accumulators.
 
-It is not persistent: when a flattened loop over tiles resets two accumulators, ptxas makes every
-tensor-core instruction wait for the one before.
+With two accumulators it is not persistent: when a flattened loop over tiles resets both, ptxas
+makes every tensor-core instruction wait for the one before.
 """
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tpcompile_kernels.mlp.activation import activate
 from tpcompile_kernels.mlp.outputs import forward_outputs
-from tpcompile_kernels.mlp.tiles import choose_tile
-from tpcompile_kernels.mlp.weights import load_weight, weight_arguments
-from tpcompile_kernels.operands import readable, tiled, writable
+from tpcompile_kernels.operands import addressed, ceil_div, tiled, writable
+from tpcompile_kernels.projection.epilogue import add_bias, column_parts
+from tpcompile_kernels.projection.finish import empty_shares, finishing_tile, sum_shares
+from tpcompile_kernels.projection.forward import launch_products, with_some_depth
+from tpcompile_kernels.projection.main_loop import accumulate, factor, numbered, stored_transposed, turns
+from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, Kind, Schedule, schedule
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import at_least_once, load_tile, store_tile, tile_corner
+from tpcompile_kernels.tile_access import store_tile, tile_corner
 
 
 @triton.jit
-def _initial_total(
-    bias: tl.tensor, column: tl.tensor, features: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    """Added after the loop, the biases would need registers beside both accumulators."""
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if bias is not None:
-        columns = column + tl.arange(0, COLUMNS)
-        total += tl.load(bias + columns, mask=columns < features, other=0.0).to(tl.float32)[None, :]
-    return total
-
-
-@triton.jit(do_not_specialize=["tokens", "width"])
-def swiglu_forward_kernel(
-    x: tl.tensor_descriptor,
-    w_gate: tl.tensor_descriptor,
-    w_up: tl.tensor_descriptor,
-    b_gate: tl.tensor,
-    b_up: tl.tensor,
+def _finish(
+    sums: tl.tuple,
+    biases: tl.tuple,
     hidden: tl.tensor_descriptor,
     saved_gate: tl.tensor_descriptor,
     saved_up: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    features: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """`sums` is (gate,) or (gate, up), before their biases. What is not saved is None."""
+    columns = column + tl.arange(0, sums[0].shape[1])
+    gate = add_bias(sums[0], biases[0], columns, features)
+    if saved_gate is not None:
+        store_tile(saved_gate, (), row, column, gate)
+    value, _ = activate(gate, ACTIVATION)
+    if len(sums) == 2:
+        up = add_bias(sums[1], biases[1], columns, features)
+        if saved_up is not None:
+            store_tile(saved_up, (), row, column, up)
+        value *= up
+    store_tile(hidden, (), row, column, value)
+
+
+@triton.jit(do_not_specialize=["tokens", "steps"])
+def mlp_forward_kernel(
+    x: tl.tensor_descriptor,
+    w_gate: tl.tensor_descriptor,
+    w_up: tl.tensor_descriptor,
+    biases: tl.tuple,
+    result0: tl.tensor_descriptor,
+    result1: tl.tensor_descriptor,
+    result2: tl.tensor_descriptor,
     tokens: tl.tensor,
     features: tl.tensor,
-    width: tl.tensor,
+    steps: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PART: tl.constexpr,
     BAND: tl.constexpr,
+    PERSISTENT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    row, column = tile_corner(tl.program_id(0), tokens, features, ROWS, COLUMNS, BAND)
-    gate = _initial_total(b_gate, column, features, ROWS, COLUMNS)
-    up = _initial_total(b_up, column, features, ROWS, COLUMNS)
-    for term in tl.range(0, at_least_once(width), DEPTH):
-        x_tile = load_tile(x, (), row, term, ROWS, DEPTH)
-        gate_tile = load_weight(w_gate, term, column, DEPTH, COLUMNS, TRANSPOSED)
-        up_tile = load_weight(w_up, term, column, DEPTH, COLUMNS, TRANSPOSED)
-        gate = tl.dot(x_tile, gate_tile, gate, input_precision=PRECISION)
-        up = tl.dot(x_tile, up_tile, up, input_precision=PRECISION)
-    if saved_gate is not None:
-        store_tile(saved_gate, (), row, column, gate)
-        store_tile(saved_up, (), row, column, up)
-    store_tile(hidden, (), row, column, gate * tl.sigmoid(gate) * up)
+    tiles = tl.cdiv(tokens, ROWS) * tl.cdiv(features, COLUMNS)
+    for turn in tl.range(0, turns(tiles, PERSISTENT), flatten=PERSISTENT):
+        work = tl.program_id(0) + turn * tl.num_programs(0)
+        row, column = tile_corner(work, tokens, features, ROWS, COLUMNS, BAND)
+        zero = tl.zeros((ROWS, COLUMNS), tl.float32)
+        totals = (zero,) if w_up is None else (zero, zero)
+        weights = (w_gate,) if w_up is None else (w_gate, w_up)
+        totals = accumulate(totals, x, weights, row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION)
+        gates, ups = column_parts(totals[0], PART), column_parts(totals[len(totals) - 1], PART)
+        for index in tl.static_range(COLUMNS // PART):
+            sums = (gates[index],) if w_up is None else (gates[index], ups[index])
+            _finish(sums, biases, result0, result1, result2, row, column + index * PART, features, ACTIVATION)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def mlp_finish_kernel(
+    shares: tl.tuple,
+    biases: tl.tuple,
+    result0: tl.tuple,
+    result1: tl.tuple,
+    result2: tl.tuple,
+    tokens: tl.tensor,
+    features: tl.tensor,
+    pitch: tl.tensor,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    row, column = tile_corner(tl.program_id(0), tokens, features, ROWS, COLUMNS, 1)
+    rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
+    inside = (rows < tokens)[:, None] & (columns < features)[None, :]
+    sums = ()
+    for index in tl.static_range(len(shares)):
+        sums += (sum_shares(shares[index], pitch, rows, columns, tokens, inside, SPLITS),)
+    _finish(sums, biases, result0, result1, result2, row, column, features, ACTIVATION)
 
 
 def launch_forward(
     runner: Runner,
     x: Tensor,
     w_gate: Tensor,
-    w_up: Tensor,
+    w_up: Tensor | None,
     b_gate: Tensor | None,
     b_up: Tensor | None,
+    activation: str,
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results = forward_outputs(x, w_gate, save)
+    gated = w_up is not None
+    results = forward_outputs(x, w_gate, gated, save)
     tokens, features = results[0].shape
     if tokens == 0 or features == 0:
         return results
-    if x.shape[1] == 0:  # a descriptor cannot be empty, and the biases still count
-        x, w_gate = x.new_zeros((tokens, 1)), x.new_zeros((features, 1))
-        w_up = w_gate
-    target = runner.target
-    width = x.shape[1]
-    tile = choose_tile(target, "forward", x.dtype, tokens, features, width)
-    with writable(*results[: 3 if save else 1]) as written:
-        hidden, *saved = (tiled(result, tile.rows, tile.columns, target) for result in written)
-        runner.launch(
-            swiglu_forward_kernel,
-            tile.count(tokens, features),
-            x=tiled(readable(x), tile.rows, tile.depth, target),
-            b_gate=None if b_gate is None else b_gate.contiguous(),
-            b_up=None if b_up is None else b_up.contiguous(),
-            hidden=hidden,
-            saved_gate=saved[0] if save else None,
-            saved_up=saved[1] if save else None,
-            tokens=tokens,
-            features=features,
-            width=width,
-            **weight_arguments(w_gate.T, w_up.T, tile.depth, tile.columns, target),
-            **tile.arguments(x.dtype),
-        )
+    x, weights = with_some_depth(x, [w_gate] if w_up is None else [w_gate, w_up])
+    biases = tuple(None if bias is None else bias.contiguous() for bias in (b_gate, b_up))
+    kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "gated" if gated else "forward"
+    laid = schedule(
+        runner,
+        "mlp_skinny" if kind == "skinny" else "mlp_forward",
+        Gemm(kind, x.dtype, [tokens], [features], x.shape[1], accumulators=len(weights)),
+        gated=gated,
+        save=save,
+        transposed=not stored_transposed(weights[0].T),
+    )
+    launch = _launch_whole if laid.splits == 1 else _launch_split
+    with writable(*results[: 1 + save * len(weights)]) as written:
+        launch(runner, laid, x, weights, biases, activation, written)
     return results
+
+
+def _launch_whole(
+    runner: Runner,
+    laid: Schedule,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: tuple[Tensor | None, ...],
+    activation: str,
+    results: Sequence[Tensor],
+) -> None:
+    target, tile, transposed = runner.target, laid.tile, stored_transposed(weights[0].T)
+    w_gate, *w_up = (factor(weight.T, tile.depth, tile.columns, target, transposed) for weight in weights)
+    runner.launch(
+        mlp_forward_kernel,
+        laid.programs,
+        x=factor(x, tile.rows, tile.depth, target),
+        w_gate=w_gate,
+        w_up=w_up[0] if w_up else None,
+        biases=biases,
+        **numbered("result", [tiled(result, tile.rows, tile.part, target) for result in results]),
+        tokens=x.shape[0],
+        features=weights[0].shape[0],
+        steps=laid.steps,
+        PERSISTENT=tile.persistent,
+        TRANSPOSED=transposed,
+        ACTIVATION=activation,
+        **tile.arguments(x.dtype),
+    )
+
+
+def _launch_split(
+    runner: Runner,
+    laid: Schedule,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: tuple[Tensor | None, ...],
+    activation: str,
+    results: Sequence[Tensor],
+) -> None:
+    tokens, features = x.shape[0], weights[0].shape[0]
+    shares = tuple(empty_shares(results[0], laid.splits) for _ in weights)
+    launch_products(runner, laid, x, weights, shares)
+    tile = finishing_tile(runner.target, tokens, features)
+    runner.launch(
+        mlp_finish_kernel,
+        ceil_div(tokens, tile["ROWS"]) * ceil_div(features, tile["COLUMNS"]),
+        shares=shares,
+        biases=biases,
+        **numbered("result", [addressed(result) for result in results]),
+        tokens=tokens,
+        features=features,
+        pitch=shares[0].shape[2],
+        SPLITS=laid.splits,
+        ACTIVATION=activation,
+        **tile,
+    )

@@ -1,125 +1,111 @@
-"""The SwiGLU ops, their fakes and their domain. x is [M, K] and the weights are [N, K]."""
+"""The MLP ops, their fakes and their domain. x is [M, K], w_gate and w_up [N, K], and w_down [D, N].
+
+Results that are not saved, or that do not exist without w_up, have shape [0].
+"""
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile_kernels.domain import companion_declines, require, shape_declines, tensors_decline
+from tpcompile_kernels.domain import require, shape_declines
 from tpcompile_kernels.mlp import outputs
-from tpcompile_kernels.mlp.activation import launch_backward
-from tpcompile_kernels.mlp.backward import launch_backward_input, launch_backward_weight
+from tpcompile_kernels.mlp.activation import ACTIVATIONS
+from tpcompile_kernels.mlp.backward import launch_backward
 from tpcompile_kernels.mlp.forward import launch_forward
-from tpcompile_kernels.operands import MAX_ROW_STRIDE
+from tpcompile_kernels.projection.domain import bias_declines, linear_declines, matrices_decline
 from tpcompile_kernels.runtime import runner_for
 
 
-def _matrices_decline(**matrices: Tensor) -> str | None:
-    if reason := tensors_decline(2, **matrices):
-        return reason
-    for name, matrix in matrices.items():
-        widths = matrix.shape if name.startswith("w_") else matrix.shape[1:]
-        if any(statically_known_true(width > MAX_ROW_STRIDE) for width in widths):
-            return f"{name} has more than {MAX_ROW_STRIDE} features"
+def mlp_declines(x: Tensor, w_gate: Tensor, w_up: Tensor | None) -> str | None:
+    """Why `mlp_forward` cannot take these tensors, or None. It adds no guard."""
+    if w_up is None:
+        return linear_declines(x, {"w_gate": w_gate})
+    return linear_declines(x, {"w_gate": w_gate, "w_up": w_up}) or shape_declines("w_up", w_up, w_gate.shape)
+
+
+def mlp_backward_declines(grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None) -> str | None:
+    """Why `mlp_backward` cannot take these tensors, or None. It adds no guard."""
+    saved = {"gate": gate} if up is None else {"gate": gate, "up": up}
+    return (
+        matrices_decline({"grad_out": grad_out, **saved}, {"w_down": w_down})
+        or shape_declines("w_down", w_down, (grad_out.shape[1], gate.shape[1]))
+        or shape_declines("gate", gate, (grad_out.shape[0], w_down.shape[1]))
+        or (None if up is None else shape_declines("up", up, gate.shape))
+    )
+
+
+def _activation_declines(activation: str) -> str | None:
+    if activation not in ACTIVATIONS:
+        return f"the activation {activation!r} is not one of {', '.join(ACTIVATIONS)}"
     return None
 
 
-def swiglu_declines(x: Tensor, w_gate: Tensor, w_up: Tensor) -> str | None:
-    """Why the ops cannot take these tensors, or None. It adds no guard."""
-    return (
-        _matrices_decline(x=x, w_gate=w_gate, w_up=w_up)
-        or shape_declines("w_gate", w_gate, (w_gate.shape[0], x.shape[1]))
-        or shape_declines("w_up", w_up, w_gate.shape)
-    )
-
-
 def _check_forward(
-    x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Tensor | None, b_up: Tensor | None
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor | None,
+    b_gate: Tensor | None,
+    b_up: Tensor | None,
+    activation: str,
 ) -> None:
-    require("swiglu_forward", swiglu_declines(x, w_gate, w_up))
-    for name, bias in (("b_gate", b_gate), ("b_up", b_up)):
-        if bias is not None:
-            require("swiglu_forward", companion_declines(name, bias, w_gate.shape[:1], x.dtype, x.device))
+    require(
+        "mlp_forward",
+        mlp_declines(x, w_gate, w_up)
+        or _activation_declines(activation)
+        or ("b_up is given without w_up" if w_up is None and b_up is not None else None)
+        or bias_declines("b_gate", b_gate, w_gate)
+        or bias_declines("b_up", b_up, w_gate),
+    )
 
 
-@torch.library.custom_op("tpcompile_kernels::swiglu_forward", mutates_args=())
-def swiglu_forward(
-    x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Tensor | None, b_up: Tensor | None, save: bool
+@torch.library.custom_op("tpcompile_kernels::mlp_forward", mutates_args=())
+def mlp_forward(
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor | None,
+    b_gate: Tensor | None,
+    b_up: Tensor | None,
+    activation: str,
+    save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """silu(gate) * up, then gate and up themselves if `save`, and else two tensors of shape [0]."""
-    _check_forward(x, w_gate, w_up, b_gate, b_up)
-    return launch_forward(runner_for(x.device), x, w_gate, w_up, b_gate, b_up, save)
+    """activation(gate) * up, or activation(gate) without w_up. Then gate and up, if `save`."""
+    _check_forward(x, w_gate, w_up, b_gate, b_up, activation)
+    return launch_forward(runner_for(x.device), x, w_gate, w_up, b_gate, b_up, activation, save)
 
 
-@swiglu_forward.register_fake
+@mlp_forward.register_fake
 def _fake_forward(
-    x: Tensor, w_gate: Tensor, w_up: Tensor, b_gate: Tensor | None, b_up: Tensor | None, save: bool
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor | None,
+    b_gate: Tensor | None,
+    b_up: Tensor | None,
+    activation: str,
+    save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _check_forward(x, w_gate, w_up, b_gate, b_up)
-    return outputs.forward_outputs(x, w_gate, save)
+    _check_forward(x, w_gate, w_up, b_gate, b_up, activation)
+    return outputs.forward_outputs(x, w_gate, w_up is not None, save)
 
 
-def _check_backward(grad_hidden: Tensor, gate: Tensor, up: Tensor) -> None:
+def _check_backward(
+    grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
+) -> None:
     require(
-        "swiglu_backward",
-        tensors_decline(2, gate=gate, up=up, grad_hidden=grad_hidden)
-        or shape_declines("up", up, gate.shape)
-        or shape_declines("grad_hidden", grad_hidden, gate.shape),
+        "mlp_backward", mlp_backward_declines(grad_out, w_down, gate, up) or _activation_declines(activation)
     )
 
 
-@torch.library.custom_op("tpcompile_kernels::swiglu_backward", mutates_args=())
-def swiglu_backward(grad_hidden: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of gate and up."""
-    _check_backward(grad_hidden, gate, up)
-    return launch_backward(runner_for(gate.device), grad_hidden, gate, up)
+@torch.library.custom_op("tpcompile_kernels::mlp_backward", mutates_args=())
+def mlp_backward(
+    grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of gate and up, given that of hidden @ w_down.T. Then hidden, computed again."""
+    _check_backward(grad_out, w_down, gate, up, activation)
+    return launch_backward(runner_for(gate.device), grad_out, w_down, gate, up, activation)
 
 
-@swiglu_backward.register_fake
-def _fake_backward(grad_hidden: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    _check_backward(grad_hidden, gate, up)
-    return outputs.activation_gradients(gate)
-
-
-def _check_backward_input(grad_gate: Tensor, grad_up: Tensor, w_gate: Tensor, w_up: Tensor) -> None:
-    require(
-        "swiglu_backward_input",
-        _matrices_decline(grad_gate=grad_gate, grad_up=grad_up, w_gate=w_gate, w_up=w_up)
-        or shape_declines("grad_up", grad_up, grad_gate.shape)
-        or shape_declines("w_gate", w_gate, (grad_gate.shape[1], w_gate.shape[1]))
-        or shape_declines("w_up", w_up, w_gate.shape),
-    )
-
-
-@torch.library.custom_op("tpcompile_kernels::swiglu_backward_input", mutates_args=())
-def swiglu_backward_input(grad_gate: Tensor, grad_up: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
-    """grad_gate @ w_gate + grad_up @ w_up, rounded once."""
-    _check_backward_input(grad_gate, grad_up, w_gate, w_up)
-    return launch_backward_input(runner_for(grad_gate.device), grad_gate, grad_up, w_gate, w_up)
-
-
-@swiglu_backward_input.register_fake
-def _fake_backward_input(grad_gate: Tensor, grad_up: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor:
-    _check_backward_input(grad_gate, grad_up, w_gate, w_up)
-    return outputs.input_gradient(grad_gate, w_gate)
-
-
-def _check_backward_weight(grad_gate: Tensor, grad_up: Tensor, x: Tensor) -> None:
-    require(
-        "swiglu_backward_weight",
-        _matrices_decline(grad_gate=grad_gate, grad_up=grad_up, x=x)
-        or shape_declines("grad_up", grad_up, grad_gate.shape)
-        or shape_declines("x", x, (grad_gate.shape[0], x.shape[1])),
-    )
-
-
-@torch.library.custom_op("tpcompile_kernels::swiglu_backward_weight", mutates_args=())
-def swiglu_backward_weight(grad_gate: Tensor, grad_up: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """grad_gate.T @ x and grad_up.T @ x."""
-    _check_backward_weight(grad_gate, grad_up, x)
-    return launch_backward_weight(runner_for(x.device), grad_gate, grad_up, x)
-
-
-@swiglu_backward_weight.register_fake
-def _fake_backward_weight(grad_gate: Tensor, grad_up: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    _check_backward_weight(grad_gate, grad_up, x)
-    return outputs.weight_gradients(grad_gate, x)
+@mlp_backward.register_fake
+def _fake_backward(
+    grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check_backward(grad_out, w_down, gate, up, activation)
+    return outputs.backward_outputs(gate, up is not None)

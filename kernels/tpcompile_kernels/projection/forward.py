@@ -1,0 +1,195 @@
+"""Up to three projections of one x. Their column tiles follow each other in one grid."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.operands import padded_empty, tiled, writable
+from tpcompile_kernels.projection import outputs
+from tpcompile_kernels.projection.epilogue import add_bias, column_parts
+from tpcompile_kernels.projection.finish import empty_shares, launch_finish
+from tpcompile_kernels.projection.main_loop import (
+    accumulate,
+    count_tiles,
+    factor,
+    locate,
+    numbered,
+    pick,
+    stored_transposed,
+    turns,
+)
+from tpcompile_kernels.projection.rotary import Rotary, load_angles, rotary_arguments, rotate, swap_columns
+from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, Kind, Schedule, schedule
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.tile_access import banded_order, store_tile
+
+
+@triton.jit
+def _biased(
+    parts: tl.tuple,
+    INDEX: tl.constexpr,
+    column: tl.tensor,
+    which: tl.tensor,
+    biases: tl.tuple,
+    features: tl.tuple,
+) -> tl.tensor:
+    """One part of a tile that starts at `column` of projection `which`. The other biases read as zero."""
+    part = parts[INDEX]
+    columns = column + INDEX * part.shape[1] + tl.arange(0, part.shape[1])
+    for index in tl.static_range(len(biases)):
+        part = add_bias(part, biases[index], columns, tl.where(which == index, features[index], 0))
+    return part
+
+
+@triton.jit(do_not_specialize=["tokens", "steps", "period", "rotated"])
+def projection_kernel(
+    x: tl.tensor_descriptor,
+    weight0: tl.tensor_descriptor,
+    weight1: tl.tensor_descriptor,
+    weight2: tl.tensor_descriptor,
+    result0: tl.tensor_descriptor,
+    result1: tl.tensor_descriptor,
+    result2: tl.tensor_descriptor,
+    biases: tl.tuple,
+    features: tl.tuple,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    tokens: tl.tensor,
+    splits: tl.tensor,
+    steps: tl.tensor,
+    period: tl.tensor,
+    rotated: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PART: tl.constexpr,
+    BAND: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROTARY: tl.constexpr,
+    DISTANCE: tl.constexpr,
+    PHASES: tl.constexpr,
+) -> None:
+    row_tiles, column_tiles = tl.cdiv(tokens, ROWS), count_tiles(features, COLUMNS)
+    for turn in tl.range(0, turns(row_tiles * column_tiles * splits, PERSISTENT), flatten=PERSISTENT):
+        work = tl.program_id(0) + turn * tl.num_programs(0)
+        row_tile, column_tile = banded_order(work // splits, row_tiles, column_tiles, BAND)
+        row, split = row_tile * ROWS, work % splits
+        which, column = locate(column_tile, features, COLUMNS)
+        weight = pick(which, weight0, weight1, weight2)
+        totals = (tl.zeros((ROWS, COLUMNS), tl.float32),)
+        totals = accumulate(
+            totals, x, (weight,), row, column, split * steps, steps, DEPTH, False, TRANSPOSED, PRECISION
+        )
+
+        result = pick(which, result0, result1, result2)
+        parts = column_parts(totals[0], PART)
+        # Parts that are PHASES apart lie alike in their heads, and share one load of the angles.
+        for phase in tl.static_range(PHASES):
+            if cos is not None:
+                rows, columns = row + tl.arange(0, ROWS), column + phase * PART + tl.arange(0, PART)
+                angles = load_angles(cos, sin, period, rows, columns, which < rotated, HEAD, ROTARY)
+            for index in tl.static_range(phase, COLUMNS // PART, PHASES):
+                part = _biased(parts, index, column, which, biases, features)
+                if DISTANCE >= PART:
+                    partners = _biased(parts, index ^ (DISTANCE // PART), column, which, biases, features)
+                    part = rotate(part, partners, angles)
+                elif DISTANCE > 0:
+                    part = rotate(part, swap_columns(part, DISTANCE), angles)
+                store_tile(result, (split,), row, column + index * PART, part)
+
+
+def launch_products(
+    runner: Runner,
+    laid: Schedule,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    results: Sequence[Tensor],
+    biases: Sequence[Tensor | None] = (),
+    rotary: Rotary | None = None,
+) -> None:
+    """Writes `results`, which are aligned and `[splits, M, N]`. Only a whole sum takes an epilogue."""
+    target, tile = runner.target, laid.tile
+    part, transposed = tile.part, stored_transposed(weights[0].T)
+    phases = 1 if rotary is None else min(tile.columns, math.lcm(rotary.head_size, part)) // part
+    runner.launch(
+        projection_kernel,
+        laid.programs,
+        x=factor(x, tile.rows, tile.depth, target),
+        **numbered("weight", [factor(w.T, tile.depth, tile.columns, target, transposed) for w in weights]),
+        **numbered("result", [tiled(result, tile.rows, part, target) for result in results]),
+        biases=tuple(biases) or (None,),
+        features=tuple(weight.shape[0] for weight in weights),
+        tokens=x.shape[0],
+        splits=laid.splits,
+        steps=laid.steps,
+        PERSISTENT=tile.persistent,
+        TRANSPOSED=transposed,
+        PHASES=phases,
+        **rotary_arguments(rotary),
+        **tile.arguments(x.dtype),
+    )
+
+
+def with_some_depth(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+    """A descriptor cannot be empty, and the biases still count, so an empty sum gets one zero term."""
+    if x.shape[1] > 0:
+        return x, weights
+    return x.new_zeros((x.shape[0], 1)), [x.new_zeros((weight.shape[0], 1)) for weight in weights]
+
+
+def launch_qkv(
+    runner: Runner,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    rotary: Rotary | None = None,
+) -> list[Tensor]:
+    results = outputs.projections(x, weights)
+    if kept := [index for index, result in enumerate(results) if result.numel() > 0]:
+        if rotary is not None:
+            count = sum(index < rotary.count for index in kept)
+            rotary = replace(rotary, count=count) if count else None
+        x, weights = with_some_depth(x, [weights[index] for index in kept])
+        biases = [None if (bias := biases[index]) is None else bias.contiguous() for index in kept]
+        _project(runner, x, weights, biases, rotary, [results[index] for index in kept])
+    return results
+
+
+def _project(
+    runner: Runner,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    rotary: Rotary | None,
+    results: Sequence[Tensor],
+) -> None:
+    tokens, width = x.shape
+    kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "forward"
+    laid = schedule(
+        runner,
+        "projection_skinny" if kind == "skinny" else "projection_forward",
+        Gemm(kind, x.dtype, [tokens], [weight.shape[0] for weight in weights], width),
+        together=1 if rotary is None else rotary.together,
+        rotary=rotary is not None,
+        transposed=not stored_transposed(weights[0].T),
+    )
+    if laid.splits > 1:
+        shares = [empty_shares(result, laid.splits) for result in results]
+        launch_products(runner, laid, x, weights, shares)
+        launch_finish(runner, shares, biases, rotary, results)
+    elif rotary is None or rotary.together <= laid.tile.columns:
+        with writable(*(result[None] for result in results)) as written:
+            launch_products(runner, laid, x, weights, written, biases, rotary)
+    else:
+        turning, others = results[: rotary.count], results[rotary.count :]
+        unrotated = [padded_empty(x, (1, *result.shape), x.dtype) for result in turning]
+        with writable(*(result[None] for result in others)) as written:
+            launch_products(runner, laid, x, weights, [*unrotated, *written], biases)
+        launch_finish(runner, unrotated, [None] * len(turning), rotary, turning)

@@ -1,0 +1,129 @@
+"""The loop that every GEMM runs, and how a program finds its tile among several tensors.
+
+Triton's launchers take a descriptor only as an argument of its own, so a kernel over up to three
+tensors has three parameters for them, of which the last ones may be None.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.operands import is_aligned, readable, tiled
+from tpcompile_kernels.runtime import Target
+from tpcompile_kernels.tile_access import at_least_once, load_tile
+
+MAX_PROJECTIONS = 3
+
+
+def numbered(name: str, operands: Sequence[Any]) -> dict[str, Any]:
+    """The arguments `name0`, `name1` and `name2`."""
+    padded = [*operands, *[None] * (MAX_PROJECTIONS - len(operands))]
+    return {f"{name}{index}": operand for index, operand in enumerate(padded)}
+
+
+def stored_transposed(factor: Tensor) -> bool:
+    """Whether to read `factor` by columns. A staging copy then keeps the order, which is faster."""
+    return not is_aligned(factor) and factor.stride(0) <= factor.stride(1)
+
+
+def factor(matrix: Tensor, rows: int, columns: int, target: Target, transposed: bool = False) -> Any:
+    """The argument from which `accumulate` reads tiles of `[rows, columns]`."""
+    if transposed:
+        matrix, rows, columns = matrix.T, columns, rows
+    return tiled(readable(matrix), rows, columns, target)
+
+
+@triton.jit
+def _load_factor(
+    operand: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    if TRANSPOSED:
+        tile = load_tile(operand, (), column, row, COLUMNS, ROWS).T
+    else:
+        tile = load_tile(operand, (), row, column, ROWS, COLUMNS)
+    return tile
+
+
+@triton.jit
+def accumulate(
+    totals: tl.tuple,
+    left: tl.tensor_descriptor,
+    rights: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    first_step: tl.tensor,
+    steps: tl.tensor,
+    DEPTH: tl.constexpr,
+    LEFT_TRANSPOSED: tl.constexpr,
+    RIGHT_TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """Adds a tile of `left @ rights[i]` to each `totals[i]`. Steps past the factors' end add zero."""
+    ROWS: tl.constexpr = totals[0].shape[0]
+    COLUMNS: tl.constexpr = totals[0].shape[1]
+    for step in tl.range(0, at_least_once(steps)):
+        term = (first_step + step) * DEPTH
+        left_tile = _load_factor(left, row, term, ROWS, DEPTH, LEFT_TRANSPOSED)
+        right_tiles = ()
+        for index in tl.static_range(len(totals)):
+            right_tiles += (_load_factor(rights[index], term, column, DEPTH, COLUMNS, RIGHT_TRANSPOSED),)
+        updated = ()
+        for index in tl.static_range(len(totals)):
+            updated += (tl.dot(left_tile, right_tiles[index], totals[index], input_precision=PRECISION),)
+        totals = updated
+    return totals
+
+
+@triton.jit
+def turns(tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:
+    """How many of `tiles` are this program's. A constant 1 makes the loop over them vanish."""
+    return at_least_once(tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0))) if PERSISTENT else 1
+
+
+@triton.jit
+def count_tiles(sizes: tl.tuple, BLOCK: tl.constexpr) -> tl.tensor:
+    """Along a dimension in which tensors of `sizes` follow each other, each from a new tile."""
+    count = 0
+    for index in tl.static_range(len(sizes)):
+        count += tl.cdiv(sizes[index], BLOCK)
+    return count
+
+
+@triton.jit
+def locate(tile: tl.tensor, sizes: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """Which of those tensors the `tile`th tile lies in, and where in it the tile starts."""
+    which, first, end = 0, 0, 0
+    for index in tl.static_range(len(sizes) - 1):
+        end += tl.cdiv(sizes[index], BLOCK)
+        which = tl.where(tile >= end, index + 1, which)
+        first = tl.where(tile >= end, end, first)
+    return which, (tile - first) * BLOCK
+
+
+@triton.jit
+def _replace_if(condition: tl.tensor, operand: tl.tensor_descriptor, other: tl.tensor_descriptor) -> tl.tuple:
+    chosen = operand
+    if isinstance(other, tl.tensor_descriptor):
+        if condition:
+            chosen = other
+    elif other is not None:
+        chosen = ()
+        for index in tl.static_range(len(operand)):
+            chosen += (tl.where(condition, other[index], operand[index]),)
+    return chosen
+
+
+@triton.jit
+def pick(
+    which: tl.tensor, first: tl.tensor_descriptor, second: tl.tensor_descriptor, third: tl.tensor_descriptor
+) -> tl.tensor_descriptor:
+    """Chooses an operand at run time, so that one copy of the loop serves all three."""
+    return _replace_if(which == 2, _replace_if(which == 1, first, second), third)

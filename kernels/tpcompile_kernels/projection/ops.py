@@ -1,0 +1,104 @@
+"""The projection ops and their fakes. x is [M, K], weights are [N, K] and biases are [N]."""
+
+import torch
+from torch import Tensor
+
+from tpcompile_kernels.domain import require
+from tpcompile_kernels.projection import domain, outputs
+from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
+from tpcompile_kernels.projection.forward import launch_qkv
+from tpcompile_kernels.projection.rotary import rotary_of
+from tpcompile_kernels.runtime import runner_for
+
+
+@torch.library.custom_op("tpcompile_kernels::qkv_forward", mutates_args=())
+def qkv_forward(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    rotated: int,
+    head_size: int,
+    interleaved: bool,
+) -> list[Tensor]:
+    """One to three projections of x, of which the first `rotated` get RoPE after their bias.
+
+    In each head, out[j] = y[j] * cos[j] + y[partner(j)] * sin[j], so `sin` holds the sign. The tables
+    are [P, R]: token m uses row m % P, and columns from R on pass through. partner(j) is j ^ 1 if
+    `interleaved`, and else (j + R / 2) % R.
+    """
+    _check_qkv(x, weights, biases, cos, sin, rotated, head_size)
+    rotary = rotary_of(cos, sin, rotated, head_size, interleaved)
+    return launch_qkv(runner_for(x.device), x, weights, biases, rotary)
+
+
+@qkv_forward.register_fake
+def _fake_qkv(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    rotated: int,
+    head_size: int,
+    interleaved: bool,
+) -> list[Tensor]:
+    _check_qkv(x, weights, biases, cos, sin, rotated, head_size)
+    return outputs.projections(x, weights)
+
+
+def _check_qkv(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    rotated: int,
+    head_size: int,
+) -> None:
+    require("qkv_forward", domain.qkv_declines(x, weights, cos, rotated, head_size))
+    require("qkv_forward", domain.companions_decline(weights, biases, cos, sin))
+
+
+def _check_skinny(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    require("skinny_forward", domain.skinny_declines(x, weight) or domain.bias_declines("bias", bias, weight))
+
+
+@torch.library.custom_op("tpcompile_kernels::skinny_forward", mutates_args=())
+def skinny_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The projection of at most `MAX_SKINNY_TOKENS` tokens."""
+    _check_skinny(x, weight, bias)
+    return launch_qkv(runner_for(x.device), x, [weight], [bias])[0]
+
+
+@skinny_forward.register_fake
+def _fake_skinny(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    _check_skinny(x, weight, bias)
+    return outputs.projections(x, [weight])[0]
+
+
+@torch.library.custom_op("tpcompile_kernels::projection_backward_input", mutates_args=())
+def projection_backward_input(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
+    """The sum of grads[i] @ weights[i], rounded once."""
+    require("projection_backward_input", domain.backward_input_declines(grads, weights))
+    return launch_backward_input(runner_for(grads[0].device), grads, weights)
+
+
+@projection_backward_input.register_fake
+def _fake_backward_input(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
+    require("projection_backward_input", domain.backward_input_declines(grads, weights))
+    return outputs.input_gradient(grads, weights)
+
+
+@torch.library.custom_op("tpcompile_kernels::projection_backward_weight", mutates_args=())
+def projection_backward_weight(grads: list[Tensor], x: Tensor) -> list[Tensor]:
+    """Each grads[i].T @ x."""
+    require("projection_backward_weight", domain.backward_weight_declines(grads, x))
+    return launch_backward_weight(runner_for(x.device), grads, x)
+
+
+@projection_backward_weight.register_fake
+def _fake_backward_weight(grads: list[Tensor], x: Tensor) -> list[Tensor]:
+    require("projection_backward_weight", domain.backward_weight_declines(grads, x))
+    return outputs.weight_gradients(grads, x)

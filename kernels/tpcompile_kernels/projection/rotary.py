@@ -1,0 +1,97 @@
+"""RoPE: out[j] = y[j] * cos[j] + y[partner(j)] * sin[j] within a head, with the sign already in sin."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.operands import MAX_ROW_STRIDE
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotates the first `count` projections. Token m uses row m % P of the tables, which are [P, R]."""
+
+    cos: Tensor
+    sin: Tensor
+    count: int
+    head_size: int
+    interleaved: bool
+
+    @property
+    def together(self) -> int:
+        """The narrowest tile that holds each of its columns' partners, one bit of the index away."""
+        size = self.cos.shape[1]
+        if self.interleaved or size == 2:
+            return 2
+        return size if size.bit_count() == 1 and self.head_size % size == 0 else MAX_ROW_STRIDE + 1
+
+
+def rotary_of(
+    cos: Tensor | None, sin: Tensor | None, count: int, head_size: int, interleaved: bool
+) -> Rotary | None:
+    if cos is None or sin is None or count == 0:
+        return None
+    return Rotary(cos, sin, count, head_size, interleaved)
+
+
+def rotary_arguments(rotary: Rotary | None) -> dict[str, Any]:
+    if rotary is None:
+        return {"cos": None, "sin": None, "period": 0, "rotated": 0, "HEAD": 0, "ROTARY": 0, "DISTANCE": 0}
+    period, size = rotary.cos.shape
+    return {
+        "cos": rotary.cos.contiguous(),
+        "sin": rotary.sin.contiguous(),
+        "period": period,
+        "rotated": rotary.count,
+        "HEAD": rotary.head_size,
+        "ROTARY": size,
+        "DISTANCE": 1 if rotary.interleaved else size // 2,
+    }
+
+
+@triton.jit
+def load_angles(
+    cos: tl.tensor,
+    sin: tl.tensor,
+    period: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    wanted: tl.tensor,
+    HEAD: tl.constexpr,
+    ROTARY: tl.constexpr,
+) -> tl.tuple:
+    """The cosines and sines of a tile, and which of its columns turn. None do unless `wanted`."""
+    places = (columns % HEAD)[None, :]
+    turning = (places < ROTARY) & wanted
+    offsets = (rows % period).to(tl.int64)[:, None] * ROTARY + places
+    return tl.load(cos + offsets, mask=turning), tl.load(sin + offsets, mask=turning), turning
+
+
+@triton.jit
+def rotate(values: tl.tensor, partners: tl.tensor, angles: tl.tuple) -> tl.tensor:
+    cos, sin, turning = angles
+    return tl.where(turning, values * cos.to(tl.float32) + partners * sin.to(tl.float32), values)
+
+
+@triton.jit
+def swap_columns(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Column j of the result is column j ^ DISTANCE."""
+    pairs = tile.reshape(tile.shape[0], tile.shape[1] // (2 * DISTANCE), 2, DISTANCE)
+    low, high = tl.split(pairs.permute(0, 1, 3, 2))
+    return tl.join(high, low).permute(0, 1, 3, 2).reshape(tile.shape[0], tile.shape[1])
+
+
+@triton.jit
+def partner_columns(
+    columns: tl.tensor, HEAD: tl.constexpr, ROTARY: tl.constexpr, DISTANCE: tl.constexpr
+) -> tl.tensor:
+    """For any head size. Columns that do not turn are given some column of their own head."""
+    if DISTANCE == 1:
+        partners = columns ^ 1
+    else:
+        places = columns % HEAD
+        partners = columns // HEAD * HEAD + (places + DISTANCE) % ROTARY
+    return partners

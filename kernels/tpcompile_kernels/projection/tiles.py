@@ -1,0 +1,168 @@
+"""The tiles of every GEMM, and the order in which they are offered for a problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from tpcompile_kernels.operands import MAX_TILE_ROWS, block_covering, ceil_div
+from tpcompile_kernels.precision import matmul_precision
+from tpcompile_kernels.runtime import Runner, Target
+
+MAX_SKINNY_TOKENS = 16
+
+Kind = Literal["forward", "gated", "skinny", "activation", "gradient"]
+
+# Rough costs in multiply-adds of one multiprocessor. They only order the untuned candidates.
+_LOADED_ELEMENT = 48
+_SECOND_LAUNCH = 4_000_000
+
+
+@dataclass(frozen=True)
+class GemmTile:
+    """A program owns `rows` by `columns` of a result, and sums over `depth` terms in a step."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    part: int  # columns that the epilogue holds at a time
+    persistent: bool = False  # one program for each multiprocessor, which loads ahead across tiles
+    fill: int = 0  # the sum is split until each multiprocessor has up to this many programs
+    band: int = 8  # rows of tiles that are worked on together
+
+    def arguments(self, dtype: torch.dtype) -> dict[str, Any]:
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "DEPTH": self.depth,
+            "PART": self.part,
+            "BAND": self.band,
+            "PRECISION": matmul_precision(dtype),
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """Results of `rows[i]` by `columns[j]` for every i and j, each element a sum of `depth` terms."""
+
+    kind: Kind
+    dtype: torch.dtype
+    rows: Sequence[int]
+    columns: Sequence[int]
+    depth: int
+    accumulators: int = 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A tile laid over a GEMM. Each of `tiles` is summed in `splits` shares of `steps` steps.
+
+    A split sum has no epilogue to bring accumulators together, so each then has tiles of its own.
+    """
+
+    tile: GemmTile
+    tiles: int
+    splits: int
+    steps: int
+    programs: int
+
+
+# By the bytes of an element. Of two tiles that cost the same, the earlier is the guess.
+_HOPPER: dict[tuple[int, Kind], tuple[GemmTile, ...]] = {
+    (2, "forward"): (
+        GemmTile(128, 256, 64, 8, 4, part=32, persistent=True),
+        GemmTile(128, 256, 64, 8, 4, part=64),
+        GemmTile(128, 128, 64, 4, 3, part=32),
+        GemmTile(64, 128, 64, 4, 6, part=64, fill=1),
+    ),
+    (2, "gated"): (
+        GemmTile(128, 128, 64, 8, 4, part=64),
+        GemmTile(128, 64, 64, 4, 3, part=64),
+        GemmTile(64, 32, 128, 4, 5, part=32),
+    ),
+    (2, "skinny"): (
+        GemmTile(16, 32, 256, 4, 5, part=32),
+        GemmTile(16, 16, 256, 2, 6, part=16),
+        GemmTile(16, 64, 128, 4, 5, part=64, fill=2),
+    ),
+    (2, "activation"): (
+        GemmTile(128, 256, 64, 8, 4, part=32),
+        GemmTile(128, 128, 64, 4, 3, part=32),
+        GemmTile(64, 64, 128, 4, 5, part=64),
+    ),
+    (2, "gradient"): (
+        GemmTile(128, 256, 64, 8, 4, part=256),
+        GemmTile(128, 128, 64, 8, 5, part=128),
+        GemmTile(64, 64, 128, 4, 5, part=64),
+    ),
+    (4, "forward"): (GemmTile(128, 64, 32, 8, 4, part=32),),
+    (4, "gated"): (GemmTile(128, 64, 32, 8, 4, part=32),),
+    (4, "skinny"): (GemmTile(16, 32, 64, 4, 4, part=32, fill=2),),
+    (4, "activation"): (GemmTile(128, 64, 32, 8, 4, part=32),),
+    (4, "gradient"): (GemmTile(128, 64, 32, 8, 3, part=64),),
+}
+
+# These fit 64 KiB on gfx942, and 99 KiB, the least shared memory of any NVIDIA GPU from sm_80 on.
+_PORTABLE: dict[tuple[int, Kind], tuple[GemmTile, ...]] = {
+    (2, "forward"): (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(32, 128, 64, 4, 3, part=64, fill=1)),
+    (2, "gated"): (GemmTile(128, 64, 32, 8, 4, part=64), GemmTile(32, 32, 64, 4, 4, part=32)),
+    (2, "skinny"): (GemmTile(16, 32, 128, 4, 4, part=32), GemmTile(16, 64, 64, 4, 4, part=64, fill=2)),
+    (2, "activation"): (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(32, 64, 64, 4, 4, part=64)),
+    (2, "gradient"): (GemmTile(128, 128, 32, 8, 4, part=64), GemmTile(32, 64, 64, 4, 4, part=64)),
+    (4, "forward"): (GemmTile(32, 64, 32, 4, 3, part=64),),
+    (4, "gated"): (GemmTile(32, 32, 32, 4, 4, part=32),),
+    (4, "skinny"): (GemmTile(16, 32, 64, 4, 3, part=32, fill=2),),
+    (4, "activation"): (GemmTile(32, 64, 32, 4, 3, part=64),),
+    (4, "gradient"): (GemmTile(32, 64, 32, 4, 3, part=64),),
+}
+
+
+def _candidates(target: Target, gemm: Gemm) -> tuple[GemmTile, ...]:
+    if target.is_cpu:
+        sizes = (max(gemm.rows), max(gemm.columns), gemm.depth)
+        rows, columns, depth = (min(MAX_TILE_ROWS, block_covering(size)) for size in sizes)
+        return (GemmTile(rows, columns, depth, warps=1, stages=1, part=columns),)
+    tiles = (_HOPPER if target.is_hopper else _PORTABLE)[gemm.dtype.itemsize, gemm.kind]
+    # On AMD a stage is a buffer in a small shared memory, and not a copy in flight.
+    return tuple(replace(tile, stages=2) for tile in tiles) if target.amd_architecture else tiles
+
+
+def _lay_out(target: Target, gemm: Gemm, tile: GemmTile) -> Schedule:
+    tiles = sum(ceil_div(size, tile.rows) for size in gemm.rows)
+    tiles *= sum(ceil_div(size, tile.columns) for size in gemm.columns)
+    all_steps = ceil_div(gemm.depth, tile.depth)
+    steps = ceil_div(all_steps, max(1, tile.fill * target.multiprocessors // (tiles * gemm.accumulators)))
+    splits = ceil_div(all_steps, steps)
+    if splits > 1:
+        tiles *= gemm.accumulators
+    programs = min(tiles * splits, target.multiprocessors) if tile.persistent else tiles * splits
+    return Schedule(tile, tiles, splits, steps, programs)
+
+
+def schedule(
+    runner: Runner, kernel: str, gemm: Gemm, *, together: int = 1, **variant: int | bool | str
+) -> Schedule:
+    """Has `runner` choose a tile. One narrower than `together` columns leaves work to a second launch."""
+    target = runner.target
+
+    def cost(tile: GemmTile) -> int:
+        laid = _lay_out(target, gemm, tile)
+        columns = tile.columns * (gemm.accumulators if laid.splits == 1 else 1)
+        step = tile.depth * (tile.rows * columns + _LOADED_ELEMENT * (tile.rows + columns))
+        busiest = ceil_div(laid.tiles * laid.splits, target.multiprocessors) * laid.steps * step
+        return busiest + _SECOND_LAUNCH * (laid.splits > 1 or tile.columns < together)
+
+    problem: dict[str, int | bool | str] = {
+        "dtype": str(gemm.dtype).removeprefix("torch."),
+        "rows": sum(gemm.rows),
+        "columns": sum(gemm.columns),
+        "depth": gemm.depth,
+        **variant,
+    }
+    tile = runner.choose(kernel, problem, sorted(_candidates(target, gemm), key=cost))
+    return _lay_out(target, gemm, tile)
