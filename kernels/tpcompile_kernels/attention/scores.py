@@ -46,7 +46,7 @@ def mask_values(
 ) -> tl.tensor:
     """Queries past the end repeat the last one."""
     plane = tl.cast(batch, tl.int64) * mask.batch_stride + tl.cast(head, tl.int64) * mask.head_stride
-    rows = mask.values + plane + tl.minimum(queries, band.q_length - 1).to(tl.int64) * mask.row_stride
+    rows = mask.elements + plane + tl.minimum(queries, band.q_length - 1).to(tl.int64) * mask.row_stride
     return tl.load(rows + keys.to(tl.int64) * mask.column_stride, mask=keys < mask.columns, other=0)
 
 

@@ -21,7 +21,7 @@ class Scaling(NamedTuple):
 class Mask(NamedTuple):
     """A mask and its summary as a kernel reads them. The summary's strides count whole planes."""
 
-    values: Any
+    elements: Any
     columns: Any  # kv_length again: here the compiler learns whether it allows wide loads
     batch_stride: Any
     head_stride: Any
@@ -95,7 +95,7 @@ class Scoring:
         batch_stride, head_stride, row_stride, column_stride = _broadcast_strides(self.mask)
         batch, heads, _ = self.summary.shape
         return Mask(
-            values=self.mask if self.mask.is_floating_point() else self.mask.view(torch.uint8),
+            elements=self.mask if self.mask.is_floating_point() else self.mask.view(torch.uint8),
             columns=self.mask.shape[3],
             batch_stride=batch_stride,
             head_stride=head_stride,
