@@ -35,7 +35,7 @@ def _load_terms(
     incoming = load_rows(grad_normed, rows, columns, inside, EVICTION)
     scaled = incoming
     if weight is not None:
-        scaled *= load_parameter(weight, WIDTH, BLOCK) + weight_offset
+        scaled *= load_parameter(weight, WIDTH, BLOCK, EVICTION) + weight_offset
     return unit, incoming, scaled
 
 
@@ -62,22 +62,33 @@ def norm_backward_kernel(
     columns = tl.arange(0, BLOCK)[None, :]
     weight_total = tl.zeros((ROWS, BLOCK), tl.float32)
     bias_total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in tl.range(program * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=STAGES):
+    for first in tl.range(
+        program * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=STAGES, disable_licm=REREAD
+    ):
         rows = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         inside = (rows < tokens) & (columns < WIDTH)
         mean = 0.0 if means is None else tl.load(means + rows, mask=rows < tokens, other=0.0)
         rstd = tl.load(rstds + rows, mask=rows < tokens, other=0.0)
         sources = (grad_normed, summed, mean, rstd)
         unit, incoming, scaled = _load_terms(sources, weight, weight_offset, rows, inside, WIDTH, "")
+        if grad_summed is not None and not REREAD:
+            passing = load_rows(grad_summed, rows, columns, inside, "")
+        if means is None:
+            along_row, along_ones = tl.sum(scaled * unit, 1, keep_dims=True) / WIDTH, 0.0
+        else:  # one reduction for both, so that the warps meet once
+            both = tl.sum(tl.join(scaled * unit, scaled), 1, keep_dims=True)
+            along_row, along_ones = tl.split(both / WIDTH)
+        if REREAD:  # under another eviction policy, or the compiler would merge the two reads
+            unit, incoming, scaled = _load_terms(
+                sources, weight, weight_offset, rows, inside, WIDTH, "evict_first"
+            )
+            if grad_summed is not None:
+                passing = load_rows(grad_summed, rows, columns, inside, "")
         weight_total += incoming * unit
         bias_total += incoming
-        along_row = tl.sum(scaled * unit, 1, keep_dims=True) / WIDTH
-        along_ones = 0.0 if means is None else tl.sum(scaled, 1, keep_dims=True) / WIDTH
-        if REREAD:
-            unit, _, scaled = _load_terms(sources, weight, weight_offset, rows, inside, WIDTH, "evict_first")
         result = (scaled - unit * along_row - along_ones) * rstd
         if grad_summed is not None:
-            result += load_rows(grad_summed, rows, columns, inside, "")
+            result += passing
         tl.store(grad + rows * WIDTH + columns, result, mask=inside)
     share = program * WIDTH + columns
     if weight_shares is not None:

@@ -23,9 +23,11 @@ def load_rows(
 
 
 @triton.jit
-def load_parameter(vector: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def load_parameter(
+    vector: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EVICTION: tl.constexpr
+) -> tl.tensor:
     columns = tl.arange(0, BLOCK)[None, :]
-    return tl.load(vector + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    return tl.load(vector + columns, mask=columns < WIDTH, other=0.0, eviction_policy=EVICTION).to(tl.float32)
 
 
 @triton.jit
@@ -45,9 +47,9 @@ def normalize_rows(
     BLOCK: tl.constexpr = values.shape[1]
     # Loaded first, the parameters arrive during the reductions.
     if weight is not None:
-        scale = load_parameter(weight, WIDTH, BLOCK)
+        scale = load_parameter(weight, WIDTH, BLOCK, "")
     if bias is not None:
-        shift = load_parameter(bias, WIDTH, BLOCK)
+        shift = load_parameter(bias, WIDTH, BLOCK, "")
     mean = tl.zeros((values.shape[0], 1), tl.float32)
     if CENTERED:
         mean = tl.sum(values, 1, keep_dims=True) / WIDTH

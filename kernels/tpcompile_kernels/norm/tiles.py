@@ -7,6 +7,7 @@ from tpcompile_kernels.runtime import Target
 
 MAX_WIDTH = 2**14  # LayerNorm's two fp32 gradient sums then take half of a multiprocessor's registers
 _MAX_WARPS = 16  # AMD's limit; on NVIDIA it leaves each thread 128 registers
+_STAGE_ELEMENTS = 8192  # the most that backward can keep in registers, beside its sums
 _INTERPRETED_ELEMENTS = 2**16
 
 
@@ -49,10 +50,10 @@ def backward_tiles(target: Target, rows: int, width: int, loaded_bytes: int) -> 
         return (BackwardTile(_interpreted_rows(rows, block), warps=1, stages=1, residents=1),)
     if block == MAX_WIDTH:
         return (BackwardTile(1, _MAX_WARPS, stages=1, residents=1, reread=True),)
-    elements = max(block, 4096)
-    direct = BackwardTile(elements // block, elements // 512, stages=1, residents=2)
-    if not target.is_hopper:
+    elements = max(block, _STAGE_ELEMENTS // 2)
+    direct = BackwardTile(elements // block, elements // 512, stages=1, residents=_STAGE_ELEMENTS // elements)
+    buffers = min(2, target.shared_memory * 2 // 3 // (_STAGE_ELEMENTS * loaded_bytes))
+    if buffers == 0 or target.amd_architecture:
         return (direct,)
     # Each program leaves a row of partial sums, so one that prefetches moves less than two that do not.
-    stages = 3 if 2 * 8192 * loaded_bytes <= target.shared_memory * 3 // 4 else 2
-    return BackwardTile(8192 // block, _MAX_WARPS, stages, residents=1), direct
+    return BackwardTile(_STAGE_ELEMENTS // block, _MAX_WARPS, stages=1 + buffers, residents=1), direct

@@ -1,0 +1,139 @@
+"""The head's gradients, from logits that are recomputed a chunk at a time.
+
+The longer of tokens and vocabulary is cut. That side's gradient gets whole rows from each chunk, through
+`torch.mm`. The other side's, which is the smaller, is a running sum.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.loss.chunks import Chunk, plan_chunks
+from tpcompile_kernels.loss.logits import load_targets, logits_arguments, logits_tile
+from tpcompile_kernels.loss.outputs import gradients
+from tpcompile_kernels.loss.running_sum import RunningSum
+from tpcompile_kernels.loss.tiles import choose_tile
+from tpcompile_kernels.operands import ceil_div, tiled, writable
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.tile_access import store_tile, tile_corner
+
+_ROW_MULTIPLE = 64  # a chunk's rows start on cache lines
+
+
+@triton.jit
+def _load_column(vector: tl.tensor, rows: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return tl.load(vector + rows, mask=rows < tokens, other=0.0)[:, None]
+
+
+@triton.jit(do_not_specialize=["tokens", "vocabulary", "width", "first_word"])
+def head_loss_backward_kernel(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    softcap: tl.tensor,
+    target: tl.tensor,
+    lse: tl.tensor,
+    softmax_scale: tl.tensor,
+    target_scale: tl.tensor,
+    uniform: tl.tensor,
+    grad_logits: tl.tensor_descriptor,
+    tokens: tl.tensor,
+    vocabulary: tl.tensor,
+    width: tl.tensor,
+    first_word: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    row, column = tile_corner(tl.program_id(0), tokens, vocabulary, ROWS, COLUMNS, BAND)
+    head = (x, weight, vocabulary, width)
+    logits = logits_tile(head, bias, softcap, row, column, ROWS, COLUMNS, DEPTH, TRANSPOSED, PRECISION)
+    rows, columns = row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    wanted = load_targets(target, rows, tokens, first_word, vocabulary) - column
+    grad = _load_column(softmax_scale, rows, tokens) * tl.exp(logits - _load_column(lse, rows, tokens))
+    grad += tl.where(columns == wanted[:, None], _load_column(target_scale, rows, tokens), 0.0)
+    if uniform is not None:
+        grad += _load_column(uniform, rows, tokens)
+    if softcap is not None:
+        saturation = logits * (1 / softcap)
+        grad *= 1 - saturation * saturation
+    store_tile(grad_logits, (), row, column, tl.where(columns < vocabulary - column, grad, 0.0))
+
+
+def _padded(words: int) -> int:
+    return ceil_div(words, _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+
+def _chunk_memory(chunk: Chunk, written: Tensor, shape: tuple[int, int]) -> Tensor:
+    if not chunk.borrows:
+        return written.new_empty(shape)
+    return written[chunk.lines.stop :].view(-1)[: shape[0] * shape[1]].view(shape)
+
+
+@torch.no_grad()  # `out=` refuses factors that require a gradient
+def launch_backward(
+    runner: Runner,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    lse: Tensor,
+    softmax_scale: Tensor,
+    target_scale: Tensor,
+    uniform: Tensor | None,
+    softcap: float,
+    needs_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_x, grad_weight, grad_bias = gradients(x, weight, bias, needs_weight)
+    (tokens, width), vocabulary = x.shape, weight.shape[0]
+    if tokens == 0 or vocabulary == 0:
+        return grad_x.zero_(), grad_weight.zero_(), grad_bias.zero_()
+    cuts_words = needs_weight and vocabulary > tokens
+    lines, length = (vocabulary, tokens) if cuts_words else (tokens, _padded(vocabulary))
+    written, summed, factor = (grad_weight, grad_x, x) if cuts_words else (grad_x, grad_weight, weight)
+    spare = runner.target.l2_cache // 4 // x.element_size()
+    chunks = plan_chunks(lines, length, width, spare, summed.numel() if x.element_size() == 2 else 0)
+    typical = ceil_div(lines, len(chunks))
+    shape = (tokens, typical) if cuts_words else (typical, vocabulary)
+    tile = choose_tile(runner, "head_loss_backward", x.dtype, *shape, width, bias is not None or softcap != 0)
+    vectors = {"target": target, "lse": lse, "softmax_scale": softmax_scale, "target_scale": target_scale}
+    bias_total = lse.new_zeros(grad_bias.shape)
+
+    def take(chunk: Chunk, running: RunningSum | None) -> None:
+        rows, words = (slice(0, tokens), chunk.lines) if cuts_words else (chunk.lines, slice(0, vocabulary))
+        height, count = rows.stop - rows.start, words.stop - words.start
+        padded = _chunk_memory(chunk, written, (height, _padded(count)))
+        part = None if bias is None else bias[words]
+        runner.launch(
+            head_loss_backward_kernel,
+            ceil_div(height, tile.rows) * ceil_div(padded.shape[1], tile.columns),
+            grad_logits=tiled(padded, tile.rows, tile.columns, runner.target),
+            first_word=words.start,
+            uniform=None if uniform is None else uniform[rows].contiguous(),
+            **{name: vector[rows].contiguous() for name, vector in vectors.items()},
+            **logits_arguments(x[rows], weight[words], part, softcap, tile, runner.target),
+        )
+        grad_logits = padded[:, :count]
+        by_line = grad_logits.T if cuts_words else grad_logits
+        torch.mm(by_line, factor, out=written[chunk.lines])
+        other = weight[words] if cuts_words else x[rows]
+        if running is not None:
+            running.add(padded if cuts_words else padded.T, other)
+        elif needs_weight:
+            torch.mm(by_line.T, other, out=summed)
+        if grad_bias.numel():
+            bias_total[words] += grad_logits.sum(0, dtype=torch.float32)
+
+    if needs_weight and len(chunks) > 1:
+        with writable(summed) as (aligned,):
+            running = RunningSum(runner, aligned, len(chunks), typical)
+            for chunk in chunks:
+                take(chunk, running)
+    else:
+        for chunk in chunks:
+            take(chunk, None)
+    return grad_x, grad_weight, grad_bias.copy_(bias_total)

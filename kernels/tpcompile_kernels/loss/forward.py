@@ -1,0 +1,98 @@
+"""A GEMM whose epilogue folds each tile of logits into a running softmax, and writes no logits."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.loss.logits import load_targets, logits_arguments, logits_tile
+from tpcompile_kernels.loss.outputs import LOWEST, statistics
+from tpcompile_kernels.loss.tiles import choose_tile
+from tpcompile_kernels.operands import ceil_div
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.tile_access import banded_order
+
+_LOWEST = tl.constexpr(LOWEST)
+_LEAST_SPLITS = 16  # so that the programs in flight cover few rows of x, which then stay in L2
+_LONGEST_SPAN = 16
+
+
+@triton.jit(do_not_specialize=["tokens", "vocabulary", "width", "span"])
+def head_loss_forward_kernel(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    softcap: tl.tensor,
+    target: tl.tensor,
+    shares: tl.tensor,
+    tokens: tl.tensor,
+    vocabulary: tl.tensor,
+    width: tl.tensor,
+    span: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Each program covers `span` words, and stores its four statistics in `shares` [splits, 4, tokens]."""
+    block, split = banded_order(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.cdiv(vocabulary, span), BAND)
+    row = block * ROWS
+    rows = row + tl.arange(0, ROWS)
+    wanted = load_targets(target, rows, tokens, 0, vocabulary)
+    peak = tl.full((ROWS,), -float("inf"), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    picked = tl.zeros((ROWS,), tl.float32)
+    logit_sum = tl.zeros((ROWS,), tl.float32)
+    head = (x, weight, vocabulary, width)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    for column in tl.range(split * span, tl.minimum(split * span + span, vocabulary), COLUMNS, flatten=True):
+        logits = logits_tile(head, bias, softcap, row, column, ROWS, COLUMNS, DEPTH, TRANSPOSED, PRECISION)
+        logit_sum += tl.sum(logits, 1)
+        picked += tl.sum(tl.where(columns == (wanted - column)[:, None], logits, 0.0), 1)
+        logits = tl.where(columns < vocabulary - column, logits, -float("inf"))
+        higher = tl.maximum(peak, tl.max(logits, 1))
+        anchor = tl.maximum(higher, _LOWEST)
+        total = total * tl.exp(peak - anchor) + tl.sum(tl.exp(logits - anchor[:, None]), 1)
+        peak = higher
+    for index in tl.static_range(4):
+        share = shares + (split * 4 + index).to(tl.int64) * tokens
+        tl.store(share + rows, (peak, total, picked, logit_sum)[index], mask=rows < tokens)
+
+
+def _tiles_per_program(blocks: int, tiles: int, multiprocessors: int) -> int:
+    """The span with the least work on the busiest multiprocessor, where a start costs 1/8 of a tile."""
+    spans = range(1, min(_LONGEST_SPAN, ceil_div(tiles, min(_LEAST_SPLITS, multiprocessors))) + 1)
+    return min(
+        spans, key=lambda span: ceil_div(blocks * ceil_div(tiles, span), multiprocessors) * (8 * span + 1)
+    )
+
+
+def launch_forward(
+    runner: Runner, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    peak, total, picked, logit_sum = statistics(x)
+    (tokens, width), vocabulary = x.shape, weight.shape[0]
+    if tokens == 0 or vocabulary == 0:
+        return peak.fill_(-torch.inf), total.zero_(), picked.zero_(), logit_sum.zero_()
+    roomy = bias is not None or softcap != 0
+    tile = choose_tile(runner, "head_loss_forward", x.dtype, tokens, vocabulary, width, roomy)
+    blocks, tiles = ceil_div(tokens, tile.rows), ceil_div(vocabulary, tile.columns)
+    span = tile.columns * _tiles_per_program(blocks, tiles, runner.target.multiprocessors)
+    splits = ceil_div(vocabulary, span)
+    shares = peak.new_empty((splits, 4, tokens))
+    runner.launch(
+        head_loss_forward_kernel,
+        blocks * splits,
+        target=target.contiguous(),
+        shares=shares,
+        span=span,
+        **logits_arguments(x, weight, bias, softcap, tile, runner.target),
+    )
+    peaks, totals, picks, logit_sums = shares.unbind(1)
+    torch.amax(peaks, 0, out=peak)
+    totals *= (peaks - peak.clamp(min=LOWEST)).exp_()
+    for terms, result in ((totals, total), (picks, picked), (logit_sums, logit_sum)):
+        torch.sum(terms, 0, out=result)
+    return peak, total, picked, logit_sum

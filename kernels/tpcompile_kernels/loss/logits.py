@@ -1,0 +1,74 @@
+"""One tile of logits, as forward and backward both compute it."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.loss.tiles import tile_arguments
+from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
+from tpcompile_kernels.projection.tiles import GemmTile
+from tpcompile_kernels.runtime import Target
+
+
+def logits_arguments(
+    x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float, tile: GemmTile, target: Target
+) -> dict[str, Any]:
+    transposed = stored_transposed(weight.T)
+    return {
+        "x": factor(x, tile.rows, tile.depth, target),
+        "weight": factor(weight.T, tile.depth, tile.columns, target, transposed),
+        "bias": None if bias is None else bias.contiguous(),
+        "softcap": float(softcap) if softcap else None,
+        "tokens": x.shape[0],
+        "vocabulary": weight.shape[0],
+        "width": x.shape[1],
+        "TRANSPOSED": transposed,
+        **tile_arguments(tile, x.dtype),
+    }
+
+
+@triton.jit
+def _tanh(values: tl.tensor) -> tl.tensor:
+    """Accurate to fp32 near zero too, where 1 - exp cancels: a continued fraction serves there."""
+    size, square = tl.abs(values), values * values
+    decay = tl.exp2(size * -2.8853900817779268)  # exp(-2 * size)
+    near_zero = size < 0.6
+    above = tl.where(near_zero, size * (1 + square * (1 / 9 + square * (1 / 945))), 1 - decay)
+    below = tl.where(near_zero, 1 + square * (4 / 9 + square * (1 / 63)), 1 + decay)
+    return tl.where(values < 0, -above, above) / below
+
+
+@triton.jit
+def logits_tile(
+    head: tl.tuple,
+    bias: tl.tensor,
+    softcap: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """In fp32, and zero past the vocabulary."""
+    x, weight, vocabulary, width = head
+    zeros, steps = tl.zeros((ROWS, COLUMNS), tl.float32), tl.cdiv(width, DEPTH)
+    logits = accumulate((zeros,), x, (weight,), row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION)[0]
+    if bias is not None:
+        columns = column + tl.arange(0, COLUMNS)
+        logits += tl.load(bias + columns, mask=columns < vocabulary, other=0.0).to(tl.float32)[None, :]
+    if softcap is not None:
+        logits = softcap * _tanh(logits * (1 / softcap))
+    return logits
+
+
+@triton.jit
+def load_targets(
+    target: tl.tensor, rows: tl.tensor, tokens: tl.tensor, first: tl.tensor, vocabulary: tl.tensor
+) -> tl.tensor:
+    """Each row's target among the `vocabulary` words from `first` on, in 32 bits, or -1."""
+    wanted = tl.load(target + rows, mask=rows < tokens, other=-1) - first
+    return tl.where((wanted >= 0) & (wanted < vocabulary), wanted, -1).to(tl.int32)

@@ -1,0 +1,69 @@
+"""The head and its loss as tuning, benchmarks and offline compiles run them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tpcompile_kernels.loss.backward import launch_backward
+from tpcompile_kernels.loss.forward import launch_forward
+from tpcompile_kernels.precision import widened
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadLossWorkload(Workload):
+    """Its inputs are the targets, x, the weight and any bias. Its result is each token's loss."""
+
+    name: ClassVar[str] = "head_loss"
+
+    tokens: int
+    width: int
+    vocabulary: int
+    softcap: float = 0.0
+    bias: bool = False
+
+    def inputs(self, device: torch.device) -> list[Tensor]:
+        shapes = [(self.tokens, self.width), (self.vocabulary, self.width), *[(self.vocabulary,)] * self.bias]
+        floats = [torch.randn(shape, dtype=self.torch_dtype, device=device) for shape in shapes]
+        floats[1] *= self.width**-0.5
+        target = torch.randint(max(1, self.vocabulary), (self.tokens,), device=device)
+        return [target, *(tensor.requires_grad_(self.training) for tensor in floats)]
+
+    def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
+        target, *operands = inputs
+        logits = widened(functional.linear(*operands))
+        if self.softcap:
+            logits = self.softcap * torch.tanh(logits / self.softcap)
+        return (functional.cross_entropy(logits, target.long(), reduction="none"),)
+
+    def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        target, x, weight = inputs[:3]
+        bias = inputs[3] if self.bias else None
+        peak, total, picked, _ = launch_forward(runner, x, weight, bias, target, self.softcap)
+        lse = peak + total.log()
+        if not self.training:
+            return (lse - picked,)
+        gradients = launch_backward(
+            runner, x, weight, bias, target, lse, grads[0], -grads[0], None, self.softcap, needs_weight=True
+        )
+        return (lse - picked, *gradients[: 2 + self.bias])
+
+    @property
+    def flops(self) -> int:
+        return (6 if self.training else 2) * self.tokens * self.width * self.vocabulary
+
+    @property
+    def moved_bytes(self) -> int:
+        elements = (self.tokens + self.vocabulary) * self.width + self.bias * self.vocabulary
+        return (3 if self.training else 1) * elements * self.torch_dtype.itemsize
+
+
+COVERING: tuple[Workload, ...] = (
+    HeadLossWorkload(training=True, tokens=8192, width=4096, vocabulary=32064),
+    HeadLossWorkload(tokens=16, width=2304, vocabulary=25129, softcap=30.0, bias=True),
+)
