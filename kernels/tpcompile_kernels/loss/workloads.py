@@ -65,5 +65,5 @@ class HeadLossWorkload(Workload):
 
 COVERING: tuple[Workload, ...] = (
     HeadLossWorkload(training=True, tokens=8192, width=4096, vocabulary=32064),
-    HeadLossWorkload(tokens=16, width=2304, vocabulary=25129, softcap=30.0, bias=True),
+    HeadLossWorkload(dtype="float32", tokens=16, width=2304, vocabulary=25129, softcap=30.0, bias=True),
 )

@@ -62,9 +62,7 @@ def norm_backward_kernel(
     columns = tl.arange(0, BLOCK)[None, :]
     weight_total = tl.zeros((ROWS, BLOCK), tl.float32)
     bias_total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in tl.range(
-        program * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=STAGES, disable_licm=REREAD
-    ):
+    for first in tl.range(program * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=STAGES):
         rows = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         inside = (rows < tokens) & (columns < WIDTH)
         mean = 0.0 if means is None else tl.load(means + rows, mask=rows < tokens, other=0.0)

@@ -71,5 +71,5 @@ class NormWorkload(Workload):
 
 COVERING: tuple[Workload, ...] = (
     NormWorkload(training=True, tokens=8192, width=4096),
-    NormWorkload(training=True, tokens=8192, width=16384, centered=True),
+    NormWorkload(training=True, tokens=8192, width=12288, centered=True),
 )
