@@ -1,0 +1,39 @@
+"""Collectives inside kernels, over memory that all ranks of a host map."""
+
+from tpcompile_kernels.collective.domain import (
+    all_gather_gemm_declines,
+    all_reduce_declines,
+    all_reduce_norm_declines,
+    gemm_reduce_scatter_declines,
+)
+from tpcompile_kernels.collective.ops import all_gather_gemm, all_reduce, all_reduce_norm, gemm_reduce_scatter
+from tpcompile_kernels.collective.peers import Link, MissingRankError, Peers, register_group, unregister_group
+from tpcompile_kernels.collective.plans import all_reduce_buffer_bytes, rows_buffer_bytes
+from tpcompile_kernels.collective.twins import (
+    all_gather_gemm_twin,
+    all_reduce_norm_twin,
+    all_reduce_twin,
+    gemm_reduce_scatter_twin,
+)
+
+__all__ = [
+    "Link",
+    "MissingRankError",
+    "Peers",
+    "all_gather_gemm",
+    "all_gather_gemm_declines",
+    "all_gather_gemm_twin",
+    "all_reduce",
+    "all_reduce_buffer_bytes",
+    "all_reduce_declines",
+    "all_reduce_norm",
+    "all_reduce_norm_declines",
+    "all_reduce_norm_twin",
+    "all_reduce_twin",
+    "gemm_reduce_scatter",
+    "gemm_reduce_scatter_declines",
+    "gemm_reduce_scatter_twin",
+    "register_group",
+    "rows_buffer_bytes",
+    "unregister_group",
+]

@@ -1,0 +1,231 @@
+"""All-gather and up to three GEMMs. A tile starts as soon as its own rows have arrived.
+
+The first programs to run are couriers: they push this rank's rows to the peers, and then join the
+others, which take tiles by ticket. Tiles start at this rank's rows and go on in the order of arrival.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.collective import tiles
+from tpcompile_kernels.collective.flags import (
+    ASSERTING,
+    Call,
+    enter,
+    fence_copy_engine,
+    leave,
+    take_ticket,
+    wait,
+)
+from tpcompile_kernels.collective.outputs import gather_outputs
+from tpcompile_kernels.collective.peers import Peers
+from tpcompile_kernels.collective.plans import gather_chunk, rows_per_round
+from tpcompile_kernels.collective.transfers import copy, send, slot_at
+from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
+from tpcompile_kernels.projection.epilogue import add_bias, column_parts
+from tpcompile_kernels.projection.forward import with_some_depth
+from tpcompile_kernels.projection.main_loop import (
+    accumulate,
+    count_tiles,
+    factor,
+    locate,
+    numbered,
+    pick,
+    stored_transposed,
+)
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.tile_access import banded_order, store_tile
+
+_ARRIVALS, _SENDS, _TILES = (tl.constexpr(queue) for queue in range(3))
+_COURIER_SHARE = 6  # one program in this many is expected to fill the link
+
+
+@triton.jit
+def _deliver(
+    call: Call,
+    x: tl.tensor,
+    elements: tl.tensor,
+    chunk: tl.tensor,
+    to_self: tl.tensor,
+    BLOCK: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:
+    """To the rank before this one first, which reaches these rows first."""
+    chunks = tl.cdiv(elements, chunk)
+    skipped = tl.where(to_self, 0, chunks)
+    ticket = take_ticket(call, _SENDS) + skipped
+    while ticket < RANKS * chunks:
+        rank, start = (call.rank + RANKS - ticket // chunks) % RANKS, ticket % chunks * chunk
+        offset, flag = call.rank * elements + start, call.rank * chunks + ticket % chunks
+        send(call, x + start, tl.minimum(chunk, elements - start), rank, offset, flag, BLOCK)
+        ticket = take_ticket(call, _SENDS) + skipped
+
+
+@triton.jit
+def _flag_of(element: tl.tensor, elements: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    return element // elements * tl.cdiv(elements, chunk) + element % elements // chunk
+
+
+@triton.jit(do_not_specialize=["rows", "steps", "band", "couriers"])
+def all_gather_gemm_kernel(
+    group: tl.tuple,
+    x: tl.tensor,
+    own_rows: tl.tensor_descriptor,
+    slot0: tl.tensor_descriptor,
+    slot1: tl.tensor_descriptor,
+    weight0: tl.tensor_descriptor,
+    weight1: tl.tensor_descriptor,
+    weight2: tl.tensor_descriptor,
+    result0: tl.tensor_descriptor,
+    result1: tl.tensor_descriptor,
+    result2: tl.tensor_descriptor,
+    biases: tl.tuple,
+    features: tl.tuple,
+    gathered: tl.tensor,
+    rows: tl.tensor,
+    pitch: tl.tensor,
+    chunk: tl.tensor,
+    steps: tl.tensor,
+    band: tl.tensor,
+    couriers: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PART: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    COPY_ENGINE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RANKS: tl.constexpr,
+    CLOCK: tl.constexpr,
+) -> None:
+    call = enter(group)
+    elements, first_own = rows * pitch, call.rank * rows
+    if take_ticket(call, _ARRIVALS) < couriers:
+        # Only a tile that spans two ranks reads this rank's rows from the slot.
+        _deliver(call, x, elements, chunk, rows % ROWS != 0, BLOCK, RANKS)
+
+    row_tiles, column_tiles = tl.cdiv(RANKS * rows, ROWS), count_tiles(features, COLUMNS)
+    ticket = take_ticket(call, _TILES)
+    while ticket < row_tiles * column_tiles:
+        row_tile, column_tile = banded_order(ticket, row_tiles, column_tiles, band)
+        row = (row_tile + tl.cdiv(first_own, ROWS)) % row_tiles * ROWS
+        height = tl.minimum(ROWS, RANKS * rows - row)
+        own = (row >= first_own) & (row + height <= first_own + rows)
+        if not own:
+            first = _flag_of(row * pitch, elements, chunk)
+            last = _flag_of((row + height) * pitch - 1, elements, chunk)
+            wait(call, first, last + 1, tl.cdiv(elements, chunk), 1, RANKS, CLOCK)
+            if COPY_ENGINE:
+                fence_copy_engine()
+        source_row = tl.where(own, row - first_own, row)
+
+        if weight0 is not None:
+            which, column = locate(column_tile, features, COLUMNS)
+            left = pick(tl.where(own, 2, call.slot), slot0, slot1, own_rows)
+            right = pick(which, weight0, weight1, weight2)
+            totals = (tl.zeros((ROWS, COLUMNS), tl.float32),)
+            totals = accumulate(
+                totals, left, (right,), source_row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION
+            )
+            result, parts = pick(which, result0, result1, result2), column_parts(totals[0], PART)
+            for index in tl.static_range(len(parts)):
+                part, columns = parts[index], column + index * PART + tl.arange(0, PART)
+                for each in tl.static_range(len(biases)):
+                    part = add_bias(part, biases[each], columns, tl.where(which == each, features[each], 0))
+                store_tile(result, (), row, column + index * PART, part)
+
+        if gathered is not None:  # the tiles of these rows share their copying, while they are in L2
+            top, bottom = column_tile * height // column_tiles, (column_tile + 1) * height // column_tiles
+            source = x if own else slot_at(call, call.rank, x.dtype.element_ty)
+            source += (source_row + top) * pitch
+            copy(source, gathered + (row + top) * pitch, (bottom - top) * pitch, BLOCK)
+        ticket = take_ticket(call, _TILES)
+
+
+@triton.jit
+def leave_kernel(group: tl.tuple, RANKS: tl.constexpr) -> None:
+    """Apart from the GEMM, because ptxas serializes the products of a kernel that can assert."""
+    leave(enter(group), RANKS)
+
+
+def _launch_round(
+    runner: Runner,
+    peers: Peers,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    results: Sequence[Tensor],
+    gathered: Tensor | None,
+) -> None:
+    """A rank without weights still has a column of tiles, which wait and copy."""
+    target, ranks, (rows, width) = runner.target, peers.ranks, x.shape
+    x = readable(x.contiguous())
+    pitch, chunk = x.shape[1], gather_chunk(peers, x.numel(), x.dtype)
+    features = tuple(weight.shape[0] for weight in weights) or (1,)
+    tile = tiles.choose_tile(runner, "all_gather_gemm", x.dtype, ranks, rows, features, width)
+    transposed = bool(weights) and stored_transposed(weights[0].T)
+    slots = [
+        tiled(peers.slot(i, x.dtype, ranks * rows, pitch), tile.rows, tile.depth, target) for i in (0, 1)
+    ]
+    work = tiles.count_tiles(tile, ranks * rows, features) + ranks * ceil_div(x.numel(), chunk)
+    programs = min(work, target.multiprocessors)
+    own_tiles = tiles.count_tiles(tile, rows // tile.rows * tile.rows, features)
+    shared = peers.waiting_arguments(runner, "all_gather", x.dtype, rows, width, chunk)
+    runner.launch(
+        all_gather_gemm_kernel,
+        programs,
+        x=x,
+        own_rows=tiled(x, tile.rows, tile.depth, target),
+        slot0=slots[0],
+        slot1=slots[1],
+        **numbered("weight", [factor(w.T, tile.depth, tile.columns, target, transposed) for w in weights]),
+        **numbered("result", [tiled(result, tile.rows, tile.part, target) for result in results]),
+        biases=tuple(biases) or (None,),
+        features=features,
+        gathered=gathered,
+        rows=rows,
+        pitch=pitch,
+        chunk=chunk,
+        steps=ceil_div(width, tile.depth),
+        couriers=max(ceil_div(programs, _COURIER_SHARE), programs - own_tiles),
+        TRANSPOSED=transposed,
+        COPY_ENGINE=target.uses_descriptors and not peers.interpreted,
+        BLOCK=2 * tiles.streaming_block(target, chunk),
+        **tiles.gemm_arguments(tile, x.dtype, rows),
+        **shared,
+    )
+    runner.launch(leave_kernel, 1, group=shared["group"], RANKS=ranks, num_warps=1, **ASSERTING)
+    peers.raise_if_failed()
+
+
+def launch_all_gather_gemm(
+    runner: Runner,
+    peers: Peers,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    keep: bool,
+) -> tuple[list[Tensor], Tensor]:
+    products, gathered = gather_outputs(x, weights, peers.ranks, keep)
+    rows, step = x.shape[0], rows_per_round(peers, x.shape[1], x.dtype)
+    if rows > step:
+        for start in range(0, rows, step):
+            parts, part = launch_all_gather_gemm(
+                runner, peers, x[start : start + step], weights, biases, keep
+            )
+            for whole, piece in zip([*products, gathered][: len(parts) + keep], [*parts, part], strict=False):
+                whole[:, start : start + step] = piece
+    elif rows > 0:
+        kept = [index for index, weight in enumerate(weights) if weight.shape[0] > 0]
+        copies = [gathered] if gathered.numel() > 0 else []
+        x, weights = with_some_depth(x, [weights[index] for index in kept])
+        biases = [None if (bias := biases[index]) is None else bias.contiguous() for index in kept]
+        with writable(*(out.flatten(0, 1) for out in [*(products[i] for i in kept), *copies])) as written:
+            _launch_round(
+                runner, peers, x, weights, biases, written[: len(kept)], written[-1] if copies else None
+            )
+    return products, gathered

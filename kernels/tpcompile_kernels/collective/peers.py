@@ -1,0 +1,112 @@
+"""One rank's view of a group's buffers, and the names under which the ops find groups."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpcompile_kernels.collective import buffer
+from tpcompile_kernels.collective.clocks import clock_for
+from tpcompile_kernels.runtime import Runner
+
+
+class MissingRankError(RuntimeError):
+    def __init__(self, rank: int, missing: int, timeout: float) -> None:
+        super().__init__(
+            f"rank {rank} waited {timeout:g} s in a collective for rank {missing}. It ended, is stuck, "
+            "or made a different call. Look at that rank's log, or raise the timeout if it is only slow. "
+            "This group cannot be used again."
+        )
+        self.missing = missing
+
+
+@dataclass(frozen=True)
+class Link:
+    """What the protocols assume about the interconnect. All ranks of a group need the same."""
+
+    chunk_bytes: int = 2**13  # the least that is worth a flag and a fence of its own
+    hop_bytes: int = 3 * 2**19  # what a rank could send in the time that one more exchange costs
+
+
+class Peers:
+    """`buffers` holds each rank's zeroed bytes as this process maps them. `timeout` is in seconds.
+
+    All ranks make the same calls in the same order, and a rank's calls must not run concurrently.
+    """
+
+    def __init__(
+        self, rank: int, buffers: Sequence[Tensor], timeout: float = 600.0, link: Link | None = None
+    ) -> None:
+        if reason := _buffers_decline(rank, buffers):
+            raise ValueError(f"these buffers cannot serve a group: {reason}")
+        if not 0 < timeout < 1e9:
+            raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")
+        self.rank, self.ranks, self.timeout, self.link = rank, len(buffers), timeout, link or Link()
+        self.buffers = tuple(buffers)
+        self.device = buffers[rank].device
+        self.slot_bytes = buffer.slot_bytes(buffers[rank].numel())
+        self._words = buffers[rank][: buffer.HEADER_BYTES.value].view(torch.int64)
+        table = [rank, int(timeout * 1e9), *(each.data_ptr() for each in buffers)]
+        self._table = torch.tensor(table, dtype=torch.int64, device=self.device)
+
+    @property
+    def interpreted(self) -> bool:
+        return self.device.type == "cpu"
+
+    def slot(self, index: int, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
+        """The start of one of this rank's two slots, as a matrix."""
+        start = buffer.HEADER_BYTES.value + index * self.slot_bytes
+        data = self.buffers[self.rank][start : start + rows * columns * dtype.itemsize]
+        return data.view(dtype).view(rows, columns)
+
+    def group_argument(self, *facts: object) -> tuple[Tensor, Tensor, int, int]:
+        """What `flags.enter` takes. Ranks whose `facts` differ do not accept each other's flags."""
+        digest = zlib.crc32(repr((facts, self.ranks, self.slot_bytes)).encode())
+        # The low bits keep Triton from compiling anew for a 1 or a multiple of 16.
+        return self._words, self._table, self.slot_bytes, digest % 2**buffer.SIGNATURE_BITS.value | 3
+
+    def waiting_arguments(self, runner: Runner, *facts: object) -> dict[str, Any]:
+        clock = clock_for(runner.target, self.interpreted)
+        return {"group": self.group_argument(*facts), "RANKS": self.ranks, "CLOCK": clock}
+
+    def raise_if_failed(self) -> None:
+        """After a launch in the interpreter. On a GPU the kernel itself asserts."""
+        if self.interpreted and (failure := int(self._words[buffer.FAILURE.value])):
+            raise MissingRankError(self.rank, failure - 1, self.timeout)
+
+
+def _buffers_decline(rank: int, buffers: Sequence[Tensor]) -> str | None:
+    if not 1 <= len(buffers) <= buffer.MAX_RANKS:
+        return f"there are {len(buffers)} ranks, not 1 to {buffer.MAX_RANKS}"
+    if not 0 <= rank < len(buffers):
+        return f"rank {rank} is not one of {len(buffers)}"
+    for index, each in enumerate(buffers):
+        if each.dtype != torch.uint8 or each.stride() != (1,) or each.data_ptr() % 16:
+            return f"buffer {index} is not a dense uint8 vector that starts on a multiple of 16 bytes"
+        if each.numel() != buffers[0].numel():
+            return f"buffer {index} has {each.numel()} bytes, but buffer 0 has {buffers[0].numel()}"
+    least = buffer.buffer_bytes(buffer.MIN_SLOT_BYTES)
+    return f"they have {buffers[0].numel()} bytes, and need {least}" if buffers[0].numel() < least else None
+
+
+_groups: dict[str, Peers] = {}
+
+
+def register_group(name: str, peers: Peers) -> None:
+    """Compiled graphs and their caches hold `name`, so it should be the same in every run."""
+    if _groups.setdefault(name, peers) is not peers:
+        raise ValueError(f"a group named {name!r} exists: call unregister_group first")
+
+
+def unregister_group(name: str) -> None:
+    """Its buffers may be freed once every rank has finished its calls."""
+    _groups.pop(name, None)
+
+
+def group_named(name: str) -> Peers:
+    if name not in _groups:
+        raise ValueError(f"no group is named {name!r}: call register_group on every rank first")
+    return _groups[name]

@@ -1,0 +1,238 @@
+"""All-reduce in one launch, plain or with the residual add and the norm.
+
+Both kernels run `_exchange`, which knows nothing of rows. They differ only in how they read its
+outcome, so one rank may fuse where another does not.
+"""
+
+from dataclasses import astuple, replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tpcompile_kernels.collective.flags import ASSERTING, Call, enter, leave, signal_all, take_ticket, wait
+from tpcompile_kernels.collective.outputs import norm_outputs
+from tpcompile_kernels.collective.peers import Peers
+from tpcompile_kernels.collective.plans import Reduction, plan_reduction
+from tpcompile_kernels.collective.tiles import streaming_block, streaming_programs
+from tpcompile_kernels.collective.transfers import send, slot_at, sum_terms
+from tpcompile_kernels.norm.forward import launch_forward
+from tpcompile_kernels.norm.rows import load_rows, normalize_rows, strided_rows
+from tpcompile_kernels.norm.tiles import forward_tiles
+from tpcompile_kernels.operands import block_covering, ceil_div
+from tpcompile_kernels.runtime import Runner
+
+
+@triton.jit
+def _exchange(
+    call: Call,
+    x: tl.tensor,
+    plan: tl.tuple,
+    TWO_SHOT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RANKS: tl.constexpr,
+    CLOCK: tl.constexpr,
+) -> None:
+    """One shot sends each chunk to every rank. Two send it to its owner, which sends the sum to all."""
+    elements, chunk, term = plan
+    chunks = tl.cdiv(elements, chunk)
+    sends = chunks if TWO_SHOT else chunks * RANKS
+    ticket = take_ticket(call, 0)
+    while ticket < sends:
+        turn = (ticket + call.rank) % sends  # so that the ranks start on different links
+        place = turn // RANKS
+        start = (turn if TWO_SHOT else place) * chunk
+        offset, flag = call.rank * term + place * chunk, place * RANKS + call.rank
+        send(call, x + start, tl.minimum(chunk, elements - start), turn % RANKS, offset, flag, BLOCK)
+        ticket = take_ticket(call, 0)
+    if TWO_SHOT:
+        terms = slot_at(call, call.rank, x.dtype.element_ty)
+        while (ticket - sends) * RANKS + call.rank < chunks:
+            place = ticket - sends
+            owned = place * RANKS + call.rank
+            count = tl.minimum(chunk, elements - owned * chunk)
+            wait(call, place * RANKS, (place + 1) * RANKS, 1, 1, RANKS, CLOCK)
+            for step in tl.range(0, count, BLOCK, num_stages=1):
+                offsets = step + tl.arange(0, BLOCK)
+                total = sum_terms(terms + place * chunk + offsets, term, offsets < count, RANKS)
+                for distance in tl.static_range(1, RANKS + 1):
+                    sums = slot_at(call, (call.rank + distance) % RANKS, total.dtype) + RANKS * term
+                    tl.store(sums + owned * chunk + offsets, total, mask=offsets < count)
+            signal_all(call, RANKS * (term // chunk) + owned, RANKS)
+            ticket = take_ticket(call, 0)
+
+
+@triton.jit
+def _reduced(
+    call: Call,
+    x: tl.tensor,
+    plan: tl.tuple,
+    start: tl.tensor,
+    count: tl.constexpr,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+    TWO_SHOT: tl.constexpr,
+    RANKS: tl.constexpr,
+    CLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The sums at `offsets`, which lie among the `count` elements from `start`."""
+    elements, chunk, term = plan
+    first, end = start // chunk, tl.cdiv(tl.minimum(start + count, elements), chunk)
+    slot = slot_at(call, call.rank, x.dtype.element_ty)
+    if TWO_SHOT:
+        # An owner may itself be waiting. Patience lets a wait for the rank at fault give up first.
+        flags = RANKS * (term // chunk)
+        wait(call, flags + first, flags + end, 1, 2, RANKS, CLOCK)
+        sums = tl.load(slot + RANKS * term + offsets, mask=inside, other=0.0)
+    else:
+        wait(call, first * RANKS, end * RANKS, 1, 1, RANKS, CLOCK)
+        sums = sum_terms(slot + offsets, term, inside, RANKS)
+    return sums
+
+
+@triton.jit
+def all_reduce_kernel(
+    group: tl.tuple,
+    x: tl.tensor,
+    plan: tl.tuple,
+    result: tl.tensor,
+    TWO_SHOT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RANKS: tl.constexpr,
+    CLOCK: tl.constexpr,
+) -> None:
+    call = enter(group)
+    _exchange(call, x, plan, TWO_SHOT, BLOCK, RANKS, CLOCK)
+    for start in tl.range(tl.program_id(0) * BLOCK, plan[0], tl.num_programs(0) * BLOCK, num_stages=1):
+        offsets = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
+        inside = offsets < plan[0]
+        sums = _reduced(call, x, plan, start, BLOCK, offsets, inside, TWO_SHOT, RANKS, CLOCK)
+        tl.store(result + offsets, sums, mask=inside)
+    leave(call, RANKS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def all_reduce_norm_kernel(
+    group: tl.tuple,
+    x: tl.tensor,
+    plan: tl.tuple,
+    residual: tl.tuple,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    normed: tl.tensor,
+    summed: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    tokens: tl.tensor,
+    eps: tl.tensor,
+    weight_offset: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TWO_SHOT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RANKS: tl.constexpr,
+    CLOCK: tl.constexpr,
+) -> None:
+    call = enter(group)
+    _exchange(call, x, plan, TWO_SHOT, BLOCK, RANKS, CLOCK)
+    for row in tl.range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=1):
+        rows, columns = row + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+        offsets, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+        if residual is not None:  # loaded first, it arrives during the wait
+            added = load_rows(residual, rows.to(tl.int64), columns, inside, "")
+        sums = _reduced(call, x, plan, row * WIDTH, ROWS * WIDTH, offsets, inside, TWO_SHOT, RANKS, CLOCK)
+        if residual is not None:
+            sums = (sums.to(tl.float32) + added).to(summed.dtype.element_ty)
+        tl.store(summed + offsets, sums, mask=inside)
+        values = sums.to(tl.float32)
+        result, mean, rstd = normalize_rows(
+            values, weight, bias, eps, weight_offset, WIDTH, means is not None
+        )
+        tl.store(normed + offsets, result, mask=inside)
+        tl.store(rstds + rows, rstd, mask=rows < tokens)
+        if means is not None:
+            tl.store(means + rows, mean, mask=rows < tokens)
+    leave(call, RANKS)
+
+
+def _launch(
+    runner: Runner, peers: Peers, kernel: Any, x: Tensor, plan: Reduction, reads: int, **arguments: Any
+) -> None:
+    """`reads` is the number of programs that could share the reading of the sums."""
+    sends = ceil_div(plan.elements, plan.chunk) * (1 if plan.two_shot else peers.ranks)
+    runner.launch(
+        kernel,
+        streaming_programs(runner.target, max(sends, reads)),
+        x=x,
+        plan=(plan.elements, plan.chunk, plan.term),
+        TWO_SHOT=plan.two_shot,
+        **peers.waiting_arguments(runner, "all_reduce", x.dtype, astuple(plan)),
+        **ASSERTING,
+        **arguments,
+    )
+    peers.raise_if_failed()
+
+
+def launch_all_reduce(runner: Runner, peers: Peers, x: Tensor) -> Tensor:
+    result = x.new_empty(x.shape)
+    if x.numel() == 0:
+        return result
+    whole = plan_reduction(peers, x.numel(), x.dtype)
+    block = streaming_block(runner.target, whole.elements)
+    rounds = (tensor.view(-1).split(whole.elements) for tensor in (x.contiguous(), result))
+    for terms, sums in zip(*rounds, strict=True):
+        plan, reads = replace(whole, elements=terms.numel()), ceil_div(terms.numel(), block)
+        _launch(runner, peers, all_reduce_kernel, terms, plan, reads, result=sums, BLOCK=block, num_warps=8)
+    return result
+
+
+def launch_all_reduce_norm(
+    runner: Runner,
+    peers: Peers,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    weight_offset: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    plan = plan_reduction(peers, x.numel(), x.dtype)
+    if x.numel() == 0 or plan.elements < x.numel():  # rounds need not end where rows do
+        reduced = launch_all_reduce(runner, peers, x)
+        normed, summed, mean, rstd = launch_forward(
+            runner, reduced, residual, weight, bias, eps, centered, weight_offset, dtype
+        )
+        return normed, reduced if residual is None else summed, mean, rstd
+    normed, summed, mean, rstd = norm_outputs(x, residual, centered, dtype)
+    tokens, width = x.shape
+    # A row is read once for each rank, and the most warps have the most loads in flight.
+    tile = max(forward_tiles(runner.target, tokens, width), key=lambda tile: tile.warps)
+    _launch(
+        runner,
+        peers,
+        all_reduce_norm_kernel,
+        x.contiguous(),
+        plan,
+        ceil_div(tokens, tile.rows),
+        residual=strided_rows(residual),
+        weight=None if weight is None else weight.contiguous(),
+        bias=None if bias is None else bias.contiguous(),
+        normed=normed,
+        summed=summed,
+        means=mean if centered else None,
+        rstds=rstd,
+        tokens=tokens,
+        eps=float(eps),
+        weight_offset=float(weight_offset),
+        WIDTH=width,
+        ROWS=tile.rows,
+        COLUMNS=block_covering(width),
+        BLOCK=streaming_block(runner.target, plan.chunk),
+        num_warps=tile.warps,
+    )
+    return normed, summed, mean, rstd

@@ -1,0 +1,51 @@
+"""What the ops compute, in plain PyTorch. A twin is given every rank's input, and does not communicate."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tpcompile_kernels.norm import norm_forward_twin
+from tpcompile_kernels.precision import widened
+from tpcompile_kernels.projection.twins import project
+
+
+def all_reduce_twin(x_by_rank: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, map(widened, x_by_rank)).to(x_by_rank[0].dtype, copy=True).contiguous()
+
+
+def all_reduce_norm_twin(
+    x_by_rank: Sequence[Tensor],
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    weight_offset: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x = all_reduce_twin(x_by_rank)
+    normed, summed, mean, rstd = norm_forward_twin(
+        x, residual, weight, bias, eps, centered, weight_offset, dtype
+    )
+    return normed, x if residual is None else summed, mean, rstd
+
+
+def all_gather_gemm_twin(
+    x_by_rank: Sequence[Tensor], weights: Sequence[Tensor], biases: Sequence[Tensor | None], keep: bool
+) -> tuple[list[Tensor], Tensor]:
+    x = torch.stack(list(x_by_rank))
+    products = [project(x, weight, bias).to(x.dtype) for weight, bias in zip(weights, biases, strict=True)]
+    return products, x if keep else x.new_empty((0,))
+
+
+def gemm_reduce_scatter_twin(
+    xs_by_rank: Sequence[Sequence[Tensor]], weights_by_rank: Sequence[Sequence[Tensor]], rank: int
+) -> Tensor:
+    """Each rank's term is rounded once to cross the link."""
+    terms = []
+    for xs, weights in zip(xs_by_rank, weights_by_rank, strict=True):
+        products = [project(x[rank], weight, None) for x, weight in zip(xs, weights, strict=True)]
+        terms.append(functools.reduce(torch.add, products).to(xs[0].dtype))
+    return all_reduce_twin(terms)
