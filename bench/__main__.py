@@ -6,6 +6,7 @@ import sys
 
 # Each module has a one-line docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
+    "kernels": "bench.kernels.command",
     "gpu": "bench.gpu.command",
     "cost": "bench.cost",
 }
@@ -14,8 +15,9 @@ COMMANDS = {
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, path in COMMANDS.items():
-        module = importlib.import_module(path)
+    # Only the command that runs is imported, so it waits for no other and fails with no other.
+    for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
+        module = importlib.import_module(COMMANDS[name])
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

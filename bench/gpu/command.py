@@ -1,91 +1,85 @@
-"""Check each kernel on one GPU, then time it and one rank's block beside the fastest peer."""
+"""Check and tune every kernel on one GPU, and write the tuning table and the figures."""
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from datetime import UTC, datetime
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from bench.gpu.cases import Case, all_cases
-from bench.gpu.contest import OURS
-from bench.machine import describe_machine
-from tpcompile_kernels.tuning.worker import Outcome, Worker
-
-FORMAT_VERSION = 1
-SECONDS_PER_CASE = 120
+from bench.kernels import running
+from bench.kernels.cases import Case, cpu_cases, gpu_cases, select
+from bench.kernels.results import NOT_RUN, Results
+from bench.kernels.setting import Setting
+from tpcompile_kernels.runtime.table import SHIPPED, Table
+from tpcompile_kernels.tuning.cache import software, write_atomically
+from tpcompile_kernels.tuning.measure import is_lasting, judge
+from tpcompile_kernels.tuning.worker import Worker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for gpu.json")
-    parser.add_argument("--cpu", action="store_true", help="check small cases in the interpreter; no speeds")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose name contains TEXT")
     parser.add_argument(
-        "--seconds", type=float, default=450, help="skip the cases left after this time (450)"
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="for the results; a second run goes on from them",
     )
+    parser.add_argument("--seconds", type=float, default=520, help="stop after this time (520)")
+    running.add_case_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = "cpu" if arguments.cpu else "cuda"
-    if device == "cuda" and not torch.cuda.is_available():
-        sys.exit("bench gpu: PyTorch sees no CUDA GPU. Pass --cpu to check the benchmark without one.")
-    cases = list(all_cases(device))
-    chosen = [case for case in cases if arguments.only in case.name]
-    if not chosen:
-        names = "\n".join(case.name for case in cases)
-        sys.exit(f"bench gpu: no case's name contains {arguments.only!r}. The cases are:\n{names}")
     try:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"bench gpu: --out must be a folder that can be written: {error}")
-    return run_cases(chosen, device, arguments.out / "gpu.json", arguments.seconds)
+        setting = running.setting_for(arguments.cpu)
+        cases = select(cpu_cases() if arguments.cpu else gpu_cases(), arguments.kernel, arguments.shape)
+        return tune(cases, setting, arguments.out, arguments.seconds)
+    except ValueError as error:
+        sys.exit(f"bench gpu: {error}")
 
 
-def run_cases(cases: Sequence[Case], device: str, path: Path, seconds: float) -> int:
-    """Rewrites `path` after each case. The exit status is 0 only if every case ran and was right."""
+def tune(cases: Sequence[Case], setting: Setting, folder: Path, seconds: float) -> int:
     deadline = time.monotonic() + seconds
-    results: list[Outcome] = [
-        {"name": case.name, "parameters": case.parameters, "status": "not run"} for case in cases
-    ]
+    running.make_folder(folder)
+    path = folder / running.RESULTS_FILE
     with closing(Worker()) as worker:
-        document = {
-            "version": FORMAT_VERSION,
-            "started": datetime.now(UTC).isoformat(timespec="seconds"),
-            "device": device,
-            "machine": worker.run(partial(describe_machine, device), SECONDS_PER_CASE),
-            "cases": results,
-        }
-        _write(document, path)
-        for case, result in zip(cases, results, strict=True):
-            start = time.monotonic()
-            if start < deadline:
-                result |= worker.run(case.job, min(SECONDS_PER_CASE, deadline - start))
-                result["seconds"] = round(time.monotonic() - start, 1)
-                _write(document, path)
-            print(summary(result), flush=True)
-    passed = sum(result["status"] == "ok" for result in results)
-    print(f"{passed} of {len(results)} cases ok; results are in {path}")
-    return 0 if passed == len(results) else 1
+        results = _resumed(Results(running.describe(worker, setting.device) | {"swept": True}), path)
+        running.run_cases(cases, replace(setting, sweep=True), worker, results, path, deadline)
+    table = tuning_table(results)
+    if table is not None:
+        write_atomically(folder / table.file_name, table.to_json())
+    running.publish(results, folder)
+    if table is not None:
+        print(f"To ship {len(table.tiles)} tiles and {len(table.verdicts)} verdicts:")
+        print(f"  install -D -m 644 {folder / table.file_name} {SHIPPED / table.file_name}")
+    if left := sum(results.cases[case.name]["status"] == NOT_RUN for case in cases):
+        print(f"{left} cases are left. Run the same command again to go on.")
+    return running.exit_status(cases, results)
 
 
-def _write(document: dict[str, Any], path: Path) -> None:
-    """A run that is killed leaves the last whole version."""
-    partial_path = path.with_suffix(".partial")
-    partial_path.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
-    partial_path.replace(path)
+def _resumed(fresh: Results, path: Path) -> Results:
+    if not path.exists():
+        return fresh
+    earlier = Results.read(path)
+    if not earlier.machine.get("swept"):
+        raise ValueError(f"{path} comes from `bench kernels`, which tunes nothing. Choose another --out.")
+    changed = [name for name in software() if earlier.machine.get(name) != fresh.machine[name]]
+    if changed or earlier.gpu != fresh.gpu:
+        what = ", ".join(changed) or "the GPU"
+        raise ValueError(f"{what} changed since {path} was measured. Choose another --out.")
+    return earlier
 
 
-def summary(result: Outcome) -> str:
-    detail = result.get("reason", "")
-    if "speedup" in result:
-        ours = result["timings"][OURS]
-        detail = f"{result['speedup']:5.2f}x {result['best_peer']:<15} {ours['median_us']:9.1f} us"
-        if "tflop_per_s" in ours:
-            detail += f" {ours['tflop_per_s']:5.0f} TFLOP/s"
-    return f"{result['name']:<54} {result['status']:<7} {detail}".rstrip()
+def tuning_table(results: Results) -> Table | None:
+    """It holds the models' shapes. A case that crashed or ran out of memory gives no verdict."""
+    decided = [
+        result
+        for result in results.cases.values()
+        if "key" in result and "rank" in result and is_lasting(result)
+    ]
+    if results.gpu is None or not decided:
+        return None
+    verdicts = {result["key"]: judge(result, results.gpu) for result in decided}
+    provenance = {name: results.machine[name] for name in (*software(), "commit")}
+    return Table(results.gpu, provenance, running.tuned_tiles(results), verdicts)

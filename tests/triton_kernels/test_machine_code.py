@@ -1,162 +1,93 @@
-"""Compiles what the launchers would launch on a GPU, and holds the machine code to budgets.
+"""Compiles what the launchers would launch on a GPU, and holds the machine code to budgets."""
 
-Triton compiles a kernel that spills, or that exceeds shared memory, without complaint.
-"""
-
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
 
-from tpcompile_kernels.attention import backward as attention_backward
-from tpcompile_kernels.attention import forward as attention_forward
-from tpcompile_kernels.mlp import activation, tiles
-from tpcompile_kernels.mlp import backward as mlp_backward
-from tpcompile_kernels.mlp import forward as mlp_forward
-from tpcompile_kernels.runtime import A100, H100
-from tpcompile_kernels.runtime.offline import OfflineCompiler
-
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-SM80 = replace(A100, shared_memory=99 * 1024)  # the same tiles serve sm_86 and sm_89, which have less
-REGISTER_FILE = 2**16
+from bench.kernels import offline
+from bench.kernels.budgets import ARCHITECTURES, Kind, faults
+from tests.tuning_support import Tripling, triple
+from tpcompile_kernels.runtime import H100
+from tpcompile_kernels.runtime.offline import Launch
+from tpcompile_kernels.tuning.choices import precompile
 
 
-def meta(dtype, *shape):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def compile_attention(target, dtype, head_size, causal=True, heads=16, kv_heads=4, length=4096):
-    compiler = OfflineCompiler(target)
-    q, k = (meta(dtype, 4, length, count, head_size).transpose(1, 2) for count in (heads, kv_heads))
-    out, lse = attention_forward.launch_forward(compiler, q, k, k, 0.1, causal)
-    attention_backward.launch_backward(compiler, out, q, k, k, out, lse, 0.1, causal)
-    return compiler.binaries
-
-
-def compile_swiglu(target, dtype, tokens=8192, features=7168, width=4096, bias=False, transposed=False):
-    compiler = OfflineCompiler(target)
-    x, b = meta(dtype, tokens, width), meta(dtype, features) if bias else None
-    w = meta(dtype, width, features).T if transposed else meta(dtype, features, width)
-    _, gate, up = mlp_forward.launch_forward(compiler, x, w, w, b, b, True)
-    mlp_backward.launch_backward_input(compiler, gate, up, w, w)
-    mlp_backward.launch_backward_weight(compiler, gate, up, x)
-    return compiler.binaries
-
-
-def faults(binary, target):
-    hopper = target.is_hopper
-    found = {
-        "spills": binary.stack_bytes > 0 or binary.count("STL") > 0,
-        "too many registers": binary.registers * binary.warps * 32 > REGISTER_FILE,
-        "too much shared memory": binary.shared_memory > target.shared_memory,
-        "no tensor cores": binary.count("HGMMA" if hopper else "HMMA") == 0,
-        "Ampere's tensor-core instructions": hopper and binary.count("HMMA") > 0,
-        "serialized products": binary.serializes_products,
-        "no asynchronous wide loads": binary.count(*["UTMALDG"] if hopper else ["LDGSTS", "128"]) == 0,
-        "no wide stores": binary.count(*["UTMASTG"] if hopper else ["STG", "128"]) == 0,
-        "loads are not pipelined": hopper and binary.load_buffers < 2,
-    }
-    return [fault for fault, present in found.items() if present]
-
-
-def assert_within_budget(binaries, target):
-    assert len(binaries) >= 3
-    assert [(binary.name, fault) for binary in binaries for fault in faults(binary, target)] == []
-
-
-def case(target, dtype, *, quick=False, **problem):
-    words = [f"sm{target.capability}", str(dtype)[6:], *(f"{key}={value}" for key, value in problem.items())]
-    return pytest.param(target, dtype, problem, id="-".join(words), marks=[pytest.mark.quick] * quick)
+def assert_within_budget(workloads, architecture):
+    findings = offline.inspect(workloads, architecture)
+    assert {finding.kind for finding in findings} >= {Kind.STREAMING}
+    assert not any(finding.faults for finding in findings), offline.render(findings)
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "problem"),
-    [
-        case(H100, BF16, head_size=128, quick=True),
-        case(H100, BF16, head_size=128, causal=False, heads=4, kv_heads=1),
-        case(H100, FP16, head_size=16, causal=False, length=1),
-        case(H100, FP16, head_size=64, kv_heads=16, length=1025),
-        case(H100, BF16, head_size=256),
-        case(H100, FP32, head_size=64),
-        case(H100, FP32, head_size=128),
-        case(SM80, BF16, head_size=128),
-        case(SM80, FP32, head_size=64, causal=False),
-    ],
+    "architecture",
+    [pytest.param(name, marks=[pytest.mark.extended] * (name != "sm_90")) for name in ARCHITECTURES],
 )
-def test_attention(target, dtype, problem):
-    assert_within_budget(compile_attention(target, dtype, **problem), target)
+def test_every_candidate_is_within_budget(architecture):
+    assert_within_budget(offline.covering(), architecture)
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype", "problem"),
-    [
-        case(H100, BF16, quick=True),
-        case(H100, FP16, bias=True, transposed=True),
-        case(H100, FP32),
-        case(SM80, BF16),
-        case(SM80, FP32),
-    ],
-)
-def test_swiglu(target, dtype, problem):
-    assert_within_budget(compile_swiglu(target, dtype, **problem), target)
+@pytest.mark.quick
+def test_a_few_kernels_are_within_budget():
+    firsts = {workload.name: workload for workload in reversed(offline.covering())}
+    assert_within_budget([firsts["qkv"], firsts["decode"]], "sm_90")
 
 
-@pytest.mark.parametrize("rank", [1, -1])
-def test_swiglu_on_smaller_tiles(rank, monkeypatch):
-    candidates = tiles.candidate_tiles
-    monkeypatch.setattr(tiles, "candidate_tiles", lambda *problem: [candidates(*problem)[rank]])
-    assert_within_budget(compile_swiglu(H100, BF16), H100)
+def test_each_candidate_is_compiled_once():
+    workloads = [Tripling(training=True), Tripling(tokens=1001, sizes=(64, 24))]
+    findings = offline.inspect(workloads, "sm_90")
+    assert [finding.tile["size"] for finding in findings] == [16, 32, 64, 24]
+    assert findings[-1].faults[0].startswith("does not compile") and "power of 2" in findings[-1].faults[0]
+    assert offline.render(findings).endswith("0 of 4 within budget")
+    assert precompile(workloads, H100, threads=2) == 3
 
 
-def test_fp32_takes_one_tf32_product_only_if_pytorch_may():
-    exact = compile_swiglu(H100, FP32)
-    torch.set_float32_matmul_precision("high")
-    try:
-        fast = compile_swiglu(H100, FP32)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert_within_budget(fast, H100)
-    assert [binary.count("HGMMA") for binary in exact] == [3 * binary.count("HGMMA") for binary in fast]
-
-
-@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
-def test_the_activation_gradient_moves_16_bytes_at_a_time(dtype):
-    compiler = OfflineCompiler(H100)
-    activation.launch_backward(compiler, *[meta(dtype, 2**20 + 1, 4097)] * 3)
-    (binary,) = compiler.binaries
-    assert binary.count("LDG", "128") >= 3 and binary.count("STG", "128") >= 2
-    assert binary.stack_bytes == 0 and binary.registers <= 64
+@pytest.mark.quick
+def test_a_launch_would_find_the_binary_that_was_compiled_offline(monkeypatch):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
+    kernel, values = triton.jit(triple.fn), torch.ones(64)
+    arguments = {"values": values[1:], "results": values, "count": 48, "SIZE": 64, "num_warps": 2}
+    on_meta = {"values": values.to("meta")[1:], "results": values.to("meta")}
+    compiled = Launch(H100, kernel, 1, arguments | on_meta).compile()
+    assert compiled.hash == kernel.warmup(grid=(1,), **arguments).hash
 
 
 @triton.jit
-def careless_product(left, right, product, stride, SIZE: tl.constexpr):
-    offsets = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    total = tl.dot(tl.load(left + offsets * stride), tl.load(right + offsets * stride))
-    tl.store(product + offsets * stride, total)
+def careless_product(matrix, stride, SIZE: tl.constexpr):
+    addresses = matrix + (tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]) * stride
+    tl.store(addresses, tl.dot(tl.load(addresses), tl.load(addresses + 1)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Careless(Tripling):
+    flops = 10**12
+
+    def fused(self, runner, inputs, grads):
+        runner.launch(careless_product, 1, matrix=inputs[0], stride=3, SIZE=64, num_warps=1, maxnreg=64)
+        return inputs
 
 
 def test_the_budgets_catch_a_careless_kernel():
-    compiler = OfflineCompiler(H100)
-    matrix = meta(BF16, 64, 64)
-    compiler.launch(
-        careless_product,
-        1,
-        left=matrix,
-        right=matrix,
-        product=matrix,
-        stride=3,
-        SIZE=64,
-        num_warps=1,
-        maxnreg=64,
-    )
-    assert set(faults(compiler.binaries[0], replace(H100, shared_memory=1024))) == {
+    (finding,) = offline.inspect([Careless()], "sm_90")
+    assert set(finding.faults) == {
         "spills",
-        "too much shared memory",
-        "no tensor cores",
-        "Ampere's tensor-core instructions",
-        "no asynchronous wide loads",
-        "no wide stores",
+        "no wide loads",
+        "an older generation's tensor cores",
+        "not the fastest loads",
         "loads are not pipelined",
+        "no wide stores",
     }
+    greedy = replace(finding.binary, warps=64, shared_memory=2**18, tensor_memory=640)
+    assert {"too many registers", "too much shared memory", "too much tensor memory"} < set(
+        faults(greedy, ARCHITECTURES["sm_100"], Kind.THIN)
+    )
+    assert "no tensor cores" in faults(finding.binary, ARCHITECTURES["gfx942"], Kind.THIN)

@@ -12,6 +12,7 @@ from tpcompile_kernels.runtime import triton_private as private
 from tpcompile_kernels.runtime.target import Runner, Target
 
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+_RING = re.compile(r"local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x\d+x[\dx]+b?f\d+")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Binary:
     shared_memory: int
     load_buffers: int  # tiles in the deepest ring of shared memory; 2 or more means pipelined loads
     instructions: Counter[str]  # by full mnemonic, such as LDG.E.128
+    multiplies: bool  # whether its source has a `tl.dot`
+    tensor_memory: int  # columns, of the 512 that a multiprocessor has from sm_100 on
 
     @property
     def serializes_products(self) -> bool:
@@ -36,6 +39,49 @@ class Binary:
         return sum(count for parts, count in parsed if parts[0] == opcode and set(modifiers) <= set(parts))
 
 
+class Launch:
+    """A launch that has not been compiled yet. Launches with the same `key` share a binary."""
+
+    def __init__(self, target: Target, kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
+        if target.is_cpu:
+            raise ValueError("only a GPU target can be compiled for")
+        self.target, self.name, self.programs = target, kernel.__name__, programs
+        self._specialization = private.Specialization(kernel, target, arguments)
+        self.key = self._specialization.key
+
+    def compile(self) -> Any:
+        """Threads can do this side by side, since the compiler releases the interpreter's lock."""
+        return self._specialization.compile()
+
+    def binary(self) -> Binary:
+        compiled = self.compile()
+        read = _read_amd if self.target.amd_architecture else _read_nvidia
+        registers, stack_bytes, instructions = read(compiled.asm)
+        return Binary(
+            name=compiled.name,
+            programs=self.programs,
+            warps=compiled.metadata.num_warps,
+            registers=registers,
+            stack_bytes=stack_bytes,
+            shared_memory=compiled.metadata.shared,
+            load_buffers=max(map(int, _RING.findall(compiled.asm["ttgir"])), default=0),
+            instructions=Counter(instructions),
+            multiplies=" tt.dot " in compiled.asm["ttir"],
+            tensor_memory=getattr(compiled.metadata, "tmem_size", None) or 0,
+        )
+
+
+class Collector(Runner):
+    """A runner that only collects `launches`, so it also takes meta tensors."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.launches: list[Launch] = []
+
+    def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        self.launches.append(Launch(self.target, kernel, programs, arguments))
+
+
 class OfflineCompiler(Runner):
     """A runner that collects `binaries` and runs nothing, so it also takes meta tensors."""
 
@@ -44,26 +90,7 @@ class OfflineCompiler(Runner):
         self.binaries: list[Binary] = []
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        if self.target.is_cpu:
-            raise ValueError("only a GPU target can be compiled for")
-        compiled = private.compile_as_launched(kernel, self.target, arguments)
-        read = _read_amd if self.target.amd_architecture else _read_nvidia
-        registers, stack_bytes, instructions = read(compiled.asm)
-        rings = re.findall(
-            r"local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x\d+x[\dx]+b?f\d+", compiled.asm["ttgir"]
-        )
-        self.binaries.append(
-            Binary(
-                name=compiled.name,
-                programs=programs,
-                warps=compiled.metadata.num_warps,
-                registers=registers,
-                stack_bytes=stack_bytes,
-                shared_memory=compiled.metadata.shared,
-                load_buffers=max(map(int, rings), default=0),
-                instructions=Counter(instructions),
-            )
-        )
+        self.binaries.append(Launch(self.target, kernel, programs, arguments).binary())
 
 
 def _read_nvidia(assembly: dict[str, Any]) -> tuple[int, int, list[str]]:

@@ -21,14 +21,25 @@ patch_language = stock._patch_lang
 to_kernel_argument = stock._implicit_cvt
 
 
-def compile_as_launched(kernel: Any, target: Target, arguments: dict[str, Any]) -> Any:
-    """Takes the steps of `JITFunction.run` up to the launch, with a named GPU in place of the driver's."""
-    amd = target.amd_architecture
-    gpu = GPUTarget("hip", amd, 64) if amd else GPUTarget("cuda", target.capability, 32)
-    backend = make_backend(gpu)
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    settings, *specialization = kernel._pack_args(backend, arguments, *bind(**arguments))
-    return triton.compile(ASTSource(kernel, *specialization), target=gpu, options=vars(settings))
+class Specialization:
+    """What `JITFunction.run` would compile for a launch, with a named GPU in place of the driver's."""
+
+    def __init__(self, kernel: Any, target: Target, arguments: dict[str, Any]) -> None:
+        amd = target.amd_architecture
+        self._gpu = GPUTarget("hip", amd, 64) if amd else GPUTarget("cuda", target.capability, 32)
+        backend = make_backend(self._gpu)
+        arguments = arguments | {
+            "debug": arguments.get("debug", kernel.debug) or triton.knobs.runtime.debug,
+            "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
+        }
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        self._options, *specialization = kernel._pack_args(backend, arguments, *bind(**arguments))
+        self._source = ASTSource(kernel, *specialization)
+        self.key = f"{self._gpu.arch} {self._source.hash()} {self._options.hash()}"
+
+    def compile(self) -> Any:
+        """The result lands in Triton's cache on disk, where a real launch finds it."""
+        return triton.compile(self._source, target=self._gpu, options=vars(self._options))
 
 
 def disassembler_path() -> str:

@@ -1,12 +1,16 @@
 """Finds the tile choices that a workload makes, and steers them."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
+from tpcompile_kernels.runtime.offline import Collector, Launch
 from tpcompile_kernels.runtime.table import TileFields, Tiles, fields_of, matching, tile_key
-from tpcompile_kernels.runtime.target import Problem, Runner, Tile
+from tpcompile_kernels.runtime.target import Problem, Runner, Target, Tile
 from tpcompile_kernels.workload import Workload
 
 
@@ -29,22 +33,59 @@ class Steered(Runner):
         self._runner.launch(kernel, programs, **arguments)
 
 
-def launch_every_candidate(workload: Workload, runner: Runner) -> Iterator[Tiles]:
-    """Runs `workload` on meta tensors until every candidate has been taken.
-
-    It yields the choices that depart from the guesses before each run.
-    """
+def every_launch(workload: Workload, target: Target) -> list[tuple[Launch, TileFields]]:
+    """One launch for each binary that any candidate needs, with the tile chosen for it, if any."""
     inputs = workload.inputs(torch.device("meta"))
     with torch.no_grad():
         grads = [torch.empty_like(result) for result in workload.plain(*inputs)] if workload.training else []
+    found: dict[str, tuple[Launch, TileFields]] = {}
     pending: list[dict[str, TileFields]] = [{}]
     seen: set[str] = set()
     for tiles in pending:  # it grows, since one choice may lead to another
-        yield tiles
-        steered = Steered(runner, tiles)
+        labelling = _Labelling(target, tiles)
         with torch.no_grad():
-            workload.fused(steered, inputs, grads)
-        for key, candidates in steered.offered.items():
+            workload.fused(labelling, inputs, grads)
+        for launch, tile in zip(labelling.collector.launches, labelling.labels, strict=True):
+            found.setdefault(launch.key, (launch, tile))
+        for key, candidates in labelling.offered.items():
             if key not in seen:
                 seen.add(key)
                 pending += [tiles | {key: candidate} for candidate in candidates[1:]]
+    return list(found.values())
+
+
+class _Labelling(Steered):
+    def __init__(self, target: Target, tiles: Tiles) -> None:
+        self.collector = Collector(target)
+        super().__init__(self.collector, tiles)
+        self.labels: list[TileFields] = []
+        self._unused: dict[str, TileFields] = {}
+
+    def choose(self, kernel: str, problem: Problem, candidates: Sequence[Tile]) -> Tile:
+        tile = super().choose(kernel, problem, candidates)
+        self._unused[kernel] = fields_of(tile)
+        return tile
+
+    def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        super().launch(kernel, programs, **arguments)
+        # A launcher may choose for several kernels before it launches the first.
+        names = sorted(self._unused, key=lambda name: not kernel.__name__.startswith(name))
+        self.labels.append(self._unused.pop(names[0]) if names else {})
+
+
+def precompile(workloads: Iterable[Workload], target: Target, threads: int) -> int:
+    """Fills Triton's cache with every candidate, and returns the number of binaries.
+
+    It raises nothing: whatever fails here fails again, and is reported, when it is launched.
+    """
+    launches: dict[str, Launch] = {}
+    for workload in workloads:
+        with contextlib.suppress(Exception):
+            launches |= {launch.key: launch for launch, _ in every_launch(workload, target)}
+    with ThreadPoolExecutor(threads) as pool:
+        compiling = [pool.submit(launch.compile) for launch in launches.values()]
+    return sum(future.exception() is None for future in compiling)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))

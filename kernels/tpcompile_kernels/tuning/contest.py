@@ -15,6 +15,7 @@ Computation = Callable[[], Sequence[Tensor]]
 OURS = "tpcompile"
 ALLOWED_ERROR_RATIO = 2
 FEW_ELEMENTS = 64
+LONG_SUM_ERROR = 1e-5  # by which two orders of a long sum in fp32 may differ
 
 
 class Reference:
@@ -32,7 +33,7 @@ class Reference:
             self.name, self._wanted = "fp64", exact()
         except torch.OutOfMemoryError:
             self.name, self._wanted = "eager", theirs
-            self._allowed = [4 * rounding] * len(theirs)
+            self._allowed = [max(4 * rounding, LONG_SUM_ERROR)] * len(theirs)
             return
         # The error of a few numbers, such as a loss, is often far below one rounding by luck.
         floors = [rounding if result.numel() < FEW_ELEMENTS else 0 for result in theirs]
@@ -91,7 +92,6 @@ def race(
         raise RuntimeError(f"no peer can run: {unavailable}")
     outcome: Outcome = {
         "status": "ok",
-        "reference": reference.name,
         "errors": {name: [e if math.isfinite(e) else None for e in found] for name, found in errors.items()},
         "unavailable": unavailable,
     }

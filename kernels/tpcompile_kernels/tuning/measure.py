@@ -37,7 +37,8 @@ def measure(
     trial = _Trial(workload, device, runner or runner_for(device))
     tiles, swept = _sweep(trial, settled, timer) if sweep else (dict(settled), {})
     fault, offered = trial.check(tiles)
-    found = {"tiles": {key: tiles[key] for key in offered if key in tiles}, "swept": swept}
+    taken = {key: tiles[key] for key in offered if key in tiles}
+    found = {"reference": trial.reference.name, "tiles": taken, "swept": swept}
     if fault is not None:
         return {"status": "wrong", "reason": fault, **found}
     forwards = {INDUCTOR: compiled(workload.plain, device)}
@@ -63,6 +64,13 @@ def judge(outcome: Outcome, gpu: str) -> Verdict:
     speedup = max(theirs["median_us"], their_host) / max(ours["median_us"], our_host)
     limit = ", limited by the host's time to launch it" if our_host > ours["median_us"] else ""
     return Verdict(speedup >= 1, f"measured {speedup:.2f}x of Inductor on {gpu}{limit}")
+
+
+def is_lasting(outcome: Outcome) -> bool:
+    """Whether another try would end the same way. A crash, a timeout or a lack of memory may not."""
+    if outcome["status"] == "wrong":
+        return outcome["reference"] == "fp64"
+    return INDUCTOR in outcome.get("timings", {})
 
 
 def start_afresh(device: torch.device) -> None:

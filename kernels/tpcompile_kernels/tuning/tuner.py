@@ -11,7 +11,8 @@ import torch
 from tpcompile_kernels.runtime import Gpu, gpu_at
 from tpcompile_kernels.runtime.table import Tiles, Verdict, bucket
 from tpcompile_kernels.tuning.cache import Cache, Decision
-from tpcompile_kernels.tuning.measure import judge, measure
+from tpcompile_kernels.tuning.choices import precompile, usable_cores
+from tpcompile_kernels.tuning.measure import is_lasting, judge, measure
 from tpcompile_kernels.tuning.timing import time_interleaved
 from tpcompile_kernels.tuning.worker import Outcome, Worker, first_line
 from tpcompile_kernels.workload import Workload
@@ -20,6 +21,7 @@ from tpcompile_kernels.workload import Workload
 Agree = Callable[[str, str], str]
 
 SECONDS_PER_WORKLOAD = 180
+COMPILING_THREADS = 4
 VARYING_SIZES = ("tokens", "batch", "q_length", "kv_length")
 
 
@@ -73,7 +75,7 @@ class Tuner:
             outcome = {"status": "error", "reason": first_line(error)}
         verdict = judge(outcome, gpu.table.gpu)
         decision = Decision(verdict, outcome["tiles"] if verdict.use else {})
-        return cache.keep(key, decision) if outcome["status"] in ("ok", "wrong") else decision
+        return cache.keep(key, decision) if is_lasting(outcome) else decision
 
 
 def workload_key(workload: Workload) -> str:
@@ -89,4 +91,5 @@ def _allows_tf32(workload: Workload) -> bool:
 
 def _measure_here(workload: Workload, device: torch.device, settled: Tiles, tf32: bool) -> Outcome:
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    precompile([workload], gpu_at(device).target, min(COMPILING_THREADS, usable_cores()))
     return measure(workload, device, time_interleaved, settled)

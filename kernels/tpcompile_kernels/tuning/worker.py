@@ -11,6 +11,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -89,6 +91,7 @@ class _Child:
 
 def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)  # a child that held it open would hide a crash
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     connection = Connection(descriptor)
     while True:
         try:
@@ -102,6 +105,13 @@ def serve(descriptor: int) -> None:
         connection.send((outcome, context_is_usable()))
 
 
+def _end_with(parent: int) -> None:
+    """A launcher that kills its ranks must not leave a job holding the GPU."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def context_is_usable() -> bool:
     """After a fault such as an illegal address, every CUDA call in the process fails."""
     try:
@@ -113,4 +123,9 @@ def context_is_usable() -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]
+    """Of the error itself or, where that line only introduces another error, of that one."""
+    line = f"{type(error).__name__}: {error}".splitlines()[0].strip()
+    if not line.endswith(":"):
+        return line
+    inner = getattr(error, "inner_exception", None) or error.__cause__  # Dynamo's, or Triton's
+    return first_line(inner) if inner else " ".join([line, *str(error).strip().splitlines()[1:][-1:]])

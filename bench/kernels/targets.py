@@ -1,0 +1,72 @@
+"""What each kernel is meant to reach on one H100 in bf16, on the shapes of Llama 3."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bench.kernels.results import Result, Results, share_of_memory, speedup
+
+
+@dataclass(frozen=True)
+class Target:
+    kernel: str
+    wanted: float
+    of: str
+    figure: Callable[[Results, Result], float | None]
+    unit: str = "x"
+    at_most: bool = False
+    applies: Callable[[Result], bool] = lambda result: True
+
+    def __str__(self) -> str:
+        return f"{'at most ' * self.at_most}{self.format(self.wanted)} {self.of}"
+
+    def format(self, figure: float) -> str:
+        return f"{figure:.0%}" if self.unit == "%" else f"{figure:.2f}x"
+
+    def covers(self, result: Result) -> bool:
+        return result["kernel"] == self.kernel and "rank" in result and self.applies(result)
+
+    def is_met(self, figure: float) -> bool:
+        return figure <= self.wanted if self.at_most else figure >= self.wanted
+
+
+def _faster(kernel: str, wanted: float, of: str, peers: str, training: bool | None = None) -> Target:
+    """Than the fastest peer whose name starts with `peers`."""
+    return Target(
+        kernel,
+        wanted,
+        of,
+        lambda _, result: speedup(result, peers),
+        applies=lambda result: training in (None, result["training"]),
+    )
+
+
+def _bandwidth(kernel: str, wanted: float, least_tokens: int, note: str) -> Target:
+    return Target(
+        kernel,
+        wanted,
+        f"of memory bandwidth, {note}",
+        Results.share_of_bandwidth,
+        "%",
+        applies=lambda result: result["tokens"] >= least_tokens,
+    )
+
+
+def _memory(kernel: str, wanted: float, of: str, kind: str) -> Target:
+    return Target(kernel, wanted, of, lambda _, result: share_of_memory(result, kind), "%", at_most=True)
+
+
+TARGETS = [
+    _faster("attention", 1.3, "flash SDPA", "flash"),
+    _faster("attention", 1.1, "FlexAttention", "flex"),
+    _faster("attention", 0.9, "cuDNN", "cudnn"),
+    _bandwidth("decode", 0.8, 16, "at batch 16"),
+    _faster("qkv", 1.15, "cuBLAS + Inductor", "inductor"),
+    _faster("mlp", 1.1, "cuBLAS + Inductor", "inductor"),
+    _memory("mlp_saved", 2 / 3, "of Inductor's saved activations", "saved_bytes"),
+    _bandwidth("norm", 0.85, 2048, "from 2,048 tokens"),
+    _memory("head_loss", 0.25, "of the best peer's peak memory", "peak_bytes"),
+    _faster("head_loss", 1.0, "the best peer", ""),
+    _bandwidth("skinny", 0.8, 1, "at 1 to 16 tokens"),
+    _faster("block", 1.15, "Inductor max-autotune, training", "inductor", training=True),
+    _faster("block", 1.3, "Inductor max-autotune, decoding", "inductor", training=False),
+]
