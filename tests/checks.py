@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 
 import tpcompile
 
-QUICK = {"codegen": "eager"}
+# tests/test_transport*.py cover peer memory. Elsewhere, collectives are the ones that the profiler knows.
+QUICK = {"codegen": "eager", "transport": "process_group"}
 _KINDS = {
     "allreduce": "all_reduce",
     "allgather": "all_gather",
@@ -49,8 +50,10 @@ def observed(step):
     """The collectives of one call, as PyTorch's profiler sees them."""
     with torch.profiler.profile() as profile:
         step()
-    names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
-    return Counter(next(kind for word, kind in _KINDS.items() if word in name) for name in names)
+    names = [event.name.partition("::") for event in profile.events()]
+    ours = [name for space, _, name in names if space == "tpcompile_peer" and name != "wait_tensor"]
+    theirs = [name for space, _, name in names if space == "c10d"]
+    return Counter(ours + [next(kind for word, kind in _KINDS.items() if word in name) for name in theirs])
 
 
 def products(step):

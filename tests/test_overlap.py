@@ -83,7 +83,7 @@ def test_the_dump_has_every_pass_and_the_report():
     assert "tp: pending sum" in next(text for name, text in files.items() if "propagate" in name)
     (graph,) = document["graphs"]
     assert document["version"] == 1
-    assert [note["name"] for note in graph["fallbacks"]] == ["transport"]
+    assert {collective["transport"] for collective in graph["collectives"]} == {"peer"}
     for collective in graph["collectives"]:
         assert collective["bytes"] == 2 * 10 * 64 * 4
         assert "models.py:" in collective["source"]

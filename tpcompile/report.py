@@ -20,6 +20,7 @@ class Collective:
     axis: str
     source: str
     cause: str
+    transport: str = "process_group"  # or "peer"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Report:
     def __str__(self) -> str:
         sections = {
             "collectives": [
-                f"{c.phase} {c.kind} over {c.axis}, {c.bytes:,} B ({c.source})" for c in self.collectives
+                f"{c.phase} {c.kind} over {c.axis} by {c.transport}, {c.bytes:,} B ({c.source})"
+                for c in self.collectives
             ],
             "kernels": [kernel.name for kernel in self.kernels],
             "fallbacks": list(map(str, self.fallbacks)),

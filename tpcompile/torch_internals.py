@@ -19,10 +19,11 @@ from torch._functorch._aot_autograd.descriptors import BackwardTokenAOTOutput
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import detect_fake_mode
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.decomposition import select_decomp_table
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import profiler as autograd_profiler
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -156,6 +157,26 @@ def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def process_group_named(name: Any) -> torch.distributed.ProcessGroup:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def timeout_of(group: torch.distributed.ProcessGroup) -> Callable[[], float]:
+    """Reads the present timeout of `group`'s CPU backend in seconds, without keeping the group alive."""
+    options = getattr(group._get_backend(torch.device("cpu")), "options", None)  # MPI has none
+    return lambda: getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds()
+
+
+def symmetric_memory() -> Any:
+    import torch.distributed._symmetric_memory as module
+
+    return module
+
+
+def is_profiling() -> bool:
+    return autograd_profiler._is_profiler_enabled
+
+
 @contextlib.contextmanager
 def as_if_compiling() -> Iterator[None]:
     """Models skip their checks on tensor values when `torch.compiler.is_compiling()`."""
@@ -182,6 +203,35 @@ def inductor_modes() -> dict[str, Any]:
     return {"default": {}} | dict(torch._inductor.list_mode_options())
 
 
+def inductor_wrapper_is_python() -> bool:
+    return not (torch._inductor.config.cpp_wrapper or torch._inductor.config.fx_wrapper)
+
+
+def lower_as_collective(op: OpOverload, function: Callable[..., Any], is_wait: bool) -> None:
+    """Has Inductor treat `op` as one of its own starts or waits, and call `function` with no dispatcher.
+
+    It then keeps the starts in order, drops none, and reuses no input before the wait.
+    """
+    from torch._inductor import ir
+    from torch._inductor.lowering import register_lowering
+
+    base: Any = ir._WaitKernel if is_wait else ir._CollectiveKernel
+    name = op.name().replace("::", "_")
+
+    class DirectCall(base):
+        def codegen(self, wrapper: Any) -> None:
+            wrapper.add_import_once(f"from {function.__module__} import {function.__name__} as {name}")
+            self.python_kernel_name = name
+            wrapper.generate_extern_kernel_alloc(self)
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(x: Any, *arguments: Any) -> Any:
+        if is_wait:
+            DirectCall.create_wait(op, x)
+            return x
+        return ir.TensorBox.create(DirectCall.create_out_of_place(op, base.require_contiguous(x), *arguments))
+
+
 JointPass = Callable[[fx.GraphModule], None]
 HalfPass = Callable[[fx.GraphModule, bool], None]  # the graph, and whether it is the backward one
 
@@ -204,8 +254,9 @@ class _InductorJointPass(CustomGraphPass):
         if graph.owning_module is not None and all("desc" in node.meta for node in inputs):
             self.joint_pass(graph.owning_module)
 
-    def uuid(self) -> str:
-        return "tpcompile"  # Inductor's cache keys on the graph that this pass leaves
+    def uuid(self) -> bytes:
+        """Inductor's cache keys on the graph that this pass leaves. Only this file's lowerings follow."""
+        return get_hash_for_files((__file__,))
 
 
 def compile_with_inductor(

@@ -13,6 +13,7 @@ from ..errors import ShardingError
 from ..passes.infer import choose_split_dimensions
 from ..runtime.annotation import Cut
 from ..runtime.mesh import axes_of
+from ..runtime.peer.connection import connect
 from ..torch_internals import own_buffers, own_parameters
 from .kv_cache import cache_class, split_weight_of
 from .marks import MARK_ATTRIBUTE
@@ -43,6 +44,7 @@ def parallelize(
         raise ShardingError(f"sequence_parallel is {sequence_parallel!r}. Pass True or False.")
     resolution = _resolve(model, mesh, plan, example_inputs)
     axis = resolution.mesh[tensor_parallel_axis(resolution.mesh)]
+    connect(mesh)  # here the ranks are together, whereas one may compile alone
     _distribute(model, mesh, resolution)
     _adapt(model, axis.name if sequence_parallel or resolution.sequence_parallel else None)
     return model

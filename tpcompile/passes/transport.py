@@ -1,16 +1,67 @@
 """Decides what carries each mesh axis's collectives, and lowers them to it."""
 
+import dataclasses
+from typing import Any
+
 from torch import fx
 
+from .. import torch_internals
+from ..layout import Axis
 from ..report import Note, Phase
-from .program import Program
+from ..runtime.peer import collectives
+from ..runtime.peer.channel import CODES
+from ..runtime.peer.connection import obstacle_to_peer_memory
+from .program import Program, arg, named_arguments, value_of
+
+_KINDS = {
+    torch_internals.collectives.all_reduce.default: "all_reduce",
+    torch_internals.collectives.reduce_scatter_tensor.default: "reduce_scatter",
+    torch_internals.collectives.all_gather_into_tensor.default: "all_gather",
+    torch_internals.collectives.all_to_all_single.default: "all_to_all",
+}
 
 
 def choose_transport(program: Program) -> None:
-    if program.options.transport == "peer":
-        reason = "peer memory is not available, so the process group is used"
-        program.report.fallbacks.append(Note("transport", reason))
+    if program.options.transport != "process_group":
+        program.peer_axes |= {axis for axis in program.mesh.axes if _obstacle(program, axis) is None}
+
+
+def _obstacle(program: Program, axis: Axis) -> str | None:
+    if program.options.codegen == "inductor" and not torch_internals.inductor_wrapper_is_python():
+        return "peer memory needs Inductor's Python wrapper"
+    return obstacle_to_peer_memory(program.mesh.groups[axis].name)
 
 
 def lower_transport(program: Program, half: fx.Graph, phase: Phase) -> None:
     """Runs last, on a half whose collectives are in their final order."""
+    if program.options.transport == "process_group":
+        return
+    axes = {group.name: axis for axis, group in program.mesh.groups.items()}
+    report = program.report
+    for start in [node for node in half.nodes if "collective" in node.meta and node.target in _KINDS]:
+        arguments, dtype, kind = named_arguments(start), value_of(start).dtype, _KINDS[start.target]
+        axis = axes[arguments["group_name"]]
+        if axis not in program.peer_axes:
+            _note(program, axis, _obstacle(program, axis))
+        elif (kind, arguments.get("reduce_op"), dtype) not in CODES:
+            _note(program, axis, f"peer memory has no {kind} of {dtype}")
+        else:
+            (wait,), number = start.users, start.meta["collective"]
+            start.target, wait.target = _twin(program, start), _twin(program, wait)
+            wait.args = (start, arg(start, 0))
+            report.collectives[number] = dataclasses.replace(report.collectives[number], transport="peer")
+
+
+def _twin(program: Program, node: fx.Node) -> Any:
+    name = torch_internals.schema_of(node.target).name.partition("::")[2]  # type: ignore[arg-type]
+    if program.options.codegen == "eager":
+        return getattr(collectives, name)
+    from ..runtime.peer.ops import OPS  # loads Inductor's lowerings, which is slow
+
+    return OPS[name]
+
+
+def _note(program: Program, axis: Axis, reason: str | None) -> None:
+    note = Note("transport", f"the process group is used over {axis.name}: {reason}")
+    if note not in program.report.fallbacks:
+        program.report.fallbacks.append(note)

@@ -1,0 +1,72 @@
+"""Builds the native library on first use, and keeps it in the user's cache folder."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from .agreement import Unavailable
+
+_SOURCES = [Path(__file__).with_name(name) for name in ("channel.cpp", "protocol.h", "reduce.h")]
+_FLAGS = ["-std=c++17", "-O3", "-fwrapv", "-fno-trapping-math", "-shared", "-fPIC", "-pthread"]
+
+
+@functools.cache
+def source_digest() -> str:
+    """The version of the protocol, and of the segments' layout."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
+
+
+def load_library() -> ctypes.CDLL:
+    flags = _FLAGS + ["-mavx2"] * torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    # Hosts of several kinds may share a home folder.
+    facts = (source_digest(), flags, platform.machine(), platform.libc_ver())
+    name = f"channel-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.so"
+    try:
+        return _load_from(_cache_folder() / name, flags)
+    except OSError:  # no home, a read-only one, or a damaged file
+        with tempfile.TemporaryDirectory() as folder:
+            return _load_from(Path(folder, name), flags)
+
+
+def _cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tpcompile")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(f"other users can write to {folder}")
+    return folder
+
+
+def _load_from(library: Path, flags: list[str]) -> ctypes.CDLL:
+    if not library.exists():
+        import fcntl  # not on Windows
+
+        with open(library.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # one rank builds, and the others wait
+            if not library.exists():
+                _build(library, flags)
+    return ctypes.CDLL(str(library))
+
+
+def _build(library: Path, flags: list[str]) -> None:
+    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+    compiler = next((words for words in map(shlex.split, candidates) if shutil.which(words[0])), None)
+    if compiler is None:
+        raise Unavailable(f"no C++ compiler was found ({', '.join(candidates)}); install one, or set CXX")
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        built = Path(folder, library.name)
+        done = subprocess.run([*compiler, *flags, _SOURCES[0], "-o", built], capture_output=True, text=True)
+        if done.returncode:
+            raise Unavailable(
+                f"{compiler[0]} could not build {_SOURCES[0].name}: {done.stderr.strip()[:300]}"
+            )
+        built.replace(library)

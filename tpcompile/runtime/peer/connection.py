@@ -1,0 +1,88 @@
+"""Sets peer memory up for a mesh, checks it against the process group, and remembers the verdict."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ... import torch_internals
+from . import collectives
+from .agreement import Unavailable, together
+from .channel import Channel
+
+CHECK_SECONDS = 60.0  # the ranks have just met, so a longer wait is a fault
+
+# Why a group cannot use peer memory, or None. A later world reuses the names of groups, but not the objects.
+_OBSTACLES: weakref.WeakKeyDictionary[dist.ProcessGroup, str | None] = weakref.WeakKeyDictionary()
+
+
+def connect(mesh: DeviceMesh) -> None:
+    """Lets graphs compiled from now on use peer memory on `mesh`. All its ranks call this together."""
+    for group in mesh.get_all_groups():
+        if group.size() > 1 and group not in _OBSTACLES:
+            try:
+                with torch_internals.on_real_tensors(), torch.device("cpu"):
+                    _connect(group, mesh.device_type)
+                _OBSTACLES[group] = None
+            except Unavailable as obstacle:
+                _OBSTACLES[group] = str(obstacle)
+
+
+def obstacle_to_peer_memory(group_name: str) -> str | None:
+    """The same on all ranks of the group, and found without communication."""
+    unconnected = "peer memory is set up by parallelize, which was not given this mesh"
+    return _OBSTACLES.get(torch_internals.process_group_named(group_name), unconnected)
+
+
+def _connect(group: dist.ProcessGroup, device_type: str) -> None:
+    if dist.get_backend(group) == "fake":
+        raise Unavailable("the process group is a fake one")
+    if device_type != "cpu":
+        raise Unavailable(f"no collective runs over peer memory on {device_type} devices yet")
+    name, timeout = group.group_name, torch_internals.timeout_of(group)
+    collectives.CHANNELS[name] = channel = Channel(group, lambda: CHECK_SECONDS)
+    try:
+        _self_check(group)
+    except BaseException:
+        del collectives.CHANNELS[name]
+        raise
+    channel.timeout = timeout
+    weakref.finalize(group, _disconnect, name, weakref.ref(channel))
+
+
+def _disconnect(name: str, channel: weakref.ref[Channel]) -> None:
+    if collectives.CHANNELS.get(name) is channel():
+        collectives.CHANNELS.pop(name, None)
+
+
+def _self_check(group: dist.ProcessGroup) -> None:
+    """Each kind of collective, in one frame and in several. Sums of small integers are exact in any order."""
+    ranks, me, name = group.size(), group.rank(), group.group_name
+    generator = torch.Generator().manual_seed(me)
+    large = torch.randint(-999, 999, (ranks, 70_001 // ranks), generator=generator, dtype=torch.float32)
+    small = large[:, :9].contiguous()
+    incoming, outgoing = [1 + me] * ranks, list(range(1, ranks + 1))
+    calls: list[tuple[Any, ...]] = [
+        ("all_reduce", small, "max", name),
+        ("all_reduce", large, "sum", name),
+        ("reduce_scatter_tensor", small, "sum", ranks, name),
+        ("all_gather_into_tensor", small, ranks, name),
+        ("all_to_all_single", large.flatten()[: sum(outgoing)], incoming, outgoing, name),
+    ]
+    together(group, functools.partial(_compare, calls, _run(torch_internals.collectives, calls)))
+
+
+def _run(transport: Any, calls: list[tuple[Any, ...]]) -> list[torch.Tensor]:
+    in_flight = [getattr(transport, function)(*arguments) for function, *arguments in calls]
+    return list(map(transport.wait_tensor, in_flight))
+
+
+def _compare(calls: list[tuple[Any, ...]], expected: list[torch.Tensor]) -> None:
+    for (function, *_), got, want in zip(calls, _run(collectives, calls), expected, strict=True):
+        if not torch.equal(got, want):
+            raise Unavailable(
+                f"{function} over peer memory differed from the process group's in the self-check"
+            )

@@ -1,0 +1,106 @@
+"""Peer memory: a buffer of bytes for each rank of a process group, which all its ranks map."""
+
+import mmap
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import torch
+import torch.distributed as dist
+
+from ... import torch_internals
+from .agreement import Unavailable, gathered, together
+
+
+class PeerMemory:
+    """`buffers[i]` is the uint8 tensor of the group's rank `i`. They are valid while this object lives."""
+
+    def __init__(self, buffers: Sequence[torch.Tensor], rank: int) -> None:
+        self.buffers, self.rank = list(buffers), rank
+
+
+def allocate(group: dist.ProcessGroup, device: torch.device, size: int) -> PeerMemory:
+    """`size` zero bytes for each rank. All ranks call this, and all succeed or all raise `Unavailable`."""
+    return SharedMemory(group, size) if device.type == "cpu" else SymmetricMemory(group, device, size)
+
+
+class SharedMemory(PeerMemory):
+    """Anonymous files, which end with their last mapping. Only their user can reach them, through /proc."""
+
+    def __init__(self, group: dist.ProcessGroup, size: int) -> None:
+        self._file, address = together(group, lambda: _create(size))
+        self._addresses = gathered(group, address)
+        owners = zip(self._addresses, dist.get_process_group_ranks(group), strict=True)
+        try:
+            buffers = together(group, lambda: [_map(address, size, owner) for address, owner in owners])
+        except Unavailable:
+            self.leave()
+            raise
+        super().__init__(buffers, group.rank())
+
+    def leave(self) -> None:
+        """Tells the peers not to wait for this rank, as its death would. The mappings stay."""
+        self._file.close()
+
+    def has_left(self, rank: int) -> bool:
+        return not self._addresses[rank].is_reachable()
+
+
+@dataclass(frozen=True)
+class _Address:
+    path: str
+    name: str  # random, since on another host or in another namespace the path may lead to some other file
+
+    def is_reachable(self) -> bool:
+        try:
+            return self.name in os.readlink(self.path)
+        except OSError:
+            return False
+
+
+def _create(size: int) -> tuple[BinaryIO, _Address]:
+    if not hasattr(os, "memfd_create"):
+        raise Unavailable("shared memory needs Linux")
+    name = f"tpcompile-{secrets.token_hex(16)}"
+    file = os.fdopen(os.memfd_create(name), "r+b", buffering=0)
+    try:
+        os.fchmod(file.fileno(), 0o600)
+        os.posix_fallocate(file.fileno(), 0, size)  # now, or a lack of memory would be a SIGBUS later
+        return file, _Address(f"/proc/{os.readlink('/proc/self')}/fd/{file.fileno()}", name)
+    except OSError as error:
+        file.close()
+        raise Unavailable(f"{size:,} bytes of shared memory were refused ({error.strerror})") from error
+
+
+def _map(address: _Address, size: int, owner: int) -> torch.Tensor:
+    if not address.is_reachable():
+        raise Unavailable(
+            f"the memory of rank {owner} is out of reach: it has another host, namespace or user"
+        )
+    with open(address.path, "r+b", buffering=0) as file:
+        mapping = mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+class SymmetricMemory(PeerMemory):
+    """GPU memory that PyTorch maps into every rank. Its signal pads are left alone."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int) -> None:
+        provider = torch_internals.symmetric_memory()
+        # The rendezvous is a collective, so whatever can stop one rank alone comes before it.
+        if len(set(gathered(group, socket.gethostname()))) > 1:
+            raise Unavailable("the ranks are on several hosts")
+        self._own = together(group, lambda: _zeroed(provider.empty(size, dtype=torch.uint8, device=device)))
+        self._handle = together(group, lambda: provider.rendezvous(self._own, group))
+        ranks = range(group.size())
+        buffers = together(group, lambda: [self._handle.get_buffer(i, (size,), torch.uint8) for i in ranks])
+        super().__init__(buffers, group.rank())
+
+
+def _zeroed(buffer: torch.Tensor) -> torch.Tensor:
+    buffer.zero_()
+    torch.get_device_module(buffer.device).synchronize(buffer.device)  # before any peer can write to it
+    return buffer

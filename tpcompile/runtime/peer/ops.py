@@ -1,0 +1,36 @@
+"""The peer collectives as ops, for Inductor's graphs. Each stands in for the functional op of its name."""
+
+from typing import Any
+
+import torch
+
+from ... import torch_internals
+from . import collectives
+
+_library = torch.library.Library("tpcompile_peer", "DEF")
+
+
+def _define(name: str, arguments: str, fake: Any = None) -> Any:
+    function = getattr(collectives, name)
+    _library.define(f"{name}({arguments}) -> Tensor")
+    _library.impl(name, function, "CPU")
+    _library.impl(name, fake or getattr(torch_internals.collectives, name), "Meta")
+    # Peers need this rank's part even where its own result is empty or unused.
+    op = torch.fx.node.has_side_effect(getattr(torch.ops.tpcompile_peer, name).default)
+    torch_internals.lower_as_collective(op, function, is_wait=name == "wait_tensor")
+    return op
+
+
+OPS = {
+    "all_reduce": _define("all_reduce", "Tensor x, str reduction, str group"),
+    "reduce_scatter_tensor": _define(
+        "reduce_scatter_tensor", "Tensor x, str reduction, int ranks, str group"
+    ),
+    "all_gather_into_tensor": _define("all_gather_into_tensor", "Tensor x, int ranks, str group"),
+    "all_to_all_single": _define(
+        "all_to_all_single", "Tensor x, SymInt[] incoming, SymInt[] outgoing, str group"
+    ),
+    "wait_tensor": _define(
+        "wait_tensor", "Tensor result, Tensor? source=None", lambda x, _=None: torch.empty_like(x)
+    ),
+}
