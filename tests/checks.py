@@ -7,7 +7,7 @@ from collections import Counter
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import tpcompile
@@ -30,6 +30,12 @@ def line():
 @functools.cache
 def grid():
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+
+def new_mesh():
+    """All ranks, in a process group of their own."""
+    group = dist.new_group()  # DTensor's caches would mix up meshes with equal names
+    return DeviceMesh.from_group(group, "cpu", mesh_dim_names=(f"group{group.group_name}",))
 
 
 def compiled(function, fullgraph=True, dynamic=None, **options):

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
-from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
 from tpcompile.runtime.peer.connection import connect
@@ -21,6 +20,7 @@ from .checks import (
     grid,
     last_report,
     line,
+    new_mesh,
     observed,
     planned,
     sharded_copy,
@@ -38,11 +38,6 @@ BOTH_CODEGENS = pytest.mark.parametrize(
 def assert_all_by_peer_memory():
     assert {collective.transport for collective in last_report().collectives} == {"peer"}
     assert not last_report().fallbacks
-
-
-def line_of(ranks):
-    """A mesh with a process group of its own."""
-    return DeviceMesh.from_group(dist.new_group(ranks), "cpu", mesh_dim_names=("tp",))
 
 
 @pytest.mark.quick
@@ -136,9 +131,9 @@ def test_inductor_keeps_order_and_empty_collectives_and_caches_no_handle():
 @on_ranks(2)
 def test_marks_alone_fall_back_until_the_mesh_is_given_to_parallelize():
     def function(mark, x):
-        return mark(x, "tp").sum()
+        return mark(x, 0).sum()
 
-    mesh = line_of([0, 1])
+    mesh = new_mesh()
     check_function(function, torch.randn(5), mesh=mesh, **PEER)
     (note,) = last_report().fallbacks
     assert note.name == "transport" and "set up by parallelize" in note.reason
@@ -146,7 +141,7 @@ def test_marks_alone_fall_back_until_the_mesh_is_given_to_parallelize():
 
     with torch.device("meta"):  # set-up needs real tensors, and must leave the random stream alone
         layer, state = torch.nn.Linear(2, 2), torch.get_rng_state()
-        tpcompile.parallelize(layer, mesh, {"weight": ("tp", None)})
+        tpcompile.parallelize(layer, mesh, {"weight": (0, None)})
     assert torch.equal(state, torch.get_rng_state())
     torch.compiler.reset()
     x = torch.randn(5)

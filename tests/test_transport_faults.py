@@ -17,7 +17,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile import ShardingError, torch_internals
 from tpcompile.runtime.peer import build, channel, memory
@@ -25,13 +24,9 @@ from tpcompile.runtime.peer import collectives as peer
 from tpcompile.runtime.peer.agreement import Unavailable
 from tpcompile.runtime.peer.connection import connect, obstacle_to_peer_memory
 
-from .checks import assert_same_on_all_ranks, check_model, last_report
+from .checks import assert_same_on_all_ranks, check_model, last_report, new_mesh
 from .models import PLAN, Tower
 from .pool import on_ranks
-
-
-def new_mesh():
-    return DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("tp",))
 
 
 def connected():

@@ -16,7 +16,6 @@ from .options import Options
 from .passes.pipeline import Pipeline
 from .report import publish
 from .runtime.boundary import MARK
-from .torch_internals import select_decomp_table
 
 
 def compile_graph(
@@ -47,7 +46,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settin
     dump = Dump(options.dump) if options.dump else None
     pipeline = Pipeline(options, dump.write_graph if dump else None)
     pipeline.report.declined += expose_attention_dropout(module)
-    stages = (module, inputs, pipeline.run_joint, pipeline.run_half, select_decomp_table())
+    stages = (module, inputs, pipeline.run_joint, pipeline.run_half)
     try:
         if options.codegen == "eager":
             run = torch_internals.compile_op_by_op(*stages)

@@ -264,7 +264,6 @@ def compile_with_inductor(
     inputs: Sequence[Any],
     joint_pass: JointPass,
     half_pass: HalfPass,
-    decompositions: dict[Any, Any],
     settings: Mapping[str, Any],
 ) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -280,9 +279,8 @@ def compile_with_inductor(
         "reorder_for_peak_memory": False,
     }
     with _staging():
-        compiled: Any = compile_fx(
-            module, inputs, inner_compile=compile_half, config_patches=patches, decompositions=decompositions
-        )
+        # With no `decompositions=`: even Inductor's own table would make it bypass its cache.
+        compiled: Any = compile_fx(module, inputs, inner_compile=compile_half, config_patches=patches)
     return compiled
 
 
@@ -291,7 +289,6 @@ def compile_op_by_op(
     inputs: Sequence[Any],
     joint_pass: JointPass,
     half_pass: HalfPass,
-    decompositions: dict[Any, Any],
 ) -> Callable[..., Any]:
     def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
         joint_pass(joint)
@@ -318,6 +315,6 @@ def compile_op_by_op(
             fw_compiler=compile_half,
             bw_compiler=functools.partial(compile_half, is_backward=True),
             inference_compiler=compile_inference,
-            decompositions=decompositions,
+            decompositions=select_decomp_table(),
             keep_inference_input_mutations=True,
         )(module, list(inputs))

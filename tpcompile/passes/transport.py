@@ -11,7 +11,7 @@ from ..report import Note, Phase
 from ..runtime.peer import collectives
 from ..runtime.peer.channel import CODES
 from ..runtime.peer.connection import obstacle_to_peer_memory
-from .program import Program, arg, named_arguments, value_of
+from .program import Program, arg, is_wait, named_arguments, value_of
 
 _KINDS = {
     torch_internals.collectives.all_reduce.default: "all_reduce",
@@ -46,7 +46,7 @@ def lower_transport(program: Program, half: fx.Graph, phase: Phase) -> None:
         elif (kind, arguments.get("reduce_op"), dtype) not in CODES:
             _note(program, axis, f"peer memory has no {kind} of {dtype}")
         else:
-            (wait,), number = start.users, start.meta["collective"]
+            (wait,), number = filter(is_wait, start.users), start.meta["collective"]
             start.target, wait.target = _twin(program, start), _twin(program, wait)
             wait.args = (start, arg(start, 0))
             report.collectives[number] = dataclasses.replace(report.collectives[number], transport="peer")
