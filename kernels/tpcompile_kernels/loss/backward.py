@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tpcompile_kernels.loss.chunks import Chunk, plan_chunks
-from tpcompile_kernels.loss.logits import load_targets, logits_arguments, logits_tile
+from tpcompile_kernels.loss.logits import load_targets, logits_arguments, product_parts, to_logits
 from tpcompile_kernels.loss.outputs import gradients
 from tpcompile_kernels.loss.running_sum import RunningSum
 from tpcompile_kernels.loss.tiles import choose_tile
@@ -45,23 +45,30 @@ def head_loss_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PART: tl.constexpr,
     BAND: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     row, column = tile_corner(tl.program_id(0), tokens, vocabulary, ROWS, COLUMNS, BAND)
-    head = (x, weight, vocabulary, width)
-    logits = logits_tile(head, bias, softcap, row, column, ROWS, COLUMNS, DEPTH, TRANSPOSED, PRECISION)
-    rows, columns = row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-    wanted = load_targets(target, rows, tokens, first_word, vocabulary) - column
-    grad = _load_column(softmax_scale, rows, tokens) * tl.exp(logits - _load_column(lse, rows, tokens))
-    grad += tl.where(columns == wanted[:, None], _load_column(target_scale, rows, tokens), 0.0)
-    if uniform is not None:
-        grad += _load_column(uniform, rows, tokens)
-    if softcap is not None:
-        saturation = logits * (1 / softcap)
-        grad *= 1 - saturation * saturation
-    store_tile(grad_logits, (), row, column, tl.where(columns < vocabulary - column, grad, 0.0))
+    parts = product_parts((x, weight, width), row, column, ROWS, COLUMNS, DEPTH, PART, TRANSPOSED, PRECISION)
+    rows = row + tl.arange(0, ROWS)
+    wanted = load_targets(target, rows, tokens, first_word, vocabulary)[:, None]
+    row_lse = _load_column(lse, rows, tokens)
+    of_softmax = _load_column(softmax_scale, rows, tokens)
+    at_target = _load_column(target_scale, rows, tokens)
+    everywhere = 0.0 if uniform is None else _load_column(uniform, rows, tokens)
+    for part in tl.static_range(len(parts)):
+        words = column + part * PART + tl.arange(0, PART)
+        logits = to_logits(parts[part], bias, softcap, words, vocabulary)
+        added = tl.where(words[None, :] == wanted, at_target + everywhere, everywhere)
+        grad = of_softmax * tl.exp(logits - row_lse) + added
+        if softcap is not None:
+            saturation = logits * (1 / softcap)
+            grad *= 1 - saturation * saturation
+        store_tile(
+            grad_logits, (), row, column + part * PART, tl.where(words[None, :] < vocabulary, grad, 0.0)
+        )
 
 
 def _padded(words: int) -> int:
@@ -99,7 +106,7 @@ def launch_backward(
     chunks = plan_chunks(lines, length, width, spare, summed.numel() if x.element_size() == 2 else 0)
     typical = ceil_div(lines, len(chunks))
     shape = (tokens, typical) if cuts_words else (typical, vocabulary)
-    tile = choose_tile(runner, "head_loss_backward", x.dtype, *shape, width, bias is not None or softcap != 0)
+    tile = choose_tile(runner, "head_loss_backward", x.dtype, *shape, width)
     vectors = {"target": target, "lse": lse, "softmax_scale": softmax_scale, "target_scale": target_scale}
     bias_total = lse.new_zeros(grad_bias.shape)
 
@@ -111,7 +118,7 @@ def launch_backward(
         runner.launch(
             head_loss_backward_kernel,
             ceil_div(height, tile.rows) * ceil_div(padded.shape[1], tile.columns),
-            grad_logits=tiled(padded, tile.rows, tile.columns, runner.target),
+            grad_logits=tiled(padded, tile.rows, tile.part, runner.target),
             first_word=words.start,
             uniform=None if uniform is None else uniform[rows].contiguous(),
             **{name: vector[rows].contiguous() for name, vector in vectors.items()},

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.logits import load_targets, logits_arguments, logits_tile
+from tpcompile_kernels.loss.logits import load_targets, logits_arguments, product_parts, to_logits
 from tpcompile_kernels.loss.outputs import LOWEST, statistics
 from tpcompile_kernels.loss.tiles import choose_tile
 from tpcompile_kernels.operands import ceil_div
@@ -32,6 +32,7 @@ def head_loss_forward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PART: tl.constexpr,
     BAND: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -45,17 +46,19 @@ def head_loss_forward_kernel(
     total = tl.zeros((ROWS,), tl.float32)
     picked = tl.zeros((ROWS,), tl.float32)
     logit_sum = tl.zeros((ROWS,), tl.float32)
-    head = (x, weight, vocabulary, width)
-    columns = tl.arange(0, COLUMNS)[None, :]
+    head = (x, weight, width)
     for column in tl.range(split * span, tl.minimum(split * span + span, vocabulary), COLUMNS, flatten=True):
-        logits = logits_tile(head, bias, softcap, row, column, ROWS, COLUMNS, DEPTH, TRANSPOSED, PRECISION)
-        logit_sum += tl.sum(logits, 1)
-        picked += tl.sum(tl.where(columns == (wanted - column)[:, None], logits, 0.0), 1)
-        logits = tl.where(columns < vocabulary - column, logits, -float("inf"))
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        anchor = tl.maximum(higher, _LOWEST)
-        total = total * tl.exp(peak - anchor) + tl.sum(tl.exp(logits - anchor[:, None]), 1)
-        peak = higher
+        parts = product_parts(head, row, column, ROWS, COLUMNS, DEPTH, PART, TRANSPOSED, PRECISION)
+        for part in tl.static_range(len(parts)):
+            words = column + part * PART + tl.arange(0, PART)
+            logits = to_logits(parts[part], bias, softcap, words, vocabulary)
+            logit_sum += tl.sum(logits, 1)
+            picked += tl.sum(tl.where(words[None, :] == wanted[:, None], logits, 0.0), 1)
+            logits = tl.where(words[None, :] < vocabulary, logits, -float("inf"))
+            higher = tl.maximum(peak, tl.max(logits, 1))
+            anchor = tl.maximum(higher, _LOWEST)
+            total = total * tl.exp(peak - anchor) + tl.sum(tl.exp(logits - anchor[:, None]), 1)
+            peak = higher
     for index in tl.static_range(4):
         share = shares + (split * 4 + index).to(tl.int64) * tokens
         tl.store(share + rows, (peak, total, picked, logit_sum)[index], mask=rows < tokens)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.tiles import tile_arguments
+from tpcompile_kernels.projection.epilogue import add_bias, column_parts
 from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
 from tpcompile_kernels.projection.tiles import GemmTile
 from tpcompile_kernels.runtime import Target
@@ -25,7 +25,7 @@ def logits_arguments(
         "vocabulary": weight.shape[0],
         "width": x.shape[1],
         "TRANSPOSED": transposed,
-        **tile_arguments(tile, x.dtype),
+        **tile.arguments(x.dtype),
     }
 
 
@@ -41,25 +41,30 @@ def _tanh(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def logits_tile(
+def product_parts(
     head: tl.tuple,
-    bias: tl.tensor,
-    softcap: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PART: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """A tile of x @ weight.T, cut by columns so that an epilogue fits in the registers beside it."""
+    x, weight, width = head
+    zeros, steps = tl.zeros((ROWS, COLUMNS), tl.float32), tl.cdiv(width, DEPTH)
+    totals = accumulate((zeros,), x, (weight,), row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION)
+    return column_parts(totals[0], PART)
+
+
+@triton.jit
+def to_logits(
+    products: tl.tensor, bias: tl.tensor, softcap: tl.tensor, words: tl.tensor, vocabulary: tl.tensor
 ) -> tl.tensor:
     """In fp32, and zero past the vocabulary."""
-    x, weight, vocabulary, width = head
-    zeros, steps = tl.zeros((ROWS, COLUMNS), tl.float32), tl.cdiv(width, DEPTH)
-    logits = accumulate((zeros,), x, (weight,), row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION)[0]
-    if bias is not None:
-        columns = column + tl.arange(0, COLUMNS)
-        logits += tl.load(bias + columns, mask=columns < vocabulary, other=0.0).to(tl.float32)[None, :]
+    logits = add_bias(products, bias, words, vocabulary)
     if softcap is not None:
         logits = softcap * _tanh(logits * (1 / softcap))
     return logits

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.tiles import choose_tile, tile_arguments
+from tpcompile_kernels.loss.tiles import choose_tile
 from tpcompile_kernels.operands import ceil_div, tiled
 from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
 from tpcompile_kernels.runtime import Runner
@@ -89,5 +89,5 @@ class RunningSum:
             finishes=int(self._added == self._terms),
             LEFT_TRANSPOSED=left_transposed,
             RIGHT_TRANSPOSED=right_transposed,
-            **tile_arguments(tile, result.dtype),
+            **{name: value for name, value in tile.arguments(result.dtype).items() if name != "PART"},
         )

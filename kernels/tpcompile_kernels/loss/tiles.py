@@ -1,6 +1,6 @@
 """The loss's GEMMs take their tiles from the projections' table."""
 
-from typing import Any
+from dataclasses import replace
 
 import torch
 
@@ -11,11 +11,8 @@ from tpcompile_kernels.runtime import Runner
 def choose_tile(
     runner: Runner, kernel: str, dtype: torch.dtype, rows: int, columns: int, depth: int, roomy: bool = False
 ) -> GemmTile:
-    """A `roomy` tile leaves the registers of a second accumulator free, which a bias or a soft cap needs."""
-    gemm = Gemm("gated" if roomy else "gradient", dtype, [rows], [columns], depth)
-    return schedule(runner, kernel, gemm, roomy=roomy).tile
-
-
-def tile_arguments(tile: GemmTile, dtype: torch.dtype) -> dict[str, Any]:
-    """Without `PART`: these epilogues take the tile whole."""
-    return {name: value for name, value in tile.arguments(dtype).items() if name != "PART"}
+    """A `roomy` tile leaves the registers of a second accumulator free, for a long epilogue in a loop."""
+    gemm = Gemm("gated" if roomy else "activation", dtype, [rows], [columns], depth)
+    tile = schedule(runner, kernel, gemm, roomy=roomy).tile
+    # On AMD, cutting a tile into parts passes it through more shared memory than there is.
+    return replace(tile, part=tile.columns) if runner.target.amd_architecture else tile
