@@ -78,8 +78,8 @@ def launch_backward(
         return results
     grad_out, (weight,) = with_some_depth(grad_out, [w_down.T])
     target, (tokens, features), transposed = runner.target, gate.shape, stored_transposed(weight.T)
-    gemm = Gemm("activation", gate.dtype, [tokens], [features], grad_out.shape[1])
-    laid = schedule(runner, "mlp_backward", gemm, gated=up is not None, transposed=transposed)
+    gemm = Gemm("activation", gate.dtype, [tokens], [features], grad_out.shape[1], transposed)
+    laid = schedule(runner, "mlp_backward", gemm, gated=up is not None)
     tile = laid.tile
     with writable(grad_gate, hidden, *([] if up is None else [grad_up])) as written:
         stores = [tiled(result, tile.rows, tile.part, target) for result in written]

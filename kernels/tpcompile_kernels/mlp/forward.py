@@ -1,7 +1,7 @@
 """The MLP's first projections. Each tile of x is loaded once and feeds both accumulators.
 
-With two accumulators it is not persistent: when a flattened loop over tiles resets both, ptxas
-makes every tensor-core instruction wait for the one before.
+When a flattened loop over tiles resets two accumulators, ptxas makes every tensor-core instruction
+wait for the one before. So the gated form is persistent only with specialized warps.
 """
 
 from collections.abc import Sequence
@@ -12,14 +12,23 @@ from torch import Tensor
 
 from tpcompile_kernels.mlp.activation import activate
 from tpcompile_kernels.mlp.outputs import forward_outputs
-from tpcompile_kernels.operands import addressed, ceil_div, tiled, writable
+from tpcompile_kernels.operands import addressed, ceil_div, readable, tiled, writable
 from tpcompile_kernels.projection.epilogue import add_bias, column_parts
 from tpcompile_kernels.projection.finish import empty_shares, finishing_tile, sum_shares
 from tpcompile_kernels.projection.forward import launch_products, with_some_depth
-from tpcompile_kernels.projection.main_loop import accumulate, factor, numbered, stored_transposed, turns
+from tpcompile_kernels.projection.main_loop import (
+    accumulate,
+    described,
+    factor,
+    named,
+    stored_transposed,
+    turns,
+)
 from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, Kind, Schedule, schedule
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import store_tile, tile_corner
+
+_RESULTS = ("hidden", "saved_gate", "saved_up")
 
 
 @triton.jit
@@ -54,9 +63,9 @@ def mlp_forward_kernel(
     w_gate: tl.tensor_descriptor,
     w_up: tl.tensor_descriptor,
     biases: tl.tuple,
-    result0: tl.tensor_descriptor,
-    result1: tl.tensor_descriptor,
-    result2: tl.tensor_descriptor,
+    hidden: tl.tensor_descriptor,
+    saved_gate: tl.tensor_descriptor,
+    saved_up: tl.tensor_descriptor,
     tokens: tl.tensor,
     features: tl.tensor,
     steps: tl.tensor,
@@ -66,12 +75,21 @@ def mlp_forward_kernel(
     PART: tl.constexpr,
     BAND: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    SPECIALIZED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(tokens, ROWS) * tl.cdiv(features, COLUMNS)
-    for turn in tl.range(0, turns(tiles, PERSISTENT), flatten=PERSISTENT):
+    if SPECIALIZED:
+        x = described(x, ROWS, DEPTH)
+        w_gate, w_up = described(w_gate, COLUMNS, DEPTH), described(w_up, COLUMNS, DEPTH)
+        hidden = described(hidden, ROWS, PART)
+        if saved_gate is not None:
+            saved_gate, saved_up = described(saved_gate, ROWS, PART), described(saved_up, ROWS, PART)
+    for turn in tl.range(
+        0, turns(tiles, PERSISTENT), flatten=PERSISTENT and not SPECIALIZED, warp_specialize=SPECIALIZED
+    ):
         work = tl.program_id(0) + turn * tl.num_programs(0)
         row, column = tile_corner(work, tokens, features, ROWS, COLUMNS, BAND)
         zero = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -81,16 +99,18 @@ def mlp_forward_kernel(
         gates, ups = column_parts(totals[0], PART), column_parts(totals[len(totals) - 1], PART)
         for index in tl.static_range(COLUMNS // PART):
             sums = (gates[index],) if w_up is None else (gates[index], ups[index])
-            _finish(sums, biases, result0, result1, result2, row, column + index * PART, features, ACTIVATION)
+            _finish(
+                sums, biases, hidden, saved_gate, saved_up, row, column + index * PART, features, ACTIVATION
+            )
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def mlp_finish_kernel(
     shares: tl.tuple,
     biases: tl.tuple,
-    result0: tl.tuple,
-    result1: tl.tuple,
-    result2: tl.tuple,
+    hidden: tl.tuple,
+    saved_gate: tl.tuple,
+    saved_up: tl.tuple,
     tokens: tl.tensor,
     features: tl.tensor,
     pitch: tl.tensor,
@@ -105,7 +125,7 @@ def mlp_finish_kernel(
     sums = ()
     for index in tl.static_range(len(shares)):
         sums += (sum_shares(shares[index], pitch, rows, columns, tokens, inside, SPLITS),)
-    _finish(sums, biases, result0, result1, result2, row, column, features, ACTIVATION)
+    _finish(sums, biases, hidden, saved_gate, saved_up, row, column, features, ACTIVATION)
 
 
 def launch_forward(
@@ -129,10 +149,9 @@ def launch_forward(
     laid = schedule(
         runner,
         "mlp_skinny" if kind == "skinny" else "mlp_forward",
-        Gemm(kind, x.dtype, [tokens], [features], x.shape[1], accumulators=len(weights)),
+        Gemm(kind, x.dtype, [tokens], [features], x.shape[1], stored_transposed(weights[0]), len(weights)),
         gated=gated,
         save=save,
-        transposed=not stored_transposed(weights[0].T),
     )
     launch = _launch_whole if laid.splits == 1 else _launch_split
     with writable(*results[: 1 + save * len(weights)]) as written:
@@ -149,20 +168,25 @@ def _launch_whole(
     activation: str,
     results: Sequence[Tensor],
 ) -> None:
-    target, tile, transposed = runner.target, laid.tile, stored_transposed(weights[0].T)
-    w_gate, *w_up = (factor(weight.T, tile.depth, tile.columns, target, transposed) for weight in weights)
+    target, tile, transposed = runner.target, laid.tile, not stored_transposed(weights[0])
+    if tile.specialized:
+        factors = [addressed(readable(matrix)) for matrix in (x, *weights)]
+        stores = [addressed(result) for result in results]
+    else:
+        factors = [factor(x, tile.rows, tile.depth, target)]
+        factors += [factor(weight.T, tile.depth, tile.columns, target, transposed) for weight in weights]
+        stores = [tiled(result, tile.rows, tile.part, target) for result in results]
     runner.launch(
         mlp_forward_kernel,
         laid.programs,
-        x=factor(x, tile.rows, tile.depth, target),
-        w_gate=w_gate,
-        w_up=w_up[0] if w_up else None,
+        **named(("x", "w_gate", "w_up"), factors),
+        **named(_RESULTS, stores),
         biases=biases,
-        **numbered("result", [tiled(result, tile.rows, tile.part, target) for result in results]),
         tokens=x.shape[0],
         features=weights[0].shape[0],
         steps=laid.steps,
         PERSISTENT=tile.persistent,
+        SPECIALIZED=tile.specialized,
         TRANSPOSED=transposed,
         ACTIVATION=activation,
         **tile.arguments(x.dtype),
@@ -187,7 +211,7 @@ def _launch_split(
         ceil_div(tokens, tile["ROWS"]) * ceil_div(features, tile["COLUMNS"]),
         shares=shares,
         biases=biases,
-        **numbered("result", [addressed(result) for result in results]),
+        **named(_RESULTS, [addressed(result) for result in results]),
         tokens=tokens,
         features=features,
         pitch=shares[0].shape[2],

@@ -94,8 +94,8 @@ def launch_backward_input(runner: Runner, grads: Sequence[Tensor], weights: Sequ
         return grad_x.zero_()
     grads, weights = [grads[index] for index in kept], [weights[index] for index in kept]
     target, (tokens, width), transposed = runner.target, grad_x.shape, stored_transposed(weights[0])
-    gemm = Gemm("gradient", grad_x.dtype, [tokens], [width], sum(weight.shape[0] for weight in weights))
-    laid = schedule(runner, "projection_backward_input", gemm, transposed=transposed)
+    gemm = Gemm("gradient", grad_x.dtype, [tokens], [width], sum(map(len, weights)), transposed)
+    laid = schedule(runner, "projection_backward_input", gemm)
     tile = laid.tile
     with writable(grad_x) as (written,):
         runner.launch(

@@ -57,7 +57,7 @@ def projection_declines(x: Tensor, weights: Sequence[Tensor]) -> str | None:
 
 
 def skinny_declines(x: Tensor, weight: Tensor) -> str | None:
-    """Why `skinny_forward` cannot take these tensors, or None. A symbolic token count may be any."""
+    """Why `skinny_forward` cannot take these tensors, or None. A symbolic token count needs a bound."""
     if reason := linear_declines(x, {"weight": weight}):
         return reason
     if not statically_known_true(x.shape[0] <= MAX_SKINNY_TOKENS):

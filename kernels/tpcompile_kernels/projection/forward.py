@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,6 +16,7 @@ from tpcompile_kernels.projection.finish import empty_shares, launch_finish
 from tpcompile_kernels.projection.main_loop import (
     accumulate,
     count_tiles,
+    element,
     factor,
     locate,
     numbered,
@@ -28,23 +30,6 @@ from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import banded_order, store_tile
 
 
-@triton.jit
-def _biased(
-    parts: tl.tuple,
-    INDEX: tl.constexpr,
-    column: tl.tensor,
-    which: tl.tensor,
-    biases: tl.tuple,
-    features: tl.tuple,
-) -> tl.tensor:
-    """One part of a tile that starts at `column` of projection `which`. The other biases read as zero."""
-    part = parts[INDEX]
-    columns = column + INDEX * part.shape[1] + tl.arange(0, part.shape[1])
-    for index in tl.static_range(len(biases)):
-        part = add_bias(part, biases[index], columns, tl.where(which == index, features[index], 0))
-    return part
-
-
 @triton.jit(do_not_specialize=["tokens", "steps", "period", "rotated"])
 def projection_kernel(
     x: tl.tensor_descriptor,
@@ -55,6 +40,7 @@ def projection_kernel(
     result1: tl.tensor_descriptor,
     result2: tl.tensor_descriptor,
     biases: tl.tuple,
+    bias_sizes: tl.tuple,
     features: tl.tuple,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -89,20 +75,35 @@ def projection_kernel(
         )
 
         result = pick(which, result0, result1, result2)
-        parts = column_parts(totals[0], PART)
+        total = totals[0]
+        if biases is not None:
+            total = add_bias(
+                total, element(which, biases), column + tl.arange(0, COLUMNS), element(which, bias_sizes)
+            )
+        parts = column_parts(total, PART)
         # Parts that are PHASES apart lie alike in their heads, and share one load of the angles.
         for phase in tl.static_range(PHASES):
             if cos is not None:
                 rows, columns = row + tl.arange(0, ROWS), column + phase * PART + tl.arange(0, PART)
                 angles = load_angles(cos, sin, period, rows, columns, which < rotated, HEAD, ROTARY)
             for index in tl.static_range(phase, COLUMNS // PART, PHASES):
-                part = _biased(parts, index, column, which, biases, features)
+                part = parts[index]
                 if DISTANCE >= PART:
-                    partners = _biased(parts, index ^ (DISTANCE // PART), column, which, biases, features)
-                    part = rotate(part, partners, angles)
+                    part = rotate(part, parts[index ^ (DISTANCE // PART)], angles)
                 elif DISTANCE > 0:
                     part = rotate(part, swap_columns(part, DISTANCE), angles)
                 store_tile(result, (split,), row, column + index * PART, part)
+
+
+def _bias_arguments(biases: Sequence[Tensor | None]) -> dict[str, Any]:
+    """A projection without a bias borrows another's pointer, and reads none of its elements."""
+    some = next((bias for bias in biases if bias is not None), None)
+    if some is None:
+        return {"biases": None, "bias_sizes": None}
+    return {
+        "biases": tuple(some if bias is None else bias for bias in biases),
+        "bias_sizes": tuple(0 if bias is None else len(bias) for bias in biases),
+    }
 
 
 def launch_products(
@@ -116,7 +117,7 @@ def launch_products(
 ) -> None:
     """Writes `results`, which are aligned and `[splits, M, N]`. Only a whole sum takes an epilogue."""
     target, tile = runner.target, laid.tile
-    part, transposed = tile.part, stored_transposed(weights[0].T)
+    part, transposed = tile.part, not stored_transposed(weights[0])
     phases = 1 if rotary is None else min(tile.columns, math.lcm(rotary.head_size, part)) // part
     runner.launch(
         projection_kernel,
@@ -124,7 +125,7 @@ def launch_products(
         x=factor(x, tile.rows, tile.depth, target),
         **numbered("weight", [factor(w.T, tile.depth, tile.columns, target, transposed) for w in weights]),
         **numbered("result", [tiled(result, tile.rows, part, target) for result in results]),
-        biases=tuple(biases) or (None,),
+        **_bias_arguments(biases),
         features=tuple(weight.shape[0] for weight in weights),
         tokens=x.shape[0],
         splits=laid.splits,
@@ -170,15 +171,14 @@ def _project(
     rotary: Rotary | None,
     results: Sequence[Tensor],
 ) -> None:
-    tokens, width = x.shape
+    (tokens, width), features = x.shape, [weight.shape[0] for weight in weights]
     kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "forward"
     laid = schedule(
         runner,
         "projection_skinny" if kind == "skinny" else "projection_forward",
-        Gemm(kind, x.dtype, [tokens], [weight.shape[0] for weight in weights], width),
+        Gemm(kind, x.dtype, [tokens], features, width, stored_transposed(weights[0])),
         together=1 if rotary is None else rotary.together,
         rotary=rotary is not None,
-        transposed=not stored_transposed(weights[0].T),
     )
     if laid.splits > 1:
         shares = [empty_shares(result, laid.splits) for result in results]

@@ -5,6 +5,7 @@ tensors has three parameters for them, of which the last ones may be None.
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import triton
@@ -18,22 +19,31 @@ from tpcompile_kernels.tile_access import at_least_once, load_tile
 MAX_PROJECTIONS = 3
 
 
+def named(names: Sequence[str], operands: Sequence[Any]) -> dict[str, Any]:
+    """Kernel arguments, with None for the names that are left over."""
+    return dict(zip_longest(names, operands))
+
+
 def numbered(name: str, operands: Sequence[Any]) -> dict[str, Any]:
-    """The arguments `name0`, `name1` and `name2`."""
-    padded = [*operands, *[None] * (MAX_PROJECTIONS - len(operands))]
-    return {f"{name}{index}": operand for index, operand in enumerate(padded)}
+    return named([f"{name}{index}" for index in range(MAX_PROJECTIONS)], operands)
 
 
-def stored_transposed(factor: Tensor) -> bool:
-    """Whether to read `factor` by columns. A staging copy then keeps the order, which is faster."""
-    return not is_aligned(factor) and factor.stride(0) <= factor.stride(1)
+def stored_transposed(weight: Tensor) -> bool:
+    """Whether to read `weight` by columns. A staging copy then keeps the order, which is faster."""
+    return not is_aligned(weight) and weight.stride(0) < weight.stride(1)
 
 
 def factor(matrix: Tensor, rows: int, columns: int, target: Target, transposed: bool = False) -> Any:
-    """The argument from which `accumulate` reads tiles of `[rows, columns]`."""
+    """The argument from which `accumulate` reads tiles of `[rows, columns]`, by columns if `transposed`."""
     if transposed:
         matrix, rows, columns = matrix.T, columns, rows
     return tiled(readable(matrix), rows, columns, target)
+
+
+@triton.jit
+def described(operand: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor_descriptor:
+    """A descriptor made on the device, the only kind that Hopper's warp specialization can divide."""
+    return tl.make_tensor_descriptor(operand[0], [operand[1], operand[2]], [operand[3], 1], [ROWS, COLUMNS])
 
 
 @triton.jit
@@ -106,6 +116,15 @@ def locate(tile: tl.tensor, sizes: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
         which = tl.where(tile >= end, index + 1, which)
         first = tl.where(tile >= end, end, first)
     return which, (tile - first) * BLOCK
+
+
+@triton.jit
+def element(which: tl.tensor, values: tl.tuple) -> tl.tensor:
+    """`values[which]` for an index that is known only at run time."""
+    chosen = values[0]
+    for index in tl.static_range(1, len(values)):
+        chosen = tl.where(which == index, values[index], chosen)
+    return chosen
 
 
 @triton.jit

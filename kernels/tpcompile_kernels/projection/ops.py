@@ -61,20 +61,20 @@ def _check_qkv(
     require("qkv_forward", domain.companions_decline(weights, biases, cos, sin))
 
 
-def _check_skinny(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    require("skinny_forward", domain.skinny_declines(x, weight) or domain.bias_declines("bias", bias, weight))
-
-
 @torch.library.custom_op("tpcompile_kernels::skinny_forward", mutates_args=())
 def skinny_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The projection of at most `MAX_SKINNY_TOKENS` tokens."""
-    _check_skinny(x, weight, bias)
+    require("skinny_forward", domain.skinny_declines(x, weight) or domain.bias_declines("bias", bias, weight))
     return launch_qkv(runner_for(x.device), x, [weight], [bias])[0]
 
 
 @skinny_forward.register_fake
 def _fake_skinny(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    _check_skinny(x, weight, bias)
+    # The token count may be symbolic here, so it is checked when the op runs.
+    require(
+        "skinny_forward",
+        domain.linear_declines(x, {"weight": weight}) or domain.bias_declines("bias", bias, weight),
+    )
     return outputs.projections(x, [weight])[0]
 
 

@@ -30,6 +30,7 @@ class GemmTile:
     stages: int
     part: int  # columns that the epilogue holds at a time
     persistent: bool = False  # one program for each multiprocessor, which loads ahead across tiles
+    specialized: bool = False  # four more warps only load, and two groups of `warps` share the rows
     fill: int = 0  # the sum is split until each multiprocessor has up to this many programs
     band: int = 8  # rows of tiles that are worked on together
 
@@ -55,6 +56,7 @@ class Gemm:
     rows: Sequence[int]
     columns: Sequence[int]
     depth: int
+    transposed: bool = False  # the weights are stored [K, N]
     accumulators: int = 1
 
 
@@ -76,14 +78,15 @@ class Schedule:
 _HOPPER: dict[tuple[int, Kind], tuple[GemmTile, ...]] = {
     (2, "forward"): (
         GemmTile(128, 256, 64, 8, 4, part=32, persistent=True),
-        GemmTile(128, 256, 64, 8, 4, part=64),
+        GemmTile(128, 256, 64, 8, 4, part=32),
         GemmTile(128, 128, 64, 4, 3, part=32),
         GemmTile(64, 128, 64, 4, 6, part=64, fill=1),
     ),
     (2, "gated"): (
         GemmTile(128, 128, 64, 8, 4, part=64),
+        GemmTile(128, 128, 64, 4, 4, part=128, persistent=True, specialized=True),
         GemmTile(128, 64, 64, 4, 3, part=64),
-        GemmTile(64, 32, 128, 4, 5, part=32),
+        GemmTile(64, 32, 128, 4, 5, part=32, fill=1),
     ),
     (2, "skinny"): (
         GemmTile(16, 32, 256, 4, 5, part=32),
@@ -92,7 +95,7 @@ _HOPPER: dict[tuple[int, Kind], tuple[GemmTile, ...]] = {
     ),
     (2, "activation"): (
         GemmTile(128, 256, 64, 8, 4, part=32),
-        GemmTile(128, 128, 64, 4, 3, part=32),
+        GemmTile(128, 128, 64, 8, 3, part=32),
         GemmTile(64, 64, 128, 4, 5, part=64),
     ),
     (2, "gradient"): (
@@ -128,6 +131,8 @@ def _candidates(target: Target, gemm: Gemm) -> tuple[GemmTile, ...]:
         rows, columns, depth = (min(MAX_TILE_ROWS, block_covering(size)) for size in sizes)
         return (GemmTile(rows, columns, depth, warps=1, stages=1, part=columns),)
     tiles = (_HOPPER if target.is_hopper else _PORTABLE)[gemm.dtype.itemsize, gemm.kind]
+    if gemm.transposed:  # specialized warps would pass such weights through registers, and spill
+        tiles = tuple(tile for tile in tiles if not tile.specialized)
     # On AMD a stage is a buffer in a small shared memory, and not a copy in flight.
     return tuple(replace(tile, stages=2) for tile in tiles) if target.amd_architecture else tiles
 
@@ -162,6 +167,7 @@ def schedule(
         "rows": sum(gemm.rows),
         "columns": sum(gemm.columns),
         "depth": gemm.depth,
+        "transposed": gemm.transposed,
         **variant,
     }
     tile = runner.choose(kernel, problem, sorted(_candidates(target, gemm), key=cost))
