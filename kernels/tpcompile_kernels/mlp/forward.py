@@ -146,10 +146,13 @@ def launch_forward(
     x, weights = with_some_depth(x, [w_gate] if w_up is None else [w_gate, w_up])
     biases = tuple(None if bias is None else bias.contiguous() for bias in (b_gate, b_up))
     kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "gated" if gated else "forward"
+    transposed = stored_transposed(weights[0])
+    # With biases, Triton can fail to divide a tile among specialized warps, which then all compute all of it.
+    may_persist = not gated or (b_gate is None and b_up is None and not transposed)
     laid = schedule(
         runner,
         "mlp_skinny" if kind == "skinny" else "mlp_forward",
-        Gemm(kind, x.dtype, [tokens], [features], x.shape[1], stored_transposed(weights[0]), len(weights)),
+        Gemm(kind, x.dtype, [tokens], [features], x.shape[1], transposed, len(weights), may_persist),
         gated=gated,
         save=save,
     )

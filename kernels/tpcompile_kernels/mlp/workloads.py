@@ -107,16 +107,16 @@ class MlpWorkload(Workload):
 
 COVERING: tuple[Workload, ...] = (
     MlpWorkload(training=True, tokens=8192, width=4096, hidden=7168),
+    MlpWorkload(dtype="float32", tokens=2048, width=1024, hidden=4096, activation="gelu_tanh", bias=True),
     MlpWorkload(
         dtype="float32",
         training=True,
         tokens=2048,
         width=1024,
         hidden=4096,
-        activation="gelu_tanh",
-        bias=True,
+        activation="gelu",
+        gated=False,
+        transposed=True,
     ),
-    MlpWorkload(
-        dtype="float32", tokens=4, width=4096, hidden=512, activation="gelu", gated=False, transposed=True
-    ),
+    MlpWorkload(dtype="float32", tokens=4, width=4096, hidden=512),
 )

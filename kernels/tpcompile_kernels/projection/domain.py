@@ -92,7 +92,7 @@ def _table_declines(x: Tensor, cos: Tensor, head_size: int) -> str | None:
     if reason := tensors_decline(2, cos=cos):
         return reason
     if cos.dtype not in (torch.float32, x.dtype) or cos.device != x.device:
-        return f"cos is {cos.dtype} on {cos.device}, not float32 or {x.dtype} on {x.device}"
+        return f"cos is {cos.dtype} on {cos.device}, not fp32 or x's dtype on {x.device}"
     period, size = cos.shape
     if any(map(statically_known_true, (size % 2 != 0, size == 0, size > head_size))):
         return f"cos has {size} columns, not an even number from 2 to {head_size}"

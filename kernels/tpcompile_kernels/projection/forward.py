@@ -173,10 +173,13 @@ def _project(
 ) -> None:
     (tokens, width), features = x.shape, [weight.shape[0] for weight in weights]
     kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "forward"
+    crowded = rotary is not None and rotary.cos.dtype != x.dtype and any(b is not None for b in biases)
     laid = schedule(
         runner,
         "projection_skinny" if kind == "skinny" else "projection_forward",
-        Gemm(kind, x.dtype, [tokens], features, width, stored_transposed(weights[0])),
+        Gemm(
+            kind, x.dtype, [tokens], features, width, stored_transposed(weights[0]), may_persist=not crowded
+        ),
         together=1 if rotary is None else rotary.together,
         rotary=rotary is not None,
     )

@@ -78,10 +78,14 @@ def rotate(values: tl.tensor, partners: tl.tensor, angles: tl.tuple) -> tl.tenso
 
 @triton.jit
 def swap_columns(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """Column j of the result is column j ^ DISTANCE."""
+    """Column j of the result is column j ^ DISTANCE.
+
+    A pair's bits are summed and each takes its own away. Unlike a split and a join, that keeps the layout.
+    """
     pairs = tile.reshape(tile.shape[0], tile.shape[1] // (2 * DISTANCE), 2, DISTANCE)
-    low, high = tl.split(pairs.permute(0, 1, 3, 2))
-    return tl.join(high, low).permute(0, 1, 3, 2).reshape(tile.shape[0], tile.shape[1])
+    bits = pairs.to(tl.int32, bitcast=True)
+    swapped = tl.sum(bits, 2, keep_dims=True) - bits
+    return swapped.to(tl.float32, bitcast=True).reshape(tile.shape[0], tile.shape[1])
 
 
 @triton.jit

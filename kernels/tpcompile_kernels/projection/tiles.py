@@ -32,6 +32,7 @@ class GemmTile:
     persistent: bool = False  # one program for each multiprocessor, which loads ahead across tiles
     specialized: bool = False  # four more warps only load, and two groups of `warps` share the rows
     fill: int = 0  # the sum is split until each multiprocessor has up to this many programs
+    registers: int = 0  # a cap for each thread, which lets two programs share a multiprocessor
     band: int = 8  # rows of tiles that are worked on together
 
     def arguments(self, dtype: torch.dtype) -> dict[str, Any]:
@@ -44,6 +45,7 @@ class GemmTile:
             "PRECISION": matmul_precision(dtype),
             "num_warps": self.warps,
             "num_stages": self.stages,
+            **({"maxnreg": self.registers} if self.registers else {}),
         }
 
 
@@ -58,6 +60,7 @@ class Gemm:
     depth: int
     transposed: bool = False  # the weights are stored [K, N]
     accumulators: int = 1
+    may_persist: bool = True  # some epilogues do not fit in registers beside a loop over tiles
 
 
 @dataclass(frozen=True)
@@ -74,67 +77,65 @@ class Schedule:
     programs: int
 
 
-# By the bytes of an element. Of two tiles that cost the same, the earlier is the guess.
-_HOPPER: dict[tuple[int, Kind], tuple[GemmTile, ...]] = {
-    (2, "forward"): (
+# For 16-bit elements. Of two tiles that cost the same, the earlier is the guess.
+_HOPPER: dict[Kind, tuple[GemmTile, ...]] = {
+    "forward": (
         GemmTile(128, 256, 64, 8, 4, part=32, persistent=True),
         GemmTile(128, 256, 64, 8, 4, part=32),
         GemmTile(128, 128, 64, 4, 3, part=32),
         GemmTile(64, 128, 64, 4, 6, part=64, fill=1),
     ),
-    (2, "gated"): (
+    "gated": (
         GemmTile(128, 128, 64, 8, 4, part=64),
         GemmTile(128, 128, 64, 4, 4, part=128, persistent=True, specialized=True),
         GemmTile(128, 64, 64, 4, 3, part=64),
         GemmTile(64, 32, 128, 4, 5, part=32, fill=1),
     ),
-    (2, "skinny"): (
+    "skinny": (
         GemmTile(16, 32, 256, 4, 5, part=32),
         GemmTile(16, 16, 256, 2, 6, part=16),
         GemmTile(16, 64, 128, 4, 5, part=64, fill=2),
     ),
-    (2, "activation"): (
+    "activation": (
         GemmTile(128, 256, 64, 8, 4, part=32),
-        GemmTile(128, 128, 64, 8, 3, part=32),
+        GemmTile(128, 128, 64, 8, 3, part=32, registers=128),
         GemmTile(64, 64, 128, 4, 5, part=64),
     ),
-    (2, "gradient"): (
+    "gradient": (
         GemmTile(128, 256, 64, 8, 4, part=256),
         GemmTile(128, 128, 64, 8, 5, part=128),
         GemmTile(64, 64, 128, 4, 5, part=64),
     ),
-    (4, "forward"): (GemmTile(128, 64, 32, 8, 4, part=32),),
-    (4, "gated"): (GemmTile(128, 64, 32, 8, 4, part=32),),
-    (4, "skinny"): (GemmTile(16, 32, 64, 4, 4, part=32, fill=2),),
-    (4, "activation"): (GemmTile(128, 64, 32, 8, 4, part=32),),
-    (4, "gradient"): (GemmTile(128, 64, 32, 8, 3, part=64),),
 }
 
 # These fit 64 KiB on gfx942, and 99 KiB, the least shared memory of any NVIDIA GPU from sm_80 on.
-_PORTABLE: dict[tuple[int, Kind], tuple[GemmTile, ...]] = {
-    (2, "forward"): (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(32, 128, 64, 4, 3, part=64, fill=1)),
-    (2, "gated"): (GemmTile(128, 64, 32, 8, 4, part=64), GemmTile(32, 32, 64, 4, 4, part=32)),
-    (2, "skinny"): (GemmTile(16, 32, 128, 4, 4, part=32), GemmTile(16, 64, 64, 4, 4, part=64, fill=2)),
-    (2, "activation"): (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(32, 64, 64, 4, 4, part=64)),
-    (2, "gradient"): (GemmTile(128, 128, 32, 8, 4, part=64), GemmTile(32, 64, 64, 4, 4, part=64)),
-    (4, "forward"): (GemmTile(32, 64, 32, 4, 3, part=64),),
-    (4, "gated"): (GemmTile(32, 32, 32, 4, 4, part=32),),
-    (4, "skinny"): (GemmTile(16, 32, 64, 4, 3, part=32, fill=2),),
-    (4, "activation"): (GemmTile(32, 64, 32, 4, 3, part=64),),
-    (4, "gradient"): (GemmTile(32, 64, 32, 4, 3, part=64),),
+_PORTABLE: dict[Kind, tuple[GemmTile, ...]] = {
+    "forward": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(32, 128, 64, 4, 3, part=64, fill=1)),
+    "gated": (GemmTile(128, 64, 32, 8, 4, part=64), GemmTile(32, 32, 64, 4, 4, part=32)),
+    "skinny": (GemmTile(16, 32, 128, 4, 4, part=32), GemmTile(16, 64, 64, 4, 4, part=64, fill=2)),
+    "activation": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(32, 64, 64, 4, 4, part=64)),
+    "gradient": (GemmTile(128, 128, 32, 8, 4, part=64), GemmTile(32, 64, 64, 4, 4, part=64)),
 }
 
+_HOPPER_FP32 = GemmTile(128, 64, 32, 8, 4, part=32)
+_PORTABLE_FP32 = GemmTile(32, 64, 32, 4, 3, part=32)
+_SKINNY_FP32 = GemmTile(16, 32, 64, 4, 3, part=32, fill=2)
 
-def _candidates(target: Target, gemm: Gemm) -> tuple[GemmTile, ...]:
+
+def _candidates(target: Target, gemm: Gemm) -> Sequence[GemmTile]:
     if target.is_cpu:
         sizes = (max(gemm.rows), max(gemm.columns), gemm.depth)
         rows, columns, depth = (min(MAX_TILE_ROWS, block_covering(size)) for size in sizes)
-        return (GemmTile(rows, columns, depth, warps=1, stages=1, part=columns),)
-    tiles = (_HOPPER if target.is_hopper else _PORTABLE)[gemm.dtype.itemsize, gemm.kind]
-    if gemm.transposed:  # specialized warps would pass such weights through registers, and spill
-        tiles = tuple(tile for tile in tiles if not tile.specialized)
-    # On AMD a stage is a buffer in a small shared memory, and not a copy in flight.
-    return tuple(replace(tile, stages=2) for tile in tiles) if target.amd_architecture else tiles
+        return [GemmTile(rows, columns, depth, warps=1, stages=1, part=columns)]
+    if gemm.dtype != torch.float32:
+        tiles = (_HOPPER if target.is_hopper else _PORTABLE)[gemm.kind]
+    elif gemm.kind == "skinny":
+        tiles = (_SKINNY_FP32,)
+    else:
+        tiles = (_HOPPER_FP32 if target.is_hopper else _PORTABLE_FP32,)
+    if target.amd_architecture:  # each further stage would take a buffer of its small shared memory
+        return [replace(tile, stages=2) for tile in tiles]
+    return [tile for tile in tiles if gemm.may_persist or not tile.persistent]
 
 
 def _lay_out(target: Target, gemm: Gemm, tile: GemmTile) -> Schedule:
