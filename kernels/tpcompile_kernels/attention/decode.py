@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.attention.forward import BAND_ARGUMENTS, LEAST_PEAK, attend, with_positive_scale
+from tpcompile_kernels.attention.forward import with_positive_scale
 from tpcompile_kernels.attention.outputs import token_major_like
-from tpcompile_kernels.attention.scoring import Scoring
+from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
+from tpcompile_kernels.attention.softmax import LEAST_PEAK, Queries, Stream, attend
 from tpcompile_kernels.attention.spans import (
     GRANULE,
     Band,
@@ -76,26 +77,16 @@ def attention_decode_kernel(
         spans = keys_in_band(band, 0, GRANULE)
     else:
         spans = merged(load_spans(query_spans_at(mask, band, plane[0], heads)))
+    q_tile = load_tile(q, plane, first_row, column, QUERIES, WIDTH)
+    queries = Queries(q_tile, (q, plane, first_row), plane[0], heads[:, None], rows[:, None] % q_length)
+    stream = Stream(k, v, plane, column)
+    spans = _share_of(spans, share, shares, KEYS)
     part, lse_part = attend(
-        load_tile(q, plane, first_row, column, QUERIES, WIDTH),
-        (q, plane, first_row),
-        k,
-        v,
-        plane,
-        column,
-        _share_of(spans, share, shares, KEYS),
-        scaling,
-        mask,
-        band,
-        heads[:, None],
-        rows[:, None] % q_length,
-        KEYS,
-        SLICES,
-        PRECISION,
+        queries, stream, stream, spans, scaling, mask, band, KEYS, KEYS, SLICES, PRECISION
     )
     store_tile(parts, (batch_head, share), first_row, column, part)
     statistics = (batch_head.to(tl.int64) * row_count + rows) * shares + share
-    tl.store(lse_base2 + statistics, lse_part, mask=rows < row_count)
+    tl.store(lse_base2 + statistics[:, None], lse_part, mask=rows[:, None] < row_count)
 
 
 @triton.jit(do_not_specialize=["heads", "row_count", "shares", "q_length"])

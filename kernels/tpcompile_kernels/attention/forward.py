@@ -2,77 +2,33 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tpcompile_kernels.attention.outputs import forward_outputs
-from tpcompile_kernels.attention.products import row_products
-from tpcompile_kernels.attention.scores import masked_scores, raw_scores
-from tpcompile_kernels.attention.scoring import Scoring
-from tpcompile_kernels.attention.spans import Band, keys_seen_by, masked_step, walk_of
-from tpcompile_kernels.attention.tiles import choose_tile, heads_in_l2
-from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import banded_order, load_tile, store_tile
+from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
+from tpcompile_kernels.attention.softmax import Queries, Stream, after_block, attend, finished, nothing_seen
+from tpcompile_kernels.attention.spans import Band, keys_in_band, keys_seen_by
+from tpcompile_kernels.attention.tiles import Tile, choose_tile, heads_in_l2
+from tpcompile_kernels.operands import addressed, ceil_div, readable, tiled, writable
+from tpcompile_kernels.runtime import Runner, Target
+from tpcompile_kernels.tile_access import at_least_once, banded_order, load_tile, store_tile
 
 LN_2 = tl.constexpr(math.log(2))
-LEAST_PEAK = tl.constexpr(torch.finfo(torch.float32).min)  # finite, so that -inf less it is not NaN
-BAND_ARGUMENTS = ["lowest", "highest", "q_length", "kv_length"]
+_NARROW_KEYS = 64  # the most that leave registers for a tile of the mask
 
 
 @triton.jit
-def attend(
-    q_tile: tl.tensor,
-    q_rows: tl.tuple,
-    k: tl.tensor_descriptor,
-    v: tl.tensor_descriptor,
-    kv_plane: tl.tuple,
-    column: tl.tensor,
-    spans: tl.tuple,
-    scaling: tl.tuple,
-    mask: tl.tuple,
-    band: tl.tuple,
-    head: tl.tensor,
-    queries: tl.tensor,
-    KEYS: tl.constexpr,
-    SLICES: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tuple:
-    """The output and the base-2 log-sum-exp of `q_tile` over `spans`. `scaling.gain` is not negative."""
-    QUERIES: tl.constexpr = q_tile.shape[0]
-    WIDTH: tl.constexpr = q_tile.shape[1]
-    peak = tl.full((QUERIES,), LEAST_PEAK, tl.float32)
-    denominator = tl.zeros((QUERIES,), tl.float32)
-    numerator = tl.zeros((QUERIES, WIDTH), tl.float32)
-    walk = walk_of(spans, KEYS, 1)
-    for masked in tl.static_range(2):
-        for turn in tl.range(
-            walk.begin if masked else walk.plain_begin, walk.masked_end if masked else walk.plain_end
-        ):
-            first_key = (masked_step(walk, turn) if masked else turn) * KEYS
-            k_tile = load_tile(k, kv_plane, first_key, column, KEYS, WIDTH)
-            products = row_products(q_tile, k_tile, q_rows, (k, kv_plane, first_key), SLICES, PRECISION)
-            raw = raw_scores(products, scaling, q_tile.dtype)
-            if masked:
-                keys = first_key + tl.arange(0, KEYS)[None, :]
-                scores = masked_scores(raw, scaling, mask, band, kv_plane[0], head, queries, keys)[0]
-                new_peak = tl.maximum(peak, tl.max(scores, 1))
-                weights = tl.exp2(scores - new_peak[:, None])
-            else:
-                # Scaling after the maximum leaves one fused multiply-add per score.
-                new_peak = tl.maximum(peak, tl.max(raw, 1) * scaling.gain_base2)
-                weights = tl.exp2(raw * scaling.gain_base2 - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            peak = new_peak
-            denominator = denominator * decay + tl.sum(weights, 1)
-            v_tile = load_tile(v, kv_plane, first_key, column, KEYS, WIDTH)
-            numerator *= decay[:, None]
-            numerator = tl.dot(weights.to(v_tile.dtype), v_tile, numerator, input_precision=PRECISION)
-    inverse = tl.where(denominator == 0, 0.0, 1 / denominator)
-    return numerator * inverse[:, None], peak + tl.log2(denominator)
+def _head_descriptor(
+    operand: tl.tuple, batch: tl.tensor, head: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor_descriptor:
+    """Hopper's warp specialisation takes only descriptors that the kernel makes."""
+    pointer, rows, columns, row_stride, batch_stride, head_stride = operand
+    corner = pointer + batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
+    return tl.make_tensor_descriptor(corner, [rows, columns], [row_stride, 1], [ROWS, WIDTH])
 
 
 @triton.jit(do_not_specialize=["batch_heads", "heads", "group", "together", *BAND_ARGUMENTS])
@@ -80,6 +36,8 @@ def attention_forward_kernel(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
+    narrow_k: tl.tensor_descriptor,
+    narrow_v: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     lse: tl.tensor,
     scaling: tl.tuple,
@@ -94,10 +52,13 @@ def attention_forward_kernel(
     kv_length: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    MASKED_KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
+    SPECIALIZED: tl.constexpr,
 ) -> None:
+    """`narrow_k` and `narrow_v` read `MASKED_KEYS` keys at a time, and are None if that is `KEYS`."""
     band = Band(lowest, highest, q_length, kv_length)
     blocks = tl.cdiv(q_length, QUERIES)
     batch_head, turn = banded_order(tl.program_id(0) // SLICES, batch_heads, blocks, together)
@@ -105,32 +66,59 @@ def attention_forward_kernel(
     column = tl.program_id(0) % SLICES * WIDTH
     batch = batch_head // heads
     head = batch_head % heads
-    queries = first_query + tl.arange(0, QUERIES)
-    spans = keys_seen_by(mask, band, batch, head, first_query, QUERIES)
-    out_tile, lse_base2 = attend(
-        load_tile(q, (batch, head), first_query, column, QUERIES, WIDTH),
-        (q, (batch, head), first_query),
-        k,
-        v,
-        (batch, head // group),
-        column,
-        spans,
-        scaling,
-        mask,
-        band,
-        head,
-        queries[:, None],
-        KEYS,
-        SLICES,
-        PRECISION,
+    positions = first_query + tl.arange(0, QUERIES)[:, None]
+    if SPECIALIZED:
+        # The compiler specialises a single loop only, so every block is tested against the bounds.
+        q_tile = _head_descriptor(q, batch, head, QUERIES, WIDTH).load([first_query, 0])
+        queries = Queries(q_tile, (), batch, head, positions)
+        k_head = _head_descriptor(k, batch, head // group, KEYS, WIDTH)
+        stream = Stream(k_head, _head_descriptor(v, batch, head // group, KEYS, WIDTH), (), column)
+        out_head = _head_descriptor(out, batch, head, QUERIES, WIDTH)
+        spans = keys_in_band(band, first_query, QUERIES)
+        state = nothing_seen(queries)
+        for offset in tl.range(0, at_least_once(spans.end - spans.begin), KEYS, warp_specialize=True):
+            state = after_block(
+                state, queries, stream, spans.begin + offset, scaling, None, band, KEYS, 1, PRECISION
+            )
+        out_tile, lse_base2 = finished(state)
+        store_tile(out_head, (), first_query, column, out_tile)
+    else:
+        spans = keys_seen_by(mask, band, batch, head, first_query, QUERIES)
+        q_tile = load_tile(q, (batch, head), first_query, column, QUERIES, WIDTH)
+        queries = Queries(q_tile, (q, (batch, head), first_query), batch, head, positions)
+        stream = Stream(k, v, (batch, head // group), column)
+        narrow = stream if narrow_k is None else Stream(narrow_k, narrow_v, stream.plane, column)
+        out_tile, lse_base2 = attend(
+            queries, stream, narrow, spans, scaling, mask, band, KEYS, MASKED_KEYS, SLICES, PRECISION
+        )
+        store_tile(out, (batch, head), first_query, column, out_tile)
+    tl.store(
+        lse + batch_head.to(tl.int64) * q_length + positions, lse_base2 * LN_2, mask=positions < q_length
     )
-    store_tile(out, (batch, head), first_query, column, out_tile)
-    tl.store(lse + batch_head.to(tl.int64) * q_length + queries, lse_base2 * LN_2, mask=queries < q_length)
 
 
 def with_positive_scale(q: Tensor, scoring: Scoring) -> tuple[Tensor, Scoring]:
-    """`attend` takes the maximum before it scales."""
+    """The running softmax takes the maximum before it scales."""
     return (-q, replace(scoring, scale=-scoring.scale)) if scoring.scale < 0 else (q, scoring)
+
+
+def _operands(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, masked: bool, tile: Tile, target: Target
+) -> dict[str, Any]:
+    def operand(tensor: Tensor, rows: int) -> Any:
+        return addressed(tensor) if tile.specialized else tiled(tensor, rows, tile.width, target)
+
+    narrows = masked and tile.keys > _NARROW_KEYS and not target.is_cpu
+    return dict(
+        q=operand(q, tile.queries),
+        k=operand(k, tile.keys),
+        v=operand(v, tile.keys),
+        narrow_k=operand(k, _NARROW_KEYS) if narrows else None,
+        narrow_v=operand(v, _NARROW_KEYS) if narrows else None,
+        out=operand(out, tile.queries),
+        MASKED_KEYS=_NARROW_KEYS if narrows else tile.keys,
+        SPECIALIZED=tile.specialized,
+    )
 
 
 def launch_forward(
@@ -148,10 +136,9 @@ def launch_forward(
         runner.launch(
             attention_forward_kernel,
             batch * heads * ceil_div(q_length, tile.queries) * tile.slices(head_size),
-            q=tiled(readable(q), tile.queries, tile.width, target),
-            k=tiled(readable(k), tile.keys, tile.width, target),
-            v=tiled(readable(v), tile.keys, tile.width, target),
-            out=tiled(out_rows, tile.queries, tile.width, target),
+            **_operands(
+                readable(q), readable(k), readable(v), out_rows, scoring.mask is not None, tile, target
+            ),
             lse=lse,
             batch_heads=batch * heads,
             heads=heads,

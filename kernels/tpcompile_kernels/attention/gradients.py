@@ -7,9 +7,9 @@ the same bits on every run.
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.attention.forward import BAND_ARGUMENTS
 from tpcompile_kernels.attention.products import row_products
 from tpcompile_kernels.attention.scores import LOG2_E, masked_scores, raw_scores
+from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS
 from tpcompile_kernels.attention.spans import Band, keys_seen_by, masked_step, queries_seeing, walk_of
 from tpcompile_kernels.tile_access import banded_order, load_tile, store_tile
 
@@ -99,7 +99,9 @@ def attention_dq_kernel(
     total = tl.zeros((QUERIES, WIDTH), tl.float32)
     for masked in tl.static_range(2):
         for turn in tl.range(
-            walk.begin if masked else walk.plain_begin, walk.masked_end if masked else walk.plain_end
+            walk.begin if masked else walk.plain_begin,
+            walk.masked_end if masked else walk.plain_end,
+            disable_licm=masked == 1,
         ):
             first_key = (masked_step(walk, turn) if masked else turn) * KEYS
             keys = first_key + tl.arange(0, KEYS)[None, :]
@@ -183,7 +185,9 @@ def attention_dkdv_kernel(
     dv_total = tl.zeros((KEYS, WIDTH), tl.float32)
     for masked in tl.static_range(2):
         for turn in tl.range(
-            walk.begin if masked else walk.plain_begin, walk.masked_end if masked else walk.plain_end
+            walk.begin if masked else walk.plain_begin,
+            walk.masked_end if masked else walk.plain_end,
+            disable_licm=masked == 1,
         ):
             step = masked_step(walk, turn) if masked else turn
             first_query = step // PART_HEADS * QUERIES

@@ -37,17 +37,26 @@ def raw_scores(products: tl.tensor, scaling: tl.tuple, dtype: tl.constexpr) -> t
 
 @triton.jit
 def in_band(band: tl.tuple, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    return (keys >= queries + band.lowest) & (keys <= tl.minimum(queries + band.highest, band.kv_length - 1))
+    """The bounds are worked out for each row of the tile, since a thread holds few rows and many columns."""
+    if keys.shape[0] == 1:
+        last = tl.minimum(queries + band.highest, band.kv_length - 1)
+        inside = (keys >= queries + band.lowest) & (keys <= last)
+    else:
+        last = tl.minimum(keys - band.lowest, band.q_length - 1)
+        inside = (queries >= keys - band.highest) & (queries <= last)
+    return inside
 
 
 @triton.jit
 def mask_values(
     mask: tl.tuple, band: tl.tuple, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
-    """Queries past the end repeat the last one."""
     plane = tl.cast(batch, tl.int64) * mask.batch_stride + tl.cast(head, tl.int64) * mask.head_stride
-    rows = mask.elements + plane + tl.minimum(queries, band.q_length - 1).to(tl.int64) * mask.row_stride
-    return tl.load(rows + keys.to(tl.int64) * mask.column_stride, mask=keys < mask.columns, other=0)
+    if mask.long_offsets is not None:
+        queries, keys = queries.to(tl.int64), keys.to(tl.int64)
+    offsets = queries * mask.row_stride + keys * mask.column_stride
+    inside = (queries < band.q_length) & (keys < mask.columns)
+    return tl.load(mask.elements + plane + offsets, mask=inside, other=0)
 
 
 @triton.jit
@@ -80,7 +89,7 @@ def masked_scores(
         scores = raw * scaling.gain_base2
     else:
         values = mask_values(mask, band, batch, head, queries, keys)
-        shift = tl.load(shifts_at(mask, band, batch, head) + tl.minimum(queries, band.q_length - 1))
+        shift = tl.load(shifts_at(mask, band, batch, head) + queries, mask=queries < band.q_length, other=0)
         scores = with_mask(raw * scaling.gain, values, mask.fill) - shift.to(tl.float32, bitcast=True)
         scores *= LOG2_E
         if not values.dtype.is_floating():

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tpcompile_kernels.runtime.target import Problem
 
+BAND_ARGUMENTS = ["lowest", "highest", "q_length", "kv_length"]  # no kernel is specialised on these
+
 
 class Scaling(NamedTuple):
     """A score is `gain * raw`, where `raw` is a product or, under a soft cap, `tanh(squeeze * product)`."""
@@ -27,6 +29,7 @@ class Mask(NamedTuple):
     head_stride: Any
     row_stride: Any
     column_stride: Any
+    long_offsets: Any  # None if those within a plane fit 32 bits, which take half the registers
     fill: Any
     summary: Any
     summary_batch_stride: Any
@@ -93,14 +96,16 @@ class Scoring:
         if self.mask is None or self.summary is None:
             return None
         batch_stride, head_stride, row_stride, column_stride = _broadcast_strides(self.mask)
+        _, _, rows, columns = self.mask.shape
         batch, heads, _ = self.summary.shape
         return Mask(
             elements=self.mask if self.mask.is_floating_point() else self.mask.view(torch.uint8),
-            columns=self.mask.shape[3],
+            columns=columns,
             batch_stride=batch_stride,
             head_stride=head_stride,
             row_stride=row_stride,
             column_stride=column_stride,
+            long_offsets=True if rows * row_stride + columns * column_stride >= 2**31 else None,
             fill=within_fp32(self.fill),
             summary=self.summary.contiguous(),
             summary_batch_stride=heads if batch > 1 else 0,

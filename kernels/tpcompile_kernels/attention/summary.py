@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpcompile_kernels.attention.outputs import granules, summary_output
 from tpcompile_kernels.attention.scores import in_band, mask_values, with_mask
-from tpcompile_kernels.attention.scoring import Scoring
+from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
 from tpcompile_kernels.attention.spans import (
     GRANULE,
     SPAN_FIELDS,
@@ -29,8 +29,7 @@ from tpcompile_kernels.runtime import Runner
 # are 32 or more apart in fp32, where a softmax means nothing.
 NEGLIGIBLE = tl.constexpr(-(2.0**29))
 
-_STEP_ELEMENTS = 8192
-_SIZES = ["heads", "lowest", "highest", "q_length", "kv_length"]
+_STEP_ELEMENTS = 4096
 
 
 @triton.jit
@@ -59,7 +58,7 @@ def _extended(
     )
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["heads", *BAND_ARGUMENTS])
 def attention_query_spans_kernel(
     mask: tl.tuple,
     heads: tl.tensor,
@@ -81,7 +80,7 @@ def attention_query_spans_kernel(
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     spans = _empty_spans(kv_length, QUERIES)
     reach = keys_in_band(band, granule * GRANULE, QUERIES)
-    for block in tl.range(reach.begin // KEYS, tl.cdiv(reach.end, KEYS)):
+    for block in tl.range(reach.begin // KEYS, tl.cdiv(reach.end, KEYS), num_stages=3):
         keys = block * KEYS + tl.arange(0, KEYS)[None, :]
         values = mask_values(mask, band, batch, head, queries[:, None], keys)
         inside = in_band(band, queries[:, None], keys)
@@ -102,7 +101,7 @@ def attention_query_spans_kernel(
     store_spans(query_spans_at(mask, band, batch, head) + granule * SPAN_FIELDS, spans, None)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["heads", *BAND_ARGUMENTS])
 def attention_key_spans_kernel(
     mask: tl.tuple,
     heads: tl.tensor,
@@ -147,7 +146,7 @@ def with_query_spans(runner: Runner, scoring: Scoring, q_length: int) -> Scoring
     mask = _without_repeats(scoring.mask)
     batch, heads, _, kv_length = mask.shape
     scoring = replace(scoring, mask=mask, summary=summary_output(mask, q_length))
-    queries = 1 if q_length == 1 else GRANULE.value
+    queries = min(GRANULE.value, triton.next_power_of_2(q_length))
     keys = _STEP_ELEMENTS // queries
     runner.launch(
         attention_query_spans_kernel,
@@ -155,7 +154,7 @@ def with_query_spans(runner: Runner, scoring: Scoring, q_length: int) -> Scoring
         heads=heads,
         QUERIES=queries,
         KEYS=min(keys, block_covering(kv_length)) if runner.target.is_cpu else keys,
-        num_warps=16,
+        num_warps=8,
         **scoring.visibility_arguments(q_length, kv_length),
     )
     return scoring

@@ -20,6 +20,7 @@ class Tile:
     width: int  # of one slice of a head
     warps: int
     stages: int
+    specialized: bool = False  # forward without a mask: warps of their own issue the loads
     dk_apart_from_dv: bool = False  # two launches, where two accumulators exceed the registers
     residents: int = 1  # the decoding programs to start for each multiprocessor
 
@@ -107,6 +108,9 @@ def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, scoring: Scor
         table = _HOPPER if target.is_hopper else _PORTABLE
         row = table[min(key for key in table if key >= (q.element_size(), whole_head))]
         candidates = [replace(tile, width=min(tile.width, whole_head)) for tile in row[kernel]]
+        if kernel == "decode":
+            rows = block_covering(q_length * heads // k.shape[1])
+            candidates = [replace(tile, queries=min(tile.queries, rows)) for tile in candidates]
     return runner.choose(f"attention_{kernel}", scoring.problem(q, k), candidates)
 
 
