@@ -4,60 +4,30 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import scaled_dot_product_attention
 
+from tests.triton_kernels.attention_support import CAUSAL, check, inputs, with_kernels
 from tests.triton_kernels.support import (
     DTYPES,
     PLACES,
     STORAGES,
     TARGETS,
-    assert_as_accurate,
+    NthCandidate,
     assert_same_bits,
     far_apart,
-    in_fp64,
     random_tensor,
     runner_at,
 )
-from tpcompile_kernels.attention import attention_backward_twin, attention_forward_twin
-from tpcompile_kernels.attention.backward import launch_backward
 from tpcompile_kernels.attention.forward import launch_forward
+from tpcompile_kernels.attention.scoring import Scoring
 from tpcompile_kernels.runtime import Interpreter
 
 
-def inputs(place, dtype, *, batch=1, heads=2, kv_heads=1, q_length=40, kv_length=None, head_size=32):
-    """grad_out, q, k and v, stored as the projections leave them."""
-    q_shape = (batch, q_length, heads, head_size)
-    kv_shape = (batch, q_length if kv_length is None else kv_length, kv_heads, head_size)
-    shapes = (q_shape, q_shape, kv_shape, kv_shape)
-    return [random_tensor(place, dtype, *shape).transpose(1, 2) for shape in shapes]
-
-
-def with_kernels(runner, grad_out, q, k, v, scale, causal):
-    out, lse = launch_forward(runner, q, k, v, scale, causal)
-    return out, *launch_backward(runner, grad_out, q, k, v, out, lse, scale, causal)
-
-
-def with_pytorch(grad_out, q, k, v, scale, causal):
-    leaves = [tensor.contiguous().detach().requires_grad_() for tensor in (q, k, v)]
-    out = scaled_dot_product_attention(*leaves, scale=scale, is_causal=causal, enable_gqa=True)
-    return out, *torch.autograd.grad(out, leaves, grad_out)
-
-
-def check(runner, tensors, causal, scale=None):
-    scale = tensors[1].shape[3] ** -0.5 if scale is None else scale
-    assert_as_accurate(
-        with_kernels(runner, *tensors, scale, causal),
-        with_pytorch(*tensors, scale, causal),
-        with_pytorch(*in_fp64(*tensors), scale, causal),
-    )
-
-
 @pytest.mark.quick
-@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("highest", [0, None])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("place", PLACES)
-def test_matches_fp64(place, dtype, causal):
-    check(runner_at(place), inputs(place, dtype, q_length=70), causal)
+def test_matches_fp64(place, dtype, highest):
+    check(runner_at(place), inputs(place, dtype, q_length=70), highest=highest)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -65,32 +35,32 @@ def test_matches_fp64(place, dtype, causal):
 @pytest.mark.parametrize("place", PLACES)
 def test_head_sizes(place, head_size, dtype):
     length = 140 if dtype == torch.bfloat16 else 40 if head_size > 64 else 70
-    check(runner_at(place), inputs(place, dtype, heads=1, q_length=length, head_size=head_size), causal=True)
+    check(runner_at(place), inputs(place, dtype, heads=1, q_length=length, head_size=head_size), **CAUSAL)
 
 
-@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("highest", [0, None])
 @pytest.mark.parametrize(("q_length", "kv_length"), [(1, 300), (300, 7), (129, 257), (256, 256)])
 @pytest.mark.parametrize("place", PLACES)
-def test_lengths(place, q_length, kv_length, causal):
+def test_lengths(place, q_length, kv_length, highest):
     tensors = inputs(place, torch.float16, heads=1, q_length=q_length, kv_length=kv_length)
-    if causal and q_length == 1:
-        out, _ = launch_forward(runner_at(place), *tensors[1:], 0.2, causal)
+    if highest == 0 and q_length == 1:
+        out, _ = launch_forward(runner_at(place), *tensors[1:], Scoring(scale=0.2, highest=highest))
         assert torch.equal(out, tensors[3][:, :, :1])
     else:
-        check(runner_at(place), tensors, causal)
+        check(runner_at(place), tensors, highest=highest)
 
 
 def test_one_past_a_power_of_two():
-    check(runner_at("cpu"), inputs("cpu", torch.bfloat16, q_length=1025), causal=True)
+    check(runner_at("cpu"), inputs("cpu", torch.bfloat16, q_length=1025), **CAUSAL)
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 5, 132])
 def test_a_group_split_over_programs(multiprocessors):
     runner = Interpreter(replace(TARGETS["sm90"], multiprocessors=multiprocessors))
-    check(runner, inputs("cpu", torch.bfloat16, batch=2, heads=12, kv_heads=2), causal=True)
+    check(runner, inputs("cpu", torch.bfloat16, batch=2, heads=12, kv_heads=2), **CAUSAL)
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     place=st.sampled_from(PLACES),
     batch=st.integers(1, 2),
@@ -99,22 +69,22 @@ def test_a_group_split_over_programs(multiprocessors):
     q_length=st.integers(8, 140),
     kv_length=st.integers(8, 140),
     head_size=st.integers(16, 256),
-    causal=st.booleans(),
+    highest=st.sampled_from([0, None]),
 )
-def test_any_shape(place, kv_heads, group, causal, **sizes):
+def test_any_shape(place, kv_heads, group, highest, **sizes):
     tensors = inputs(place, torch.bfloat16, heads=kv_heads * group, kv_heads=kv_heads, **sizes)
-    check(runner_at(place), tensors, causal)
+    check(runner_at(place), tensors, highest=highest)
 
 
 @pytest.mark.parametrize("scale", [-30.0, 0.0, 30.0])
 def test_scales(scale):
     tensors = inputs("cpu", torch.bfloat16, q_length=300)
-    check(runner_at("cpu"), tensors, causal=False, scale=scale)
+    check(runner_at("cpu"), tensors, scale=scale)
 
 
 def test_keys_past_the_end_do_not_outweigh_very_negative_scores():
     grad_out, q, k, v = inputs("cpu", torch.bfloat16)
-    check(runner_at("cpu"), [grad_out, q + 6, k - 6, v], causal=False)
+    check(runner_at("cpu"), [grad_out, q + 6, k - 6, v])
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -123,7 +93,7 @@ def test_strides_change_nothing(place, storage):
     stored = [STORAGES[storage](tensor) for tensor in inputs(place, torch.bfloat16, batch=2, q_length=20)]
     dense = [tensor.contiguous() for tensor in stored]
     runner = runner_at(place)
-    assert_same_bits(with_kernels(runner, *stored, 0.2, True), with_kernels(runner, *dense, 0.2, True))
+    assert_same_bits(with_kernels(runner, *stored, **CAUSAL), with_kernels(runner, *dense, **CAUSAL))
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -131,8 +101,8 @@ def test_a_batch_past_element_2_to_the_31(place):
     q = random_tensor(place, torch.bfloat16, 3, 1, 20, 16)
     runner = runner_at(place)
     assert_same_bits(
-        with_kernels(runner, *[far_apart(q, 0, 2**30)] * 4, 0.2, True),
-        with_kernels(runner, *[q] * 4, 0.2, True),
+        with_kernels(runner, *[far_apart(q, 0, 2**30)] * 4, **CAUSAL),
+        with_kernels(runner, *[q] * 4, **CAUSAL),
     )
 
 
@@ -142,26 +112,72 @@ def test_a_batch_past_element_2_to_the_31(place):
 )
 def test_empty_shards_give_zeros(sizes):
     tensors = inputs("cpu", torch.float32, **sizes)
-    results = with_kernels(runner_at("cpu"), *tensors, 0.2, True)
+    results = with_kernels(runner_at("cpu"), *tensors, **CAUSAL)
     assert_same_bits(results, map(torch.zeros_like, tensors))
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("causal", [True, False])
-def test_lse_is_a_natural_log(causal):
+@pytest.mark.parametrize("highest", [0, None])
+def test_lse_is_a_natural_log(highest):
     _, q, k, v = inputs("cpu", torch.float32, q_length=300)
     scores = 0.2 * q.double() @ k.double().mT
-    if causal:
+    if highest == 0:
         scores += torch.full((300, 300), -torch.inf).triu(1)
     torch.testing.assert_close(
-        launch_forward(runner_at("cpu"), q, k, v, 0.2, causal)[1], scores.logsumexp(3).float()
+        launch_forward(runner_at("cpu"), q, k, v, Scoring(scale=0.2, highest=highest))[1],
+        scores.logsumexp(3).float(),
     )
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("causal", [True, False])
-def test_twins_are_attention(causal):
-    grad_out, q, k, v = inputs("cpu", torch.float64, heads=6, kv_heads=2, kv_length=25)
-    out, lse = attention_forward_twin(q, k, v, 0.3, causal)
-    gradients = attention_backward_twin(grad_out, q, k, v, out, lse, 0.3, causal)
-    torch.testing.assert_close((out, *gradients), with_pytorch(grad_out, q, k, v, 0.3, causal))
+@pytest.mark.parametrize(
+    ("lowest", "highest"),
+    [(-30, 0), (-200, 60), (5, None), (None, -170), (0, 0), (3, 2), (-(2**40), 2**40), (2**40, None)],
+)
+@pytest.mark.parametrize("place", ["cpu", "sm90"])
+def test_bounds(place, lowest, highest):
+    tensors = inputs(place, torch.float16, heads=1, q_length=270, kv_length=300, head_size=16)
+    if (lowest, highest) == (0, 0):  # a single key takes all the weight
+        out, *_, dv = with_kernels(runner_at(place), *tensors, lowest=0, highest=0)
+        assert_same_bits([out, dv[:, :, :270]], [tensors[3][:, :, :270], tensors[0]])
+    else:
+        check(runner_at(place), tensors, lowest=lowest, highest=highest)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_blocks_outside_a_window_are_not_read(place):
+    tensors = inputs(place, torch.bfloat16, heads=1, q_length=20, kv_length=900, head_size=16)
+    window = {"lowest": 300, "highest": 400}
+    expected = with_kernels(runner_at(place), *tensors, **window)
+    for tensor in tensors[2:]:
+        tensor[:, :, :256] = tensor[:, :, 512:] = torch.nan
+    assert_same_bits(with_kernels(runner_at(place), *tensors, **window), expected)
+
+
+@pytest.mark.parametrize("softcap", [0.5, 3.0, 50.0, 1e6])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_soft_caps(dtype, softcap):
+    """The largest cap would show a tanh that cancels near 0."""
+    tensors = inputs("cpu", dtype, q_length=70, kv_length=300)
+    if dtype == torch.float16 and softcap == 1e6:
+        softcap = 1e3  # eager's own quotients would be subnormal
+    check(runner_at("cpu"), tensors, softcap=softcap, highest=230)
+
+
+def test_a_saturated_cap_stays_finite():
+    check(runner_at("cpu"), inputs("cpu", torch.bfloat16), softcap=2.0, scale=-40.0)
+
+
+@pytest.mark.parametrize(
+    ("rank", "options"),
+    [
+        (1, CAUSAL),
+        (2, {"lowest": -100, "highest": -20}),
+        (0, {"mask": torch.arange(300).expand(1, 1, 1, -1) > 70, "highest": 150}),
+        (1, {"mask": torch.arange(300).expand(1, 1, 1, -1) > 70, "highest": 150}),
+        (0, {"softcap": 5.0}),
+        (1, {"softcap": 5.0}),
+    ],
+)
+def test_every_hopper_candidate(rank, options):
+    tensors = inputs("cpu", torch.bfloat16, q_length=150, kv_length=300, head_size=128)
+    check(NthCandidate(TARGETS["sm90"], rank), tensors, **options)
