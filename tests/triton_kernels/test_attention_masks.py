@@ -111,9 +111,9 @@ def test_a_summary_of_many_steps_equals_its_twin():
 @pytest.mark.parametrize("hidden", [-torch.inf, LEAST, -1e9])
 def test_hidden_blocks_are_skipped_and_plain_ones_leave_the_mask_unread(hidden):
     runner = runner_at("sm90")
-    grad_out, q, k, v = inputs("sm90", BF16, heads=1, q_length=20, kv_length=600, head_size=128)
-    mask = additive((torch.arange(600) // 50 - 6).abs().expand(1, 1, 20, -1) < 3, FP32, hidden)  # 200 to 450
-    scoring = Scoring(mask, launch_summary(runner, mask, 20, None, None, 0.0), scale=0.1)
+    grad_out, q, k, v = inputs("sm90", BF16, heads=1, q_length=64, kv_length=600, head_size=128)
+    mask = additive((torch.arange(600) // 50 - 6).abs().expand(1, 1, 64, -1) < 3, FP32, hidden)  # 200 to 450
+    scoring = Scoring(mask, launch_summary(runner, mask, 64, None, None, 0.0), scale=0.1)
 
     def results():
         out, lse = launch_forward(runner, q, k, v, scoring)

@@ -159,7 +159,9 @@ def launch_decode(runner: Runner, q: Tensor, k: Tensor, v: Tensor, scoring: Scor
     shares = cache_shares(target, tile, programs, keys=min(kv_length, q_length + highest) - max(0, lowest))
     shape = (batch * kv_heads, shares, rows, packed.shape[3])
     in_place = shares == 1 and q_length == 1 and is_aligned(out)
-    parts = out.view(shape) if in_place else q.new_empty(shape, dtype=torch.float32)
+    parts = (
+        out.view(shape) if in_place else q.new_empty(shape, dtype=q.dtype if shares == 1 else torch.float32)
+    )
     lse_base2 = q.new_empty((batch * kv_heads, rows, shares), dtype=torch.float32)
     runner.launch(
         attention_decode_kernel,
@@ -175,6 +177,8 @@ def launch_decode(runner: Runner, q: Tensor, k: Tensor, v: Tensor, scoring: Scor
         **scoring.arguments(q_length, kv_length),
         **tile.arguments(q),
     )
-    if not in_place:
+    if shares > 1:
         _launch_merge(runner, parts, lse_base2, out)
+    elif not in_place:
+        out.copy_(parts.view(batch, heads, q_length, -1)[..., :head_size])
     return out

@@ -20,7 +20,8 @@ class Tile:
     width: int  # of one slice of a head
     warps: int
     stages: int
-    specialized: bool = False  # forward without a mask: warps of their own issue the loads
+    room: int = 2  # for how many of a mask and a soft cap it has registers
+    specialized: bool = False  # warps of their own issue the loads
     dk_apart_from_dv: bool = False  # two launches, where two accumulators exceed the registers
     residents: int = 1  # the decoding programs to start for each multiprocessor
 
@@ -43,40 +44,46 @@ class Tile:
 # The `queries` of every dkdv tile divides that of every dq tile, which pads the row statistics for both.
 _Table = dict[tuple[int, int], dict[str, list[Tile]]]
 
+# The warps of one program move in step, so its tensor cores rest during the softmax. The alternatives
+# at head size 128 fill that gap with a second program on the multiprocessor, or with specialised warps.
 _HOPPER: _Table = {
     (2, 64): {
-        "forward": [Tile(128, 64, 64, 4, 3)],
+        "forward": [Tile(128, 64, 64, 4, 3, room=0), Tile(128, 128, 64, 8, 3)],
         "dq": [Tile(128, 64, 64, 8, 3)],
         "dkdv": [Tile(64, 64, 64, 4, 3)],
-        "decode": [Tile(64, 64, 64, 4, 3, residents=2)],
+        "decode": [Tile(64, 128, 64, 4, 3, residents=2), Tile(64, 128, 64, 4, 3, residents=3)],
     },
     (2, 128): {
-        "forward": [Tile(128, 64, 128, 8, 3)],
-        "dq": [Tile(128, 64, 128, 8, 3)],
-        "dkdv": [Tile(64, 128, 128, 8, 3)],
-        "decode": [Tile(64, 64, 128, 4, 3, residents=2)],
+        "forward": [
+            Tile(128, 128, 128, 8, 3),
+            Tile(64, 64, 128, 4, 3, room=0),
+            Tile(128, 128, 128, 4, 2, room=0, specialized=True),
+        ],
+        "dq": [Tile(128, 64, 128, 8, 3), Tile(64, 64, 128, 4, 2)],
+        "dkdv": [Tile(64, 128, 128, 8, 3, room=1), Tile(32, 64, 128, 4, 3), Tile(64, 64, 128, 4, 2, room=0)],
+        "decode": [Tile(64, 64, 128, 4, 3, residents=count) for count in (2, 3, 1)],
     },
     (2, 256): {
         "forward": [Tile(128, 64, 256, 8, 2)],
         "dq": [Tile(128, 32, 256, 8, 2)],
         "dkdv": [Tile(32, 128, 256, 8, 2, dk_apart_from_dv=True)],
-        "decode": [Tile(64, 32, 256, 4, 3)],
+        "decode": [Tile(64, 32, 256, 4, 3, residents=count) for count in (2, 1)],
     },
     (4, 256): {
         "forward": [Tile(64, 32, 64, 4, 3)],
         "dq": [Tile(64, 16, 64, 4, 3)],
-        "dkdv": [Tile(16, 64, 64, 4, 3)],
-        "decode": [Tile(64, 32, 64, 4, 3)],
+        "dkdv": [Tile(16, 64, 32, 4, 3)],
+        "decode": [Tile(64, 32, 64, 4, 3, residents=2)],
     },
 }
 
-# These fit 99 KiB, the least shared memory of any GPU from sm_80 on.
+# These fit the 99 KiB of shared memory that every GPU from sm_80 on has, and the 64 KiB of gfx942.
 _PORTABLE: _Table = {
     (2, 128): {
         "forward": [Tile(128, 32, 128, 8, 3)],
         "dq": [Tile(64, 32, 128, 4, 3)],
         "dkdv": [Tile(16, 64, 128, 4, 3)],
-        "decode": [Tile(16, 32, 128, 4, 3, residents=2)],
+        "decode": [Tile(64, 32, 128, 4, 3, residents=2)],
     },
     (2, 256): {
         "forward": [Tile(64, 16, 256, 4, 3)],
@@ -100,17 +107,24 @@ def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, scoring: Scor
     target = runner.target
     _, heads, q_length, head_size = q.shape
     whole_head = block_covering(head_size)
+    rows = block_covering(q_length * heads // k.shape[1] if kernel == "decode" else q_length)
     if target.is_cpu:
-        rows = q_length * heads // k.shape[1] if kernel == "decode" else q_length
-        queries, keys = (min(_CPU_BLOCK, block_covering(size)) for size in (rows, k.shape[2]))
-        candidates = [Tile(queries, keys, whole_head, warps=1, stages=1)]
+        keys = block_covering(k.shape[2])
+        candidates = [Tile(min(_CPU_BLOCK, rows), min(_CPU_BLOCK, keys), whole_head, warps=1, stages=1)]
     else:
         table = _HOPPER if target.is_hopper else _PORTABLE
         row = table[min(key for key in table if key >= (q.element_size(), whole_head))]
-        candidates = [replace(tile, width=min(tile.width, whole_head)) for tile in row[kernel]]
-        if kernel == "decode":
-            rows = block_covering(q_length * heads // k.shape[1])
-            candidates = [replace(tile, queries=min(tile.queries, rows)) for tile in candidates]
+        extras = (scoring.mask is not None) + bool(scoring.softcap)
+        candidates = [
+            replace(
+                tile,
+                queries=min(tile.queries, rows) if kernel == "decode" else tile.queries,
+                width=min(tile.width, whole_head),
+                stages=min(tile.stages, 2) if target.amd_architecture else tile.stages,
+            )
+            for tile in row[kernel]
+            if tile.room >= extras
+        ]
     return runner.choose(f"attention_{kernel}", scoring.problem(q, k), candidates)
 
 

@@ -83,8 +83,10 @@ class AttentionWorkload(Workload):
 
     def _whole_mask(self, q: Tensor, mask: Tensor | None) -> Tensor | None:
         """The mask with the bounds in it."""
+        if mask is not None:
+            mask = mask.to(q.dtype if self.mask == "additive" else torch.bool)
         if self.mask in _DENSE_MASKS or self._sees_all:
-            return mask.to(q.dtype) if mask is not None and mask.is_floating_point() else mask
+            return mask
         inside = band_mask(self.q_length, self.kv_length, *self._bounds, q.device)
         return inside if mask is None else inside & mask
 
