@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.triton_kernels.attention_support import CAUSAL, check, inputs, with_kernels
+from tests.triton_kernels.attention_support import CAUSAL, check, extended, inputs, with_kernels
 from tests.triton_kernels.support import (
     DTYPES,
     PLACES,
@@ -31,7 +31,7 @@ def test_matches_fp64(place, dtype, highest):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("head_size", [16, 20, 64, 80, 128, 256])
+@pytest.mark.parametrize("head_size", [20, extended(16), extended(64), extended(80), 128, extended(256)])
 @pytest.mark.parametrize("place", PLACES)
 def test_head_sizes(place, head_size, dtype):
     length = 140 if dtype == torch.bfloat16 else 40 if head_size > 64 else 70
@@ -39,7 +39,9 @@ def test_head_sizes(place, head_size, dtype):
 
 
 @pytest.mark.parametrize("highest", [0, None])
-@pytest.mark.parametrize(("q_length", "kv_length"), [(1, 300), (300, 7), (129, 257), (256, 256)])
+@pytest.mark.parametrize(
+    ("q_length", "kv_length"), [(1, 300), (300, 7), extended(129, 257), extended(256, 256)]
+)
 @pytest.mark.parametrize("place", PLACES)
 def test_lengths(place, q_length, kv_length, highest):
     tensors = inputs(place, torch.float16, heads=1, q_length=q_length, kv_length=kv_length)
@@ -60,7 +62,8 @@ def test_a_group_split_over_programs(multiprocessors):
     check(runner, inputs("cpu", torch.bfloat16, batch=2, heads=12, kv_heads=2), **CAUSAL)
 
 
-@settings(max_examples=8)
+@pytest.mark.extended
+@settings(max_examples=15)
 @given(
     place=st.sampled_from(PLACES),
     batch=st.integers(1, 2),
@@ -133,7 +136,7 @@ def test_lse_is_a_natural_log(highest):
     ("lowest", "highest"),
     [(-30, 0), (-200, 60), (5, None), (None, -170), (0, 0), (3, 2), (-(2**40), 2**40), (2**40, None)],
 )
-@pytest.mark.parametrize("place", ["cpu", "sm90"])
+@pytest.mark.parametrize("place", ["cpu", extended("sm90")])
 def test_bounds(place, lowest, highest):
     tensors = inputs(place, torch.float16, heads=1, q_length=270, kv_length=300, head_size=16)
     if (lowest, highest) == (0, 0):  # a single key takes all the weight
@@ -163,6 +166,11 @@ def test_soft_caps(dtype, softcap):
     check(runner_at("cpu"), tensors, softcap=softcap, highest=230)
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_the_widest_head(place):
+    check(runner_at(place), inputs(place, torch.bfloat16, heads=1, q_length=70, head_size=256), softcap=5.0)
+
+
 def test_a_saturated_cap_stays_finite():
     check(runner_at("cpu"), inputs("cpu", torch.bfloat16), softcap=2.0, scale=-40.0)
 
@@ -175,7 +183,7 @@ def test_a_saturated_cap_stays_finite():
         (0, {"mask": torch.arange(300).expand(1, 1, 1, -1) > 70, "highest": 150}),
         (1, {"mask": torch.arange(300).expand(1, 1, 1, -1) > 70, "highest": 150}),
         (0, {"softcap": 5.0}),
-        (1, {"softcap": 5.0}),
+        extended(1, {"softcap": 5.0}),
     ],
 )
 def test_every_hopper_candidate(rank, options):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.triton_kernels.attention_support import additive, check_decoded, decoded, inputs
+from tests.triton_kernels.attention_support import additive, check_decoded, decoded, extended, inputs
 from tests.triton_kernels.support import (
     DTYPES,
     PLACES,
@@ -36,7 +36,7 @@ def test_matches_fp64(place, dtype):
 
 
 @pytest.mark.parametrize("rank", range(3))
-@pytest.mark.parametrize(("heads", "q_length"), [(4, 1), (5, MAX_DECODE_QUERIES)])
+@pytest.mark.parametrize(("heads", "q_length"), [(4, 1), extended(5, MAX_DECODE_QUERIES)])
 def test_every_hopper_candidate(rank, heads, q_length):
     tensors = inputs("cpu", BF16, heads=heads, q_length=q_length, kv_length=530, head_size=128)
     runner = roomy(rank)
@@ -44,9 +44,14 @@ def test_every_hopper_candidate(rank, heads, q_length):
     assert runner.launches[-1][0] == "attention_merge_kernel"
 
 
+def test_more_rows_than_a_tile_holds():
+    tensors = inputs("cpu", BF16, heads=5, q_length=MAX_DECODE_QUERIES, kv_length=150)
+    check_decoded(roomy(multiprocessors=1), tensors, mask=torch.rand(1, 5, MAX_DECODE_QUERIES, 150) < 0.8)
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
 @pytest.mark.parametrize("head_size", [20, 256])
-@pytest.mark.parametrize("place", ["sm90", "sm80"])
+@pytest.mark.parametrize("place", ["sm90", extended("sm80")])
 def test_head_sizes(place, head_size, dtype):
     tensors = inputs(place, dtype, q_length=1, kv_length=70, head_size=head_size)
     check_decoded(runner_at(place), tensors, softcap=3.0)

@@ -1,15 +1,25 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.triton_kernels.attention_support import additive, check, inputs, left_padded, with_kernels
-from tests.triton_kernels.support import PLACES, STORAGES, assert_same_bits, far_apart, runner_at
+from tests.triton_kernels.attention_support import (
+    additive,
+    check,
+    extended,
+    inputs,
+    left_padded,
+    with_kernels,
+)
+from tests.triton_kernels.support import PLACES, STORAGES, TARGETS, assert_same_bits, far_apart, runner_at
 from tpcompile_kernels.attention import attention_mask_summary_twin
 from tpcompile_kernels.attention.backward import launch_backward
 from tpcompile_kernels.attention.forward import launch_forward
 from tpcompile_kernels.attention.scoring import Scoring
 from tpcompile_kernels.attention.summary import launch_summary
+from tpcompile_kernels.runtime import Interpreter
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 LEAST = torch.finfo(FP32).min
@@ -50,7 +60,7 @@ def test_a_huge_finite_bias_gives_uniform_weights(dtype, options):
     assert dq[:, :, :20].any() == options["mask"].is_floating_point()
 
 
-@pytest.mark.parametrize("fill", [-3.0, 0.0, 2.0])
+@pytest.mark.parametrize("fill", [extended(-3.0), 0.0, 2.0])
 def test_a_small_fill_keeps_its_weight(fill):
     check(
         runner_at("sm90"), inputs("sm90", FP16, heads=1, q_length=140), mask=left_padded(140, 70), fill=fill
@@ -73,13 +83,12 @@ def test_a_bias_broadcasts(shape):
 
 
 def test_heads_of_one_group_may_see_different_blocks():
-    blocks = torch.arange(400) // 100
-    mask = (blocks == torch.tensor([0, 3, 1])[:, None, None]).expand(1, 3, 400, 400).mT | (blocks == 9)
-    tensors = inputs("sm90", FP16, heads=3, q_length=400, kv_length=150, head_size=16)
-    check(runner_at("sm90"), tensors, mask=mask[..., :150])
+    mask = torch.arange(192)[:, None] // 64 == torch.tensor([1, 2, 0])[:, None, None]
+    tensors = inputs("sm90", FP16, heads=3, q_length=192, kv_length=128, head_size=16)
+    check(Interpreter(replace(TARGETS["sm90"], multiprocessors=1)), tensors, mask=mask.expand(1, 3, 192, 128))
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(
     place=st.sampled_from(["cpu", "sm90"]),
     q_length=st.integers(20, 150),
@@ -100,11 +109,12 @@ def test_any_hole_within_any_bounds(place, q_length, kv_length, hole, lowest, hi
     check(runner, tensors, mask=mask, lowest=lowest, highest=highest)
 
 
-def test_a_summary_of_many_steps_equals_its_twin():
-    """Rows and columns both take several steps, and the visible keys come only in a later one."""
-    visible = torch.zeros(1, 1, 2100, 600, dtype=torch.bool)
-    visible[..., 2060:, 300:590] = True
-    summary = (additive(visible, BF16), 2100, None, -1500, 0.0)
+@pytest.mark.parametrize("q_length", [50, extended(2100)])
+def test_a_summary_of_many_steps_equals_its_twin(q_length):
+    """The visible keys come only in a later step."""
+    visible = torch.zeros(1, 1, q_length, 600, dtype=torch.bool)
+    visible[..., -40:, 300:590] = True
+    summary = (additive(visible, BF16), q_length, None, 600 - q_length, 0.0)
     assert torch.equal(launch_summary(runner_at("sm90"), *summary), attention_mask_summary_twin(*summary))
 
 

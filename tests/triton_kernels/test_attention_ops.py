@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.triton_kernels.attention_support import additive, inputs, left_padded, with_pytorch
+from tests.triton_kernels.attention_support import additive, extended, inputs, left_padded, with_pytorch
 from tests.triton_kernels.support import (
     assert_adds_no_guard,
     assert_equals_twin_and_repeats,
@@ -183,9 +183,7 @@ def test_flops_count_the_visible_scores(workload):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(
-    "workload", [pytest.param(w, marks=[pytest.mark.extended] * (i != 2)) for i, w in enumerate(WORKLOADS)]
-)
+@pytest.mark.parametrize("workload", [WORKLOADS[2], *map(extended, WORKLOADS[:2] + WORKLOADS[3:])])
 def test_peers_compute_the_same(workload):
     workload = replace(workload, training=False, dtype="float32")
     tensors = workload.inputs(torch.device("cpu"))

@@ -56,7 +56,7 @@ _HOPPER: _Table = {
     (2, 128): {
         "forward": [
             Tile(128, 128, 128, 8, 3),
-            Tile(64, 64, 128, 4, 3, room=0),
+            Tile(64, 64, 128, 4, 3),
             Tile(128, 128, 128, 4, 2, room=0, specialized=True),
         ],
         "dq": [Tile(128, 64, 128, 8, 3), Tile(64, 64, 128, 4, 2)],
@@ -69,10 +69,16 @@ _HOPPER: _Table = {
         "dkdv": [Tile(32, 128, 256, 8, 2, dk_apart_from_dv=True)],
         "decode": [Tile(64, 32, 256, 4, 3, residents=count) for count in (2, 1)],
     },
+    (4, 64): {
+        "forward": [Tile(64, 32, 64, 4, 3)],
+        "dq": [Tile(64, 32, 32, 4, 3)],
+        "dkdv": [Tile(16, 64, 32, 4, 3)],
+        "decode": [Tile(64, 32, 64, 4, 3, residents=2)],
+    },
     (4, 256): {
         "forward": [Tile(64, 32, 64, 4, 3)],
         "dq": [Tile(64, 16, 64, 4, 3)],
-        "dkdv": [Tile(16, 64, 32, 4, 3)],
+        "dkdv": [Tile(16, 64, 64, 4, 3)],
         "decode": [Tile(64, 32, 64, 4, 3, residents=2)],
     },
 }
@@ -105,7 +111,7 @@ _CPU_BLOCK = 256  # the interpreter's time goes by the number of operations more
 def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, scoring: Scoring) -> Tile:
     """`kernel` is "forward", "dq", "dkdv" or "decode"."""
     target = runner.target
-    _, heads, q_length, head_size = q.shape
+    batch, heads, q_length, head_size = q.shape
     whole_head = block_covering(head_size)
     rows = block_covering(q_length * heads // k.shape[1] if kernel == "decode" else q_length)
     if target.is_cpu:
@@ -125,6 +131,9 @@ def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, scoring: Scor
             for tile in row[kernel]
             if tile.room >= extras
         ]
+        programs = batch * heads * ceil_div(q_length, candidates[0].queries)
+        if kernel in ("forward", "dq") and 2 * programs <= target.multiprocessors:
+            candidates.sort(key=lambda tile: tile.queries)  # smaller tiles occupy more of the GPU
     return runner.choose(f"attention_{kernel}", scoring.problem(q, k), candidates)
 
 
