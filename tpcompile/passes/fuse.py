@@ -1,19 +1,18 @@
 """Replaces parts of the rank's graph with Triton kernels."""
 
 import importlib.util
-from collections.abc import Callable
 
-from .fusions import attention, swiglu
-from .fusions.fuser import Fuser
-from .program import Program
-
-FUSIONS: tuple[Callable[[Fuser], None], ...] = (attention.fuse, swiglu.fuse)
+from ..report import Note
+from .program import Program, is_tensor, value_of
 
 
 def fuse(program: Program) -> None:
-    if program.options.kernels != "torch":
-        fuser = Fuser(program, has_triton=importlib.util.find_spec("triton") is not None)
-        for fusion in FUSIONS:
-            fusion(fuser)
-        if program.report.kernels:
-            program.graph.eliminate_dead_code()
+    devices = {value_of(node).device.type for node in program.graph.nodes if is_tensor(node)}
+    if program.options.kernels == "torch" or (program.options.kernels == "auto" and devices <= {"cpu"}):
+        return
+    if importlib.util.find_spec("triton") is None:
+        program.report.declined.append(Note("kernels", "Triton is not installed"))
+        return
+    from .fusions import run_fusions  # imports Triton
+
+    run_fusions(program)

@@ -1,68 +1,163 @@
 """What all fusions share: whether to use a kernel, putting it in, and reporting either way."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import fx
+
+from tpcompile_kernels.tuning import Tuner
+from tpcompile_kernels.workload import Workload
 
 from ...report import Kernel, Note
 from ...source import source_line
-from ...torch_internals import select_decomp_table
-from ..program import Program, has_data_dependent_size, phase_of, provenance, value_of
-from ..recorder import Recorder, laid_out_like
+from ...torch_internals import aten, default_store, select_decomp_table
+from ..program import (
+    Program,
+    has_data_dependent_size,
+    is_wait,
+    mutates,
+    phase_of,
+    provenance,
+    value_of,
+)
+from ..recorder import Recorder, laid_out_like, same_place, traced_size
+from .matching import Unaccounted, is_forward, same_sizes
+
+Shared = TypeVar("Shared")
 
 
 class Fuser:
-    def __init__(self, program: Program, has_triton: bool) -> None:
-        self.graph, self.report, self._has_triton = program.graph, program.report, has_triton
+    def __init__(self, program: Program) -> None:
+        self.graph, self.report = program.graph, program.report
         self._is_forced = program.options.kernels == "triton"
         self._recorder = Recorder(program.graph, program.fake_mode, select_decomp_table())
+        self._writes = [node for node in program.graph.nodes if mutates(node)]
+        self._shared: dict[Hashable, Any] = {}
+        self._tuners: dict[torch.device, Tuner] = {}
+        self._cleanup = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     def find(self, *targets: Any) -> list[fx.Node]:
-        return sorted(
-            node for target in targets for node in self.graph.find_nodes(op="call_function", target=target)
-        )
+        """In forward, and in order."""
+        found = (node for op in targets for node in self.graph.find_nodes(op="call_function", target=op))
+        return sorted(filter(is_forward, found))
 
-    def accepts(self, name: str, node: fx.Node, operand: fx.Node, declines: Callable[[], str | None]) -> bool:
-        """`declines` gives the reason against this call. It may import the kernels."""
-        value = value_of(operand)
-        if not self._is_forced and value.device.type == "cpu":
-            return False
-        if not self._has_triton:
-            reason: str | None = "Triton is not installed"
-        elif has_data_dependent_size(value):
-            reason = "a size depends on data"
-        else:
-            reason = declines()
-        if reason is None and not self._is_forced:
-            reason = "it has not been timed against PyTorch's ops on this GPU; kernels='triton' uses it"
-        if reason is not None:
-            self.report.declined.append(Note(name, reason, source_line(node)))
-        return reason is None
+    @contextlib.contextmanager
+    def attempt(self, name: str, node: fx.Node) -> Iterator[None]:
+        """Reports an `Unaccounted` as the reason why `name` was not fused, and goes on."""
+        try:
+            yield
+        except Unaccounted as reason:
+            self.report.declined.append(Note(name, str(reason), source_line(node)))
+
+    def require(self, x: fx.Node, declines: str | None, kind: type[Workload], **fields: Any) -> None:
+        """Raises unless the kernel takes this call and, if there is a choice, is known to be quick enough."""
+        value = value_of(x)
+        if has_data_dependent_size(value):
+            raise Unaccounted("a size depends on data")
+        if declines:
+            raise Unaccounted(declines)
+        if not self._is_forced:
+            sizes: dict[str, Any] = {
+                name: traced_size(n) if isinstance(n, torch.SymInt) else n for name, n in fields.items()
+            }
+            workload = kind(dtype=str(value.dtype).removeprefix("torch."), **sizes)
+            if not (verdict := self._tuner(value.device).verdict(workload)).use:
+                raise Unaccounted(verdict.reason)
+
+    def emit(self, before: fx.Node, function: Callable[..., Any], *operands: Any) -> Any:
+        """Records `function` of `operands` just before `before`."""
+        with self.graph.inserting_before(before):
+            return self._recorder.call(function, *operands, meta=provenance(before))
+
+    def share(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
+        """What several layers need, such as RoPE's tables, is computed for the first."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def bring_before(self, anchor: fx.Node, operands: Any, replaced: Iterable[fx.Node | None] = ()) -> None:
+        """Moves up what `operands` need. That must leave the order of collectives and writes as it is."""
+        late: set[fx.Node] = set()
+        stack: list[fx.Node] = []
+        fx.map_arg(operands, stack.append)
+        while stack:
+            if (node := stack.pop()) >= anchor and node not in late:
+                late.add(node)
+                stack += node.all_input_nodes
+        if anchor in late or not late.isdisjoint(replaced):
+            raise Unaccounted("one of its inputs is computed from one of its results")
+        if any(map(is_wait, late)):
+            raise Unaccounted("a collective lies between its parts")
+        if late and any(anchor < write <= max(late) for write in self._writes):
+            raise Unaccounted("a write in place lies between its parts")
+        for node in sorted(late):
+            anchor.prepend(node)
 
     def insert(
         self,
         name: str,
-        anchor: fx.Node,
-        kernel: Callable[..., Any],
+        kernel: Callable[..., Sequence[torch.Tensor]],
         operands: Sequence[Any],
         replaces: Sequence[fx.Node | None],
+        before: fx.Node | None = None,
     ) -> list[fx.Node]:
-        """Calls `kernel` just before `anchor`. From there on its results stand in for `replaces`."""
-
-        def emit(*values: Any) -> list[torch.Tensor]:
-            pairs = zip(kernel(*values), replaces, strict=True)
-            return [new if old is None else _shaped_like(new, value_of(old)) for new, old in pairs]
-
-        with self.graph.inserting_before(anchor):
-            results = self._recorder.call(emit, *operands, meta=provenance(anchor))
+        """Calls `kernel` where the first of `replaces` was, and lets its results stand in for them."""
+        anchor = min(node for node in (*replaces, before) if node is not None)
+        self.bring_before(anchor, operands, replaces)
+        results = self.emit(anchor, lambda *values: list(kernel(*values)), *operands)
+        self.report.kernels.append(Kernel(name, phase_of(anchor), source_line(anchor)))
         for new, old in zip(results, replaces, strict=True):
             if old is not None:
-                old.replace_all_uses_with(new, lambda user: user >= anchor)
-        self.report.kernels.append(Kernel(name, phase_of(anchor), source_line(anchor)))
+                self.substitute(old, new)
         return results
 
+    def substitute(self, old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:
+        """`new` has the elements of `old`. It is copied only for users that may rely on their strides."""
+        like, chosen = value_of(old), sorted(old.users if users is None else users)
+        if not chosen:
+            return
+        meta = provenance(new)
 
-def _shaped_like(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    return laid_out_like(new if new.ndim == old.ndim else new.view(old.shape), old)
+        def after_new(function: Callable[[torch.Tensor], torch.Tensor]) -> fx.Node:
+            with self.graph.inserting_before(new.next):
+                return self._recorder.call(function, new, meta=meta)
+
+        new = after_new(
+            lambda x: (x if same_sizes(x.shape, like.shape) else x.reshape(like.shape)).to(like.dtype)
+        )
+        if not same_place(value_of(new), like):
+            for user in [user for user in chosen if _takes_any_strides(user)]:
+                chosen.remove(user)
+                self.substitute(user, self.emit(user, functools.partial(_again, user), new))
+            is_output = any(user.op == "output" or user.target is aten.as_strided.default for user in chosen)
+            new = after_new(lambda x: laid_out_like(x, like, same_offset=is_output))
+        for user in chosen:
+            user.replace_input_with(old, new)
+
+    def _tuner(self, device: torch.device) -> Tuner:
+        if device not in self._tuners:
+            has_peers = dist.is_initialized() and dist.get_backend() != "fake"
+            tuner = Tuner(device, _first_proposal if has_peers else None)
+            self._tuners[device] = self._cleanup.enter_context(tuner)
+        return self._tuners[device]
+
+
+def _first_proposal(key: str, proposal: str) -> str:
+    """It waits for nobody, so a rank may compile alone."""
+    return default_store().compare_set(f"tpcompile/tuning/{key}", "", proposal).decode()
+
+
+def _takes_any_strides(user: fx.Node) -> bool:
+    is_dense_copy = user.target is aten.clone.default and "memory_format" in user.kwargs
+    return is_dense_copy or user.target is aten.permute.default
+
+
+def _again(user: Any, x: torch.Tensor) -> torch.Tensor:
+    return user.target(x, *user.args[1:], **user.kwargs)

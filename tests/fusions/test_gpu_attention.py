@@ -11,6 +11,8 @@ from tpcompile.rules import Call, rule_for, run_local
 from tpcompile.rules.strategy import choices_for, strategies
 from tpcompile.shards import Rank
 from tpcompile.torch_internals import ATTENTION_OPS, aten
+from tpcompile_kernels.attention.workloads import AttentionWorkload
+from tpcompile_kernels.tuning import Tuner, Verdict
 
 pytestmark = pytest.mark.quick
 FORWARDS = {
@@ -56,16 +58,22 @@ def test_heads_split(backend):
 
 
 @pytest.mark.parametrize("backend", FORWARDS)
-@pytest.mark.parametrize("kernels", ["triton", "auto"])
-def test_fusion(backend, kernels):
-    module, pipeline = training_graph(backend), Pipeline(Options(kernels=kernels))
+def test_fusion(backend):
+    module, pipeline = training_graph(backend), Pipeline(Options(kernels="triton"))
     pipeline.run_joint(module)
-    if kernels == "triton":
-        assert [kernel.name for kernel in pipeline.report.kernels] == [
-            "attention_forward",
-            "attention_backward",
-        ]
-        assert not attention_nodes(module)
-    else:
-        assert "not been timed" in pipeline.report.declined[0].reason
-        assert len(attention_nodes(module)) == 2
+    assert [kernel.name for kernel in pipeline.report.kernels] == ["attention_forward", "attention_backward"]
+    assert not attention_nodes(module)
+
+
+@pytest.mark.parametrize("use", [True, False])
+def test_auto_follows_the_tuner(use, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        Tuner, "verdict", lambda _, workload: asked.append(workload) or Verdict(use, "planted")
+    )
+    module, pipeline = training_graph("cudnn"), Pipeline(Options())
+    pipeline.run_joint(module)
+    sizes = dict(batch=2, heads=6, kv_heads=6, q_length=40, kv_length=40, head_size=64)
+    assert asked == [AttentionWorkload(training=True, causal=True, **sizes)]
+    assert len(attention_nodes(module)) == (0 if use else 2)
+    assert [note.reason for note in pipeline.report.declined] == ([] if use else ["planted"])
