@@ -108,7 +108,7 @@ def use_a_single_buffer():
     flags.slot_of = lambda epoch: (epoch & 0).to(tl.int32)
 
 
-def run_with_a_laggard(calls, plant):
+def run_with_a_laggard(calls, plant, link=None):
     """Rank 1 begins, and later reads what it waited for, only once rank 0 has gone as far as it can."""
     blocked_in = shared_zeros(1)  # the last call, counted from 1, in which rank 0 has had to wait
 
@@ -134,7 +134,7 @@ def run_with_a_laggard(calls, plant):
         blocked_in.fill_(255)
         return results
 
-    return wrong_calls(calls, run_ranks(2, ROOMY, body))
+    return wrong_calls(calls, run_ranks(2, ROOMY, body, link=link))
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -143,6 +143,11 @@ def test_the_barrier_and_the_second_buffer_are_both_needed(op):
     assert run_with_a_laggard(calls, lambda: None) == []
     assert (0, calls[0]) in run_with_a_laggard(calls, remove_the_barrier)
     assert run_with_a_laggard(calls, use_a_single_buffer) == [(1, calls[0])]
+
+
+def test_two_shots_need_the_barrier_too():
+    calls = [OPS["all_reduce"](0)]
+    assert (0, calls[0]) in run_with_a_laggard(calls, remove_the_barrier, TWO_SHOT)
 
 
 def lone_rank(rank, ranks, **options):

@@ -69,6 +69,30 @@ def _flag_of(element: tl.tensor, elements: tl.tensor, chunk: tl.tensor) -> tl.te
     return element // elements * tl.cdiv(elements, chunk) + element % elements // chunk
 
 
+@triton.jit
+def _store_biased(
+    result: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    total: tl.tensor,
+    biases: tl.tuple,
+    which: tl.tensor,
+    PART: tl.constexpr,
+) -> None:
+    """`biases` is None, or a pointer and a length for each weight."""
+    if biases is not None:
+        bias, length = biases[0]
+        for index in tl.static_range(1, len(biases)):
+            bias = tl.where(which == index, biases[index][0], bias)
+            length = tl.where(which == index, biases[index][1], length)
+    parts = column_parts(total, PART)
+    for index in tl.static_range(len(parts)):
+        part, start = parts[index], column + index * PART
+        if biases is not None:
+            part = add_bias(part, bias, start + tl.arange(0, PART), length)
+        store_tile(result, (), row, start, part)
+
+
 @triton.jit(do_not_specialize=["rows", "steps", "band", "couriers"])
 def all_gather_gemm_kernel(
     group: tl.tuple,
@@ -131,18 +155,16 @@ def all_gather_gemm_kernel(
             totals = accumulate(
                 totals, left, (right,), source_row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION
             )
-            result, parts = pick(which, result0, result1, result2), column_parts(totals[0], PART)
-            for index in tl.static_range(len(parts)):
-                part, columns = parts[index], column + index * PART + tl.arange(0, PART)
-                for each in tl.static_range(len(biases)):
-                    part = add_bias(part, biases[each], columns, tl.where(which == each, features[each], 0))
-                store_tile(result, (), row, column + index * PART, part)
+            _store_biased(pick(which, result0, result1, result2), row, column, totals[0], biases, which, PART)
 
         if gathered is not None:  # the tiles of these rows share their copying, while they are in L2
             top, bottom = column_tile * height // column_tiles, (column_tile + 1) * height // column_tiles
-            source = x if own else slot_at(call, call.rank, x.dtype.element_ty)
-            source += (source_row + top) * pitch
-            copy(source, gathered + (row + top) * pitch, (bottom - top) * pitch, BLOCK)
+            start, count = (source_row + top) * pitch, (bottom - top) * pitch
+            destination = gathered + (row + top) * pitch
+            if own:  # AMD's compiler fails on a branch that yields either pointer
+                copy(x + start, destination, count, BLOCK)
+            else:
+                copy(slot_at(call, call.rank, x.dtype.element_ty) + start, destination, count, BLOCK)
         ticket = take_ticket(call, _TILES)
 
 
@@ -158,10 +180,13 @@ def _launch_round(
     x: Tensor,
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
-    results: Sequence[Tensor],
-    gathered: Tensor | None,
+    *outputs: Tensor,
 ) -> None:
-    """A rank without weights still has a column of tiles, which wait and copy."""
+    """Writes a product for each weight, and then the gathered rows if an output is left.
+
+    A rank without weights still has a column of tiles, which wait and copy.
+    """
+    results, gathered = outputs[: len(weights)], next(iter(outputs[len(weights) :]), None)
     target, ranks, (rows, width) = runner.target, peers.ranks, x.shape
     x = readable(x.contiguous())
     pitch, chunk = x.shape[1], gather_chunk(peers, x.numel(), x.dtype)
@@ -174,6 +199,7 @@ def _launch_round(
     work = tiles.count_tiles(tile, ranks * rows, features) + ranks * ceil_div(x.numel(), chunk)
     programs = min(work, target.multiprocessors)
     own_tiles = tiles.count_tiles(tile, rows // tile.rows * tile.rows, features)
+    vectors = tuple((x, 0) if bias is None else (bias.contiguous(), len(bias)) for bias in biases)
     shared = peers.waiting_arguments(runner, "all_gather", x.dtype, rows, width, chunk)
     runner.launch(
         all_gather_gemm_kernel,
@@ -184,7 +210,7 @@ def _launch_round(
         slot1=slots[1],
         **numbered("weight", [factor(w.T, tile.depth, tile.columns, target, transposed) for w in weights]),
         **numbered("result", [tiled(result, tile.rows, tile.part, target) for result in results]),
-        biases=tuple(biases) or (None,),
+        biases=vectors if any(length for _, length in vectors) else None,
         features=features,
         gathered=gathered,
         rows=rows,
@@ -194,7 +220,7 @@ def _launch_round(
         couriers=max(ceil_div(programs, _COURIER_SHARE), programs - own_tiles),
         TRANSPOSED=transposed,
         COPY_ENGINE=target.uses_descriptors and not peers.interpreted,
-        BLOCK=2 * tiles.streaming_block(target, chunk),
+        BLOCK=2 * tiles.streaming_block(target, chunk, x.dtype),
         **tiles.gemm_arguments(tile, x.dtype, rows),
         **shared,
     )
@@ -211,21 +237,19 @@ def launch_all_gather_gemm(
     keep: bool,
 ) -> tuple[list[Tensor], Tensor]:
     products, gathered = gather_outputs(x, weights, peers.ranks, keep)
-    rows, step = x.shape[0], rows_per_round(peers, x.shape[1], x.dtype)
-    if rows > step:
-        for start in range(0, rows, step):
-            parts, part = launch_all_gather_gemm(
-                runner, peers, x[start : start + step], weights, biases, keep
-            )
-            for whole, piece in zip([*products, gathered][: len(parts) + keep], [*parts, part], strict=False):
-                whole[:, start : start + step] = piece
-    elif rows > 0:
-        kept = [index for index, weight in enumerate(weights) if weight.shape[0] > 0]
-        copies = [gathered] if gathered.numel() > 0 else []
-        x, weights = with_some_depth(x, [weights[index] for index in kept])
-        biases = [None if (bias := biases[index]) is None else bias.contiguous() for index in kept]
-        with writable(*(out.flatten(0, 1) for out in [*(products[i] for i in kept), *copies])) as written:
+    kept = [index for index, weight in enumerate(weights) if weight.shape[0] > 0]
+    wanted = [products[index] for index in kept] + [gathered] * (gathered.numel() > 0)
+    x, weights = with_some_depth(x, [weights[index] for index in kept])
+    step = rows_per_round(peers, x.shape[1], x.dtype)
+    for start in range(0, len(x), step):
+        pieces = [out[:, start : start + step] for out in wanted]
+        # The kernel writes matrices, which only a single round's pieces are.
+        dense = [piece if piece.is_contiguous() else piece.new_empty(piece.shape) for piece in pieces]
+        with writable(*(piece.flatten(0, 1) for piece in dense)) as written:
             _launch_round(
-                runner, peers, x, weights, biases, written[: len(kept)], written[-1] if copies else None
+                runner, peers, x[start : start + step], weights, [biases[i] for i in kept], *written
             )
+        for piece, values in zip(pieces, dense, strict=True):
+            if values is not piece:
+                piece.copy_(values)
     return products, gathered

@@ -62,15 +62,16 @@ class Peers:
         data = self.buffers[self.rank][start : start + rows * columns * dtype.itemsize]
         return data.view(dtype).view(rows, columns)
 
-    def group_argument(self, *facts: object) -> tuple[Tensor, Tensor, int, int]:
-        """What `flags.enter` takes. Ranks whose `facts` differ do not accept each other's flags."""
+    def waiting_arguments(self, runner: Runner, *facts: object) -> dict[str, Any]:
+        """For a kernel that waits. Ranks whose `facts` differ do not accept each other's flags."""
         digest = zlib.crc32(repr((facts, self.ranks, self.slot_bytes)).encode())
         # The low bits keep Triton from compiling anew for a 1 or a multiple of 16.
-        return self._words, self._table, self.slot_bytes, digest % 2**buffer.SIGNATURE_BITS.value | 3
-
-    def waiting_arguments(self, runner: Runner, *facts: object) -> dict[str, Any]:
-        clock = clock_for(runner.target, self.interpreted)
-        return {"group": self.group_argument(*facts), "RANKS": self.ranks, "CLOCK": clock}
+        signature = digest % 2**buffer.SIGNATURE_BITS.value | 3
+        return {
+            "group": (self._words, self._table, self.slot_bytes, signature),
+            "RANKS": self.ranks,
+            "CLOCK": clock_for(runner.target, self.interpreted),
+        }
 
     def raise_if_failed(self) -> None:
         """After a launch in the interpreter. On a GPU the kernel itself asserts."""

@@ -181,7 +181,7 @@ def launch_all_reduce(runner: Runner, peers: Peers, x: Tensor) -> Tensor:
     if x.numel() == 0:
         return result
     whole = plan_reduction(peers, x.numel(), x.dtype)
-    block = streaming_block(runner.target, whole.elements)
+    block = streaming_block(runner.target, whole.elements, x.dtype)
     rounds = (tensor.view(-1).split(whole.elements) for tensor in (x.contiguous(), result))
     for terms, sums in zip(*rounds, strict=True):
         plan, reads = replace(whole, elements=terms.numel()), ceil_div(terms.numel(), block)
@@ -232,7 +232,7 @@ def launch_all_reduce_norm(
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=block_covering(width),
-        BLOCK=streaming_block(runner.target, plan.chunk),
+        BLOCK=streaming_block(runner.target, plan.chunk, x.dtype),
         num_warps=tile.warps,
     )
     return normed, summed, mean, rstd

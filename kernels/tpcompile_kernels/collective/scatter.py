@@ -95,7 +95,7 @@ def _launch_round(
     target, ranks, dtype, (rows, width) = runner.target, peers.ranks, result.dtype, result.shape
     pitch, depths = row_pitch(width, dtype), [weight.shape[1] for weight in weights]
     tile = tiles.choose_tile(runner, "gemm_reduce_scatter", dtype, ranks, rows, [width], sum(depths))
-    transposed, block = stored_transposed(weights[0].T), tiles.streaming_block(target, rows * pitch)
+    transposed, block = stored_transposed(weights[0].T), tiles.streaming_block(target, rows * pitch, dtype)
     shared = peers.waiting_arguments(runner, "reduce_scatter", dtype, rows, width)
     with writable(result) as (written,):
         runner.launch(

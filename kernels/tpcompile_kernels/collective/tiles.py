@@ -53,9 +53,9 @@ def gemm_arguments(tile: GemmTile, dtype: torch.dtype, rows: int) -> dict[str, A
     return {"band": max(1, min(arguments.pop("BAND"), rows // tile.rows)), **arguments}
 
 
-def streaming_block(target: Target, elements: int) -> int:
+def streaming_block(target: Target, elements: int, dtype: torch.dtype) -> int:
     """The elements that a program moves or sums in a step."""
-    return min(2**15, block_covering(elements)) if target.is_cpu else 2**12
+    return min(2**15, block_covering(elements)) if target.is_cpu else 2**13 // dtype.itemsize
 
 
 def streaming_programs(target: Target, items: int) -> int:
