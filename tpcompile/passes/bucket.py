@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from torch import fx
 
 from .program import Program, arg, mutates, phase_of, restore_order, value_of
-from .reshard import move
+from .reshard import communicates
 
 SMALL_BYTES = 4 << 20
 BUCKET_BYTES = 32 << 20
@@ -26,28 +26,25 @@ def bucket(program: Program) -> None:
         restore_order(program.graph)
 
 
-def _communicates(node: fx.Node) -> bool:
-    return node.target is move and node.meta["moves"][0].step.communicates
-
-
 def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
     # Two collectives with equally long chains of collectives after them cannot feed one another.
     chain: dict[fx.Node, int] = {}
     for node in reversed(graph.nodes):
-        chain[node] = max((chain[user] + _communicates(user) for user in node.users), default=0)
+        chain[node] = max((chain[user] + communicates(user) for user in node.users), default=0)
     buckets: list[list[fx.Node]] = []
     filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
     for node in graph.nodes:
         if mutates(node):
             filling.clear()  # no read may be put off past a write
-        elif _communicates(node):
+        elif communicates(node):
             step, dtype = node.meta["moves"][0].step, value_of(node)[0].dtype
             size = (
                 round(step.source.nominal_elements * step.source.gathered(step.axis).largest_share)
                 * dtype.itemsize
             )
             if size <= SMALL_BYTES:
-                key = (phase_of(node), chain[node], step.kind, step.axis, step.source.reduction, dtype)
+                place = (phase_of(node), chain[node], node.meta.get("part"))
+                key = (place, step.kind, step.axis, step.source.reduction, dtype)
                 members, held = filling.get(key, ([], BUCKET_BYTES))
                 if held + size > BUCKET_BYTES:
                     buckets.append(members := [])

@@ -1,5 +1,6 @@
 """Turns the graph of whole tensors into this rank's graph of shards and functional collectives."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -17,6 +18,7 @@ from ..runtime.transport import run_together
 from ..shards import Rank
 from ..torch_internals import OpOverload, select_decomp_table
 from .dataflow import reads_only_a_size
+from .overlap.rewrite import add_parts, join_parts, take_part
 from .program import (
     Program,
     arg,
@@ -42,6 +44,7 @@ def localize(program: Program) -> None:
         if node.op != "placeholder":
             localizer.local[node] = localizer.emit(node)
             localizer.check_shape(node)
+    localizer.number_collectives()
     program.module.graph = localizer.graph
     localizer.graph.eliminate_dead_code()
 
@@ -55,12 +58,15 @@ class _Localizer:
         self.recorder = Recorder(self.graph, program.fake_mode, select_decomp_table())
         self.rank = Rank(program.mesh.coordinate, self.recorder.sizes.value)
         self.as_traced: dict[fx.Node, fx.Node] = {}
+        self.starts: list[tuple[fx.Node, fx.Node]] = []  # each with its move
 
     def emit(self, node: fx.Node) -> Any:
         if node.op == "output":
             return self._output(node)
         if node.target is move:
             return self._move(node)
+        if node.target in (take_part, join_parts, add_parts):
+            return self._rearrange(node)
         if node.target in (FROM_SHARDS, constrain):
             return self.local[arg(node, 0)]
         if node.target is TO_SHARDS:
@@ -74,7 +80,7 @@ class _Localizer:
             return self._run_whole(node)
         # Random values are always written out, so that Inductor can fuse them.
         needs_rule = node.meta["strategy"].factors.splits or node.target is KEYED_UNIFORM
-        if needs_rule or not all(map(self._is_unchanged, node.all_input_nodes)):
+        if needs_rule or "part" in node.meta or not all(map(self._is_unchanged, node.all_input_nodes)):
             return self._run_by_rule(node)
         return self._copy(node, self.local.__getitem__)
 
@@ -139,6 +145,16 @@ class _Localizer:
             lambda x: store(x, value_of(node)), self.local[operand], meta=provenance(node)
         )
 
+    def _rearrange(self, node: fx.Node) -> fx.Node:
+        def run(x: Any) -> torch.Tensor:
+            if node.target is take_part:
+                return node.meta["cut"].take(x, arg(node, 0).meta["layout"], node.meta["part"], self.rank)
+            if node.target is join_parts:
+                return node.meta["cut"].join(x, node.meta["layout"], self.rank)
+            return functools.reduce(torch.add, x)
+
+        return self.recorder.call(run, fx.map_arg(arg(node, 0), self.local.get), meta=provenance(node))
+
     def _move(self, node: fx.Node) -> Any:
         moves, phase = node.meta["moves"], phase_of(node)
 
@@ -152,13 +168,17 @@ class _Localizer:
             if starts_collective(new) or is_wait(new):
                 new.meta["partitioner_tag"] = f"must_be_in_{phase}"
             if starts_collective(new):
-                self._report(new, node)
+                self.starts.append((new, node))
         for result, each, whole in zip(results, moves, value_of(node), strict=True):
             # With the traced value back in place, the replicated ops after it are simply copied.
-            is_whole = each.step.communicates and each.step.target.is_replicated
+            is_whole = each.step.communicates and each.step.target.is_replicated and "part" not in node.meta
             if is_whole and len(moves) == 1 and same_place(value_of(result), whole):
                 result.meta["val"] = whole
         return results
+
+    def number_collectives(self) -> None:
+        for start, node in sorted(self.starts, key=lambda pair: pair[1].meta["turn"]):
+            self._report(start, node)
 
     def _report(self, start: fx.Node, node: fx.Node) -> None:
         first, *others = node.meta["moves"]
@@ -168,7 +188,7 @@ class _Localizer:
         )
         cause = first.cause + (f", in a bucket with {len(others)} more" if others else "")
         collectives = self.program.report.collectives
-        start.meta["collective"] = len(collectives)
+        start.meta.update(collective=len(collectives), axis=first.step.axis, parts=node.meta.get("parts", 1))
         collectives.append(
             Collective(first.step.kind, phase_of(node), size, first.step.axis.name, first.source, cause)
         )

@@ -15,7 +15,12 @@ from .canonicalize import canonicalize, deduplicate
 from .capture import capture
 from .fuse import fuse
 from .localize import localize
-from .overlap import schedule
+from .overlap.chunk import chunk
+from .overlap.fence import fence_waits
+from .overlap.machine import machine_of
+from .overlap.order import order_collectives
+from .overlap.schedule import schedule
+from .overlap.timeline import Forecast
 from .program import Program, value_of
 from .propagate import propagate
 from .randomness import note_private_randomness, share_randomness
@@ -34,7 +39,9 @@ SHARDING: tuple[Pass, ...] = (
     canonicalize,
     propagate,
     reshard,
+    chunk,
     bucket,
+    order_collectives,
     verify_layouts,
     localize,
 )
@@ -46,6 +53,7 @@ class Pipeline:
 
     def __init__(self, options: Options, observer: Observer | None = None) -> None:
         self.options, self.observer, self.report = options, observer, Report()
+        self.forecast = Forecast()  # the cost model's, for the halves with collectives so far
 
     def run_joint(self, module: fx.GraphModule) -> None:
         fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])
@@ -60,9 +68,12 @@ class Pipeline:
         phase: Phase = "backward" if is_backward else "forward"
         with self._stage(f"overlap_{phase}", module):
             drop_anchor(module.graph)
-            schedule(module.graph, overlap=bool(self.options.overlap))
+            forecast = schedule(module.graph, machine_of(self._program), bool(self.options.overlap))
+            self.forecast = self.forecast.then(forecast)
             verify_half(module.graph, self.report, phase)
             lower_transport(self._program, module.graph, phase)
+            if self.options.codegen == "inductor":
+                fence_waits(module.graph)
         module.recompile()
 
     def _run(self, program: Program, each: Pass) -> None:

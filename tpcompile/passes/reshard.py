@@ -33,6 +33,10 @@ def move(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return list(tensors)
 
 
+def communicates(node: fx.Node) -> bool:
+    return node.target is move and node.meta["moves"][0].step.communicates
+
+
 def reshard(program: Program) -> None:
     users = [node for node in program.graph.nodes if "strategy" in node.meta]
     uses: dict[fx.Node, list[tuple[fx.Node, Layout]]] = {}

@@ -1,0 +1,106 @@
+"""Measures a mesh for the cost model, at a time when all of its ranks are together."""
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .machine import NCCL_LOAD, Device, Figures, Line, Link, gloo, remember
+
+SECONDS_PER_AXIS = 0.15
+LEAST_ROUNDS, MOST_ROUNDS = 2, 12
+# A link counts as idle time only beyond this multiple of the time that it keeps the cores busy.
+NOISE = 2.5
+
+_measured: weakref.WeakKeyDictionary[dist.ProcessGroup, set[frozenset[str]]] = weakref.WeakKeyDictionary()
+
+
+def calibrate(mesh: DeviceMesh) -> None:
+    """Every rank of `mesh` must call this. It measures once per set of process groups."""
+    groups = mesh.get_all_groups()
+    names = frozenset(group.group_name for group in groups)
+    if mesh.size() == 1 or names in _measured.get(groups[0], ()) or dist.get_backend(groups[0]) == "fake":
+        return
+    device = torch.device(mesh.device_type)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        chip = _time_device(device)
+        times = [seconds for group in groups for seconds in _time_link(group, device)]
+    # The slowest rank sets the pace.
+    shared = torch.tensor([*chip, *times], dtype=torch.float32, device=device)
+    for group in groups:
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+    per_flop_16, per_flop_32, per_byte, launch, *times = shared.tolist()
+    links = {g.group_name: _link(device, launch, *times[4 * i : 4 * i + 4]) for i, g in enumerate(groups)}
+    remember(Figures("the calibration", Device(1 / per_flop_16, 1 / per_flop_32, 1 / per_byte, launch), links))
+    _measured.setdefault(groups[0], set()).add(names)
+
+
+def assume(mesh: DeviceMesh, origin: str, device: Device, link: Link) -> None:
+    """Has the cost model take these figures for `mesh`. Every rank must pass the same."""
+    groups = mesh.get_all_groups()
+    remember(Figures(origin, device, {group.group_name: link for group in groups}))
+    _measured.setdefault(groups[0], set()).add(frozenset(group.group_name for group in groups))
+
+
+def _payload(device: torch.device) -> int:
+    """In bytes. Enough to outlast a link's latency, and the burst that a traffic shaper lets through."""
+    return 1 << 20 if device.type == "cpu" else 32 << 20
+
+
+def _clock(action: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """The time that passes, and the time for which this process has a core."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    wall, busy = time.perf_counter(), time.process_time()
+    action()
+    synchronize()
+    return time.perf_counter() - wall, time.process_time() - busy
+
+
+def _time_device(device: torch.device) -> list[float]:
+    """Noise only ever adds time, so every figure here is the least of several."""
+
+    def least(action: Callable[[], object], repeats: int = 1) -> float:
+        return min(_clock(lambda: [action() for _ in range(repeats)], device)[0] for _ in range(5)) / repeats
+
+    def per_flop(dtype: torch.dtype) -> float:
+        side = 384 if device.type == "cpu" else 4096
+        x = torch.ones(side, side, dtype=dtype, device=device)
+        return least(lambda: x @ x) / (2 * side**3)
+
+    source = torch.ones(4 * _payload(device), dtype=torch.uint8, device=device)
+    target, tiny = torch.empty_like(source), torch.ones(8, 8, device=device)
+    single = per_flop(torch.float32)
+    half = single if device.type == "cpu" else per_flop(torch.float16)  # many CPUs only emulate 16 bits
+    per_byte = least(lambda: target.copy_(source)) / (2 * source.numel())
+    return [half, single, per_byte, least(lambda: tiny @ tiny, repeats=16)]
+
+
+def _time_link(group: dist.ProcessGroup, device: torch.device) -> Sequence[float]:
+    """The passing and the busy time of a tiny all-reduce, and of a large one."""
+    spent, large = torch.zeros(1, device=device), torch.zeros(_payload(device) // 4, device=device)
+    dist.all_reduce(spent, group=group)  # connects, and waits for the last rank
+    began, best = time.perf_counter(), [math.inf] * 4
+    for round_ in range(1, MOST_ROUNDS + 1):
+        long = _clock(lambda: dist.all_reduce(large, group=group), device)
+        spent.fill_(time.perf_counter() - began)
+        short = _clock(lambda: dist.all_reduce(spent, dist.ReduceOp.MAX, group), device)
+        best = list(map(min, best, (*short, *long)))
+        if round_ >= LEAST_ROUNDS and spent.item() > SECONDS_PER_AXIS:  # so all ranks stop together
+            break
+    return best
+
+
+def _link(device: torch.device, launch: float, short: float, short_busy: float, long: float, busy: float) -> Link:
+    transfer = max(long - short, long / 2)
+    line = Line(short, _payload(device) / transfer)
+    if device.type != "cpu":
+        half = Line(short, 2 * line.bandwidth)
+        return Link(line, half, half, launch, NCCL_LOAD)
+    if long < NOISE * busy:
+        return gloo(line, launch=short, load=1.0)
+    return gloo(line, launch=min(short, short_busy), load=max(busy - short_busy, 0.0) / transfer)

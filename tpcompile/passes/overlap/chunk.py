@@ -1,0 +1,65 @@
+"""Decides whether to cut the tokens into parts, along which dimension, and into how many."""
+
+from typing import NamedTuple
+
+from torch import fx
+
+from ...report import Note
+from ..program import Program
+from ..reshard import communicates
+from .estimate import estimate
+from .machine import Machine, machine_of
+from .pieces import Piece, pieces_of
+from .regions import Region, find_regions
+from .rewrite import rewrite
+
+PARTS = (2, 4, 8)
+LEAST_GAIN = 0.05  # the model is no more exact than this
+LEAST_FURTHER_GAIN = 0.02  # for twice the parts, which take twice as long to compile
+
+
+class _Candidate(NamedTuple):
+    seconds: float
+    pieces: list[Piece]
+
+
+def chunk(program: Program) -> None:
+    moves = [node for node in program.graph.nodes if communicates(node)]
+    if program.options.overlap and moves and (reason := _chunk_or_decline(program, moves)):
+        largest = max(moves, key=lambda node: node.meta["moves"][0].step.source.nominal_elements)
+        program.report.declined.append(Note("overlap", reason, largest.meta["moves"][0].source))
+
+
+def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
+    machine, is_forced = machine_of(program), program.options.overlap == "always"
+    axes = {node.meta["moves"][0].step.axis for node in moves}
+    if not is_forced and axes <= program.peer_axes:
+        return "the collectives go through peer memory, where cutting the tokens into parts gains nothing"
+    if not is_forced and all(machine.links[axis].load >= 1 for axis in axes):
+        return f"by {machine.origin}, the collectives keep the cores busy, so nothing can run beside them"
+    batch, sequence = (find_regions(program.graph, outermost) for outermost in (True, False))
+    if not batch and not sequence:
+        return "no collective has two or more tokens to a rank that a product treats one by one"
+    choices = [batch] if batch == sequence else [regions for regions in (batch, sequence) if regions]
+    best = min((_best_cut(program.graph, regions, machine) for regions in choices), key=lambda c: c.seconds)
+    if not is_forced:
+        uncut = estimate(pieces_of(program.graph, [], 1), machine).total
+        if best.seconds > uncut * (1 - LEAST_GAIN):
+            return (
+                f"by {machine.origin}, the graph takes {uncut * 1e3:.3g} ms as it is and "
+                f"{best.seconds * 1e3:.3g} ms in parts; overlap='always' cuts it anyway"
+            )
+    rewrite(program, best.pieces)
+    return None
+
+
+def _best_cut(graph: fx.Graph, regions: list[Region], machine: Machine) -> _Candidate:
+    most, best = max(region.tokens.most_parts for region in regions), None
+    for parts in dict.fromkeys(min(parts, most) for parts in PARTS):
+        pieces = pieces_of(graph, regions, parts)
+        seconds = estimate(pieces, machine).total
+        if best and seconds > best.seconds * (1 - LEAST_FURTHER_GAIN):
+            break
+        best = _Candidate(seconds, pieces)
+    assert best is not None
+    return best

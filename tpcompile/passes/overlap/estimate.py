@@ -1,0 +1,85 @@
+"""Forecasts a list of pieces from what all ranks share: whole shapes, layouts and the machine."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ...layout import Layout
+from ...layout.sizes import nominal
+from ...report import Phase
+from ...runtime.boundary import FROM_SHARDS, TO_SHARDS
+from ..program import constrain, named_arguments, results_of, value_of
+from ..reshard import communicates, move
+from .machine import Machine
+from .order import Slot, in_turn
+from .pieces import Piece
+from .timeline import Forecast, arrange
+from .work import Extent, Item, kind_of, limits_of, tasks_of
+
+
+def estimate(pieces: Sequence[Piece], machine: Machine) -> Forecast:
+    return _estimate_half(pieces, "forward", machine).then(_estimate_half(pieces, "backward", machine))
+
+
+def _estimate_half(pieces: Sequence[Piece], phase: Phase, machine: Machine) -> Forecast:
+    items: list[Item] = []
+    numbers: dict[Piece, int] = {}
+    depths: dict[Piece, int] = {}
+    starts, slots = [], []
+    for piece in pieces:
+        if piece.phase != phase and piece.node.op != "output":
+            continue
+        inputs = [x for x in piece.inputs if x in numbers or piece.node.op != "output"]
+        for saved in (x for x in inputs if x not in numbers):
+            numbers[saved] = len(items)
+            items.append(Item("input", [], _extents(saved)))
+        items.append(item := _item(piece, [numbers[x] for x in inputs], machine))
+        ends_stage = item.kind == "heavy" or piece.role in ("join", "add")
+        depths[piece] = max((depths.get(x, 0) for x in inputs), default=0) + ends_stage
+        if item.kind == "start":
+            starts.append(len(items) - 1)
+            slots.append(Slot(depths[piece], piece.part))
+            items.append(Item("wait", [len(items) - 1], item.results))
+        numbers[piece] = len(items) - 1
+    limits = limits_of(items, max(piece.parts for piece in pieces))
+    return arrange(tasks_of(items, machine.device), [starts[i] for i in in_turn(slots)], limits)[1]
+
+
+def _item(piece: Piece, inputs: list[int], machine: Machine) -> Item:
+    node = piece.node
+    item = Item(kind_of(node.target), inputs, _extents(piece), node.target)
+    if piece.role != "run":
+        item.kind = "alias" if piece.role == "take" else "fusible"
+    elif node.op != "call_function":
+        item.kind = "output" if node.op == "output" else "input"
+    elif communicates(node):
+        step = node.meta["moves"][0].step
+        item.kind, item.collective = "start", step.kind
+        item.axis, item.link = step.axis.name, machine.links[step.axis]
+    elif node.target in (move, constrain, FROM_SHARDS, TO_SHARDS):
+        item.kind = "alias"
+    elif item.kind == "heavy":
+        item.is_causal = bool(named_arguments(node).get("is_causal"))
+    return item
+
+
+def _extents(piece: Piece) -> list[Extent]:
+    """The fullest rank's results, with every dynamic length at one fixed value."""
+    node, extents = piece.node, []
+    for number, result in ({0: node} if "layout" in node.meta else results_of(node)).items():
+        if "layout" in result.meta and isinstance(value := value_of(result), torch.Tensor):
+            shape = _fullest_shape(result.meta["layout"])
+            if piece.part is not None and piece.cut:
+                cut = piece.cut
+                shape[cut.place.dim] *= nominal(cut.length(piece.part)) / nominal(cut.tokens.count)
+            elif piece.region and (place := piece.region.ops[node].results[number]):
+                shape[place.dim] /= piece.parts
+            extents.append(Extent(tuple(shape), value.element_size()))
+    return extents
+
+
+def _fullest_shape(layout: Layout) -> list[float]:
+    shape: list[float] = list(map(nominal, layout.shape))
+    for split in layout.splits:
+        shape[split.dim] *= split.largest_share
+    return shape
