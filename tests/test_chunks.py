@@ -43,7 +43,6 @@ def test_a_block_trains_alike_in_parts(batch, length, sequence_parallel):
     reference = Tower(depth=1, bias=True)
     inputs = reference.inputs(batch, length)
     run = check_model(reference, inputs, PLAN, ALWAYS, sequence_parallel=sequence_parallel)
-    print(last_report())
     assert len(parts_of()) >= (16 if sequence_parallel else 8)
     assert_runs_as_reported(lambda: train_step(run, inputs))
 

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import fx
 
 from tpcompile.errors import CompilerError
-from tpcompile.passes.overlap import schedule
+from tpcompile.passes.overlap.machine import CPU_CORE, Machine
+from tpcompile.passes.overlap.schedule import schedule
 from tpcompile.passes.verify import verify_half
 from tpcompile.report import Collective, Report
 from tpcompile.torch_internals import aten, collectives
@@ -55,7 +56,7 @@ def test_the_planned_order_is_restored_and_checked():
     graph, report = two_reductions()
     with pytest.raises(CompilerError, match="the plan says"):
         verify_half(graph, report, "forward")
-    schedule(graph, overlap=True)
+    schedule(graph, Machine("a test", CPU_CORE, {}), overlap=True)
     verify_half(graph, report, "forward")
 
 
@@ -66,7 +67,7 @@ def test_a_write_to_a_buffer_in_flight_is_caught():
             node.meta["collective"] = 1 - node.meta["collective"]
     with pytest.raises(CompilerError, match="writes to a buffer"):
         verify_half(graph, report, "forward")
-    schedule(graph, overlap=True)
+    schedule(graph, Machine("a test", CPU_CORE, {}), overlap=True)
     verify_half(graph, report, "forward")
 
 

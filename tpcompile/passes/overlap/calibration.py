@@ -35,7 +35,9 @@ def calibrate(mesh: DeviceMesh) -> None:
         dist.all_reduce(shared, dist.ReduceOp.MAX, group)
     per_flop_16, per_flop_32, per_byte, launch, *times = shared.tolist()
     links = {g.group_name: _link(device, launch, *times[4 * i : 4 * i + 4]) for i, g in enumerate(groups)}
-    remember(Figures("the calibration", Device(1 / per_flop_16, 1 / per_flop_32, 1 / per_byte, launch), links))
+    remember(
+        Figures("the calibration", Device(1 / per_flop_16, 1 / per_flop_32, 1 / per_byte, launch), links)
+    )
     _measured.setdefault(groups[0], set()).add(names)
 
 
@@ -95,7 +97,9 @@ def _time_link(group: dist.ProcessGroup, device: torch.device) -> Sequence[float
     return best
 
 
-def _link(device: torch.device, launch: float, short: float, short_busy: float, long: float, busy: float) -> Link:
+def _link(
+    device: torch.device, launch: float, short: float, short_busy: float, long: float, busy: float
+) -> Link:
     transfer = max(long - short, long / 2)
     line = Line(short, _payload(device) / transfer)
     if device.type != "cpu":

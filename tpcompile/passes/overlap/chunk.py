@@ -40,7 +40,8 @@ def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
     batch, sequence = (find_regions(program.graph, outermost) for outermost in (True, False))
     if not batch and not sequence:
         return "no collective has two or more tokens to a rank that a product treats one by one"
-    choices = [batch] if batch == sequence else [regions for regions in (batch, sequence) if regions]
+    are_alike = [region.ops for region in batch] == [region.ops for region in sequence]
+    choices = [batch] if are_alike else [regions for regions in (batch, sequence) if regions]
     best = min((_best_cut(program.graph, regions, machine) for regions in choices), key=lambda c: c.seconds)
     if not is_forced:
         uncut = estimate(pieces_of(program.graph, [], 1), machine).total

@@ -1,6 +1,7 @@
 """Forecasts a list of pieces from what all ranks share: whole shapes, layouts and the machine."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 
@@ -68,18 +69,18 @@ def _extents(piece: Piece) -> list[Extent]:
     node, extents = piece.node, []
     for number, result in ({0: node} if "layout" in node.meta else results_of(node)).items():
         if "layout" in result.meta and isinstance(value := value_of(result), torch.Tensor):
-            shape = _fullest_shape(result.meta["layout"])
+            shape = [*_fullest_shape(result.meta["layout"])]
             if piece.part is not None and piece.cut:
-                cut = piece.cut
-                shape[cut.place.dim] *= nominal(cut.length(piece.part)) / nominal(cut.tokens.count)
+                shape[piece.cut.place.dim] *= piece.cut.fractions[piece.part]
             elif piece.region and (place := piece.region.ops[node].results[number]):
                 shape[place.dim] /= piece.parts
             extents.append(Extent(tuple(shape), value.element_size()))
     return extents
 
 
-def _fullest_shape(layout: Layout) -> list[float]:
+@lru_cache(maxsize=8192)
+def _fullest_shape(layout: Layout) -> tuple[float, ...]:
     shape: list[float] = list(map(nominal, layout.shape))
     for split in layout.splits:
         shape[split.dim] *= split.largest_share
-    return shape
+    return tuple(shape)

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -64,12 +64,12 @@ class Tokens:
     def is_dynamic(self) -> bool:
         return not isinstance(self.count, int)
 
-    @property
+    @cached_property
     def shares(self) -> list[Span]:
         owned = self.owners.onto(Digit(1, self.count)).ranges if self.owners else [sets.whole(self.count)]
         return sorted({span for ranges in owned for span in ranges})
 
-    @property
+    @cached_property
     def most_parts(self) -> int:
         if self.is_dynamic:
             return nominal(self.count) if not self.owners or self.owners.digit.length is not None else 1
@@ -110,10 +110,19 @@ class Cut:
         return SlotRows(self._slot_rows, self.parts)
 
     def _pieces(self, part: int, shares: Sequence[Span] | None = None) -> list[Span]:
-        return [_piece(share, part, self.parts) for share in (self.tokens.shares if shares is None else shares)]
+        return [
+            _piece(share, part, self.parts) for share in (self.tokens.shares if shares is None else shares)
+        ]
 
     def length(self, part: int) -> Size:
-        return self._slots * self._part_rows if self.tokens.is_dynamic else sets.count(tuple(self._pieces(part)))
+        return (
+            self._slots * self._part_rows if self.tokens.is_dynamic else sets.count(tuple(self._pieces(part)))
+        )
+
+    @cached_property
+    def fractions(self) -> list[float]:
+        """Of the tokens, in each part."""
+        return [nominal(self.length(part)) / nominal(self.tokens.count) for part in range(self.parts)]
 
     def layout(self, whole: Layout, part: int) -> Layout:
         return _part_layout(self, whole, part)
@@ -140,7 +149,11 @@ class Cut:
             rows, slot_rows = rank.sizes([self._part_rows, self._slot_rows])
             index = torch.arange(slots * rows, device=x.device)
             index = index // rows * slot_rows + index % rows + part * rows
-            return self._framed(x, whole, [held], rank).index_select(dim + 1, index.clamp(max=held - 1)).reshape(shape)
+            return (
+                self._framed(x, whole, [held], rank)
+                .index_select(dim + 1, index.clamp(max=held - 1))
+                .reshape(shape)
+            )
         slots, shares = self._held_shares(whole, rank)
         framed = self._framed(x, whole, [slots, shares[-1][1]], rank)
         return take(framed, dim + 2, tuple(self._pieces(part, shares))).reshape(shape)

@@ -43,7 +43,8 @@ def _arguments(node: fx.Node) -> list[fx.Node]:
 class _Expansion:
     def __init__(self, regions: Sequence[Region], parts: int) -> None:
         self.regions = {op: region for region in regions for op in region.ops}
-        self.counts = {id(region): min(parts, region.tokens.most_parts) for region in regions}
+        self.counts = {region: min(parts, region.tokens.most_parts) for region in regions}
+        self.cuts: dict[tuple[Region, Place], Cut] = {}
         self.pieces: list[Piece] = []
         self.in_parts: dict[fx.Node, list[Piece]] = {}
         self.made: dict[tuple[fx.Node, Cut | None, int | None], list[Piece]] = {}
@@ -57,9 +58,8 @@ class _Expansion:
             self.in_parts[node] = [
                 self._new(Piece("run", node, [parent], phase, cut, parent.part)) for parent in parents
             ]
-        elif region := self.regions.get(node):  # type: ignore[assignment]
-            count = self.counts[id(region)]
-            self.in_parts[node] = [self._run_part(node, region, part, count) for part in range(count)]
+        elif node in self.regions:
+            self.in_parts[node] = self._run_parts(node, self.regions[node])
         else:
             is_output = node.op == "output"
             inputs = [self._whole(x, phase_of(x) if is_output else phase) for x in _arguments(node)]
@@ -70,15 +70,19 @@ class _Expansion:
         return piece
 
     def _cut(self, region: Region, place: Place | None) -> Cut | None:
-        return Cut(place, region.tokens, self.counts[id(region)]) if place else None
+        if place and (region, place) not in self.cuts:
+            self.cuts[region, place] = Cut(place, region.tokens, self.counts[region])
+        return self.cuts[region, place] if place else None
 
-    def _run_part(self, node: fx.Node, region: Region, part: int, count: int) -> Piece:
+    def _run_parts(self, node: fx.Node, region: Region) -> list[Piece]:
         passage, phase = region.ops[node], phase_of(node)
         places = iter(passage.operands)
         cuts = [(x, self._cut(region, next(places)) if is_tensor(x) else None) for x in _arguments(node)]
-        inputs = [self._part(x, cut, part, phase) if cut else self._whole(x, phase) for x, cut in cuts]
-        cut = self._cut(region, passage.results[0]) if is_tensor(node) else None
-        return self._new(Piece("run", node, inputs, phase, cut, part, region, count))
+        result, pieces = self._cut(region, passage.results[0]) if is_tensor(node) else None, []
+        for part in range(count := self.counts[region]):
+            inputs = [self._part(x, cut, part, phase) if cut else self._whole(x, phase) for x, cut in cuts]
+            pieces.append(self._new(Piece("run", node, inputs, phase, result, part, region, count)))
+        return pieces
 
     def _found(self, node: fx.Node, cut: Cut | None, part: int | None, phase: Phase) -> Piece | None:
         """Backward can use what forward made, but not the other way round."""
@@ -87,7 +91,7 @@ class _Expansion:
         return next((piece for piece in made if is_original or piece.phase in (phase, "forward")), None)
 
     def _part(self, node: fx.Node, cut: Cut, part: int, phase: Phase) -> Piece:
-        if node in self.in_parts and self.in_parts[node][0].cut == cut:
+        if node in self.in_parts and self.in_parts[node][0].cut is cut:
             return self.in_parts[node][part]
         if (piece := self._found(node, cut, part, phase)) is None:
             piece = self._new(Piece("take", node, [self._whole(node, phase)], phase, cut, part))

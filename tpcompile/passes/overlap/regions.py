@@ -43,7 +43,7 @@ class Passage(NamedTuple):
     results: tuple[Place | None, ...]
 
 
-@dataclass
+@dataclass(eq=False)
 class Region:
     tokens: Tokens
     ops: dict[fx.Node, Passage] = field(default_factory=dict)
@@ -146,7 +146,9 @@ def _is_blind_to_position(op: fx.Node, rule: Rule, tokens: Tokens) -> bool:
 
 def _adds_up_exactly(op: fx.Node, tokens: Tokens) -> bool:
     """Other reductions over tokens, such as a weight's gradient, read the joined parts and so round once."""
-    return op.target in SUMS and value_of(op).dtype in (torch.float32, torch.float64) and not tokens.is_dynamic
+    return (
+        op.target in SUMS and value_of(op).dtype in (torch.float32, torch.float64) and not tokens.is_dynamic
+    )
 
 
 def _factor_at(rule: Rule, port: Port, place: Place, count: Size) -> Place | None:
@@ -172,6 +174,8 @@ def _products_with_a_head(graph: fx.Graph) -> set[fx.Node]:
         operands = tensor_operands(node) or node.all_input_nodes
         sources[node] = node if node.target in PRODUCTS or not operands else sources[operands[0]]
     peaks = graph.find_nodes(op="call_function", target=aten.amax.default)
-    logits = [sources[peak] for peak in peaks if sources[peak].target in (aten.mm.default, aten.addmm.default)]
+    logits = [
+        sources[peak] for peak in peaks if sources[peak].target in (aten.mm.default, aten.addmm.default)
+    ]
     heads = {sources[tensor_operands(product)[-1]] for product in logits}
     return {n for n in graph.nodes if n.target in PRODUCTS and sources[tensor_operands(n)[-1]] in heads}

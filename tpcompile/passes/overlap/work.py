@@ -62,9 +62,7 @@ def tasks_of(items: Sequence[Item], device: Device) -> list[Task]:
     owners: list[int] = []
     for number, item in enumerate(items):
         owners.append(owners[item.inputs[0]] if item.kind in ("alias", "wait") and item.inputs else number)
-    stored = {
-        owners[i] for item in items if item.kind in ("heavy", "start", "output") for i in item.inputs
-    }
+    stored = {owners[i] for item in items if item.kind in ("heavy", "start", "output") for i in item.inputs}
     loaded: set[int] = set()
     tasks = []
     for number, item in enumerate(items):

@@ -1,0 +1,161 @@
+"""The overlap cost model's forecasts: projected for 8 H100s, or beside measurements on 2 CPU ranks."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import fx, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import tpcompile
+from tpcompile import torch_internals
+from tpcompile.demo.model import Block
+from tpcompile.options import Options
+from tpcompile.passes.overlap import calibration, machine
+from tpcompile.passes.overlap.timeline import Forecast
+from tpcompile.passes.pipeline import Pipeline
+
+PLAN = {
+    **{f"*.{name}": "colwise" for name in ("query", "key", "value", "gate", "up")},
+    **{f"*.{name}": "rowwise" for name in ("out", "down")},
+}
+# Width, heads, KV heads, head size and hidden size.
+LLAMAS = {"8B": (4096, 32, 8, 128, 14336), "70B": (8192, 64, 8, 128, 28672)}
+LLAMA_TOKENS = ((4, 4096), (1, 8192))
+CPU_CASES = (((512, 8, 4, 64, 1536), (4, 128)), ((768, 12, 4, 64, 2048), (1, 512)))
+
+
+class Case(NamedTuple):
+    sizes: tuple[int, ...]
+    tokens: tuple[int, int]
+    depth: int
+    sequence_parallel: bool = False
+
+
+class _Traced(Exception):
+    """Ends a call once its graph is compiled."""
+
+
+def _forecast(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> tuple[Forecast, int]:
+    """The forecast for a training step, which is not run, and its number of collectives."""
+    pipeline = Pipeline(Options(kernels="torch", transport="process_group", overlap=overlap, codegen="eager"))
+
+    def stop(*_: Any) -> None:
+        raise _Traced
+
+    def backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
+        table = torch_internals.select_decomp_table()
+        torch_internals.compile_op_by_op(module, inputs, pipeline.run_joint, pipeline.run_half, table)
+        return stop
+
+    torch.compiler.reset()
+    with contextlib.suppress(_Traced):
+        torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(x)
+    return pipeline.forecast, len(pipeline.report.collectives)
+
+
+def _blocks(case: Case, mesh: DeviceMesh, dtype: torch.dtype) -> nn.Module:
+    model = nn.Sequential(*(Block(*case.sizes) for _ in range(case.depth))).to(dtype)
+    return tpcompile.parallelize(model, mesh, PLAN, sequence_parallel=case.sequence_parallel)
+
+
+def project(name: str, case: Case, mesh: DeviceMesh) -> str:
+    with torch.device("meta"):
+        model = _blocks(case, mesh, torch.bfloat16)
+    model.to_empty(device="cpu")
+    x = torch.empty(*case.tokens, case.sizes[0], dtype=torch.bfloat16, requires_grad=True)
+    (serial, few), (ours, many) = (_forecast(model, x, overlap) for overlap in (False, True))
+    hidden = (serial.total - ours.total) / (serial.total - serial.compute)
+    return (
+        f"| {name} | {case.tokens[0]} x {case.tokens[1]} | {'yes' if case.sequence_parallel else 'no'} | "
+        f"{many / few:.0f} | {serial.total * 1e3 / case.depth:.2f} | {ours.total * 1e3 / case.depth:.2f} | "
+        f"{hidden:.0%} | {serial.total / ours.total:.2f}x | {serial.total / serial.compute:.2f}x |"
+    )
+
+
+def _project_h100(arguments: argparse.Namespace) -> None:
+    torch_internals.join_fake_world(0, 8)
+    mesh = init_device_mesh("cpu", (8,), mesh_dim_names=("tp",))
+    calibration.assume(mesh, "the preset for H100s", machine.H100, machine.nvswitch(8))
+    print("A projection, not a measurement: a Llama 3 block's training step in bf16 on 8 H100s.")
+    print(
+        "| Model | Tokens | Sequence parallel | Parts | Serial ms | Overlapped ms | Hidden | Gain | Limit |"
+    )
+    print("|---" * 9 + "|")
+    for name, tokens, sequence_parallel in itertools.product(LLAMAS, LLAMA_TOKENS, (False, True)):
+        print(project(name, Case(LLAMAS[name], tokens, arguments.depth, sequence_parallel), mesh), flush=True)
+
+
+def _training_step(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> Callable[[], float]:
+    run = torch.compile(
+        model, backend="tpcompile", dynamic=False, options={"transport": "process_group", "overlap": overlap}
+    )
+
+    def seconds() -> float:
+        model.zero_grad()
+        x.grad, gradient = None, torch.ones_like(x)
+        dist.barrier()
+        began = time.perf_counter()
+        run(x).backward(gradient)
+        return time.perf_counter() - began
+
+    return seconds
+
+
+def _compare_on_rank(rank: int, store: str, arguments: argparse.Namespace) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    calibration.calibrate(mesh)
+    rows = [
+        "| Width | Tokens | overlap | Collectives | Forecast ms | Measured ms | Error |",
+        "|---" * 7 + "|",
+    ]
+    for sizes, tokens in CPU_CASES[: arguments.cases]:
+        torch.manual_seed(0)
+        model = _blocks(Case(sizes, tokens, arguments.depth), mesh, torch.float32)
+        x = torch.randn(*tokens, sizes[0], requires_grad=True)
+        forecasts = {overlap: _forecast(model, x, overlap) for overlap in (False, True)}
+        steps = {overlap: _training_step(model, x, overlap) for overlap in forecasts}
+        rounds = [[step() for step in steps.values()] for _ in range(arguments.rounds + 2)][2:]
+        for (overlap, (forecast, count)), times in zip(
+            forecasts.items(), zip(*rounds, strict=True), strict=True
+        ):
+            measured = statistics.median(times)
+            rows.append(
+                f"| {sizes[0]} | {tokens[0]} x {tokens[1]} | {overlap} | {count} | {forecast.total * 1e3:.0f} | "
+                f"{measured * 1e3:.0f} | {forecast.total / measured - 1:+.0%} |"
+            )
+    if rank == 0:
+        print("\n".join(rows))
+    dist.destroy_process_group()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", choices=["h100", "cpu"])
+    parser.add_argument("--depth", type=int, default=2, help="blocks in the model")
+    parser.add_argument("--rounds", type=int, default=30, help="timed steps of each CPU variant, interleaved")
+    parser.add_argument("--cases", type=int, default=len(CPU_CASES), help="how many of the CPU shapes to run")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.target == "h100":
+        _project_h100(arguments)
+    else:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(_compare_on_rank, (f"{folder}/store", arguments), nprocs=2)
+    return 0
+
+
+if __name__ == "__main__":
+    add_arguments(command := argparse.ArgumentParser(description=__doc__))
+    raise SystemExit(run(command.parse_args()))
