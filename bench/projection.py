@@ -131,8 +131,8 @@ def _compare_on_rank(rank: int, store: str, arguments: argparse.Namespace) -> No
         ):
             measured = statistics.median(times)
             rows.append(
-                f"| {sizes[0]} | {tokens[0]} x {tokens[1]} | {overlap} | {count} | {forecast.total * 1e3:.0f} | "
-                f"{measured * 1e3:.0f} | {forecast.total / measured - 1:+.0%} |"
+                f"| {sizes[0]} | {tokens[0]} x {tokens[1]} | {overlap} | {count} | "
+                f"{forecast.total * 1e3:.0f} | {measured * 1e3:.0f} | {forecast.total / measured - 1:+.0%} |"
             )
     if rank == 0:
         print("\n".join(rows))

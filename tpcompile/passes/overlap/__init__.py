@@ -1,1 +1,1 @@
-"""Hides communication behind compute: cuts the tokens into parts, and orders each half of the rank's graph."""
+"""Hides communication behind compute: cuts the tokens into parts, and orders each half of the graph."""
