@@ -64,7 +64,8 @@ class RunningSum:
     def __init__(self, runner: Runner, result: Tensor, terms: int, depth: int) -> None:
         self._runner, self._result, self._terms, self._added = runner, result, terms, 0
         self._lower = torch.empty_like(result, dtype=torch.int16) if result.element_size() == 2 else None
-        self._tile = choose_tile(runner, "head_loss_accumulate", result.dtype, *result.shape, depth)
+        rows, columns = result.shape
+        self._tile = choose_tile(runner, "head_loss_accumulate", result.dtype, rows, columns, depth)
 
     def _tiled(self, tensor: Tensor) -> Any:
         return tiled(tensor, self._tile.rows, self._tile.columns, self._runner.target)

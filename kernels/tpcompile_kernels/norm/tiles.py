@@ -35,7 +35,8 @@ def forward_tiles(target: Target, rows: int, width: int) -> tuple[ForwardTile, .
     if target.is_cpu:
         return (ForwardTile(_interpreted_rows(rows, block), warps=1),)
     together = max(1, 1024 // block)
-    spread = ForwardTile(together, min(_MAX_WARPS, together * block // 256))
+    per_warp = 8 * (64 if target.amd_architecture else 32)  # one 16-byte load for each thread
+    spread = ForwardTile(together, min(_MAX_WARPS, together * block // per_warp))
     if block == MAX_WIDTH:
         return (spread,)
     compact = ForwardTile(together, spread.warps // 2)
