@@ -4,6 +4,8 @@ The longer of tokens and vocabulary is cut. That side's gradient gets whole rows
 `torch.mm`. The other side's, which is the smaller, is a running sum.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -107,6 +109,8 @@ def launch_backward(
     typical = ceil_div(lines, len(chunks))
     shape = (tokens, typical) if cuts_words else (typical, vocabulary)
     tile = choose_tile(runner, "head_loss_backward", x.dtype, *shape, width)
+    if bias is not None or softcap:  # their epilogue spills under a cap on registers
+        tile = replace(tile, registers=0)
     vectors = {"target": target, "lse": lse, "softmax_scale": softmax_scale, "target_scale": target_scale}
     bias_total = lse.new_zeros(grad_bias.shape)
 
