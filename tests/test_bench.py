@@ -104,9 +104,9 @@ def test_a_mistake_is_named(arguments, message, bench, monkeypatch):
 
 
 def test_the_offline_mode_fails_past_a_budget(bench, monkeypatch):
-    for size, status in {4096: 0, 16: 1}.items():
+    for size, status in {4096: 0, 128: 1}.items():
         monkeypatch.setattr(offline, "covering", lambda size=size: [Tripling(tokens=8192, sizes=(size,))])
-        found, text = bench("kernels", "--offline", "sm_90")
+        found, text = bench("kernels", "--offline", "sm_90", "--kernel", "tripling")
         assert (found, "no wide loads" in text) == (status, bool(status))
 
 
@@ -139,7 +139,7 @@ def test_each_target_stands_beside_its_figure():
     }
     text = render(results)
     assert row(text, "qkv 8b-tp2-8192tok-train ok").endswith(
-        "1,000.0 2.0% 30 500.0 400 50% 1.0 1.20x inductor 2.0 1.20x cuBLAS + Inductor met 1.15x"
+        "1,000.0 2.0% 30 500.0 400 50% 1.0 1.20x inductor 2.0 1.20x met (1.15x cuBLAS + Inductor)"
     )
     assert row(text, "qkv 1.15x").endswith("met in 1 of 1 measured; 1 failed to give a figure")
     assert row(text, "attention 1.30x").endswith("1.20x 1.20x 1.20x missed in 7 of 7 measured")

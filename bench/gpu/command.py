@@ -6,8 +6,10 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from bench.gpu import peers
 from bench.kernels import running
 from bench.kernels.cases import Case, cpu_cases, gpu_cases, select
 from bench.kernels.results import NOT_RUN, Results
@@ -15,7 +17,7 @@ from bench.kernels.setting import Setting
 from tpcompile_kernels.runtime.table import SHIPPED, Table
 from tpcompile_kernels.tuning.cache import software, write_atomically
 from tpcompile_kernels.tuning.measure import is_lasting, judge
-from tpcompile_kernels.tuning.worker import Worker
+from tpcompile_kernels.tuning.worker import Job, Outcome, Worker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +35,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         setting = running.setting_for(arguments.cpu)
-        cases = select(cpu_cases() if arguments.cpu else gpu_cases(), arguments.kernel, arguments.shape)
-        return tune(cases, setting, arguments.out, arguments.seconds)
+        checks = [
+            Case("peers", name.removeprefix("peers-"), partial(_whatever_the_setting, job))
+            for name, job in peers.cases(setting.device.type)
+        ]
+        cases = [*cpu_cases(), *checks] if arguments.cpu else gpu_cases(early=checks)
+        return tune(
+            select(cases, arguments.kernel, arguments.shape), setting, arguments.out, arguments.seconds
+        )
     except ValueError as error:
         sys.exit(f"bench gpu: {error}")
+
+
+def _whatever_the_setting(job: Job, setting: Setting) -> Outcome:
+    return job()
 
 
 def tune(cases: Sequence[Case], setting: Setting, folder: Path, seconds: float) -> int:

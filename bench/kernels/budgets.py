@@ -50,7 +50,8 @@ _SM90 = replace(_SM80, target=H100, fastest_tensor_cores="HGMMA", fastest_loads=
 ARCHITECTURES = {
     "sm_80": _SM80,
     "sm_90": _SM90,
-    "sm_100": replace(_SM90, target=B200, fastest_tensor_cores="UTCHMMA", pipelines=False),
+    # It takes the portable tiles, of which the smaller have too few rows for its own instruction.
+    "sm_100": replace(_SM90, target=B200, fastest_tensor_cores="UTCHMMA|HMMA", pipelines=False),
     "gfx942": Architecture(
         MI300,
         register_file=2**17 // 64,
@@ -64,12 +65,15 @@ ARCHITECTURES = {
 }
 
 
-def kind_of(binary: Binary, workload: Workload) -> Kind:
+def is_compute_bound(workload: Workload) -> bool:
+    return workload.flops >= COMPUTE_BOUND_FLOPS_PER_BYTE * workload.moved_bytes
+
+
+def kind_of(binary: Binary, compute_bound: bool) -> Kind:
     """It goes by the work and not by the tile, so a tile that is too small is no excuse."""
     if not binary.multiplies:
         return Kind.STREAMING
-    intense = workload.flops >= COMPUTE_BOUND_FLOPS_PER_BYTE * workload.moved_bytes
-    return Kind.PRODUCTS if intense else Kind.THIN
+    return Kind.PRODUCTS if compute_bound else Kind.THIN
 
 
 def count(binary: Binary, pattern: str) -> int:
@@ -82,7 +86,7 @@ def faults(binary: Binary, architecture: Architecture, kind: Kind) -> list[str]:
         "too many registers": binary.registers * binary.warps > architecture.register_file,
         "too much shared memory": binary.shared_memory > architecture.target.shared_memory,
         "too much tensor memory": binary.tensor_memory > TENSOR_MEMORY_COLUMNS,
-        "no wide loads": count(binary, architecture.wide_loads) == 0,
+        "no wide loads": binary.loads_blocks and count(binary, architecture.wide_loads) == 0,
     }
     if kind is not Kind.STREAMING:
         found["no tensor cores"] = count(binary, architecture.tensor_cores) == 0
@@ -93,6 +97,6 @@ def faults(binary: Binary, architecture: Architecture, kind: Kind) -> list[str]:
             "serialized products": binary.serializes_products,
             "not the fastest loads": count(binary, architecture.fastest_loads) == 0,
             "loads are not pipelined": architecture.pipelines and binary.load_buffers < 2,
-            "no wide stores": count(binary, architecture.wide_stores) == 0,
+            "no wide stores": binary.stores_tiles and count(binary, architecture.wide_stores) == 0,
         }
     return [fault for fault, present in found.items() if present]

@@ -55,13 +55,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _compile(architectures: list[str], kernels: list[str]) -> int:
-    workloads = offline.covering()
-    known = dict.fromkeys(workload.name for workload in workloads)
+    uses = offline.all_uses()
+    known = dict.fromkeys(use.name for use in uses)
     if unknown := set(kernels) - known.keys():
         raise ValueError(f"there is no kernel {unknown.pop()!r}. The kernels are {', '.join(known)}.")
     over_budget = False
     for architecture in architectures:
-        findings = offline.inspect([w for w in workloads if w.name in (kernels or known)], architecture)
+        findings = offline.inspect([use for use in uses if use.name in (kernels or known)], architecture)
         print(offline.render(findings), end="\n\n", flush=True)
         over_budget |= any(finding.faults for finding in findings)
     return int(over_budget)

@@ -1,15 +1,17 @@
 """Compiles every candidate of the covering workloads without a GPU, and holds each binary to its budget."""
 
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from bench.kernels.budgets import ARCHITECTURES, Kind, count, faults, kind_of
+from bench.kernels.budgets import ARCHITECTURES, Kind, count, faults, is_compute_bound, kind_of
 from bench.text import aligned
+from tpcompile_kernels.collective.workloads import launch_covering
+from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.offline import Binary, Launch
 from tpcompile_kernels.runtime.table import TileFields
-from tpcompile_kernels.tuning.choices import every_launch, usable_cores
+from tpcompile_kernels.tuning.choices import every_launch, on_meta, usable_cores
 from tpcompile_kernels.tuning.worker import first_line
 from tpcompile_kernels.workload import Workload
 
@@ -17,10 +19,27 @@ FAMILIES = ("attention", "projection", "mlp", "norm", "loss")
 
 
 @dataclass(frozen=True)
+class Use:
+    """Launches on meta tensors: a workload's, or the collectives', which no rank can run alone."""
+
+    name: str
+    dtype: str
+    description: str
+    compute_bound: bool
+    launch: Callable[[Runner], object]
+
+    @staticmethod
+    def of(workload: Workload) -> "Use":
+        return Use(
+            workload.name, workload.dtype, str(workload), is_compute_bound(workload), on_meta(workload)
+        )
+
+
+@dataclass(frozen=True)
 class Finding:
     architecture: str
     kernel: str
-    workload: Workload  # the first that launches it
+    use: Use  # the first that launches it
     tile: TileFields
     faults: list[str]
     binary: Binary | None = None  # None if it did not compile
@@ -32,35 +51,41 @@ def covering() -> list[Workload]:
     return [workload for module in modules for workload in module.COVERING]
 
 
-def inspect(workloads: Sequence[Workload], architecture: str) -> list[Finding]:
+def all_uses() -> list[Use]:
+    return [*map(Use.of, covering()), Use("collective", "bfloat16", "the collectives", True, launch_covering)]
+
+
+def inspect(uses: Sequence[Use], architecture: str) -> list[Finding]:
     """One finding for each distinct binary."""
-    distinct: dict[str, tuple[Launch, TileFields, Workload]] = {}
-    for workload in workloads:
-        for launch, tile in every_launch(workload, ARCHITECTURES[architecture].target):
-            distinct.setdefault(launch.key, (launch, tile, workload))
+    distinct: dict[str, tuple[Launch, TileFields, Use]] = {}
+    for use in uses:
+        for launch, tile in every_launch(use.launch, ARCHITECTURES[architecture].target):
+            distinct.setdefault(launch.key, (launch, tile, use))
     with ThreadPoolExecutor(usable_cores()) as pool:
         return list(pool.map(lambda found: _finding(architecture, *found), distinct.values()))
 
 
-def _finding(architecture: str, launch: Launch, tile: TileFields, workload: Workload) -> Finding:
+def _finding(architecture: str, launch: Launch, tile: TileFields, use: Use) -> Finding:
     try:
         binary = launch.binary()
     except Exception as error:
-        return Finding(architecture, launch.name, workload, tile, [f"does not compile: {first_line(error)}"])
-    kind = kind_of(binary, workload)
+        return Finding(architecture, launch.name, use, tile, [f"does not compile: {first_line(error)}"])
+    kind = kind_of(binary, use.compute_bound)
     found = faults(binary, ARCHITECTURES[architecture], kind)
-    return Finding(architecture, launch.name, workload, tile, found, binary, kind)
+    return Finding(architecture, launch.name, use, tile, found, binary, kind)
 
 
 def render(findings: Sequence[Finding]) -> str:
     header = "GPU|kernel|dtype|tile|kind|warps|registers|spilled B|shared KiB|tensor memory|tensor cores"
     rows = [[*header.split("|"), "wide loads", "budget"], *(list(_cells(finding)) for finding in findings)]
-    over = [f"{f.kernel} {f.tile} in {f.workload}: {', '.join(f.faults)}" for f in findings if f.faults]
+    over = [
+        f"{f.kernel}: {', '.join(f.faults)}\n  {f.tile} in {f.use.description}" for f in findings if f.faults
+    ]
     return "\n".join([aligned(rows), *over, f"{len(findings) - len(over)} of {len(findings)} within budget"])
 
 
 def _cells(finding: Finding) -> Iterator[str]:
-    yield from (finding.architecture, finding.kernel.removesuffix("_kernel"), finding.workload.dtype)
+    yield from (finding.architecture, finding.kernel.removesuffix("_kernel"), finding.use.dtype)
     yield "/".join(str(int(value) if isinstance(value, bool) else value) for value in finding.tile.values())
     if (binary := finding.binary) and finding.kind:
         architecture = ARCHITECTURES[finding.architecture]

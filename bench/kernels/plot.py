@@ -28,8 +28,7 @@ def plot(results: Results, path: Path) -> str:
         above.set_title(kernel)
     panels[0, 0].set_ylabel("speedup over the fastest peer")
     panels[1, 0].set_ylabel("% of the measured roofline")
-    for panel in panels[:, 0]:
-        panel.set_ylim(bottom=0)
+    panels[1, 0].set_ylim(bottom=0)
     legend = [Line2D([], [], color=colour, label=rank) for rank, colour in colours.items()]
     styles = {
         "training": _style(True, False),

@@ -79,10 +79,9 @@ def _row(results: Results, name: str, result: Result) -> list[str]:
 
 
 def _beside(target: Target, figure: float | None) -> str:
-    what, wanted = target.of.split(",")[0], target.format(target.wanted)
     if figure is None:
-        return f"{what} not measured"
-    return f"{target.format(figure)} {what} {'met' if target.is_met(figure) else 'missed'} {wanted}"
+        return f"not measured ({target})"
+    return f"{target.format(figure)} {'met' if target.is_met(figure) else 'missed'} ({target})"
 
 
 def _target_row(results: Results, target: Target) -> list[str]:

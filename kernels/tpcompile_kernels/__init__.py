@@ -1,4 +1,5 @@
-"""Triton kernels for one rank's attention and MLP shards, as `torch.ops.tpcompile_kernels` ops.
+"""Triton kernels for one rank's share of a Transformer, as `torch.ops.tpcompile_kernels` ops.
 
-Importing `tpcompile_kernels.attention` or `tpcompile_kernels.mlp` registers that family's ops.
+Importing a family (`attention`, `projection`, `mlp`, `norm`, `loss`, `collective`) registers its ops.
+`tuning` decides by measurement where they pay.
 """

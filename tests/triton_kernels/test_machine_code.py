@@ -17,9 +17,9 @@ from tpcompile_kernels.runtime.offline import Launch
 from tpcompile_kernels.tuning.choices import precompile
 
 
-def assert_within_budget(workloads, architecture):
-    findings = offline.inspect(workloads, architecture)
-    assert {finding.kind for finding in findings} >= {Kind.STREAMING}
+def assert_within_budget(uses, architecture):
+    findings = offline.inspect(uses, architecture)
+    assert {finding.use.name for finding in findings} == {use.name for use in uses}
     assert not any(finding.faults for finding in findings), offline.render(findings)
 
 
@@ -28,21 +28,21 @@ def assert_within_budget(workloads, architecture):
     [pytest.param(name, marks=[pytest.mark.extended] * (name != "sm_90")) for name in ARCHITECTURES],
 )
 def test_every_candidate_is_within_budget(architecture):
-    assert_within_budget(offline.covering(), architecture)
+    assert_within_budget(offline.all_uses(), architecture)
 
 
 @pytest.mark.quick
 def test_a_few_kernels_are_within_budget():
-    firsts = {workload.name: workload for workload in reversed(offline.covering())}
+    firsts = {use.name: use for use in reversed(offline.all_uses())}
     assert_within_budget([firsts["qkv"], firsts["decode"]], "sm_90")
 
 
 def test_each_candidate_is_compiled_once():
     workloads = [Tripling(training=True), Tripling(tokens=1001, sizes=(64, 24))]
-    findings = offline.inspect(workloads, "sm_90")
+    findings = offline.inspect([*map(offline.Use.of, workloads)], "sm_90")
     assert [finding.tile["size"] for finding in findings] == [16, 32, 64, 24]
     assert findings[-1].faults[0].startswith("does not compile") and "power of 2" in findings[-1].faults[0]
-    assert offline.render(findings).endswith("0 of 4 within budget")
+    assert offline.render(findings).endswith("3 of 4 within budget")
     assert precompile(workloads, H100, threads=2) == 3
 
 
@@ -77,7 +77,7 @@ class Careless(Tripling):
 
 
 def test_the_budgets_catch_a_careless_kernel():
-    (finding,) = offline.inspect([Careless()], "sm_90")
+    (finding,) = offline.inspect([offline.Use.of(Careless())], "sm_90")
     assert set(finding.faults) == {
         "spills",
         "no wide loads",

@@ -1,5 +1,6 @@
 """Compiles what a launcher would launch, without a GPU, and reads the machine code."""
 
+import math
 import re
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from tpcompile_kernels.runtime import triton_private as private
 from tpcompile_kernels.runtime.target import Runner, Target
 
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+_TILE_STORE = re.compile(r"tt\.descriptor_store|tt\.store .*tensor<\d+x(?!1x)\d+x")
 _RING = re.compile(r"local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x\d+x[\dx]+b?f\d+")
 
 
@@ -26,6 +28,8 @@ class Binary:
     load_buffers: int  # tiles in the deepest ring of shared memory; 2 or more means pipelined loads
     instructions: Counter[str]  # by full mnemonic, such as LDG.E.128
     multiplies: bool  # whether its source has a `tl.dot`
+    loads_blocks: bool  # whether its source loads 100 or more elements at once, and not only flags or sizes
+    stores_tiles: bool  # whether its source stores a matrix, and not only a number for each row
     tensor_memory: int  # columns, of the 512 that a multiprocessor has from sm_100 on
 
     @property
@@ -67,6 +71,8 @@ class Launch:
             load_buffers=max(map(int, _RING.findall(compiled.asm["ttgir"])), default=0),
             instructions=Counter(instructions),
             multiplies=" tt.dot " in compiled.asm["ttir"],
+            loads_blocks=_loads_blocks(compiled.asm["ttir"]),
+            stores_tiles=bool(_TILE_STORE.search(compiled.asm["ttir"])),
             tensor_memory=getattr(compiled.metadata, "tmem_size", None) or 0,
         )
 
@@ -91,6 +97,11 @@ class OfflineCompiler(Runner):
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
         self.binaries.append(Launch(self.target, kernel, programs, arguments).binary())
+
+
+def _loads_blocks(source: str) -> bool:
+    shapes = re.findall(r"tt\.(?:descriptor_)?load .*tensor<((?:\d+x)+)", source)
+    return any(math.prod(map(int, shape.split("x")[:-1])) >= 100 for shape in shapes)
 
 
 def _read_nvidia(assembly: dict[str, Any]) -> tuple[int, int, list[str]]:

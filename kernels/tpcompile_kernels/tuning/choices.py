@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -33,18 +33,21 @@ class Steered(Runner):
         self._runner.launch(kernel, programs, **arguments)
 
 
-def every_launch(workload: Workload, target: Target) -> list[tuple[Launch, TileFields]]:
-    """One launch for each binary that any candidate needs, with the tile chosen for it, if any."""
+def on_meta(workload: Workload) -> Callable[[Runner], object]:
     inputs = workload.inputs(torch.device("meta"))
     with torch.no_grad():
         grads = [torch.empty_like(result) for result in workload.plain(*inputs)] if workload.training else []
+    return torch.no_grad()(lambda runner: workload.fused(runner, inputs, grads))
+
+
+def every_launch(launcher: Callable[[Runner], object], target: Target) -> list[tuple[Launch, TileFields]]:
+    """One launch for each binary that any candidate needs, with the tile chosen for it, if any."""
     found: dict[str, tuple[Launch, TileFields]] = {}
     pending: list[dict[str, TileFields]] = [{}]
     seen: set[str] = set()
     for tiles in pending:  # it grows, since one choice may lead to another
         labelling = _Labelling(target, tiles)
-        with torch.no_grad():
-            workload.fused(labelling, inputs, grads)
+        launcher(labelling)
         for launch, tile in zip(labelling.collector.launches, labelling.labels, strict=True):
             found.setdefault(launch.key, (launch, tile))
         for key, candidates in labelling.offered.items():
@@ -81,7 +84,7 @@ def precompile(workloads: Iterable[Workload], target: Target, threads: int) -> i
     launches: dict[str, Launch] = {}
     for workload in workloads:
         with contextlib.suppress(Exception):
-            launches |= {launch.key: launch for launch, _ in every_launch(workload, target)}
+            launches |= {launch.key: launch for launch, _ in every_launch(on_meta(workload), target)}
     with ThreadPoolExecutor(threads) as pool:
         compiling = [pool.submit(launch.compile) for launch in launches.values()]
     return sum(future.exception() is None for future in compiling)
