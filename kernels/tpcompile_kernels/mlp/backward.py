@@ -48,6 +48,7 @@ def mlp_backward_kernel(
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    LOAD_AHEAD: tl.constexpr,
 ) -> None:
     row, column = tile_corner(tl.program_id(0), tokens, features, ROWS, COLUMNS, BAND)
     totals = (tl.zeros((ROWS, COLUMNS), tl.float32),)
@@ -55,11 +56,13 @@ def mlp_backward_kernel(
         totals, grad_out, (w_down,), row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION
     )
     parts = column_parts(totals[0], PART)
-    # Outside a loop Triton waits for each descriptor's load at once. Pointers can load a part ahead.
-    ahead = _load_saved(gate, up, row, column, ROWS, PART)
+    # Outside a loop Triton waits for a descriptor's load at once, so gate and up come through pointers.
+    if LOAD_AHEAD:
+        ahead = _load_saved(gate, up, row, column, ROWS, PART)
     for index in tl.static_range(COLUMNS // PART):
-        saved, start, grad = ahead, column + index * PART, parts[index]
-        if index + 1 < COLUMNS // PART:
+        start, grad = column + index * PART, parts[index]
+        saved = ahead if LOAD_AHEAD else _load_saved(gate, up, row, start, ROWS, PART)
+        if LOAD_AHEAD and index + 1 < COLUMNS // PART:
             ahead = _load_saved(gate, up, row, start + PART, ROWS, PART)
         value, slope = activate(saved[0].to(tl.float32), ACTIVATION)
         if up is not None:
@@ -98,6 +101,7 @@ def launch_backward(
             steps=laid.steps,
             TRANSPOSED=transposed,
             ACTIVATION=activation,
-            **tile.arguments(gate.dtype),
+            LOAD_AHEAD=tile.columns > 128,  # a narrower tile has a second program to hide its waits
+            **tile.arguments(gate.dtype, target),
         )
     return results

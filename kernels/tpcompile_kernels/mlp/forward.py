@@ -192,7 +192,7 @@ def _launch_whole(
         SPECIALIZED=tile.specialized,
         TRANSPOSED=transposed,
         ACTIVATION=activation,
-        **tile.arguments(x.dtype),
+        **tile.arguments(x.dtype, target),
     )
 
 

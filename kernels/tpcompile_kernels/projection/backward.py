@@ -108,7 +108,7 @@ def launch_backward_input(runner: Runner, grads: Sequence[Tensor], weights: Sequ
             tokens=tokens,
             width=width,
             TRANSPOSED=transposed,
-            **tile.arguments(grad_x.dtype),
+            **tile.arguments(grad_x.dtype, target),
         )
     return grad_x
 
@@ -134,6 +134,6 @@ def launch_backward_weight(runner: Runner, grads: Sequence[Tensor], x: Tensor) -
             features=features,
             steps=laid.steps,
             width=width,
-            **tile.arguments(x.dtype),
+            **tile.arguments(x.dtype, target),
         )
     return results

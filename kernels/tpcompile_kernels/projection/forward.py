@@ -134,7 +134,7 @@ def launch_products(
         TRANSPOSED=transposed,
         PHASES=phases,
         **rotary_arguments(rotary),
-        **tile.arguments(x.dtype),
+        **tile.arguments(x.dtype, target),
     )
 
 

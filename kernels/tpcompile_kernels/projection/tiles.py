@@ -8,7 +8,7 @@ import torch
 
 from tpcompile_kernels.operands import MAX_TILE_ROWS, block_covering, ceil_div
 from tpcompile_kernels.precision import matmul_precision
-from tpcompile_kernels.runtime import Runner, Target
+from tpcompile_kernels.runtime import CPU, Runner, Target
 
 MAX_SKINNY_TOKENS = 16
 
@@ -32,20 +32,18 @@ class GemmTile:
     persistent: bool = False  # one program for each multiprocessor, which loads ahead across tiles
     specialized: bool = False  # four more warps only load, and two groups of `warps` share the rows
     fill: int = 0  # the sum is split until each multiprocessor has up to this many programs
-    registers: int = 0  # a cap for each thread, which lets two programs share a multiprocessor
     band: int = 8  # rows of tiles that are worked on together
 
-    def arguments(self, dtype: torch.dtype) -> dict[str, Any]:
+    def arguments(self, dtype: torch.dtype, target: Target = CPU) -> dict[str, Any]:
         return {
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "DEPTH": self.depth,
             "PART": self.part,
             "BAND": self.band,
-            "PRECISION": matmul_precision(dtype),
+            "PRECISION": matmul_precision(dtype, target),
             "num_warps": self.warps,
             "num_stages": self.stages,
-            **({"maxnreg": self.registers} if self.registers else {}),
         }
 
 
@@ -98,7 +96,7 @@ _HOPPER: dict[Kind, tuple[GemmTile, ...]] = {
     ),
     "activation": (
         GemmTile(128, 256, 64, 8, 4, part=32),
-        GemmTile(128, 128, 64, 8, 3, part=32, registers=128),
+        GemmTile(128, 128, 64, 4, 3, part=32),
         GemmTile(64, 64, 128, 4, 5, part=64),
     ),
     "gradient": (
@@ -110,15 +108,15 @@ _HOPPER: dict[Kind, tuple[GemmTile, ...]] = {
 
 # These fit 64 KiB on gfx942, and 99 KiB, the least shared memory of any NVIDIA GPU from sm_80 on.
 _PORTABLE: dict[Kind, tuple[GemmTile, ...]] = {
-    "forward": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(32, 128, 64, 4, 3, part=64, fill=1)),
-    "gated": (GemmTile(128, 64, 32, 8, 4, part=64), GemmTile(32, 32, 64, 4, 4, part=32)),
+    "forward": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(64, 128, 32, 4, 4, part=32, fill=1)),
+    "gated": (GemmTile(128, 64, 32, 8, 4, part=64), GemmTile(64, 32, 64, 4, 4, part=32)),
     "skinny": (GemmTile(16, 32, 128, 4, 4, part=32), GemmTile(16, 64, 64, 4, 4, part=64, fill=2)),
-    "activation": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(32, 64, 64, 4, 4, part=64)),
-    "gradient": (GemmTile(128, 128, 32, 8, 4, part=64), GemmTile(32, 64, 64, 4, 4, part=64)),
+    "activation": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(64, 64, 64, 4, 4, part=64)),
+    "gradient": (GemmTile(128, 128, 32, 8, 4, part=64), GemmTile(64, 64, 64, 4, 4, part=64)),
 }
 
 _HOPPER_FP32 = GemmTile(128, 64, 32, 8, 4, part=32)
-_PORTABLE_FP32 = GemmTile(32, 64, 32, 4, 3, part=32)
+_PORTABLE_FP32 = GemmTile(64, 32, 32, 4, 3, part=32)
 _SKINNY_FP32 = GemmTile(16, 32, 64, 4, 3, part=32, fill=2)
 
 
