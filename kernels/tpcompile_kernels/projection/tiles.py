@@ -32,6 +32,7 @@ class GemmTile:
     persistent: bool = False  # one program for each multiprocessor, which loads ahead across tiles
     specialized: bool = False  # four more warps only load, and two groups of `warps` share the rows
     fill: int = 0  # the sum is split until each multiprocessor has up to this many programs
+    registers: int = 0  # a cap for each thread, which lets two programs share a multiprocessor
     band: int = 8  # rows of tiles that are worked on together
 
     def arguments(self, dtype: torch.dtype, target: Target = CPU) -> dict[str, Any]:
@@ -44,6 +45,7 @@ class GemmTile:
             "PRECISION": matmul_precision(dtype, target),
             "num_warps": self.warps,
             "num_stages": self.stages,
+            **({"maxnreg": self.registers} if self.registers else {}),
         }
 
 
@@ -96,7 +98,7 @@ _HOPPER: dict[Kind, tuple[GemmTile, ...]] = {
     ),
     "activation": (
         GemmTile(128, 256, 64, 8, 4, part=32),
-        GemmTile(128, 128, 64, 4, 3, part=32),
+        GemmTile(128, 128, 64, 8, 3, part=32, registers=128),
         GemmTile(64, 64, 128, 4, 5, part=64),
     ),
     "gradient": (
