@@ -46,10 +46,10 @@ def mixed_calls(seed):
         AllReduce(seed, 7, 100, fusing=(1, 2)),
         AllReduce(seed + 1, 1, 5, FP32, fusing=(0,)),
         AllReduce(seed + 2, 0, 16, fusing=(0,)),
-        Gather(seed + 3, 35, 20, ((40, 8, 3), (0, 0, 0), (0, 16, 0))),
+        Gather(seed + 3, 45, 20, ((40, 8, 3), (0, 0, 0), (0, 16, 0))),
         Gather(seed + 4, 1, 16, ((0,), (16,)), FP32, keep=False),
         Gather(seed + 5, 0, 16, ((16,),)),
-        Scatter(seed + 6, 35, 20, ((16, 3, 40), (0, 0, 0), (0, 8, 0))),
+        Scatter(seed + 6, 45, 20, ((16, 3, 40), (0, 0, 0), (0, 8, 0))),
         Scatter(seed + 7, 1, 16, ((16,),), FP16),
         Scatter(seed + 8, 0, 16, ((16,),)),
     ]

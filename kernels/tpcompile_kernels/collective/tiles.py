@@ -16,7 +16,7 @@ _HOPPER = {
     4: (GemmTile(128, 64, 32, 8, 3, part=32),),
 }
 _PORTABLE = {
-    2: (GemmTile(128, 128, 32, 8, 4, part=64), GemmTile(32, 64, 64, 4, 4, part=64)),
+    2: (GemmTile(128, 128, 32, 8, 4, part=64), GemmTile(64, 64, 64, 8, 4, part=64)),
     4: (GemmTile(32, 64, 32, 4, 3, part=32),),
 }
 
