@@ -26,7 +26,8 @@ def granules(length: int) -> int:
 
 def summary_shape(mask: Tensor, q_length: int) -> tuple[int, int, int]:
     batch, heads, _, kv_length = mask.shape
-    return batch, heads, (granules(q_length) + granules(kv_length)) * SPAN_FIELDS.value + q_length
+    records = granules(q_length) + granules(kv_length)
+    return batch, heads, records * SPAN_FIELDS.value + granules(q_length) * GRANULE.value
 
 
 def summary_output(mask: Tensor, q_length: int) -> Tensor:

@@ -6,6 +6,7 @@ from a mask's summary, whose int32 plane for one batch and head holds, in this o
 - `Spans` of keys for each granule of queries
 - `Spans` of queries for each granule of keys
 - the bits of each query's fp32 shift: its largest bias, or 0 if that is -inf
+- zeros to the end of the last granule of queries, which keeps every `Spans` on a 16-byte boundary
 """
 
 from typing import Any, NamedTuple
@@ -46,9 +47,9 @@ class Walk(NamedTuple):
 
 @triton.jit
 def query_spans_at(mask: tl.tuple, band: tl.tuple, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    granules = tl.cdiv(band.q_length, GRANULE) + tl.cdiv(band.kv_length, GRANULE)
+    query_part = tl.cdiv(band.q_length, GRANULE) * (SPAN_FIELDS + GRANULE)
     plane = tl.cast(batch * mask.summary_batch_stride + head * mask.summary_head_stride, tl.int64)
-    return mask.summary + plane * (granules * SPAN_FIELDS + band.q_length)
+    return mask.summary + plane * (query_part + tl.cdiv(band.kv_length, GRANULE) * SPAN_FIELDS)
 
 
 @triton.jit

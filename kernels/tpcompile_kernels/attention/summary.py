@@ -16,7 +16,6 @@ from tpcompile_kernels.attention.spans import (
     Spans,
     key_spans_at,
     keys_in_band,
-    load_spans,
     merged,
     query_spans_at,
     shifts_at,
@@ -95,10 +94,23 @@ def attention_query_spans_kernel(
         spans = _extended(spans, keys, keys + 1, ~hidden, plain, kv_length)
 
     shift = tl.where(peak == float("-inf"), 0.0, peak)
-    tl.store(shifts_at(mask, band, batch, head) + queries, shift.to(tl.int32, bitcast=True))
+    shifts = shifts_at(mask, band, batch, head)
+    tl.store(shifts + queries, shift.to(tl.int32, bitcast=True))
+    members = granule * GRANULE + tl.arange(0, GRANULE)
+    tl.store(shifts + members, 0, mask=members >= q_length)
     plain_end = tl.where(peak == 0, tl.minimum(spans.plain_end, reach.end), 0)
     spans = merged(Spans(spans.begin, spans.end, spans.plain_begin, plain_end))
     store_spans(query_spans_at(mask, band, batch, head) + granule * SPAN_FIELDS, spans, None)
+
+
+@triton.jit
+def _load_whole_spans(records: tl.tensor) -> tl.tuple:
+    """`load_spans` for a row of many records, with one access for each."""
+    fields = tl.load(records[:, :, None] + tl.arange(0, SPAN_FIELDS)[None, None, :])
+    begins, ends = tl.split(fields.reshape(1, records.shape[1], 2, 2))
+    begin, plain_begin = tl.split(begins)
+    end, plain_end = tl.split(ends)
+    return Spans(begin, end, plain_begin, plain_end)
 
 
 @triton.jit(do_not_specialize=["heads", *BAND_ARGUMENTS])
@@ -125,7 +137,7 @@ def attention_key_spans_kernel(
     count = tl.cdiv(q_length, GRANULE)
     for first in tl.range(0, count, QUERY_GRANULES):
         query_granules = tl.minimum(first + tl.arange(0, QUERY_GRANULES), count - 1)[None, :]
-        seen = load_spans(query_spans_at(mask, band, batch, head) + query_granules * SPAN_FIELDS)
+        seen = _load_whole_spans(query_spans_at(mask, band, batch, head) + query_granules * SPAN_FIELDS)
         needed = (seen.begin < key_ends) & (seen.end > first_keys)
         plain = (seen.plain_begin <= first_keys) & (seen.plain_end >= key_ends)
         starts = query_granules * GRANULE

@@ -160,4 +160,5 @@ def attention_mask_summary_twin(
     needed, plain = (begin < ends) & (end > firsts), (plain_begin <= firsts) & (plain_end >= ends)
     key_spans = _row_spans(needed, plain, step, q_length)
     records = [torch.stack(spans, -1).flatten(-2).int() for spans in (query_spans, key_spans)]
-    return summary.copy_(torch.cat([*records, _zero_if_empty(peak[..., 0]).view(torch.int32)], -1))
+    shifts = pad(_zero_if_empty(peak[..., 0]), (0, -q_length % step))
+    return summary.copy_(torch.cat([*records, shifts.view(torch.int32)], -1))

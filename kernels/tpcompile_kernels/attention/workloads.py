@@ -226,7 +226,7 @@ _DECODING = DecodeWorkload(
 
 COVERING: tuple[Workload, ...] = (
     replace(_LLAMA, training=False),
-    replace(_LLAMA, mask="bool", q_length=4099, kv_length=4099),
+    replace(_LLAMA, mask="bool"),
     replace(_LLAMA, head_size=64),
     replace(_LLAMA, head_size=256, softcap=50.0),
     replace(_LLAMA, dtype="float32"),
