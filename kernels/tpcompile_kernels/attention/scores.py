@@ -52,7 +52,7 @@ def mask_values(
     mask: tl.tuple, band: tl.tuple, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
     plane = tl.cast(batch, tl.int64) * mask.batch_stride + tl.cast(head, tl.int64) * mask.head_stride
-    if mask.long_offsets is not None:
+    if mask.long_offsets:
         queries, keys = queries.to(tl.int64), keys.to(tl.int64)
     offsets = queries * mask.row_stride + keys * mask.column_stride
     inside = (queries < band.q_length) & (keys < mask.columns)

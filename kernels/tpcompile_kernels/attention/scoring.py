@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from tpcompile_kernels.runtime.target import Problem
@@ -29,7 +30,7 @@ class Mask(NamedTuple):
     head_stride: Any
     row_stride: Any
     column_stride: Any
-    long_offsets: Any  # None if those within a plane fit 32 bits, which take half the registers
+    long_offsets: Any  # whether those within a plane need 64 bits, which take twice the registers
     fill: Any
     summary: Any
     summary_batch_stride: Any
@@ -105,7 +106,7 @@ class Scoring:
             head_stride=head_stride,
             row_stride=row_stride,
             column_stride=column_stride,
-            long_offsets=True if rows * row_stride + columns * column_stride >= 2**31 else None,
+            long_offsets=tl.constexpr(rows * row_stride + columns * column_stride >= 2**31),
             fill=within_fp32(self.fill),
             summary=self.summary.contiguous(),
             summary_batch_stride=heads if batch > 1 else 0,
