@@ -65,7 +65,7 @@ def test_the_blocks_fuse_and_the_mlp_saves_a_third_less():
     cases = [case for case in cpu_cases() if case.kernel in THROUGH_THE_COMPILER]
     training, decoding, saved = (case.run(Setting(CPU, timer=None)) for case in cases)
     assert (training["status"], decoding["status"]) == ("ok", "ok")
-    assert {"attention_backward", "qkv_forward", "swiglu_forward", "norm_backward"} <= set(
+    assert {"attention_backward", "qkv_rope_forward", "swiglu_forward", "norm_backward"} <= set(
         training["kernels"]
     )
     assert {"attention_decode", "skinny_forward"} <= set(decoding["kernels"])
@@ -144,7 +144,7 @@ def test_each_target_stands_beside_its_figure():
     assert row(text, "qkv 1.15x").endswith("met in 1 of 1 measured; 1 failed to give a figure")
     assert row(text, "attention 1.30x").endswith("1.20x 1.20x 1.20x missed in 7 of 7 measured")
     assert row(text, "attention 0.90x").endswith("cuDNN not measured")
-    assert row(text, "norm 85%").endswith("89% met in 2 of 2 measured")
+    assert row(text, "norm 85%").endswith("89% met in 3 of 3 measured")
     assert row(text, "head_loss at most 25%").endswith("50% missed in 1 of 1 measured")
 
 
@@ -155,7 +155,7 @@ def test_two_files_are_compared(bench, tmp_path):
     _, text = bench("kernels", "--compare", before, after)
     assert row(text, "qkv 8b-tp2-8192tok-train 1").endswith("1,000.0 1,100.0 +10.0% 1.20x 1.09x slower")
     assert row(text, "mlp 8b-tp2-8192tok-train 1").endswith("faster")
-    assert row(text, "head_loss").endswith("within the spread") and "2 in only one" in text
+    assert row(text, "head_loss").endswith("within the spread") and "3 in only one" in text
 
 
 def test_the_table_is_written_with_or_without_matplotlib(bench, tmp_path, monkeypatch):

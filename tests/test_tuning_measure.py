@@ -55,6 +55,7 @@ def test_a_workload_with_no_right_candidate_is_wrong():
     verdict = judge(outcome, "a GPU")
     assert not verdict.use and verdict.reason.startswith("failed its check on a GPU: result 0 is off")
     assert is_lasting(outcome) and "timings" not in outcome
+    assert not is_lasting(measure(Tripling(sizes=(24,)), CPU, planted_timer(), {}))
 
 
 def constant(value, count=64, dtype=torch.float64):
@@ -87,7 +88,7 @@ def test_a_lucky_scalar_does_not_set_the_limit():
 def test_without_memory_for_fp64_eager_pytorch_is_the_reference():
     reference = Reference(constant(1), out_of_memory, torch.bfloat16)
     assert reference.fault(constant(1.01)) is None and reference.fault(constant(1.02))
-    assert not is_lasting({"status": "wrong", "reference": reference.name})
+    assert not is_lasting({"status": "wrong", "reason": "", "reference": reference.name})
     with pytest.raises(torch.OutOfMemoryError):
         reference.fault(out_of_memory)
 

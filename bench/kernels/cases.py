@@ -139,11 +139,12 @@ def _variants(rank: Rank) -> Iterator[Case]:
         "geglu": replace(mlp, activation="gelu_tanh"),
         "gelu": replace(mlp, activation="gelu", gated=False, bias=True),
         "bias": replace(rank.qkv(tokens, training=True), bias=True),
+        "no_residual": replace(rank.norm(tokens, training=True), residual=False),
         "layernorm": replace(rank.norm(tokens, training=True), centered=True),
     }
     for name, workload in variants.items():
         yield workload_case(workload, **_on(rank, tokens, True, name))
-    yield workload_case(replace(rank.decode(batch), mask="bool"), **_on(rank, batch, False, "masked"))
+    yield workload_case(replace(rank.decode(batch), mask="none"), **_on(rank, batch, False, "unmasked"))
 
 
 def _ragged_workloads() -> Iterator[Case]:

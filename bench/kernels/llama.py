@@ -40,6 +40,7 @@ class Rank:
             kv_length=CONTEXT,
             head_size=HEAD_SIZE,
             causal=False,
+            mask="padding",  # as over a static cache
         )
 
     def qkv(self, tokens: int, training: bool) -> QkvWorkload:

@@ -70,8 +70,7 @@ def software() -> dict[str, str]:
 
 @functools.cache
 def _source_digest(package: Path) -> str:
-    sources = sorted([*package.rglob("*.py"), *package.rglob("*.json")])  # the shipped tables too
-    return _digest(b"\0".join(path.read_bytes() for path in sources))
+    return _digest(b"\0".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
 
 
 def _digest(data: bytes) -> str:

@@ -13,6 +13,7 @@ from tpcompile_kernels.tuning.worker import Outcome, context_is_usable, first_li
 Computation = Callable[[], Sequence[Tensor]]
 
 OURS = "tpcompile"
+CANNOT_RUN = "it cannot run"
 ALLOWED_ERROR_RATIO = 2
 FEW_ELEMENTS = 64
 LONG_SUM_ERROR = 1e-5  # by which two orders of a long sum in fp32 may differ
@@ -35,6 +36,8 @@ class Reference:
             self.name, self._wanted = "eager", theirs
             self._allowed = [max(4 * rounding, LONG_SUM_ERROR)] * len(theirs)
             return
+        finally:
+            torch.cuda.empty_cache()  # fp64 may have taken the memory that loading a kernel needs
         # The error of a few numbers, such as a loss, is often far below one rounding by luck.
         floors = [rounding if result.numel() < FEW_ELEMENTS else 0 for result in theirs]
         self._allowed = [
@@ -60,7 +63,7 @@ class Reference:
         except Exception as error:
             if may_pass(error) or not context_is_usable():
                 raise
-            return first_line(error)
+            return f"{CANNOT_RUN}: {first_line(error)}"
 
 
 def may_pass(error: Exception) -> bool:

@@ -14,7 +14,16 @@ from torch import Tensor
 from tpcompile_kernels.runtime import Runner, runner_for
 from tpcompile_kernels.runtime.table import TileFields, Tiles, Verdict
 from tpcompile_kernels.tuning.choices import Steered
-from tpcompile_kernels.tuning.contest import OURS, Computation, Reference, compiled, in_fp64, race, step
+from tpcompile_kernels.tuning.contest import (
+    CANNOT_RUN,
+    OURS,
+    Computation,
+    Reference,
+    compiled,
+    in_fp64,
+    race,
+    step,
+)
 from tpcompile_kernels.tuning.timing import Timer, Timing
 from tpcompile_kernels.tuning.worker import Outcome, first_line
 from tpcompile_kernels.workload import Workload
@@ -67,9 +76,9 @@ def judge(outcome: Outcome, gpu: str) -> Verdict:
 
 
 def is_lasting(outcome: Outcome) -> bool:
-    """Whether another try would end the same way. A crash, a timeout or a lack of memory may not."""
+    """Whether another try would end the same way. A crash or a lack of memory or of a compiler may not."""
     if outcome["status"] == "wrong":
-        return outcome["reference"] == "fp64"
+        return outcome["reference"] == "fp64" and not outcome["reason"].startswith(CANNOT_RUN)
     return INDUCTOR in outcome.get("timings", {})
 
 
