@@ -64,7 +64,7 @@ class Block:
             keys, values, positions = cache
             k, v = keys.index_copy_(2, positions, k), values.index_copy_(2, positions, v)
             mask = (torch.arange(self.context, device=x.device) <= positions[:, None])[None, None]
-        mixed = scaled_dot_product_attention(q, k, v, mask, is_causal=not cache, enable_gqa=True)
+        mixed = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
         x = x + linear(mixed.transpose(1, 2).flatten(2), w_out)
         h = rms_norm(x, [self.width], mlp_scale, EPS)
         return [x + linear(silu(linear(h, w_gate)) * linear(h, w_up), w_down)]
