@@ -1,9 +1,11 @@
 """The registered projection and MLP ops: schemas, fakes, guards and domains. Also their workloads' peers."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,7 +19,9 @@ from tests.triton_kernels.support import (
 )
 from tpcompile_kernels import mlp, projection
 from tpcompile_kernels.mlp.workloads import MlpWorkload
+from tpcompile_kernels.precision import matmul_precision
 from tpcompile_kernels.projection.workloads import QkvWorkload
+from tpcompile_kernels.runtime import H100, MI300
 
 
 def samples():
@@ -100,6 +104,33 @@ def test_skinny_needs_to_know_that_the_tokens_are_few():
     reasons = [projection.skinny_declines(meta(projection.MAX_SKINNY_TOKENS + 1, 4), W)]
     make_fx(lambda x, w: reasons.append(projection.skinny_declines(x, w)), tracing_mode="symbolic")(X, W)
     assert reasons == ["x may have more than 16 tokens"] * 2
+
+
+@pytest.mark.parametrize(
+    ("architecture", "reason"),
+    [
+        ("gfx942:sramecc+:xnack-", None),
+        ("gfx1100", "the kernels have tiles for AMD's gfx942, and not for gfx1100"),
+    ],
+)
+def test_amd_domain(architecture, reason, monkeypatch):
+    with FakeTensorMode():
+        x = torch.empty(4, 4, device="cuda")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(gcnArchName=architecture)
+    )
+    assert projection.projection_declines(x, [x]) == reason
+
+
+def test_fp32_takes_one_tf32_product_only_if_pytorch_may():
+    assert [matmul_precision(torch.float32, target) for target in (H100, MI300)] == ["tf32x3", "ieee"]
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert matmul_precision(torch.float32, H100) == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_mlp_domain():

@@ -22,7 +22,7 @@ from tpcompile_kernels.tile_access import load_tile, store_tile, tile_corner
 def _load_saved(
     gate: tl.tuple, up: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, PART: tl.constexpr
 ) -> tl.tuple:
-    saved = (load_tile(gate, (), row, column, ROWS, PART),)
+    saved: tl.tuple = (load_tile(gate, (), row, column, ROWS, PART),)
     if up is not None:
         saved += (load_tile(up, (), row, column, ROWS, PART),)
     return saved

@@ -122,7 +122,7 @@ def mlp_finish_kernel(
     row, column = tile_corner(tl.program_id(0), tokens, features, ROWS, COLUMNS, 1)
     rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     inside = (rows < tokens)[:, None] & (columns < features)[None, :]
-    sums = ()
+    sums: tl.tuple = ()
     for index in tl.static_range(len(shares)):
         sums += (sum_shares(shares[index], pitch, rows, columns, tokens, inside, SPLITS),)
     _finish(sums, biases, hidden, saved_gate, saved_up, row, column, features, ACTIVATION)

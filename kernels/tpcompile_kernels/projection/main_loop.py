@@ -82,10 +82,10 @@ def accumulate(
     for step in tl.range(0, at_least_once(steps)):
         term = (first_step + step) * DEPTH
         left_tile = _load_factor(left, row, term, ROWS, DEPTH, LEFT_TRANSPOSED)
-        right_tiles = ()
+        right_tiles: tl.tuple = ()
         for index in tl.static_range(len(totals)):
             right_tiles += (_load_factor(rights[index], term, column, DEPTH, COLUMNS, RIGHT_TRANSPOSED),)
-        updated = ()
+        updated: tl.tuple = ()
         for index in tl.static_range(len(totals)):
             updated += (tl.dot(left_tile, right_tiles[index], totals[index], input_precision=PRECISION),)
         totals = updated

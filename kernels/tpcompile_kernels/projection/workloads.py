@@ -87,7 +87,7 @@ class QkvWorkload(Workload):
             return results
         if self.rotated:
             unrotate = _compiled_unrotate() if x.is_cuda else _unrotate
-            turned = unrotate(grads[: self.rotated], *tables, self.head_size, self.interleaved)
+            turned = unrotate(grads[: self.rotated], tables[0], tables[1], self.head_size, self.interleaved)
             grads = [*turned, *grads[self.rotated :]]
         return [
             *results,
