@@ -1,0 +1,61 @@
+"""Times Transformer blocks on real ranks, beside tuned DTensor and beside no communication at all."""
+
+import argparse
+import dataclasses
+import os
+
+import torch
+
+from bench.block.launch import launch
+from bench.block.settings import OVERLAPS, WORKS, Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shape = parser.add_argument_group("shape")
+    sizes = dict(width=512, heads=8, kv_heads=4, hidden=1536, layers=2, batch=4, length=128)
+    for name, default in sizes.items():
+        shape.add_argument("--" + name.replace("_", "-"), type=_positive, default=default, help=f"{default}")
+    shape.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="bfloat16 on GPUs")
+
+    ours = parser.add_argument_group("tpcompile's options; each transport is timed with each overlap")
+    ours.add_argument("--transport", nargs="+", choices=["auto", "peer", "process_group"])
+    ours.add_argument("--overlap", nargs="+", choices=OVERLAPS, default=["true"])
+    ours.add_argument("--sequence-parallel", action="store_true")
+    ours.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
+    ours.add_argument(
+        "--codegen", choices=["inductor", "eager"], default="inductor", help="for the peers too"
+    )
+
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--ranks", type=_positive, default=2, help="to start here; torchrun sets its own")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="GPUs if each rank can have one")
+    parser.add_argument("--threads", type=_positive, default=1, help="for each CPU rank")
+    parser.add_argument("--rounds", type=_positive, default=30)
+    parser.add_argument(
+        "--link",
+        nargs="?",
+        const="1gbit",
+        metavar="RATE",
+        help="run the process group over a loopback link of this rate (1gbit), in a new network namespace",
+    )
+    parser.add_argument("--trace", metavar="FOLDER", help="write a profiler trace of each work and rank")
+    parser.add_argument("--json", metavar="FILE", help="write the results")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)}
+    given["ranks"] = int(os.environ.get("WORLD_SIZE", arguments.ranks))
+    has_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", given["ranks"]))
+    given["device"] = arguments.device or ("cuda" if has_gpus and not arguments.link else "cpu")
+    given["dtype"] = arguments.dtype or ("bfloat16" if given["device"] == "cuda" else "float32")
+    given["transport"] = arguments.transport or ["process_group" if arguments.link else "auto"]
+    settings = Settings(**given)
+    if problem := settings.problem():
+        raise SystemExit(f"bench block: {problem}.")
+    return launch(settings)
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)

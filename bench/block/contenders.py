@@ -1,0 +1,80 @@
+"""One model in three forms: compiled by tpcompile, sharded by hand, and one shard left to itself."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import tpcompile
+from bench.block.settings import OVERLAPS, Settings
+from tpcompile.backend import compile_graph
+from tpcompile.demo.model import Block
+
+PEER, ALONE = "tuned DTensor", "no communication"
+STYLES = dict.fromkeys(("query", "key", "value", "gate", "up"), ColwiseParallel) | dict.fromkeys(
+    ("out", "down"), RowwiseParallel
+)
+
+
+class Stack(nn.Module):
+    def __init__(self, settings: Settings, parts: int = 1) -> None:
+        super().__init__()
+        heads, kv_heads, hidden = (n // parts for n in (settings.heads, settings.kv_heads, settings.hidden))
+        sizes = (settings.width, heads, kv_heads, settings.width // settings.heads, hidden)
+        self.blocks = nn.ModuleList(Block(*sizes) for _ in range(settings.layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+class Contender(NamedTuple):
+    model: nn.Module
+    forward: Callable[[Tensor], Tensor]
+
+
+def contenders(settings: Settings, whole: Stack, mesh: DeviceMesh) -> dict[str, Contender]:
+    plan = {f"blocks.*.{name}": style() for name, style in STYLES.items()}
+    theirs: dict[str, Any] = {"backend": "inductor" if settings.codegen == "inductor" else "aot_eager"}
+    found = {}
+    for transport in settings.transport:
+        for overlap in settings.overlap:
+            ours = tpcompile.parallelize(
+                copy.deepcopy(whole), mesh, plan, sequence_parallel=settings.sequence_parallel
+            )
+            options = {"kernels": settings.kernels, "codegen": settings.codegen}
+            found[f"tpcompile transport={transport} overlap={overlap}"] = _compiled(
+                ours,
+                backend=compile_graph,
+                options=options | {"transport": transport, "overlap": OVERLAPS[overlap]},
+            )
+    found[PEER] = _compiled(_tuned(parallelize_module(copy.deepcopy(whole), mesh, plan), mesh), **theirs)
+    found[ALONE] = _compiled(Stack(settings, mesh.size()).to(next(whole.parameters())), **theirs)
+    return found
+
+
+def _compiled(model: nn.Module, **how: Any) -> Contender:
+    def forward(x: Tensor) -> Tensor:
+        return model(x)
+
+    # Dynamo keeps guards by code object, and no contender should have to fail another's first.
+    forward.__code__ = forward.__code__.replace()
+    return Contender(model, torch.compile(forward, fullgraph=True, dynamic=False, **how))
+
+
+def _tuned(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
+    """With each norm's output made a DTensor once, a layer's backward has two all-reduces and not five."""
+
+    def replicated(module: nn.Module, inputs: Any, output: Tensor) -> DTensor:
+        return DTensor.from_local(output, mesh, [Replicate()], run_check=False)
+
+    for module in model.modules():
+        if isinstance(module, nn.RMSNorm):
+            module.register_forward_hook(replicated)
+    return model

@@ -1,0 +1,147 @@
+"""Checks the contenders against one process, and times them in turns."""
+
+import copy
+import dataclasses
+import functools
+import json
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+import tpcompile
+from bench.block.contenders import ALONE, PEER, Contender, Stack, contenders
+from bench.block.settings import FORMAT_VERSION, Settings
+from bench.machine import describe_machine
+
+Step = Callable[[], list[Any]]
+Row = dict[str, Any]
+
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}  # of the relative error against fp32
+# Enough calls that the ranks' skew after a barrier does not count.
+CALLS_PER_SAMPLE = {"training": 3, "token": 50}
+
+
+def measure(settings: Settings) -> dict[str, dict[str, Row]]:
+    """A row for each work and contender. Runs on every rank."""
+    mesh = init_device_mesh(settings.device, (settings.ranks,), mesh_dim_names=("tp",))
+    torch.manual_seed(0)
+    whole = Stack(settings).to(settings.device, getattr(torch, settings.dtype))
+    exact, field, results = copy.deepcopy(whole).float(), contenders(settings, whole, mesh), {}
+    for work in settings.work:
+        tokens = (settings.batch, settings.length) if work == "training" else (1, 1)
+        x = torch.randn(*tokens, settings.width).to(next(whole.parameters()))
+        with torch.set_grad_enabled(work == "training"):
+            expected = _step(Contender(exact, exact), x.float())()
+            steps = {name: _step(contender, x) for name, contender in field.items()}
+            rows = {name: _check(name, step, expected, settings) for name, step in steps.items()}
+            samples = _time_in_turns(steps, CALLS_PER_SAMPLE[work], settings)
+            if settings.trace:
+                _trace(steps, Path(settings.trace, f"{work}-rank{dist.get_rank()}.json"))
+        results[work] = {name: _summary(name, samples) | row for name, row in rows.items()}
+    return results
+
+
+def _step(contender: Contender, x: Tensor) -> Step:
+    """Returns the output, and in training the gradients too."""
+    if not torch.is_grad_enabled():
+        return lambda: [contender.forward(x)]
+    leaves = [x.detach().requires_grad_(), *contender.model.parameters()]
+
+    def train() -> list[Any]:
+        for leaf in leaves:
+            leaf.grad = None
+        output = contender.forward(leaves[0])
+        output.square().sum().backward()
+        return [output, *(leaf.grad for leaf in leaves)]
+
+    return train
+
+
+def _check(name: str, step: Step, expected: list[Tensor], settings: Settings) -> Row:
+    earlier = len(tpcompile.reports())
+    results = step()
+    if name == ALONE:  # its sums lack the other ranks' terms
+        return {}
+    wholes = (x.full_tensor() if isinstance(x, DTensor) else x for x in results)
+    errors = [(got - want).norm() / want.norm() for got, want in zip(wholes, expected, strict=True)]
+    if not (error := torch.stack(errors).max().item()) <= TOLERANCES[settings.dtype]:
+        raise SystemExit(f"bench block: {name} differs from one process by {error:.1e}.")
+    with torch.profiler.profile() as profile:
+        step()
+    names = (event.name for event in profile.events())
+    started = (x for x in names if x.startswith(("c10d::", "tpcompile_peer::")) and "wait" not in x)
+    notes = [str(note) for report in tpcompile.reports()[earlier:] for note in report.fallbacks]
+    return {"error": error, "collectives": dict(Counter(started)), "fallbacks": notes}
+
+
+def _time_in_turns(steps: dict[str, Step], calls: int, settings: Settings) -> dict[str, list[float]]:
+    """Seconds per call on the slowest rank, in each round after one of warm-up."""
+    names, synchronize = list(steps), torch.get_device_module(settings.device).synchronize
+    seconds = torch.zeros(len(names), settings.rounds + 1, dtype=torch.float64)
+    for number in range(settings.rounds + 1):
+        for turn in range(number, number + len(names)):
+            step = steps[names[turn % len(names)]]
+            dist.barrier()
+            synchronize()
+            began = time.perf_counter()
+            for _ in range(calls):
+                step()
+            synchronize()
+            seconds[turn % len(names), number] = (time.perf_counter() - began) / calls
+    dist.all_reduce(slowest := seconds.to(settings.device), dist.ReduceOp.MAX)
+    return dict(zip(names, slowest[:, 1:].tolist(), strict=True))
+
+
+def _summary(name: str, samples: dict[str, list[float]]) -> Row:
+    own, peer, alone = (statistics.median(samples[each]) for each in (name, PEER, ALONE))
+    quartiles = functools.partial(statistics.quantiles, n=4, method="inclusive")
+    return {
+        "median_ms": 1e3 * own,
+        "quartiles_ms": [1e3 * x for x in quartiles(samples[name])[::2]],
+        "speedup": peer / own,
+        "speedup_quartiles": quartiles([a / b for a, b in zip(samples[PEER], samples[name], strict=True)])[
+            ::2
+        ],
+        "hidden": (peer - own) / (peer - alone) if peer > alone else None,
+    }
+
+
+def _trace(steps: dict[str, Step], path: Path) -> None:
+    with torch.profiler.profile() as profile:
+        for name, step in steps.items():
+            dist.barrier()
+            for _ in range(3):
+                with torch.profiler.record_function(name):
+                    step()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    profile.export_chrome_trace(str(path))
+
+
+def publish(settings: Settings, results: dict[str, dict[str, Row]]) -> None:
+    for work, rows in results.items():
+        print(f"\n{work:<50}{'ms':>9}{'speedup (quartiles)':>24}{'hidden':>8}{'collectives':>13}{'error':>9}")
+        for name, row in rows.items():
+            speedup = "{:.2f}x ({:.2f} to {:.2f})".format(row["speedup"], *row["speedup_quartiles"])
+            hidden = "" if row["hidden"] is None else f"{row['hidden']:.0%}"
+            checks = f"{sum(row['collectives'].values()):>13}{row['error']:>9.0e}" if "error" in row else ""
+            print(f"{name:<50}{row['median_ms']:>9.2f}{speedup:>24}{hidden:>8}{checks}")
+            for note in row.get("fallbacks", ()):
+                print(f"  {note}")
+    if settings.json:
+        document = {
+            "version": FORMAT_VERSION,
+            "machine": describe_machine(settings.device),
+            "settings": dataclasses.asdict(settings),
+            "results": results,
+        }
+        Path(settings.json).parent.mkdir(parents=True, exist_ok=True)
+        Path(settings.json).write_text(json.dumps(document, indent=2))

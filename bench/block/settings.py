@@ -1,0 +1,41 @@
+"""What one run measures."""
+
+from dataclasses import dataclass
+
+FORMAT_VERSION = 1
+WORKS = ("training", "token")
+OVERLAPS: dict[str, bool | str] = {"true": True, "always": "always", "false": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    ranks: int
+    device: str
+    dtype: str
+    threads: int
+    width: int
+    heads: int
+    kv_heads: int
+    hidden: int
+    layers: int
+    batch: int
+    length: int
+    work: list[str]
+    transport: list[str]
+    overlap: list[str]
+    sequence_parallel: bool
+    kernels: str
+    codegen: str
+    rounds: int
+    link: str | None
+    trace: str | None
+    json: str | None
+
+    def problem(self) -> str | None:
+        if self.ranks < 2:
+            return "there is no communication with one rank"
+        if self.width % (2 * self.heads) or self.heads % self.kv_heads:
+            return "--width must be an even multiple of --heads, and --heads a multiple of --kv-heads"
+        if self.kv_heads % self.ranks or self.hidden % self.ranks:
+            return f"the DTensor peer needs --kv-heads and --hidden to be multiples of the {self.ranks} ranks"
+        return "--rounds must be 2 or more" if self.rounds < 2 else None
