@@ -12,6 +12,7 @@ from .errors import ShardingError, suggestion
 from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.marks import MARK_ATTRIBUTE
+from .frontend.shortcuts import shorten_calls
 from .options import Options
 from .passes.pipeline import Pipeline
 from .report import publish
@@ -43,6 +44,7 @@ def compile_graph(
 def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settings: dict[str, Any]) -> Any:
     weight_outputs = refuse_traced_writes(module, inputs)
     _apply_recorded_marks(module, inputs)
+    inputs, shortened = shorten_calls(module, inputs)
     dump = Dump(options.dump) if options.dump else None
     pipeline = Pipeline(options, dump.write_graph if dump else None)
     pipeline.report.declined += expose_attention_dropout(module)
@@ -56,7 +58,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settin
         if dump:
             dump.write_report(pipeline.report)
     publish(pipeline.report)
-    return watch_weights(run, inputs, weight_outputs)
+    return watch_weights(shortened(run), inputs, weight_outputs)
 
 
 def _inductor_settings(mode: str | None) -> dict[str, Any]:

@@ -35,18 +35,23 @@ def measure(settings: Settings) -> dict[str, dict[str, Row]]:
     mesh = init_device_mesh(settings.device, (settings.ranks,), mesh_dim_names=("tp",))
     torch.manual_seed(0)
     whole = Stack(settings).to(settings.device, getattr(torch, settings.dtype))
-    exact, field, results = copy.deepcopy(whole).float(), contenders(settings, whole, mesh), {}
+    exact, field = copy.deepcopy(whole).float(), contenders(settings, whole, mesh)
+    steps, results = {}, {}
     for work in settings.work:
         tokens = (settings.batch, settings.length) if work == "training" else (1, 1)
         x = torch.randn(*tokens, settings.width).to(next(whole.parameters()))
         with torch.set_grad_enabled(work == "training"):
             expected = _step(Contender(exact, exact), x.float())()
-            steps = {name: _step(contender, x) for name, contender in field.items()}
-            rows = {name: _check(name, step, expected, settings) for name, step in steps.items()}
-            samples = _time_in_turns(steps, CALLS_PER_SAMPLE[work], settings)
-            if settings.trace:
-                _trace(steps, Path(settings.trace, f"{work}-rank{dist.get_rank()}.json"))
+            steps[work] = {name: _step(contender, x) for name, contender in field.items()}
+            rows = {name: _check(name, step, expected, settings) for name, step in steps[work].items()}
+            samples = _time_in_turns(steps[work], CALLS_PER_SAMPLE[work], settings)
         results[work] = {name: _summary(name, samples) | row for name, row in rows.items()}
+    for work in settings.work:  # last, because on a GPU the profiler slows all later launches
+        with torch.set_grad_enabled(work == "training"):
+            for name, step in steps[work].items():
+                results[work][name]["collectives"] = _count_collectives(step)
+            if settings.trace:
+                _trace(steps[work], Path(settings.trace, f"{work}-rank{dist.get_rank()}.json"))
     return results
 
 
@@ -75,12 +80,15 @@ def _check(name: str, step: Step, expected: list[Tensor], settings: Settings) ->
     errors = [(got - want).norm() / want.norm() for got, want in zip(wholes, expected, strict=True)]
     if not (error := torch.stack(errors).max().item()) <= TOLERANCES[settings.dtype]:
         raise SystemExit(f"bench block: {name} differs from one process by {error:.1e}.")
+    notes = [str(note) for report in tpcompile.reports()[earlier:] for note in report.fallbacks]
+    return {"error": error, "fallbacks": notes}
+
+
+def _count_collectives(step: Step) -> dict[str, int]:
     with torch.profiler.profile() as profile:
         step()
     names = (event.name for event in profile.events())
-    started = (x for x in names if x.startswith(("c10d::", "tpcompile_peer::")) and "wait" not in x)
-    notes = [str(note) for report in tpcompile.reports()[earlier:] for note in report.fallbacks]
-    return {"error": error, "collectives": dict(Counter(started)), "fallbacks": notes}
+    return dict(Counter(x for x in names if x.startswith(("c10d::", "tpcompile_peer::")) and "wait" not in x))
 
 
 def _time_in_turns(steps: dict[str, Step], calls: int, settings: Settings) -> dict[str, list[float]]:

@@ -1,0 +1,46 @@
+"""Takes DTensor's bookkeeping for parameters out of each call. With one token, it rivals the arithmetic."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.distributed.tensor import DTensor
+
+from .. import torch_internals
+
+
+def shorten_calls(module: fx.GraphModule, inputs: list[Any]) -> tuple[list[Any], Callable[[Any], Any]]:
+    """Rewrites Dynamo's graph. Returns its new inputs, and a decorator for the code compiled from it."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    parameters = {i: node for i, node in enumerate(placeholders) if _is_static_parameter(_example(node))}
+    torch_internals.merge_spec_guards(list(parameters.values()))
+    positions = [i for i, node in parameters.items() if _only_its_shard_is_read(node)]
+    if not positions:
+        return inputs, lambda run: run
+    for i in positions:
+        for user in list(placeholders[i].users):
+            user.replace_all_uses_with(placeholders[i])
+            module.graph.erase_node(user)
+        torch_internals.stand_for_local_tensor(placeholders[i])
+    module.recompile()
+    unwrap = torch_internals.with_local_tensors
+    return unwrap(inputs, positions), lambda run: lambda *args: run(*unwrap(args, positions))
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _is_static_parameter(x: Any) -> bool:
+    return (
+        isinstance(x, DTensor) and isinstance(x, torch.nn.Parameter) and all(type(n) is int for n in x.shape)
+    )
+
+
+def _only_its_shard_is_read(parameter: fx.Node) -> bool:
+    """Where a gradient must find its way back, AOTAutograd has to see the DTensor."""
+    return bool(parameter.users) and all(
+        (user.op, user.target) == ("call_method", "to_local") and not _example(user).requires_grad
+        for user in parameter.users
+    )
