@@ -16,7 +16,8 @@ from bench.block import contenders, measure
 
 from .pool import on_ranks
 
-TINY = "--width 16 --heads 2 --kv-heads 2 --hidden 8 --layers 1 --length 3 --rounds 2 --codegen eager --device cpu"
+TINY = "--width 16 --heads 2 --kv-heads 2 --hidden 8 --layers 1 --length 3"
+TINY += " --rounds 2 --codegen eager --device cpu"
 
 
 def settings_of(line):
