@@ -51,7 +51,7 @@ def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settin
     stages = (module, inputs, pipeline.run_joint, pipeline.run_half)
     try:
         if options.codegen == "eager":
-            run = torch_internals.compile_op_by_op(*stages)
+            run = torch_internals.compile_op_by_op(*stages, torch_internals.select_decomp_table())
         else:
             run = torch_internals.compile_with_inductor(*stages, settings)
     finally:

@@ -347,6 +347,7 @@ def compile_op_by_op(
     inputs: Sequence[Any],
     joint_pass: JointPass,
     half_pass: HalfPass,
+    decompositions: dict[Any, Any],
 ) -> Callable[..., Any]:
     def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
         joint_pass(joint)
@@ -373,6 +374,6 @@ def compile_op_by_op(
             fw_compiler=compile_half,
             bw_compiler=functools.partial(compile_half, is_backward=True),
             inference_compiler=compile_inference,
-            decompositions=select_decomp_table(),
+            decompositions=decompositions,
             keep_inference_input_mutations=True,
         )(module, list(inputs))

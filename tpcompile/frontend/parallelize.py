@@ -11,10 +11,11 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from ..errors import ShardingError
 from ..passes.infer import choose_split_dimensions
+from ..passes.overlap.calibration import calibrate
 from ..runtime.annotation import Cut
 from ..runtime.mesh import axes_of
 from ..runtime.peer.connection import connect
-from ..torch_internals import own_buffers, own_parameters
+from ..torch_internals import on_real_tensors, own_buffers, own_parameters
 from .kv_cache import cache_class, split_weight_of
 from .marks import MARK_ATTRIBUTE
 from .modules import Adaptation, adapt
@@ -44,7 +45,10 @@ def parallelize(
         raise ShardingError(f"sequence_parallel is {sequence_parallel!r}. Pass True or False.")
     resolution = _resolve(model, mesh, plan, example_inputs)
     axis = resolution.mesh[tensor_parallel_axis(resolution.mesh)]
-    connect(mesh)  # here the ranks are together, whereas one may compile alone
+    # Here the ranks are together, whereas one may compile alone.
+    with on_real_tensors(), torch.device("cpu"):
+        connect(mesh)
+        calibrate(mesh)
     _distribute(model, mesh, resolution)
     _adapt(model, axis.name if sequence_parallel or resolution.sequence_parallel else None)
     return model

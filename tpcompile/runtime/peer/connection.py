@@ -24,8 +24,7 @@ def connect(mesh: DeviceMesh) -> None:
     for group in mesh.get_all_groups():
         if group.size() > 1 and group not in _OBSTACLES:
             try:
-                with torch_internals.on_real_tensors(), torch.device("cpu"):
-                    _connect(group, mesh.device_type)
+                _connect(group, mesh.device_type)
                 _OBSTACLES[group] = None
             except Unavailable as obstacle:
                 _OBSTACLES[group] = str(obstacle)
