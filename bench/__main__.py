@@ -9,6 +9,7 @@ COMMANDS = {
     "kernels": "bench.kernels.command",
     "gpu": "bench.gpu.command",
     "cost": "bench.cost",
+    "block": "bench.block",
 }
 
 

@@ -56,6 +56,7 @@ class Channel:
     """Collectives match across ranks by the order of their starts, and may be waited for in any order."""
 
     _handle: int | None = None
+    _starts = 0  # at least the last ticket
 
     def __init__(self, group: dist.ProcessGroup, timeout: Callable[[], float]) -> None:
         """All ranks of `group` make theirs together. `timeout` gives the seconds that a wait may take."""
@@ -67,9 +68,7 @@ class Channel:
             raise Unavailable(f"shared memory takes {library.max_ranks()} ranks at most")
         self.memory = SharedMemory(group, library.segment_bytes())
         self._start, self._wait, self._process = library.channel_start, library.channel_wait, os.getpid()
-        self._in_use: deque[tuple[int, torch.Tensor, torch.Tensor]] = (
-            deque()
-        )  # native code has their addresses
+        self._in_use: deque[tuple[int, torch.Tensor, torch.Tensor]] = deque()
         self._failure: str | None = None
         together(group, self._open)
 
@@ -90,9 +89,10 @@ class Channel:
             raise dist.DistBackendError(
                 f"An earlier collective failed on this process group. {self._failure}"
             )
-        ticket = self._start(self._handle, code, x.data_ptr(), result.data_ptr(), x.nbytes, blocks)
-        self._in_use.append((ticket, x, result))
-        return ticket
+        # Native code keeps their addresses. Ctrl-C may strike on any line, so they are held first.
+        self._starts += 1
+        self._in_use.append((self._starts, x, result))
+        return self._start(self._handle, code, x.data_ptr(), result.data_ptr(), x.nbytes, blocks)
 
     def wait(self, ticket: int) -> None:
         if status := self._wait(self._handle, ticket):
