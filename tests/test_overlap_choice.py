@@ -1,0 +1,93 @@
+"""The cost model, its calibration, and the pipeline that Inductor is left with."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpcompile.passes.overlap import calibration, machine
+
+from .checks import assert_same_on_all_ranks, check_model, last_report, observed, train_step
+from .pool import on_ranks
+from .test_chunks import ALWAYS, Mlps, cut_collectives
+
+SLOW_DEVICE = machine.Device(flops_16=1e6, flops_32=1e6, bandwidth=1e9, launch=1e-6)
+
+
+def own_mesh():
+    """With a process group of its own, so that no other test sees what is assumed of it."""
+    return DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("tp",))
+
+
+def figures_of(mesh):
+    return machine._known[frozenset([mesh.get_group().group_name])]
+
+
+@pytest.mark.parametrize(
+    "link, reason",
+    [
+        (machine.gloo(machine.Line(1e-5, 1e5), launch=1e-5, load=0.05), None),
+        (machine.gloo(machine.Line(1e-5, 1e9), launch=1e-5, load=0.05), "ms in parts"),
+        (machine.LOOPBACK, "keep the cores busy"),
+    ],
+)
+@on_ranks(2)
+def test_tokens_are_cut_only_where_the_link_makes_it_pay(link, reason):
+    mesh, reference = own_mesh(), Mlps()
+    calibration.assume(mesh, "a test", SLOW_DEVICE, link)
+    check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"}, mesh=mesh)
+    notes = [note.reason for note in last_report().declined if note.name == "overlap"]
+    assert bool(cut_collectives()) == (reason is None)
+    assert [reason in note for note in notes] == [True] * (reason is not None)
+
+
+@on_ranks(2)
+def test_calibration_runs_once_and_all_ranks_share_it():
+    mesh, state = own_mesh(), torch.get_rng_state()
+    calibration.calibrate(mesh)
+    assert_same_on_all_ranks(figures_of(mesh))
+    assert torch.equal(state, torch.get_rng_state())
+    assert not observed(lambda: calibration.calibrate(mesh))
+    reference = Mlps(depth=1)
+    check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"}, mesh=mesh)
+    assert not cut_collectives()
+    assert "by the calibration" in last_report().declined[0].reason
+
+
+@on_ranks(2)
+def test_calibration_sees_a_link_that_leaves_the_cores_idle():
+    mesh, all_reduce = own_mesh(), dist.all_reduce
+
+    def throttled(x, *args, **kwargs):
+        time.sleep(x.nbytes / 10e6 * dist.get_rank())
+        return all_reduce(x, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_reduce", throttled)
+        calibration.calibrate(mesh)
+    (link,) = figures_of(mesh).links.values()
+    assert link.load < 0.5
+    assert link.all_reduce.bandwidth < 25e6
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_the_pipeline_survives_inductor():
+    reference = Mlps()
+    inputs = reference.inputs()
+    run = check_model(reference, inputs, dict(Mlps.PLAN), ALWAYS | {"codegen": "inductor"})
+    with torch.profiler.profile() as profile:
+        train_step(run, inputs)
+    letters = {
+        "c10d::allreduce_": "(",
+        "_c10d_functional::wait_tensor": ")",
+        "aten::mm": "m",
+        "aten::addmm": "m",
+    }
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    trace = "".join(letters.get(event.name, "") for event in events)
+    # Each part is waited for only once the other part's products and collective have started.
+    assert trace.startswith("mm(mm()mm()mm())" + "mm(mm("), trace
+    assert trace.count("(") == trace.count(")") == 8
