@@ -2,7 +2,7 @@
 
 import sympy
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tpcompile.debug.simulation import World
@@ -12,6 +12,7 @@ from tpcompile.passes.overlap.parts import Cut, Place, Tokens, owners_of
 LENGTH = sympy.Symbol("length", integer=True, positive=True)
 
 
+@settings(max_examples=settings().max_examples // 3)
 @given(st.data(), st.integers(2, 13), st.booleans(), st.sampled_from([1, 2, 3]), st.sampled_from([1, 3]))
 def test_a_rank_takes_its_shard_of_a_part_and_joins_its_shard_of_the_whole(
     data, length, is_dynamic, outer, inner

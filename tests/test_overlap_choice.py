@@ -1,28 +1,31 @@
 """The cost model, its calibration, and the pipeline that Inductor is left with."""
 
+import functools
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.passes.overlap import calibration, machine
 
-from .checks import assert_same_on_all_ranks, check_model, last_report, observed, train_step
+from .checks import assert_same_on_all_ranks, check_model, last_report, line, observed, train_step
 from .pool import on_ranks
 from .test_chunks import ALWAYS, Mlps, cut_collectives
 
 SLOW_DEVICE = machine.Device(flops_16=1e6, flops_32=1e6, bandwidth=1e9, launch=1e-6)
 
 
-def own_mesh():
-    """With a process group of its own, so that no other test sees what is assumed of it."""
-    return DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=("tp",))
+def uncalibrated(test):
+    """The ranks live on, and other tests must not see this one's figures."""
 
+    @functools.wraps(test)
+    def run(**arguments):
+        with mock.patch.dict(machine._known, clear=True), mock.patch.object(calibration, "_measured", {}):
+            test(**arguments)
 
-def figures_of(mesh):
-    return machine._known[frozenset([mesh.get_group().group_name])]
+    return run
 
 
 @pytest.mark.parametrize(
@@ -34,40 +37,43 @@ def figures_of(mesh):
     ],
 )
 @on_ranks(2)
+@uncalibrated
 def test_tokens_are_cut_only_where_the_link_makes_it_pay(link, reason):
-    mesh, reference = own_mesh(), Mlps()
+    mesh, reference = line(), Mlps()
     calibration.assume(mesh, "a test", SLOW_DEVICE, link)
-    check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"}, mesh=mesh)
+    check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"})
     notes = [note.reason for note in last_report().declined if note.name == "overlap"]
     assert bool(cut_collectives()) == (reason is None)
     assert [reason in note for note in notes] == [True] * (reason is not None)
 
 
 @on_ranks(2)
+@uncalibrated
 def test_calibration_runs_once_and_all_ranks_share_it():
-    mesh, state = own_mesh(), torch.get_rng_state()
+    mesh, state = line(), torch.get_rng_state()
     calibration.calibrate(mesh)
-    assert_same_on_all_ranks(figures_of(mesh))
+    (figures,) = machine._known.values()
+    assert_same_on_all_ranks(figures)
     assert torch.equal(state, torch.get_rng_state())
     assert not observed(lambda: calibration.calibrate(mesh))
     reference = Mlps(depth=1)
-    check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"}, mesh=mesh)
+    check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"})
     assert not cut_collectives()
     assert "by the calibration" in last_report().declined[0].reason
 
 
 @on_ranks(2)
+@uncalibrated
 def test_calibration_sees_a_link_that_leaves_the_cores_idle():
-    mesh, all_reduce = own_mesh(), dist.all_reduce
+    mesh, all_reduce = line(), dist.all_reduce
 
     def throttled(x, *args, **kwargs):
         time.sleep(x.nbytes / 10e6 * dist.get_rank())
         return all_reduce(x, *args, **kwargs)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dist, "all_reduce", throttled)
+    with mock.patch.object(dist, "all_reduce", throttled):
         calibration.calibrate(mesh)
-    (link,) = figures_of(mesh).links.values()
+    (link,) = (link for figures in machine._known.values() for link in figures.links.values())
     assert link.load < 0.5
     assert link.all_reduce.bandwidth < 25e6
 

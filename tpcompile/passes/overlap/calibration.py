@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .machine import NCCL_LOAD, Device, Figures, Line, Link, gloo, remember
+from ...runtime.mesh import axes_of
+from .machine import NCCL_LOAD, Device, Figures, Line, Link, gloo, remember, route_of
 
 SECONDS_PER_AXIS = 0.15
 LEAST_ROUNDS, MOST_ROUNDS = 2, 12
@@ -22,30 +23,37 @@ _measured: weakref.WeakKeyDictionary[dist.ProcessGroup, set[frozenset[str]]] = w
 def calibrate(mesh: DeviceMesh) -> None:
     """Every rank of `mesh` must call this. It measures once per set of process groups."""
     groups = mesh.get_all_groups()
-    names = frozenset(group.group_name for group in groups)
-    if mesh.size() == 1 or names in _measured.get(groups[0], ()) or dist.get_backend(groups[0]) == "fake":
+    if mesh.size() == 1 or dist.get_backend(groups[0]) == "fake" or not _is_first_time(groups):
         return
     device = torch.device(mesh.device_type)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        chip = _time_device(device)
+        # Links first: after a product, idle threads may spin, and would count as the link's work.
         times = [seconds for group in groups for seconds in _time_link(group, device)]
+        chip = _time_device(device)
     # The slowest rank sets the pace.
     shared = torch.tensor([*chip, *times], dtype=torch.float32, device=device)
     for group in groups:
         dist.all_reduce(shared, dist.ReduceOp.MAX, group)
     per_flop_16, per_flop_32, per_byte, launch, *times = shared.tolist()
-    links = {g.group_name: _link(device, launch, *times[4 * i : 4 * i + 4]) for i, g in enumerate(groups)}
+    links = {
+        route_of(a): _link(device, launch, *times[4 * i : 4 * i + 4]) for i, a in enumerate(axes_of(mesh))
+    }
     remember(
         Figures("the calibration", Device(1 / per_flop_16, 1 / per_flop_32, 1 / per_byte, launch), links)
     )
-    _measured.setdefault(groups[0], set()).add(names)
 
 
 def assume(mesh: DeviceMesh, origin: str, device: Device, link: Link) -> None:
     """Has the cost model take these figures for `mesh`. Every rank must pass the same."""
-    groups = mesh.get_all_groups()
-    remember(Figures(origin, device, {group.group_name: link for group in groups}))
-    _measured.setdefault(groups[0], set()).add(frozenset(group.group_name for group in groups))
+    _is_first_time(mesh.get_all_groups())  # so that no calibration replaces them
+    remember(Figures(origin, device, {route_of(axis): link for axis in axes_of(mesh)}))
+
+
+def _is_first_time(groups: list[dist.ProcessGroup]) -> bool:
+    names, seen = frozenset(group.group_name for group in groups), _measured.setdefault(groups[0], set())
+    is_new = names not in seen
+    seen.add(names)
+    return is_new
 
 
 def _payload(device: torch.device) -> int:
@@ -67,7 +75,7 @@ def _time_device(device: torch.device) -> list[float]:
     """Noise only ever adds time, so every figure here is the least of several."""
 
     def least(action: Callable[[], object], repeats: int = 1) -> float:
-        return min(_clock(lambda: [action() for _ in range(repeats)], device)[0] for _ in range(5)) / repeats
+        return min(_clock(lambda: [action() for _ in range(repeats)], device)[0] for _ in range(12)) / repeats
 
     def per_flop(dtype: torch.dtype) -> float:
         side = 384 if device.type == "cpu" else 4096

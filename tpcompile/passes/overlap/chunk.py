@@ -1,5 +1,6 @@
 """Decides whether to cut the tokens into parts, along which dimension, and into how many."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import fx
@@ -15,7 +16,7 @@ from .rewrite import rewrite
 
 PARTS = (2, 4, 8)
 LEAST_GAIN = 0.05  # the model is no more exact than this
-LEAST_FURTHER_GAIN = 0.02  # for twice the parts, which take twice as long to compile
+LEAST_FURTHER_GAIN = 0.03  # twice the parts take twice as long to compile
 
 
 class _Candidate(NamedTuple):
@@ -42,7 +43,7 @@ def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
         return "no collective has two or more tokens to a rank that a product treats one by one"
     are_alike = [region.ops for region in batch] == [region.ops for region in sequence]
     choices = [batch] if are_alike else [regions for regions in (batch, sequence) if regions]
-    best = min((_best_cut(program.graph, regions, machine) for regions in choices), key=lambda c: c.seconds)
+    best = _best(_best(_cuts(program.graph, regions, machine)) for regions in choices)
     if not is_forced:
         uncut = estimate(pieces_of(program.graph, [], 1), machine).total
         if best.seconds > uncut * (1 - LEAST_GAIN):
@@ -54,13 +55,18 @@ def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
     return None
 
 
-def _best_cut(graph: fx.Graph, regions: list[Region], machine: Machine) -> _Candidate:
-    most, best = max(region.tokens.most_parts for region in regions), None
+def _cuts(graph: fx.Graph, regions: list[Region], machine: Machine) -> Iterator[_Candidate]:
+    most = max(region.tokens.most_parts for region in regions)
     for parts in dict.fromkeys(min(parts, most) for parts in PARTS):
         pieces = pieces_of(graph, regions, parts)
-        seconds = estimate(pieces, machine).total
-        if best and seconds > best.seconds * (1 - LEAST_FURTHER_GAIN):
+        yield _Candidate(estimate(pieces, machine).total, pieces)
+
+
+def _best(candidates: Iterator[_Candidate]) -> _Candidate:
+    """Goes on to the next, which is more intricate, only for as long as that clearly gains."""
+    best = next(candidates)
+    for candidate in candidates:
+        if candidate.seconds > best.seconds * (1 - LEAST_FURTHER_GAIN):
             break
-        best = _Candidate(seconds, pieces)
-    assert best is not None
+        best = candidate
     return best

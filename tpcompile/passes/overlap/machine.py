@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...layout import Axis
+from ...runtime.mesh import MeshAxis
 from ..program import Program
+
+Route = tuple[str, tuple[int, ...]]
 
 
 class Line(NamedTuple):
@@ -74,14 +77,19 @@ SHARED_MEMORY = Link(*[Line(5e-6, 8e9)] * 3, launch=5e-6, load=1.0)
 
 
 class Figures(NamedTuple):
-    """What is known of one mesh, with a link for each of its process groups, by name."""
+    """What is known of one mesh."""
 
     origin: str
     device: Device
-    links: Mapping[str, Link]
+    links: Mapping[Route, Link]
 
 
-_known: dict[frozenset[str], Figures] = {}
+_known: dict[frozenset[Route], Figures] = {}
+
+
+def route_of(axis: MeshAxis) -> Route:
+    """Not the process group: DTensor takes meshes of the same ranks for one another."""
+    return axis.device_type, axis.ranks
 
 
 def remember(figures: Figures) -> None:
@@ -90,12 +98,12 @@ def remember(figures: Figures) -> None:
 
 def machine_of(program: Program) -> Machine:
     """Figures count only if they were shared over all of the graph's axes. Otherwise presets do."""
-    groups = {axis: group.name for axis, group in program.mesh.groups.items()}
+    routes = {axis: route_of(line) for axis, line in program.mesh.axes.items()}
     on_cpu = program.mesh.device_type in ("cpu", None)
-    if known := next((f for names, f in _known.items() if groups and names >= {*groups.values()}), None):
-        origin, device, links = known.origin, known.device, {a: known.links[g] for a, g in groups.items()}
+    if known := next((f for mesh, f in _known.items() if routes and mesh >= {*routes.values()}), None):
+        origin, device, links = known.origin, known.device, {a: known.links[r] for a, r in routes.items()}
     elif on_cpu:
-        origin, device, links = "the preset for gloo on one host", CPU_CORE, dict.fromkeys(groups, LOOPBACK)
+        origin, device, links = "the preset for gloo on one host", CPU_CORE, dict.fromkeys(routes, LOOPBACK)
     else:
-        origin, device, links = "the preset for H100s", H100, {a: nvswitch(a.size) for a in groups}
+        origin, device, links = "the preset for H100s", H100, {a: nvswitch(a.size) for a in routes}
     return Machine(origin, device, links | dict.fromkeys(program.peer_axes if on_cpu else (), SHARED_MEMORY))
