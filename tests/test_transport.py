@@ -69,6 +69,16 @@ def test_sequence_parallelism_at_dynamic_lengths(codegen):
     assert_all_by_peer_memory()
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("codegen", ["eager", "inductor"])
+@on_ranks(2)
+def test_tokens_cut_into_parts_keep_several_collectives_in_flight(codegen):
+    reference, options = Tower(depth=1), PEER | {"codegen": codegen, "overlap": "always"}
+    check_model(reference, reference.inputs(batch=4), PLAN, options)
+    assert planned().total() > 4
+    assert_all_by_peer_memory()
+
+
 @BOTH_CODEGENS
 @on_ranks(4)
 def test_uneven_and_empty_shards(codegen):

@@ -40,7 +40,7 @@ class Contender(NamedTuple):
 
 
 def contenders(settings: Settings, whole: Stack, mesh: DeviceMesh) -> dict[str, Contender]:
-    plan = {f"blocks.*.{name}": style() for name, style in STYLES.items()}
+    plan: dict[str, Any] = {f"blocks.*.{name}": style() for name, style in STYLES.items()}
     theirs: dict[str, Any] = {"backend": "inductor" if settings.codegen == "inductor" else "aot_eager"}
     found = {}
     for transport in settings.transport:

@@ -130,7 +130,7 @@ class Channel {
     return DONE;
   }
 
-  // Says whether there was work after all. The fences here and in `wake_sleepers` keep a wake-up from being lost.
+  // Says whether there was work after all. With the fences here and in `wake_sleepers`, no wake-up is lost.
   bool sleep(uint64_t ticket, int64_t nanoseconds) {
     uint32_t bell = own.bell;
     own.sleepers = 1;

@@ -40,14 +40,15 @@ CODES: dict[tuple[str, str | None, torch.dtype], int] = {
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = load_library()
-    for function, result, arguments in (
+    signatures: list[tuple[Any, Any, list[Any]]] = [
         (library.segment_bytes, c_size_t, []),
         (library.channel_open, c_void_p, [c_void_p, c_int, c_int]),
         (library.channel_close, None, [c_void_p]),
         (library.channel_start, c_uint64, [c_void_p, c_uint64, c_void_p, c_void_p, c_size_t, c_void_p]),
         (library.channel_wait, c_int, [c_void_p, c_uint64]),
         (library.channel_describe, None, [c_void_p, c_void_p, c_void_p]),
-    ):
+    ]
+    for function, result, arguments in signatures:
         function.restype, function.argtypes = result, arguments
     return library
 
@@ -109,11 +110,8 @@ class Channel:
             bits, mismatch = c_uint64(), (c_uint64 * 5)()
             self._library.channel_describe(self._handle, ctypes.byref(bits), mismatch)
             if status == _MISMATCH:
-                other, ours, theirs = (
-                    self.ranks[mismatch[0]],
-                    _describe(*mismatch[1:3]),
-                    _describe(*mismatch[3:]),
-                )
+                other = self.ranks[mismatch[0]]
+                ours, theirs = _describe(*mismatch[1:3]), _describe(*mismatch[3:])
                 mend = "Make the same calls on all ranks, with the same shapes."
                 raise ShardingError(self._fail(f"Rank {me} runs {ours}, and rank {other} {theirs}. {mend}"))
             missing = {i for i in range(len(self.ranks)) if bits.value >> i & 1}

@@ -16,7 +16,7 @@ def _define(name: str, arguments: str, fake: Any = None) -> Any:
     _library.impl(name, function, "CPU")
     _library.impl(name, fake or getattr(torch_internals.collectives, name), "Meta")
     # Peers need this rank's part even where its own result is empty or unused.
-    op = torch.fx.node.has_side_effect(getattr(torch.ops.tpcompile_peer, name).default)
+    op: Any = torch.fx.node.has_side_effect(getattr(torch.ops.tpcompile_peer, name).default)
     torch_internals.lower_as_collective(op, function, is_wait=name == "wait_tensor")
     return op
 

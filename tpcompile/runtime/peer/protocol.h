@@ -34,7 +34,7 @@ struct Frame {
 
 // All zeros is the initial state.
 struct Segment {
-  alignas(LINE) std::atomic<uint64_t> released[2][MAX_RANKS];  // the frames of each peer that this rank has read
+  alignas(LINE) std::atomic<uint64_t> released[2][MAX_RANKS];  // frames read, of each peer
   alignas(LINE) std::atomic<uint32_t> bell, sleepers;          // these four belong to channel.cpp
   alignas(LINE) std::atomic<uint32_t> summons, away;
   Frame rings[2][SLOTS];
@@ -124,7 +124,8 @@ class Protocol {
 
   std::vector<Span> spans(const uint64_t* sizes) const {
     std::vector<Span> result(ranks);
-    for (size_t rank = 0, start = 0; rank < result.size(); start += sizes[rank++]) result[rank] = {start, sizes[rank]};
+    for (size_t rank = 0, start = 0; rank < result.size(); start += sizes[rank++])
+      result[rank] = {start, sizes[rank]};
     return result;
   }
 
@@ -171,7 +172,8 @@ class Protocol {
     if (!frame) return false;
     if (call.posted == 0) {
       frame->code = call.code, frame->frames = call.frames, frame->bytes[0] = call.bytes;
-      for (size_t rank = 0; rank < call.outgoing.size(); rank++) frame->bytes[rank] = call.outgoing[rank].bytes;
+      for (size_t rank = 0; rank < call.outgoing.size(); rank++)
+        frame->bytes[rank] = call.outgoing[rank].bytes;
     }
     for (int rank = 0; rank < (call.same_for_all ? 1 : ranks); rank++) {
       Span piece = block_for(call, rank).piece(call.posted, call.cell);
