@@ -113,7 +113,6 @@ def _compare_on_rank(rank: int, store: str, arguments: argparse.Namespace) -> No
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
-    calibration.calibrate(mesh)
     rows = [
         "| Width | Tokens | overlap | Collectives | Forecast ms | Measured ms | Error |",
         "|---" * 7 + "|",
