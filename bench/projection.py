@@ -52,7 +52,8 @@ def _forecast(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> tuple[F
         raise _Traced
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
-        torch_internals.compile_op_by_op(module, inputs, pipeline.run_joint, pipeline.run_half)
+        table = torch_internals.select_decomp_table()
+        torch_internals.compile_op_by_op(module, inputs, pipeline.run_joint, pipeline.run_half, table)
         return stop
 
     torch.compiler.reset()

@@ -1,6 +1,7 @@
 """Measures a mesh for the cost model, at a time when all of its ranks are together."""
 
 import math
+import statistics
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -72,28 +73,29 @@ def _clock(action: Callable[[], object], device: torch.device) -> tuple[float, f
 
 
 def _time_device(device: torch.device) -> list[float]:
-    """Noise only ever adds time, so every figure here is the least of several."""
+    """Medians, while all ranks compute: they may share caches and cores. Time off the core does not count."""
 
-    def least(action: Callable[[], object], repeats: int = 1) -> float:
-        return min(_clock(lambda: [action() for _ in range(repeats)], device)[0] for _ in range(12)) / repeats
+    def typical(action: Callable[[], object], repeats: int = 1) -> float:
+        clocks = (_clock(lambda: [action() for _ in range(repeats)], device) for _ in range(9))
+        return statistics.median(min(c) if device.type == "cpu" else c[0] for c in clocks) / repeats
 
     def per_flop(dtype: torch.dtype) -> float:
-        side = 384 if device.type == "cpu" else 4096
+        side = 512 if device.type == "cpu" else 4096
         x = torch.ones(side, side, dtype=dtype, device=device)
-        return least(lambda: x @ x) / (2 * side**3)
+        return typical(lambda: x @ x) / (2 * side**3)
 
-    source = torch.ones(4 * _payload(device), dtype=torch.uint8, device=device)
+    source = torch.ones(16 * _payload(device), dtype=torch.uint8, device=device)
     target, tiny = torch.empty_like(source), torch.ones(8, 8, device=device)
     single = per_flop(torch.float32)
     half = single if device.type == "cpu" else per_flop(torch.float16)  # many CPUs only emulate 16 bits
-    per_byte = least(lambda: target.copy_(source)) / (2 * source.numel())
-    return [half, single, per_byte, least(lambda: tiny @ tiny, repeats=16)]
+    per_byte = typical(lambda: target.copy_(source)) / (2 * source.numel())
+    return [half, single, per_byte, typical(lambda: tiny @ tiny, repeats=16)]
 
 
 def _time_link(group: dist.ProcessGroup, device: torch.device) -> Sequence[float]:
-    """The passing and the busy time of a tiny all-reduce, and of a large one."""
+    """The passing and the busy time of a tiny all-reduce, and of a large one. Noise only adds to them."""
     spent, large = torch.zeros(1, device=device), torch.zeros(_payload(device) // 4, device=device)
-    dist.all_reduce(spent, group=group)  # connects, and waits for the last rank
+    dist.all_reduce(large, group=group)  # connects, waits for the last rank, and uses up any burst
     began, best = time.perf_counter(), [math.inf] * 4
     for round_ in range(1, MOST_ROUNDS + 1):
         long = _clock(lambda: dist.all_reduce(large, group=group), device)
