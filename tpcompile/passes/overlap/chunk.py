@@ -16,7 +16,7 @@ from .rewrite import rewrite
 
 PARTS = (2, 4, 8)
 LEAST_GAIN = 0.05  # the model is no more exact than this
-LEAST_FURTHER_GAIN = 0.03  # twice the parts take twice as long to compile
+LEAST_FURTHER_GAIN = 0.015  # twice the parts take twice as long to compile
 
 
 class _Candidate(NamedTuple):

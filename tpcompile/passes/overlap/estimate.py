@@ -23,17 +23,16 @@ def estimate(pieces: Sequence[Piece], machine: Machine) -> Forecast:
 
 
 def _estimate_half(pieces: Sequence[Piece], phase: Phase, machine: Machine) -> Forecast:
-    items: list[Item] = []
-    numbers: dict[Piece, int] = {}
+    *ops, output = pieces
+    ops = [piece for piece in ops if piece.phase == phase]
+    given = [piece for piece in ops if piece.node.op == "placeholder"]
+    given += dict.fromkeys(x for piece in ops for x in piece.inputs if x.phase != phase)
+    items = [Item("input", [], _extents(piece)) for piece in given]
+    numbers = {piece: number for number, piece in enumerate(given)}
     depths: dict[Piece, int] = {}
     starts, slots = [], []
-    for piece in pieces:
-        if piece.phase != phase and piece.node.op != "output":
-            continue
-        inputs = [x for x in piece.inputs if x in numbers or piece.node.op != "output"]
-        for saved in (x for x in inputs if x not in numbers):
-            numbers[saved] = len(items)
-            items.append(Item("input", [], _extents(saved)))
+    for piece in [*(piece for piece in ops if piece not in numbers), output]:
+        inputs = [x for x in piece.inputs if x in numbers]
         items.append(item := _item(piece, [numbers[x] for x in inputs], machine))
         ends_stage = item.kind == "heavy" or piece.role in ("join", "add")
         depths[piece] = max((depths.get(x, 0) for x in inputs), default=0) + ends_stage
