@@ -73,7 +73,8 @@ def gloo(all_reduce: Line, launch: float, load: float) -> Link:
 
 
 LOOPBACK = gloo(Line(410e-6, 1e9), launch=410e-6, load=1.0)
-SHARED_MEMORY = Link(*[Line(5e-6, 8e9)] * 3, launch=5e-6, load=1.0)
+_COPY = Line(5e-6, 8e9)
+SHARED_MEMORY = Link(_COPY, _COPY, _COPY, launch=5e-6, load=1.0)
 
 
 class Figures(NamedTuple):

@@ -56,7 +56,7 @@ class _Builder:
             queue = iter(inputs)
             new = self.graph.node_copy(old, lambda _: next(queue))
         else:
-            target = {"take": take_part, "join": join_parts, "add": add_parts}[piece.role]
+            target: Any = {"take": take_part, "join": join_parts, "add": add_parts}[piece.role]
             new = self.graph.call_function(target, (inputs[0] if piece.role == "take" else inputs,))
             new.meta.update(provenance(old), val=value_of(old), layout=old.meta["layout"], cut=piece.cut)
         if piece.phase != phase_of(old):

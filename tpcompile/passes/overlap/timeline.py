@@ -4,7 +4,7 @@ import heapq
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import CompilerError
 
@@ -133,7 +133,7 @@ class _Run:
     def _offer(self, number: int) -> None:
         heapq.heappush(self.pressing, (self.deadlines[number], self.last_wait[number], number))
 
-    def _first(self, heap: list) -> int | None:  # type: ignore[type-arg]
+    def _first(self, heap: list[Any]) -> int | None:
         while heap and heap[0][-1] in self.placed:
             heapq.heappop(heap)
         return heap[0][-1] if heap else None

@@ -64,7 +64,7 @@ def tasks_of(items: Sequence[Item], device: Device) -> list[Task]:
         owners.append(owners[item.inputs[0]] if item.kind in ("alias", "wait") and item.inputs else number)
     stored = {owners[i] for item in items if item.kind in ("heavy", "start", "output") for i in item.inputs}
     loaded: set[int] = set()
-    tasks = []
+    tasks: list[Task] = []
     for number, item in enumerate(items):
         size = _bytes(item) if owners[number] == number else 0.0
         task = Task(list(item.inputs), allocates=size, reads=[owners[i] for i in item.inputs])
