@@ -1,6 +1,5 @@
 """Measures a mesh for the cost model, at a time when all of its ranks are together."""
 
-import math
 import statistics
 import time
 import weakref
@@ -96,15 +95,18 @@ def _time_link(group: dist.ProcessGroup, device: torch.device) -> Sequence[float
     """The passing and the busy time of a tiny all-reduce, and of a large one. Noise only adds to them."""
     spent, large = torch.zeros(1, device=device), torch.zeros(_payload(device) // 4, device=device)
     dist.all_reduce(large, group=group)  # connects, waits for the last rank, and uses up any burst
-    began, best = time.perf_counter(), [math.inf] * 4
+    began, rounds = time.perf_counter(), []
     for round_ in range(1, MOST_ROUNDS + 1):
         long = _clock(lambda: dist.all_reduce(large, group=group), device)
         spent.fill_(time.perf_counter() - began)
         short = _clock(lambda: dist.all_reduce(spent, dist.ReduceOp.MAX, group), device)
-        best = list(map(min, best, (*short, *long)))
+        rounds.append((*short, *long))
         if round_ >= LEAST_ROUNDS and spent.item() > SECONDS_PER_AXIS:  # so all ranks stop together
             break
-    return best
+    short_wall, short_busy, long_wall, long_busy = map(min, zip(*rounds, strict=True))
+    if long_wall >= NOISE * long_busy:  # a shaped link is quicker after a pause than it is when kept busy
+        long_wall = statistics.median(each[2] for each in rounds)
+    return short_wall, short_busy, long_wall, long_busy
 
 
 def _link(
