@@ -94,8 +94,9 @@ class Scoring:
         }
 
     def _mask_argument(self) -> Mask | None:
-        if self.mask is None or self.summary is None:
+        if self.mask is None:
             return None
+        assert self.summary is not None, "a mask needs its summary"
         batch_stride, head_stride, row_stride, column_stride = _broadcast_strides(self.mask)
         _, _, rows, columns = self.mask.shape
         batch, heads, _ = self.summary.shape
