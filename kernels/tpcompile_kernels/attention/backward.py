@@ -41,7 +41,7 @@ class _Problem:
             "expected_grad": self.expected_grad,
             "scale": float(self.scoring.scale),
             **self.scoring.arguments(self.q.shape[2], self.k.shape[2]),
-            **tile.arguments(self.q),
+            **tile.arguments(self.q, target),
         }
 
 

@@ -175,7 +175,7 @@ def launch_decode(runner: Runner, q: Tensor, k: Tensor, v: Tensor, scoring: Scor
         group=heads // kv_heads,
         shares=shares,
         **scoring.arguments(q_length, kv_length),
-        **tile.arguments(q),
+        **tile.arguments(q, target),
     )
     if shares > 1:
         _launch_merge(runner, parts, lse_base2, out)

@@ -145,6 +145,6 @@ def launch_forward(
             group=group,
             together=heads_in_l2(target, k, sharing=group, limit=batch * heads),
             **scoring.arguments(q_length, k.shape[2]),
-            **tile.arguments(q),
+            **tile.arguments(q, target),
         )
     return out, lse

@@ -79,7 +79,7 @@ def attention_query_spans_kernel(
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     spans = _empty_spans(kv_length, QUERIES)
     reach = keys_in_band(band, granule * GRANULE, QUERIES)
-    for block in tl.range(reach.begin // KEYS, tl.cdiv(reach.end, KEYS), num_stages=3):
+    for block in tl.range(reach.begin // KEYS, tl.cdiv(reach.end, KEYS), num_stages=2):
         keys = block * KEYS + tl.arange(0, KEYS)[None, :]
         values = mask_values(mask, band, batch, head, queries[:, None], keys)
         inside = in_band(band, queries[:, None], keys)
@@ -166,7 +166,7 @@ def with_query_spans(runner: Runner, scoring: Scoring, q_length: int) -> Scoring
         heads=heads,
         QUERIES=queries,
         KEYS=min(keys, block_covering(kv_length)) if runner.target.is_cpu else keys,
-        num_warps=8,
+        num_warps=4 if runner.target.amd_architecture else 8,  # 16 elements for each thread
         **scoring.visibility_arguments(q_length, kv_length),
     )
     return scoring
@@ -185,7 +185,7 @@ def launch_summary(
         attention_key_spans_kernel,
         batch * heads * ceil_div(granules(kv_length), key_granules),
         heads=heads,
-        QUERY_GRANULES=128,
+        QUERY_GRANULES=256 if runner.target.amd_architecture else 128,  # a record for each thread
         KEY_GRANULES=key_granules,
         num_warps=4,
         **scoring.visibility_arguments(q_length, kv_length),

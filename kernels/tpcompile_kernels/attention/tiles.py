@@ -28,13 +28,13 @@ class Tile:
     def slices(self, head_size: int) -> int:
         return ceil_div(head_size, self.width)
 
-    def arguments(self, q: Tensor) -> dict[str, Any]:
+    def arguments(self, q: Tensor, target: Target) -> dict[str, Any]:
         return {
             "QUERIES": self.queries,
             "KEYS": self.keys,
             "WIDTH": self.width,
             "SLICES": self.slices(q.shape[3]),
-            "PRECISION": full_precision(q.dtype),
+            "PRECISION": full_precision(q.dtype, target),
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
