@@ -98,7 +98,7 @@ _PORTABLE: _Table = {
         "decode": [Tile(16, 32, 256, 4, 2, residents=2)],
     },
     (4, 256): {
-        "forward": [Tile(64, 16, 32, 4, 3)],
+        "forward": [Tile(64, 32, 32, 4, 2)],
         "dq": [Tile(64, 16, 32, 4, 2)],
         "dkdv": [Tile(16, 64, 32, 4, 2, dk_apart_from_dv=True)],
         "decode": [Tile(16, 32, 32, 4, 2, residents=2)],
