@@ -8,6 +8,7 @@ import sys
 COMMANDS = {
     "kernels": "bench.kernels.command",
     "gpu": "bench.gpu.command",
+    "forecast": "bench.forecast",
     "cost": "bench.cost",
     "block": "bench.block",
 }

@@ -208,8 +208,7 @@ def test_kernels_run_on_the_parts(batch):
         assert_trains_alike(run, model, reference, reference.inputs(batch, 6))
         names.append({kernel.name for kernel in last_report().kernels})
     assert len(cut_collectives()) == 8
-    # Weight gradients read the joined parts, and may be left to PyTorch's products.
-    assert names[1] >= {name for name in names[0] if not name.endswith("_weight")} > {"attention_backward"}
+    assert names[1] == names[0] > {"attention_backward", "qkv_backward_weight"}
 
 
 @pytest.mark.extended

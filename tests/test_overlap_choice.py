@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from bench import projection
+from bench import forecast
 from tpcompile.passes.overlap import calibration, machine
 
 from .checks import assert_same_on_all_ranks, check_model, last_report, line, observed, train_step
@@ -105,6 +105,6 @@ def test_the_pipeline_survives_inductor():
 def test_the_projection_shows_a_gain_within_its_limit():
     link = machine.gloo(machine.Line(1e-5, 1e5), launch=1e-5, load=0.05)
     calibration.assume(line(), "a test", SLOW_DEVICE, link)
-    row = projection.project("tiny", projection.Case((16, 2, 2, 8, 24), (2, 4), depth=1), line())
+    row = forecast.project("tiny", forecast.Case((16, 2, 2, 8, 24), (2, 4), depth=1), line())
     *_, gain, limit, _ = (cell.strip(" x") for cell in row.split("|"))
     assert 1.1 < float(gain) < float(limit)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tpcompile.runtime.exchange import COMBINE
 from tpcompile.runtime.peer import collectives as peer
 from tpcompile.runtime.peer.channel import REDUCIBLE, REDUCTIONS
-from tpcompile.runtime.peer.connection import connect, obstacle_to_peer_memory
+from tpcompile.runtime.peer.connection import connect, obstacles_to_peer_memory
 
 from .checks import line
 from .pool import on_ranks
@@ -22,7 +22,7 @@ FRAME, RING = 1 << 16, 1 << 20  # in fp32 elements
 def world():
     connect(line())
     name = line().get_group().group_name
-    assert obstacle_to_peer_memory(name) is None
+    assert obstacles_to_peer_memory(name).native is None
     return dist.get_rank(), dist.get_world_size(), name
 
 

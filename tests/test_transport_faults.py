@@ -22,7 +22,7 @@ from tpcompile import ShardingError, torch_internals
 from tpcompile.runtime.peer import build, channel, memory
 from tpcompile.runtime.peer import collectives as peer
 from tpcompile.runtime.peer.agreement import Unavailable
-from tpcompile.runtime.peer.connection import connect, obstacle_to_peer_memory
+from tpcompile.runtime.peer.connection import connect, obstacles_to_peer_memory
 
 from .checks import assert_same_on_all_ranks, check_model, last_report, new_mesh
 from .models import PLAN, Tower
@@ -136,7 +136,7 @@ def obstacle_when_rank_1(fault):
     mesh = new_mesh()
     with fault if dist.get_rank() == 1 else mock.MagicMock():
         connect(mesh)
-    assert_same_on_all_ranks(reason := obstacle_to_peer_memory(mesh.get_group().group_name))
+    assert_same_on_all_ranks(reason := obstacles_to_peer_memory(mesh.get_group().group_name).native)
     assert mesh.get_group().group_name not in peer.CHANNELS
     return mesh, reason
 

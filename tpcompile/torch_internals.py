@@ -219,9 +219,9 @@ def process_group_named(name: Any) -> torch.distributed.ProcessGroup:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
-def timeout_of(group: torch.distributed.ProcessGroup) -> Callable[[], float]:
-    """Reads the present timeout of `group`'s CPU backend in seconds, without keeping the group alive."""
-    options = getattr(group._get_backend(torch.device("cpu")), "options", None)  # MPI has none
+def timeout_of(group: torch.distributed.ProcessGroup, device: torch.device) -> Callable[[], float]:
+    """Reads the present timeout of `group` on `device` in seconds, without keeping the group alive."""
+    options = getattr(group._get_backend(device), "options", None)  # MPI has none
     return lambda: getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds()
 
 
@@ -317,6 +317,19 @@ class _InductorJointPass(CustomGraphPass):
         return get_hash_for_files((__file__,))
 
 
+def _as_traced(given: Any, traced: Any) -> Any:
+    """Where Inductor only gave a saved tensor's dimension of size 1 another stride, AOTAutograd still
+    replaces all its strides by those of the first call, and backward then fails at any other length.
+    """
+    if not isinstance(given, torch.Tensor) or not isinstance(traced, torch.Tensor) or given is traced:
+        return given
+    sizes, ours, theirs = (
+        [x if isinstance(x, int) else x.node.hint for x in numbers]
+        for numbers in (traced.shape, traced.stride(), given.stride())
+    )
+    return traced if all(n == 1 or a == b for n, a, b in zip(sizes, ours, theirs, strict=True)) else given
+
+
 def compile_with_inductor(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -327,7 +340,10 @@ def compile_with_inductor(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     def compile_half(half: fx.GraphModule, half_inputs: Any, **kwargs: Any) -> Any:
-        half_pass(half, kwargs.get("is_backward", False))
+        if is_backward := kwargs.get("is_backward", False):
+            traced = (node.meta.get("val") for node in half.graph.find_nodes(op="placeholder"))
+            half_inputs = list(map(_as_traced, half_inputs, traced))
+        half_pass(half, is_backward)
         return compile_fx_inner(half, half_inputs, **kwargs)
 
     patches = {

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.runtime import CPU, Target
+from tpcompile_kernels.runtime import Target
 
 
-def full_precision(dtype: torch.dtype, target: Target = CPU) -> str:
+def full_precision(dtype: torch.dtype, target: Target) -> str:
     """The `input_precision` of `tl.dot`.
 
     Three tf32 products keep fp32's accuracy on NVIDIA's tensor cores. AMD's multiply fp32 itself.
@@ -14,7 +14,7 @@ def full_precision(dtype: torch.dtype, target: Target = CPU) -> str:
     return "tf32x3" if dtype == torch.float32 and not target.amd_architecture else "ieee"
 
 
-def matmul_precision(dtype: torch.dtype, target: Target = CPU) -> str:
+def matmul_precision(dtype: torch.dtype, target: Target) -> str:
     """One tf32 product where `torch.mm` may use one, and else `full_precision`."""
     # Unlike get_float32_matmul_precision, this getter works whichever API made the setting.
     allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -65,3 +67,15 @@ def test_a_detached_scale_keeps_its_backward():
 def test_one_row():
     check(FORMS["layer_norm"], (1, 1, 24), VECTOR, VECTOR)
     assert set(kernels()) == both_ways("norm")
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_a_symbolic_epsilon_is_declined_with_the_mend(specialize):
+    def norm(x, eps):
+        return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+    layer, project = SimpleNamespace(eps=0.1), torch.nn.Linear(24, 24)
+    with torch._dynamo.config.patch(specialize_float=specialize):
+        check(lambda x: norm(project(x), layer.eps), X, dynamic=True)
+    assert ("norm_forward" in kernels()) == specialize
+    assert ("specialize_float" in reason_against("norm")) != specialize

@@ -97,6 +97,21 @@ def test_the_fused_norm_equals_the_norm_of_the_sum(link, buffer_bytes):
             torch.testing.assert_close(results, twin)
 
 
+@pytest.mark.parametrize("buffer_bytes", [ROOMY, buffer.buffer_bytes(2048)])
+def test_one_rank_may_scatter_a_product_that_it_already_has(buffer_bytes):
+    xs = [values(rank, BF16, 2, 13, 8, whole=True) for rank in range(2)]
+    weight = values(2, BF16, 60, 8, whole=True)
+
+    def body(peers):
+        collective.register_group("tp", peers)
+        if peers.rank:
+            return ops.reduce_scatter(linear(xs[1], weight), "tp", 2, None)[0]
+        return ops.gemm_reduce_scatter(xs[:1], [weight], "tp", 2, None)[0]
+
+    expected = [collective.reduce_scatter_twin([linear(x, weight) for x in xs], rank) for rank in range(2)]
+    assert_same_bits(run_ranks(2, buffer_bytes, body), expected)
+
+
 def chain(x, weight, bias, hidden, ranks):
     """Four ops that only their tokens put in order."""
     (product,), gathered, token = ops.all_gather_gemm(x, [weight], [bias], True, "tp", ranks, None)
@@ -140,6 +155,7 @@ def test_ops_pass_opcheck(alone):
     assert_passes_opcheck(ops.all_reduce, (x.T, *place))
     assert_passes_opcheck(ops.all_reduce_norm, (x, None, x[0], None, 1e-5, True, 0.0, BF16, *place))
     assert_passes_opcheck(ops.all_gather_gemm, (x, [weight, weight[:0]], [bias, None], True, *place))
+    assert_passes_opcheck(ops.reduce_scatter, (hidden, *place))
     assert_passes_opcheck(ops.gemm_reduce_scatter, ([hidden], [weight.T], *place))
 
 

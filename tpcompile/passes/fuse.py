@@ -2,6 +2,8 @@
 
 import importlib.util
 
+from torch import fx
+
 from ..report import Note
 from .program import Program, is_tensor, value_of
 
@@ -16,3 +18,10 @@ def fuse(program: Program) -> None:
     from .fusions import run_fusions  # imports Triton
 
     run_fusions(program)
+
+
+def fuse_collectives(program: Program, half: fx.Graph) -> None:
+    if program.kernel_axes:
+        from .fusions.collectives import run_in_kernels
+
+        run_in_kernels(program, half)

@@ -13,7 +13,7 @@ from .anchor import anchor_backward, drop_anchor
 from .bucket import bucket
 from .canonicalize import canonicalize, deduplicate
 from .capture import capture
-from .fuse import fuse
+from .fuse import fuse, fuse_collectives
 from .localize import localize
 from .overlap.chunk import chunk
 from .overlap.fence import fence_waits
@@ -71,6 +71,7 @@ class Pipeline:
             forecast = schedule(module.graph, machine_of(self._program), bool(self.options.overlap))
             self.forecast = self.forecast.then(forecast)
             verify_half(module.graph, self.report, phase)
+            fuse_collectives(self._program, module.graph)
             lower_transport(self._program, module.graph, phase)
             if self.options.codegen == "inductor":
                 fence_waits(module.graph)

@@ -28,6 +28,7 @@ class Program:
     mesh: Mesh = field(default_factory=Mesh)
     sequence_axes: set[Axis] = field(default_factory=set)
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
+    kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
 
     @property
     def graph(self) -> fx.Graph:

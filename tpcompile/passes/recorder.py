@@ -22,6 +22,7 @@ from ..torch_internals import (
     is_only_composite,
     on_fake_tensors,
     schema_of,
+    tree_leaves,
 )
 from .program import value_of
 
@@ -74,12 +75,8 @@ class Recorder(TorchDispatchMode):
         if schema_of(func).is_mutable:
             raise CompilerError(f"A pass used {func}, which writes in place, in a functional graph.")
         result = func(*args, **kwargs)
-        parts = result if isinstance(result, list | tuple) else [result]
-        if any(isinstance(part, torch.Tensor) for part in parts):
-            node = self._add(func, *map_aggregate((args, kwargs), self._argument), result)
-            for i, part in enumerate(parts if parts is result else ()):
-                if isinstance(part, torch.Tensor):
-                    self._add(operator.getitem, (node, i), {}, part)
+        if any(isinstance(part, torch.Tensor) for part in tree_leaves(result)):
+            self._add(func, *map_aggregate((args, kwargs), self._argument), result)
         return result
 
     def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
@@ -87,6 +84,9 @@ class Recorder(TorchDispatchMode):
         node.meta.update(self._meta, val=value)
         self._nodes[id(value)] = node
         self.created.append(node)
+        for i, part in enumerate(value if isinstance(value, list | tuple) else ()):
+            if isinstance(part, torch.Tensor | list):
+                self._add(operator.getitem, (node, i), {}, part)
         return node
 
 

@@ -10,7 +10,7 @@ from ..layout import Axis
 from ..report import Note, Phase
 from ..runtime.peer import collectives
 from ..runtime.peer.channel import CODES
-from ..runtime.peer.connection import obstacle_to_peer_memory
+from ..runtime.peer.connection import obstacles_to_peer_memory
 from .program import Program, arg, is_wait, named_arguments, value_of
 
 _KINDS = {
@@ -22,14 +22,26 @@ _KINDS = {
 
 
 def choose_transport(program: Program) -> None:
-    if program.options.transport != "process_group":
-        program.peer_axes |= {axis for axis in program.mesh.axes if _obstacle(program, axis) is None}
+    options = program.options
+    if options.transport == "process_group":
+        return
+    program.peer_axes |= {axis for axis in program.mesh.axes if _obstacle(program, axis) is None}
+    # On a CPU the kernels are interpreted, and the native transport is far quicker.
+    is_asked_for = (options.kernels, options.transport) == ("triton", "peer")
+    if is_asked_for or (options.kernels != "torch" and program.mesh.device_type != "cpu"):
+        groups = program.mesh.groups.items()
+        program.kernel_axes |= {axis for axis, x in groups if not obstacles_to_peer_memory(x.name).kernels}
 
 
 def _obstacle(program: Program, axis: Axis) -> str | None:
-    if program.options.codegen == "inductor" and not torch_internals.inductor_wrapper_is_python():
+    native = obstacles_to_peer_memory(program.mesh.groups[axis].name).native
+    if (
+        not native
+        and program.options.codegen == "inductor"
+        and not torch_internals.inductor_wrapper_is_python()
+    ):
         return "peer memory needs Inductor's Python wrapper"
-    return obstacle_to_peer_memory(program.mesh.groups[axis].name)
+    return native
 
 
 def lower_transport(program: Program, half: fx.Graph, phase: Phase) -> None:
@@ -42,7 +54,8 @@ def lower_transport(program: Program, half: fx.Graph, phase: Phase) -> None:
         arguments, dtype, kind = named_arguments(start), value_of(start).dtype, _KINDS[start.target]
         axis = axes[arguments["group_name"]]
         if axis not in program.peer_axes:
-            _note(program, axis, _obstacle(program, axis))
+            if axis not in program.kernel_axes:  # there, the process group was the better choice
+                _note(program, axis, _obstacle(program, axis))
         elif (kind, arguments.get("reduce_op"), dtype) not in CODES:
             _note(program, axis, f"peer memory has no {kind} of {dtype}")
         else:

@@ -5,8 +5,16 @@ from tpcompile_kernels.collective.domain import (
     all_reduce_declines,
     all_reduce_norm_declines,
     gemm_reduce_scatter_declines,
+    reduce_scatter_declines,
 )
-from tpcompile_kernels.collective.ops import all_gather_gemm, all_reduce, all_reduce_norm, gemm_reduce_scatter
+from tpcompile_kernels.collective.ops import (
+    all_gather_gemm,
+    all_reduce,
+    all_reduce_norm,
+    gemm_reduce_scatter,
+    reduce_scatter,
+    retire,
+)
 from tpcompile_kernels.collective.peers import Link, MissingRankError, Peers, register_group, unregister_group
 from tpcompile_kernels.collective.plans import all_reduce_buffer_bytes, rows_buffer_bytes
 from tpcompile_kernels.collective.twins import (
@@ -14,6 +22,7 @@ from tpcompile_kernels.collective.twins import (
     all_reduce_norm_twin,
     all_reduce_twin,
     gemm_reduce_scatter_twin,
+    reduce_scatter_twin,
 )
 
 __all__ = [
@@ -33,7 +42,11 @@ __all__ = [
     "gemm_reduce_scatter",
     "gemm_reduce_scatter_declines",
     "gemm_reduce_scatter_twin",
+    "reduce_scatter",
+    "reduce_scatter_declines",
+    "reduce_scatter_twin",
     "register_group",
+    "retire",
     "rows_buffer_bytes",
     "unregister_group",
 ]

@@ -38,6 +38,10 @@ def all_gather_gemm_declines(
     )
 
 
+def reduce_scatter_declines(x: Tensor, ranks: int) -> str | None:
+    return _ranks_decline(ranks) or tensors_decline(3, x=x) or shape_declines("x", x, (ranks, *x.shape[1:]))
+
+
 def gemm_reduce_scatter_declines(xs: Sequence[Tensor], weights: Sequence[Tensor], ranks: int) -> str | None:
     if len(xs) != len(weights) or not 1 <= len(xs) <= MAX_PROJECTIONS:
         return f"there are {len(xs)} xs and {len(weights)} weights, not 1 to {MAX_PROJECTIONS} pairs"

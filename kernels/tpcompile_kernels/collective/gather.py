@@ -221,7 +221,7 @@ def _launch_round(
         TRANSPOSED=transposed,
         COPY_ENGINE=target.uses_descriptors and not peers.interpreted,
         BLOCK=2 * tiles.streaming_block(target, chunk, x.dtype),
-        **tiles.gemm_arguments(tile, x.dtype, rows),
+        **tiles.gemm_arguments(tile, x.dtype, rows, target),
         **shared,
     )
     runner.launch(leave_kernel, 1, group=shared["group"], RANKS=ranks, num_warps=1, **ASSERTING)

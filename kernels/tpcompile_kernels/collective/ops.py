@@ -11,7 +11,7 @@ from tpcompile_kernels.collective import domain, outputs
 from tpcompile_kernels.collective.gather import launch_all_gather_gemm
 from tpcompile_kernels.collective.peers import Peers, group_named
 from tpcompile_kernels.collective.reduce import launch_all_reduce, launch_all_reduce_norm
-from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter
+from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
 from tpcompile_kernels.domain import DTYPES, require
 from tpcompile_kernels.runtime import Runner, runner_for
 
@@ -138,3 +138,21 @@ def _fake_gemm_reduce_scatter(
 ) -> tuple[Tensor, Tensor]:
     require("gemm_reduce_scatter", domain.gemm_reduce_scatter_declines(xs, weights, ranks))
     return outputs.scatter_output(xs, weights), outputs.token(xs[0])
+
+
+@torch.library.custom_op("tpcompile_kernels::reduce_scatter", mutates_args=())
+def reduce_scatter(x: Tensor, group: str, ranks: int, after: Tensor | None) -> tuple[Tensor, Tensor]:
+    """This rank's `[rows, N]` of the sum of every rank's `[ranks, rows, N]`. Peers may fuse their GEMM."""
+    require("reduce_scatter", domain.reduce_scatter_declines(x, ranks))
+    return launch_reduce_scatter(*_place(group, ranks, x), x), outputs.token(x)
+
+
+@reduce_scatter.register_fake
+def _fake_reduce_scatter(x: Tensor, group: str, ranks: int, after: Tensor | None) -> tuple[Tensor, Tensor]:
+    require("reduce_scatter", domain.reduce_scatter_declines(x, ranks))
+    return x.new_empty(x.shape[1:]), outputs.token(x)
+
+
+@torch.library.custom_op("tpcompile_kernels::retire", mutates_args=["token"])
+def retire(token: Tensor) -> None:
+    """Ends a chain. It counts as a write, so that no compiler drops the calls before it."""

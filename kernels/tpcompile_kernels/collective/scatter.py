@@ -4,7 +4,9 @@ The GEMM never waits and raises no flag, since a fence for each tile would idle 
 This rank's own rows come last, so the link drains under them. A second launch meets and sums.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,8 +17,8 @@ from tpcompile_kernels.collective.flags import ASSERTING, enter, leave, signal_a
 from tpcompile_kernels.collective.outputs import scatter_output
 from tpcompile_kernels.collective.peers import Peers
 from tpcompile_kernels.collective.plans import row_pitch, rows_per_round
-from tpcompile_kernels.collective.transfers import slot_at, sum_terms
-from tpcompile_kernels.operands import ceil_div, writable
+from tpcompile_kernels.collective.transfers import copy, slot_at, sum_terms
+from tpcompile_kernels.operands import ceil_div, readable, writable
 from tpcompile_kernels.projection.epilogue import column_parts
 from tpcompile_kernels.projection.main_loop import accumulate, factor, numbered, stored_transposed
 from tpcompile_kernels.runtime import Runner
@@ -69,6 +71,17 @@ def gemm_scatter_kernel(
 
 
 @triton.jit
+def scatter_kernel(
+    group: tl.tuple, x: tl.tensor, elements: tl.tensor, BLOCK: tl.constexpr, RANKS: tl.constexpr
+) -> None:
+    """Stores what the GEMM would, from terms that are already computed."""
+    call = enter(group)
+    owner, start = (tl.program_id(0) + call.rank + 1) % RANKS, tl.program_id(0) // RANKS * BLOCK
+    term = slot_at(call, owner, x.dtype.element_ty) + call.rank * elements
+    copy(x + owner * elements + start, term + start, tl.minimum(BLOCK, elements - start), BLOCK)
+
+
+@triton.jit
 def sum_scattered_kernel(
     group: tl.tuple,
     result: tl.tensor,
@@ -89,19 +102,40 @@ def sum_scattered_kernel(
     leave(call, RANKS)
 
 
+@contextmanager
+def _round(runner: Runner, peers: Peers, result: Tensor) -> Iterator[tuple[Any, Tensor]]:
+    """Gives the kernels' `group` and the result's rows. The block sends the terms, which are then summed."""
+    target, dtype, (rows, width) = runner.target, result.dtype, result.shape
+    elements = rows * row_pitch(width, dtype)
+    block = tiles.streaming_block(target, elements, dtype)
+    shared = peers.waiting_arguments(runner, "reduce_scatter", dtype, rows, width)
+    with writable(result) as (written,):
+        yield shared["group"], written
+        runner.launch(
+            sum_scattered_kernel,
+            tiles.streaming_programs(target, ceil_div(elements, block)),
+            result=written,
+            elements=elements,
+            BLOCK=block,
+            num_warps=8,
+            **shared,
+            **ASSERTING,
+        )
+    peers.raise_if_failed()
+
+
 def _launch_round(
     runner: Runner, peers: Peers, xs: Sequence[Tensor], weights: Sequence[Tensor], result: Tensor
 ) -> None:
     target, ranks, dtype, (rows, width) = runner.target, peers.ranks, result.dtype, result.shape
     pitch, depths = row_pitch(width, dtype), [weight.shape[1] for weight in weights]
     tile = tiles.choose_tile(runner, "gemm_reduce_scatter", dtype, ranks, rows, [width], sum(depths))
-    transposed, block = stored_transposed(weights[0].T), tiles.streaming_block(target, rows * pitch, dtype)
-    shared = peers.waiting_arguments(runner, "reduce_scatter", dtype, rows, width)
-    with writable(result) as (written,):
+    transposed = stored_transposed(weights[0].T)
+    with _round(runner, peers, result) as (group, written):
         runner.launch(
             gemm_scatter_kernel,
             tiles.count_tiles(tile, ranks * rows, [pitch]),
-            group=shared["group"],
+            group=group,
             **numbered("x", [factor(x.flatten(0, 1), tile.rows, tile.depth, target) for x in xs]),
             **numbered(
                 "weight", [factor(w.T, tile.depth, tile.columns, target, transposed) for w in weights]
@@ -112,19 +146,31 @@ def _launch_round(
             pitch=pitch,
             TRANSPOSED=transposed,
             RANKS=ranks,
-            **tiles.gemm_arguments(tile, dtype, rows),
+            **tiles.gemm_arguments(tile, dtype, rows, target),
         )
-        runner.launch(
-            sum_scattered_kernel,
-            tiles.streaming_programs(target, ceil_div(rows * pitch, block)),
-            result=written,
-            elements=rows * pitch,
-            BLOCK=block,
-            num_warps=8,
-            **shared,
-            **ASSERTING,
-        )
-    peers.raise_if_failed()
+
+
+def launch_reduce_scatter(runner: Runner, peers: Peers, x: Tensor) -> Tensor:
+    result = x.new_empty(x.shape[1:])
+    if result.numel() == 0:
+        return result
+    step = rows_per_round(peers, x.shape[2], x.dtype)
+    for start in range(0, len(result), step):
+        terms = readable(x[:, start : start + step].contiguous())
+        elements = terms[0].numel()
+        block = tiles.streaming_block(runner.target, elements, x.dtype)
+        with _round(runner, peers, result[start : start + step]) as (group, _):
+            runner.launch(
+                scatter_kernel,
+                peers.ranks * ceil_div(elements, block),
+                group=group,
+                x=terms,
+                elements=elements,
+                BLOCK=block,
+                RANKS=peers.ranks,
+                num_warps=8,
+            )
+    return result
 
 
 def launch_gemm_reduce_scatter(

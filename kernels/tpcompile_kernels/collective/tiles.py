@@ -47,9 +47,9 @@ def choose_tile(
     return runner.choose(kernel, problem, _candidates(runner.target, dtype, ranks * rows, columns, depth))
 
 
-def gemm_arguments(tile: GemmTile, dtype: torch.dtype, rows: int) -> dict[str, Any]:
+def gemm_arguments(tile: GemmTile, dtype: torch.dtype, rows: int, target: Target) -> dict[str, Any]:
     """A band is no higher than one rank's `rows`, so that the ranks are visited one after another."""
-    arguments = tile.arguments(dtype)
+    arguments = tile.arguments(dtype, target)
     return {"band": max(1, min(arguments.pop("BAND"), rows // tile.rows)), **arguments}
 
 

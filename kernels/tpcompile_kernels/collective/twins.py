@@ -40,6 +40,10 @@ def all_gather_gemm_twin(
     return products, x if keep else x.new_empty((0,))
 
 
+def reduce_scatter_twin(x_by_rank: Sequence[Tensor], rank: int) -> Tensor:
+    return all_reduce_twin([x[rank] for x in x_by_rank])
+
+
 def gemm_reduce_scatter_twin(
     xs_by_rank: Sequence[Sequence[Tensor]], weights_by_rank: Sequence[Sequence[Tensor]], rank: int
 ) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tpcompile_kernels.collective.gather import launch_all_gather_gemm
 from tpcompile_kernels.collective.peers import Peers
 from tpcompile_kernels.collective.reduce import launch_all_reduce, launch_all_reduce_norm
-from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter
+from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
 from tpcompile_kernels.runtime import Runner
 
 
@@ -24,6 +24,7 @@ def launch_covering(runner: Runner, dtype: torch.dtype = torch.bfloat16) -> None
     qkv = [meta(features, width) for features in (512, 128, 128)]
     launch_all_gather_gemm(runner, peers, meta(rows, width), qkv, [meta(len(w)) for w in qkv], keep=True)
     launch_gemm_reduce_scatter(runner, peers, [meta(ranks, rows, 1792)] * 2, [meta(1792, width).T] * 2)
+    launch_reduce_scatter(runner, peers, meta(ranks, rows, width))
     launch_all_reduce(runner, peers, meta(rows, width))
     launch_all_reduce_norm(
         runner, peers, meta(4, width), meta(4, width), meta(width), None, 1e-5, False, 0, dtype

@@ -25,7 +25,7 @@ def logits_arguments(
         "vocabulary": weight.shape[0],
         "width": x.shape[1],
         "TRANSPOSED": transposed,
-        **tile.arguments(x.dtype),
+        **tile.arguments(x.dtype, target),
     }
 
 

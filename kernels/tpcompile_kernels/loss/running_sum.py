@@ -90,5 +90,5 @@ class RunningSum:
             finishes=int(self._added == self._terms),
             LEFT_TRANSPOSED=left_transposed,
             RIGHT_TRANSPOSED=right_transposed,
-            **{name: value for name, value in tile.arguments(result.dtype).items() if name != "PART"},
+            **{name: value for name, value in tile.arguments(result.dtype, target).items() if name != "PART"},
         )

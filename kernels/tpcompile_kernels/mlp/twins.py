@@ -9,6 +9,12 @@ from tpcompile_kernels.precision import widened
 from tpcompile_kernels.projection.twins import project
 
 
+def activate(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    """The epilogue of `mlp_forward`."""
+    value = ACTIVATIONS[activation](widened(gate))
+    return value if up is None else value * up
+
+
 def mlp_forward_twin(
     x: Tensor,
     w_gate: Tensor,
@@ -19,16 +25,12 @@ def mlp_forward_twin(
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     hidden, saved_gate, saved_up = outputs.forward_outputs(x, w_gate, w_up is not None, save)
-    gate = project(x, w_gate, b_gate)
-    value = ACTIVATIONS[activation](gate)
+    gate, up = project(x, w_gate, b_gate), None if w_up is None else project(x, w_up, b_up)
     if save:
         saved_gate.copy_(gate)
-    if w_up is not None:
-        up = project(x, w_up, b_up)
-        value = value * up
-        if save:
+        if up is not None:
             saved_up.copy_(up)
-    return hidden.copy_(value), saved_gate, saved_up
+    return hidden.copy_(activate(gate, up, activation)), saved_gate, saved_up
 
 
 def _through_activation(grad: Tensor, gate: Tensor, activation: str) -> Tensor:
@@ -37,12 +39,22 @@ def _through_activation(grad: Tensor, gate: Tensor, activation: str) -> Tensor:
     return torch.ops.aten.gelu_backward(grad, gate, approximate="none" if activation == "gelu" else "tanh")
 
 
+def activation_gradients(
+    grad: Tensor, gate: Tensor, up: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The epilogue of `mlp_backward`."""
+    grad, gate, value = widened(grad), widened(gate), activate(gate, None, activation)
+    if up is None:
+        return _through_activation(grad, gate, activation), None, value
+    return _through_activation(grad * up, gate, activation), grad * value, value * up
+
+
 def mlp_backward_twin(
     grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_gate, grad_up, hidden = outputs.backward_outputs(gate, up is not None)
-    grad, value = widened(grad_out) @ widened(w_down), ACTIVATIONS[activation](widened(gate))
-    if up is not None:
-        grad_up.copy_(grad * value)
-        grad, value = grad * up, value * up
-    return grad_gate.copy_(_through_activation(grad, widened(gate), activation)), grad_up, hidden.copy_(value)
+    results = outputs.backward_outputs(gate, up is not None)
+    values = activation_gradients(widened(grad_out) @ widened(w_down), gate, up, activation)
+    for result, value in zip(results, values, strict=True):
+        if value is not None:
+            result.copy_(value)
+    return results

@@ -8,7 +8,7 @@ import torch
 
 from tpcompile_kernels.operands import MAX_TILE_ROWS, block_covering, ceil_div
 from tpcompile_kernels.precision import matmul_precision
-from tpcompile_kernels.runtime import CPU, Runner, Target
+from tpcompile_kernels.runtime import Runner, Target
 
 MAX_SKINNY_TOKENS = 16
 
@@ -35,7 +35,7 @@ class GemmTile:
     registers: int = 0  # a cap for each thread, which lets two programs share a multiprocessor
     band: int = 8  # rows of tiles that are worked on together
 
-    def arguments(self, dtype: torch.dtype, target: Target = CPU) -> dict[str, Any]:
+    def arguments(self, dtype: torch.dtype, target: Target) -> dict[str, Any]:
         return {
             "ROWS": self.rows,
             "COLUMNS": self.columns,

@@ -27,6 +27,22 @@ def rope(y: Tensor, cos: Tensor, sin: Tensor, head_size: int, interleaved: bool)
     return (turned if size == head_size else torch.cat((turned, heads[..., size:]), -1)).flatten(1)
 
 
+def rotate_some(
+    products: list[Tensor],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    rotated: int,
+    head_size: int,
+    interleaved: bool,
+) -> list[Tensor]:
+    """The epilogue of `qkv_forward`."""
+    if not rotated or cos is None or sin is None:
+        return products
+    rows = torch.arange(products[0].shape[0], device=cos.device) % cos.shape[0]
+    turned = [rope(widened(y), cos[rows], sin[rows], head_size, interleaved) for y in products[:rotated]]
+    return turned + products[rotated:]
+
+
 def qkv_forward_twin(
     x: Tensor,
     weights: list[Tensor],
@@ -37,10 +53,8 @@ def qkv_forward_twin(
     head_size: int,
     interleaved: bool,
 ) -> list[Tensor]:
-    values = [project(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    if rotated and cos is not None and sin is not None:
-        rows = torch.arange(x.shape[0], device=x.device) % cos.shape[0]
-        values[:rotated] = [rope(y, cos[rows], sin[rows], head_size, interleaved) for y in values[:rotated]]
+    products = [project(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    values = rotate_some(products, cos, sin, rotated, head_size, interleaved)
     return [result.copy_(y) for result, y in zip(outputs.projections(x, weights), values, strict=True)]
 
 

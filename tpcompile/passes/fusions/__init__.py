@@ -26,7 +26,7 @@ FUSIONS: tuple[Callable[[Fuser], None], ...] = (
 
 def run_fusions(program: Program) -> None:
     drop_idle_views(program.graph)
-    with closing(Fuser(program)) as fuser, on_real_tensors():
+    with closing(Fuser(program, program.graph)) as fuser, on_real_tensors():
         for fusion in FUSIONS:
             program.graph.eliminate_dead_code()
             fusion(fuser)

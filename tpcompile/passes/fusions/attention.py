@@ -30,18 +30,12 @@ def fuse(fuser: Fuser) -> None:
     for node in fuser.find(*ATTENTION_OPS):
         with fuser.attempt("attention", node):
             _replace(fuser, _with_grouped_heads(fuser, backend_site(node)))
-            _erase_with_users(node)  # seeded ops count as impure, so nothing else would remove it
+            fuser.erase(node)
     skip_idle_permutes(fuser)
     for node in fuser.find(aten.amax.default):
         with fuser.attempt("attention", node):
             if site := softmax_site(fuser, node):
                 _replace(fuser, _with_grouped_heads(fuser, site))
-
-
-def _erase_with_users(node: fx.Node) -> None:
-    while node.users:
-        _erase_with_users(next(iter(node.users)))
-    node.graph.erase_node(node)
 
 
 def _is_rearranged(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from .fuser import Fuser
 from .masks import Fill, Mask, combine
 from .matching import (
     RESHAPES,
+    SYMBOLIC_FLOATS,
     Unaccounted,
     is_forward,
     is_transpose,
@@ -88,7 +89,9 @@ def softmax_site(fuser: Fuser, peak: fx.Node) -> Site | None:
     if scores is None and not mixes:
         return None
     if scores is None:
-        raise Unaccounted("its scores are not a product with a constant scale, a soft cap and masks")
+        raise Unaccounted(
+            f"its scores are not a product with a constant scale, cap and masks; {SYMBOLIC_FLOATS}"
+        )
     if len(mixes) != 1:
         raise Unaccounted("other ops, such as dropout, lie between its softmax and its second product")
     product, out = scores.product, mixes[0]

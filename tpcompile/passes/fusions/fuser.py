@@ -31,11 +31,11 @@ Shared = TypeVar("Shared")
 
 
 class Fuser:
-    def __init__(self, program: Program) -> None:
-        self.graph, self.report = program.graph, program.report
+    def __init__(self, program: Program, graph: fx.Graph) -> None:
+        self.graph, self.report = graph, program.report
         self._is_forced = program.options.kernels == "triton"
-        self._recorder = Recorder(program.graph, program.fake_mode, select_decomp_table())
-        self._writes = [node for node in program.graph.nodes if mutates(node)]
+        self._recorder = Recorder(graph, program.fake_mode, select_decomp_table())
+        self._writes = [node for node in graph.nodes if mutates(node)]
         self._shared: dict[Hashable, Any] = {}
         self._tuners: dict[torch.device, Tuner] = {}
         self._cleanup = contextlib.ExitStack()
@@ -112,11 +112,24 @@ class Fuser:
         anchor = min(node for node in (*replaces, before) if node is not None)
         self.bring_before(anchor, operands, replaces)
         results = self.emit(anchor, lambda *values: list(kernel(*values)), *operands)
-        self.report.kernels.append(Kernel(name, phase_of(anchor), source_line(anchor)))
+        self.report.kernels.append(entry := Kernel(name, phase_of(anchor), source_line(anchor)))
+        for node in self._recorder.created:
+            node.meta["kernel"] = entry
         for new, old in zip(results, replaces, strict=True):
             if old is not None:
                 self.substitute(old, new)
         return results
+
+    def withdraw(self, node: fx.Node) -> None:
+        """Takes out of the report a kernel that another has absorbed."""
+        if node.meta.get("kernel") in self.report.kernels and not node.meta.get("recompute"):
+            self.report.kernels.remove(node.meta["kernel"])
+
+    def erase(self, node: fx.Node) -> None:
+        """With all that reads it. This is for ops that count as impure, which nothing else removes."""
+        while node.users:
+            self.erase(next(iter(node.users)))
+        self.graph.erase_node(node)
 
     def substitute(self, old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:
         """`new` has the elements of `old`. It is copied only for users that may rely on their strides."""

@@ -21,6 +21,7 @@ MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar)
 DIVIDES = (aten.div.Tensor, aten.div.Scalar)
 _MAY_BE_IDLE = (aten.alias.default, aten.view.default, aten.expand.default, aten.slice.Tensor)
 _KEEP_A_CONSTANT = (*RESHAPES, *_MAY_BE_IDLE, aten.clone.default)
+SYMBOLIC_FLOATS = "under dynamic=True, set torch._dynamo.config.specialize_float to keep floats constant"
 _LARGEST_PATTERN = 200  # nodes
 
 

@@ -16,6 +16,7 @@ from .fuser import Fuser
 from .matching import (
     ADDS,
     CAST,
+    SYMBOLIC_FLOATS,
     Unaccounted,
     as_rows,
     constant_of,
@@ -86,7 +87,7 @@ def _normalisation(root: fx.Node, statistic: fx.Node) -> Norm:
     eps = next((number for number in constants if number is not None), None)
     width = shape(arg(statistic, 0))[-1]
     if eps is None or not isinstance(width, int):
-        raise Unaccounted("its epsilon or its width is not a constant")
+        raise Unaccounted(f"its epsilon or its width is not a constant; {SYMBOLIC_FLOATS}")
     # A LayerNorm is also the RMSNorm of its centred input, so it is tried first.
     for centered in (True, False):
         for x in _ancestors(statistic):

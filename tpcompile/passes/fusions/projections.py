@@ -22,6 +22,7 @@ from .matching import (
     keeps_rows,
     only_reader,
     origin,
+    readers,
     products_of,
     same,
     shape,
@@ -108,22 +109,22 @@ def fuse_gradients(fuser: Fuser, name: str, projections: Sequence[Projection]) -
             _fuse_weight_gradients(fuser, f"{name}_backward_weight", distinct[0].x)
 
 
-def _terms(node: fx.Node) -> list[fx.Node]:
+def terms_of(node: fx.Node) -> list[fx.Node]:
     """Of the sum that ends in `node`. No step on the way is read by anything else."""
     if not (is_plain_sum(node) or keeps_rows(node)):
         return [node]
-    return [term for x in tensor_operands(node) for term in (_terms(x) if len(x.users) == 1 else [x])]
+    return [term for x in tensor_operands(node) for term in (terms_of(x) if len(x.users) == 1 else [x])]
 
 
 def _fuse_input_gradient(fuser: Fuser, name: str, projections: Sequence[Projection]) -> None:
     products = [products_of(each.weight, 1, transposed=True) for each in projections]
     for first in products[0]:
         total: fx.Node | None = first
-        while total is not None and not all(set(_terms(total)) & set(each) for each in products):
+        while total is not None and not all(set(terms_of(total)) & set(each) for each in products):
             user = only_reader(total)
             total = user if user is not None and (is_plain_sum(user) or keeps_rows(user)) else None
-        if total is not None:
-            terms = _terms(total)
+        if total is not None and total.users:
+            terms = terms_of(total)
             ours = [next(term for term in terms if term in each) for each in products]
             for term in set(ours):
                 terms.remove(term)
@@ -138,14 +139,13 @@ def _sum_of_products(grads: list[Tensor], weights: list[Tensor], others: list[Te
 
 
 def _fuse_weight_gradients(fuser: Fuser, name: str, x: fx.Node) -> None:
-    products = [
-        product
-        for product in products_of(x, 1)
-        if product.users and is_transpose(arg(product, 0)) and value_of(product).dtype == value_of(x).dtype
-    ][:MAX_TOGETHER]
-    if len(products) > 1:
-        grads = [arg(arg(product, 0), 0) for product in products]
-        fuser.insert(name, kernels.projection_backward_weight, [grads, arg(products[0], 1)], products)
+    """Where the tokens are cut into parts, these products read all the parts joined."""
+    for whole in [x, *readers(origin(x), aten.cat.default)]:
+        products = [product for product in products_of(whole, 1) if product.users and is_transpose(arg(product, 0))]
+        products = [each for each in products if value_of(each).dtype == value_of(x).dtype][:MAX_TOGETHER]
+        if len(products) > 1:
+            grads = [arg(arg(product, 0), 0) for product in products]
+            fuser.insert(name, kernels.projection_backward_weight, [grads, arg(products[0], 1)], products)
 
 
 def require_all_columns(projections: Sequence[Projection]) -> None:

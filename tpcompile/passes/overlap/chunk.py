@@ -34,7 +34,7 @@ def chunk(program: Program) -> None:
 def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
     machine, is_forced = machine_of(program), program.options.overlap == "always"
     axes = {node.meta["moves"][0].step.axis for node in moves}
-    if not is_forced and axes <= program.peer_axes:
+    if not is_forced and axes <= program.peer_axes | (program.kernel_axes & program.sequence_axes):
         return "the collectives go through peer memory, where cutting the tokens into parts gains nothing"
     if not is_forced and all(machine.links[axis].load >= 1 for axis in axes):
         return f"by {machine.origin}, the collectives keep the cores busy, so nothing can run beside them"
@@ -52,6 +52,8 @@ def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
                 f"{best.seconds * 1e3:.3g} ms in parts; overlap='always' cuts it anyway"
             )
     rewrite(program, best.pieces)
+    if program.options.transport == "auto":  # a kernel waits at once, so nothing would run beside a part's
+        program.kernel_axes.clear()
     return None
 
 

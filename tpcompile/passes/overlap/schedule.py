@@ -53,7 +53,7 @@ def _item(node: fx.Node, numbers: dict[fx.Node, int], machine: Machine) -> Item:
             item.link = nvswitch(8) if any(x.is_cuda for x in tensors) else LOOPBACK
     elif item.kind == "heavy":
         arguments = named_arguments(node)
-        item.is_causal = bool(arguments.get("is_causal") or arguments.get("causal"))
+        item.is_causal = bool(arguments.get("is_causal")) or arguments.get("highest") is not None
     return item
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,36 +13,60 @@ from ... import torch_internals
 from . import collectives
 from .agreement import Unavailable, together
 from .channel import Channel
+from .kernel_group import check_kernels, release, reserve
 
 CHECK_SECONDS = 60.0  # the ranks have just met, so a longer wait is a fault
 
-# Why a group cannot use peer memory, or None. A later world reuses the names of groups, but not the objects.
-_OBSTACLES: weakref.WeakKeyDictionary[dist.ProcessGroup, str | None] = weakref.WeakKeyDictionary()
+
+class Obstacles(NamedTuple):
+    """Why a group cannot use peer memory, or None. All its ranks have the same."""
+
+    native: str | None  # through the channel, on CPUs
+    kernels: str | None  # from inside Triton kernels
+
+
+# A later world reuses the names of groups, but not the objects.
+_OBSTACLES: weakref.WeakKeyDictionary[dist.ProcessGroup, Obstacles] = weakref.WeakKeyDictionary()
 
 
 def connect(mesh: DeviceMesh) -> None:
     """Lets graphs compiled from now on use peer memory on `mesh`. All its ranks call this together."""
     for group in mesh.get_all_groups():
         if group.size() > 1 and group not in _OBSTACLES:
-            try:
-                _connect(group, mesh.device_type)
-                _OBSTACLES[group] = None
-            except Unavailable as obstacle:
-                _OBSTACLES[group] = str(obstacle)
+            with torch_internals.on_real_tensors(), torch.device("cpu"):
+                _OBSTACLES[group] = _connect(group, mesh.device_type)
 
 
-def obstacle_to_peer_memory(group_name: str) -> str | None:
-    """The same on all ranks of the group, and found without communication."""
+def obstacles_to_peer_memory(group_name: str) -> Obstacles:
+    """Found without communication."""
     unconnected = "peer memory is set up by parallelize, which was not given this mesh"
-    return _OBSTACLES.get(torch_internals.process_group_named(group_name), unconnected)
+    return _OBSTACLES.get(torch_internals.process_group_named(group_name), Obstacles(*[unconnected] * 2))
 
 
-def _connect(group: dist.ProcessGroup, device_type: str) -> None:
+def _connect(group: dist.ProcessGroup, device_type: str) -> Obstacles:
     if dist.get_backend(group) == "fake":
-        raise Unavailable("the process group is a fake one")
-    if device_type != "cpu":
-        raise Unavailable(f"no collective runs over peer memory on {device_type} devices yet")
-    name, timeout = group.group_name, torch_internals.timeout_of(group)
+        return Obstacles(*["the process group is a fake one"] * 2)
+    if device_type == "cpu":
+        # The interpreted kernels run only when asked for by name, so they are not checked at every start.
+        native = _obstacle_to(_open_channel, group)
+        return Obstacles(native, native or _obstacle_to(reserve, group, torch.device("cpu")))
+    device = torch.device(device_type, torch.get_device_module(device_type).current_device())
+    kernels = _obstacle_to(reserve, group, device) or _obstacle_to(check_kernels, group)
+    if kernels:
+        release(group)
+    return Obstacles(kernels or f"on {device_type} devices only Triton kernels use peer memory", kernels)
+
+
+def _obstacle_to(step: Callable[..., None], *arguments: Any) -> str | None:
+    try:
+        step(*arguments)
+    except Unavailable as obstacle:
+        return str(obstacle)
+    return None
+
+
+def _open_channel(group: dist.ProcessGroup) -> None:
+    name, timeout = group.group_name, torch_internals.timeout_of(group, torch.device("cpu"))
     collectives.CHANNELS[name] = channel = Channel(group, lambda: CHECK_SECONDS)
     try:
         _self_check(group)

@@ -153,8 +153,3 @@ def run(arguments: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(_compare_on_rank, (f"{folder}/store", arguments), nprocs=2)
     return 0
-
-
-if __name__ == "__main__":
-    add_arguments(command := argparse.ArgumentParser(description=__doc__))
-    raise SystemExit(run(command.parse_args()))
