@@ -1,4 +1,4 @@
-"""Imports run one way, and private torch names stay in one file."""
+"""Imports run one way, and private torch names stay in one place."""
 
 import ast
 from pathlib import Path
@@ -35,11 +35,11 @@ def test_the_kernels_know_nothing_of_the_compiler():
     } == {"triton"}
 
 
-def test_private_torch_imports_are_in_one_file():
+def test_private_torch_imports_are_in_one_place():
     private = {
-        path.name
+        path.relative_to(ROOT).parts[1]
         for path in (ROOT / "tpcompile").rglob("*.py")
         for name in imports(path)
         if name[0] == "torch" and any(part.startswith("_") for part in name)
     }
-    assert private == {"torch_internals.py"}
+    assert private == {"torch_internals"}

@@ -22,8 +22,8 @@ from .matching import (
     keeps_rows,
     only_reader,
     origin,
-    readers,
     products_of,
+    readers,
     same,
     shape,
 )
@@ -141,7 +141,9 @@ def _sum_of_products(grads: list[Tensor], weights: list[Tensor], others: list[Te
 def _fuse_weight_gradients(fuser: Fuser, name: str, x: fx.Node) -> None:
     """Where the tokens are cut into parts, these products read all the parts joined."""
     for whole in [x, *readers(origin(x), aten.cat.default)]:
-        products = [product for product in products_of(whole, 1) if product.users and is_transpose(arg(product, 0))]
+        products = [
+            product for product in products_of(whole, 1) if product.users and is_transpose(arg(product, 0))
+        ]
         products = [each for each in products if value_of(each).dtype == value_of(x).dtype][:MAX_TOGETHER]
         if len(products) > 1:
             grads = [arg(arg(product, 0), 0) for product in products]

@@ -1,0 +1,103 @@
+"""Every private torch name that tpcompile uses, so that a torch upgrade is checked in one place."""
+
+from torch._dynamo.eval_frame import skip_code
+from torch._functorch.compile_utils import fx_graph_cse
+from torch._guards import detect_fake_mode
+from torch._inductor.decomposition import select_decomp_table
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv, Max
+
+from .compilers import (
+    compile_op_by_op,
+    compile_with_inductor,
+    forward_outputs,
+    inductor_modes,
+    inductor_wrapper_is_python,
+    lower_as_collective,
+    seconds_in_inductor,
+)
+from .groups import default_store, join_fake_world, process_group_named, symmetric_memory, timeout_of
+from .guards import (
+    guard_attribute,
+    merge_spec_guards,
+    real_object,
+    stand_for_local_tensor,
+    with_local_tensors,
+)
+from .modes import (
+    as_if_compiling,
+    below_autograd,
+    is_profiling,
+    on_fake_tensors,
+    on_real_tensors,
+    without_subclass_overrides,
+)
+from .ops import (
+    ATTENTION_OPS,
+    BOTTOM_RIGHT_CAUSAL_OPS,
+    aten,
+    aten_ops,
+    collectives,
+    interpret_size,
+    is_only_composite,
+    own_buffers,
+    own_parameters,
+    prims,
+    schema_of,
+    write_count,
+)
+
+__all__ = [
+    "ATTENTION_OPS",
+    "BOTTOM_RIGHT_CAUSAL_OPS",
+    "FakeTensorMode",
+    "FloorDiv",
+    "Max",
+    "OpOverload",
+    "OpOverloadPacket",
+    "StridedShard",
+    "TorchDispatchMode",
+    "as_if_compiling",
+    "aten",
+    "aten_ops",
+    "below_autograd",
+    "collectives",
+    "compile_op_by_op",
+    "compile_with_inductor",
+    "default_store",
+    "detect_fake_mode",
+    "forward_outputs",
+    "fx_graph_cse",
+    "guard_attribute",
+    "inductor_modes",
+    "inductor_wrapper_is_python",
+    "interpret_size",
+    "is_only_composite",
+    "is_profiling",
+    "join_fake_world",
+    "lower_as_collective",
+    "merge_spec_guards",
+    "on_fake_tensors",
+    "on_real_tensors",
+    "own_buffers",
+    "own_parameters",
+    "prims",
+    "process_group_named",
+    "real_object",
+    "schema_of",
+    "seconds_in_inductor",
+    "select_decomp_table",
+    "skip_code",
+    "stand_for_local_tensor",
+    "symmetric_memory",
+    "timeout_of",
+    "tree_leaves",
+    "tree_map_only",
+    "with_local_tensors",
+    "without_subclass_overrides",
+    "write_count",
+]

@@ -1,0 +1,46 @@
+"""Switches between real, fake, profiled and traced execution."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import profiler as autograd_profiler
+from torch.utils._python_dispatch import _disable_current_modes
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+@contextlib.contextmanager
+def on_fake_tensors(mode: FakeTensorMode) -> Iterator[None]:
+    """Runs ops as they appear in a traced graph, whatever autograd or autocast state is ambient."""
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Computes values in the middle of a compile, whatever modes are ambient."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+def is_profiling() -> bool:
+    return autograd_profiler._is_profiler_enabled
+
+
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Models skip their checks on tensor values when `torch.compiler.is_compiling()`."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before

@@ -1,0 +1,68 @@
+"""Operators, their schemas, and the tensors and modules that they work on."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+import torch._inductor.inductor_prims  # registers prims.fma and others that the decompositions emit
+from torch._ops import OpOverload
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+aten, prims = torch.ops.aten, torch.ops.prims
+collectives = torch.ops._c10d_functional
+
+# Each backend's fused attention, and its backward.
+ATTENTION_OPS = {
+    getattr(aten, name).default: getattr(aten, name + "_backward").default
+    for name in (
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+    )
+}
+BOTTOM_RIGHT_CAUSAL_OPS = (aten._scaled_dot_product_flash_attention.default,)
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+@functools.cache
+def is_only_composite(op: OpOverload) -> bool:
+    """Whether `op` is just a name for other ops, with no kernel of its own."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return op._can_decompose() and not has_kernel("CPU") and not has_kernel("CompositeExplicitAutograd")
+
+
+def aten_ops() -> list[OpOverload]:
+    names = (
+        name.removeprefix("aten::")
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("aten::")
+    )
+    return [
+        getattr(getattr(aten, op), overload or "default")
+        for op, _, overload in (n.partition(".") for n in sorted(names))
+    ]
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The table behind a module's parameter attributes."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def interpret_size(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:
+    """Evaluates `size` with Python's operators, on ints, SymInts or proxies."""
+    return sympy_interp(PythonReferenceAnalysis, dict(symbols), size)
