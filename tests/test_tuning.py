@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
-from torch.distributed import HashStore
+from torch import distributed
 from triton.runtime import _allocation
 
+from tests.pool import on_ranks
 from tests.tuning_support import GPU, Tile, Tripling, pretend_gpu
+from tpcompile.passes.fusions.fuser import _first_proposal
 from tpcompile_kernels.runtime import H100, Gpu, table
 from tpcompile_kernels.runtime.table import Table, Verdict
 from tpcompile_kernels.tuning import Tuner, cache, tuner
@@ -183,7 +185,7 @@ def test_eight_writers_leave_one_whole_file():
 @pytest.fixture
 def rank(process, monkeypatch, tmp_path):
     """A process on a host of its own, in one job with the others."""
-    store, hosts = HashStore(), iter(range(8))
+    store, hosts = distributed.HashStore(), iter(range(8))
 
     def ask(*outcomes, **given):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"host{next(hosts)}"))
@@ -203,6 +205,14 @@ def test_every_rank_takes_the_first_verdict_and_its_tiles(rank):
 def test_ranks_with_different_workloads_agree_on_a_shared_tile(rank):
     assert rank(measured(1.5, size=64))[1] == 64
     assert rank(measured(1.5, size=32), workloads=[Tripling(training=True)])[1] == 64
+
+
+@on_ranks(2)
+def test_real_ranks_agree_without_waiting_for_each_other():
+    if distributed.get_rank() == 1:
+        assert _first_proposal("a workload", "rank 1's") == "rank 1's"
+    distributed.barrier()
+    assert _first_proposal("a workload", "a later one") == "rank 1's"
 
 
 def test_other_devices_are_not_used(monkeypatch):

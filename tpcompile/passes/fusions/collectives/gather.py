@@ -42,7 +42,7 @@ def _reader(node: fx.Node) -> Reader | None:
     if node.target is _OPS.skinny_forward.default:
         return Reader(node, args[0], [args[1]], [args[2]])
     if node.target is _OPS.qkv_forward.default:
-        return Reader(node, *args[:3], epilogue=rotate_some, extras=args[3:])
+        return Reader(node, args[0], args[1], args[2], epilogue=rotate_some, extras=args[3:])
     if node.target is _OPS.mlp_forward.default:
         count = 1 + (args[2] is not None)
         return Reader(node, args[0], [*args[1:3][:count]], [*args[3:5][:count]], False, _activated, args[5:6])

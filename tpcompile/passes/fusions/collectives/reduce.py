@@ -33,7 +33,8 @@ def _with_norm(chain: Chain, start: fx.Node, wait: fx.Node, place: Place, norm: 
     if len(others) != len(terms) - 1 or (others and outlives(wait.users, [norm])):
         raise Unaccounted("other ops read the sum before the residual is added")
     residual, weight, bias = next(iter(others), None), arg(norm, 2), arg(norm, 3)
-    values = map(value_of, (next(x for x in terms if x not in others), residual, weight, bias))
+    total = next(x for x in terms if x not in others)
+    values = value_of(total), value_of(residual), value_of(weight), value_of(bias)
     if reason := kernels.all_reduce_norm_declines(*values, place[1]):
         raise Unaccounted(reason)
 
