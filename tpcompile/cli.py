@@ -1,40 +1,35 @@
-"""The `tpcompile` command."""
+"""Runs the commands that `tpcompile_cli` parses."""
 
 import argparse
+import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
 
 import torch
 from torch.multiprocessing.spawn import ProcessException, spawn
 
+from tpcompile_cli import main
+
 from .debug.rule_samples import SAMPLES
 from .debug.validate import core_ops_without_a_rule, validate
 from .demo.train import run_rank
+from .errors import ShardingError
+
+__all__ = ["main", "run"]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="tpcompile", description="Shards an unedited Transformer across devices."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser(
-        "demo", help="train a small Transformer on several ranks, and check it against one"
-    )
-    demo.add_argument("--ranks", type=_positive, default=2, help="how many processes to start (default: 2)")
-    demo.add_argument("--steps", type=_positive, default=12, help="training steps (default: 12)")
-    commands.add_parser(
-        "rules", help="run every sharding rule sharded and whole, and list the ops that have none"
-    )
-    arguments = parser.parse_args(argv)
-    return _demo(arguments.ranks, arguments.steps) if arguments.command == "demo" else _rules()
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def run(arguments: argparse.Namespace) -> int:
+    """The exit status: 1 if a check failed, and 2 for a mistake in what was asked."""
+    if arguments.command == "demo":
+        return _demo(arguments.ranks, arguments.steps)
+    if arguments.command == "rules":
+        return _rules()
+    try:
+        return importlib.import_module(f".debug.{arguments.command}.command", __package__).run(arguments)
+    except ShardingError as error:
+        print(f"tpcompile {arguments.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2
 
 
 def _demo(ranks: int, steps: int) -> int:
@@ -46,8 +41,6 @@ def _demo(ranks: int, steps: int) -> int:
         except ProcessException as error:
             print(f"The demo failed: {error}", file=sys.stderr)
             return 1
-        except KeyboardInterrupt:
-            return 130
     return 0
 
 

@@ -1,0 +1,65 @@
+"""The commands and the flags that they share."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from . import explain, values, verify
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="tpcompile", description="Shards an unedited Transformer across devices.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{demo,explain,verify,rules}")
+    demo = commands.add_parser(
+        "demo", help="train a small Transformer on several ranks, and check it against one"
+    )
+    demo.add_argument(
+        "--ranks", type=values.positive, default=2, help="how many processes to start (default: 2)"
+    )
+    demo.add_argument("--steps", type=values.positive, default=12, help="training steps (default: 12)")
+    for name, module in (("explain", explain), ("verify", verify)):
+        command = commands.add_parser(name, help=module.HELP, description=module.__doc__)
+        _add_setting(command, module.DEFAULTS)
+        module.add_arguments(command)
+    commands.add_parser(
+        "rules", help="run every sharding rule sharded and whole, and list the ops that have none"
+    )
+    return parser.parse_args(argv)
+
+
+def _add_setting(parser: argparse.ArgumentParser, defaults: dict[str, str]) -> None:
+    """`defaults` says in words what a command does without each flag."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        type=values.model,
+        help="a Hugging Face name, folder or config.json (only the config is read), or file.py:function",
+    )
+    parser.add_argument(
+        "--mesh",
+        type=values.mesh,
+        required=True,
+        help="such as tp=8 or dp=64,tp=8. The axis tp, or else the last, splits the weights, "
+        "and the others split the batch",
+    )
+    parser.add_argument(
+        "--plan", metavar="FILE", type=values.input_file, help="a plan in JSON or YAML (default: inferred)"
+    )
+    parser.add_argument(
+        "--sequence-parallel", action="store_true", help="split the tokens where the features are not split"
+    )
+    for name, kind, meaning in (
+        ("batch", values.positive, "sequences in a step, over the whole mesh"),
+        ("length", values.positive, "tokens in a sequence"),
+        ("dtype", values.dtype, "bfloat16, float16, float32 or float64"),
+    ):
+        parser.add_argument(f"--{name}", type=kind, help=f"{meaning} (default: {defaults[name]})")
+    parser.add_argument("--inference", action="store_true", help="forward only, without gradients")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="let code from the model's repository run"
+    )
