@@ -44,6 +44,7 @@ def localize(program: Program) -> None:
         if node.op != "placeholder":
             localizer.local[node] = localizer.emit(node)
             localizer.check_shape(node)
+            localizer.note_layout(node)
     localizer.number_collectives()
     program.module.graph = localizer.graph
     localizer.graph.eliminate_dead_code()
@@ -89,6 +90,11 @@ class _Localizer:
             got, want = value_of(self.local[node]).shape, self.rank.shape(node.meta["layout"])
             if list(map(traced_size, got)) != list(map(traced_size, want)) and not self._is_private(node):
                 raise CompilerError(f"{node.format_node()} has the local shape {list(got)}, not {want}.")
+
+    def note_layout(self, node: fx.Node) -> None:
+        """For those who read the rank's graph. No pass does."""
+        if "layout" in node.meta and isinstance(local := self.local[node], fx.Node):
+            local.meta.setdefault("shard_of", node.meta["layout"])
 
     @staticmethod
     def _is_private(node: fx.Node) -> bool:

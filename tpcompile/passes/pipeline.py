@@ -17,7 +17,7 @@ from .fuse import fuse, fuse_collectives
 from .localize import localize
 from .overlap.chunk import chunk
 from .overlap.fence import fence_waits
-from .overlap.machine import machine_of
+from .overlap.machine import Machine, machine_of
 from .overlap.order import order_collectives
 from .overlap.schedule import schedule
 from .overlap.timeline import Forecast
@@ -51,9 +51,15 @@ LOWERING: tuple[Pass, ...] = (fuse, anchor_backward)
 class Pipeline:
     """Compiles one graph: `run_joint` before the cut into forward and backward, `run_half` after."""
 
-    def __init__(self, options: Options, observer: Observer | None = None) -> None:
-        self.options, self.observer, self.report = options, observer, Report()
+    def __init__(self, options: Options, *observers: Observer) -> None:
+        self.options, self.report = options, Report()
+        self.observers = list(observers)  # each sees the graph after every pass, one that fails included
         self.forecast = Forecast()  # the cost model's, for the halves with collectives so far
+
+    @property
+    def machine(self) -> Machine:
+        """What the cost model takes the ranks for. It is known from `capture` on."""
+        return machine_of(self._program)
 
     def run_joint(self, module: fx.GraphModule) -> None:
         fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])
@@ -66,11 +72,13 @@ class Pipeline:
 
     def run_half(self, module: fx.GraphModule, is_backward: bool) -> None:
         phase: Phase = "backward" if is_backward else "forward"
-        with self._stage(f"overlap_{phase}", module):
+        with self._stage(f"cut_{phase}", module):
             drop_anchor(module.graph)
-            forecast = schedule(module.graph, machine_of(self._program), bool(self.options.overlap))
+        with self._stage(f"overlap_{phase}", module):
+            forecast = schedule(module.graph, self.machine, bool(self.options.overlap))
             self.forecast = self.forecast.then(forecast)
             verify_half(module.graph, self.report, phase)
+        with self._stage(f"transport_{phase}", module):
             fuse_collectives(self._program, module.graph)
             lower_transport(self._program, module.graph, phase)
             if self.options.codegen == "inductor":
@@ -88,5 +96,5 @@ class Pipeline:
             yield
             self.report.pass_seconds[name] = time.perf_counter() - began
         finally:
-            if self.observer:
-                self.observer(name, module.graph)
+            for observer in self.observers:
+                observer(name, module.graph)

@@ -151,6 +151,8 @@ class Fuser:
                 self.substitute(user, self.emit(user, functools.partial(_again, user), new))
             is_output = any(user.op == "output" or user.target is aten.as_strided.default for user in chosen)
             new = after_new(lambda x: laid_out_like(x, like, same_offset=is_output))
+        if "shard_of" in old.meta:
+            new.meta["shard_of"] = old.meta["shard_of"]
         for user in chosen:
             user.replace_input_with(old, new)
 

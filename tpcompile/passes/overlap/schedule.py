@@ -20,7 +20,7 @@ def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> Forecast:
     if not starts:
         return Forecast()
     numbers = {node: number for number, node in enumerate(nodes)}
-    items = [_item(node, numbers, machine) for node in nodes]
+    items = items_of(nodes, machine)
     tasks = tasks_of(items, machine.device)
     _keep_effects_in_order(nodes, numbers, tasks)
     # Collectives that the model brought with it keep their places among ours.
@@ -32,6 +32,11 @@ def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> Forecast:
         if node.op not in ("placeholder", "output"):
             nodes[-1].prepend(node)
     return forecast
+
+
+def items_of(nodes: list[fx.Node], machine: Machine) -> list[Item]:
+    numbers = {node: number for number, node in enumerate(nodes)}
+    return [_item(node, numbers, machine) for node in nodes]
 
 
 def _item(node: fx.Node, numbers: dict[fx.Node, int], machine: Machine) -> Item:

@@ -58,6 +58,17 @@ def arrange(
     )
 
 
+def play(tasks: Sequence[Task]) -> list[tuple[float, float, float | None]]:
+    """In the given order: when each task takes and leaves the stream, and when a collective arrives."""
+    run = _Run(tasks, [number for number, task in enumerate(tasks) if task.link is not None], None)
+    times = []
+    for number in range(len(tasks)):
+        began = run.now
+        run.place(number)
+        times.append((began, run.now, run.arrivals.get(number)))
+    return times
+
+
 def peak_memory(tasks: Sequence[Task], order: Sequence[int]) -> float:
     memory = _Memory(tasks)
     return max(map(memory.run, order), default=0.0)

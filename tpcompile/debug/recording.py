@@ -1,0 +1,66 @@
+"""The record of one graph's compile, from which dumps, explanations and the page are made."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from torch import fx
+
+from ..passes.overlap.machine import Machine
+from ..passes.overlap.schedule import items_of
+from ..passes.overlap.timeline import play
+from ..passes.overlap.work import tasks_of
+from ..passes.pipeline import Pipeline
+from ..report import Phase
+from .snapshot import Node, Snapshots
+
+_PHASES: dict[str, Phase] = {"forward": "forward", "backward": "backward"}
+
+
+class Stage(NamedTuple):
+    """The graph after a pass."""
+
+    name: str  # as in `Report.pass_seconds`
+    half: Phase | None  # None before the cut
+    nodes: tuple[Node, ...]
+
+
+class Span(NamedTuple):
+    """An estimate, in seconds from the start of its half. In a `wait`, communication is exposed."""
+
+    kind: Literal["compute", "wait", "communication"]
+    node: str  # its name in the stage `overlap_<phase>`
+    start: float
+    end: float
+    axis: str = ""
+
+
+class Recording:
+    """Follows `pipeline` from now on."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.report, self.options = pipeline.report, pipeline.options
+        self.stages: list[Stage] = []
+        self.timelines: dict[Phase, list[Span]] = {}
+        self.machine: Machine | None = None  # for which the timelines are estimated
+        self.error: str | None = None  # for the caller to set, if the compile fails
+        self._pipeline, self._snapshots = pipeline, Snapshots()
+        pipeline.observers.append(self.observe)
+
+    def observe(self, name: str, graph: fx.Graph) -> None:
+        half = _PHASES.get(name.rpartition("_")[2]) if name != "anchor_backward" else None
+        self.stages.append(Stage(name, half, self._snapshots.take(graph, half)))
+        if half and name == f"overlap_{half}" and name in self.report.pass_seconds:
+            self.machine = self._pipeline.machine
+            self.timelines[half] = list(_spans(list(graph.nodes), self.machine))
+
+    def stage(self, name: str) -> Stage | None:
+        return next((stage for stage in self.stages if stage.name == name), None)
+
+
+def _spans(nodes: list[fx.Node], machine: Machine) -> Iterator[Span]:
+    tasks = tasks_of(items_of(nodes, machine), machine.device)
+    for node, task, (start, end, arrival) in zip(nodes, tasks, play(tasks), strict=True):
+        if end > start:
+            yield Span("compute" if task.waits_for is None else "wait", node.name, start, end)
+        if arrival is not None:
+            yield Span("communication", node.name, arrival - task.link_seconds, arrival, str(task.link))

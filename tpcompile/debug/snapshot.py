@@ -1,0 +1,107 @@
+"""A graph as plain data, which holds on to no tensor and no FX node."""
+
+import functools
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ..layout import Layout
+from ..passes.program import phase_of, value_of
+from ..passes.reshard import Move
+from ..report import Phase
+from ..source import source_line
+
+
+class Node(NamedTuple):
+    name: str
+    op: str  # such as `aten.mm.default`, `move`, `placeholder` or `output`
+    inputs: tuple[str, ...]  # the names of the nodes that it reads
+    arguments: str
+    type: str  # such as `float32[2, 8]`: of the whole value before `localize`, and of the shard after it
+    layout: Layout | None  # None before `propagate`, and for steps inside what one op became on a rank
+    module: str  # such as `model.layers.0.mlp`, and empty outside all submodules
+    phase: Phase
+    source: str  # `file:line`, or `unknown`
+    moves: tuple[Move, ...]  # before `localize`: the steps of a change of layout, each with its cause
+    collective: int | None  # after it: the number in `Report.collectives` of the one that it starts
+    kernel: str | None  # the name in `Report.kernels` of the one that it is part of
+
+    def __str__(self) -> str:
+        line = f"{self.name}{self.type and ': ' + self.type} = {self.op}({self.arguments})"
+        notes = [] if self.layout is None else [str(self.layout)]
+        notes += [f"{move.step.kind}: {move.cause}" for move in self.moves]
+        return f"{line}  # {' | '.join(notes)}" if notes else line
+
+
+_WATCHED = ("val", "layout", "shard_of", "moves", "collective", "kernel", "partitioner_tag")
+
+
+class Snapshots:
+    """A node that no pass has touched since the last snapshot is described once, and shared."""
+
+    def __init__(self) -> None:
+        self._last: dict[fx.Node, tuple[tuple[Any, ...], Node]] = {}
+
+    def take(self, graph: fx.Graph, phase: Phase | None = None) -> tuple[Node, ...]:
+        """`phase` is that of a whole half, which may recompute nodes of the other."""
+        seen = {}
+        for node in graph.nodes:
+            facts = (node.target, node.args, node.kwargs, *map(node.meta.get, _WATCHED))
+            known = self._last.get(node)
+            is_same = known is not None and all(map(operator.is_, known[0], facts))
+            seen[node] = known if known and is_same else (facts, _describe(node, phase or phase_of(node)))
+        self._last = seen
+        return tuple(described for _, described in seen.values())
+
+
+def _describe(node: fx.Node, phase: Phase) -> Node:
+    meta = node.meta
+    arguments = [*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
+    return Node(
+        name=node.name,
+        op=_op(node),
+        inputs=tuple(operand.name for operand in node.all_input_nodes),
+        arguments=", ".join(arguments),
+        type=_type(value_of(node)),
+        layout=meta.get("layout", meta.get("shard_of")),
+        module=_module(meta),
+        phase=phase,
+        source=source_line(node),
+        moves=tuple(meta.get("moves", ())),
+        collective=meta.get("collective") if node.op == "call_function" else None,
+        kernel=meta["kernel"].name if "kernel" in meta and node.op == "call_function" else None,
+    )
+
+
+def _op(node: fx.Node) -> str:
+    if node.op != "call_function":
+        return node.op
+    if hasattr(node.target, "overloadpacket"):
+        return str(node.target)
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def _type(value: object) -> str:
+    if not isinstance(value, torch.Tensor):
+        return ""
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+
+def _module(meta: Mapping[str, Any]) -> str:
+    stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
+    return module_path(next(reversed(stack.values()))[0]) if stack else ""
+
+
+_ROOT = re.compile(r"^[LG]\['self'\]|^[LG](?=\[)")
+_KEY = re.compile(r"\['((?:[^'\\]|\\.)*)'\]|\[\"((?:[^\"\\]|\\.)*)\"\]|\[(\d+)\]")
+
+
+@functools.lru_cache(maxsize=8192)
+def module_path(source: str) -> str:
+    """Dynamo's `L['self']._modules['layers'][0]` as `named_modules` spells it."""
+    dotted = _KEY.sub(lambda key: f".{key[key.lastindex or 0]}", _ROOT.sub("", source))
+    return ".".join(part for part in dotted.split(".") if part not in ("", "_modules", "_orig_mod"))
