@@ -1,4 +1,4 @@
-"""The line of the user's code behind a graph node."""
+"""The line of the user's code, and the module, behind a graph node."""
 
 import functools
 import os
@@ -10,6 +10,8 @@ from torch import fx
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _FRONTEND = os.path.join(os.path.dirname(__file__), "frontend", "")
+_ROOT = re.compile(r"^[LG]\['self'\]|^[LG](?=\[)")
+_KEY = re.compile(r"\['((?:[^'\\]|\\.)*)'\]|\[\"((?:[^\"\\]|\\.)*)\"\]|\[(\d+)\]")
 
 
 def source_line(node: fx.Node) -> str:
@@ -22,3 +24,16 @@ def _innermost_user_frame(trace: str) -> str:
     foreign = [frame for frame in frames if not frame[0].startswith(_FRONTEND)]
     users = [frame for frame in foreign if not frame[0].startswith(_TORCH)] or foreign
     return ":".join(users[-1]) if users else "unknown"
+
+
+def module_of(node: fx.Node) -> str:
+    """Such as `model.layers.0.mlp`, and empty outside all submodules."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return module_path(next(reversed(stack.values()))[0]) if stack else ""
+
+
+@functools.lru_cache(maxsize=8192)
+def module_path(source: str) -> str:
+    """Dynamo's `L['self']._modules['layers'][0]` as `named_modules` spells it."""
+    dotted = _KEY.sub(lambda key: f".{key[key.lastindex or 0]}", _ROOT.sub("", source))
+    return ".".join(part for part in dotted.split(".") if part not in ("", "_modules", "_orig_mod"))
