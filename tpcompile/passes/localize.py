@@ -95,6 +95,8 @@ class _Localizer:
         """For those who read the rank's graph. No pass does."""
         if "layout" in node.meta and isinstance(local := self.local[node], fx.Node):
             local.meta.setdefault("shard_of", node.meta["layout"])
+            if "holds" in node.meta:
+                local.meta["holds"] = local.meta.get("holds", frozenset()) | node.meta["holds"]
 
     @staticmethod
     def _is_private(node: fx.Node) -> bool:

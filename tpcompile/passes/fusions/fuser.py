@@ -145,6 +145,8 @@ class Fuser:
         new = after_new(
             lambda x: (x if same_sizes(x.shape, like.shape) else x.reshape(like.shape)).to(like.dtype)
         )
+        if "holds" in old.meta:  # `tpcompile verify` follows values by this
+            new.meta["holds"] = new.meta.get("holds", frozenset()) | old.meta["holds"]
         if not same_place(value_of(new), like):
             for user in [user for user in chosen if _takes_any_strides(user)]:
                 chosen.remove(user)

@@ -65,6 +65,7 @@ class _Builder:
         if piece.part is not None:
             new.meta["part"] = piece.part
             if piece.cut:
+                new.meta["cut"] = piece.cut
                 new.meta["layout"] = piece.cut.layout(old.meta["layout"], piece.part)
                 new.meta["val"] = self._value(value_of(old), new.meta["layout"].shape)
             if piece.region and old.target is not operator.getitem:
