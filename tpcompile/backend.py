@@ -1,5 +1,6 @@
 """The `torch.compile` backend."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 from torch import fx
 
 from . import torch_internals
-from .debug.dump import Dump
 from .errors import ShardingError, suggestion
 from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
@@ -25,9 +25,16 @@ def compile_graph(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
+    watch: Callable[[Pipeline], object] | None = None,
 ) -> Callable[..., Any]:
+    """`watch` is given the pipeline before it runs, so that it can observe the passes."""
     try:
-        return _compile(module, inputs, Options.parse(options), _inductor_settings(mode))
+        pipeline = Pipeline(Options.parse(options))
+        if watch:
+            watch(pipeline)
+        run = compile_with(pipeline, module, inputs, _inductor_settings(mode))
+        publish(pipeline.report)
+        return run
     except Exception as error:
         mistake = _mistake_behind(error)
         if mistake is None:
@@ -41,24 +48,31 @@ def compile_graph(
     return refuse
 
 
-def _compile(module: fx.GraphModule, inputs: list[Any], options: Options, settings: dict[str, Any]) -> Any:
-    weight_outputs = refuse_traced_writes(module, inputs)
-    _apply_recorded_marks(module, inputs)
-    inputs, shortened = shorten_calls(module, inputs)
-    dump = Dump(options.dump) if options.dump else None
-    pipeline = Pipeline(options, dump.write_graph if dump else None)
-    pipeline.report.declined += expose_attention_dropout(module)
-    stages = (module, inputs, pipeline.run_joint, pipeline.run_half)
-    try:
-        if options.codegen == "eager":
-            run = torch_internals.compile_op_by_op(*stages, torch_internals.select_decomp_table())
-        else:
-            run = torch_internals.compile_with_inductor(*stages, settings)
-    finally:
-        if dump:
-            dump.write_report(pipeline.report)
-    publish(pipeline.report)
+def compile_with(
+    pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]
+) -> Any:
+    with _dumping(pipeline, module):
+        weight_outputs = refuse_traced_writes(module, inputs)
+        _apply_recorded_marks(module, inputs)
+        inputs, shortened = shorten_calls(module, inputs)
+        pipeline.report.declined += expose_attention_dropout(module)
+        run = _lower(pipeline, module, inputs, settings)
     return watch_weights(shortened(run), inputs, weight_outputs)
+
+
+def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Any:
+    stages = (module, inputs, pipeline.run_joint, pipeline.run_half)
+    if pipeline.options.codegen == "eager":
+        return torch_internals.compile_op_by_op(*stages, torch_internals.select_decomp_table())
+    return torch_internals.compile_with_inductor(*stages, settings)
+
+
+def _dumping(pipeline: Pipeline, module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
+    if pipeline.options.dump is None:
+        return contextlib.nullcontext()
+    from .debug.dump import dumping
+
+    return dumping(pipeline, module, pipeline.options.dump)
 
 
 def _inductor_settings(mode: str | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from torch import fx
 
 from ..options import Options
 from ..report import Phase, Report
+from ..runtime.mesh import Mesh
 from ..torch_internals import FakeTensorMode, detect_fake_mode
 from .anchor import anchor_backward, drop_anchor
 from .bucket import bucket
@@ -55,6 +56,11 @@ class Pipeline:
         self.options, self.report = options, Report()
         self.observers = list(observers)  # each sees the graph after every pass, one that fails included
         self.forecast = Forecast()  # the cost model's, for the halves with collectives so far
+
+    @property
+    def mesh(self) -> Mesh:
+        """The axes that the graph uses. They are known from `capture` on."""
+        return self._program.mesh
 
     @property
     def machine(self) -> Machine:
