@@ -1,6 +1,8 @@
 """Partition specs and DTensor placements, checked and turned into cuts, and back."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -67,7 +69,22 @@ def cuts_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: int)
             cuts.append(Cut(axis, placement.dim % ndim, int(getattr(placement, "split_factor", 1))))
         elif not isinstance(placement, Replicate):
             raise ShardingError(f"A tensor cannot be stored as {placement!r}. Use Shard or Replicate.")
-    return tuple(cuts)
+    return _without_stripes(cuts, mesh)
+
+
+def _without_stripes(cuts: list[Cut], mesh: Axes) -> tuple[Cut, ...]:
+    """Stripes that stand for later axes mean that those cut first, as FSDP2 and `full_tensor` read them.
+
+    Cutting the stripes themselves gives other shards at some uneven sizes, such as 9 rows on 4 x 2 ranks.
+    """
+    ordered: list[Cut] = []
+    for cut in reversed(cuts):
+        sizes = (len(mesh[other.axis].ranks) if other.dim == cut.dim else 1 for other in ordered)
+        pieces = list(itertools.accumulate(sizes, operator.mul, initial=1))  # of the dimension, at each place
+        if cut.stripes not in pieces:
+            return tuple(cuts)
+        ordered.insert(pieces.index(cut.stripes), cut._replace(stripes=1))
+    return tuple(ordered)
 
 
 def placements_from_cuts(cuts: Sequence[Cut], mesh: Axes) -> tuple[Placement, ...]:
