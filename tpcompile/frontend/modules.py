@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,11 +40,16 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
     }
     if adaptation.shards_caches:
         prepare_caches()
-    if adaptation.takes_shards or adaptation.shards_caches:
+    if adaptation.takes_shards or adaptation.shards_caches or _is_torch_layer(base):
         members["forward"] = _forward(base, adaptation.takes_shards, adaptation.shards_caches)
     # Libraries look a model's class up by name and module.
     members |= {"__reduce_ex__": reduce, "__module__": base.__module__, "__qualname__": base.__qualname__}
     return type(base.__name__, (base,), members)
+
+
+def _is_torch_layer(base: Any) -> bool:
+    """Dynamo starts no graph in torch's own code, so `embedding.compile()` needs a forward of ours."""
+    return base.forward is not nn.Module.forward and base.forward.__module__.startswith("torch.nn.")
 
 
 def _new_instance(base: type, adaptation: Adaptation) -> Any:
@@ -62,7 +68,7 @@ def _parameter(name: str, sequence_axis: str | None) -> property:
             if torch.compiler.is_dynamo_compiling():
                 return read_whole(parameter, "weight", sequence_axis)
             if _inside_forward():
-                return _read_eagerly(parameter)
+                return _read_eagerly(parameter, type(self).__name__)
         return parameter
 
     def store(self: nn.Module, value: Any) -> None:
@@ -73,8 +79,14 @@ def _parameter(name: str, sequence_axis: str | None) -> property:
 
 
 @torch.compiler.disable
-def _read_eagerly(parameter: DTensor) -> torch.Tensor:
+def _read_eagerly(parameter: DTensor, layer: str) -> torch.Tensor:
     is_split = any(isinstance(placement, SPLITS) for placement in parameter.placements)
+    if is_split and parameter.device_mesh.size() > 1:
+        warnings.warn(
+            f"A split {layer} runs uncompiled, so each call gathers its weights. Compile it too, as with "
+            "module.compile(backend='tpcompile', fullgraph=True), which also names any graph break.",
+            stacklevel=1,  # one place, so that it is said once for each kind of layer
+        )
     return watched(read_whole(parameter, "weight", None), GatheredWeight if is_split else ReplicatedWeight)
 
 
