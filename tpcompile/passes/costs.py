@@ -18,6 +18,7 @@ SYNC = 0.25  # each collective also costs this share of its tensor, so one beats
 LATENCY = 64 * LINK
 FLOPS_PER_BYTE_SENT = 2048
 ANCHOR = 1000  # moving a weight, its gradient or a cache is the last resort
+DISCOUNT = 32  # but along a data axis it is the first: a real batch is far larger than a test's
 
 
 class Tariff(NamedTuple):
@@ -27,6 +28,7 @@ class Tariff(NamedTuple):
     anchored: frozenset[Axis] = frozenset()
     scattered: frozenset[Axis] = frozenset()  # the axes that should split its tokens once it is summed
     starts_scatter: bool = False
+    discounted: frozenset[Axis] = frozenset()
 
     def move(self, source: Layout, target: Layout) -> int:
         return 0 if source is target else _move(self, source, target)
@@ -44,6 +46,8 @@ def _step(tariff: Tariff, step: Step) -> int:
     assert step.axis is not None
     in_group = step.source.gathered(step.axis).largest_share
     cost = round(LINK * size * (step.traffic + SYNC * in_group)) + LATENCY
+    if step.axis in tariff.discounted:
+        return cost // DISCOUNT
     if step.axis in tariff.anchored:
         return cost * ANCHOR
     # Dearer than a scatter and a gather, even when a single token makes those lopsided.

@@ -4,20 +4,22 @@ Prices flow along the graph in both directions, as in min-sum message passing: p
 each layout costs to make, and users what it costs to go on from. A third sweep commits op by op.
 """
 
-from ..layout import Layout
+from ..layout import Axis, Layout
 from ..report import Note
 from ..rules import Strategy
+from ..runtime.boundary import FROM_SHARDS
 from ..source import source_line
 from .costs import Tariff
 from .dataflow import Op, Value, read_dataflow
-from .program import Program
+from .program import Program, constrain
 from .refine import Refinement
 from .search import Demand, Outcome, Quote, Search, Site
 
 
 def propagate(program: Program) -> None:
     flow = read_dataflow(program.graph, program)
-    tariffs = {value: _tariff(program, value) for op in flow.ops for value in op.results}
+    data_axes = _data_axes(program, flow.ops)
+    tariffs = {value: _tariff(program, value, data_axes) for op in flow.ops for value in op.results}
     sweeps = _Sweeps(flow.ops, tariffs)
     sweeps.quote_offers()
     sweeps.quote_needs()
@@ -33,9 +35,25 @@ def propagate(program: Program) -> None:
         node.meta.update(layout=chosen[value.producer].results[value.number], tariff=tariffs[value])
 
 
-def _tariff(program: Program, value: Value) -> Tariff:
+def _data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
+    """The axes that split a batch, beside the model's. Along them weights travel to the data, as in FSDP."""
+    batch_axes = {
+        axis
+        for op in ops
+        if op.fixed and op.node.target in (FROM_SHARDS, constrain) and not op.results[0].anchored
+        for split in op.fixed.results[0].splits
+        if split.dim == 0
+        for axis in split.axes
+    }
+    ranked = sorted(program.mesh.axes, key=lambda axis: (axis.name == "tp", axis not in batch_axes))
+    return frozenset(batch_axes).difference(ranked[-1:])
+
+
+def _tariff(program: Program, value: Value, data_axes: frozenset[Axis]) -> Tariff:
     scattered = frozenset(program.sequence_axes if value.is_activation else ())
-    return Tariff(value.itemsize, value.anchored, scattered, bool(scattered) and value.is_projection)
+    starts_scatter = bool(scattered) and value.is_projection
+    discounted = data_axes if value.anchored else frozenset()
+    return Tariff(value.itemsize, value.anchored, scattered, starts_scatter, discounted)
 
 
 class _Sweeps:
