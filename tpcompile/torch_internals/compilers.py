@@ -145,7 +145,9 @@ def compile_op_by_op(
         half.recompile()
 
         def run(arguments: list[Any]) -> Any:
-            return half.forward(arguments)
+            # As in Inductor's code, autograd must not take an output for a view of a collective's buffer.
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return half.forward(arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
