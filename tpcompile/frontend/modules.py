@@ -23,6 +23,7 @@ class Adaptation(NamedTuple):
     sequence_axis: str | None = None
     takes_shards: bool = False
     shards_caches: bool = False
+    extend: Callable[[type, dict[str, Any]], None] | None = None  # adds to the class's members
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
@@ -42,6 +43,8 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
         prepare_caches()
     if adaptation.takes_shards or adaptation.shards_caches or _is_torch_layer(base):
         members["forward"] = _forward(base, adaptation.takes_shards, adaptation.shards_caches)
+    if adaptation.extend:
+        adaptation.extend(base, members)
     # Libraries look a model's class up by name and module.
     members |= {"__reduce_ex__": reduce, "__module__": base.__module__, "__qualname__": base.__qualname__}
     return type(base.__name__, (base,), members)
