@@ -34,7 +34,7 @@ def share_randomness(program: Program) -> None:
     graph = program.graph
     recorder = Recorder(graph, program.fake_mode, select_decomp_table())
     uniform: dict[str, list[fx.Node]] = {}
-    for node in [node for node in graph.nodes if _is_random(node)]:
+    for node in [node for node in graph.nodes if is_random(node)]:
         if node.target is aten.rand.default and _can_share(program, node):
             uniform.setdefault(phase_of(node), []).append(node)
         else:
@@ -48,11 +48,11 @@ def note_private_randomness(program: Program) -> None:
     """As after a graph break: with no mesh at hand, the ranks cannot be made to agree."""
     if torch.distributed.is_initialized() and not program.mesh.axes:
         reason = f"its graph reads no parameter or mark, so it is {_PRIVATE}"
-        for node in filter(_is_random, program.graph.nodes):
+        for node in filter(is_random, program.graph.nodes):
             program.report.fallbacks.append(Note(str(node.target), reason, source_line(node)))
 
 
-def _is_random(node: fx.Node) -> bool:
+def is_random(node: fx.Node) -> bool:
     seeded = isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
     return seeded and node.target not in ATTENTION_OPS and node.target not in ATTENTION_OPS.values()
 
