@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -24,6 +25,11 @@ class Setting:
     @staticmethod
     def from_arguments(arguments: argparse.Namespace) -> "Setting":
         return Setting(**{field.name: getattr(arguments, field.name) for field in fields(Setting)})
+
+    @property
+    def is_function(self) -> bool:
+        """Whether the model is `file.py:function`, and not a Hugging Face config."""
+        return ":" in self.model and not os.path.exists(self.model)
 
     @property
     def ranks(self) -> int:

@@ -50,7 +50,7 @@ def load(
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
-            if ":" in setting.model and not os.path.exists(setting.model):
+            if setting.is_function:
                 offered = {"batch": batch, "length": length, "dtype": dtype or torch.float32, "mesh": mesh}
                 given = {name for name in offered if getattr(setting, name) is not None}
                 model, inputs, own_plan = function.build(setting.model, device, offered, given)
