@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import shutil
 import traceback
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,29 +13,69 @@ from torch import fx
 
 from ..errors import ShardingError
 from ..passes.pipeline import Pipeline
-from ..report import Report
-from .recording import Recording, Stage
-from .snapshot import Snapshots
+from ..report import Phase
+from ..torch_internals.provenance import is_restart, listening_to_inductor
+from .page import write_page
+from .recording import Generated, Recording, Stage
 
 
 @contextlib.contextmanager
-def dumping(pipeline: Pipeline, module: fx.GraphModule, root: Path) -> Iterator[None]:
-    """Each pass is written as it ends, so that a process that is killed leaves what it got to."""
-    folder, recording = _new_folder(root), Recording(pipeline)
-
-    def write_stage(name: str, _: fx.Graph) -> None:
-        text = _text(recording.stages[-1])
-        (folder / f"{len(recording.stages) - 1:02}_{name}.txt").write_text(text, "utf-8")
-
-    pipeline.observers.append(write_stage)
+def dumping(pipeline: Pipeline, traced: fx.GraphModule, root: Path) -> Iterator[None]:
+    """Dumps the compile of Dynamo's graph `traced` that runs inside, however it ends."""
+    dump = _Dump(_new_folder(root), Recording(pipeline, traced))
+    pipeline.observers.append(dump.write_stage)
+    uses_inductor = pipeline.options.codegen == "inductor"
     try:
-        yield
-    except Exception as error:
-        recording.error = "".join(traceback.format_exception(error))
-        (folder / "error.txt").write_text(recording.error, "utf-8")
+        with listening_to_inductor(dump.write_code) if uses_inductor else contextlib.nullcontext():
+            yield
+    except BaseException as error:
+        if is_restart(error):
+            shutil.rmtree(dump.folder, ignore_errors=True)
+        else:
+            dump.write_failure(error, traced.graph)
+            dump.finish()
         raise
-    finally:
-        (folder / "report.json").write_text(recording.report.to_json() + "\n", "utf-8")
+    dump.finish()
+
+
+class _Dump:
+    """Each pass is written as it ends, so that a process that is killed leaves what it got to."""
+
+    def __init__(self, folder: Path, recording: Recording) -> None:
+        self.folder, self.recording = folder, recording
+
+    def write_stage(self, name: str, _: fx.Graph) -> None:
+        stages = self.recording.stages
+        self._write(f"{len(stages) - 1:02}_{name}.txt", _text(stages[-1], self.recording.inputs))
+
+    def write_code(self, is_backward: bool, code: str, origins: dict[str, list[str]]) -> None:
+        phase: Phase = "backward" if is_backward else "forward"
+        self.recording.generated[phase] = Generated(code, origins)
+        self._write(f"inductor_{phase}.py", code)
+
+    def write_failure(self, error: BaseException, traced: fx.Graph) -> None:
+        if not self.recording.stages:  # no pass was reached, so there is only Dynamo's graph to show
+            self.recording.observe("trace", traced)
+            self.write_stage("trace", traced)
+        self.recording.error = "".join(traceback.format_exception(error))
+        self._write("error.txt", self.recording.error)
+
+    def finish(self) -> None:
+        self._write("report.json", self.recording.report.to_json() + "\n")
+        with self._tolerating_the_disk():
+            write_page(self.folder / "page.html", [self.recording], "/".join(self.folder.parts[-2:]))
+
+    def _write(self, name: str, text: str) -> None:
+        with self._tolerating_the_disk():
+            (self.folder / name).write_text(text, "utf-8", "backslashreplace")
+
+    @contextlib.contextmanager
+    def _tolerating_the_disk(self) -> Iterator[None]:
+        """One rank that stopped for its full disk would leave the others waiting."""
+        try:
+            yield
+        except OSError as error:
+            warnings.warn(f"The dump in {self.folder} is incomplete: {error.strerror}.", stacklevel=1)
 
 
 def _new_folder(root: Path) -> Path:
@@ -52,24 +94,10 @@ def _new_folder(root: Path) -> Path:
         ) from None
 
 
-def _text(stage: Stage) -> str:
+def _text(stage: Stage, inputs: dict[str, str]) -> str:
     lines, place = [], "unknown"
     for node in stage.nodes:
         if node.source not in (place, "unknown"):
             lines.append(f"\n# {(place := node.source)}")
-        lines.append(str(node))
+        lines.append(str(node._replace(arguments=inputs[node.name]) if node.name in inputs else node))
     return "\n".join(lines) + "\n"
-
-
-class Dump:
-    """The backend's way in, until it calls `dumping`."""
-
-    def __init__(self, root: Path) -> None:
-        self.folder, self._numbers = _new_folder(root), itertools.count()
-
-    def write_graph(self, stage: str, graph: fx.Graph) -> None:
-        text = _text(Stage(stage, None, Snapshots().take(graph)))
-        (self.folder / f"{next(self._numbers):02}_{stage}.txt").write_text(text, "utf-8")
-
-    def write_report(self, report: Report) -> None:
-        (self.folder / "report.json").write_text(report.to_json() + "\n", "utf-8")

@@ -1,5 +1,6 @@
 """The record of one graph's compile, from which dumps, explanations and the page are made."""
 
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -11,9 +12,13 @@ from ..passes.overlap.timeline import play
 from ..passes.overlap.work import tasks_of
 from ..passes.pipeline import Pipeline
 from ..report import Phase
+from ..source import module_path
+from ..torch_internals.provenance import input_sources
 from .snapshot import Node, Snapshots
 
-_PHASES: dict[str, Phase] = {"forward": "forward", "backward": "backward"}
+PHASES: tuple[Phase, ...] = ("forward", "backward")
+_HALVES = {f"{name}_{phase}": phase for name in ("cut", "overlap", "transport") for phase in PHASES}
+_STORES = re.compile(r"\b_(parameters|buffers)\.|\._local_tensor$")
 
 
 class Stage(NamedTuple):
@@ -34,20 +39,32 @@ class Span(NamedTuple):
     axis: str = ""
 
 
-class Recording:
-    """Follows `pipeline` from now on."""
+class Generated(NamedTuple):
+    """What Inductor made of a half."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    code: str
+    origins: dict[str, list[str]]  # the names of the nodes behind each call, by its `kernel:number`
+
+
+class Recording:
+    """Follows `pipeline` from now on. With `traced`, Dynamo's graph, the inputs get the user's names."""
+
+    def __init__(self, pipeline: Pipeline, traced: fx.GraphModule | None = None) -> None:
         self.report, self.options = pipeline.report, pipeline.options
         self.stages: list[Stage] = []
         self.timelines: dict[Phase, list[Span]] = {}
         self.machine: Machine | None = None  # for which the timelines are estimated
+        self.inputs: dict[str, str] = {}  # such as `blocks.0.query.weight`, by the name of its node
+        self.generated: dict[Phase, Generated] = {}
         self.error: str | None = None  # for the caller to set, if the compile fails
-        self._pipeline, self._snapshots = pipeline, Snapshots()
+        self._pipeline, self._traced, self._snapshots = pipeline, traced, Snapshots()
         pipeline.observers.append(self.observe)
 
     def observe(self, name: str, graph: fx.Graph) -> None:
-        half = _PHASES.get(name.rpartition("_")[2]) if name != "anchor_backward" else None
+        half = _HALVES.get(name)
+        if self._traced is not None and not self.stages:
+            sources = input_sources(self._traced.graph, graph)
+            self.inputs = {node: _STORES.sub("", module_path(text)) for node, text in sources.items()}
         self.stages.append(Stage(name, half, self._snapshots.take(graph, half)))
         if half and name == f"overlap_{half}" and name in self.report.pass_seconds:
             self.machine = self._pipeline.machine

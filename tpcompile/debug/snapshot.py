@@ -1,19 +1,17 @@
 """A graph as plain data, which holds on to no tensor and no FX node."""
 
-import functools
 import operator
-import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from ..layout import Layout
-from ..passes.program import phase_of, value_of
+from ..passes.overlap.work import kind_of
+from ..passes.program import is_wait, phase_of, value_of
 from ..passes.reshard import Move
 from ..report import Phase
-from ..source import source_line
+from ..source import module_of, source_line
 
 
 class Node(NamedTuple):
@@ -29,6 +27,7 @@ class Node(NamedTuple):
     moves: tuple[Move, ...]  # before `localize`: the steps of a change of layout, each with its cause
     collective: int | None  # after it: the number in `Report.collectives` of the one that it starts
     kernel: str | None  # the name in `Report.kernels` of the one that it is part of
+    is_view: bool  # or a wait, or arithmetic on sizes: it computes no element
 
     def __str__(self) -> str:
         line = f"{self.name}{self.type and ': ' + self.type} = {self.op}({self.arguments})"
@@ -68,12 +67,13 @@ def _describe(node: fx.Node, phase: Phase) -> Node:
         arguments=", ".join(arguments),
         type=_type(value_of(node)),
         layout=meta.get("layout", meta.get("shard_of")),
-        module=_module(meta),
+        module=module_of(node),
         phase=phase,
         source=source_line(node),
         moves=tuple(meta.get("moves", ())),
         collective=meta.get("collective") if node.op == "call_function" else None,
         kernel=meta["kernel"].name if "kernel" in meta and node.op == "call_function" else None,
+        is_view=kind_of(node.target) == "alias" or is_wait(node) or isinstance(value_of(node), torch.SymInt),
     )
 
 
@@ -89,19 +89,3 @@ def _type(value: object) -> str:
     if not isinstance(value, torch.Tensor):
         return ""
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-
-
-def _module(meta: Mapping[str, Any]) -> str:
-    stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
-    return module_path(next(reversed(stack.values()))[0]) if stack else ""
-
-
-_ROOT = re.compile(r"^[LG]\['self'\]|^[LG](?=\[)")
-_KEY = re.compile(r"\['((?:[^'\\]|\\.)*)'\]|\[\"((?:[^\"\\]|\\.)*)\"\]|\[(\d+)\]")
-
-
-@functools.lru_cache(maxsize=8192)
-def module_path(source: str) -> str:
-    """Dynamo's `L['self']._modules['layers'][0]` as `named_modules` spells it."""
-    dotted = _KEY.sub(lambda key: f".{key[key.lastindex or 0]}", _ROOT.sub("", source))
-    return ".".join(part for part in dotted.split(".") if part not in ("", "_modules", "_orig_mod"))

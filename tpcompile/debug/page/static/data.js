@@ -1,0 +1,93 @@
+// Reads what document.py wrote. A view is one phase of the graph after one pass.
+
+const DOCUMENT = JSON.parse(byId("data").textContent);
+const PHASES = ["forward", "backward"];
+const CHANGES = { added: "+", removed: "−", changed: "~", moved: "↕" };
+const PALETTES = {
+  replicated: ["#8793a5"],
+  split: ["#2f7de1", "#12a594", "#5aa832", "#00a2c7", "#5753c6", "#7c8a1e"],
+  pending: ["#f0a018", "#e8681c", "#b8892f", "#a35829"],
+};
+
+async function unpack(graph, number) {
+  const text = atob(graph.packs[number]);
+  const packed = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) packed[i] = text.charCodeAt(i);
+  return new Response(new Response(packed).body.pipeThrough(new DecompressionStream("deflate"))).json();
+}
+
+/** Gives each layout the colour of its family. */
+function colourLayouts(graph) {
+  for (const [kind, layouts] of groupBy(graph.layouts.filter(Boolean), (layout) => layout.kind)) {
+    [...groupBy(layouts, (layout) => layout.family).values()].forEach((family, number) => {
+      for (const layout of family) layout.colour = PALETTES[kind][number % PALETTES[kind].length];
+    });
+  }
+}
+
+function nodeOf(graph, row, place) {
+  const [name, op, inputs, args, type, layout, module, source, isView, birth, rare] = row;
+  const node = {
+    name, inputs, args, type, birth, place, ...rare,
+    op: graph.ops[op],
+    layout: graph.layouts[layout],
+    module: graph.modules[module],
+    source: graph.sources[source],
+    isView: Boolean(isView),
+    users: [],
+  };
+  node.number = rare.collective;
+  node.collective = graph.report.collectives[rare.collective] ?? node.moves?.find((move) => move.axis);
+  node.isKernel = node.op in graph.triton;
+  node.label = labelOf(graph, node);
+  return node;
+}
+
+function labelOf(graph, node) {
+  if (node.op === "placeholder") return graph.inputs[node.name] ?? node.name;
+  if (node.isKernel && node.kernel) return node.kernel;
+  return node.collective?.kind ?? node.moves?.[0].kind ?? node.op.split(".")[1] ?? node.op;
+}
+
+function link(view) {
+  for (const node of view.nodes) {
+    node.operands = node.inputs.map((name) => view.byName.get(name));
+    for (const operand of node.operands) operand?.users.push(node);
+  }
+  for (const node of view.nodes.toReversed()) {
+    // An op with several results, or whose result is only named by a view, takes the colour of that.
+    const named = node.users.find((user) => user.isView && user.tint && user.operands[0] === node);
+    node.tint = node.layout ?? (node.kernel || node.collective || !node.type ? named?.tint : undefined);
+    if (node.op === "placeholder") {
+      const reader = node.users.find((user) => user.op !== "output");
+      node.module = reader?.module ?? "";
+      node.home = reader;
+    }
+  }
+}
+
+const recentViews = new Map();
+
+async function loadView(graph, step, phase) {
+  const about = graph.steps[step][phase];
+  if (!recentViews.has(about)) {
+    const packed = await unpack(graph, about.pack);
+    const [nodes, removed] = [packed.nodes, packed.removed].map((rows) =>
+      rows.map((row, place) => nodeOf(graph, row, place)),
+    );
+    const view = { step, phase, nodes, removed, byName: new Map(nodes.map((node) => [node.name, node])) };
+    if (!Object.values(about.changes).some(Boolean)) {
+      // It shares the pack of the last pass that changed anything.
+      view.removed = [];
+      for (const node of nodes) node.change = node.was = undefined;
+    }
+    link(view);
+    if (recentViews.size >= 6) recentViews.delete(recentViews.keys().next().value);
+    recentViews.set(about, view);
+  }
+  return recentViews.get(about);
+}
+
+const phasesOf = (step) => PHASES.filter((phase) => step?.[phase]?.nodes);
+const stepNamed = (graph, name) => graph.steps.findIndex((step) => step.name === name);
+const causesOf = (node) => (node.moves ?? [node.collective]).filter(Boolean).map((each) => each.cause);

@@ -1,0 +1,75 @@
+// The panel of one node: what it is, why it is there, where it came from and what it became.
+
+/** A link to `node`, in the view that `where` names or else in this one. */
+function nodeRow(node, where = {}) {
+  const attributes = {
+    class: classes("row", node.collective && "collective"),
+    style: { "--tint": colourOf(node.tint) },
+    "data-name": node.name,
+    onclick: () => show({ ...where, selected: node.name, tab: "node" }),
+  };
+  const place = [where.phase, node.module, node.name].filter(Boolean).join(" · ");
+  return html("button", attributes, html("b", {}, node.label), html("span", {}, noteOf(node)), html("small", {}, place));
+}
+
+function facts(entries) {
+  const known = Object.entries(entries).filter(([, value]) => value);
+  return html("dl", {}, known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+}
+
+function causeSection(node) {
+  const start = node.isView && node.operands[0]?.collective ? node.operands[0] : node;
+  const { name } = state.graph.steps[node.birth];
+  const birth = node.birth
+    ? ["Added by ", html("button", { class: "link", onclick: () => show({ step: node.birth, tab: "changes" }) }, name), "."]
+    : "Traced from the model.";
+  const causes = paged(causesOf(start), (cause) => html("p", { class: "cause" }, cause), 3);
+  return section("Cause", causes, html("p", { class: "hint" }, birth, node.kernel && !node.isKernel && ` It serves the kernel ${node.kernel}.`));
+}
+
+function sourceSection({ source: { place, listing } }) {
+  if (place === "unknown") return null;
+  const title = html("span", { class: "place", title: place }, shortPlace(place));
+  const line = Number(place.split(":").at(-1));
+  return section(["Source", title], listing ? drawListing(listing, line) : hint("Its file could not be read."));
+}
+
+async function kernelSection(node) {
+  const { graph, phase } = state;
+  if (node.isKernel) return section("Triton kernel", foldedListings(graph.triton[node.op]));
+  if (!(phase in graph.generated) || !graph.steps[state.step][phase] || state.step < stepNamed(graph, "cut")) return null;
+  const [listings, uses] = await unpack(graph, graph.generated[phase]);
+  const found = Object.hasOwn(uses, node.name) ? uses[node.name].map((number) => listings[number]) : [];
+  const none = hint("Inductor names this node in no kernel: it needs no code, or was rewritten first.");
+  return section("Inductor's code", found.length ? foldedListings(found) : none);
+}
+
+function operandRows(node) {
+  const phase = PHASES.find((other) => other !== state.phase);
+  const elsewhere = (name) =>
+    html("button", { class: "row", onclick: () => show({ phase, selected: name }) }, html("b", {}, name), html("span", {}, `in ${phase}`));
+  return paged(node.inputs, (name) => (scene.view.byName.has(name) ? nodeRow(scene.view.byName.get(name)) : elsewhere(name)), 8);
+}
+
+async function nodePanel({ selected: node }) {
+  if (!node) return hint(state.selected ? `This pass has no node ${state.selected}.` : "Click a node to see its source line, its cause and its kernel.");
+  const { collective, layout } = node;
+  const whole = layout && !node.type.endsWith(layout.whole) && layout.whole;
+  const earlier = Object.entries(node.was ?? {}).map(([field, value]) => [field, value || "none"]);
+  return [
+    html("h2", {}, node.label, node.change && chip(node.change, node.change)),
+    facts({
+      collective: collective && [noteOf(node), collective.transport?.replace("_", " ")].filter(Boolean).join(" · "),
+      module: node.module,
+      type: node.type && [node.type, whole && ` of ${whole}`],
+      layout: layout && html("span", { class: "chip layout", style: { "--tint": layout.colour } }, layout.text),
+    }),
+    causeSection(node),
+    earlier.length > 0 && section("Before this pass", facts(Object.fromEntries(earlier))),
+    sourceSection(node),
+    await kernelSection(node),
+    section("Op", html("p", { class: "call" }, `${node.name} = ${node.op}(${node.args})`)),
+    node.inputs.length > 0 && section("Reads", operandRows(node)),
+    node.users.length > 0 && section("Read by", paged(node.users, (user) => nodeRow(user), 8)),
+  ];
+}

@@ -1,0 +1,58 @@
+// Makes elements and words numbers. Strings only ever become text nodes, so no name can become markup.
+
+const byId = (id) => document.getElementById(id);
+
+function filled(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element[name] = value;
+    else if (name === "style") for (const [key, x] of Object.entries(value)) element.style.setProperty(key, x);
+    else if (value !== false && value != null) element.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child) element.append(child);
+  return element;
+}
+
+const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function fill(element, ...children) {
+  element.replaceChildren();
+  filled(element, {}, children);
+}
+
+const classes = (...names) => names.filter(Boolean).join(" ");
+const chip = (kind, text) => html("span", { class: `chip ${kind}` }, text);
+const hint = (text) => html("p", { class: "hint" }, text);
+const section = (title, ...children) => html("section", {}, html("h3", {}, title), children);
+
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+function scaled(value, base, units) {
+  let unit = 0;
+  for (; value >= base && unit < units.length - 1; unit++) value /= base;
+  return `${value >= 100 ? Math.round(value) : Number(value.toPrecision(3))} ${units[unit]}`;
+}
+
+const bytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
+const duration = (seconds) => scaled(seconds * 1e9, 1000, ["ns", "µs", "ms", "s"]);
+const shortPlace = (place) => place.split(/[\\/]/).at(-1);
+
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (groups.has(key)) groups.get(key).push(item);
+    else groups.set(key, [item]);
+  }
+  return groups;
+}
+
+/** Rows for the first of `items`, and a button for more. */
+function paged(items, row, size = 100) {
+  const rest = items.slice(size);
+  const onclick = (event) => event.target.replaceWith(paged(rest, row, size));
+  const more = rest.length > 0 && html("button", { class: "more", onclick }, `${rest.length} more`);
+  return html("div", {}, items.slice(0, size).map(row), more);
+}

@@ -1,0 +1,128 @@
+// Draws the laid-out groups, boxes and edges, and the legend.
+
+const NO_LAYOUT = "#b4bcc8";
+const colourOf = (tint) => tint?.colour ?? NO_LAYOUT;
+const pixels = (sizes) => Object.fromEntries(Object.entries(sizes).map(([name, x]) => [name, `${x}px`]));
+
+function boxLabel(node) {
+  const prefix = `${node.module}.`;
+  return node.op === "placeholder" && node.label.startsWith(prefix) ? node.label.slice(prefix.length) : node.label;
+}
+
+function noteOf(node) {
+  if (node.collective) {
+    return [`over ${node.collective.axis}`, node.collective.bytes && bytes(node.collective.bytes)].filter(Boolean).join(" · ");
+  }
+  if (node.isKernel) return "Triton kernel";
+  const shape = node.type.replace(/^\w+/, "");
+  return [shape, node.layout?.kind !== "replicated" && node.layout?.text].filter(Boolean).join(" ") || node.name;
+}
+
+function groupChips(group) {
+  const count = (test) => group.nodes.filter(test).length;
+  const kinds = groupBy(group.nodes.filter((node) => node.collective), (node) => node.collective.kind);
+  const collectives = [...kinds].map(([kind, { length }]) => (length > 1 ? `${length} × ${kind}` : kind));
+  const [kernels, changed] = [count((node) => node.isKernel), count((node) => node.change)];
+  return [
+    ["plain", plural(group.nodes.length, "op")],
+    ...(kinds.size > 2 ? [plural(count((node) => node.collective), "collective")] : collectives).map((text) => ["collective", text]),
+    kernels && ["kernel", plural(kernels, "kernel")],
+    changed && state.tab === "changes" && ["changed", `${changed} touched`],
+  ].filter(Boolean);
+}
+
+function drawNode(node, style) {
+  const kind = node.collective ? "collective" : node.isKernel ? "kernel" : node.op === "placeholder" && "input";
+  const attributes = {
+    class: classes("node", kind, state.tab === "changes" && node.change),
+    title: `${node.name}${node.type && ": "}${node.type}\n${node.layout?.text ?? ""}`.trim(),
+    "data-name": node.name,
+    style: { ...style, "--tint": colourOf(node.tint) },
+    onclick: () => show({ selected: node.name, tab: "node" }),
+  };
+  return html("button", attributes, html("b", {}, boxLabel(node)), kind !== "input" && html("small", {}, noteOf(node)));
+}
+
+/** The share of each family of layouts among a group's ops. */
+function mixture(group) {
+  const colours = [...groupBy(group.nodes, (node) => colourOf(node.tint))].sort();
+  const parts = colours.map(([colour, { length }]) => html("i", { style: { background: colour, flex: length } }));
+  return html("span", { class: "mixture" }, parts);
+}
+
+function drawGroup({ item: group, inside }, style) {
+  const toggle = () => {
+    state.open[inside ? "delete" : "add"](group.id);
+    show({}, { keep: group.id });
+  };
+  const header = html(
+    "button",
+    { class: "header", "aria-expanded": String(Boolean(inside)), title: group.id, onclick: toggle },
+    html("b", {}, group.label),
+    !inside && [html("span", { class: "chips" }, groupChips(group).map((each) => chip(...each))), mixture(group)],
+  );
+  const attributes = { class: classes("group", inside ? "open" : "closed"), "data-group": group.id, style };
+  return html("div", attributes, header, inside && drawContent(inside));
+}
+
+function drawEdge({ from, to, tint, points }) {
+  const steps = points.slice(1).map((point, i) => {
+    const middle = (points[i].y + point.y) / 2;
+    return `C${points[i].x},${middle} ${point.x},${middle} ${point.x},${point.y}`;
+  });
+  const end = points.at(-1);
+  const back = end.y > points[0].y ? -5 : 5;
+  const head = to === "out" ? "" : `m-3,${back}l3,${-back}l3,${back}`;
+  const path = svg("path", { d: `M${points[0].x},${points[0].y}${steps.join("")}${head}`, stroke: colourOf(tint) });
+  drawn.edges.push({ from, to, path });
+  return path;
+}
+
+function drawContent({ content, boxes, edges }) {
+  const elements = boxes.map((box) => {
+    const { item, width, height } = box;
+    const style = pixels({ left: box.x - width / 2, top: box.y - height / 2, width, height });
+    if (typeof item === "string") return html("i", { class: "port", style });
+    drawn.boxes.set(item, isGroup(item) ? drawGroup(box, style) : drawNode(item, style));
+    return drawn.boxes.get(item);
+  });
+  return html("div", { class: "content", style: pixels(content) }, svg("svg", content, edges.map(drawEdge)), elements);
+}
+
+const drawn = { boxes: new Map(), edges: [] };
+
+function drawGraph(tree) {
+  Object.assign(drawn, { boxes: new Map(), edges: [] });
+  fill(byId("canvas"), drawContent(layOut(tree, (group) => state.open.has(group.id))));
+}
+
+/** The box that shows `node`: its own, or that of the closed group that holds it. */
+const boxOf = (node) => drawn.boxes.get(lineage(node).findLast((item) => drawn.boxes.has(item)));
+
+function highlight(selected, matches) {
+  const marks = {
+    selected: selected ? [selected] : [],
+    neighbour: selected ? [...selected.operands.map(shownOrigin), ...shownUsers(selected)] : [],
+    match: matches,
+  };
+  for (const [mark, nodes] of Object.entries(marks)) {
+    const marked = new Set(nodes.filter((node) => node?.parent).map(boxOf));
+    for (const box of drawn.boxes.values()) box.classList.toggle(mark, marked.has(box));
+  }
+  for (const { from, to, path } of drawn.edges) path.classList.toggle("selected", from === selected || to === selected);
+}
+
+const shownUsers = (node) => node.users.flatMap((user) => (user.parent ? user : shownUsers(user)));
+
+function drawLegend(nodes) {
+  const entry = (kind, colour, text) => html("span", {}, html("i", { class: kind, style: { "--tint": colour } }), text);
+  const families = [...groupBy(nodes.filter((node) => node.tint), (node) => node.tint.family)].sort();
+  const isPlain = (node) => !node.tint && !node.collective && node.op !== "output";
+  fill(
+    byId("legend"),
+    families.map(([family, [node]]) => entry("", node.tint.colour, family)),
+    nodes.some(isPlain) && entry("", NO_LAYOUT, families.length ? "no layout of its own" : "no layouts in this pass"),
+    nodes.some((node) => node.collective) && entry("collective", "", "collective"),
+    nodes.some((node) => node.isKernel) && entry("kernel", NO_LAYOUT, "Triton kernel"),
+  );
+}

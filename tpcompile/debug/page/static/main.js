@@ -1,0 +1,118 @@
+// What the user has chosen, and the one function that redraws the page from it.
+
+const PANELS = { report: reportPanel, changes: changesPanel, node: nodePanel, search: searchPanel };
+const state = {
+  graph: null,
+  step: 0,
+  phase: "forward",
+  selected: null, // the name of a node
+  open: null, // the ids of the open groups
+  showsViews: false,
+  query: "",
+  tab: "report",
+};
+/** What is on the screen. */
+const scene = { view: null, tree: null, selected: null, matches: [], shownView: null, picture: "" };
+
+let redraws = Promise.resolve();
+let pending = 0;
+
+/** Changes the state and redraws. The group `keep` stays where it is on the screen. */
+function show(changes, { keep } = {}) {
+  pending++;
+  document.body.setAttribute("aria-busy", "true");
+  redraws = redraws
+    .then(() => redraw(changes, keep))
+    .catch(reportError)
+    .finally(() => document.body.setAttribute("aria-busy", String(--pending > 0)));
+}
+
+async function redraw(changes, keep) {
+  const { graph } = Object.assign(state, changes);
+  const phases = phasesOf(graph.steps[state.step]);
+  drawTotals();
+  if (phases.length) {
+    if (!phases.includes(state.phase)) state.phase = phases[0];
+    await redrawGraph("selected" in changes || "step" in changes, keep);
+  }
+  const choice = (name, value, role) => {
+    const attributes = { role, "aria-selected": String(state[name] === value), onclick: () => show({ [name]: value }) };
+    return html("button", attributes, value);
+  };
+  const tabs = phases.length ? Object.keys(PANELS) : [(state.tab = "report")];
+  drawPasses();
+  fill(byId("phases"), phases.map((phase) => choice("phase", phase)));
+  fill(byId("tabs"), tabs.map((tab) => choice("tab", tab, "tab")));
+  if (keep === undefined) {
+    fill(byId("panel"), await PANELS[state.tab](scene));
+    byId("panel").scrollTop = 0;
+  }
+}
+
+const isIdle = (node) => node.isView || (node.op === "placeholder" && !node.home);
+
+async function redrawGraph(follows, keep) {
+  const view = await loadView(state.graph, state.step, state.phase);
+  const selected = view.byName.get(state.selected);
+  const shownView = state.showsViews || (selected && isIdle(selected) && selected);
+  const isNewTree = view !== scene.view || shownView !== scene.shownView;
+  const isNewPhase = view.phase !== scene.view?.phase;
+  if (isNewTree) {
+    scene.tree = buildTree(view, (node) => state.showsViews || node === selected || !isIdle(node));
+    drawLegend(scene.tree.nodes);
+  }
+  Object.assign(scene, { view, selected, shownView, matches: await search(state.query) });
+  state.open ??= new Set(firstLook(scene.tree));
+  if (follows && selected?.parent) for (const group of lineage(selected.parent)) state.open.add(group.id);
+  const picture = JSON.stringify([[...state.open], state.tab === "changes"]);
+  if (isNewTree || picture !== scene.picture) {
+    const kept = () => [...drawn.boxes].find(([item]) => (keep === undefined ? item.name === state.selected : item.id === keep))?.[1];
+    holding(kept, () => drawGraph(scene.tree));
+    scene.picture = picture;
+  }
+  highlight(selected, scene.matches.filter(({ phase }) => phase === state.phase).map(({ node }) => node));
+  if (isNewPhase) {
+    viewport.scrollTo((viewport.scrollWidth - viewport.clientWidth) / 2, 0);
+    drawTimeline(await loadSpans(state.graph, state.phase));
+  }
+  if (follows && selected?.parent) bringIntoView(boxOf(selected));
+  highlightTimeline(selected);
+}
+
+function openGraph(graph) {
+  colourLayouts(graph);
+  scene.view = null;
+  for (const id of ["canvas", "legend", "lanes", "tracks", "forecast"]) fill(byId(id));
+  byId("failure").hidden = !graph.error;
+  fill(byId("failure"), html("b", {}, "The compile failed. "), graph.error?.match(/^(?!Traceback)\S.*/m)?.[0]);
+  const failed = graph.steps.findIndex(hasFailed);
+  const step = failed >= 0 ? failed : graph.steps.length - 1;
+  const phase = PHASES.find((each) => graph.steps[step]?.[each]?.seconds === null) ?? "forward";
+  show({ graph, step, phase, selected: null, open: null, tab: "report" });
+}
+
+function start() {
+  const { graphs, title } = DOCUMENT;
+  fill(byId("title"), title);
+  fill(byId("graphs"), graphs.map((_, i) => html("option", { value: i }, `Graph ${i + 1} of ${graphs.length}`)));
+  byId("graphs").hidden = graphs.length < 2;
+  byId("graphs").onchange = (event) => openGraph(graphs[event.target.value]);
+  byId("previous").onclick = () => stepTo(state.step - 1);
+  byId("next").onclick = () => stepTo(state.step + 1);
+  byId("views").onchange = (event) => show({ showsViews: event.target.checked });
+  byId("fold").onclick = () => show({ open: new Set() });
+  document.onkeydown = (event) => {
+    const action = { "[": "previous", "]": "next", "/": "search" }[event.key];
+    if (!action || event.target === byId("search") || event.metaKey) return;
+    event.preventDefault();
+    byId(action)[action === "search" ? "focus" : "click"]();
+  };
+  attachCamera();
+  attachSearch();
+  attachTimeline();
+  if (graphs.length) return openGraph(graphs[0]);
+  fill(byId("panel"), hint("No graph was compiled."));
+  document.body.setAttribute("aria-busy", "false");
+}
+
+start();

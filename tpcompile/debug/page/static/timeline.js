@@ -1,0 +1,89 @@
+// The cost model's timeline of one half: a lane of compute, and one for each mesh axis.
+
+const LANE_HEIGHT = 22;
+const timeline = { bars: new Map(), zoom: 1, total: 0 };
+
+async function loadSpans(graph, phase) {
+  if (!(phase in graph.timelines)) return [];
+  const rows = await unpack(graph, graph.timelines[phase]);
+  return rows.map(([kind, node, start, end, axis]) => ({ kind, node, start, end, axis }));
+}
+
+function drawTimeline(spans) {
+  const seconds = (kind) => sum(spans.filter((span) => span.kind === kind).map((span) => span.end - span.start));
+  const total = (timeline.total = spans.reduce((latest, span) => Math.max(latest, span.end), 0));
+  const axes = [...new Set(spans.filter((span) => span.kind === "communication").map((span) => span.axis))].sort();
+  const bars = spans.map((span) => {
+    const lane = span.kind === "communication" ? axes.indexOf(span.axis) + 1 : 0;
+    const bar = svg("rect", {
+      class: span.kind,
+      x: `${(100 * span.start) / total}%`,
+      width: `${(100 * (span.end - span.start)) / total}%`,
+      y: lane * LANE_HEIGHT + 2,
+      height: LANE_HEIGHT - 4,
+    });
+    return Object.assign(bar, { span });
+  });
+  timeline.bars = groupBy(bars, (bar) => bar.span.node);
+  const figure = (kind, name) => html("span", { class: `figure ${kind}` }, html("b", {}, duration(seconds(kind))), ` ${name}`);
+  const basis = `By the cost model, with ${state.graph.machine}. Nothing was timed.`;
+  fill(
+    byId("forecast"),
+    total
+      ? [html("b", {}, `${state.phase} ${duration(total)}`), figure("compute", "compute"), figure("communication", "communication"),
+         figure("wait", "of it exposed"), html("span", { class: "hint", title: basis }, basis)]
+      : hint("There is none for this graph."),
+  );
+  fill(byId("lanes"), total > 0 && ["compute", ...axes].map((name) => html("div", {}, name)));
+  fill(byId("tracks"), total > 0 && html("div", {}, svg("svg", { height: (axes.length + 1) * LANE_HEIGHT }, bars), html("div", { id: "ticks" })));
+  zoomTimeline(1 / timeline.zoom);
+}
+
+function zoomTimeline(factor, at = middleOf(byId("tracks")).x) {
+  const tracks = byId("tracks");
+  if (!tracks.firstChild) return;
+  const offset = at - tracks.getBoundingClientRect().x;
+  const share = (tracks.scrollLeft + offset) / tracks.scrollWidth;
+  timeline.zoom = Math.min(512, Math.max(1, timeline.zoom * factor));
+  tracks.firstChild.style.width = `${100 * timeline.zoom}%`;
+  tracks.scrollLeft = share * tracks.scrollWidth - offset;
+  const rough = timeline.total / timeline.zoom / 12;
+  const step = [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(rough))).find((x) => x >= rough);
+  const tick = (_, i) => html("span", { style: { left: `${(100 * i * step) / timeline.total}%` } }, i ? duration(i * step) : "0");
+  fill(byId("ticks"), Array.from({ length: Math.ceil(timeline.total / step - 0.5) }, tick));
+}
+
+const isTimed = () => state.step >= stepNamed(state.graph, "cut") && timeline.bars.size > 0;
+
+function highlightTimeline(selected) {
+  for (const bar of byId("tracks").querySelectorAll(".selected")) bar.classList.remove("selected");
+  for (const bar of (isTimed() && timeline.bars.get(selected?.name)) || []) {
+    bar.classList.add("selected");
+    bar.parentNode.append(bar); // on top of its neighbours
+    bar.scrollIntoView({ block: "nearest", inline: "nearest" });
+  }
+}
+
+function attachTimeline() {
+  const tracks = byId("tracks");
+  byId("time-in").onclick = () => zoomTimeline(2);
+  byId("time-out").onclick = () => zoomTimeline(1 / 2);
+  tracks.onwheel = (event) => {
+    if (Math.abs(event.deltaY) <= Math.abs(event.deltaX)) return;
+    event.preventDefault();
+    zoomTimeline(Math.exp(-event.deltaY / 300), event.x);
+  };
+  tracks.onclick = ({ target: { span } }) => {
+    if (!span) return;
+    // A kernel may have absorbed the node since it was scheduled.
+    const step = isTimed() && scene.view.byName.has(span.node) ? state.step : stepNamed(state.graph, "overlap");
+    show({ step, selected: span.node, tab: "node" });
+  };
+  tracks.onpointerover = ({ target }) => {
+    if (!target.span) return;
+    const { node, kind, start, end } = target.span;
+    const known = isTimed() && scene.view.byName.get(node);
+    const name = known ? `${known.label} in ${known.module || "the model"}` : node;
+    fill(target, svg("title", {}, `${name}: about ${duration(end - start)} of ${kind === "wait" ? "waiting" : kind}`));
+  };
+}

@@ -1,0 +1,134 @@
+// Folds a view into nested groups: by module, and where a module is crowded, by source line and by order.
+
+const CROWDED = 16; // ops in one module
+const WIDEST = 100; // children of one group, which bounds the time that one layout takes
+const LONG_SERIES = 4; // numbered siblings, such as layers
+const HUB = 6; // edges at one box
+
+const isGroup = (item) => "children" in item;
+const newGroup = (id, label, children = []) => ({ id, label, children });
+
+function buildTree(view, isShown) {
+  const root = newGroup("", "");
+  const modules = new Map([["", root]]);
+  const groupOf = (path) => {
+    if (!modules.has(path)) {
+      const cut = path.lastIndexOf(".");
+      modules.set(path, newGroup(path, path.slice(cut + 1)));
+      groupOf(path.slice(0, Math.max(cut, 0))).children.push(modules.get(path));
+    }
+    return modules.get(path);
+  };
+  const shown = view.nodes.filter(isShown);
+  for (const node of view.nodes) node.parent = undefined;
+  for (const node of shown) groupOf(node.module).children.push(node);
+  refine(root);
+  connect(shown);
+  return root;
+}
+
+/** An input stands where it is first read, and not at the top of the graph. */
+const placeOf = (item) => item.home?.place ?? item.place;
+
+function refine(group) {
+  const modules = group.children.filter(isGroup);
+  for (const child of modules) {
+    if (/^\d+$/.test(child.label)) Object.assign(child, { number: Number(child.label), label: numbered(child) });
+    refine(child);
+  }
+  const series = modules.filter((child) => "number" in child);
+  const others = modules.filter((child) => !("number" in child));
+  const ops = group.children.filter((child) => !isGroup(child));
+  adopt(group, [...foldSeries(group, series), ...others, ...foldLines(group, ops)]);
+}
+
+const numbered = (group) => group.id.split(".").slice(-2).join(".");
+
+/** The first layer stands for the rest, which go into one box. */
+function foldSeries(group, series) {
+  if (series.length < LONG_SERIES) return series;
+  const [first, ...rest] = series.toSorted((a, b) => a.number - b.number);
+  return [first, adopt(newGroup(`${group.id}\nrest`, `${rest[0].label} … ${rest.at(-1).number}`), rest)];
+}
+
+function foldLines(group, ops) {
+  if (ops.length <= CROWDED) return ops;
+  const lineOf = (node) => (node.op === "output" ? node : (node.home ?? node).source);
+  return [...groupBy(ops, lineOf)].flatMap(([{ place }, nodes]) => {
+    const label = place === "unknown" ? "no source line" : nodes.length > 3 && shortPlace(place);
+    return nodes.length > 3 ? adopt(newGroup(`${group.id}\n${place}`, label), nodes) : nodes;
+  });
+}
+
+function adopt(group, children) {
+  children.sort((a, b) => placeOf(a) - placeOf(b) || a.place - b.place);
+  if (children.length > WIDEST) {
+    const size = Math.ceil(children.length / Math.min(WIDEST, Math.ceil(children.length / (WIDEST / 2))));
+    children = Array.from({ length: Math.ceil(children.length / size) }, (_, i) =>
+      adopt(newGroup(`${group.id}\npart ${i}`, `part ${i + 1}`), children.slice(i * size, (i + 1) * size)),
+    );
+  }
+  for (const child of children) child.parent = group;
+  const nodes = children.flatMap((child) => child.nodes ?? child);
+  // The middle, since a schedule may run a few of a module's ops long before or after the rest.
+  const place = nodes.map(placeOf).sort((a, b) => a - b)[nodes.length >> 1];
+  return Object.assign(group, { children, nodes, place, edges: new Map() });
+}
+
+function lineage(item) {
+  const items = [];
+  for (; item; item = item.parent) items.unshift(item);
+  return items;
+}
+
+/** The shown node behind `operand`, through hidden views. */
+function shownOrigin(operand) {
+  while (operand && !operand.parent) operand = operand.type ? operand.operands[0] : undefined;
+  return operand;
+}
+
+/** An edge is drawn in each group that it passes, from or to the group's "in" or "out" if it leaves. */
+function connect(nodes) {
+  const add = (group, from, to, tint) => {
+    if (!group.edges.has(from)) group.edges.set(from, new Map());
+    if (!group.edges.get(from).has(to)) group.edges.get(from).set(to, { from, to, tint });
+  };
+  for (const node of nodes) {
+    const to = lineage(node);
+    for (const operand of node.operands) {
+      const from = lineage(shownOrigin(operand));
+      if (!from.length) continue;
+      const fork = from.findIndex((item, depth) => item !== to[depth]);
+      // Nearly every module saves something for backward, so those edges would hide the real ones.
+      if (node.op === "output" && from.at(-1).users.some((user) => user !== node && !user.isView)) continue;
+      add(to[fork - 1], from[fork], to[fork], operand.tint);
+      for (let i = fork + 1; i < to.length; i++) add(to[i - 1], "in", to[i], operand.tint);
+      if (node.op === "output") continue;
+      for (let i = fork + 1; i < from.length; i++) add(from[i - 1], from[i], "out", operand.tint);
+    }
+  }
+}
+
+/** Without the edges of a hub, such as a mask that every layer reads, that no box needs for its place. */
+function edgesOf(group) {
+  let edges = [...group.edges.values()].flatMap((targets) => [...targets.values()]);
+  for (const [near, far] of [["from", "to"], ["to", "from"]]) {
+    const [atNear, atFar] = [near, far].map((end) => groupBy(edges, (edge) => edge[end]));
+    const isAtHub = (edge) => atNear.get(edge[near]).length > HUB;
+    const isNeeded = (edge) => atFar.get(edge[far]).every(isAtHub) && atFar.get(edge[far])[0] === edge;
+    edges = edges.filter((edge) => !isAtHub(edge) || isNeeded(edge) || atNear.get(edge[near])[0] === edge);
+  }
+  return edges;
+}
+
+/** The groups to open at first: down to the first layer, or else to where the graph branches. */
+function firstLook(root) {
+  const firstLayer = (group) => {
+    const modules = group.children.filter(isGroup);
+    const layers = modules.filter((child) => "number" in child).sort((a, b) => a.number - b.number);
+    const largest = modules.sort((a, b) => b.nodes.length - a.nodes.length)[0];
+    if (!largest || 3 * largest.nodes.length < group.nodes.length) return layers[0] ?? group;
+    return layers[0] ?? firstLayer(largest);
+  };
+  return lineage(firstLayer(root)).map((group) => group.id);
+}

@@ -1,0 +1,61 @@
+"""Where a graph's inputs came from, and what code its nodes became."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._library.custom_ops import OPDEFS
+
+# Whether it is the backward half, its code, and the names of the nodes behind each of its calls.
+CodeListener = Callable[[bool, str, dict[str, list[str]]], None]
+
+
+def input_sources(traced: fx.Graph, joint: fx.Graph) -> dict[str, str]:
+    """For the inputs of `joint` that are Dynamo's, the expression that Dynamo reads each from."""
+    given, names = traced.find_nodes(op="placeholder"), {}
+    for node in joint.find_nodes(op="placeholder"):
+        label: Any = node.meta.get("desc")
+        while hasattr(label, "base"):  # a tensor inside a subclass
+            label = label.base
+        if isinstance(label, PlainAOTInput) and (source := getattr(given[label.idx], "_dynamo_source", None)):
+            names[node.name] = source.name
+    return names
+
+
+def is_restart(error: BaseException) -> bool:
+    """Dynamo's way to trace a frame again, which is no failure."""
+    return isinstance(error, RestartAnalysis)
+
+
+def custom_op_body(name: str) -> Callable[..., Any] | None:
+    definition = OPDEFS.get(name)
+    return definition._init_fn if definition else None
+
+
+@contextlib.contextmanager
+def listening_to_inductor(listener: CodeListener) -> Iterator[None]:
+    """Inductor notes the origins of its kernels, and keeps the notes with the code in its cache."""
+    from torch._inductor import compile_fx
+
+    compile_half = compile_fx.compile_fx_inner
+
+    def compile_and_tell(*args: Any, **kwargs: Any) -> Any:
+        compiled = compile_half(*args, **kwargs)
+        origins = json.loads(getattr(compiled, "inductor_provenance_mapping_str", None) or "{}")
+        if code := getattr(compiled, "source_code", None):
+            listener(kwargs.get("is_backward", False), code, origins.get("cppCodeToPost", {}))
+        return compiled
+
+    with (
+        mock.patch.object(compile_fx, "compile_fx_inner", compile_and_tell),
+        torch._inductor.config.patch({"trace.provenance_tracking_level": 2}),
+        # torch 2.11 would otherwise take an entry that was cached without the notes.
+        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}+origins"),
+    ):
+        yield
