@@ -97,6 +97,12 @@ _PORTABLE: _Table = {
         "dkdv": [Tile(16, 64, 256, 4, 2, dk_apart_from_dv=True)],
         "decode": [Tile(16, 32, 256, 4, 2, residents=2)],
     },
+    (4, 64): {
+        "forward": [Tile(64, 32, 64, 4, 2)],
+        "dq": [Tile(64, 16, 32, 4, 2)],
+        "dkdv": [Tile(16, 64, 32, 4, 2, dk_apart_from_dv=True)],
+        "decode": [Tile(16, 32, 32, 4, 2, residents=2)],
+    },
     (4, 256): {
         "forward": [Tile(64, 32, 32, 4, 2)],
         "dq": [Tile(64, 16, 32, 4, 2)],

@@ -225,11 +225,14 @@ _DECODING = DecodeWorkload(
 )
 
 COVERING: tuple[Workload, ...] = (
-    replace(_LLAMA, training=False),
+    _LLAMA,
     replace(_LLAMA, mask="bool"),
     replace(_LLAMA, head_size=64),
     replace(_LLAMA, head_size=256, softcap=50.0),
     replace(_LLAMA, dtype="float32"),
+    replace(_LLAMA, dtype="float32", head_size=64),
     replace(_DECODING, mask="additive"),
+    replace(_DECODING, head_size=64),
     replace(_DECODING, head_size=256),
+    replace(_DECODING, dtype="float32"),
 )
