@@ -1,12 +1,14 @@
 """The graph as propagation sees it: ops with rules, and the tensors between them."""
 
+import contextlib
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx
 
-from ..layout import Axis, Layout
+from ..layout import Axis, Inexpressible, Layout
 from ..rules import Rule, Strategy, has_rule, rule_for, shape_of
 from ..runtime.annotation import annotation_of
 from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
@@ -43,6 +45,22 @@ class Value:
     # A product with a weight, past its views: batch and sequence are apart again.
     is_projection: bool = False
     is_rank_local: bool = False
+
+
+@dataclass(frozen=True)
+class Constraint(Strategy):
+    """A mark's layout. It speaks of its own mesh's `axes`, and any others may split the other dimensions."""
+
+    axes: tuple[Axis, ...] = ()
+
+    def variants(self, proposals: Iterable[Layout]) -> list[Strategy]:
+        (marked,) = self.results
+        layouts, taken = {marked: None}, {split.dim for split in marked.splits}
+        for proposal in proposals:
+            free = [s for s in proposal.splits if s.dim not in taken and set(s.axes).isdisjoint(self.axes)]
+            with contextlib.suppress(Inexpressible):
+                layouts[Layout.of(marked.shape, (*marked.splits, *free), marked.pending)] = None
+        return [Strategy((layout,), (layout,)) for layout in layouts]
 
 
 @dataclass(eq=False)
@@ -106,7 +124,10 @@ def _whole(node: fx.Node) -> Layout:
 
 def _boundary_strategy(program: Program, node: fx.Node) -> Strategy:
     operand, text = arg(node, 0), arg(node, 1)
-    annotated = program.annotated_layout(text, value_of(operand if node.target is TO_SHARDS else node))
+    whole, lines = value_of(operand if node.target is TO_SHARDS else node), annotation_of(text).mesh
+    annotated = program.mesh.arranged(program.annotated_layout(text, whole), lines)
+    if node.target is constrain:
+        return Constraint((annotated,), (annotated,), axes=program.mesh.adopt(lines))
     return Strategy(
         (_whole(operand) if node.target is FROM_SHARDS else annotated,),
         (_whole(node) if node.target is TO_SHARDS else annotated,),

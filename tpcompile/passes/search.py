@@ -13,6 +13,7 @@ from ..layout.sizes import nominal
 from ..rules import Rule, Strategy
 from ..rules.strategy import choices_for, packed_choices, strategies
 from .costs import Tariff, compute_cost
+from .dataflow import Constraint
 
 BEAM = 5
 Prices: TypeAlias = tuple[tuple[Layout, int], ...]  # cheapest first, and the cheapest at 0
@@ -103,7 +104,7 @@ class Search:
     def _visit(self, site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, ...]) -> Outcome:
         itemsizes = tuple(tariff.itemsize for tariff in site.tariffs)
         rows = []
-        for strategy in [site.fixed] if site.fixed else _candidates(site, supplies, demands):
+        for strategy in _candidates(site, supplies, demands):
             charges = [supply.at(layout) for supply, layout in zip(supplies, strategy.operands, strict=True)]
             charges += [
                 demand.route(layout)[0] for demand, layout in zip(demands, strategy.results, strict=True)
@@ -123,6 +124,10 @@ class Search:
 
 
 def _candidates(site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, ...]) -> list[Strategy]:
+    if isinstance(site.fixed, Constraint):
+        return site.fixed.variants(layout for layout, _ in (*supplies[0].prices, *demands[0].hubs))
+    if site.fixed:
+        return [site.fixed]
     assert site.rule is not None
     proposals = [[layout for layout, _ in supply.prices] for supply in supplies]
     for layouts, supply in zip(proposals, supplies, strict=True):

@@ -7,7 +7,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ShardingError
-from ..layout import Axis
+from ..layout import Axis, Coordinate, Layout, Split
+from ..layout.ranges import Ranges
 from .transport import Group
 
 
@@ -47,6 +48,11 @@ def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:
     return MeshAxis(name, ranks, coordinate[number], Group(group.group_name, places), mesh.device_type)
 
 
+def _is_one_line(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Only an axis of all ranks may come in two orders: parallel lines would not know of each other's."""
+    return a == b or (sorted(a) == sorted(b) and len(a) == dist.get_world_size())
+
+
 class Mesh:
     """One grid made of the axes of several meshes, such as a 2-D mesh and its slices."""
 
@@ -58,7 +64,7 @@ class Mesh:
 
     def _adopt(self, new: MeshAxis) -> Axis:
         for axis, known in self.axes.items():
-            if (known.ranks, known.device_type) == (new.ranks, new.device_type):
+            if known.device_type == new.device_type and _is_one_line(known.ranks, new.ranks):
                 return axis
         for known in self.axes.values():
             if len(set(known.ranks) & set(new.ranks)) > 1 or known.device_type != new.device_type:
@@ -72,6 +78,22 @@ class Mesh:
             name += "'"
         self.axes[axis := Axis(name, len(new.ranks))] = new
         return axis
+
+    def arranged(self, layout: Layout, lines: tuple[MeshAxis, ...]) -> Layout:
+        """`layout` gives shares by the places on `lines`, whose ranks this grid may have in another order."""
+        places = {
+            axis: [line.ranks.index(rank) for rank in self.axes[axis].ranks]
+            for axis, line in zip(self.adopt(lines), lines, strict=True)
+            if line.ranks != self.axes[axis].ranks
+        }
+
+        def rearranged(split: Split) -> Split:
+            def owned(rank: Coordinate) -> Ranges:
+                return split.owned({a: places[a][i] if a in places else i for a, i in rank.items()})
+
+            return Split.of(split.dim, split.digit, split.axes, owned)
+
+        return Layout.of(layout.shape, map(rearranged, layout.splits), layout.pending) if places else layout
 
     @property
     def device_type(self) -> str | None:
