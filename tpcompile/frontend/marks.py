@@ -31,11 +31,11 @@ def mark_sharding(t: torch.Tensor, mesh: DeviceMesh, spec: Spec) -> torch.Tensor
     if torch.compiler.is_dynamo_compiling():
         MARK(torch.empty(0) if _is_refusal(text) else t, text)
     else:
-        _record(t, text)
+        record_mark(t, text)
     return t
 
 
-def _record(t: torch.Tensor, text: str) -> None:
+def record_mark(t: torch.Tensor, text: str) -> None:
     new, old = annotation_of(text), recorded_mark(t)
     if old is not None and old != new and isinstance(t, torch.nn.Parameter):
         raise ShardingError(
@@ -127,16 +127,23 @@ def _facts(t: Any) -> tuple[Any, ...]:
     return (problem, t.ndim, isinstance(t, torch.nn.Parameter))
 
 
+def role_of(t: torch.Tensor) -> Role:
+    """Of a mark on `t`."""
+    return _role(_facts(t))
+
+
+def _role(facts: tuple[Any, ...]) -> Role:
+    problem, _, is_weight = facts
+    if problem:
+        raise ShardingError(f"Cannot annotate {problem}. Pass a plain tensor.")
+    return "weight" if is_weight else "value"
+
+
 @torch.compiler.assume_constant_result
 def _describe_mark(mesh: DeviceMesh, spec: Spec, facts: tuple[Any, ...]) -> str:
-    problem, ndim, is_weight = facts
     try:
-        if problem:
-            raise ShardingError(f"Cannot annotate {problem}. Pass a plain tensor.")
-        axes = axes_of(real_object(mesh))
-        return text_of(
-            Annotation(axes, cuts_from_spec(spec, axes, ndim), role="weight" if is_weight else "value")
-        )
+        role, axes = _role(facts), axes_of(real_object(mesh))
+        return text_of(Annotation(axes, cuts_from_spec(spec, axes, facts[1]), role=role))
     except ShardingError as error:
         return refusal(error)
 
