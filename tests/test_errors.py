@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput
+from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, SequenceParallel
 
 import tpcompile
 from tpcompile import ShardingError
@@ -26,6 +26,10 @@ def assert_refused(model, match, *args, **kwargs):
         assert all(a is b for a, b in zip(module.parameters(), parameters, strict=True))
 
 
+class Quantized(ColwiseParallel):
+    pass
+
+
 BAD_PLANS = [
     ({"blocks.*.dwon": "rowwise"}, r"dwon.*Did you mean 'blocks\.\*\.down'"),
     ({"blocks.7.up": "colwise"}, r"matches no module.*blocks\.\d\.up"),
@@ -39,11 +43,21 @@ BAD_PLANS = [
     ({"blocks.*.up.weight": [Partial()]}, "cannot be stored"),
     ({"blocks.*.up": 3}, "not a style"),
     ({"blocks.0": "colwise"}, "no weight of their own"),
+    ({"blocks.*.up": Quantized()}, "The style Quantized is not supported"),
+    ({"blocks.*.up": ColwiseParallel(input_layouts=Partial("max"))}, "ColwiseParallel has the layout"),
+    ({"blocks": SequenceParallel()}, "SequenceParallel has layouts for a ModuleList"),
     (
-        {"blocks.0": PrepareModuleInput(input_layouts=Shard(0), desired_input_layouts=Replicate())},
-        "PrepareModuleInput",
+        {"blocks.0": PrepareModuleInput(input_layouts=(None, Shard(0)), desired_input_layouts=(None, None))},
+        "layout for input 1, but Block.forward takes only",
     ),
-    ({"blocks.*.up": ColwiseParallel(input_layouts=Shard(0))}, "ColwiseParallel with the layouts"),
+    (
+        {
+            "blocks.0": PrepareModuleInput(
+                input_kwarg_layouts={"xs": Shard(0)}, desired_input_kwarg_layouts={"xs": Replicate()}
+            )
+        },
+        "'xs', which Block.forward lacks. Did you mean 'x'",
+    ),
     ({"blocks.0.up.weight": (None, "tp")}, r"contradict.*blocks\.0\.up\.weight.*'blocks\.\*\.up'"),
 ]
 

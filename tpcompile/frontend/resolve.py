@@ -1,18 +1,19 @@
-"""Turns a plan and the marks on a model into cuts for each parameter, changing nothing."""
+"""Turns a plan and a model's marks into cuts of parameters and layouts of activations, changing nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from torch.distributed.tensor import Placement
+from torch.distributed.tensor import Placement, parallel
 
 from ..errors import ShardingError, suggestion
 from ..runtime.annotation import Cut
+from .layouts import Layouts
 from .marks import recorded_mark
 from .plan import matching, with_stars
 from .specs import Axes, cuts_from_placements, cuts_from_spec, placements_from_cuts
-from .styles import COLLECTIVE_HINTS, is_style, parse_style, split_dimension
+from .styles import Style, is_style, parse_style, split_dimension
 
 
 def tensor_parallel_axis(mesh: Axes) -> int:
@@ -33,6 +34,7 @@ class Resolution:
     def __post_init__(self) -> None:
         self._parameters = dict(self.model.named_parameters(remove_duplicate=False))
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
+        self.layouts = Layouts(self.model, self.mesh[tensor_parallel_axis(self.mesh)])
 
     def add_marks(self) -> None:
         lines = [axis.ranks for axis in self.mesh]
@@ -47,20 +49,16 @@ class Resolution:
 
     def add_plan(self, plan: Any, strict: bool = True) -> None:
         """A model's own plan is not strict: it covers variants of the model that have other modules."""
-        if not isinstance(plan, Mapping) or not all(isinstance(key, str) for key in plan):
-            raise ShardingError(
-                "The plan must be a dict from globs over module or parameter names to styles, such as "
-                "{'layers.*.up': 'colwise'}. To use a plan file, pass tpcompile.Plan.load(path)."
-            )
-        for key, entry in plan.items():
+        own = getattr(self.model, "tp_plan", None)
+        for key, entry in _entries(plan):
+            is_strict = strict and not (isinstance(own, Mapping) and own.get(key) == entry)
             modules, names = matching(key, self._modules), matching(key, self._parameters)
-            if not modules and not names:
-                if strict:
-                    raise ShardingError(
-                        f"The plan key {key!r} matches no module or parameter. {self._nearest(key)}"
-                    )
-            elif not (isinstance(entry, str) and entry in COLLECTIVE_HINTS):
-                self._add_entry(key, entry, modules, names, strict)
+            if modules or names:
+                self._add_entry(key, entry, modules, names, is_strict)
+            elif is_strict:
+                raise ShardingError(
+                    f"The plan key {key!r} matches no module or parameter. {self._nearest(key)}"
+                )
 
     def _add_entry(self, key: str, entry: Any, modules: list[str], names: list[str], strict: bool) -> None:
         for module in modules:
@@ -68,12 +66,13 @@ class Resolution:
             # A spec fits one shape, so on a module it means the weight.
             names += [name for name, _ in own if is_style(entry) or name.rpartition(".")[2] == "weight"]
         try:
-            cuts = (
-                self._style_cuts(entry, modules, names) if is_style(entry) else self._spec_cuts(entry, names)
-            )
+            style = parse_style(entry) if is_style(entry) else None
+            cuts = self._style_cuts(style, modules, names) if style else self._spec_cuts(entry, names)
+            if style:
+                self._add_layouts(key, type(entry).__name__, style, modules, names)
         except ShardingError as error:
             raise ShardingError(f"Plan key {key!r}: {error}") from None
-        if strict and not cuts and not (is_style(entry) and parse_style(entry).splits is None):
+        if strict and not cuts and not (style and style.splits is None):
             raise ShardingError(
                 f"The plan key {key!r} matches only modules with no weight of their own, such as "
                 f"{modules[0]!r}. Name the layers inside them."
@@ -81,15 +80,23 @@ class Resolution:
         for name in cuts:
             self._assign(name, cuts[name], f"the plan key {key!r}")
 
-    def _style_cuts(self, entry: Any, modules: list[str], names: list[str]) -> dict[str, tuple[Cut, ...]]:
-        style, cuts = parse_style(entry), dict[str, tuple[Cut, ...]]()
+    def _style_cuts(self, style: Style, modules: list[str], names: list[str]) -> dict[str, tuple[Cut, ...]]:
+        cuts = dict[str, tuple[Cut, ...]]()
         self.sequence_parallel |= style.sequence_parallel
         if style.splits is None:
             names = names + [name for m in modules for name, _ in self._modules[m].named_parameters(m)]
-        for name in names:
+        for name in names if style.stores_parameters else ():
             dim = split_dimension(style, self._modules[name.rpartition(".")[0]], self._parameters[name].ndim)
             cuts[name] = () if dim is None else (Cut(tensor_parallel_axis(self.mesh), dim),)
         return cuts
+
+    def _add_layouts(self, key: str, kind: str, style: Style, modules: list[str], names: list[str]) -> None:
+        owners = [name.rpartition(".")[0] for name in names]
+        # `*` also matches dots, but "layers.*" means the layers, as it does to `parallelize_module`.
+        matches = {name for name in modules if name or not key}
+        outermost = [name for name in modules if name in matches and matches.isdisjoint(_ancestors(name))]
+        for name in dict.fromkeys(outermost if style.splits is None and modules else owners):
+            self.layouts.add(self._modules[name], kind, style)
 
     def _spec_cuts(self, entry: Any, names: list[str]) -> dict[str, tuple[Cut, ...]]:
         entry = (entry,) if isinstance(entry, Placement) else entry
@@ -121,3 +128,21 @@ class Resolution:
     def _nearest(self, key: str) -> str:
         names = [name for name in (*self._modules, *self._parameters) if name]
         return suggestion(key, dict.fromkeys(map(with_stars, names) if "*" in key else names), always=True)
+
+
+def _entries(plan: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """An entry may be the plan of the modules that its key matches, and a torch style alone is a plan."""
+    if isinstance(plan, parallel.ParallelStyle):
+        plan = {"": plan}
+    if not isinstance(plan, Mapping) or not all(isinstance(key, str) for key in plan):
+        raise ShardingError(
+            "The plan must be a dict from globs over module or parameter names to styles, such as "
+            "{'layers.*.up': 'colwise'}. To use a plan file, pass tpcompile.Plan.load(path)."
+        )
+    for key, entry in plan.items():
+        path = ".".join(filter(None, (prefix, key)))
+        yield from _entries(entry, path) if isinstance(entry, Mapping) else [(path, entry)]
+
+
+def _ancestors(name: str) -> list[str]:
+    return [name[:i] for i, letter in enumerate(name) if letter == "."]
