@@ -9,14 +9,17 @@ from torch import fx
 
 from . import torch_internals
 from .errors import ShardingError, suggestion
+from .first_run import connecting_first
 from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.marks import MARK_ATTRIBUTE
 from .frontend.shortcuts import shorten_calls
+from .frontend.survey import survey
 from .options import Options
 from .passes.pipeline import Pipeline
 from .report import publish
 from .runtime.boundary import MARK
+from .torch_internals.adoption import tracing_dynamic_dtensors
 
 
 def compile_graph(
@@ -54,17 +57,30 @@ def compile_with(
     with _dumping(pipeline, module):
         weight_outputs = refuse_traced_writes(module, inputs)
         _apply_recorded_marks(module, inputs)
+        pipeline.survey = survey(module)
         inputs, shortened = shorten_calls(module, inputs)
-        pipeline.report.declined += expose_attention_dropout(module)
+        pipeline.report.declined += (declined := expose_attention_dropout(module))
         run = _lower(pipeline, module, inputs, settings)
+
+    def compile_again(arguments: list[Any]) -> Any:
+        second = Pipeline(pipeline.options)
+        second.survey, second.report.declined = pipeline.survey, list(declined)
+        with _dumping(second, module):
+            compiled = _lower(second, module, arguments, settings)
+        vars(pipeline.report).update(vars(second.report))  # the first graph never ran
+        return compiled
+
+    is_dynamic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
+    run = connecting_first(run, pipeline.presumptions, is_dynamic, compile_again)
     return watch_weights(shortened(run), inputs, weight_outputs)
 
 
 def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Any:
     stages = (module, inputs, pipeline.run_joint, pipeline.run_half)
-    if pipeline.options.codegen == "eager":
-        return torch_internals.compile_op_by_op(*stages, torch_internals.select_decomp_table())
-    return torch_internals.compile_with_inductor(*stages, settings)
+    with tracing_dynamic_dtensors() if pipeline.survey.axes else contextlib.nullcontext():
+        if pipeline.options.codegen == "eager":
+            return torch_internals.compile_op_by_op(*stages, torch_internals.select_decomp_table())
+        return torch_internals.compile_with_inductor(*stages, settings)
 
 
 def _dumping(pipeline: Pipeline, module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:

@@ -43,12 +43,12 @@ def canonicalize(program: Program) -> None:
         merge_slices(node)
         if node.target in _SUMS:
             _sum_in_fp32(recorder, node)
-        elif _is_plain_sum(node) and not _is_partial_sum(node):
-            _regroup(recorder, node)
+        elif terms := terms_of_sum(node):
+            _regroup(recorder, node, terms)
     program.graph.eliminate_dead_code()
 
 
-def _replace(
+def rewrite_as(
     recorder: Recorder, node: fx.Node, function: Callable[..., torch.Tensor], *operands: object
 ) -> None:
     def emit(*values: object) -> torch.Tensor:
@@ -64,9 +64,9 @@ def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
     """An empty slice has no layout, and would make its neighbours whole."""
     like = value_of(node)
     if node.target is aten.slice_scatter.default and _is_empty(value_of(arg(node, 1))):
-        _replace(recorder, node, torch.clone, arg(node, 0))
+        rewrite_as(recorder, node, torch.clone, arg(node, 0))
     elif node.target is aten.slice.Tensor and _is_empty(like) and not node.meta.get("pinned"):
-        _replace(recorder, node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+        rewrite_as(recorder, node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
 
 
 def _is_empty(x: torch.Tensor) -> bool:
@@ -78,7 +78,7 @@ def _sum_in_fp32(recorder: Recorder, node: fx.Node) -> None:
     call = call_of(node)
     dtype = call.result.dtype
     if accumulator_type(dtype) != dtype and call.operands[0].dtype == dtype:
-        _replace(
+        rewrite_as(
             recorder, node, lambda x: call.with_operands([x]).run(dtype=torch.float32).to(dtype), arg(node, 0)
         )
 
@@ -101,20 +101,24 @@ def _is_partial_sum(node: fx.Node) -> bool:
     return _is_plain_sum(user) and region_of(user) == region_of(node) and arg(user, 0) is not arg(user, 1)
 
 
-def _regroup(recorder: Recorder, root: fx.Node) -> None:
-    """Adds first the terms that may be pending, so that one reduction serves them all."""
+def terms_of_sum(root: fx.Node) -> list[fx.Node]:
+    """None at all, unless `root` is the last of a chain of additions."""
     terms: list[fx.Node] = []
-    stack = tensor_operands(root)
+    stack = tensor_operands(root) if _is_plain_sum(root) and not _is_partial_sum(root) else []
     while stack:
         node = stack.pop()
         if _is_partial_sum(node):
             stack += tensor_operands(node)
         else:
             terms.append(node)
-    terms.reverse()
+    return terms[::-1]
+
+
+def _regroup(recorder: Recorder, root: fx.Node, terms: list[fx.Node]) -> None:
+    """Adds first the terms that may be pending, so that one reduction serves them all."""
     pending = [term for term in terms if _may_be_pending(term)]
     if concatenation := as_concatenation(terms):
-        _replace(recorder, root, torch.cat, *concatenation)
+        rewrite_as(recorder, root, torch.cat, *concatenation)
     elif 1 < len(pending) < len(terms):
         # Each addition stays beside its later operand, so that no term lives longer than before.
         pending.sort()
@@ -123,7 +127,7 @@ def _regroup(recorder: Recorder, root: fx.Node) -> None:
             with root.graph.inserting_before(term.next):
                 total = recorder.call(torch.add, total, term, meta=provenance(root))
         others = [term for term in terms if term not in pending]
-        _replace(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
+        rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
 
 
 def _may_be_pending(node: fx.Node) -> bool:

@@ -10,6 +10,11 @@ from ..options import Options
 from ..report import Phase, Report
 from ..runtime.mesh import Mesh
 from ..torch_internals import FakeTensorMode, detect_fake_mode
+from .adoption.foreign import report_foreign
+from .adoption.groups import adopt_groups
+from .adoption.lift import lift
+from .adoption.merge import merge_reductions
+from .adoption.tidy import tidy
 from .anchor import anchor_backward, drop_anchor
 from .bucket import bucket
 from .canonicalize import canonicalize, deduplicate
@@ -22,11 +27,11 @@ from .overlap.machine import Machine, machine_of
 from .overlap.order import order_collectives
 from .overlap.schedule import schedule
 from .overlap.timeline import Forecast
-from .program import Program, value_of
+from .program import Program, Survey, is_foreign_collective, value_of
 from .propagate import propagate
 from .randomness import note_private_randomness, share_randomness
 from .reshard import reshard
-from .transport import choose_transport, lower_transport
+from .transport import Presumption, choose_transport, lower_transport, presumptions_of
 from .verify import verify_half, verify_layouts
 
 Pass = Callable[[Program], None]
@@ -46,6 +51,17 @@ SHARDING: tuple[Pass, ...] = (
     verify_layouts,
     localize,
 )
+# The same for a graph that is one rank's already.
+ADOPTING: tuple[Pass, ...] = (
+    choose_transport,
+    tidy,
+    merge_reductions,
+    lift,
+    chunk,
+    order_collectives,
+    verify_layouts,
+    localize,
+)
 LOWERING: tuple[Pass, ...] = (fuse, anchor_backward)
 
 
@@ -55,6 +71,7 @@ class Pipeline:
     def __init__(self, options: Options, *observers: Observer) -> None:
         self.options, self.report = options, Report()
         self.observers = list(observers)  # each sees the graph after every pass, one that fails included
+        self.survey = Survey()
         self.forecast = Forecast()  # the cost model's, for the halves with collectives so far
 
     @property
@@ -67,12 +84,20 @@ class Pipeline:
         """What the cost model takes the ranks for. It is known from `capture` on."""
         return machine_of(self._program)
 
+    @property
+    def presumptions(self) -> list[Presumption]:
+        return presumptions_of(self._program) if hasattr(self, "_program") else []
+
     def run_joint(self, module: fx.GraphModule) -> None:
         fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])
-        self._program = program = Program(module, self.options, self.report, fake_mode or FakeTensorMode())
+        program = Program(module, self.options, self.report, fake_mode or FakeTensorMode(), self.survey)
+        self._program = program
         for each in READING:
             self._run(program, each)
-        for each in (*(SHARDING if program.mesh.axes else ()), *LOWERING):
+        if not program.mesh.axes and any(map(is_foreign_collective, program.graph.nodes)):
+            self._run(program, adopt_groups)
+        distributing = ADOPTING if program.is_adopted else SHARDING
+        for each in (*(distributing if program.mesh.axes else ()), *LOWERING):
             self._run(program, each)
         module.recompile()
 
@@ -84,6 +109,7 @@ class Pipeline:
             forecast = schedule(module.graph, self.machine, bool(self.options.overlap))
             self.forecast = self.forecast.then(forecast)
             verify_half(module.graph, self.report, phase)
+            report_foreign(self._program, module.graph, phase)
         with self._stage(f"transport_{phase}", module):
             fuse_collectives(self._program, module.graph)
             lower_transport(self._program, module.graph, phase)

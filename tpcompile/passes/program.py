@@ -2,6 +2,7 @@
 
 import heapq
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,12 +20,22 @@ from ..runtime.mesh import Mesh
 from ..torch_internals import FakeTensorMode, OpOverload, collectives, schema_of
 
 
+@dataclass(frozen=True)
+class Survey:
+    """What the DTensors of a model that was sharded already reveal."""
+
+    axes: Mapping[str, str] = field(default_factory=dict)  # their names, by those of the process groups
+    ranks_are_alike: bool = False  # all shards are known to be equally large
+
+
 @dataclass
 class Program:
     module: fx.GraphModule
     options: Options
     report: Report
     fake_mode: FakeTensorMode
+    survey: Survey = field(default_factory=Survey)
+    is_adopted: bool = False  # the graph was traced as one rank's, with the collectives in it
     mesh: Mesh = field(default_factory=Mesh)
     sequence_axes: set[Axis] = field(default_factory=set)
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
@@ -116,6 +127,15 @@ def is_wait(node: fx.Node) -> bool:
 def starts_collective(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == collectives.name and any(map(is_wait, node.users))
 
+
+def is_foreign_collective(node: fx.Node) -> bool:
+    """One that the model brought with it, and that no pass has taken over."""
+    if getattr(node.target, "namespace", None) not in _COMMUNICATING or "collective" in node.meta:
+        return False
+    return bool(tensor_operands(node)) and "group_name" in named_arguments(node)
+
+
+_COMMUNICATING = (collectives.name, "_c10d_functional_autograd", "_dtensor", "symm_mem")
 
 # What describes where a node came from, as opposed to what it computes.
 _PROVENANCE = (

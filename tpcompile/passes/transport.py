@@ -1,7 +1,7 @@
 """Decides what carries each mesh axis's collectives, and lowers them to it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -10,7 +10,7 @@ from ..layout import Axis
 from ..report import Note, Phase
 from ..runtime.peer import collectives
 from ..runtime.peer.channel import CODES
-from ..runtime.peer.connection import obstacles_to_peer_memory
+from ..runtime.peer.connection import Obstacles, is_connected, obstacles_to_peer_memory
 from .program import Program, arg, is_wait, named_arguments, value_of
 
 _KINDS = {
@@ -21,6 +21,15 @@ _KINDS = {
 }
 
 
+class Presumption(NamedTuple):
+    """The ways in which a graph uses the peer memory of a group that has yet to be set up."""
+
+    group: str
+    device_type: str
+    native: bool
+    kernels: bool
+
+
 def choose_transport(program: Program) -> None:
     options = program.options
     if options.transport == "process_group":
@@ -29,12 +38,27 @@ def choose_transport(program: Program) -> None:
     # On a CPU the kernels are interpreted, and the native transport is far quicker.
     is_asked_for = (options.kernels, options.transport) == ("triton", "peer")
     if is_asked_for or (options.kernels != "torch" and program.mesh.device_type != "cpu"):
-        groups = program.mesh.groups.items()
-        program.kernel_axes |= {axis for axis, x in groups if not obstacles_to_peer_memory(x.name).kernels}
+        program.kernel_axes |= {axis for axis in program.mesh.axes if not _obstacles(program, axis).kernels}
+
+
+def presumptions_of(program: Program) -> list[Presumption]:
+    """For the axes that have collectives, since only there are all ranks sure to run the graph."""
+    used = {collective.axis for collective in program.report.collectives}
+    found = [
+        Presumption(line.group.name, line.device_type, axis in program.peer_axes, axis in program.kernel_axes)
+        for axis, line in program.mesh.axes.items()
+        if axis.name in used and not is_connected(line.group.name)
+    ]
+    return [each for each in found if each.native or each.kernels]
+
+
+def _obstacles(program: Program, axis: Axis) -> Obstacles:
+    line = program.mesh.axes[axis]
+    return obstacles_to_peer_memory(line.group.name, line.device_type)
 
 
 def _obstacle(program: Program, axis: Axis) -> str | None:
-    native = obstacles_to_peer_memory(program.mesh.groups[axis].name).native
+    native = _obstacles(program, axis).native
     if (
         not native
         and program.options.codegen == "inductor"

@@ -38,6 +38,8 @@ def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
         return "the collectives go through peer memory, where cutting the tokens into parts gains nothing"
     if not is_forced and all(machine.links[axis].load >= 1 for axis in axes):
         return f"by {machine.origin}, the collectives keep the cores busy, so nothing can run beside them"
+    if program.is_adopted and not program.survey.ranks_are_alike:
+        return "the model's shards are not known to be equally large, so the ranks might cut it differently"
     batch, sequence = (find_regions(program.graph, outermost) for outermost in (True, False))
     if not batch and not sequence:
         return "no collective has two or more tokens to a rank that a product treats one by one"

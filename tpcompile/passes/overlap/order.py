@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from ..program import Program, mutates, phase_of
+from ..program import Program, is_foreign_collective, mutates, phase_of
 from ..reshard import communicates
 from .rewrite import add_parts, join_parts
 from .work import is_heavy
@@ -33,7 +33,7 @@ def order_collectives(program: Program) -> None:
     for node in program.graph.nodes:
         ends_stage = is_heavy(node.target) or node.target in (join_parts, add_parts)
         depths[node] = max((depths[x] for x in node.all_input_nodes), default=0) + ends_stage
-        writes += mutates(node)
+        writes += mutates(node) or is_foreign_collective(node)
         if communicates(node):
             moves.append(node)
             slots.append(Slot((phase_of(node), writes, depths[node]), node.meta.get("part")))

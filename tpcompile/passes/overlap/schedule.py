@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from ...torch_internals import OpOverload, tree_leaves
-from ..program import is_wait, mutates, named_arguments, starts_collective, value_of
+from ..program import is_foreign_collective, is_wait, mutates, named_arguments, starts_collective, value_of
 from ..recorder import traced_size
 from .machine import LOOPBACK, Machine, nvswitch
 from .timeline import Forecast, Task, arrange
@@ -63,7 +63,10 @@ def _item(node: fx.Node, numbers: dict[fx.Node, int], machine: Machine) -> Item:
 
 
 def _keep_effects_in_order(nodes: list[fx.Node], numbers: dict[fx.Node, int], tasks: list[Task]) -> None:
-    """A write stays between the same nodes, with no collective in flight. Random draws keep their order."""
+    """A write stays between the same nodes, with no collective in flight. Random draws keep their order.
+
+    A collective of the model's that is not just a start and a wait counts as a write.
+    """
     barrier: list[int] = []
     since: list[int] = []
     drawn: list[int] = []
@@ -73,7 +76,8 @@ def _keep_effects_in_order(nodes: list[fx.Node], numbers: dict[fx.Node, int], ta
         if isinstance(node.target, OpOverload) and _draws(node):
             task.needs += drawn
             drawn = [number]
-        if mutates(node) or node.op == "output":
+        is_unscheduled = is_foreign_collective(node) and not starts_collective(node)
+        if mutates(node) or is_unscheduled or node.op == "output":
             task.needs += since
             barrier, since = [number], []
         else:

@@ -32,20 +32,36 @@ _OBSTACLES: weakref.WeakKeyDictionary[dist.ProcessGroup, Obstacles] = weakref.We
 def connect(mesh: DeviceMesh) -> None:
     """Lets graphs compiled from now on use peer memory on `mesh`. All its ranks call this together."""
     for group in mesh.get_all_groups():
-        if group.size() > 1 and group not in _OBSTACLES:
-            with torch_internals.on_real_tensors(), torch.device("cpu"):
-                _OBSTACLES[group] = _connect(group, mesh.device_type)
+        connect_group(group, mesh.device_type)
 
 
-def obstacles_to_peer_memory(group_name: str) -> Obstacles:
-    """Found without communication."""
-    unconnected = "peer memory is set up by parallelize, which was not given this mesh"
-    return _OBSTACLES.get(torch_internals.process_group_named(group_name), Obstacles(*[unconnected] * 2))
+def connect_group(group: dist.ProcessGroup, device_type: str) -> None:
+    if group.size() > 1 and group not in _OBSTACLES:
+        with torch_internals.on_real_tensors(), torch.device("cpu"):
+            _OBSTACLES[group] = _connect(group, device_type)
+
+
+def is_connected(group_name: str) -> bool:
+    """Whether the set-up has been tried, with whatever result."""
+    return torch_internals.process_group_named(group_name) in _OBSTACLES
+
+
+def obstacles_to_peer_memory(group_name: str, device_type: str = "cpu") -> Obstacles:
+    """Found without communication. Before the set-up, they are only those that are certain."""
+    group = torch_internals.process_group_named(group_name)
+    return _OBSTACLES.get(group) or _certain_obstacles(group, device_type)
+
+
+def _certain_obstacles(group: dist.ProcessGroup, device_type: str) -> Obstacles:
+    if dist.get_backend(group) == "fake":
+        return Obstacles(*["the process group is a fake one"] * 2)
+    only_kernels = f"on {device_type} devices only Triton kernels use peer memory"
+    return Obstacles(None if device_type == "cpu" else only_kernels, None)
 
 
 def _connect(group: dist.ProcessGroup, device_type: str) -> Obstacles:
-    if dist.get_backend(group) == "fake":
-        return Obstacles(*["the process group is a fake one"] * 2)
+    if (certain := _certain_obstacles(group, device_type)).kernels:
+        return certain
     if device_type == "cpu":
         # The interpreted kernels run only when asked for by name, so they are not checked at every start.
         native = _obstacle_to(_open_channel, group)
@@ -54,7 +70,7 @@ def _connect(group: dist.ProcessGroup, device_type: str) -> Obstacles:
     kernels = _obstacle_to(reserve, group, device) or _obstacle_to(check_kernels, group)
     if kernels:
         release(group)
-    return Obstacles(kernels or f"on {device_type} devices only Triton kernels use peer memory", kernels)
+    return Obstacles(kernels or certain.native, kernels)
 
 
 def _obstacle_to(step: Callable[..., None], *arguments: Any) -> str | None:

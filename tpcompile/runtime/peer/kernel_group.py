@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tpcompile_kernels.collective import Peers
 
 # On a GPU, one round then takes 8,192 tokens of width 4,096 in bf16.
-_BUFFER_BYTES = {"cuda": 129 << 20, "cpu": 1 << 20}
+BUFFER_BYTES = {"cuda": 129 << 20, "cpu": 1 << 20}
 
 
 @dataclass
@@ -33,7 +33,7 @@ _RESERVED: weakref.WeakKeyDictionary[dist.ProcessGroup, _Reservation] = weakref.
 def reserve(group: dist.ProcessGroup, device: torch.device) -> None:
     """All ranks call this together. It loads no kernels, which most CPU runs never need."""
     together(group, lambda: _require_kernels(device))
-    memory = allocate(group, device, _BUFFER_BYTES[device.type])
+    memory = allocate(group, device, BUFFER_BYTES[device.type])
     _RESERVED[group] = _Reservation(memory, torch_internals.timeout_of(group, device))
 
 
@@ -45,7 +45,7 @@ def release(group: dist.ProcessGroup) -> None:
 
 
 def _require_kernels(device: torch.device) -> None:
-    if device.type not in _BUFFER_BYTES or importlib.util.find_spec("triton") is None:
+    if device.type not in BUFFER_BYTES or importlib.util.find_spec("triton") is None:
         raise Unavailable(f"there is no Triton for {device.type} devices")
 
 

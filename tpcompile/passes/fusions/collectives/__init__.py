@@ -15,7 +15,8 @@ from tpcompile_kernels import collective as kernels
 from tpcompile_kernels.domain import DTYPES
 
 from ....layout import Axis
-from ....runtime.peer.kernel_group import peers_of
+from ....runtime.peer.connection import is_connected
+from ....runtime.peer.kernel_group import BUFFER_BYTES, peers_of
 from ....torch_internals import collectives, on_real_tensors
 from ...program import Program, arg, is_wait, named_arguments, value_of
 from ..fuser import Fuser
@@ -48,6 +49,8 @@ def run_in_kernels(program: Program, half: fx.Graph) -> None:
                 if earlier > start:
                     start.prepend(earlier)
             in_flight.clear()
+            if is_connected(group):  # else the graph's first run does this
+                peers_of(group)
             _LOWERINGS[start.target](chain, start, wait, (group, axes[group].size))
             fuser.erase(start)
             report.collectives[number] = dataclasses.replace(report.collectives[number], transport="peer")
@@ -60,12 +63,12 @@ def _suits_a_kernel(program: Program, start: fx.Node, axis: Axis) -> bool:
     arguments = named_arguments(start)
     if start.target not in _LOWERINGS or arguments.get("reduce_op", "sum") != "sum" or x.dtype not in DTYPES:
         return False
-    peers, is_forced = peers_of(arguments["group_name"]), program.options.transport == "peer"
+    is_forced = program.options.transport == "peer"
     if start.target is collectives.all_reduce.default:
         is_small = statically_known_true(x.numel() * x.element_size() <= LARGEST_ALL_REDUCE)
         return is_forced or is_small or all(each.phase == "forward" for each in program.report.collectives)
     width = x.shape[-1]
     if x.ndim < 3 or not isinstance(width, int) or width < NARROWEST_ROW:
         return False
-    fits = kernels.rows_buffer_bytes(axis.size, 1, width, x.dtype) <= peers.buffers[0].numel()
+    fits = kernels.rows_buffer_bytes(axis.size, 1, width, x.dtype) <= BUFFER_BYTES[x.device.type]
     return fits and (is_forced or axis in program.sequence_axes)

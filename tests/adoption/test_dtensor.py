@@ -1,0 +1,191 @@
+"""A model that `parallelize_module` sharded needs only the backend's name."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import loss_parallel
+
+import tpcompile
+from tests.checks import assert_close, compiled, last_report, new_mesh, observed, planned
+from tests.fusions.support import both_ways, kernels, reason_against
+from tests.pool import on_ranks
+from tpcompile.runtime.peer import channel
+from tpcompile.runtime.peer.connection import is_connected
+
+from .support import (
+    Transformer,
+    assert_infers_alike,
+    assert_report_is_true,
+    assert_same_gradients,
+    assert_steps_alike,
+    by_dtensor,
+    loss_of,
+    plain_plan,
+    sequence_plan,
+    step,
+    tokens,
+    transports,
+    unprepared_sequence_plan,
+)
+
+PLANS = {"plain": plain_plan, "sequence": sequence_plan, "unprepared": unprepared_sequence_plan}
+
+
+def extended(*values):
+    return pytest.param(*values, marks=pytest.mark.extended)
+
+
+def check(reference, plan, batch=None, mesh=None, **options):
+    model, batch = by_dtensor(reference, plan, mesh), tokens() if batch is None else batch
+    run = compiled(model, **options)
+    assert_steps_alike(run, model, reference, batch)
+    assert_report_is_true(lambda: step(run, batch))
+    return run
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_five_backward_all_reduces_a_layer_become_two():
+    reference = Transformer(bias=True)
+    run = check(reference, plain_plan())
+    # The embedding and the head have one each.
+    assert planned() == {
+        ("forward", "all_reduce"): 3,
+        ("forward", "all_gather"): 1,
+        ("backward", "all_reduce"): 3,
+    }
+    uncompiled = by_dtensor(reference, plain_plan())
+    assert observed(lambda: step(uncompiled, tokens()))["all_reduce"] == 3 + 6
+    *_, attention = collectives = last_report().collectives
+    assert {each.axis for each in collectives} == {"tp"}
+    assert attention.bytes == 2 * 8 * 64 * 4 and "merged from 3" in attention.cause
+    assert all("support.py:" in each.source for each in collectives)
+    assert_infers_alike(run, reference, tokens())
+
+
+@pytest.mark.parametrize("plan", ["sequence"])
+@on_ranks(2)
+def test_sequence_parallel_layers_gather_and_scatter_twice_each_way(plan):
+    check(Transformer(), PLANS[plan]())
+    assert planned() == {
+        ("forward", "reduce_scatter"): 3,
+        ("forward", "all_gather"): 4,
+        ("backward", "reduce_scatter"): 3,
+        ("backward", "all_gather"): 3,
+    }
+
+
+@pytest.mark.parametrize("plan", ["sequence", extended("plain")])
+@on_ranks(2)
+def test_the_first_run_connects_peer_memory_for_inductor(plan):
+    mesh, reference = new_mesh(), Transformer()
+    name, seen = mesh.get_group().group_name, []
+    with mock.patch(
+        "tpcompile.backend.publish",
+        lambda report, publish=tpcompile.backend.publish: (seen.append(is_connected(name)), publish(report)),
+    ):
+        check(reference, PLANS[plan](), mesh=mesh, codegen="inductor", transport="auto")
+    assert seen == [False], "no collective may run while compiling"
+    assert transports() == {"peer"} and not last_report().fallbacks
+
+
+@pytest.mark.parametrize(
+    ("codegen", "dynamic"), [("eager", False), extended("inductor", False), extended("eager", True)]
+)
+@on_ranks(2)
+def test_all_ranks_compile_again_if_one_cannot_share_memory(codegen, dynamic):
+    before, mesh = len(tpcompile.reports()), new_mesh()
+    with mock.patch.object(channel, "source_digest", lambda: f"version {dist.get_rank()}"):
+        check(Transformer(), sequence_plan(), mesh=mesh, transport="auto", codegen=codegen, dynamic=dynamic)
+    assert len(tpcompile.reports()) == before + 1 + dynamic
+    assert transports() == {"process_group"} and "different versions" in last_report().fallbacks[0].reason
+
+
+@pytest.mark.parametrize("plan", ["sequence", extended("plain")])
+@on_ranks(2)
+def test_kernels_take_the_layers_and_the_collectives(plan):
+    reference, mesh = Transformer(), new_mesh()
+    model = by_dtensor(reference, PLANS[plan](), mesh)
+    run = compiled(model, kernels="triton", transport="peer")
+    assert_steps_alike(run, model, reference, tokens())
+    assert both_ways("attention", "norm") | {"swiglu_backward_weight"} <= set(kernels())
+    fused = {"all_gather_gemm", "gemm_reduce_scatter"} if plan == "sequence" else {"all_reduce_norm"}
+    assert fused <= set(kernels()) and transports() == {"peer"}, kernels()
+
+
+@pytest.mark.parametrize(
+    ("plan", "batch", "codegen"),
+    [
+        ("sequence", 1, "eager"),
+        extended("sequence", 3, "inductor"),
+        extended("plain", 2, "inductor"),
+        extended("plain", 1, "eager"),
+    ],
+)
+@on_ranks(2)
+def test_the_tokens_are_cut_into_parts(plan, batch, codegen):
+    check(Transformer(), PLANS[plan](), tokens(batch), overlap="always", codegen=codegen)
+    assert all(", part " in collective.cause for collective in last_report().collectives)
+
+
+@on_ranks(2)
+def test_unequal_shards_merge_alike_and_are_not_cut():
+    check(Transformer(vocabulary=51), plain_plan(), overlap="always", transport="auto")
+    assert planned()["backward", "all_reduce"] == 3
+    assert "equally large" in reason_against("overlap")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("codegen", ["eager", "inductor"])
+@pytest.mark.parametrize("plan", ["plain", "sequence"])
+@on_ranks(2)
+def test_other_lengths(plan, codegen):
+    reference = Transformer()
+    model = by_dtensor(reference, PLANS[plan]())
+    run = compiled(model, codegen=codegen, transport="auto")
+    for length in (8, 12, 6):
+        assert_steps_alike(run, model, reference, tokens(length=length))
+    assert planned()["backward", "all_reduce" if plan == "plain" else "reduce_scatter"] == 3
+    for length in (8, 12, 6):
+        assert_infers_alike(run, reference, tokens(length=length))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("plan", ["plain", "sequence"])
+@on_ranks(2)
+def test_each_layer_compiled_alone(plan):
+    reference, before = Transformer(depth=2), len(tpcompile.reports())
+    model = by_dtensor(reference, PLANS[plan]())
+    for layer in model.layers:
+        layer.compile(backend="tpcompile", fullgraph=True, options={"codegen": "eager"})
+    assert_steps_alike(model, model, reference, tokens())
+    assert len(tpcompile.reports()) <= before + 2 and transports() == {"peer"}
+
+
+@pytest.mark.parametrize("compiles", ["loss", extended("model"), extended("context")])
+@on_ranks(2)
+def test_loss_parallel(compiles):
+    reference, batch = Transformer(), tokens()
+    model = by_dtensor(reference, plain_plan(output_layouts=Shard(-1), use_local_output=False))
+
+    def loss(batch):
+        return loss_of(model(batch), batch)
+
+    def loss_in_context(batch):
+        with loss_parallel():
+            return loss(batch)
+
+    if compiles == "model":
+        model.compile(backend="tpcompile", fullgraph=True, options={"codegen": "eager"})
+    run = {"loss": compiled(loss), "model": loss, "context": compiled(loss_in_context, fullgraph=False)}[
+        compiles
+    ]
+    with loss_parallel():
+        (got := run(batch)).backward()
+    (want := loss_of(reference(batch), batch)).backward()
+    assert_close(got, want)
+    assert_same_gradients(model, reference)
+    assert not planned()["forward", "all_gather"], "the logits were gathered"
