@@ -137,7 +137,7 @@ def test_a_version_1_file_opens(tmp_path):
         (None, "Cannot read"),
         ('{"version": 1, "plan": {"a": "colwise",}}', "line 1"),
         ('{"version": 1, "plan": {"a": "colwise", "a": "rowwise"}}', "'a' appears twice"),
-        ('{"a": "colwise"}', "not a plan"),
+        ('["a", "colwise"]', "not a plan"),
         ('{"version": 2, "plan": {}, "mesh": []}', "version 2"),
         ('{"version": 1, "plan": {"a": [1.5]}}', "Write a style"),
     ],

@@ -1,6 +1,7 @@
 """The commands and the flags that they share."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -29,7 +30,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands.add_parser(
         "rules", help="run every sharding rule sharded and whole, and list the ops that have none"
     )
-    return parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = parser.parse_args(words)
+    if (changes := getattr(arguments, "versus", None)) is not None:
+        arguments.versus = parser.parse_args(words[: -len(changes) - 1] + changes)
+        if not changes or arguments.versus.versus is not None:
+            parser.error("give --versus once, and after it the flags that differ, such as --mesh tp=4")
+    return arguments
 
 
 def _add_setting(parser: argparse.ArgumentParser, defaults: dict[str, str]) -> None:

@@ -8,18 +8,10 @@ import torch
 from torch import fx
 
 from ..layout import Layout, Step
-from ..runtime.annotation import annotation_of
-from ..runtime.boundary import FROM_SHARDS, TO_SHARDS
 from ..source import source_line
+from .causes import cause_of
 from .costs import cheapest_routes
-from .program import Program, arg, constrain, is_tensor, phase_of, provenance, tensor_operands, value_of
-
-# What each role is called when it is read, and when it is written.
-_STORED = {
-    "weight": ("a weight", "a weight's gradient"),
-    "cache": ("the cache", "the cache"),
-    "value": ("a sharded input", "a sharded output"),
-}
+from .program import Program, is_tensor, phase_of, provenance, tensor_operands, value_of
 
 
 class Move(NamedTuple):
@@ -68,9 +60,12 @@ class _Copies:
         self.nodes = {start: node}
         self.steps = cheapest_routes(node.meta["tariff"], start, tuple(dict.fromkeys(x for _, x in reads)))[1]
         self.in_forward: set[Layout] = set()
+        self.users: dict[Layout, list[fx.Node]] = {}  # of each copy, and of those made from it
         for user, layout in reads:
-            while layout != start and phase_of(node if user.op == "output" else user) == "forward":
-                self.in_forward.add(layout)
+            while layout != start:
+                self.users.setdefault(layout, []).append(user)
+                if phase_of(node if user.op == "output" else user) == "forward":
+                    self.in_forward.add(layout)
                 layout = self.steps[layout].source
 
     def get(self, layout: Layout, user: fx.Node) -> fx.Node:
@@ -83,40 +78,12 @@ class _Copies:
         origin, whole = self.origin, value_of(self.origin)
         meta = provenance(origin, recomputable=False)
         meta["partitioner_tag"] = "is_forward" if step.target in self.in_forward else "is_backward"
-        cause = (
-            f"{_name(_maker(origin))} is [{step.source}], and {_name(_reader(user))} needs [{step.target}]"
-        )
-        source = source_line(origin if origin.meta.get("stack_trace") else user)
+        cause = cause_of(step, origin, self.users[step.target])
+        source = source_line(origin)
+        source = source_line(user) if source == "unknown" else source
         with user.graph.inserting_before(operand.next if user.op == "output" else user):
             moved = user.graph.call_function(move, ([operand],))
             picked = user.graph.call_function(operator.getitem, (moved, 0))
         moved.meta.update(meta, val=[whole], moves=[Move(step, cause, source)])
         picked.meta.update(meta, val=whole, layout=step.target)
         return picked
-
-
-def _only_renames(node: fx.Node) -> bool:
-    rule = node.meta.get("rule")
-    return node.target in (operator.getitem, move) or (rule is not None and rule.is_view)
-
-
-def _maker(node: fx.Node) -> fx.Node:
-    while _only_renames(node):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _reader(node: fx.Node) -> fx.Node:
-    while _only_renames(node) and node.users:
-        node = next(iter(node.users))
-    return node
-
-
-def _name(node: fx.Node) -> str:
-    if node.op != "call_function":
-        return "the output" if node.op == "output" else "an input"
-    if node.target in (FROM_SHARDS, TO_SHARDS):
-        return _STORED[annotation_of(arg(node, 1)).role][node.target is TO_SHARDS]
-    return (
-        "a mark" if node.target is constrain else getattr(node.target, "__name__", "an op").partition(".")[0]
-    )

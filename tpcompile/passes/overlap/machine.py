@@ -1,6 +1,7 @@
 """How fast the ranks compute and communicate. Every rank of a mesh must hold the same figures."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -86,6 +87,7 @@ class Figures(NamedTuple):
 
 
 _known: dict[frozenset[Route], Figures] = {}
+_assumed: list[tuple[str, Device, Callable[[tuple[int, ...]], Link]]] = []
 
 
 def route_of(axis: MeshAxis) -> Route:
@@ -97,8 +99,21 @@ def remember(figures: Figures) -> None:
     _known[frozenset(figures.links)] = figures
 
 
+@contextlib.contextmanager
+def assuming(origin: str, device: Device, link_between: Callable[[tuple[int, ...]], Link]) -> Iterator[None]:
+    """Meanwhile every graph is priced for a machine other than this one."""
+    _assumed.append((origin, device, link_between))
+    try:
+        yield
+    finally:
+        _assumed.pop()
+
+
 def machine_of(program: Program) -> Machine:
     """Figures count only if they were shared over all of the graph's axes. Otherwise presets do."""
+    if _assumed:
+        origin, device, link_between = _assumed[-1]
+        return Machine(origin, device, {axis: link_between(x.ranks) for axis, x in program.mesh.axes.items()})
     routes = {axis: route_of(line) for axis, line in program.mesh.axes.items()}
     on_cpu = program.mesh.device_type in ("cpu", None)
     if known := next((f for mesh, f in _known.items() if routes and mesh >= {*routes.values()}), None):

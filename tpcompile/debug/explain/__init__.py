@@ -1,0 +1,1 @@
+"""`tpcompile explain`: what each rank would do, found in one process with no GPU and no weights."""

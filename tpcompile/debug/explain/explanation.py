@@ -1,0 +1,181 @@
+"""Runs the passes for a setting, and gathers what they did."""
+
+import contextlib
+import gc
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ...errors import ShardingError
+from ...frontend.parallelize import plan_of
+from ...frontend.plan import Plan
+from ...options import Options
+from ...passes.overlap.machine import assuming
+from ...report import Report, Reports
+from ...runtime.mesh import axes_of
+from ...torch_internals.rehearsal import shard_of
+from ..loading import load
+from ..loading.calling import is_sharded, loss_in, shard_model, split_batch
+from ..loading.loader import summary
+from ..setting import Setting
+from .facts import as_used, origins_of
+from .hardware import HARDWARE, Hardware
+from .memory import Memory, estimate_memory
+from .rehearsal import Graph, fake_mesh, rehearse
+from .stacks import Repeats, find_repeats
+from .tally import Tally, extended, tally_of
+
+
+class Weight(NamedTuple):
+    name: str
+    elements: int
+    bytes: int
+    held: int  # bytes, by the first rank
+    origin: str  # what decided how it is stored
+
+
+class Time(NamedTuple):
+    """Estimates, in seconds. `exposed` is the part of `communication` that adds to `compute`."""
+
+    step: float
+    compute: float
+    communication: float
+    exposed: float
+
+
+@dataclass
+class Explanation:
+    setting: Setting  # with the batch, length and dtype that were used
+    hardware: Hardware
+    has_loss: bool
+    axes: Mapping[str, tuple[int, ...]]  # the ranks along each, through the first
+    plan: Plan
+    weights: list[Weight]
+    memory: Memory
+    tally: Tally
+    graphs: list[Graph]
+    repeats: Repeats | None  # if `graphs` are of a shortened model. All else is of the whole one.
+
+    @property
+    def reports(self) -> Reports:
+        return Reports(self.tally.reports)
+
+    @property
+    def step(self) -> Report:
+        """Everything that one step runs."""
+        whole = Report()
+        for report, calls in zip(self.tally.reports, self.tally.calls, strict=True):
+            for name in ("collectives", "kernels", "fallbacks", "declined"):
+                getattr(whole, name).extend(getattr(report, name) * calls)
+        return whole
+
+    @property
+    def time(self) -> Time:
+        compute, communication, exposed = map(self.tally.total, Time._fields[1:])
+        return Time(compute + exposed, compute, communication, exposed)
+
+
+def explain(
+    setting: Setting,
+    hardware: Hardware = HARDWARE["h100"],
+    *,
+    loss_only: bool = False,
+    every_layer: bool = False,
+    records_all: bool = False,
+    options: Options | None = None,
+) -> Explanation:
+    """`options` default to what a job on `hardware` would get, as far as that is known without measuring."""
+    options = options or Options(kernels="triton" if hardware.is_gpu else "torch")
+    unmeasured = replace(options, codegen="eager", transport="process_group")
+    with (
+        _quietly(),
+        fake_mesh(setting.mesh) as mesh,
+        assuming(f"the {hardware.name} preset", hardware.device, hardware.link),
+        torch.set_grad_enabled(not setting.inference),
+    ):
+        loaded = load(setting, mesh=mesh)
+        model, origins, setting = loaded.model, origins_of(loaded), as_used(setting, loaded)
+
+        def run() -> _Run:
+            calls, result = rehearse(model, inputs, unmeasured, loss_only=loss_only, records_all=records_all)
+            return _Run(calls, loss_in(result) is not None, tally_of(calls, options.codegen == "inductor"))
+
+        try:
+            if not is_sharded(model):
+                shard_model(loaded, mesh, setting)
+            inputs = split_batch((loaded.args, loaded.kwargs), mesh, setting)
+            repeats = None if every_layer else find_repeats(model)
+            short = _run_shortened(model, repeats, run) if repeats else None
+            calls, has_loss, tally = short or run()
+        except Exception as error:
+            raise _one_line(error, setting) from error
+        if loss_only and not has_loss:
+            raise ShardingError(f"{setting.model} returns no loss here. Leave out --loss-only.")
+        if not calls:
+            raise ShardingError(f"Nothing of {setting.model} was compiled. Check that its forward runs ops.")
+        return Explanation(
+            setting,
+            hardware,
+            has_loss,
+            {axis.name: axis.ranks for axis in axes_of(mesh)},
+            plan_of(model),
+            [_weight(name, parameter, origins[name]) for name, parameter in model.named_parameters()],
+            estimate_memory(model, inputs, tally.use),
+            tally,
+            list(dict.fromkeys(calls)),
+            repeats if short else None,
+        )
+
+
+class _Run(NamedTuple):
+    calls: list[Graph]
+    has_loss: bool
+    tally: Tally
+
+
+def _run_shortened(model: nn.Module, repeats: Repeats, run: Callable[[], _Run]) -> _Run | None:
+    """None if the model needs all its layers, or if two depths are not compiled alike."""
+    runs = []
+    for added in (0, 1):
+        with repeats.shortened(model, added), contextlib.suppress(Exception):
+            runs.append(run())
+        # After a graph break in the loop, one layer's graph serves them all anyway.
+        if len(runs) <= added or len(runs[-1].calls) != 1:
+            return None
+    tally = extended(runs[0].tally, runs[1].tally, repeats.times)
+    return runs[1]._replace(tally=tally) if tally else None
+
+
+def _weight(name: str, parameter: nn.Parameter, origin: str) -> Weight:
+    size = parameter.element_size()
+    return Weight(
+        name, parameter.numel(), parameter.numel() * size, shard_of(parameter).numel() * size, origin
+    )
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Torch logs a traceback for errors that it then raises. And tracing makes millions of objects that
+    stay, which the collector would scan again and again."""
+    thresholds, level = gc.get_threshold(), logging.root.manager.disable
+    gc.set_threshold(200_000, 20, 100)
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
+        logging.disable(level)
+
+
+def _one_line(error: BaseException, setting: Setting) -> ShardingError:
+    while (inner := getattr(error, "inner_exception", None)) is not None:
+        error = inner
+    if isinstance(error, ShardingError):
+        return ShardingError(str(error))
+    return ShardingError(f"Cannot run {setting.model} on tensors without values: {summary(error, setting)}")

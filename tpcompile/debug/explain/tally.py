@@ -1,0 +1,133 @@
+"""Adds up a step's graphs, and carries the sums of a shortened model on to its full depth."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
+
+from ...frontend.plan import with_stars
+from ...passes.bucket import BUCKET_BYTES
+from ...report import Collective, Report
+from ..recording import Recording
+from .memory import Use, in_sequence, use_of
+from .rehearsal import Graph
+from .transfers import Transfer
+
+Entry = TypeVar("Entry", bound=Hashable)
+Pool = tuple[str, str, str] | None
+_BUCKET = re.compile(r", in a bucket with (\d+) more")
+
+
+class Tally(NamedTuple):
+    reports: list[Report]
+    calls: list[int]  # how often a step runs each report's graph
+    transfers: Counter[Transfer]
+    use: Use
+    # `("compute", module)`, and `("communication", axis)` with its `("exposed", axis)` part
+    seconds: Counter[tuple[str, str]]
+
+    def total(self, kind: str) -> float:
+        return sum(seconds for (each, _), seconds in self.seconds.items() if each == kind)
+
+
+def tally_of(calls: Sequence[Graph], fuses: bool) -> Tally:
+    counts = Counter(calls)
+    uses = {graph: use_of(graph.halves, graph.parameters, fuses) for graph in counts}
+    seconds: Counter[tuple[str, str]] = Counter()
+    for graph, count in counts.items():
+        for key, each in _seconds(graph.recording):
+            seconds[key] += each * count  # type: ignore[assignment]
+    transfers = Counter(x._replace(name=with_stars(x.name)) for graph in calls for x in graph.transfers)
+    use = in_sequence([uses[graph] for graph in calls])
+    return Tally([graph.report for graph in counts], list(counts.values()), transfers, use, seconds)
+
+
+def _seconds(recording: Recording) -> Iterator[tuple[tuple[str, str], float]]:
+    for phase, spans in recording.timelines.items():
+        stage = recording.stage(f"overlap_{phase}")
+        nodes = {node.name: node for node in stage.nodes} if stage else {}
+        axes = {span.node: span.axis for span in spans if span.kind == "communication"}
+        for span in spans:
+            node, seconds = nodes[span.node], span.end - span.start
+            if span.kind == "communication":
+                yield ("communication", span.axis), seconds
+            elif span.kind == "wait" or node.name in axes:  # a start, too, takes time from compute
+                yield ("exposed", axes[node.inputs[0] if span.kind == "wait" else node.name]), seconds
+            else:
+                yield ("compute", with_stars(node.module)), seconds
+
+
+def extended(short: Tally, longer: Tally, times: int) -> Tally | None:
+    """`short` with what `longer` adds to it, `times` over. None if `longer` does more than add."""
+    (a,), (b,) = short.reports, longer.reports
+    before, after = ([replace(each, cause=starred(each.cause)) for each in x.collectives] for x in (a, b))
+    changed = {_pool(each) for each in Counter(before) - Counter(after)}
+    if None in changed or not changed <= set(map(_pool, after)):
+        return None
+    overlap = [note for note in b.declined if note.name == "overlap"]  # its reason quotes times
+    declined = ([note for note in report.declined if note.name != "overlap"] for report in (a, b))
+    report = replace(
+        b,
+        collectives=_collectives(before, after, changed, times),
+        kernels=_repeated(a.kernels, b.kernels, times),
+        fallbacks=_repeated(a.fallbacks, b.fallbacks, times),
+        declined=_repeated(*declined, times)
+        + [replace(note, reason=f"with the layers compiled, {note.reason}") for note in overlap],
+    )
+    use = Use(*(max(y, x + times * (y - x)) for x, y in zip(short.use, longer.use, strict=True)))
+    transfers, seconds = (
+        _scaled(short.transfers, longer.transfers, times),
+        _scaled(short.seconds, longer.seconds, times),
+    )
+    return Tally([report], [1], transfers, use, seconds)
+
+
+def _scaled(a: Counter[Entry], b: Counter[Entry], times: int) -> Counter[Entry]:
+    return Counter({key: max(b[key], a[key] + times * (b[key] - a[key])) for key in b})
+
+
+def _repeated(a: list[Entry], b: list[Entry], times: int) -> list[Entry]:
+    """`b`, in which each run of entries that `a` lacks stands `times` times."""
+    lacking, entries, run = Counter(b) - Counter(a), [], []
+    for entry in reversed(b):
+        if lacking[entry]:
+            lacking[entry] -= 1
+            run.append(entry)
+        else:
+            entries += [*run * times, entry]
+            run = []
+    return (entries + run * times)[::-1]
+
+
+def _collectives(
+    a: list[Collective], b: list[Collective], changed: set[Pool], times: int
+) -> list[Collective]:
+    """Buckets that layers share have `changed`. They grow, and are cut into equal ones."""
+    entries = _repeated(*([each for each in side if _pool(each) not in changed] for side in (a, b)), times)
+    for pool in sorted(changed, key=str):
+        entries += _grown(*([each for each in side if _pool(each) == pool] for side in (a, b)), times)
+    return sorted(entries, key=lambda each: each.phase != "forward")
+
+
+def _grown(a: list[Collective], b: list[Collective], times: int) -> list[Collective]:
+    size, members = (
+        sum(map(measure, a)) * (1 - times) + sum(map(measure, b)) * times
+        for measure in (attrgetter("bytes"), _members)
+    )
+    count = max(len(b), -(-size // BUCKET_BYTES))
+    cause = _BUCKET.sub(f", in a bucket with {members // count - 1} more", b[-1].cause)
+    return [replace(b[-1], bytes=(size + i) // count, cause=cause) for i in range(count)]
+
+
+def _pool(collective: Collective) -> Pool:
+    return (collective.phase, collective.kind, collective.axis) if _BUCKET.search(collective.cause) else None
+
+
+def _members(collective: Collective) -> int:
+    return 1 + int(_BUCKET.findall(collective.cause)[0])
+
+
+def starred(cause: str) -> str:
+    return re.sub(r"(?<= in )\S+(?= is )", lambda module: with_stars(module[0]), cause)
