@@ -18,7 +18,7 @@ from .snapshot import Node, Snapshots
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
 _HALVES = {f"{name}_{phase}": phase for name in ("cut", "overlap", "transport") for phase in PHASES}
-_STORES = re.compile(r"\b_(parameters|buffers)\.|\._local_tensor$")
+_STORES = re.compile(r"\b_(parameters|buffers)\.")
 
 
 class Stage(NamedTuple):
@@ -30,7 +30,10 @@ class Stage(NamedTuple):
 
 
 class Span(NamedTuple):
-    """An estimate, in seconds from the start of its half. In a `wait`, communication is exposed."""
+    """An estimate, in seconds from the start of its half.
+
+    In a `wait`, communication is exposed: the rank waits for a collective, or spends its cores on one.
+    """
 
     kind: Literal["compute", "wait", "communication"]
     node: str  # its name in the stage `overlap_<phase>`
@@ -78,6 +81,7 @@ def _spans(nodes: list[fx.Node], machine: Machine) -> Iterator[Span]:
     tasks = tasks_of(items_of(nodes, machine), machine.device)
     for node, task, (start, end, arrival) in zip(nodes, tasks, play(tasks), strict=True):
         if end > start:
-            yield Span("compute" if task.waits_for is None else "wait", node.name, start, end)
+            communicates = task.waits_for is not None or task.link is not None
+            yield Span("wait" if communicates else "compute", node.name, start, end)
         if arrival is not None:
             yield Span("communication", node.name, arrival - task.link_seconds, arrival, str(task.link))

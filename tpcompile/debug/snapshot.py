@@ -10,6 +10,7 @@ from ..layout import Layout
 from ..passes.overlap.work import kind_of
 from ..passes.program import is_wait, phase_of, value_of
 from ..passes.reshard import Move
+from ..passes.stored import stored_layouts
 from ..report import Phase
 from ..source import module_of, source_line
 
@@ -36,7 +37,7 @@ class Node(NamedTuple):
         return f"{line}  # {' | '.join(notes)}" if notes else line
 
 
-_WATCHED = ("val", "layout", "shard_of", "moves", "collective", "kernel", "partitioner_tag")
+_WATCHED = ("val", "moves", "collective", "kernel", "partitioner_tag")
 
 
 class Snapshots:
@@ -47,17 +48,19 @@ class Snapshots:
 
     def take(self, graph: fx.Graph, phase: Phase | None = None) -> tuple[Node, ...]:
         """`phase` is that of a whole half, which may recompute nodes of the other."""
-        seen = {}
+        seen, stored = {}, stored_layouts(graph)
         for node in graph.nodes:
-            facts = (node.target, node.args, node.kwargs, *map(node.meta.get, _WATCHED))
-            known = self._last.get(node)
-            is_same = known is not None and all(map(operator.is_, known[0], facts))
-            seen[node] = known if known and is_same else (facts, _describe(node, phase or phase_of(node)))
+            layout = stored.get(node) or node.meta.get("layout") or node.meta.get("shard_of")
+            facts = (node.target, node.args, node.kwargs, layout, *map(node.meta.get, _WATCHED))
+            if (known := self._last.get(node)) and all(map(operator.is_, known[0], facts)):
+                seen[node] = known
+            else:
+                seen[node] = facts, _describe(node, layout, phase or phase_of(node))
         self._last = seen
         return tuple(described for _, described in seen.values())
 
 
-def _describe(node: fx.Node, phase: Phase) -> Node:
+def _describe(node: fx.Node, layout: Layout | None, phase: Phase) -> Node:
     meta = node.meta
     arguments = [*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
     return Node(
@@ -66,7 +69,7 @@ def _describe(node: fx.Node, phase: Phase) -> Node:
         inputs=tuple(operand.name for operand in node.all_input_nodes),
         arguments=", ".join(arguments),
         type=_type(value_of(node)),
-        layout=meta.get("layout", meta.get("shard_of")),
+        layout=layout,
         module=module_of(node),
         phase=phase,
         source=source_line(node),

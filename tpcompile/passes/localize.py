@@ -34,6 +34,7 @@ from .program import (
 )
 from .recorder import Recorder, copied_like, laid_out_like, same_place, same_strides, traced_size
 from .reshard import move
+from .stored import stored_layouts
 
 _GLOBAL_FACTS = ("strategy", "rule", "layout", "tariff", "pinned", "shares_memory", "tensor_meta")
 
@@ -58,6 +59,7 @@ class _Localizer:
             self.local[node] = self._copy(node, self.local.__getitem__)
         self.recorder = Recorder(self.graph, program.fake_mode, select_decomp_table())
         self.rank = Rank(program.mesh.coordinate, self.recorder.sizes.value)
+        self.stored = stored_layouts(program.graph)
         self.as_traced: dict[fx.Node, fx.Node] = {}
         self.starts: list[tuple[fx.Node, fx.Node]] = []  # each with its move
 
@@ -94,7 +96,7 @@ class _Localizer:
     def note_layout(self, node: fx.Node) -> None:
         """For those who read the rank's graph. No pass does."""
         if "layout" in node.meta and isinstance(local := self.local[node], fx.Node):
-            local.meta.setdefault("shard_of", node.meta["layout"])
+            local.meta.setdefault("shard_of", self.stored.get(node, node.meta["layout"]))
             if "holds" in node.meta:
                 local.meta["holds"] = local.meta.get("holds", frozenset()) | node.meta["holds"]
 

@@ -21,10 +21,11 @@ def input_sources(traced: fx.Graph, joint: fx.Graph) -> dict[str, str]:
     given, names = traced.find_nodes(op="placeholder"), {}
     for node in joint.find_nodes(op="placeholder"):
         label: Any = node.meta.get("desc")
-        while hasattr(label, "base"):  # a tensor inside a subclass
-            label = label.base
+        part = ""
+        while hasattr(label, "base"):  # something inside a tensor subclass
+            label, part = label.base, f".{getattr(label, 'attr', 'size')}{part}"
         if isinstance(label, PlainAOTInput) and (source := getattr(given[label.idx], "_dynamo_source", None)):
-            names[node.name] = source.name
+            names[node.name] = source.name + part.replace("._local_tensor", "")
     return names
 
 

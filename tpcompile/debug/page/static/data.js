@@ -38,6 +38,7 @@ function nodeOf(graph, row, place) {
   };
   node.number = rare.collective;
   node.collective = graph.report.collectives[rare.collective] ?? node.moves?.find((move) => move.axis);
+  if (node.op.startsWith("_c10d_functional.") && !isView) node.collective ??= { kind: node.op.split(".")[1] };
   node.isKernel = node.op in graph.triton;
   node.label = labelOf(graph, node);
   return node;
@@ -58,12 +59,29 @@ function link(view) {
     // An op with several results, or whose result is only named by a view, takes the colour of that.
     const named = node.users.find((user) => user.isView && user.tint && user.operands[0] === node);
     node.tint = node.layout ?? (node.kernel || node.collective || !node.type ? named?.tint : undefined);
+    if (node.isKernel) node.module = sharedModule(node);
     if (node.op === "placeholder") {
-      const reader = node.users.find((user) => user.op !== "output");
-      node.module = reader?.module ?? "";
-      node.home = reader;
+      node.home = firstReader(node);
+      node.module = node.home?.module ?? "";
     }
   }
+}
+
+function firstReader(node) {
+  const readers = node.users.map((user) => (user.isView ? firstReader(user) : user));
+  return readers.find((reader) => reader && reader.op !== "output");
+}
+
+/** A kernel that does the work of several modules, such as q, k and v, belongs to their parent. */
+function sharedModule(kernel) {
+  const path = kernel.module.split(".");
+  const parent = path.slice(0, -1).join(".");
+  for (let operand of kernel.operands) {
+    while (operand?.isView) operand = operand.operands[0];
+    const owner = operand?.op === "placeholder" && operand.label.split(".").slice(0, -1);
+    if (owner?.length === path.length && owner.join(".") !== kernel.module && owner.slice(0, -1).join(".") === parent) return parent;
+  }
+  return kernel.module;
 }
 
 const recentViews = new Map();
@@ -90,4 +108,4 @@ async function loadView(graph, step, phase) {
 
 const phasesOf = (step) => PHASES.filter((phase) => step?.[phase]?.nodes);
 const stepNamed = (graph, name) => graph.steps.findIndex((step) => step.name === name);
-const causesOf = (node) => (node.moves ?? [node.collective]).filter(Boolean).map((each) => each.cause);
+const causesOf = (node) => (node.moves ?? [node.collective]).map((each) => each?.cause).filter(Boolean);

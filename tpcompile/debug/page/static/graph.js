@@ -11,7 +11,8 @@ function boxLabel(node) {
 
 function noteOf(node) {
   if (node.collective) {
-    return [`over ${node.collective.axis}`, node.collective.bytes && bytes(node.collective.bytes)].filter(Boolean).join(" · ");
+    const { axis, bytes: size } = node.collective;
+    return [axis ? `over ${axis}` : node.type, size && bytes(size)].filter(Boolean).join(" · ");
   }
   if (node.isKernel) return "Triton kernel";
   const shape = node.type.replace(/^\w+/, "");
@@ -102,7 +103,7 @@ const boxOf = (node) => drawn.boxes.get(lineage(node).findLast((item) => drawn.b
 function highlight(selected, matches) {
   const marks = {
     selected: selected ? [selected] : [],
-    neighbour: selected ? [...selected.operands.map(shownOrigin), ...shownUsers(selected)] : [],
+    neighbour: selected ? [...selected.reads, ...shownUsers(selected)] : [],
     match: matches,
   };
   for (const [mark, nodes] of Object.entries(marks)) {
@@ -111,8 +112,6 @@ function highlight(selected, matches) {
   }
   for (const { from, to, path } of drawn.edges) path.classList.toggle("selected", from === selected || to === selected);
 }
-
-const shownUsers = (node) => node.users.flatMap((user) => (user.parent ? user : shownUsers(user)));
 
 function drawLegend(nodes) {
   const entry = (kind, colour, text) => html("span", {}, html("i", { class: kind, style: { "--tint": colour } }), text);

@@ -72,7 +72,9 @@ async function redrawGraph(follows, keep) {
   }
   highlight(selected, scene.matches.filter(({ phase }) => phase === state.phase).map(({ node }) => node));
   if (isNewPhase) {
+    const innermost = [...drawn.boxes].find(([item]) => item.id === firstLook(scene.tree).at(-1))?.[1];
     viewport.scrollTo((viewport.scrollWidth - viewport.clientWidth) / 2, 0);
+    if (innermost) bringIntoView(innermost);
     drawTimeline(await loadSpans(state.graph, state.phase));
   }
   if (follows && selected?.parent) bringIntoView(boxOf(selected));

@@ -31,7 +31,7 @@ function drawTimeline(spans) {
     byId("forecast"),
     total
       ? [html("b", {}, `${state.phase} ${duration(total)}`), figure("compute", "compute"), figure("communication", "communication"),
-         figure("wait", "of it exposed"), html("span", { class: "hint", title: basis }, basis)]
+         figure("wait", "exposed"), html("span", { class: "hint", title: basis }, basis)]
       : hint("There is none for this graph."),
   );
   fill(byId("lanes"), total > 0 && ["compute", ...axes].map((name) => html("div", {}, name)));
@@ -84,6 +84,6 @@ function attachTimeline() {
     const { node, kind, start, end } = target.span;
     const known = isTimed() && scene.view.byName.get(node);
     const name = known ? `${known.label} in ${known.module || "the model"}` : node;
-    fill(target, svg("title", {}, `${name}: about ${duration(end - start)} of ${kind === "wait" ? "waiting" : kind}`));
+    fill(target, svg("title", {}, `${name}: about ${duration(end - start)} of ${kind === "wait" ? "exposed communication" : kind}`));
   };
 }

@@ -1,6 +1,6 @@
 // Folds a view into nested groups: by module, and where a module is crowded, by source line and by order.
 
-const CROWDED = 16; // ops in one module
+const CROWDED = 12; // ops in one module
 const WIDEST = 100; // children of one group, which bounds the time that one layout takes
 const LONG_SERIES = 4; // numbered siblings, such as layers
 const HUB = 6; // edges at one box
@@ -21,7 +21,11 @@ function buildTree(view, isShown) {
   };
   const shown = view.nodes.filter(isShown);
   for (const node of view.nodes) node.parent = undefined;
-  for (const node of shown) groupOf(node.module).children.push(node);
+  for (const node of shown) {
+    node.parent = groupOf(node.module);
+    node.parent.children.push(node);
+    node.reads = node.operands.map(shownOrigin).filter(Boolean);
+  }
   refine(root);
   connect(shown);
   return root;
@@ -39,7 +43,7 @@ function refine(group) {
   const series = modules.filter((child) => "number" in child);
   const others = modules.filter((child) => !("number" in child));
   const ops = group.children.filter((child) => !isGroup(child));
-  adopt(group, [...foldSeries(group, series), ...others, ...foldLines(group, ops)]);
+  adopt(group, [...foldSeries(group, series), ...others, ...(modules.length ? foldAsides : foldLines)(group, ops)]);
 }
 
 const numbered = (group) => group.id.split(".").slice(-2).join(".");
@@ -49,6 +53,40 @@ function foldSeries(group, series) {
   if (series.length < LONG_SERIES) return series;
   const [first, ...rest] = series.toSorted((a, b) => a.number - b.number);
   return [first, adopt(newGroup(`${group.id}\nrest`, `${rest[0].label} … ${rest.at(-1).number}`), rest)];
+}
+
+/** Beside submodules, each large connected set of a module's own ops, such as a mask or a loss, is a box. */
+function foldAsides(group, ops) {
+  const neighbours = new Map(ops.map((node) => [node, []]));
+  for (const node of ops.filter((node) => node.op !== "output")) {
+    for (const other of node.reads.filter((other) => neighbours.has(other))) {
+      neighbours.get(node).push(other);
+      neighbours.get(other).push(node);
+    }
+  }
+  const [left, boxes, loose] = [new Set(ops), [], []];
+  for (const first of left) {
+    const members = new Set([first]);
+    for (const node of members) if (left.delete(node)) for (const other of neighbours.get(node)) members.add(other);
+    if (members.size < CROWDED || isInterleaved(members)) {
+      for (const node of members) loose.push(node);
+      continue;
+    }
+    const files = groupBy(members, (node) => shortPlace(node.source.place).replace(/:\d+$/, ""));
+    const [[file]] = [...files].sort((a, b) => b[1].length - a[1].length);
+    const twins = boxes.filter((box) => box.label === file).length;
+    const box = newGroup(`${group.id}\n${file} ${twins}`, file);
+    boxes.push(adopt(box, foldLines(box, [...members])));
+  }
+  return [...boxes, ...foldLines(group, loose)];
+}
+
+/** Whether others' work lies between these ops, as between the additions of a residual stream. */
+function isInterleaved(members) {
+  const outside = (nodes) => nodes.filter((node) => !members.has(node) && !["placeholder", "output"].includes(node.op));
+  const readers = outside([...members].filter((node) => node.op !== "placeholder").flatMap(shownUsers));
+  const lastRead = outside([...members].flatMap((node) => node.reads)).reduce((last, node) => Math.max(last, node.place), -1);
+  return readers.some((node) => node.place <= lastRead);
 }
 
 function foldLines(group, ops) {
@@ -86,6 +124,8 @@ function shownOrigin(operand) {
   while (operand && !operand.parent) operand = operand.type ? operand.operands[0] : undefined;
   return operand;
 }
+
+const shownUsers = (node) => node.users.flatMap((user) => (user.parent ? user : shownUsers(user)));
 
 /** An edge is drawn in each group that it passes, from or to the group's "in" or "out" if it leaves. */
 function connect(nodes) {
