@@ -53,8 +53,8 @@ def _seconds(recording: Recording) -> Iterator[tuple[tuple[str, str], float]]:
             node, seconds = nodes[span.node], span.end - span.start
             if span.kind == "communication":
                 yield ("communication", span.axis), seconds
-            elif span.kind == "wait" or node.name in axes:  # a start, too, takes time from compute
-                yield ("exposed", axes[node.inputs[0] if span.kind == "wait" else node.name]), seconds
+            elif span.kind == "wait":
+                yield ("exposed", axes.get(node.name) or axes[node.inputs[0]]), seconds
             else:
                 yield ("compute", with_stars(node.module)), seconds
 
