@@ -139,21 +139,21 @@ def test_inductor_keeps_order_and_empty_collectives_and_caches_no_handle():
 
 
 @on_ranks(2)
-def test_marks_alone_fall_back_until_the_mesh_is_given_to_parallelize():
-    def function(mark, x):
-        return mark(x, 0).sum()
+def test_marks_alone_get_peer_memory_at_the_first_run():
+    mesh, x = new_mesh(), torch.randn(5)
+    state = torch.get_rng_state()
+    run = compiled(lambda x: tpcompile.mark_sharding(x, mesh, (0,)).sum(), **PEER)
+    assert_close(run(x), x.sum())
+    assert torch.equal(state, torch.get_rng_state())
+    assert_all_by_peer_memory()
 
+
+@on_ranks(2)
+def test_set_up_needs_no_default_device_and_leaves_the_random_stream_alone():
     mesh = new_mesh()
-    check_function(function, torch.randn(5), mesh=mesh, **PEER)
-    (note,) = last_report().fallbacks
-    assert note.name == "transport" and "set up by parallelize" in note.reason
-    assert {collective.transport for collective in last_report().collectives} == {"process_group"}
-
-    with torch.device("meta"):  # set-up needs real tensors, and must leave the random stream alone
+    with torch.device("meta"):
         layer, state = torch.nn.Linear(2, 2), torch.get_rng_state()
         tpcompile.parallelize(layer, mesh, {"weight": (0, None)})
     assert torch.equal(state, torch.get_rng_state())
-    torch.compiler.reset()
-    x = torch.randn(5)
-    assert_close(check_function(function, x, mesh=mesh, **PEER)(x), x.sum())
+    check_function(lambda mark, x: mark(x, 0).sum(), torch.randn(5), mesh=mesh, **PEER)
     assert_all_by_peer_memory()

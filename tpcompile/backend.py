@@ -15,6 +15,7 @@ from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.marks import MARK_ATTRIBUTE
 from .frontend.shortcuts import shorten_calls
 from .frontend.survey import survey
+from .frontend.xla import lower_xla_marks
 from .options import Options
 from .passes.pipeline import Pipeline
 from .report import publish
@@ -57,6 +58,7 @@ def compile_with(
     with _dumping(pipeline, module):
         weight_outputs = refuse_traced_writes(module, inputs)
         _apply_recorded_marks(module, inputs)
+        with_groups = lower_xla_marks(module)
         pipeline.survey = survey(module)
         inputs, shortened = shorten_calls(module, inputs)
         pipeline.report.declined += (declined := expose_attention_dropout(module))
@@ -72,7 +74,7 @@ def compile_with(
 
     is_dynamic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
     run = connecting_first(run, pipeline.presumptions, is_dynamic, compile_again)
-    return watch_weights(shortened(run), inputs, weight_outputs)
+    return watch_weights(shortened(with_groups(run)), inputs, weight_outputs)
 
 
 def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Any:

@@ -98,9 +98,9 @@ def sequence_plan(**head):
 
 def unprepared_sequence_plan():
     """Each column-parallel layer gathers its input for itself."""
-    return {
-        name: style for name, style in sequence_plan().items() if not isinstance(style, PrepareModuleInput)
-    }
+    plan = {name: x for name, x in sequence_plan().items() if not isinstance(x, PrepareModuleInput)}
+    columns = ("layers.*.attention.w[qkv]", "layers.*.feed_forward.w[13]")
+    return plan | dict.fromkeys(columns, ColwiseParallel(input_layouts=Shard(1)))
 
 
 def by_dtensor(reference, plan, mesh=None):

@@ -3,7 +3,6 @@
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import loss_parallel
@@ -66,7 +65,7 @@ def test_five_backward_all_reduces_a_layer_become_two():
     assert_infers_alike(run, reference, tokens())
 
 
-@pytest.mark.parametrize("plan", ["sequence"])
+@pytest.mark.parametrize("plan", [extended("sequence"), "unprepared"])
 @on_ranks(2)
 def test_sequence_parallel_layers_gather_and_scatter_twice_each_way(plan):
     check(Transformer(), PLANS[plan]())
