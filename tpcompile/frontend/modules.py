@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..torch_internals import own_parameters, skip_code
+from .activations import Activations, whole_inputs
 from .gathered import GatheredWeight, ReplicatedWeight, watched
 from .kv_cache import call_with_split_caches, prepare_caches
 from .marks import read_whole
@@ -24,6 +25,7 @@ class Adaptation(NamedTuple):
     takes_shards: bool = False
     shards_caches: bool = False
     extend: Callable[[type, dict[str, Any]], None] | None = None  # adds to the class's members
+    activations: Activations | None = None
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
@@ -41,8 +43,8 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
     }
     if adaptation.shards_caches:
         prepare_caches()
-    if adaptation.takes_shards or adaptation.shards_caches or _is_torch_layer(base):
-        members["forward"] = _forward(base, adaptation.takes_shards, adaptation.shards_caches)
+    if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations or _is_torch_layer(base):
+        members["forward"] = _forward(base, adaptation)
     if adaptation.extend:
         adaptation.extend(base, members)
     # Libraries look a model's class up by name and module.
@@ -109,33 +111,17 @@ def _inside_forward() -> bool:
 skip_code(_inside_forward.__code__)
 
 
-def _forward(base: Any, takes_shards: bool, shards_caches: bool) -> Callable[..., Any]:
-    inner = base.forward
+def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
+    takes_shards, shards_caches = adaptation.takes_shards, adaptation.shards_caches
+    inner = adaptation.activations.around(base) if adaptation.activations else base.forward
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if takes_shards:
-            args, kwargs = _whole(args), _whole(kwargs)
+            args, kwargs = whole_inputs(args, kwargs)
         if shards_caches:
             return call_with_split_caches(inner, self, args, kwargs)
         return inner(self, *args, **kwargs)
 
     # Dynamo's cache and its recompile limit belong to the code object.
     forward.__code__ = forward.__code__.replace(co_qualname=f"{base.__qualname__}.forward")
-    return functools.wraps(inner)(forward)
-
-
-def _whole(value: Any) -> Any:
-    if isinstance(value, DTensor):
-        return read_whole(value, "value", None)
-    if not _holds_shards(value):
-        return value
-    if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
-    items = [_whole(item) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-
-
-def _holds_shards(value: Any) -> bool:
-    if isinstance(value, (dict, list, tuple)):
-        return any(_holds_shards(item) for item in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, DTensor)
+    return functools.wraps(base.forward)(forward)

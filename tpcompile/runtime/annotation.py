@@ -31,12 +31,14 @@ class Annotation:
     sizes: tuple[tuple[int, int], ...] = ()  # (dimension, whole size), which a shard does not reveal
     role: Role = "value"
     sequence_axis: str | None = None  # the axis that splits tokens between the split layers
+    pending: tuple[int, ...] = ()  # the axes along which the ranks hold terms of a sum
 
     def layout(self, shape: Shape, axes: tuple[Axis, ...]) -> Layout:
         """`axes` stands for `self.mesh`."""
         cuts = [cut for cut in self.cuts if axes[cut.axis].size > 1 and 0 not in shape]
         dims = sorted({cut.dim for cut in cuts})
-        return Layout.of(shape, (_split(shape[d], [c for c in cuts if c.dim == d], axes) for d in dims))
+        splits = (_split(shape[d], [c for c in cuts if c.dim == d], axes) for d in dims)
+        return Layout.of(shape, splits, (axes[i] for i in self.pending if axes[i].size > 1))
 
     def held(self, dim: int) -> int:
         """How many indices of a cut dimension this rank holds."""
@@ -79,7 +81,8 @@ _REFUSAL = "refused: "
 def text_of(annotation: Annotation) -> str:
     cuts = ", ".join(f"{annotation.mesh[cut.axis].name} on dim {cut.dim}" for cut in annotation.cuts)
     digest = hashlib.sha256(repr(annotation).encode()).hexdigest()[:16]
-    _BY_TEXT[text := f"{annotation.role}: {cuts or 'replicated'} #{digest}"] = annotation
+    uncut = "pending" if annotation.pending else "replicated"
+    _BY_TEXT[text := f"{annotation.role}: {cuts or uncut} #{digest}"] = annotation
     return text
 
 
