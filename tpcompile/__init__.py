@@ -4,6 +4,7 @@ from .errors import ShardingError
 from .frontend.marks import mark_sharding, shard
 from .frontend.parallelize import infer_plan, parallelize, plan_of
 from .frontend.plan import Plan
+from .frontend.state.materialize import materialize
 from .report import Report, reports
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "ShardingError",
     "infer_plan",
     "mark_sharding",
+    "materialize",
     "parallelize",
     "plan_of",
     "reports",

@@ -1,13 +1,12 @@
 """`parallelize`: decide where each parameter lives, and only then change the model."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from ..errors import ShardingError
 from ..passes.infer import choose_split_dimensions
@@ -15,13 +14,12 @@ from ..passes.overlap.calibration import calibrate
 from ..runtime.annotation import Cut
 from ..runtime.mesh import axes_of
 from ..runtime.peer.connection import connect
-from ..torch_internals import on_real_tensors, own_buffers, own_parameters
-from .kv_cache import cache_class, split_weight_of
-from .marks import MARK_ATTRIBUTE
-from .modules import Adaptation, adapt
+from ..torch_internals import on_real_tensors
+from .distribute import distribute, stored_cuts, was_parallelized
 from .plan import Plan, folded
 from .resolve import Resolution, tensor_parallel_axis
 from .specs import Axes, cuts_from_placements, placements_from_cuts, spec_from_cuts
+from .state.adapters import adapter_cuts, plan_behind_adapters
 from .tracing import ExampleInputs, trace
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -49,8 +47,8 @@ def parallelize(
     with on_real_tensors(), torch.device("cpu"):
         connect(mesh)
         calibrate(mesh)
-    _distribute(model, mesh, resolution)
-    _adapt(model, axis.name if sequence_parallel or resolution.sequence_parallel else None)
+    sequence_axis = axis.name if sequence_parallel or resolution.sequence_parallel else None
+    distribute(model, mesh, resolution.cuts, sequence_axis)
     return model
 
 
@@ -98,30 +96,47 @@ def _uncompiled(model: Any) -> Any:
 def _resolve(
     model: nn.Module, mesh: DeviceMesh, plan: Any, example_inputs: ExampleInputs | None
 ) -> Resolution:
-    _check_model(model)
+    _check_model(model, mesh)
     resolution = Resolution(model, axes_of(mesh))
     resolution.add_marks()
     if plan is not None:
-        resolution.add_plan(plan)
-    elif example_inputs is None:
-        resolution.add_plan(getattr(model, "tp_plan", None) or {}, strict=False)
+        resolution.add_plan(plan_behind_adapters(model, plan))
+    elif example_inputs is None and not was_parallelized(model):
+        resolution.add_plan(plan_behind_adapters(model, getattr(model, "tp_plan", None) or {}), strict=False)
         if not resolution.cuts:
             raise ShardingError(
                 "parallelize has nothing to go by. Pass example_inputs=... to have a plan inferred, "
                 "or plan={...}, or mark parameters with mark_sharding first."
             )
+    _keep_stored_cuts(resolution)
+    given = dict(resolution.cuts)
     if example_inputs is not None:
         _complete(resolution, example_inputs)
+    resolution.cuts |= adapter_cuts(model, resolution.cuts) | given
     return resolution
 
 
-def _check_model(model: Any) -> None:
+def _keep_stored_cuts(resolution: Resolution) -> None:
+    stored = stored_cuts(resolution.model)
+    for name, parameter in resolution.model.named_parameters():
+        if (
+            parameter in stored
+            and resolution.cuts.setdefault(parameter, stored[parameter]) != stored[parameter]
+        ):
+            raise ShardingError(
+                f"{name} is a DTensor already, and split otherwise. Leave it out of the plan."
+            )
+
+
+def _check_model(model: Any, mesh: DeviceMesh) -> None:
     if not isinstance(model, nn.Module):
         raise ShardingError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if _uncompiled(model) is not model:
         raise ShardingError("The model is compiled already. Call parallelize first, and torch.compile after.")
+    # A second call places the parameters that were added since the first.
+    has_grown = was_parallelized(model) and not all(isinstance(p, DTensor) for p in model.parameters())
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, DTensor):
+        if isinstance(parameter, DTensor) and not (has_grown and parameter.device_mesh == mesh):
             raise ShardingError(
                 f"{name} is a DTensor already. Call parallelize once, and before fully_shard."
             )
@@ -139,43 +154,3 @@ def _complete(resolution: Resolution, example_inputs: ExampleInputs) -> None:
     }
     chosen = choose_split_dimensions(module.graph, list(weights), given, len(resolution.mesh[axis].ranks))
     resolution.cuts |= {weights[node]: (Cut(axis, dim),) for node, dim in chosen.items()}
-
-
-def _distribute(model: nn.Module, mesh: DeviceMesh, resolution: Resolution) -> None:
-    owners: dict[torch.Tensor, list[tuple[dict[str, Any], str]]] = {}
-    for module in model.modules():
-        for table in (own_parameters(module), own_buffers(module)):
-            for name, tensor in table.items():
-                if tensor is not None:
-                    owners.setdefault(tensor, []).append((table, name))
-    placements = {
-        parameter: placements_from_cuts(cuts, resolution.mesh) for parameter, cuts in resolution.cuts.items()
-    }
-    replicated = [Replicate()] * mesh.ndim
-    for old, places in owners.items():
-        new: torch.Tensor
-        if isinstance(old, nn.Parameter):
-            shards = distribute_tensor(old.detach(), mesh, placements.get(old, replicated))
-            new = nn.Parameter(shards, old.requires_grad)
-            new.__dict__.update({key: value for key, value in old.__dict__.items() if key != MARK_ATTRIBUTE})
-        else:
-            new = distribute_tensor(old.detach(), mesh, replicated).to_local()
-        for table, name in places:
-            table[name] = new
-
-
-def _adapt(model: nn.Module, sequence_axis: str | None) -> None:
-    for module in model.modules():
-        names = tuple(name for name, parameter in own_parameters(module).items() if parameter is not None)
-        takes_shards = module is model and type(module).forward is not nn.Module.forward
-        adaptation = Adaptation(
-            names, sequence_axis if names else None, takes_shards, _may_use_a_cache(module)
-        )
-        if adaptation != Adaptation():
-            adapt(module, adaptation)
-
-
-def _may_use_a_cache(module: nn.Module) -> bool:
-    if cache_class() is None or split_weight_of(module) is None:
-        return False
-    return len(inspect.signature(module.forward).parameters) > 1

@@ -1,0 +1,124 @@
+"""Changes a model as its plan says: parameters become DTensors, and modules learn to use them."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+from ..errors import ShardingError
+from ..runtime.annotation import Cut
+from ..runtime.mesh import axes_of
+from ..torch_internals import own_buffers, own_parameters
+from .kv_cache import cache_class, split_weight_of
+from .marks import MARK_ATTRIBUTE
+from .modules import Adaptation, adapt
+from .specs import cuts_from_placements, placements_from_cuts
+from .state.adapters import adapter_cuts, without_peft
+from .state.blanks import is_blank, named_tensors, note_blanks, refusing_blanks
+from .state.hugging_face import is_pretrained_model
+from .state.methods import add_methods, split_whole_tensors
+from .state.wholes import scattered, widest_mesh
+
+Cuts = Mapping[Any, tuple[Cut, ...]]  # by parameter
+_SEQUENCE_AXIS = "_tpcompile_sequence_axis"  # each model that was parallelized has this, if only as None
+
+
+def distribute(model: nn.Module, mesh: DeviceMesh, cuts: Cuts, sequence_axis: str | None) -> None:
+    """Parameters that are DTensors already stay as they are."""
+    earlier = [vars(module)[_SEQUENCE_AXIS] for module in model.modules() if _SEQUENCE_AXIS in vars(module)]
+    sequence_axis = earlier[0] if earlier else sequence_axis
+    _place(model, mesh, cuts)
+    roots = (model, without_peft(model))
+    on_meta = any(is_blank(t) for _, t in named_tensors(model))
+    for module in model.modules():
+        if not hasattr(type(module), "_tpcompile_extension"):
+            _adapt(module, _Extension(module in roots, on_meta and module in roots), sequence_axis)
+    vars(model)[_SEQUENCE_AXIS] = sequence_axis
+
+
+def was_parallelized(model: nn.Module) -> bool:
+    return any(_SEQUENCE_AXIS in vars(module) for module in model.modules())
+
+
+def stored_cuts(model: nn.Module) -> dict[Any, tuple[Cut, ...]]:
+    split = (p for p in model.parameters() if isinstance(p, DTensor))
+    return {p: cuts_from_placements(p.placements, axes_of(p.device_mesh), p.ndim) for p in split}
+
+
+def _place(model: nn.Module, mesh: DeviceMesh, cuts: Cuts) -> None:
+    owners: dict[torch.Tensor, list[tuple[dict[str, Any], str]]] = {}
+    for module in model.modules():
+        for table in (own_parameters(module), own_buffers(module)):
+            for name, tensor in table.items():
+                if tensor is not None and not isinstance(tensor, DTensor):
+                    owners.setdefault(tensor, []).append((table, name))
+    for old, places in owners.items():
+        new: torch.Tensor
+        if isinstance(old, nn.Parameter):
+            placements = placements_from_cuts(cuts.get(old, ()), axes_of(mesh))
+            new = nn.Parameter(scattered(old.detach(), mesh, placements), old.requires_grad)
+            new.__dict__.update({key: value for key, value in old.__dict__.items() if key != MARK_ATTRIBUTE})
+        else:
+            new = distribute_tensor(old.detach(), mesh, [Replicate()] * mesh.ndim).to_local()
+        for table, name in places:
+            table[name] = new
+
+
+class _Extension(NamedTuple):
+    """What an adapted class gets besides its parameters' properties."""
+
+    is_root: bool
+    on_meta: bool
+
+    def __call__(self, base: Any, members: dict[str, Any]) -> None:
+        members["_tpcompile_extension"] = self
+        add_methods(base, members)
+        if self.is_root:
+            members["peft_config"] = property(_peft_config, _adopt_adapters, _forget_adapters)
+        if self.on_meta and "forward" in members:
+            members["forward"] = refusing_blanks(members["forward"])
+
+
+def _adapt(module: nn.Module, extension: _Extension, sequence_axis: str | None) -> None:
+    names = tuple(name for name, parameter in own_parameters(module).items() if parameter is not None)
+    takes_shards = extension.is_root and type(module).forward is not nn.Module.forward
+    adaptation = Adaptation(names, sequence_axis if names else None, takes_shards, _may_use_a_cache(module))
+    if adaptation != Adaptation() or extension.is_root or is_pretrained_model(module):
+        adapt(module, adaptation._replace(extend=extension))
+    if names:
+        module.register_load_state_dict_pre_hook(split_whole_tensors)
+    if extension.on_meta:
+        module.register_load_state_dict_post_hook(note_blanks)
+        note_blanks(module)
+
+
+def _may_use_a_cache(module: nn.Module) -> bool:
+    if cache_class() is None or split_weight_of(module) is None:
+        return False
+    return len(inspect.signature(module.forward).parameters) > 1
+
+
+def _peft_config(model: nn.Module) -> Any:
+    if "peft_config" not in model.__dict__:
+        raise AttributeError("peft_config")
+    return model.__dict__["peft_config"]
+
+
+def _adopt_adapters(model: nn.Module, config: Any) -> None:
+    """PEFT sets `peft_config` once it has added its layers, whose random weights may differ by rank."""
+    model.__dict__["peft_config"] = config
+    mesh = widest_mesh(model.parameters())
+    if mesh is None or all(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        return
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        raise ShardingError("FSDP would not train these adapters. Add them before fully_shard.")
+    distribute(model, mesh, adapter_cuts(model, stored_cuts(model)), None)
+
+
+def _forget_adapters(model: nn.Module) -> None:
+    del model.__dict__["peft_config"]

@@ -1,0 +1,93 @@
+"""Tensors that have no values yet, and the refusal to run a model that holds any."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import ShardingError
+from ...runtime.annotation import refusal
+from ...runtime.boundary import MARK
+from ...torch_internals import real_object
+from .wholes import local_part
+from .writes import written_by
+
+# Above zero while the model may hold blanks. Raising it makes compiled code look again.
+_DOUBT = "_tpcompile_may_lack_values"
+
+
+class BlankBuffer(torch.Tensor):
+    """A buffer that has memory but was never written. It becomes a plain tensor once it is."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        may_write = func in (torch.Tensor.__getitem__, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
+        target = args[0] if may_write else written_by(func, args, kwargs or {})
+        if type(target) is BlankBuffer:
+            target.__class__ = torch.Tensor
+            return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def poisoned(t: torch.Tensor) -> torch.Tensor:
+    """Fills `t` so that a part which nothing writes shows."""
+    return t.fill_(float("nan") if t.is_floating_point() or t.is_complex() else 0)
+
+
+def blank_buffer(like: torch.Tensor, device: Any) -> BlankBuffer:
+    return poisoned(torch.empty(like.shape, dtype=like.dtype, device=device)).as_subclass(BlankBuffer)
+
+
+def is_blank(t: torch.Tensor) -> bool:
+    return type(t) is BlankBuffer or t.is_meta
+
+
+def holds_poison(t: torch.Tensor) -> bool:
+    return is_blank(t) or bool(local_part(t).isnan().any())
+
+
+def named_tensors(model: nn.Module, repeats: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from model.named_parameters(remove_duplicate=not repeats)
+    yield from model.named_buffers(remove_duplicate=not repeats)
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def note_blanks(model: nn.Module, *_: Any) -> None:
+    holds_any = any(is_blank(t) for _, t in named_tensors(model))
+    setattr(model, _DOUBT, getattr(model, _DOUBT, 0) + 1 if holds_any else 0)
+
+
+def refusing_blanks(inner: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if (doubt := getattr(self, _DOUBT, 0)) != 0:
+            # Only buffers are traced: a parameter that Dynamo has seen cannot be given memory in place.
+            if text := _refusal(self, tuple(is_blank(buffer) for buffer in self.buffers())):
+                return MARK(torch.empty(0 * doubt), text)  # raises when it runs
+            if not torch.compiler.is_dynamo_compiling():
+                note_blanks(self)
+        return inner(self, *args, **kwargs)
+
+    # Dynamo's cache and its recompile limit belong to the code object.
+    forward.__code__ = forward.__code__.replace(co_qualname=inner.__qualname__)
+    return functools.wraps(inner)(forward)
+
+
+@torch.compiler.assume_constant_result
+def _refusal(model: nn.Module, blank_buffers: tuple[bool, ...]) -> str:
+    blanks = {name: t for name, t in named_tensors(real_object(model)) if is_blank(t)}
+    if on_meta := [name for name, t in blanks.items() if t.is_meta]:
+        message = (
+            f"The model cannot run, because it is still on the meta device: {listed(on_meta)}. Call "
+            "tpcompile.materialize(model, checkpoint) to load it, or materialize(model) to initialise it."
+        )
+    else:
+        message = (
+            f"The model cannot run, because to_empty left buffers with no values: {listed(list(blanks))}. "
+            "No checkpoint holds them, so compute them again, and assign them or copy them in."
+        )
+    return refusal(ShardingError(message)) if blanks else ""
