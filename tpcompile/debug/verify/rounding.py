@@ -1,0 +1,130 @@
+"""Whether a difference is more than rounding explains.
+
+No tolerance is fixed beforehand. The yardstick is how far the result moves when the computation is repeated
+with its roundings drawn afresh, so an op that cancels or amplifies gets the room that it needs, and no other.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+ROUNDINGS = 4  # of an element's own size, which are always allowed
+MARGIN = 4  # times the largest error that rounding alone gave
+# Sums are accumulated in 32 or 64 bits, where their order shows. The narrower types are rounded once.
+ORDER_OF_SUMS = 8
+
+
+class Mismatch(NamedTuple):
+    """The errors are norms, relative to that of the right value."""
+
+    error: float
+    rounding: float  # the largest that rounding alone gave
+    wrong: torch.Tensor  # a mask
+    index: tuple[int, ...]  # of the worst element
+    got: complex
+    wanted: complex
+
+
+def is_inexact(x: torch.Tensor | torch.dtype) -> bool:
+    dtype = x.dtype if isinstance(x, torch.Tensor) else x
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    return x.to(wide_type(x.dtype))
+
+
+def same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and (torch.equal(a, b) or bool(_equal(a, b).all()))
+
+
+def unit_of(dtype: torch.dtype) -> float:
+    """The relative error of one rounding."""
+    kind = torch.finfo(dtype)
+    return kind.eps / 2 * (ORDER_OF_SUMS if kind.bits >= 32 else 1)
+
+
+def jittered(
+    x: torch.Tensor, dtype: torch.dtype, generator: torch.Generator, scale: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`x` in float64, as if rounded to `dtype` once more. Zeros and infinities stay."""
+    x = widened(x)
+    size = x.abs() if scale is None else scale
+    size = torch.where((size > 0) & size.isfinite(), size.clamp_min(torch.finfo(dtype).tiny), 0)
+    noise = torch.rand(x.shape, generator=generator, device="cpu", dtype=torch.float32).to(x.device)
+    return x + (2 * noise - 1) * unit_of(dtype) * size
+
+
+def compare(
+    got: torch.Tensor,
+    exact: torch.Tensor,
+    plain: torch.Tensor,
+    samples: Iterable[torch.Tensor],
+    scale: torch.Tensor | None = None,
+) -> Mismatch | None:
+    """`plain` is what one device computes, and `exact` the best that is known. Either value is right.
+
+    `samples` are the same computation rounded in other ways, and are drawn only while `got` is in doubt.
+    """
+    differs = ~(_equal(got, exact) | _equal(got, plain))
+    error = torch.where(differs, _distance(got, exact), 0)
+    if not is_inexact(plain):
+        return _mismatch(got, exact, error, differs, 0.0) if differs.any() else None
+    size = _finite(exact.abs()).double() if scale is None else _finite(scale)
+    last_place = unit_of(plain.dtype) * size.clamp_min(torch.finfo(plain.dtype).tiny)
+    # Less what the last places explain, so that huge elements, such as a mask's, hide nothing.
+    excess = (error - ROUNDINGS * last_place).clamp_min(0)
+    if not excess.any():
+        return None
+    found, room, rounding = _norms(excess), torch.zeros(2, dtype=torch.float64), 0.0
+    for sample in samples:
+        noise = _finite(_distance(sample, exact))
+        room = room.maximum(MARGIN * _norms((noise - ROUNDINGS / 2 * last_place).clamp_min(0)))
+        rounding = max(rounding, float(noise.norm()))
+        if (found <= room).all():
+            return None
+    wrong = excess > min(float(room[1]), float(found[1]) / 2)
+    return _mismatch(got, exact, error, wrong, max(rounding, float(last_place.norm())))
+
+
+def relative_error(got: torch.Tensor, exact: torch.Tensor) -> float:
+    return _relative(float(torch.where(_equal(got, exact), 0, _distance(got, exact)).norm()), exact)
+
+
+def _mismatch(
+    got: torch.Tensor, exact: torch.Tensor, error: torch.Tensor, wrong: torch.Tensor, rounding: float
+) -> Mismatch:
+    index = tuple(map(int, torch.unravel_index(torch.where(wrong, error, -1).argmax(), error.shape or (1,))))
+    index = index[: error.ndim]
+    errors = (_relative(x, exact) for x in (float(error.norm()), rounding))
+    return Mismatch(next(errors), next(errors), wrong, index, got[index].item(), exact[index].item())
+
+
+def _relative(error: float, exact: torch.Tensor) -> float:
+    norm = float(_finite(exact.abs() if is_inexact(exact) else exact.double()).double().norm())
+    return error / norm if norm else math.inf if error else 0.0
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    a, b = widened(a), widened(b)
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    a, b = (widened(x) if is_inexact(x) else x.double() for x in (a, b))
+    return (a - b).abs().nan_to_num(math.inf, math.inf)
+
+
+def _finite(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(x.isfinite(), x, 0)
+
+
+def _norms(x: torch.Tensor) -> torch.Tensor:
+    """The first shows a small error in all elements, and the second a large error in one."""
+    return torch.stack([x.norm(), x.max()]).cpu()
