@@ -152,6 +152,12 @@ def provenance(node: fx.Node, recomputable: bool = True) -> dict[str, Any]:
     return meta
 
 
+def hand_on_labels(old: fx.Node, new: fx.Node) -> None:
+    """`new` has the elements of `old`. By these labels, `tpcompile verify` finds a value's shards."""
+    if "holds" in old.meta:
+        new.meta["holds"] = new.meta.get("holds", frozenset()) | old.meta["holds"]
+
+
 def insert_before(
     anchor: fx.Node, target: Any, args: tuple[Any, ...], value: Any, like: fx.Node | None = None
 ) -> fx.Node:

@@ -15,19 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ...passes.program import arg, is_tensor, phase_of, value_of
-from ...passes.randomness import is_random
+from ...passes.program import is_tensor, phase_of, value_of
 from ...runtime.boundary import FROM_SHARDS, TO_SHARDS
-from ...torch_internals import aten
 from ..simulation import World
 from .assembly import Whole, assemble, holders_of
-from .reference import Region
+from .reference import Region, is_given, maker_of
 from .rounding import Mismatch, compare, same, widened
-from .watch import UNINITIALIZED, Label, Run, Sighting, WatchedGraph
+from .watch import Label, Run, Sighting, WatchedGraph
 
 SAMPLES = 8
 _WHOLES_KEPT = 32
-_READ_MEMORY = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 class Difference(NamedTuple):
@@ -36,7 +33,6 @@ class Difference(NamedTuple):
     kernels: tuple[str, ...]
     ranks: list[int]
     mismatch: Mismatch
-    is_given: bool  # not computed by the graph, and so only compared between ranks
 
 
 @dataclass
@@ -77,24 +73,24 @@ class _Checker:
                     self.findings.differences.append(difference)
 
     def _check(self, node: fx.Node, wholes: list[Whole], time: int) -> Difference | None:
-        is_given = _is_given(node)
-        region = Region([node], {}) if is_given else Region.ending_in(node, self._known)
+        given = is_given(node)
+        region = Region([node], {}) if given else Region.ending_in(node, self._known)
         try:
-            plain = wholes[0].value if is_given else region.plain()
+            plain = wholes[0].value if given else region.plain()
         except Exception as error:
-            self.findings.unchecked[str(_maker(node).target)] = str(error).partition("\n")[0]
+            self.findings.unchecked[str(maker_of(node).target)] = str(error).partition("\n")[0]
             return None
         kernels = tuple(dict.fromkeys(x for op in region.ops for s in self._sightings(op) for x in s.kernels))
-        self.findings.values[phase_of(node)] += not is_given
+        self.findings.values[phase_of(node)] += not given
         self.findings.kernels.update(kernels)
         for whole in (whole for whole in wholes if not same(whole.value, plain)):
-            exact = widened(plain) if is_given else region.exact()
-            samples = () if is_given else itertools.chain([plain], self._samples(region))
+            exact = widened(plain) if given else region.exact()
+            samples = () if given else itertools.chain([plain], self._samples(region))
             if mismatch := compare(whole.value, exact, plain, samples, whole.scale):
                 places = holders_of(self.world, node.meta.get("layout"), whole, mismatch.wrong)
                 ranks = [self.ranks[place] for place in places]
                 region = region._replace(inputs=dict.fromkeys(region.inputs))
-                return Difference(time, region, kernels, ranks, mismatch, is_given)
+                return Difference(time, region, kernels, ranks, mismatch)
         return None
 
     def _samples(self, region: Region) -> Iterator[torch.Tensor]:
@@ -160,14 +156,3 @@ class _Checker:
             if is_shard or node.target is TO_SHARDS:
                 shards.add(node)
         return shards
-
-
-def _maker(node: fx.Node) -> fx.Node:
-    return arg(node, 0) if node.target is operator.getitem else node
-
-
-def _is_given(node: fx.Node) -> bool:
-    """Inputs, and results that the operands' values do not decide."""
-    maker = _maker(node)
-    undecided = maker.target in (FROM_SHARDS, *UNINITIALIZED, *_READ_MEMORY) or is_random(maker)
-    return undecided or maker.op != "call_function"

@@ -9,10 +9,15 @@ from torch import fx
 from torch.fx.node import map_aggregate
 
 from ...passes.program import arg, constrain, is_tensor, mutates, tensor_operands, value_of
+from ...passes.randomness import is_random
 from ...passes.reshard import move
-from ...torch_internals import aten, tree_map_only
+from ...runtime.boundary import FROM_SHARDS
+from ...torch_internals import aten, collectives, tree_map_only
 from .assembly import Whole
 from .rounding import is_inexact, jittered, wide_type, widened
+from .watch import UNINITIALIZED
+
+_READ_MEMORY = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 class Region(NamedTuple):
@@ -69,9 +74,21 @@ def only_renames(node: fx.Node) -> bool:
     return node.target in (move, constrain) or getattr(node.target, "is_view", False)
 
 
+def maker_of(node: fx.Node) -> fx.Node:
+    return arg(node, 0) if node.target is operator.getitem else node
+
+
+def is_given(node: fx.Node) -> bool:
+    """Inputs, and results that the operands' values do not decide. They are only compared between ranks."""
+    maker = maker_of(node)
+    communicates = maker.target is FROM_SHARDS or getattr(maker.target, "namespace", "") == collectives.name
+    is_undecided = maker.target in (*UNINITIALIZED, *_READ_MEMORY) or is_random(maker)
+    return communicates or is_undecided or maker.op != "call_function"
+
+
 def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    if node.op != "call_function":
-        raise LookupError(f"no rank saw {node.name}")
+    if is_given(node):
+        raise LookupError(f"it needs {node.name}, which a rank did not keep")
     if mutates(node):
         args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
     op: Any = aten.reshape.default if node.target is aten.view.default else node.target

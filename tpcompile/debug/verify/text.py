@@ -13,7 +13,7 @@ from ...passes.reshard import move
 from ...report import Report
 from ...source import module_of, source_line
 from .ops import Difference, Findings
-from .reference import only_renames
+from .reference import is_given, maker_of, only_renames
 from .results import Comparison
 from .rounding import Mismatch
 
@@ -122,14 +122,14 @@ def _only_at_the_end(comparison: Comparison, by_inductor: bool) -> Iterator[str]
 
 def _blamed(difference: Difference) -> fx.Node:
     """The last op that computes. A kernel's result may also have been viewed."""
-    ops = [arg(op, 0) if op.target is operator.getitem else op for op in reversed(difference.region.ops)]
+    ops = [maker_of(op) for op in reversed(difference.region.ops)]
     return next((op for op in ops if not only_renames(op)), ops[0])
 
 
 def _title(difference: Difference) -> str:
     op = _blamed(difference)
     what = f"the kernel {' or '.join(difference.kernels)}" if difference.kernels else _name(op)
-    if difference.is_given:
+    if is_given(op):
         what = f"{what} is not the same on all ranks"
     return f"{what}, in {phase_of(difference.region.ops[-1])}"
 

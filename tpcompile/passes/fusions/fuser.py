@@ -17,6 +17,7 @@ from ...source import source_line
 from ...torch_internals import aten, default_store, select_decomp_table
 from ..program import (
     Program,
+    hand_on_labels,
     has_data_dependent_size,
     is_wait,
     mutates,
@@ -145,8 +146,7 @@ class Fuser:
         new = after_new(
             lambda x: (x if same_sizes(x.shape, like.shape) else x.reshape(like.shape)).to(like.dtype)
         )
-        if "holds" in old.meta:  # `tpcompile verify` follows values by this
-            new.meta["holds"] = new.meta.get("holds", frozenset()) | old.meta["holds"]
+        hand_on_labels(old, new)
         if not same_place(value_of(new), like):
             for user in [user for user in chosen if _takes_any_strides(user)]:
                 chosen.remove(user)

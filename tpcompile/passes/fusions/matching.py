@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tpcompile_kernels.domain import DTYPES
 
 from ...torch_internals import aten, prims
-from ..program import arg, is_tensor, mutates, named_arguments, phase_of, tensor_operands, value_of
+from ..program import arg, hand_on_labels, is_tensor, mutates, named_arguments, phase_of, tensor_operands, value_of
 
 CAST = prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
@@ -57,6 +57,7 @@ def drop_idle_views(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in _MAY_BE_IDLE and same_sizes(shape(node), shape(arg(node, 0))):
             node.replace_all_uses_with(arg(node, 0), lambda user: user.op != "output" and not mutates(user))
+            hand_on_labels(node, arg(node, 0))
 
 
 def is_copy(node: fx.Node) -> bool:
