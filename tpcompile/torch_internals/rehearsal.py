@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 
 def input_number(placeholder: fx.Node) -> int | None:
@@ -24,6 +26,10 @@ def graph_break_of(module: fx.GraphModule) -> str | None:
         return None
     place = f" ({why.user_stack[-1].filename}:{why.user_stack[-1].lineno})" if why.user_stack else ""
     return why.reason.strip().partition("\n")[0] + place
+
+
+def needs_values(error: BaseException | None) -> bool:
+    return isinstance(error, DataDependentOutputException | GuardOnDataDependentSymNode)
 
 
 def shard_of(x: torch.Tensor) -> torch.Tensor:

@@ -52,7 +52,10 @@ def run(arguments: argparse.Namespace) -> int:
         from ..page import write_page
 
         title = f"{first.setting.model} on {mesh_of(first)}" + (f", {first.repeats}" if first.repeats else "")
-        _write(asked.html, lambda path: write_page(path, [x.recording for x in first.graphs], title))
+        _write(
+            asked.html,
+            lambda path: write_page(path, [x.recording for x in first.graphs], title, view(first, True)),
+        )
     answers = [why(e, find_value(e, name)) for name in asked.why for e in explanations]
     answers += [grid(e.setting.mesh, find_value(e, name)) for name in asked.grid for e in explanations]
     if not answers:

@@ -12,23 +12,24 @@ import torch
 from torch import nn
 
 from ...errors import ShardingError
-from ...frontend.parallelize import plan_of
 from ...frontend.plan import Plan
 from ...options import Options
 from ...passes.overlap.machine import assuming
 from ...report import Report, Reports
 from ...runtime.mesh import axes_of
-from ...torch_internals.rehearsal import shard_of
+from ...torch_internals.rehearsal import needs_values, shard_of
 from ..loading import load
 from ..loading.calling import is_sharded, loss_in, shard_model, split_batch
-from ..loading.loader import summary
+from ..loading.loader import place_of, summary
 from ..setting import Setting
-from .facts import as_used, origins_of
+from .facts import as_used, origins_of, stored_plan
 from .hardware import HARDWARE, Hardware
 from .memory import Memory, estimate_memory
 from .rehearsal import Graph, fake_mesh, rehearse
 from .stacks import Repeats, find_repeats
 from .tally import Tally, extended, tally_of
+
+MOST_DEPTHS = 4
 
 
 class Weight(NamedTuple):
@@ -110,8 +111,7 @@ def explain(
                 shard_model(loaded, mesh, setting)
             inputs = split_batch((loaded.args, loaded.kwargs), mesh, setting)
             repeats = None if every_layer else find_repeats(model)
-            short = _run_shortened(model, repeats, run) if repeats else None
-            calls, has_loss, tally = short or run()
+            calls, has_loss, tally, repeats = (repeats and _run_shortened(model, repeats, run)) or run()
         except Exception as error:
             raise _one_line(error, setting) from error
         if loss_only and not has_loss:
@@ -123,12 +123,12 @@ def explain(
             hardware,
             has_loss,
             {axis.name: axis.ranks for axis in axes_of(mesh)},
-            plan_of(model),
+            stored_plan(model),
             [_weight(name, parameter, origins[name]) for name, parameter in model.named_parameters()],
             estimate_memory(model, inputs, tally.use),
             tally,
             list(dict.fromkeys(calls)),
-            repeats if short else None,
+            repeats,
         )
 
 
@@ -136,19 +136,23 @@ class _Run(NamedTuple):
     calls: list[Graph]
     has_loss: bool
     tally: Tally
+    repeats: Repeats | None = None
 
 
 def _run_shortened(model: nn.Module, repeats: Repeats, run: Callable[[], _Run]) -> _Run | None:
-    """None if the model needs all its layers, or if two depths are not compiled alike."""
-    runs = []
-    for added in (0, 1):
-        with repeats.shortened(model, added), contextlib.suppress(Exception):
-            runs.append(run())
-        # After a graph break in the loop, one layer's graph serves them all anyway.
-        if len(runs) <= added or len(runs[-1].calls) != 1:
+    """Compiles ever deeper models, until one only adds to the last. None if the model needs every layer."""
+    last = None
+    for skipped in range(repeats.skipped, max(0, repeats.skipped - MOST_DEPTHS), -1):
+        deeper = repeats._replace(skipped=skipped)
+        try:
+            with deeper.shortened(model):
+                this = run()
+        except Exception:  # if it is no fault of the shortening, it comes again
             return None
-    tally = extended(runs[0].tally, runs[1].tally, repeats.times)
-    return runs[1]._replace(tally=tally) if tally else None
+        if last and (tally := extended(last.tally, this.tally, skipped + 1)):
+            return this._replace(tally=tally, repeats=deeper)
+        last = this
+    return None
 
 
 def _weight(name: str, parameter: nn.Parameter, origin: str) -> Weight:
@@ -176,6 +180,11 @@ def _quietly() -> Iterator[None]:
 def _one_line(error: BaseException, setting: Setting) -> ShardingError:
     while (inner := getattr(error, "inner_exception", None)) is not None:
         error = inner
+    if needs_values(error) or needs_values(error.__cause__):
+        return ShardingError(
+            f"{setting.model} branches on the value of a tensor{place_of(error.__cause__ or error, setting)}, and "
+            "explain has no values. Run it with the option `dump` instead."
+        )
     if isinstance(error, ShardingError):
         return ShardingError(str(error))
-    return ShardingError(f"Cannot run {setting.model} on tensors without values: {summary(error, setting)}")
+    return ShardingError(f"Cannot compile {setting.model}: {summary(error, setting)}")

@@ -1,4 +1,4 @@
-"""What a loaded model says about itself, before it is sharded."""
+"""What a loaded model says about itself."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,7 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ...frontend.marks import recorded_mark
-from ...frontend.plan import matching
+from ...frontend.parallelize import plan_of
+from ...frontend.plan import Plan, folded, matching
 from ...torch_internals import tree_leaves
 from ..loading import Loaded
 from ..setting import Setting
@@ -28,6 +29,18 @@ def as_used(setting: Setting, loaded: Loaded) -> Setting:
         length=shape[1] if len(shape) in (2, 3) else None,
         dtype=max(dtypes, key=dtypes.__getitem__, default=setting.dtype),
     )
+
+
+def stored_plan(model: nn.Module) -> Plan:
+    """A function that shards its model with DTensor's own tools leaves some parameters plain."""
+    entries = {}
+    for name, parameter in model.named_parameters():
+        (entries[name],) = (
+            plan_of(nn.ParameterList([parameter])).values()
+            if isinstance(parameter, DTensor)
+            else [(None,) * parameter.ndim]
+        )
+    return folded(entries)
 
 
 def origins_of(loaded: Loaded) -> dict[str, str]:

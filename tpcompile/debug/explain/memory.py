@@ -64,8 +64,13 @@ def in_sequence(uses: Sequence[Use]) -> Use:
     return total
 
 
-def use_of(halves: Mapping[str, fx.Graph], parameters: Mapping[str, Input], fuses: bool) -> Use:
-    """With `fuses`, as under Inductor, values that only pass between element-wise ops take no memory."""
+def use_of(
+    halves: Mapping[str, fx.Graph], parameters: Mapping[str, Input], fuses: bool, follows: bool
+) -> Use:
+    """With `fuses`, as under Inductor, values that only pass between element-wise ops take no memory.
+
+    A graph that `follows` another keeps that one's results alive if it saves them.
+    """
     if "forward" not in halves:
         return Use()
     life = _Lifetimes(fuses)
@@ -77,9 +82,20 @@ def use_of(halves: Mapping[str, fx.Graph], parameters: Mapping[str, Input], fuse
     totals = life.totals()
     middle = (cut + len(halves["backward"].find_nodes(op="placeholder")) + life.now) // 2
     saved = sum(size for buffer, size in life.sizes.items() if life.born[buffer] < cut < life.dies[buffer])
-    read = (x for x in halves["forward"].find_nodes(op="placeholder") if x.name in parameters)
-    gradients = _bytes_of(value_of(x) for x in read if parameters[x.name].is_trained)
-    return Use(max(totals[: cut + 1]), saved, max(totals[cut : middle + 1]), max(totals[middle:]), gradients)
+    inputs = halves["forward"].find_nodes(op="placeholder")
+    gradients = _bytes_of(
+        value_of(x) for x in inputs if x.name in parameters and parameters[x.name].is_trained
+    )
+    kept = {*map(_input_behind, halves["forward"].output_node().all_input_nodes)} if follows else ()
+    held = _bytes_of(value_of(x) for x in kept if x and x.name not in parameters)
+    peaks = max(totals[: cut + 1]), saved, max(totals[cut : middle + 1]), max(totals[middle:])
+    return Use._make([*(figure + held for figure in peaks), gradients])
+
+
+def _input_behind(node: fx.Node) -> fx.Node | None:
+    while kind_of(node.target) == "alias":
+        node = node.all_input_nodes[0]
+    return node if node.op == "placeholder" else None
 
 
 class _Lifetimes:

@@ -24,7 +24,7 @@ from ..recording import Recording
 from .transfers import Input, Transfer, transfers_in
 
 # The stages that an explanation reads. The others are recorded only for a page.
-_NEEDED = ("reshard", "overlap_forward", "overlap_backward")
+_NEEDED = ("capture", "reshard", "overlap_forward", "overlap_backward")
 
 
 @contextlib.contextmanager
@@ -44,15 +44,16 @@ def fake_mesh(sizes: Mapping[str, int]) -> Iterator[DeviceMesh]:
 class Graph:
     """What is kept of one compiled graph."""
 
-    def __init__(self, options: Options, inputs: list[Input | None], records_all: bool) -> None:
-        self.pipeline = Pipeline(options)
-        self.report, self.recording = self.pipeline.report, Recording(self.pipeline)
+    def __init__(
+        self, pipeline: Pipeline, traced: fx.GraphModule, inputs: list[Input | None], records_all: bool
+    ) -> None:
+        self.report, self.recording = pipeline.report, Recording(pipeline, traced)
         self.parameters: dict[str, Input] = {}  # by the names of their nodes
         self.transfers: list[Transfer] = []
         self.halves: dict[str, fx.Graph] = {}
-        self.graph_break: str | None = None
+        self.graph_break = graph_break_of(traced)
         self._inputs, self._records_all = inputs, records_all
-        self.pipeline.observers[:] = [self._observe]
+        pipeline.observers[:] = [self._observe]
 
     def _observe(self, stage: str, graph: fx.Graph) -> None:
         if self._records_all or stage in _NEEDED:
@@ -84,9 +85,9 @@ def rehearse(
     calls: list[Graph] = []
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        graph = Graph(options, [names.get(id(x)) for x in examples], records_all)
-        graph.graph_break = graph_break_of(module)
-        run = compile_with(graph.pipeline, module, examples, {})
+        pipeline = Pipeline(options)
+        graph = Graph(pipeline, module, [names.get(id(x)) for x in examples], records_all)
+        run = compile_with(pipeline, module, examples, {})
 
         def counted(*arguments: Any) -> Any:
             calls.append(graph)

@@ -28,21 +28,21 @@ class Stack(NamedTuple):
 
 
 class Repeats(NamedTuple):
-    """The model is compiled with `times` periods fewer in each stack, and with one period more than that."""
+    """The model is compiled with `skipped` periods fewer in each stack."""
 
     stacks: tuple[Stack, ...]
-    times: int
+    skipped: int
 
-    def kept(self, stack: Stack, added: int = 1) -> int:
-        return stack.depth - (self.times - added) * stack.period
+    def kept(self, stack: Stack) -> int:
+        return stack.depth - self.skipped * stack.period
 
     @contextlib.contextmanager
-    def shortened(self, model: nn.Module, added: int) -> Iterator[None]:
+    def shortened(self, model: nn.Module) -> Iterator[None]:
         tables = [own_modules(model.get_submodule(stack.name)) for stack in self.stacks]
         whole = [dict(table) for table in tables]
         try:
             for stack, table in zip(self.stacks, tables, strict=True):
-                for key in list(table)[self.kept(stack, added) :]:
+                for key in list(table)[self.kept(stack) :]:
                     del table[key]
             yield
         finally:
@@ -70,7 +70,7 @@ def find_repeats(model: nn.Module) -> Repeats | None:
         return None
     main = max(stacks, key=lambda s: sum(p.numel() for p in model.get_submodule(s.name).parameters()))
     repeats = Repeats(tuple(stack for stack in stacks if stack.spare >= main.spare), main.spare)
-    return repeats if repeats.times * sum(s.period for s in repeats.stacks) >= FEWEST_SKIPPED else None
+    return repeats if repeats.skipped * sum(s.period for s in repeats.stacks) >= FEWEST_SKIPPED else None
 
 
 def _stacks(module: nn.Module, name: str, parent: nn.Module | None = None) -> Iterator[Stack]:

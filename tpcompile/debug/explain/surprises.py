@@ -62,7 +62,7 @@ def _graph_breaks(e: Explanation) -> Iterator[Surprise]:
     if reasons or sum(e.tally.calls) > 1:
         text = f"Forward breaks into {counted(sum(e.tally.calls), 'graph')}"
         text += f", first at: {reasons[0]}." if reasons else "."
-        text += " Code between graphs gathers each weight that it reads, which is not counted here."
+        text += " What passes between them is gathered. So are weights that uncompiled code reads, uncounted."
         yield Surprise("graph_break", text, "Remove the breaks, which fullgraph=True names.", None)
 
 
@@ -84,7 +84,8 @@ def _transfers(e: Explanation) -> Iterator[Surprise]:
         text = f"{note.name} at {place(note.source)} falls back: {note.reason}"
         mend = "Write it with other ops, or keep the weights before it whole with 'replicate' in the plan."
         yield Surprise("fallback", text + (f" ({moved(taken)})." if taken else "."), mend, _seconds(e, taken))
-    if taken := take(lambda x: x.cargo == "output"):
+    # What crosses a graph break is gathered too, and that has a surprise of its own.
+    if (taken := take(lambda x: x.cargo == "output")) and sum(e.tally.calls) == 1:
         what = largest(taken)
         text = (
             f"The result of {what.name or place(what.source)} is returned, and so gathered: {moved(taken)}."
@@ -118,7 +119,7 @@ def _whole_weights(e: Explanation) -> Iterator[Surprise]:
         seconds = sum(e.tally.seconds["compute", module] for module in modules) * (1 - 1 / ranks)
         text = f"Every rank holds and computes all {size(whole.total())} of {whole.most_common(1)[0][0]}"
         text += f" and {len(whole) - 1} more." if len(whole) > 1 else "."
-        mend = "Give them a style in the plan, or leave out --plan to have one inferred."
+        mend = "Give each a style in the plan, or have the plan inferred."
         yield Surprise("replicated_weight", text, mend, seconds)
 
 

@@ -34,7 +34,7 @@ class Tally(NamedTuple):
 
 def tally_of(calls: Sequence[Graph], fuses: bool) -> Tally:
     counts = Counter(calls)
-    uses = {graph: use_of(graph.halves, graph.parameters, fuses) for graph in counts}
+    uses = {graph: use_of(graph.halves, graph.parameters, fuses, graph is not calls[0]) for graph in counts}
     seconds: Counter[tuple[str, str]] = Counter()
     for graph, count in counts.items():
         for key, each in _seconds(graph.recording):
@@ -61,31 +61,45 @@ def _seconds(recording: Recording) -> Iterator[tuple[tuple[str, str], float]]:
 
 def extended(short: Tally, longer: Tally, times: int) -> Tally | None:
     """`short` with what `longer` adds to it, `times` over. None if `longer` does more than add."""
-    (a,), (b,) = short.reports, longer.reports
+    if len(short.reports) != len(longer.reports):
+        return None
+    reports = [_report(a, b, times) for a, b in zip(short.reports, longer.reports, strict=True)]
+    if None in reports:
+        return None
+    return Tally(
+        list(filter(None, reports)),
+        [_grown_to(a, b, times) for a, b in zip(short.calls, longer.calls, strict=True)],
+        _scaled(short.transfers, longer.transfers, times),
+        Use(*(_grown_to(a, b, times) for a, b in zip(short.use, longer.use, strict=True))),
+        _scaled(short.seconds, longer.seconds, times),
+    )
+
+
+def _report(a: Report, b: Report, times: int) -> Report | None:
     before, after = ([replace(each, cause=starred(each.cause)) for each in x.collectives] for x in (a, b))
     changed = {_pool(each) for each in Counter(before) - Counter(after)}
     if None in changed or not changed <= set(map(_pool, after)):
         return None
-    overlap = [note for note in b.declined if note.name == "overlap"]  # its reason quotes times
-    declined = ([note for note in report.declined if note.name != "overlap"] for report in (a, b))
-    report = replace(
+    # The reason for not cutting the tokens into parts quotes the time of the graph.
+    fewer, more = ([note for note in x.declined if note.name != "overlap"] for x in (a, b))
+    timed = [
+        replace(x, reason=f"at the depth compiled, {x.reason}") for x in b.declined if x.name == "overlap"
+    ]
+    return replace(
         b,
         collectives=_collectives(before, after, changed, times),
         kernels=_repeated(a.kernels, b.kernels, times),
         fallbacks=_repeated(a.fallbacks, b.fallbacks, times),
-        declined=_repeated(*declined, times)
-        + [replace(note, reason=f"with the layers compiled, {note.reason}") for note in overlap],
+        declined=_repeated(fewer, more, times) + timed,
     )
-    use = Use(*(max(y, x + times * (y - x)) for x, y in zip(short.use, longer.use, strict=True)))
-    transfers, seconds = (
-        _scaled(short.transfers, longer.transfers, times),
-        _scaled(short.seconds, longer.seconds, times),
-    )
-    return Tally([report], [1], transfers, use, seconds)
+
+
+def _grown_to(short: int, longer: int, times: int) -> int:
+    return max(longer, short + times * (longer - short))
 
 
 def _scaled(a: Counter[Entry], b: Counter[Entry], times: int) -> Counter[Entry]:
-    return Counter({key: max(b[key], a[key] + times * (b[key] - a[key])) for key in b})
+    return Counter({key: _grown_to(a[key], b[key], times) for key in b})
 
 
 def _repeated(a: list[Entry], b: list[Entry], times: int) -> list[Entry]:
@@ -107,11 +121,11 @@ def _collectives(
     """Buckets that layers share have `changed`. They grow, and are cut into equal ones."""
     entries = _repeated(*([each for each in side if _pool(each) not in changed] for side in (a, b)), times)
     for pool in sorted(changed, key=str):
-        entries += _grown(*([each for each in side if _pool(each) == pool] for side in (a, b)), times)
+        entries += _buckets(*([each for each in side if _pool(each) == pool] for side in (a, b)), times)
     return sorted(entries, key=lambda each: each.phase != "forward")
 
 
-def _grown(a: list[Collective], b: list[Collective], times: int) -> list[Collective]:
+def _buckets(a: list[Collective], b: list[Collective], times: int) -> list[Collective]:
     size, members = (
         sum(map(measure, a)) * (1 - times) + sum(map(measure, b)) * times
         for measure in (attrgetter("bytes"), _members)

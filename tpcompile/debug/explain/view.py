@@ -14,7 +14,8 @@ from .tally import starred
 from .text import WIDTH, amount, duration, place, size, table
 
 # The rows of each section that fit a screen.
-ROWS = {"surprises": 3, "plan": 5, "collectives": 9, "notes": 3}
+ROWS = {"surprises": 3, "plan": 4, "collectives": 9, "notes": 2}
+PLAN_LINES = 2
 
 
 def view(e: Explanation, everything: bool = False) -> str:
@@ -23,7 +24,7 @@ def view(e: Explanation, everything: bool = False) -> str:
         _heading(e),
         surprise_lines(e, rows["surprises"]),
         _estimates(e),
-        ["Plan", *_first(_plan(e), rows["plan"])],
+        ["Plan", *_first(_plan(e, everything), rows["plan"])],
         _collectives(e.step.collectives, rows["collectives"]),
         [
             *_kernels(e),
@@ -34,7 +35,7 @@ def view(e: Explanation, everything: bool = False) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _wrapped(text: str, indent: str = "  ", further: str = "    ") -> list[str]:
+def _wrapped(text: str, indent: str = "  ", further: str = "    ", most: int | None = None) -> list[str]:
     return textwrap.wrap(
         text,
         WIDTH,
@@ -42,6 +43,8 @@ def _wrapped(text: str, indent: str = "  ", further: str = "    ") -> list[str]:
         subsequent_indent=further,
         break_long_words=False,
         break_on_hyphens=False,
+        max_lines=most,
+        placeholder=" ...",
     )
 
 
@@ -96,13 +99,14 @@ def spec_text(entry: Any) -> str:
     return "replicate" if not any(entry) else json.dumps(entry, default=repr).replace('"', "")
 
 
-def _plan(e: Explanation) -> list[list[str]]:
+def _plan(e: Explanation, everything: bool) -> list[list[str]]:
     groups: dict[str, list[str]] = {}
     for name, entry in sorted(e.plan.items(), key=lambda item: not any(item[1])):
         groups.setdefault(spec_text(entry), []).append(name)
     width = max(map(len, groups), default=0)
+    lines = None if everything else PLAN_LINES
     return [
-        _wrapped(", ".join(_short(names)), f"  {entry:<{width}}  ", " " * (width + 4))
+        _wrapped(", ".join(_short(names)), f"  {entry:<{width}}  ", " " * (width + 4), lines)
         for entry, names in groups.items()
     ]
 
@@ -141,8 +145,7 @@ def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
 def _folded(collective: Collective, is_brief: bool) -> tuple[str, str]:
     """A source and a cause that equal layers share, and in brief all gradients too."""
     if is_brief and "gradient needs it" in collective.cause:
-        is_sum = "reduce" in collective.kind
-        return "", f"gradients are {'pending sums' if is_sum else 'moved'}, and their weights need them"
+        return "", "gradients are pending sums" if "reduce" in collective.kind else "gradients change layout"
     cause = re.sub(r"part \d+ of (\d+)", r"in \1 parts", starred(collective.cause))
     return collective.source, re.sub(r"bucket with \d+ more", "bucket", cause)
 

@@ -94,4 +94,4 @@ def _origin(e: Explanation, flow: Flow, node: Node) -> str:
         return f"That is the mark at {node.source}."
     if "to_shards" in node.op:
         return f"That is stored as {with_stars(node.module) or 'the model'} keeps it."
-    return "That is an input, whose batch the mesh splits."
+    return "That is an input, which is given split."

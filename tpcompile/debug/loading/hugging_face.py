@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -103,6 +104,14 @@ def inputs_for(model: Any, setting: Setting, batch: int, default_length: int) ->
         # Some models count positions from their padding token on, and have a limit such as 514.
         default_length = min(default_length, limit - limit % 8 or limit)
     length = setting.length or default_length
+    # Without values, an index past the table's end would go unnoticed.
+    tables = (
+        x for name, x in model.named_modules() if isinstance(x, nn.Embedding) and re.search("pos|wpe", name)
+    )
+    if isinstance(limit, int) and length > limit and any(0 <= x.num_embeddings - limit <= 2 for x in tables):
+        raise ShardingError(
+            f"{setting.model} has embeddings for {limit} positions. Give a --length within that."
+        )
 
     def tokens() -> torch.Tensor:
         return torch.randint(text.vocab_size, (batch, length))

@@ -77,11 +77,19 @@ def load(
 
 
 def summary(error: BaseException, setting: Setting) -> str:
-    """An exception in one line, with its place if that is in the user's file."""
-    file = setting.model.rpartition(":")[0]
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == os.path.abspath(file)]
+    """An exception in one line, with its place in the model's code."""
     first_line = str(error).strip().partition("\n")[0][:300]
-    return f"{type(error).__name__}: {first_line}" + (f" ({file}:{frames[-1].lineno})" if frames else "")
+    return f"{type(error).__name__}: {first_line}{place_of(error, setting)}"
+
+
+def place_of(error: BaseException, setting: Setting) -> str:
+    file = os.path.abspath(setting.model.rpartition(":")[0])
+    frames = [
+        f
+        for f in traceback.extract_tb(error.__traceback__)
+        if f.filename == file or "modeling_" in f.filename
+    ]
+    return f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
