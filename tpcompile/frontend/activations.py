@@ -45,6 +45,13 @@ class Activations(NamedTuple):
     outputs: tuple[Hold, ...] = ()
     exits: tuple[Exit, ...] = ()
 
+    def after(self, earlier: "Activations | None") -> "Activations":
+        """With what an earlier plan said of the same module."""
+        if earlier is None:
+            return self
+        inputs, outputs = earlier.inputs + self.inputs, earlier.outputs + self.outputs
+        return Activations(self.axis, inputs, outputs, self.exits or earlier.exits)
+
     def around(self, base: Any) -> Function:
         """The forward of the module class `base`, with these layouts."""
         inner, module = base.forward, base.__name__

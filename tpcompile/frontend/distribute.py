@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,10 @@ from ..errors import ShardingError
 from ..runtime.annotation import Cut
 from ..runtime.mesh import axes_of
 from ..torch_internals import own_buffers, own_parameters
+from .activations import Activations
 from .kv_cache import cache_class, split_weight_of
 from .marks import MARK_ATTRIBUTE
-from .modules import Adaptation, adapt
+from .modules import Adaptation, adapt, adaptation_of
 from .specs import cuts_from_placements, placements_from_cuts
 from .state.adapters import adapter_cuts, without_peft
 from .state.blanks import is_blank, named_tensors, note_blanks, refusing_blanks
@@ -28,21 +30,28 @@ Cuts = Mapping[Any, tuple[Cut, ...]]  # by parameter
 _SEQUENCE_AXIS = "_tpcompile_sequence_axis"  # each model that was parallelized has this, if only as None
 
 
-def distribute(model: nn.Module, mesh: DeviceMesh, cuts: Cuts, sequence_axis: str | None) -> None:
-    """Parameters that are DTensors already stay as they are."""
+def distribute(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    cuts: Cuts,
+    sequence_axis: str | None,
+    activations: Mapping[nn.Module, Activations] = MappingProxyType({}),
+) -> None:
+    """Parameters that are split already stay as they are."""
     earlier = [vars(module)[_SEQUENCE_AXIS] for module in model.modules() if _SEQUENCE_AXIS in vars(module)]
-    sequence_axis = earlier[0] if earlier else sequence_axis
+    sequence_axis = next(filter(None, earlier), sequence_axis)
     _place(model, mesh, cuts)
     roots = (model, without_peft(model))
     on_meta = any(is_blank(t) for _, t in named_tensors(model))
     for module in model.modules():
-        if not hasattr(type(module), "_tpcompile_extension"):
+        if adaptation_of(module) is None:
             _adapt(module, _Extension(module in roots, on_meta and module in roots), sequence_axis)
+        _add_layouts(module, activations.get(module))
     vars(model)[_SEQUENCE_AXIS] = sequence_axis
 
 
 def was_parallelized(model: nn.Module) -> bool:
-    return any(_SEQUENCE_AXIS in vars(module) for module in model.modules())
+    return any(adaptation_of(module) is not None for module in model.modules())
 
 
 def stored_cuts(model: nn.Module) -> dict[Any, tuple[Cut, ...]]:
@@ -55,18 +64,26 @@ def _place(model: nn.Module, mesh: DeviceMesh, cuts: Cuts) -> None:
     for module in model.modules():
         for table in (own_parameters(module), own_buffers(module)):
             for name, tensor in table.items():
-                if tensor is not None and not isinstance(tensor, DTensor):
+                if tensor is not None and _is_to_be_placed(tensor, cuts):
                     owners.setdefault(tensor, []).append((table, name))
     for old, places in owners.items():
         new: torch.Tensor
         if isinstance(old, nn.Parameter):
             placements = placements_from_cuts(cuts.get(old, ()), axes_of(mesh))
-            new = nn.Parameter(scattered(old.detach(), mesh, placements), old.requires_grad)
+            whole = old.detach().to_local() if isinstance(old, DTensor) else old.detach()
+            new = nn.Parameter(scattered(whole, mesh, placements), old.requires_grad)
             new.__dict__.update({key: value for key, value in old.__dict__.items() if key != MARK_ATTRIBUTE})
         else:
             new = distribute_tensor(old.detach(), mesh, [Replicate()] * mesh.ndim).to_local()
         for table, name in places:
             table[name] = new
+
+
+def _is_to_be_placed(tensor: torch.Tensor, cuts: Cuts) -> bool:
+    """A call for a block may split what the call for its model left whole."""
+    if not isinstance(tensor, DTensor):
+        return True
+    return bool(cuts.get(tensor)) and all(placement.is_replicate() for placement in tensor.placements)
 
 
 class _Extension(NamedTuple):
@@ -76,7 +93,6 @@ class _Extension(NamedTuple):
     on_meta: bool
 
     def __call__(self, base: Any, members: dict[str, Any]) -> None:
-        members["_tpcompile_extension"] = self
         add_methods(base, members)
         if self.is_root:
             members["peft_config"] = property(_peft_config, _adopt_adapters, _forget_adapters)
@@ -86,7 +102,8 @@ class _Extension(NamedTuple):
 
 def _adapt(module: nn.Module, extension: _Extension, sequence_axis: str | None) -> None:
     names = tuple(name for name, parameter in own_parameters(module).items() if parameter is not None)
-    takes_shards = extension.is_root and type(module).forward is not nn.Module.forward
+    has_weights = extension.is_root or next(module.parameters(), None) is not None
+    takes_shards = has_weights and type(module).forward is not nn.Module.forward
     adaptation = Adaptation(names, sequence_axis if names else None, takes_shards, _may_use_a_cache(module))
     if adaptation != Adaptation() or extension.is_root or is_pretrained_model(module):
         adapt(module, adaptation._replace(extend=extension))
@@ -95,6 +112,16 @@ def _adapt(module: nn.Module, extension: _Extension, sequence_axis: str | None) 
     if extension.on_meta:
         module.register_load_state_dict_post_hook(note_blanks)
         note_blanks(module)
+
+
+def _add_layouts(module: nn.Module, activations: Activations | None) -> None:
+    """Also notes split weights that a later call has given to an attention module."""
+    old = adaptation_of(module) or Adaptation()
+    new = old._replace(shards_caches=old.shards_caches or _may_use_a_cache(module))
+    if activations:
+        new = new._replace(activations=activations.after(old.activations))
+    if new != old:
+        adapt(module, new)
 
 
 def _may_use_a_cache(module: nn.Module) -> bool:

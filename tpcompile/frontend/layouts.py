@@ -30,6 +30,9 @@ class Layouts:
             _input_holds(module, kind, style)
         self._styles.setdefault(module, {})[style] = kind
 
+    def __bool__(self) -> bool:
+        return any(style.places_activations for styles in self._styles.values() for style in styles)
+
     def bind(self, mesh: DeviceMesh) -> dict[nn.Module, Activations]:
         """What the modules' forwards must do. A model that returns DTensors is handed their mesh."""
         # A plan that scatters some sums spells its layouts out, and so means the others to stay whole.

@@ -18,6 +18,8 @@ from .kv_cache import call_with_split_caches, prepare_caches
 from .marks import read_whole
 from .specs import SPLITS
 
+_ORIGIN = "_tpcompile_origin"
+
 
 class Adaptation(NamedTuple):
     parameters: tuple[str, ...] = ()
@@ -29,8 +31,13 @@ class Adaptation(NamedTuple):
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
-    base: type = type(module)
+    """Replaces any earlier adaptation."""
+    base: type = vars(type(module)).get(_ORIGIN, (type(module),))[0]
     module.__class__ = _adapted_class(base, adaptation)
+
+
+def adaptation_of(module: nn.Module) -> Adaptation | None:
+    return getattr(type(module), _ORIGIN, (None, None))[1]
 
 
 @functools.cache  # with a class per instance, Dynamo would compile each of a model's equal blocks anew
@@ -49,7 +56,7 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
         adaptation.extend(base, members)
     # Libraries look a model's class up by name and module.
     members |= {"__reduce_ex__": reduce, "__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base.__name__, (base,), members)
+    return type(base.__name__, (base,), members | {_ORIGIN: (base, adaptation)})
 
 
 def _is_torch_layer(base: Any) -> bool:
