@@ -21,7 +21,7 @@ from .transport import Group
 class _World:
     # Kept, since a rank that compiles again must choose as its peers once did.
     names: dict[tuple[int, ...], str] = field(default_factory=dict)
-    stand_ins: dict[str, dist.ProcessGroup] = field(default_factory=dict)
+    unopened: set[str] = field(default_factory=set)
 
 
 _WORLDS: weakref.WeakKeyDictionary[dist.ProcessGroup, _World] = weakref.WeakKeyDictionary()
@@ -42,22 +42,23 @@ def axis_through(name: str, ranks: tuple[int, ...], device_type: str) -> MeshAxi
 
 
 def _name_of_group(members: tuple[int, ...]) -> str:
-    """A mesh's own group comes first, since it may have peer memory."""
+    """Each group takes memory, so one that a mesh has made is used again."""
     for group in (*mesh_groups(), dist.group.WORLD):
         if group is not None and tuple(dist.get_process_group_ranks(group)) == members:
             if dist.get_backend(group) == dist.get_backend():
                 return group.group_name
     name = f"tpcompile_{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-    _world().stand_ins[name] = stand_in_for_group(name, members)
+    stand_in_for_group(name, members)
+    _world().unopened.add(name)
     return name
 
 
 def lacks_its_group(axis: MeshAxis) -> bool:
-    return dist.is_initialized() and axis.group.name in _world().stand_ins
+    return dist.is_initialized() and axis.group.name in _world().unopened
 
 
 def open_groups(axes: Iterable[MeshAxis]) -> None:
     """The ranks of each axis call this together."""
     for axis in filter(lacks_its_group, axes):
         open_group(axis.group.name, sorted(axis.ranks), torch.device(axis.device_type))
-        del _world().stand_ins[axis.group.name]
+        _world().unopened.remove(axis.group.name)
