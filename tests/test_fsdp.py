@@ -148,7 +148,7 @@ RECIPES = [
         Recipe("compile checkpoint_wrapper shard", sequence_parallel=True, bf16=True),
         Recipe("shard", rest="whole", tied=True),
         Recipe("checkpoint_wrapper shard", rest="whole"),
-        Recipe("shard recompute", rest="whole"),
+        Recipe("compile shard recompute", rest="whole"),
         Recipe("checkpoint_wrapper compile shard", tied=True, sequence_parallel=True, codegen="inductor"),
         Recipe(bf16=True, reshard=False, codegen="inductor"),
         Recipe("compile shard recompute", llama=True, tied=True, sequence_parallel=True),

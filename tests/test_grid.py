@@ -149,8 +149,8 @@ def test_strided_shards_to_other_layouts_and_back(rows, compile_it):
         assert got.placements == placements and torch.equal(got.to_local(), own_part(x, other))
     for got in returned:
         assert got.placements == STRIDED and torch.equal(got.to_local(), own_part(x, spec))
-    weights = torch.randn(len(returned), rows, 5)
-    torch.autograd.backward(returned, [tpcompile.shard(w, mesh, spec) for w in weights])
+    weights = torch.randn(2 * len(OTHERS), rows, 5)
+    torch.autograd.backward([*others, *returned], [tpcompile.shard(w, mesh, spec) for w in weights])
     assert start.grad.placements == STRIDED
     assert_close(start.grad, weights.sum(0))
 
