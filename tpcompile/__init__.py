@@ -1,6 +1,7 @@
 """A `torch.compile` backend that shards an unedited model. Only the names in `__all__` are public."""
 
 from .errors import ShardingError
+from .frontend import xla as _xla  # noqa: F401  # registers torch.ops.tpcompile.dynamo_mark_sharding
 from .frontend.marks import mark_sharding, shard
 from .frontend.parallelize import infer_plan, parallelize, plan_of
 from .frontend.plan import Plan

@@ -48,7 +48,7 @@ def parallelize(
         connect(mesh)
         calibrate(mesh)
     sequence_axis = axis.name if sequence_parallel or resolution.sequence_parallel else None
-    distribute(model, mesh, resolution.cuts, sequence_axis)
+    distribute(model, mesh, resolution.cuts, sequence_axis, resolution.layouts.bind(mesh))
     return model
 
 
@@ -117,15 +117,19 @@ def _resolve(
 
 
 def _keep_stored_cuts(resolution: Resolution) -> None:
-    stored = stored_cuts(resolution.model)
-    for name, parameter in resolution.model.named_parameters():
-        if (
-            parameter in stored
-            and resolution.cuts.setdefault(parameter, stored[parameter]) != stored[parameter]
-        ):
-            raise ShardingError(
-                f"{name} is a DTensor already, and split otherwise. Leave it out of the plan."
-            )
+    """A later call places new parameters, and may split those that an earlier one left whole."""
+    stored, parameters = stored_cuts(resolution.model), dict(resolution.model.named_parameters())
+    for name, parameter in parameters.items():
+        if parameter in stored:
+            cuts = resolution.cuts.setdefault(parameter, stored[parameter])
+            if stored[parameter] and cuts != stored[parameter]:
+                raise ShardingError(
+                    f"{name} is a DTensor already, and split otherwise. Leave it out of the plan."
+                )
+    if stored and len(stored) == len(parameters) and resolution.cuts == stored and not resolution.layouts:
+        raise ShardingError(
+            f"{next(iter(parameters))} is a DTensor already, and this call would change nothing. Remove it."
+        )
 
 
 def _check_model(model: Any, mesh: DeviceMesh) -> None:
@@ -133,12 +137,11 @@ def _check_model(model: Any, mesh: DeviceMesh) -> None:
         raise ShardingError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if _uncompiled(model) is not model:
         raise ShardingError("The model is compiled already. Call parallelize first, and torch.compile after.")
-    # A second call places the parameters that were added since the first.
-    has_grown = was_parallelized(model) and not all(isinstance(p, DTensor) for p in model.parameters())
+    is_ours = was_parallelized(model)
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, DTensor) and not (has_grown and parameter.device_mesh == mesh):
+        if isinstance(parameter, DTensor) and not (is_ours and parameter.device_mesh == mesh):
             raise ShardingError(
-                f"{name} is a DTensor already. Call parallelize once, and before fully_shard."
+                f"{name} is a DTensor already. Call parallelize on one mesh, and before fully_shard."
             )
         if nn.parameter.is_lazy(parameter):
             raise ShardingError(f"{name} has no shape yet. Run the model once before parallelize.")
