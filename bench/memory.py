@@ -1,0 +1,107 @@
+"""Each rank's peak resident memory while a model is initialised, saved and loaded. Needs Linux."""
+
+import argparse
+import ctypes
+import gc
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import tpcompile
+from bench.families import hugging_face
+from bench.machine import describe_machine
+
+FORMAT_VERSION = 1
+MIB = 1 << 20
+SMALL: dict[str, Any] = dict(num_hidden_layers=1)
+LARGE: dict[str, Any] = dict(
+    hidden_size=1024, intermediate_size=2816, num_attention_heads=16, num_hidden_layers=24, vocab_size=8192
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, required=True, help="the folder for memory.json")
+    parser.add_argument("--ranks", type=int, default=4, help="CPU processes")
+    parser.add_argument("--layers", type=int, default=LARGE["num_hidden_layers"], help="of 43 MiB each")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    _on_meta(SMALL)  # imports, which the ranks then inherit
+    with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
+        torch.multiprocessing.start_processes(
+            _run_rank, (arguments, Path(folder).resolve()), arguments.ranks, start_method="fork"
+        )
+    return 0
+
+
+def _run_rank(rank: int, arguments: argparse.Namespace, folder: Path) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=arguments.ranks)
+    mesh = init_device_mesh("cpu", (arguments.ranks,), mesh_dim_names=("tp",))
+    results = measure(mesh, LARGE | {"num_hidden_layers": arguments.layers}, folder)
+    if rank == 0:
+        print(
+            f"The model has {results['model_bytes'] / MIB:.0f} MiB, and its largest tensor "
+            f"{results['largest_bytes'] / MIB:.0f} MiB. The fullest of {arguments.ranks} ranks:"
+        )
+        for step, peak in results["peak_bytes"].items():
+            print(f"{step:<28}{peak / MIB:>7.0f} MiB {peak / results['model_bytes']:>6.2f} of the model")
+        document = {"version": FORMAT_VERSION, "machine": describe_machine("cpu")} | results
+        (arguments.out / "memory.json").write_text(json.dumps(document, indent=2) + "\n")
+    dist.destroy_process_group()
+
+
+def measure(mesh: DeviceMesh, sizes: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Peaks count mapped files, and are above what a rank holds after the same steps with a tiny model."""
+    list(_steps(mesh, SMALL, folder / "small"))
+    _reset_peak()
+    idle, peaks = _peak(), {}
+    for step in _steps(mesh, sizes, folder / "large"):
+        peak = torch.tensor(_peak() - idle)
+        dist.all_reduce(peak, dist.ReduceOp.MAX, mesh.get_group())
+        peaks[step] = int(peak)
+        _reset_peak()
+    tensors = [parameter.nbytes for parameter in _on_meta(sizes).parameters()]
+    return {
+        "ranks": mesh.size(),
+        "model_bytes": sum(tensors),
+        "largest_bytes": max(tensors),
+        "peak_bytes": peaks,
+    }
+
+
+def _steps(mesh: DeviceMesh, sizes: dict[str, Any], folder: Path) -> Iterator[str]:
+    model = tpcompile.materialize(tpcompile.parallelize(_on_meta(sizes), mesh))
+    yield "initialise"
+    model.save_pretrained(folder)
+    del model
+    yield "save_pretrained"
+    tpcompile.materialize(tpcompile.parallelize(_on_meta(sizes), mesh), folder)
+    yield "load"
+    tpcompile.parallelize(type(_on_meta(sizes)).from_pretrained(folder), mesh)
+    yield "from_pretrained, then shard"
+
+
+def _on_meta(sizes: dict[str, Any]) -> Any:
+    with torch.device("meta"):
+        return hugging_face("llama", **sizes)
+
+
+def _reset_peak() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def _peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
