@@ -3,12 +3,13 @@
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Shard
-from torch.distributed.tensor.parallel import loss_parallel
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import tpcompile
-from tests.checks import assert_close, compiled, last_report, new_mesh, observed, planned
+from tests.checks import assert_close, compiled, grid, last_report, new_mesh, observed, planned
 from tests.fusions.support import both_ways, kernels, reason_against
 from tests.pool import on_ranks
 from tpcompile.runtime.peer import channel
@@ -21,7 +22,6 @@ from .support import (
     assert_same_gradients,
     assert_steps_alike,
     by_dtensor,
-    loss_of,
     plain_plan,
     sequence_plan,
     step,
@@ -164,27 +164,36 @@ def test_each_layer_compiled_alone(plan):
     assert len(tpcompile.reports()) <= before + 2 and transports() == {"peer"}
 
 
-@pytest.mark.parametrize("compiles", ["loss", extended("model"), extended("context")])
+@pytest.mark.extended
+@pytest.mark.parametrize("plan", ["plain", "unprepared"])
 @on_ranks(2)
-def test_loss_parallel(compiles):
+def test_autocast_and_checkpointing(plan):
+    def mixed(model):
+        def forward(batch):
+            with torch.autocast("cpu"):
+                x = checkpoint(model.layers, model.tok_embeddings(batch), use_reentrant=False)
+                return model.output(model.norm(x)).float()
+
+        return forward
+
     reference, batch = Transformer(), tokens()
-    model = by_dtensor(reference, plain_plan(output_layouts=Shard(-1), use_local_output=False))
+    model = by_dtensor(reference, PLANS[plan]())
+    run = compiled(mixed(model), transport="auto")
+    assert_close(step(run, batch), step(reference, batch), tolerance=2e-2)  # bf16 against fp32
+    assert_same_gradients(model, reference, 3e-2)
+    assert planned()["backward", "all_reduce" if plan == "plain" else "reduce_scatter"] == 3, planned()
+    assert_report_is_true(lambda: step(run, batch))
 
-    def loss(batch):
-        return loss_of(model(batch), batch)
 
-    def loss_in_context(batch):
-        with loss_parallel():
-            return loss(batch)
-
-    if compiles == "model":
-        model.compile(backend="tpcompile", fullgraph=True, options={"codegen": "eager"})
-    run = {"loss": compiled(loss), "model": loss, "context": compiled(loss_in_context, fullgraph=False)}[
-        compiles
-    ]
-    with loss_parallel():
-        (got := run(batch)).backward()
-    (want := loss_of(reference(batch), batch)).backward()
-    assert_close(got, want)
+@pytest.mark.extended
+@on_ranks(4)
+def test_under_fsdp():
+    reference, batch, mesh = Transformer(), tokens(4), grid()
+    model = by_dtensor(reference, sequence_plan(), mesh["tp"])
+    model.layers[0].compile(backend="tpcompile", options={"codegen": "eager"})
+    for module in (model.layers[0], model):
+        fully_shard(module, mesh=mesh["dp"])
+    step(model, batch.chunk(2)[mesh["dp"].get_local_rank()])
+    step(reference, batch)
     assert_same_gradients(model, reference)
-    assert not planned()["forward", "all_gather"], "the logits were gathered"
+    assert transports() == {"peer"}

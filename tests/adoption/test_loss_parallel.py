@@ -1,0 +1,65 @@
+"""`loss_parallel()` around the loss, whoever sharded the model and whatever part of it is compiled."""
+
+import pytest
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import loss_parallel
+
+import tpcompile
+from tests.checks import assert_close, compiled, observed, sharded_copy
+from tests.pool import on_ranks
+
+from .support import Transformer, assert_same_gradients, by_dtensor, loss_of, plain_plan, tokens
+
+SPLIT_LOGITS = {"output_layouts": Shard(-1), "use_local_output": False}
+SHARDERS = {
+    "dtensor": lambda model: by_dtensor(model, plain_plan(**SPLIT_LOGITS)),
+    "parallelize": lambda model: sharded_copy(model, plain_plan(**SPLIT_LOGITS)),
+    "whole_logits": lambda model: sharded_copy(model, plain_plan()),
+}
+DEFAULT = [("dtensor", "loss"), ("parallelize", "model")]
+
+
+@pytest.mark.parametrize(
+    ("sharder", "compiles"),
+    [
+        pytest.param(sharder, compiles, marks=() if (sharder, compiles) in DEFAULT else pytest.mark.extended)
+        for sharder in SHARDERS
+        for compiles in ("model", "loss", "context")
+    ],
+)
+@on_ranks(2)
+def test_the_loss_and_its_gradients(sharder, compiles):
+    reference, batch = Transformer(vocabulary=51), tokens()
+    batch[0, 0], before = 50, len(tpcompile.reports())
+    targets = batch.masked_fill(batch % 7 == 0, -100)
+    model = SHARDERS[sharder](reference)
+    forward = compiled(model) if compiles == "model" else model
+
+    def loss():
+        return loss_of(forward(batch), targets)
+
+    def loss_in_context():
+        with loss_parallel():
+            return loss()
+
+    inner = compiled(loss) if compiles == "loss" else loss
+    outer = compiled(loss_in_context, fullgraph=False)
+
+    def step():
+        with loss_parallel():
+            (result := inner()).backward()
+        return result
+
+    def step_in_two_contexts():
+        result = outer()
+        with loss_parallel():
+            result.backward()
+        return result
+
+    run = step_in_two_contexts if compiles == "context" else step
+    (want := loss_of(reference(batch), targets)).backward()
+    assert_close(run(), want)
+    assert_same_gradients(model, reference)
+    assert len(tpcompile.reports()) > before
+    if (sharder, compiles) != ("whole_logits", "model"):
+        assert not observed(run)["all_gather"], "the logits were gathered"
