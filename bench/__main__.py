@@ -10,6 +10,7 @@ COMMANDS = {
     "gpu": "bench.gpu.command",
     "forecast": "bench.forecast",
     "cost": "bench.cost",
+    "page": "bench.page",
     "block": "bench.block",
 }
 

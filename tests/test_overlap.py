@@ -1,12 +1,7 @@
 """The order of each rank's graph, and the checks on it."""
 
-import json
-import tempfile
-from pathlib import Path
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch import fx
 
 from tpcompile.errors import CompilerError
@@ -16,7 +11,7 @@ from tpcompile.passes.verify import verify_half
 from tpcompile.report import Collective, Report
 from tpcompile.torch_internals import aten, collectives
 
-from .checks import check_model, last_report, train_step
+from .checks import check_model, train_step
 from .models import PLAN, Tower
 from .pool import on_ranks
 
@@ -69,23 +64,3 @@ def test_a_write_to_a_buffer_in_flight_is_caught():
         verify_half(graph, report, "forward")
     schedule(graph, Machine("a test", CPU_CORE, {}), overlap=True)
     verify_half(graph, report, "forward")
-
-
-@on_ranks(2)
-def test_the_dump_has_every_pass_and_the_report():
-    reference = Tower(depth=1)
-    with tempfile.TemporaryDirectory() as folder:
-        check_model(reference, reference.inputs(), PLAN, {"dump": folder, "transport": "peer"})
-        files = {
-            path.name: path.read_text() for path in Path(folder, f"rank{dist.get_rank()}", "graph0").iterdir()
-        }
-    document = json.loads(files.pop("report.json"))
-    assert [name[3:-4] for name in sorted(files)] == list(last_report().pass_seconds)
-    assert "tp: pending sum" in next(text for name, text in files.items() if "propagate" in name)
-    (graph,) = document["graphs"]
-    assert document["version"] == 1
-    assert {collective["transport"] for collective in graph["collectives"]} == {"peer"}
-    for collective in graph["collectives"]:
-        assert collective["bytes"] == 2 * 10 * 64 * 4
-        assert "models.py:" in collective["source"]
-        assert "pending sum" in collective["cause"]

@@ -68,7 +68,7 @@ def _describe(node: fx.Node, layout: Layout | None, phase: Phase) -> Node:
         op=_op(node),
         inputs=tuple(operand.name for operand in node.all_input_nodes),
         arguments=", ".join(arguments),
-        type=_type(value_of(node)),
+        type=_type(meta.get("val", meta.get("example_value"))),
         layout=layout,
         module=module_of(node),
         phase=phase,
@@ -81,7 +81,7 @@ def _describe(node: fx.Node, layout: Layout | None, phase: Phase) -> Node:
 
 
 def _op(node: fx.Node) -> str:
-    if node.op != "call_function":
+    if node.op in ("placeholder", "output", "get_attr"):
         return node.op
     if hasattr(node.target, "overloadpacket"):
         return str(node.target)

@@ -46,6 +46,8 @@ def localize(program: Program) -> None:
             localizer.local[node] = localizer.emit(node)
             localizer.check_shape(node)
             localizer.note_layout(node)
+        elif "layout" in node.meta:
+            localizer.local[node].meta["shard_of"] = localizer.stored.get(node, node.meta["layout"])
     localizer.number_collectives()
     program.module.graph = localizer.graph
     localizer.graph.eliminate_dead_code()

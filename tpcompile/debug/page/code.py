@@ -73,24 +73,25 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def inductor_kernels(generated: Generated) -> tuple[list[Listing], dict[str, list[int]]]:
-    """The half's kernels and library calls, and for each node the numbers of those that compute it."""
+def inductor_kernels(generated: Generated) -> tuple[list[Listing], dict[str, int]]:
+    """The half's kernels and library calls, and for each node the number of the first that computes it.
+
+    Later ones that only read a node may name it among their origins too.
+    """
     definitions = _definitions(generated.code)
-    listings: dict[str, Listing] = {}
+    listings: list[Listing] = []
     numbers: dict[str, int] = {}
-    uses: dict[str, list[int]] = {}
-    # The origins also list the other half's calls, whose nodes may have the same names.
+    firsts: dict[str, int] = {}
+    # By the code, since the origins also list the other half's calls, whose nodes may have the same names.
     for handle, statements in _CALL.findall(generated.code):
         name = handle.rpartition(":")[0]
-        call = next((line.strip() for line in statements.splitlines() if name in line), None)
-        if (text := definitions.get(name) or call) is None:
-            continue
-        listings.setdefault(text, Listing(title=name, first=1, text=text))
-        number = numbers.setdefault(text, len(numbers))
+        call = next((line.strip() for line in statements.splitlines() if name in line), name)
+        if (text := definitions.get(name, call)) not in numbers:
+            numbers[text] = len(listings)
+            listings.append(Listing(title=name, first=1, text=text))
         for node in generated.origins.get(handle, ()):
-            if number not in uses.setdefault(node, []):
-                uses[node].append(number)
-    return list(listings.values()), uses
+            firsts.setdefault(node, numbers[text])
+    return listings, firsts
 
 
 def _definitions(code: str) -> dict[str, str]:

@@ -4,7 +4,7 @@ const DOCUMENT = JSON.parse(byId("data").textContent);
 const PHASES = ["forward", "backward"];
 const CHANGES = { added: "+", removed: "−", changed: "~", moved: "↕" };
 const PALETTES = {
-  replicated: ["#8793a5"],
+  replicated: ["#75849b"],
   split: ["#2f7de1", "#12a594", "#5aa832", "#00a2c7", "#5753c6", "#7c8a1e"],
   pending: ["#f0a018", "#e8681c", "#b8892f", "#a35829"],
 };
@@ -54,11 +54,13 @@ function link(view) {
   for (const node of view.nodes) {
     node.operands = node.inputs.map((name) => view.byName.get(name));
     for (const operand of node.operands) operand?.users.push(node);
+    const [base] = node.operands;
+    node.tint = node.layout ?? (node.isView && node.type && !base?.collective ? base?.tint : undefined);
   }
   for (const node of view.nodes.toReversed()) {
     // An op with several results, or whose result is only named by a view, takes the colour of that.
     const named = node.users.find((user) => user.isView && user.tint && user.operands[0] === node);
-    node.tint = node.layout ?? (node.kernel || node.collective || !node.type ? named?.tint : undefined);
+    if (node.kernel || node.collective || !node.type) node.tint ??= named?.tint;
     if (node.isKernel) node.module = sharedModule(node);
     if (node.op === "placeholder") {
       node.home = firstReader(node);

@@ -17,14 +17,21 @@ function facts(entries) {
   return html("dl", {}, known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 }
 
+function history(node) {
+  const { graph } = state;
+  const link = (step) =>
+    html("button", { class: "link", onclick: () => show({ step, tab: "changes" }) }, graph.steps[step].name);
+  if (!node.birth) return "Traced from the model.";
+  if (graph.steps[node.birth].name !== "localize") return ["Added by ", link(node.birth), "."];
+  if (node.collective) return ["Planned by ", link(stepNamed(graph, "reshard")), "."];
+  return ["This rank's part of an op or a move, written by ", link(node.birth), "."];
+}
+
 function causeSection(node) {
   const start = node.isView && node.operands[0]?.collective ? node.operands[0] : node;
-  const { name } = state.graph.steps[node.birth];
-  const birth = node.birth
-    ? ["Added by ", html("button", { class: "link", onclick: () => show({ step: node.birth, tab: "changes" }) }, name), "."]
-    : "Traced from the model.";
   const causes = paged(causesOf(start), (cause) => html("p", { class: "cause" }, cause), 3);
-  return section("Cause", causes, html("p", { class: "hint" }, birth, node.kernel && !node.isKernel && ` It serves the kernel ${node.kernel}.`));
+  const service = node.kernel && !node.isKernel && ` It serves the kernel ${node.kernel}.`;
+  return section("Cause", causes, hint([history(node), service]));
 }
 
 function sourceSection({ source: { place, listing } }) {
@@ -37,11 +44,12 @@ function sourceSection({ source: { place, listing } }) {
 async function kernelSection(node) {
   const { graph, phase } = state;
   if (node.isKernel) return section("Triton kernel", foldedListings(graph.triton[node.op]));
-  if (!(phase in graph.generated) || !graph.steps[state.step][phase] || state.step < stepNamed(graph, "cut")) return null;
-  const [listings, uses] = await unpack(graph, graph.generated[phase]);
-  const found = Object.hasOwn(uses, node.name) ? uses[node.name].map((number) => listings[number]) : [];
+  if (!(phase in graph.generated) || ["placeholder", "output"].includes(node.op)) return null;
+  if (!isAfterCut()) return section("Inductor's code", hint("It is shown from the pass cut on."));
+  const [listings, numbers] = await unpack(graph, graph.generated[phase]);
+  const found = listings[numbers[node.name]];
   const none = hint("Inductor names this node in no kernel: it needs no code, or was rewritten first.");
-  return section("Inductor's code", found.length ? foldedListings(found) : none);
+  return section("Inductor's code", found ? foldedListings([found]) : none);
 }
 
 function operandRows(node) {

@@ -1,12 +1,13 @@
 // Draws the laid-out groups, boxes and edges, and the legend.
 
-const NO_LAYOUT = "#b4bcc8";
+const NO_LAYOUT = "#b9c1cd";
 const colourOf = (tint) => tint?.colour ?? NO_LAYOUT;
 const pixels = (sizes) => Object.fromEntries(Object.entries(sizes).map(([name, x]) => [name, `${x}px`]));
 
 function boxLabel(node) {
-  const prefix = `${node.module}.`;
-  return node.op === "placeholder" && node.label.startsWith(prefix) ? node.label.slice(prefix.length) : node.label;
+  if (node.op !== "placeholder") return node.label;
+  const [parts, around] = [node.label, node.module].map((path) => path.split("."));
+  return parts.slice(parts.findIndex((part, depth) => part !== around[depth])).join(".");
 }
 
 function noteOf(node) {
@@ -35,7 +36,7 @@ function groupChips(group) {
 function drawNode(node, style) {
   const kind = node.collective ? "collective" : node.isKernel ? "kernel" : node.op === "placeholder" && "input";
   const attributes = {
-    class: classes("node", kind, state.tab === "changes" && node.change),
+    class: classes("node", kind, !node.tint && "bare", state.tab === "changes" && node.change),
     title: `${node.name}${node.type && ": "}${node.type}\n${node.layout?.text ?? ""}`.trim(),
     "data-name": node.name,
     style: { ...style, "--tint": colourOf(node.tint) },
@@ -46,7 +47,7 @@ function drawNode(node, style) {
 
 /** The share of each family of layouts among a group's ops. */
 function mixture(group) {
-  const colours = [...groupBy(group.nodes, (node) => colourOf(node.tint))].sort();
+  const colours = [...groupBy(group.nodes.filter((node) => node.tint), (node) => node.tint.colour)].sort();
   const parts = colours.map(([colour, { length }]) => html("i", { style: { background: colour, flex: length } }));
   return html("span", { class: "mixture" }, parts);
 }
@@ -100,6 +101,9 @@ function drawGraph(tree) {
 /** The box that shows `node`: its own, or that of the closed group that holds it. */
 const boxOf = (node) => drawn.boxes.get(lineage(node).findLast((item) => drawn.boxes.has(item)));
 
+const groupBox = (id) => [...drawn.boxes].find(([item]) => item.id === id)?.[1];
+const nodeBox = (name) => [...drawn.boxes].find(([item]) => item.name === name)?.[1];
+
 function highlight(selected, matches) {
   const marks = {
     selected: selected ? [selected] : [],
@@ -115,13 +119,14 @@ function highlight(selected, matches) {
 
 function drawLegend(nodes) {
   const entry = (kind, colour, text) => html("span", {}, html("i", { class: kind, style: { "--tint": colour } }), text);
-  const families = [...groupBy(nodes.filter((node) => node.tint), (node) => node.tint.family)].sort();
+  const families = [...groupBy(nodes.filter((node) => node.tint), (node) => node.tint.family)];
+  families.sort(([a], [b]) => a.length - b.length);
   const isPlain = (node) => !node.tint && !node.collective && node.op !== "output";
   fill(
     byId("legend"),
     families.map(([family, [node]]) => entry("", node.tint.colour, family)),
-    nodes.some(isPlain) && entry("", NO_LAYOUT, families.length ? "no layout of its own" : "no layouts in this pass"),
+    nodes.some(isPlain) && entry("bare", NO_LAYOUT, families.length ? "no layout of its own" : "no layouts in this pass"),
     nodes.some((node) => node.collective) && entry("collective", "", "collective"),
-    nodes.some((node) => node.isKernel) && entry("kernel", NO_LAYOUT, "Triton kernel"),
+    nodes.some((node) => node.isKernel) && entry("kernel bare", NO_LAYOUT, "Triton kernel"),
   );
 }

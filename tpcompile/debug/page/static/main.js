@@ -66,13 +66,13 @@ async function redrawGraph(follows, keep) {
   if (follows && selected?.parent) for (const group of lineage(selected.parent)) state.open.add(group.id);
   const picture = JSON.stringify([[...state.open], state.tab === "changes"]);
   if (isNewTree || picture !== scene.picture) {
-    const kept = () => [...drawn.boxes].find(([item]) => (keep === undefined ? item.name === state.selected : item.id === keep))?.[1];
+    const kept = () => (keep === undefined ? nodeBox(state.selected) : groupBox(keep));
     holding(kept, () => drawGraph(scene.tree));
     scene.picture = picture;
   }
   highlight(selected, scene.matches.filter(({ phase }) => phase === state.phase).map(({ node }) => node));
   if (isNewPhase) {
-    const innermost = [...drawn.boxes].find(([item]) => item.id === firstLook(scene.tree).at(-1))?.[1];
+    const innermost = groupBox(firstLook(scene.tree).at(-1));
     viewport.scrollTo((viewport.scrollWidth - viewport.clientWidth) / 2, 0);
     if (innermost) bringIntoView(innermost);
     drawTimeline(await loadSpans(state.graph, state.phase));

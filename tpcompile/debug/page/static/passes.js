@@ -20,6 +20,8 @@ const PURPOSES = {
   transport: "Moves collectives to peer memory or into kernels. This is the graph that runs.",
 };
 
+/** From the cut on, nodes have the names that the timeline and Inductor know them by. */
+const isAfterCut = () => state.graph.steps.slice(0, state.step + 1).some((step) => step.name === "cut");
 const hasFailed = (step) => PHASES.some((phase) => step[phase]?.seconds === null);
 
 function tally(changes) {

@@ -53,11 +53,9 @@ function zoomTimeline(factor, at = middleOf(byId("tracks")).x) {
   fill(byId("ticks"), Array.from({ length: Math.ceil(timeline.total / step - 0.5) }, tick));
 }
 
-const isTimed = () => state.step >= stepNamed(state.graph, "cut") && timeline.bars.size > 0;
-
 function highlightTimeline(selected) {
   for (const bar of byId("tracks").querySelectorAll(".selected")) bar.classList.remove("selected");
-  for (const bar of (isTimed() && timeline.bars.get(selected?.name)) || []) {
+  for (const bar of (isAfterCut() && timeline.bars.get(selected?.name)) || []) {
     bar.classList.add("selected");
     bar.parentNode.append(bar); // on top of its neighbours
     bar.scrollIntoView({ block: "nearest", inline: "nearest" });
@@ -76,13 +74,13 @@ function attachTimeline() {
   tracks.onclick = ({ target: { span } }) => {
     if (!span) return;
     // A kernel may have absorbed the node since it was scheduled.
-    const step = isTimed() && scene.view.byName.has(span.node) ? state.step : stepNamed(state.graph, "overlap");
+    const step = isAfterCut() && scene.view.byName.has(span.node) ? state.step : stepNamed(state.graph, "overlap");
     show({ step, selected: span.node, tab: "node" });
   };
   tracks.onpointerover = ({ target }) => {
     if (!target.span) return;
     const { node, kind, start, end } = target.span;
-    const known = isTimed() && scene.view.byName.get(node);
+    const known = isAfterCut() && scene.view.byName.get(node);
     const name = known ? `${known.label} in ${known.module || "the model"}` : node;
     fill(target, svg("title", {}, `${name}: about ${duration(end - start)} of ${kind === "wait" ? "exposed communication" : kind}`));
   };

@@ -1,6 +1,7 @@
 // Folds a view into nested groups: by module, and where a module is crowded, by source line and by order.
 
 const CROWDED = 12; // ops in one module
+const LARGE_ASIDE = 6; // connected ops beside submodules
 const WIDEST = 100; // children of one group, which bounds the time that one layout takes
 const LONG_SERIES = 4; // numbered siblings, such as layers
 const HUB = 6; // edges at one box
@@ -43,7 +44,9 @@ function refine(group) {
   const series = modules.filter((child) => "number" in child);
   const others = modules.filter((child) => !("number" in child));
   const ops = group.children.filter((child) => !isGroup(child));
-  adopt(group, [...foldSeries(group, series), ...others, ...(modules.length ? foldAsides : foldLines)(group, ops)]);
+  const isInLayer = /(^|\.)\d+(\.|$)/.test(group.id);
+  const foldOps = modules.length && !isInLayer ? foldAsides : foldLines;
+  adopt(group, [...foldSeries(group, series), ...others, ...foldOps(group, ops)]);
 }
 
 const numbered = (group) => group.id.split(".").slice(-2).join(".");
@@ -55,7 +58,7 @@ function foldSeries(group, series) {
   return [first, adopt(newGroup(`${group.id}\nrest`, `${rest[0].label} … ${rest.at(-1).number}`), rest)];
 }
 
-/** Beside submodules, each large connected set of a module's own ops, such as a mask or a loss, is a box. */
+/** Around the layers, each large connected set of a module's own ops, such as a mask or a loss, is a box. */
 function foldAsides(group, ops) {
   const neighbours = new Map(ops.map((node) => [node, []]));
   for (const node of ops.filter((node) => node.op !== "output")) {
@@ -68,7 +71,7 @@ function foldAsides(group, ops) {
   for (const first of left) {
     const members = new Set([first]);
     for (const node of members) if (left.delete(node)) for (const other of neighbours.get(node)) members.add(other);
-    if (members.size < CROWDED || isInterleaved(members)) {
+    if (members.size < LARGE_ASIDE || isInterleaved(members)) {
       for (const node of members) loose.push(node);
       continue;
     }
@@ -93,8 +96,8 @@ function foldLines(group, ops) {
   if (ops.length <= CROWDED) return ops;
   const lineOf = (node) => (node.op === "output" ? node : (node.home ?? node).source);
   return [...groupBy(ops, lineOf)].flatMap(([{ place }, nodes]) => {
-    const label = place === "unknown" ? "no source line" : nodes.length > 3 && shortPlace(place);
-    return nodes.length > 3 ? adopt(newGroup(`${group.id}\n${place}`, label), nodes) : nodes;
+    if (nodes.length <= 3 || nodes.length === ops.length) return nodes;
+    return adopt(newGroup(`${group.id}\n${place}`, place === "unknown" ? "no source line" : shortPlace(place)), nodes);
   });
 }
 
@@ -138,13 +141,14 @@ function connect(nodes) {
     for (const operand of node.operands) {
       const from = lineage(shownOrigin(operand));
       if (!from.length) continue;
+      const tint = operand.tint ?? from.at(-1).tint;
       const fork = from.findIndex((item, depth) => item !== to[depth]);
       // Nearly every module saves something for backward, so those edges would hide the real ones.
       if (node.op === "output" && from.at(-1).users.some((user) => user !== node && !user.isView)) continue;
-      add(to[fork - 1], from[fork], to[fork], operand.tint);
-      for (let i = fork + 1; i < to.length; i++) add(to[i - 1], "in", to[i], operand.tint);
+      add(to[fork - 1], from[fork], to[fork], tint);
+      for (let i = fork + 1; i < to.length; i++) add(to[i - 1], "in", to[i], tint);
       if (node.op === "output") continue;
-      for (let i = fork + 1; i < from.length; i++) add(from[i - 1], from[i], "out", operand.tint);
+      for (let i = fork + 1; i < from.length; i++) add(from[i - 1], from[i], "out", tint);
     }
   }
 }
