@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -9,20 +10,24 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from playwright.sync_api import Page
+from torch.distributed.device_mesh import init_device_mesh
 
-import tpcompile_cli
-from bench import browser
-from bench.cost import FULL_SIZE
+import tpcompile
+from bench import browser, families
 from bench.machine import describe_machine
+from tpcompile.backend import compile_graph
+from tpcompile.torch_internals import join_fake_world
 
 FORMAT_VERSION = 1
+LAYERS = 80
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder for page.json and page.html")
-    parser.add_argument("--page", type=Path, help="time this page, and not that of Llama 3 70B")
+    parser.add_argument("--page", type=Path, help="time this page, and not that of an 80-layer Llama")
     parser.add_argument("--repeats", type=int, default=5)
 
 
@@ -32,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     arguments.out.mkdir(parents=True, exist_ok=True)
     page = arguments.page or arguments.out / "page.html"
-    if not arguments.page and (status := _explain_llama(page)):
-        return status
+    if not arguments.page:
+        _write_llamas_page(page)
     with browser.chromium(executable) as chromium:
         visits = [_visit(browser.new_tab(chromium), page) for _ in range(arguments.repeats)]
         version = chromium.version
@@ -51,12 +56,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _explain_llama(page: Path) -> int:
-    family, sizes = FULL_SIZE["Llama 3 70B"]
-    with tempfile.TemporaryDirectory() as folder:
-        config = {"model_type": family, "architectures": ["LlamaForCausalLM"], **sizes}
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return tpcompile_cli.main(["explain", folder, "--mesh", "tp=8", "--html", str(page)])
+def _write_llamas_page(page: Path) -> None:
+    """A narrow Llama has as many nodes as a wide one, and more with no kernels than with them."""
+    model, batch = families.hugging_face("llama", num_hidden_layers=LAYERS), families.batch_for("llama")
+    join_fake_world(0, 2)
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    tpcompile.parallelize(model, mesh, example_inputs=batch)
+    with tempfile.TemporaryDirectory() as dump:
+        options = {"codegen": "eager", "transport": "process_group", "dump": dump}
+        torch.compile(model, backend=compile_graph, fullgraph=True, options=options)(**batch)
+        shutil.copy(Path(dump, "rank0", "graph0", "page.html"), page)
 
 
 def _visit(tab: Page, page: Path) -> dict[str, float]:

@@ -90,5 +90,5 @@ def _op(node: fx.Node) -> str:
 
 def _type(value: object) -> str:
     if not isinstance(value, torch.Tensor):
-        return ""
+        return "SymInt" if isinstance(value, torch.SymInt) else ""
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"

@@ -50,12 +50,14 @@ function labelOf(graph, node) {
   return node.collective?.kind ?? node.moves?.[0].kind ?? node.op.split(".")[1] ?? node.op;
 }
 
+const isSize = (node) => node.type === "SymInt";
+
 function link(view) {
   for (const node of view.nodes) {
     node.operands = node.inputs.map((name) => view.byName.get(name));
     for (const operand of node.operands) operand?.users.push(node);
     const [base] = node.operands;
-    node.tint = node.layout ?? (node.isView && node.type && !base?.collective ? base?.tint : undefined);
+    node.tint = node.layout ?? (node.isView && !isSize(node) && !base?.collective ? base?.tint : undefined);
   }
   for (const node of view.nodes.toReversed()) {
     // An op with several results, or whose result is only named by a view, takes the colour of that.
@@ -63,14 +65,14 @@ function link(view) {
     if (node.kernel || node.collective || !node.type) node.tint ??= named?.tint;
     if (node.isKernel) node.module = sharedModule(node);
     if (node.op === "placeholder") {
-      node.home = firstReader(node);
+      node.home = isSize(node) ? undefined : firstReader(node);
       node.module = node.home?.module ?? "";
     }
   }
 }
 
 function firstReader(node) {
-  const readers = node.users.map((user) => (user.isView ? firstReader(user) : user));
+  const readers = node.users.map((user) => (user.isView ? !isSize(user) && firstReader(user) : user));
   return readers.find((reader) => reader && reader.op !== "output");
 }
 

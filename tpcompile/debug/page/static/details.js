@@ -17,13 +17,14 @@ function facts(entries) {
   return html("dl", {}, known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 }
 
-function history(node) {
+function birthOf(node) {
   const { graph } = state;
   const link = (step) =>
     html("button", { class: "link", onclick: () => show({ step, tab: "changes" }) }, graph.steps[step].name);
   if (!node.birth) return "Traced from the model.";
   if (graph.steps[node.birth].name !== "localize") return ["Added by ", link(node.birth), "."];
-  if (node.collective) return ["Planned by ", link(stepNamed(graph, "reshard")), "."];
+  const planner = stepNamed(graph, "reshard");
+  if (node.collective && planner >= 0) return ["Planned by ", link(planner), "."];
   return ["This rank's part of an op or a move, written by ", link(node.birth), "."];
 }
 
@@ -31,7 +32,7 @@ function causeSection(node) {
   const start = node.isView && node.operands[0]?.collective ? node.operands[0] : node;
   const causes = paged(causesOf(start), (cause) => html("p", { class: "cause" }, cause), 3);
   const service = node.kernel && !node.isKernel && ` It serves the kernel ${node.kernel}.`;
-  return section("Cause", causes, hint([history(node), service]));
+  return section("Cause", causes, hint([birthOf(node), service]));
 }
 
 function sourceSection({ source: { place, listing } }) {

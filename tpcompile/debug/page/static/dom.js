@@ -29,14 +29,14 @@ const section = (title, ...children) => html("section", {}, html("h3", {}, title
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-function scaled(value, base, units) {
+function scaled(value, units) {
   let unit = 0;
-  for (; value >= base && unit < units.length - 1; unit++) value /= base;
+  for (; value >= 1000 && unit < units.length - 1; unit++) value /= 1000;
   return `${value >= 100 ? Math.round(value) : Number(value.toPrecision(3))} ${units[unit]}`;
 }
 
-const bytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
-const duration = (seconds) => scaled(seconds * 1e9, 1000, ["ns", "µs", "ms", "s"]);
+const bytes = (count) => scaled(count, ["B", "kB", "MB", "GB", "TB"]);
+const duration = (seconds) => scaled(seconds * 1e9, ["ns", "µs", "ms", "s"]);
 const shortPlace = (place) => place.split(/[\\/]/).at(-1);
 
 function groupBy(items, keyOf) {

@@ -33,7 +33,7 @@ function layOut(group, isOpen) {
   const ports = ["in", "out"].map((port) => (edges.some((edge) => edge.from === port || edge.to === port) ? [port] : []));
   const items = [...ports[0], ...group.children, ...ports[1]];
   const numbers = new Map(items.map((item, number) => [item, number]));
-  const graph = new dagre.graphlib.Graph({ multigraph: true });
+  const graph = new dagre.graphlib.Graph();
   graph.setGraph({ nodesep: 16, edgesep: 10, ranksep: 24, marginx: 14, marginy: 10 });
   const boxes = items.map((item, number) => {
     const inside = typeof item !== "string" && isGroup(item) && isOpen(item) && layOut(item, isOpen);
@@ -42,12 +42,9 @@ function layOut(group, isOpen) {
     graph.setNode(String(number), box);
     return box;
   });
-  edges.forEach((edge, name) => {
-    // A module that is called twice makes a cycle. The order of the program says which edge runs back.
-    const ends = [numbers.get(edge.from), numbers.get(edge.to)];
-    edge.route = { runsBack: ends[0] > ends[1] };
-    graph.setEdge(String(Math.min(...ends)), String(Math.max(...ends)), edge.route, String(name));
-  });
+  // A module that is called twice makes a cycle. The order of the program says which edge runs back.
+  const endsOf = ({ from, to }) => [numbers.get(from), numbers.get(to)].sort((a, b) => a - b);
+  for (const edge of edges) graph.setEdge(...endsOf(edge).map(String), {});
   if (items.length) dagre.layout(graph);
   const { width = 0, height = 0 } = graph.graph();
   return {
@@ -55,16 +52,16 @@ function layOut(group, isOpen) {
     height: height + (group.parent ? HEADER_HEIGHT : 0),
     content: { width, height },
     boxes,
-    edges: edges.map(({ from, to, tint, route }) => ({
-      from, to, tint,
-      points: routed(route, ...[from, to].map((end) => boxes[numbers.get(end)])),
-    })),
+    edges: edges.map((edge) => {
+      const ends = endsOf(edge);
+      const points = routed(graph.edge(...ends.map(String)).points, ...ends.map((end) => boxes[end]));
+      return { ...edge, points: items[ends[0]] === edge.from ? points : points.reverse() };
+    }),
   };
 }
 
 /** dagre aims at the boxes' centres. These points leave the upper box's bottom for the lower one's top. */
-function routed({ points, runsBack }, from, to) {
-  const [upper, lower] = runsBack ? [to, from] : [from, to];
+function routed(points, upper, lower) {
   const between = points.slice(1, -1);
   const anchor = (box, toward, side) => {
     const reach = Math.max(0, box.width / 2 - 18);
@@ -72,6 +69,5 @@ function routed({ points, runsBack }, from, to) {
     return { x, y: box.y + (side * box.height) / 2 };
   };
   const bends = between.length > 1 ? between : [];
-  const all = [anchor(upper, bends[0] ?? lower, 1), ...bends, anchor(lower, bends.at(-1) ?? upper, -1)];
-  return runsBack ? all.reverse() : all;
+  return [anchor(upper, bends[0] ?? lower, 1), ...bends, anchor(lower, bends.at(-1) ?? upper, -1)];
 }

@@ -13,6 +13,7 @@ const PURPOSES = {
   bucket: "Merges small collectives.",
   order_collectives: "Fixes the order in which all ranks start the collectives.",
   verify_layouts: "Checks that layouts agree along every edge.",
+  adopt_groups: "Reads the mesh off the collectives of a graph that is one rank's already.",
   localize: "Turns the graph of whole tensors into this rank's graph of shards.",
   fuse: "Replaces ops with Triton kernels.",
   cut: "PyTorch cuts the graph into forward and backward, and chooses what to save.",

@@ -124,11 +124,11 @@ function lineage(item) {
 
 /** The shown node behind `operand`, through hidden views. */
 function shownOrigin(operand) {
-  while (operand && !operand.parent) operand = operand.type ? operand.operands[0] : undefined;
+  while (operand && !operand.parent) operand = isSize(operand) ? undefined : operand.operands[0];
   return operand;
 }
 
-const shownUsers = (node) => node.users.flatMap((user) => (user.parent ? user : shownUsers(user)));
+const shownUsers = (node) => node.users.flatMap((user) => (user.parent ? user : isSize(user) ? [] : shownUsers(user)));
 
 /** An edge is drawn in each group that it passes, from or to the group's "in" or "out" if it leaves. */
 function connect(nodes) {
