@@ -7,7 +7,8 @@ const pixels = (sizes) => Object.fromEntries(Object.entries(sizes).map(([name, x
 function boxLabel(node) {
   if (node.op !== "placeholder") return node.label;
   const [parts, around] = [node.label, node.module].map((path) => path.split("."));
-  return parts.slice(parts.findIndex((part, depth) => part !== around[depth])).join(".");
+  const fork = parts.findIndex((part, depth) => part !== around[depth]);
+  return parts.slice(fork - (fork > 0 && /^\d+$/.test(parts[fork]))).join(".");
 }
 
 function noteOf(node) {
@@ -16,6 +17,7 @@ function noteOf(node) {
     return [axis ? `over ${axis}` : node.type, size && bytes(size)].filter(Boolean).join(" · ");
   }
   if (node.isKernel) return "Triton kernel";
+  if (node.op === "output") return plural(node.inputs.length, "value");
   const shape = node.type.replace(/^\w+/, "");
   return [shape, node.layout?.kind !== "replicated" && node.layout?.text].filter(Boolean).join(" ") || node.name;
 }

@@ -4,6 +4,8 @@ const BOX_HEIGHT = 42;
 const INPUT_HEIGHT = 24;
 const GROUP_HEIGHT = 50;
 const HEADER_HEIGHT = 28;
+const GAP = 26; // between rows
+const MARGIN = 12;
 const PORT = 7;
 const WIDEST_BOX = 260;
 
@@ -34,7 +36,7 @@ function layOut(group, isOpen) {
   const items = [...ports[0], ...group.children, ...ports[1]];
   const numbers = new Map(items.map((item, number) => [item, number]));
   const graph = new dagre.graphlib.Graph();
-  graph.setGraph({ nodesep: 16, edgesep: 10, ranksep: 24, marginx: 14, marginy: 10 });
+  graph.setGraph({ nodesep: 16, edgesep: 10, ranksep: GAP });
   const boxes = items.map((item, number) => {
     const inside = typeof item !== "string" && isGroup(item) && isOpen(item) && layOut(item, isOpen);
     const size = typeof item === "string" ? { width: PORT, height: PORT } : inside || closedSize(item);
@@ -46,28 +48,38 @@ function layOut(group, isOpen) {
   const endsOf = ({ from, to }) => [numbers.get(from), numbers.get(to)].sort((a, b) => a - b);
   for (const edge of edges) graph.setEdge(...endsOf(edge).map(String), {});
   if (items.length) dagre.layout(graph);
-  const { width = 0, height = 0 } = graph.graph();
-  return {
-    width: Math.max(width, group.parent ? closedSize(group).width : 0),
-    height: height + (group.parent ? HEADER_HEIGHT : 0),
-    content: { width, height },
-    boxes,
-    edges: edges.map((edge) => {
-      const ends = endsOf(edge);
-      const points = routed(graph.edge(...ends.map(String)).points, ...ends.map((end) => boxes[end]));
-      return { ...edge, points: items[ends[0]] === edge.from ? points : points.reverse() };
-    }),
-  };
+  const lines = edges.map((edge) => {
+    const ends = endsOf(edge);
+    const points = routed(graph.edge(...ends.map(String)).points, ...ends.map((end) => boxes[end]));
+    return { ...edge, points: items[ends[0]] === edge.from ? points : points.reverse() };
+  });
+  const content = framed(boxes, lines.flatMap((line) => line.points));
+  const width = Math.max(content.width, group.parent ? closedSize(group).width : 0);
+  return { width, height: content.height + HEADER_HEIGHT, content, boxes, edges: lines };
 }
 
-/** dagre aims at the boxes' centres. These points leave the upper box's bottom for the lower one's top. */
-function routed(points, upper, lower) {
-  const between = points.slice(1, -1);
-  const anchor = (box, toward, side) => {
-    const reach = Math.max(0, box.width / 2 - 18);
-    const x = box.x + Math.max(-reach, Math.min(reach, (toward.x - box.x) / 2));
-    return { x, y: box.y + (side * box.height) / 2 };
+/** Moves everything to just inside the margin, and returns the size with it. dagre's ignores the edges. */
+function framed(boxes, points) {
+  const things = [...boxes, ...points];
+  const extent = (axis, size) => {
+    const reach = (side) => things.reduce((far, x) => Math.max(far, side * x[axis] + (x[size] ?? 0) / 2), -Infinity);
+    const [before, after] = things.length ? [reach(-1), reach(1)] : [0, 0];
+    for (const thing of things) thing[axis] += before + MARGIN;
+    return before + after + 2 * MARGIN;
   };
-  const bends = between.length > 1 ? between : [];
-  return [anchor(upper, bends[0] ?? lower, 1), ...bends, anchor(lower, bends.at(-1) ?? upper, -1)];
+  return { width: extent("x", "width"), height: extent("y", "height") };
+}
+
+/** dagre's points alternate between the gaps and the rows that an edge passes. It turns only in the gaps. */
+function routed(points, upper, lower) {
+  const [rows, gaps] = [0, 1].map((parity) => points.filter((_, i) => i % 2 === parity));
+  const passed = rows.slice(1, -1);
+  const anchor = (box, toward) => {
+    const reach = Math.max(0, box.width / 2 - 18);
+    return box.x + Math.max(-reach, Math.min(reach, toward.x - box.x));
+  };
+  const last = anchor(lower, passed.at(-1) ?? upper);
+  const xs = [anchor(upper, passed[0] ?? { x: last }), ...passed.map((row) => row.x), last];
+  const turns = gaps.flatMap(({ y }, i) => [{ x: xs[i], y: y - GAP / 2 }, { x: xs[i + 1], y: y + GAP / 2 }]);
+  return [{ x: xs[0], y: upper.y + upper.height / 2 }, ...turns, { x: last, y: lower.y - lower.height / 2 }];
 }
