@@ -1,4 +1,4 @@
-"""`parallelize` on the tp axis, then `fully_shard` on the others, against one process with the whole batch."""
+"""`parallelize` on the tp axis, then `fully_shard` on the others, against one process."""
 
 import functools
 import warnings
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import tpcompile
 from bench.families import VOCABULARY, hugging_face
 
-from .checks import assert_close, assert_gradients_close, grid, line, planned, sharded_copy
+from .checks import assert_close, assert_gradients_close, compiled, grid, line, planned, sharded_copy
 from .models import PLAN, Tower
 from .pool import on_ranks
 
@@ -182,6 +182,15 @@ def test_hsdp_on_a_third_axis():
     mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("replica", "dp", "tp"))
     recipe = Recipe(tied=True, sequence_parallel=True, micro_batches=2)
     assert len(check_training(recipe, mesh["replica", "dp"], mesh["tp"])) == 3
+
+
+@pytest.mark.parametrize("compile_it", [False, True])
+@on_ranks(4)
+def test_a_call_that_passes_by_fsdp_raises(compile_it):
+    model = tpcompile.parallelize(nn.Sequential(nn.Linear(4, 6)), grid()["tp"], {"0": "colwise"})
+    (layer,) = fully_shard(model, mesh=grid()["dp"])
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        (compiled(layer) if compile_it else layer)(torch.randn(2, 4))
 
 
 @on_ranks(2)

@@ -75,7 +75,9 @@ def check_annotated(reference, batch, styles, storage, annotate, **how):
 @on_ranks(4)
 def test_annotated_tower(storage, annotate, sequence_parallel):
     batch = {"x": torch.randn(4, 6, 64)}
-    moved = check_annotated(Tower(depth=1), batch, PLAN, storage, annotate, sequence_parallel=sequence_parallel)
+    moved = check_annotated(
+        Tower(depth=1), batch, PLAN, storage, annotate, sequence_parallel=sequence_parallel
+    )
     assert moved == ((set(), ["all_reduce"]) if storage == "tp" else ({"all_gather"}, ["reduce_scatter"]))
 
 

@@ -28,12 +28,15 @@ class Adaptation(NamedTuple):
     shards_caches: bool = False
     extend: Callable[[type, dict[str, Any]], None] | None = None  # adds to the class's members
     activations: Activations | None = None
+    mesh_ndim: int = 0  # of the parameters when they were split
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
     """Replaces any earlier adaptation."""
     base: type = vars(type(module)).get(_ORIGIN, (type(module),))[0]
-    module.__class__ = _adapted_class(base, adaptation)
+    meshes = [p.device_mesh for p in own_parameters(module).values() if isinstance(p, DTensor)]
+    mesh_ndim = adaptation.mesh_ndim or max((mesh.ndim for mesh in meshes), default=0)
+    module.__class__ = _adapted_class(base, adaptation._replace(mesh_ndim=mesh_ndim))
 
 
 def adaptation_of(module: nn.Module) -> Adaptation | None:
@@ -46,11 +49,12 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
         return _new_instance, (base, adaptation), self.__getstate__()
 
     members: dict[str, Any] = {
-        name: _parameter(name, adaptation.sequence_axis) for name in adaptation.parameters
+        name: _parameter(name, adaptation.sequence_axis, adaptation.mesh_ndim)
+        for name in adaptation.parameters
     }
     if adaptation.shards_caches:
         prepare_caches()
-    if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations or _is_torch_layer(base):
+    if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations:
         members["forward"] = _forward(base, adaptation)
     if adaptation.extend:
         adaptation.extend(base, members)
@@ -59,16 +63,11 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
     return type(base.__name__, (base,), members | {_ORIGIN: (base, adaptation)})
 
 
-def _is_torch_layer(base: Any) -> bool:
-    """Dynamo starts no graph in torch's own code, so `embedding.compile()` needs a forward of ours."""
-    return base.forward is not nn.Module.forward and base.forward.__module__.startswith("torch.nn.")
-
-
 def _new_instance(base: type, adaptation: Adaptation) -> Any:
     return object.__new__(_adapted_class(base, adaptation))
 
 
-def _parameter(name: str, sequence_axis: str | None) -> property:
+def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property:
     def get(self: nn.Module) -> Any:
         parameters = own_parameters(self)
         if name not in parameters:  # as after torch.nn.utils.prune
@@ -76,7 +75,8 @@ def _parameter(name: str, sequence_axis: str | None) -> property:
                 return self.__dict__[name]
             raise AttributeError(name)
         parameter = parameters[name]
-        if isinstance(parameter, DTensor):
+        # With more axes it is FSDP's to gather. Read here, it would mix replicas that have different data.
+        if isinstance(parameter, DTensor) and parameter.device_mesh.ndim <= mesh_ndim:
             if torch.compiler.is_dynamo_compiling():
                 return read_whole(parameter, "weight", sequence_axis)
             if _inside_forward():
@@ -119,6 +119,7 @@ skip_code(_inside_forward.__code__)
 
 
 def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
+    """It also lets `embedding.compile()` work: Dynamo starts no graph in torch's own layers."""
     takes_shards, shards_caches = adaptation.takes_shards, adaptation.shards_caches
     inner = adaptation.activations.around(base) if adaptation.activations else base.forward
 
