@@ -15,6 +15,7 @@ from ..errors import ShardingError
 from ..runtime.annotation import Cut
 from ..runtime.mesh import axes_of
 from ..torch_internals import own_buffers, own_parameters
+from ..torch_internals.optimizers import run_fused_optimizers_on_shards
 from .activations import Activations
 from .kv_cache import cache_class, split_weight_of
 from .marks import MARK_ATTRIBUTE
@@ -23,7 +24,7 @@ from .specs import cuts_from_placements, placements_from_cuts
 from .state.adapters import adapter_cuts, without_peft
 from .state.blanks import is_blank, named_tensors, note_blanks, refusing_blanks
 from .state.hugging_face import is_pretrained_model
-from .state.methods import add_methods, split_whole_tensors
+from .state.methods import add_methods, split_whole_tensors, warn_of_misplaced_shards
 from .state.wholes import scattered, widest_mesh
 
 Cuts = Mapping[Any, tuple[Cut, ...]]  # by parameter
@@ -40,6 +41,7 @@ def distribute(
     """Parameters that are split already stay as they are."""
     earlier = [vars(module)[_SEQUENCE_AXIS] for module in model.modules() if _SEQUENCE_AXIS in vars(module)]
     sequence_axis = next(filter(None, earlier), sequence_axis)
+    run_fused_optimizers_on_shards()
     _place(model, mesh, cuts)
     roots = (model, without_peft(model))
     on_meta = any(is_blank(t) for _, t in named_tensors(model))
@@ -94,7 +96,7 @@ class _Extension(NamedTuple):
 
     def __call__(self, base: Any, members: dict[str, Any]) -> None:
         add_methods(base, members)
-        if self.is_root:
+        if self.is_root and not hasattr(base, "peft_config"):
             members["peft_config"] = property(_peft_config, _adopt_adapters, _forget_adapters)
         if self.on_meta and "forward" in members:
             members["forward"] = refusing_blanks(members["forward"])
@@ -109,6 +111,8 @@ def _adapt(module: nn.Module, extension: _Extension, sequence_axis: str | None) 
         adapt(module, adaptation._replace(extend=extension))
     if names:
         module.register_load_state_dict_pre_hook(split_whole_tensors)
+    if extension.is_root:
+        module.register_state_dict_post_hook(warn_of_misplaced_shards)
     if extension.on_meta:
         module.register_load_state_dict_post_hook(note_blanks)
         note_blanks(module)

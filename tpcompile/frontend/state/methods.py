@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ...torch_internals import own_buffers, own_parameters
+from ...torch_internals.checkpoints import shard_shape_in_checkpoints
 from .adapters import has_whole_features
-from .blanks import blank_buffer, is_blank, note_blanks
+from .blanks import blank_buffer, is_blank, listed, note_blanks
 from .hugging_face import is_pretrained_class, is_pretrained_model
 from .initialize import initialize
 from .saving import save_pretrained
-from .wholes import own_part, split_like
+from .wholes import local_part, own_part, split_like
 from .writes import WholeWrites
 
 _INITIALISERS = ("apply", "reset_parameters", "init_weights", "initialize_weights")
@@ -39,6 +41,19 @@ def split_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *
         is_plain = isinstance(whole, torch.Tensor) and not isinstance(whole, DTensor)
         if is_plain and isinstance(parameter, DTensor) and whole.shape == parameter.shape:
             state[prefix + name] = split_like(own_part(whole, parameter), parameter)
+
+
+def warn_of_misplaced_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook after `state_dict`. Checkpoints cut a dimension by FSDP2's axis first, and FSDP2 cuts it last."""
+    split_twice = (
+        (name, t) for name, t in state.items() if isinstance(t, DTensor) and t.device_mesh.ndim > 1
+    )
+    if names := [name for name, t in split_twice if shard_shape_in_checkpoints(t) != local_part(t).shape]:
+        warnings.warn(
+            f"torch.distributed.checkpoint cannot restore {listed(names)}: two mesh axes split one dimension "
+            "unevenly. Pad it to a multiple of the ranks, or have the plan split another.",
+            stacklevel=1,
+        )
 
 
 def _writing_wholes(inner: Callable[..., Any]) -> Callable[..., Any]:
