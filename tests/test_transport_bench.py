@@ -46,6 +46,17 @@ def test_the_tuned_peer_has_as_few_all_reduces_as_tpcompile():
     assert ours["speedup"] == pytest.approx(peer["median_ms"] / ours["median_ms"])
 
 
+@pytest.mark.extended
+@on_ranks(2)
+def test_the_untuned_model_is_timed_under_both_compilers():
+    results = measure.measure(settings := settings_of("--work training --dtensor"))
+    measure.publish(settings, results)
+    _, adopted, untuned, *_ = results["training"].values()
+    assert adopted["collectives"] == {"tpcompile_peer::all_reduce": 2 + 2}
+    assert untuned["collectives"] == {"c10d::allreduce_": 2 + 5}
+    assert adopted["over_untuned"]["speedup"] == pytest.approx(untuned["median_ms"] / adopted["median_ms"])
+
+
 def test_the_share_hidden_runs_from_the_peer_to_no_communication():
     samples = {"ours": [5.0, 5.0], contenders.PEER: [8.0, 8.0], contenders.ALONE: [4.0, 4.0]}
     assert [measure._summary(name, samples)["hidden"] for name in samples] == [0.75, 0, 1]

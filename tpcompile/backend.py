@@ -20,7 +20,9 @@ from .options import Options
 from .passes.pipeline import Pipeline
 from .report import publish
 from .runtime.boundary import MARK
-from .torch_internals.adoption import tracing_dynamic_dtensors
+from .torch_internals.adoption import leave_gradient_wrapping_uncompiled, tracing_dynamic_dtensors
+
+leave_gradient_wrapping_uncompiled()
 
 
 def compile_graph(

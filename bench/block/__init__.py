@@ -26,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--codegen", choices=["inductor", "eager"], default="inductor", help="for the peers too"
     )
 
+    parser.add_argument(
+        "--dtensor",
+        action="store_true",
+        help="also time the untuned parallelize_module model, compiled by tpcompile and by Inductor",
+    )
     parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--ranks", type=_positive, default=2, help="to start here; torchrun sets its own")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="GPUs if each rank can have one")

@@ -1,4 +1,4 @@
-"""One model in three forms: compiled by tpcompile, sharded by hand, and one shard left to itself."""
+"""One model in several forms: compiled by tpcompile, sharded by hand, and one shard left to itself."""
 
 import copy
 from collections.abc import Callable
@@ -15,7 +15,8 @@ from bench.block.settings import OVERLAPS, Settings
 from tpcompile.backend import compile_graph
 from tpcompile.demo.model import Block
 
-PEER, ALONE = "tuned DTensor", "no communication"
+PEER, UNTUNED, ALONE = "tuned DTensor", "untuned DTensor", "no communication"
+ADOPTED = "DTensor, tpcompile"
 STYLES = dict.fromkeys(("query", "key", "value", "gate", "up"), ColwiseParallel) | dict.fromkeys(
     ("out", "down"), RowwiseParallel
 )
@@ -42,19 +43,25 @@ class Contender(NamedTuple):
 def contenders(settings: Settings, whole: Stack, mesh: DeviceMesh) -> dict[str, Contender]:
     plan: dict[str, Any] = {f"blocks.*.{name}": style() for name, style in STYLES.items()}
     theirs: dict[str, Any] = {"backend": "inductor" if settings.codegen == "inductor" else "aot_eager"}
+
+    def by_dtensor() -> nn.Module:
+        return parallelize_module(copy.deepcopy(whole), mesh, plan)
+
     found = {}
     for transport in settings.transport:
         for overlap in settings.overlap:
             ours = tpcompile.parallelize(
                 copy.deepcopy(whole), mesh, plan, sequence_parallel=settings.sequence_parallel
             )
-            options = {"kernels": settings.kernels, "codegen": settings.codegen}
-            found[f"tpcompile transport={transport} overlap={overlap}"] = _compiled(
-                ours,
-                backend=compile_graph,
-                options=options | {"transport": transport, "overlap": OVERLAPS[overlap]},
-            )
-    found[PEER] = _compiled(_tuned(parallelize_module(copy.deepcopy(whole), mesh, plan), mesh), **theirs)
+            options: dict[str, Any] = {"kernels": settings.kernels, "codegen": settings.codegen}
+            options |= {"transport": transport, "overlap": OVERLAPS[overlap]}
+            models = {"tpcompile": ours} | ({ADOPTED: by_dtensor()} if settings.dtensor else {})
+            for name, model in models.items():
+                label = f"{name} transport={transport} overlap={overlap}"
+                found[label] = _compiled(model, backend=compile_graph, options=options)
+    if settings.dtensor:
+        found[UNTUNED] = _compiled(by_dtensor(), **theirs)
+    found[PEER] = _compiled(_tuned(by_dtensor(), mesh), **theirs)
     found[ALONE] = _compiled(Stack(settings, mesh.size()).to(next(whole.parameters())), **theirs)
     return found
 

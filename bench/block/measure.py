@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import json
 import statistics
 import time
@@ -18,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import tpcompile
-from bench.block.contenders import ALONE, PEER, Contender, Stack, contenders
+from bench.block.contenders import ADOPTED, ALONE, PEER, UNTUNED, Contender, Stack, contenders
 from bench.block.settings import FORMAT_VERSION, Settings
 from bench.machine import describe_machine
 
@@ -111,16 +110,30 @@ def _time_in_turns(steps: dict[str, Step], calls: int, settings: Settings) -> di
 
 def _summary(name: str, samples: dict[str, list[float]]) -> Row:
     own, peer, alone = (statistics.median(samples[each]) for each in (name, PEER, ALONE))
-    quartiles = functools.partial(statistics.quantiles, n=4, method="inclusive")
-    return {
+    row = {
         "median_ms": 1e3 * own,
-        "quartiles_ms": [1e3 * x for x in quartiles(samples[name])[::2]],
-        "speedup": peer / own,
-        "speedup_quartiles": quartiles([a / b for a, b in zip(samples[PEER], samples[name], strict=True)])[
-            ::2
-        ],
+        "quartiles_ms": [1e3 * x for x in _quartiles(samples[name])],
+        **_speedup(samples[name], samples[PEER]),
         "hidden": (peer - own) / (peer - alone) if peer > alone else None,
     }
+    if name.startswith(ADOPTED):
+        row["over_untuned"] = _speedup(samples[name], samples[UNTUNED])
+    return row
+
+
+def _speedup(own: list[float], other: list[float]) -> Row:
+    return {
+        "speedup": statistics.median(other) / statistics.median(own),
+        "speedup_quartiles": _quartiles([a / b for a, b in zip(other, own, strict=True)]),
+    }
+
+
+def _quartiles(values: list[float]) -> list[float]:
+    return statistics.quantiles(values, n=4, method="inclusive")[::2]
+
+
+def _speedup_text(row: Row) -> str:
+    return "{:.2f}x ({:.2f} to {:.2f})".format(row["speedup"], *row["speedup_quartiles"])
 
 
 def _trace(steps: dict[str, Step], path: Path) -> None:
@@ -136,12 +149,13 @@ def _trace(steps: dict[str, Step], path: Path) -> None:
 
 def publish(settings: Settings, results: dict[str, dict[str, Row]]) -> None:
     for work, rows in results.items():
-        print(f"\n{work:<50}{'ms':>9}{'speedup (quartiles)':>24}{'hidden':>8}{'collectives':>13}{'error':>9}")
+        print(f"\n{work:<58}{'ms':>9}{'speedup (quartiles)':>24}{'hidden':>8}{'collectives':>13}{'error':>9}")
         for name, row in rows.items():
-            speedup = "{:.2f}x ({:.2f} to {:.2f})".format(row["speedup"], *row["speedup_quartiles"])
             hidden = "" if row["hidden"] is None else f"{row['hidden']:.0%}"
             checks = f"{sum(row['collectives'].values()):>13}{row['error']:>9.0e}" if "error" in row else ""
-            print(f"{name:<50}{row['median_ms']:>9.2f}{speedup:>24}{hidden:>8}{checks}")
+            print(f"{name:<58}{row['median_ms']:>9.2f}{_speedup_text(row):>24}{hidden:>8}{checks}")
+            if "over_untuned" in row:
+                print(f"  {_speedup_text(row['over_untuned'])} over {UNTUNED}, which is the same model")
             for note in row.get("fallbacks", ()):
                 print(f"  {note}")
     if settings.json:

@@ -24,6 +24,7 @@ class Settings:
     transport: list[str]
     overlap: list[str]
     sequence_parallel: bool
+    dtensor: bool
     kernels: str
     codegen: str
     rounds: int

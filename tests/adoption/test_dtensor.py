@@ -6,16 +6,29 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
-from tests.checks import assert_close, compiled, grid, last_report, new_mesh, observed, planned
+from tests.checks import (
+    assert_close,
+    assert_trains_alike,
+    compiled,
+    grid,
+    last_report,
+    new_mesh,
+    observed,
+    planned,
+)
 from tests.fusions.support import both_ways, kernels, reason_against
 from tests.pool import on_ranks
+from tpcompile.report import publish
 from tpcompile.runtime.peer import channel
 from tpcompile.runtime.peer.connection import is_connected
 
 from .support import (
+    WIDTH,
+    FeedForward,
     Transformer,
     assert_infers_alike,
     assert_report_is_true,
@@ -49,7 +62,7 @@ def check(reference, plan, batch=None, mesh=None, **options):
 @on_ranks(2)
 def test_five_backward_all_reduces_a_layer_become_two():
     reference = Transformer(bias=True)
-    run = check(reference, plain_plan())
+    check(reference, plain_plan())
     # The embedding and the head have one each.
     assert planned() == {
         ("forward", "all_reduce"): 3,
@@ -62,10 +75,10 @@ def test_five_backward_all_reduces_a_layer_become_two():
     assert {each.axis for each in collectives} == {"tp"}
     assert attention.bytes == 2 * 8 * 64 * 4 and "merged from 3" in attention.cause
     assert all("support.py:" in each.source for each in collectives)
-    assert_infers_alike(run, reference, tokens())
 
 
-@pytest.mark.parametrize("plan", [extended("sequence"), "unprepared"])
+@pytest.mark.extended
+@pytest.mark.parametrize("plan", ["sequence", "unprepared"])
 @on_ranks(2)
 def test_sequence_parallel_layers_gather_and_scatter_twice_each_way(plan):
     check(Transformer(), PLANS[plan]())
@@ -77,17 +90,18 @@ def test_sequence_parallel_layers_gather_and_scatter_twice_each_way(plan):
     }
 
 
-@pytest.mark.parametrize("plan", ["sequence", extended("plain")])
+@pytest.mark.parametrize(("plan", "depth"), [("sequence", 0), extended("sequence", 1), extended("plain", 1)])
 @on_ranks(2)
-def test_the_first_run_connects_peer_memory_for_inductor(plan):
-    mesh, reference = new_mesh(), Transformer()
-    name, seen = mesh.get_group().group_name, []
-    with mock.patch(
-        "tpcompile.backend.publish",
-        lambda report, publish=tpcompile.backend.publish: (seen.append(is_connected(name)), publish(report)),
-    ):
-        check(reference, PLANS[plan](), mesh=mesh, codegen="inductor", transport="auto")
-    assert seen == [False], "no collective may run while compiling"
+def test_the_first_run_connects_peer_memory_for_inductor(plan, depth):
+    mesh, connected = new_mesh(), []
+
+    def publish_once_compiled(report):
+        connected.append(is_connected(mesh.get_group().group_name))
+        publish(report)
+
+    with mock.patch("tpcompile.backend.publish", publish_once_compiled):
+        check(Transformer(depth), PLANS[plan](), mesh=mesh, codegen="inductor", transport="auto")
+    assert connected == [False], "no collective may run while compiling"
     assert transports() == {"peer"} and not last_report().fallbacks
 
 
@@ -95,12 +109,17 @@ def test_the_first_run_connects_peer_memory_for_inductor(plan):
     ("codegen", "dynamic"), [("eager", False), extended("inductor", False), extended("eager", True)]
 )
 @on_ranks(2)
-def test_all_ranks_compile_again_if_one_cannot_share_memory(codegen, dynamic):
-    before, mesh = len(tpcompile.reports()), new_mesh()
+def test_all_ranks_compile_again_if_they_cannot_share_memory(codegen, dynamic):
+    before, reference = len(tpcompile.reports()), FeedForward(bias=False)
+    model = by_dtensor(reference, {"w[13]": ColwiseParallel(), "w2": RowwiseParallel()}, new_mesh())
+    run = compiled(model, transport="auto", codegen=codegen, dynamic=dynamic)
     with mock.patch.object(channel, "source_digest", lambda: f"version {dist.get_rank()}"):
-        check(Transformer(), sequence_plan(), mesh=mesh, transport="auto", codegen=codegen, dynamic=dynamic)
+        for rows in (4, 7 if dynamic else 4):
+            assert_trains_alike(run, model, reference, {"x": torch.randn(rows, WIDTH, requires_grad=True)})
+            assert planned() == {("forward", "all_reduce"): 1, ("backward", "all_reduce"): 1}
+            assert transports() == {"process_group"}
     assert len(tpcompile.reports()) == before + 1 + dynamic
-    assert transports() == {"process_group"} and "different versions" in last_report().fallbacks[0].reason
+    assert "different versions" in last_report().fallbacks[0].reason
 
 
 @pytest.mark.parametrize("plan", ["sequence", extended("plain")])
@@ -118,7 +137,7 @@ def test_kernels_take_the_layers_and_the_collectives(plan):
 @pytest.mark.parametrize(
     ("plan", "batch", "codegen"),
     [
-        ("sequence", 1, "eager"),
+        ("unprepared", 1, "eager"),
         extended("sequence", 3, "inductor"),
         extended("plain", 2, "inductor"),
         extended("plain", 1, "eager"),
@@ -128,8 +147,12 @@ def test_kernels_take_the_layers_and_the_collectives(plan):
 def test_the_tokens_are_cut_into_parts(plan, batch, codegen):
     check(Transformer(), PLANS[plan](), tokens(batch), overlap="always", codegen=codegen)
     assert all(", part " in collective.cause for collective in last_report().collectives)
+    parts = int(last_report().collectives[-1].cause.split()[-1])
+    assert planned()["backward", "all_reduce" if plan == "plain" else "reduce_scatter"] == 3 * parts
+    assert planned()["forward", "all_gather"] == (1 if plan == "plain" else 4) * parts
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_unequal_shards_merge_alike_and_are_not_cut():
     check(Transformer(vocabulary=51), plain_plan(), overlap="always", transport="auto")

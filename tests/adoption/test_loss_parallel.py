@@ -11,10 +11,16 @@ from tests.pool import on_ranks
 from .support import Transformer, assert_same_gradients, by_dtensor, loss_of, plain_plan, tokens
 
 SPLIT_LOGITS = {"output_layouts": Shard(-1), "use_local_output": False}
+
+
+def plan(**head):
+    return {name: style for name, style in plain_plan(**head).items() if "layers" not in name}
+
+
 SHARDERS = {
-    "dtensor": lambda model: by_dtensor(model, plain_plan(**SPLIT_LOGITS)),
-    "parallelize": lambda model: sharded_copy(model, plain_plan(**SPLIT_LOGITS)),
-    "whole_logits": lambda model: sharded_copy(model, plain_plan()),
+    "dtensor": lambda model: by_dtensor(model, plan(**SPLIT_LOGITS)),
+    "parallelize": lambda model: sharded_copy(model, plan(**SPLIT_LOGITS)),
+    "whole_logits": lambda model: sharded_copy(model, plan()),
 }
 DEFAULT = [("dtensor", "loss"), ("parallelize", "model")]
 
@@ -24,12 +30,12 @@ DEFAULT = [("dtensor", "loss"), ("parallelize", "model")]
     [
         pytest.param(sharder, compiles, marks=() if (sharder, compiles) in DEFAULT else pytest.mark.extended)
         for sharder in SHARDERS
-        for compiles in ("model", "loss", "context")
+        for compiles in ("model", "loss", "context", "step")
     ],
 )
 @on_ranks(2)
 def test_the_loss_and_its_gradients(sharder, compiles):
-    reference, batch = Transformer(vocabulary=51), tokens()
+    reference, batch = Transformer(depth=0, vocabulary=51), tokens()
     batch[0, 0], before = 50, len(tpcompile.reports())
     targets = batch.masked_fill(batch % 7 == 0, -100)
     model = SHARDERS[sharder](reference)
@@ -56,7 +62,7 @@ def test_the_loss_and_its_gradients(sharder, compiles):
             result.backward()
         return result
 
-    run = step_in_two_contexts if compiles == "context" else step
+    run = {"context": step_in_two_contexts, "step": compiled(step, fullgraph=False)}.get(compiles, step)
     (want := loss_of(reference(batch), targets)).backward()
     assert_close(run(), want)
     assert_same_gradients(model, reference)

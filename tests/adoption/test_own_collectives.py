@@ -130,3 +130,15 @@ def test_a_sum_of_metrics_may_be_compiled_on_one_rank_only():
     run = compiled(mean, transport="auto") if dist.get_rank() else mean
     assert run(torch.full((3,), float(dist.get_rank()))) == 0.5
     assert not dist.get_rank() or transports() == {"process_group"}
+
+
+@on_ranks(2)
+def test_ranks_whose_code_differs_agree_on_the_collectives():
+    is_first = dist.get_rank() == 0
+
+    def function(x, w, bias):
+        sent = [summed(y if is_first else torch.zeros_like(y)) * 2 for y in (x.sin(), x.cos())]
+        return *sent, summed(bias + x @ w if is_first else x @ w)
+
+    assert_as_uncompiled(function, (4, 6), (6, 6), (4, 6))
+    assert planned() == {("forward", "all_reduce"): 3} and transports() == {"peer"}

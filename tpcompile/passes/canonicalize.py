@@ -15,6 +15,7 @@ from .program import (
     arg,
     call_of,
     has_data_dependent_size,
+    is_foreign_collective,
     is_tensor,
     provenance,
     region_of,
@@ -26,12 +27,21 @@ from .recorder import Recorder, laid_out_like
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 _MAY_LEAVE_TERMS = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
 _CARRIERS = (aten.view.default, aten.permute.default, aten.alias.default, prims.convert_element_type.default)
+_DISTINCT = "tpcompile_number"
 
 
 def deduplicate(program: Program) -> None:
-    """Done here, where all ranks have one graph, and not by the partitioner."""
+    """Done here, where all ranks have one graph, and not by the partitioner.
+
+    The model's own collectives stay apart: two that send the same from this rank may not from another.
+    """
     program.graph.eliminate_dead_code()
+    for number, node in enumerate(filter(is_foreign_collective, program.graph.nodes)):
+        node.update_kwarg(_DISTINCT, number)
     program.module.graph = fx_graph_cse(program.graph)
+    for node in program.graph.nodes:
+        if _DISTINCT in node.kwargs:
+            node.kwargs = {name: value for name, value in node.kwargs.items() if name != _DISTINCT}
 
 
 def canonicalize(program: Program) -> None:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.fx.experimental import proxy_tensor
 
 
@@ -25,6 +28,14 @@ def guard_condition(holds: Callable[[], bool], description: str) -> None:
 
     if TracingContext.try_get() is not None:
         install_guard(GlobalStateSource().make_guard(add))
+
+
+def leave_gradient_wrapping_uncompiled() -> None:
+    """Where `backward()` is called inside a compiled function, Dynamo would go on to compile the code that
+    makes a DTensor of each gradient, and fail at the second shape.
+    """
+    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    set_code_exec_strategy(DTensor.__tensor_unflatten__.__code__, skip)
 
 
 @contextlib.contextmanager

@@ -26,11 +26,10 @@ ALL_REDUCE = collectives.all_reduce.default
 ALL_GATHER = collectives.all_gather_into_tensor.default
 REDUCE_SCATTER = collectives.reduce_scatter_tensor.default
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32)
-_KEEP_A_PRODUCT = (
-    aten.add.Tensor,
+_COPIES = (
     aten.cat.default,
-    aten.clone.default,
     aten.constant_pad_nd.default,
+    aten.copy.default,
     prims.convert_element_type.default,
 )
 
@@ -77,10 +76,16 @@ def _understood(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def _sends_a_product(start: fx.Node) -> bool:
-    node = arg(start, 0)
-    while node.target in _KEEP_A_PRODUCT or kind_of(node.target) == "alias":
-        node = node.all_input_nodes[0]
-    return node.target in PRODUCTS
+    """Through all element-wise ops, since ranks may differ in those: often one alone adds the bias."""
+    seen, stack = set[fx.Node](), [arg(start, 0)]
+    while stack:
+        if (node := stack.pop()).target in PRODUCTS:
+            return True
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if node not in seen and (is_pointwise or node.target in _COPIES or kind_of(node.target) == "alias"):
+            seen.add(node)
+            stack += node.all_input_nodes
+    return False
 
 
 def _add_axis(program: Program, group_name: str, device_type: str) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Hashable
 
 import torch
 from torch import fx
@@ -11,13 +12,16 @@ from ...torch_internals import aten, select_decomp_table
 from ..canonicalize import deduplicate, rewrite_as
 from ..program import Program, arg, call_of, is_wait, mutates, phase_of, starts_collective, value_of
 from ..recorder import Recorder, same_place
+from .groups import adopted
 
 
 def tidy(program: Program) -> None:
     for node in program.graph.nodes:
         if (same := _same_tensor(node)) is not None:
             node.replace_all_uses_with(same, functools.partial(_only_reads, node))
-    deduplicate(program)  # now also of the gathers that read one tensor under several names
+    deduplicate(program)
+    if _drop_repeats(program):
+        deduplicate(program)
     graph = program.graph
     recorder = Recorder(graph, program.fake_mode, select_decomp_table())
     for node in list(graph.nodes):
@@ -33,14 +37,33 @@ def _same_tensor(node: fx.Node) -> fx.Node | None:
         return None
     operand = arg(node, node.target is aten.copy.default)
     new, old = value_of(node), value_of(operand)
-    if not isinstance(old, torch.Tensor):
-        return None
+    if node.target is aten.copy.default and not (isinstance(operand, fx.Node) and is_wait(operand)):
+        return None  # only an in-place collective's copy is idle, since nothing else holds its source
     is_alike = (shape_of(new), new.dtype, new.device) == (shape_of(old), old.dtype, old.device)
     return operand if is_alike and same_place(new, old) else None
 
 
 def _only_reads(node: fx.Node, user: fx.Node) -> bool:
     return user.op != "output" and not (mutates(user) and arg(user, 0) is node)
+
+
+def _drop_repeats(program: Program) -> bool:
+    """As where each of q, k and v gathers their one input. A constant may stand in for different tensors."""
+    variables: set[fx.Node] = set()
+    for node in program.graph.nodes:
+        if node.op == "placeholder" or not variables.isdisjoint(node.all_input_nodes):
+            variables.update([node] if isinstance(value_of(node), torch.Tensor | list | tuple) else [])
+    firsts: dict[Hashable, fx.Node] = {}
+    starts = [start for start in adopted(program) if start in variables]
+    for start in starts:
+        first = firsts.setdefault((start.target, start.args, phase_of(start)), start)
+        if first is not start:
+            first.meta["stands_for"] = first.meta.get("stands_for", 1) + 1
+            for wait in list(start.users):
+                wait.replace_all_uses_with(min(first.users))
+                program.graph.erase_node(wait)
+            program.graph.erase_node(start)
+    return len(firsts) < len(starts)
 
 
 def _drop_second_wait(wait: fx.Node) -> None:

@@ -11,7 +11,16 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tpcompile_kernels.domain import DTYPES
 
 from ...torch_internals import aten, prims
-from ..program import arg, hand_on_labels, is_tensor, mutates, named_arguments, phase_of, tensor_operands, value_of
+from ..program import (
+    arg,
+    hand_on_labels,
+    is_tensor,
+    mutates,
+    named_arguments,
+    phase_of,
+    tensor_operands,
+    value_of,
+)
 
 CAST = prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
