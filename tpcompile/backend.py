@@ -15,6 +15,7 @@ from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.marks import MARK_ATTRIBUTE
 from .frontend.shortcuts import shorten_calls
 from .frontend.survey import survey
+from .frontend.unused_outputs import filling_gradients
 from .frontend.xla import lower_xla_marks
 from .options import Options
 from .passes.pipeline import Pipeline
@@ -76,7 +77,7 @@ def compile_with(
 
     is_dynamic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
     run = connecting_first(run, pipeline.presumptions, is_dynamic, compile_again)
-    return watch_weights(shortened(with_groups(run)), inputs, weight_outputs)
+    return watch_weights(shortened(with_groups(filling_gradients(module, run))), inputs, weight_outputs)
 
 
 def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Any:

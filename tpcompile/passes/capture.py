@@ -10,6 +10,7 @@ from ..runtime.annotation import annotation_of
 from ..runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 from ..source import source_line
 from ..torch_internals import aten, forward_outputs
+from .gradient_sums import place_gradient_sums
 from .program import (
     Program,
     arg,
@@ -25,6 +26,7 @@ from .program import (
 def capture(program: Program) -> None:
     graph = program.graph
     _tag_phases(graph)
+    place_gradient_sums(graph)
     for node in graph.nodes:
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
             _adopt_mesh(program, node)
