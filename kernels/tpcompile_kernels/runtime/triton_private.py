@@ -1,5 +1,6 @@
 """Every import of a Triton name that is not public. Checked against Triton 3.6 and 3.8."""
 
+import threading
 from typing import Any
 
 import triton
@@ -21,6 +22,16 @@ patch_language = stock._patch_lang
 to_kernel_argument = stock._implicit_cvt
 
 
+class _Source(ASTSource):
+    """Parsed by one thread at a time, since `ast.parse` is not thread-safe in early Python 3.11 and 3.12."""
+
+    _parsing = threading.Lock()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*arguments)
+
+
 class Specialization:
     """What `JITFunction.run` would compile for a launch, with a named GPU in place of the driver's."""
 
@@ -34,7 +45,7 @@ class Specialization:
         }
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         self._options, *specialization = kernel._pack_args(backend, arguments, *bind(**arguments))
-        self._source = ASTSource(kernel, *specialization)
+        self._source = _Source(kernel, *specialization)
         self.key = f"{self._gpu.arch} {self._source.hash()} {self._options.hash()}"
 
     def compile(self) -> Any:
