@@ -18,3 +18,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    """Tests in one process go first: in CI, the job on the oldest torch then has the other core."""
+    items.sort(key=lambda item: hasattr(item.function, "ranks"))

@@ -31,9 +31,15 @@ def on_ranks(size):
             if failure:
                 pytest.fail(failure, pytrace=False)
 
+        run.ranks = size
         return run
 
     return decorate
+
+
+def extended(*values):
+    """A case of a parametrized test that the default run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 class _Pool:

@@ -25,13 +25,9 @@ from .checks import (
     train_step,
 )
 from .models import PLAN, Tower
-from .pool import on_ranks
+from .pool import extended, on_ranks
 
 ALWAYS = {"overlap": "always", "transport": "process_group"}
-
-
-def extended(*values):
-    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def cut_collectives():

@@ -21,13 +21,17 @@ from .checks import (
     sharded_copy,
     train_step,
 )
-from .pool import on_ranks
+from .pool import extended, on_ranks
 
 ONLY_EAGER = ("gemma2",)
-EAGER_BY_DEFAULT = (*ONLY_EAGER, "llama", "gpt2")
-CASES = [(family, "sdpa") for family in FAMILIES if family not in ONLY_EAGER] + [
-    pytest.param(family, "eager", marks=() if family in EAGER_BY_DEFAULT else pytest.mark.extended)
+BY_DEFAULT = {
+    ("gemma2", "eager"),
+    *((family, "sdpa") for family in ("llama", "phi3", "gpt2", "mixtral", "t5")),
+}
+CASES = [
+    (family, attention) if (family, attention) in BY_DEFAULT else extended(family, attention)
     for family in FAMILIES
+    for attention in (["eager"] if family in ONLY_EAGER else ["sdpa", "eager"])
 ]
 
 
@@ -55,7 +59,7 @@ def test_family(family, attention):
         assert 0.9 * alone <= 2 * ours <= 1.3 * alone
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", extended("gpt2")])
 @on_ranks(2)
 def test_sequence_parallelism(family):
     check_family(family, sequence_parallel=True)
@@ -147,6 +151,7 @@ def test_generation_with_cross_attention():
     check_generation("t5", [2, 2], {"num_decoder_layers": 1})
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_generation_with_uneven_heads():
     check_generation("gpt2", [2, 1], {"hidden_size": 48, "num_attention_heads": 3})
@@ -158,6 +163,7 @@ def test_generation_with_fewer_kv_heads_than_ranks():
     check_generation("llama", [1, 1, 1, 1])
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_caches_made_inside_the_model_or_by_another_one():
     reference, ids = hugging_face("llama", num_hidden_layers=1), batch_for("llama")["input_ids"]

@@ -26,7 +26,7 @@ from .checks import (
     train_step,
 )
 from .models import PLAN, Tower
-from .pool import on_ranks
+from .pool import extended, on_ranks
 
 MEGATRON = {("forward", "all_reduce"): 4, ("backward", "all_reduce"): 4}
 
@@ -53,7 +53,7 @@ def test_four_ranks_with_an_uneven_hidden_size():
 
 @pytest.mark.parametrize(
     "heads, kv_heads",
-    [(4, 2), (6, 3), *(pytest.param(*case, marks=pytest.mark.extended) for case in [(4, 1), (2, 2)])],
+    [(4, 2), extended(6, 3), extended(4, 1), extended(2, 2)],
 )
 @on_ranks(4)
 def test_heads_that_the_mesh_does_not_divide(heads, kv_heads):
@@ -218,7 +218,7 @@ def check_changing_shapes(sequence_parallel, **options):
 
 @pytest.mark.parametrize(
     "sequence_parallel, codegen",
-    [(False, "eager"), (True, "eager"), pytest.param(True, "inductor", marks=pytest.mark.extended)],
+    [extended(False, "eager"), (True, "eager"), extended(True, "inductor")],
 )
 @on_ranks(2)
 def test_one_compile_serves_every_batch_and_length(sequence_parallel, codegen):
@@ -233,7 +233,7 @@ def test_dynamic_lengths_shorter_than_the_mesh():
 
 @pytest.mark.parametrize(
     "batch, length, codegen",
-    [(1, 1, "eager"), pytest.param(1, 3, "inductor", marks=pytest.mark.extended), (2, 5, "eager")],
+    [(1, 1, "eager"), extended(1, 3, "inductor"), extended(2, 5, "eager")],
 )
 @on_ranks(4)
 def test_sequence_parallelism_with_idle_ranks(batch, length, codegen):

@@ -71,7 +71,8 @@ def test_llama_with_dynamic_lengths(codegen):
     assert kernels()["all_gather_gemm"] and kernels()["gemm_reduce_scatter"], kernels()
 
 
-@pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("codegen", ["eager", "inductor"])
 @on_ranks(4)
 def test_ranks_with_empty_shards_take_part(codegen):
     reference = Tower(heads=2, kv_heads=1, depth=1, hidden=3)
