@@ -11,13 +11,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import tpcompile
 from bench import families
 from tpcompile.backend import compile_graph
-from tpcompile.torch_internals import join_fake_world, seconds_in_inductor
+from tpcompile.debug.explain.rehearsal import fake_mesh
+from tpcompile.torch_internals import seconds_in_inductor
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
@@ -75,22 +74,15 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _first_rank_of(size: int) -> DeviceMesh:
-    """The first rank is the fullest, and compiling needs no other."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    join_fake_world(0, size)
-    return init_device_mesh("cpu", (size,), mesh_dim_names=("tp",))
-
-
 def _compile(family: str, layers: int, codegen: str = "eager", **changes: Any) -> tpcompile.Report:
     torch.compiler.reset()
     batch, model = (
         families.batch_for(family),
         families.hugging_face(family, num_hidden_layers=layers, **changes),
     )
-    tpcompile.parallelize(model, _first_rank_of(2), example_inputs=batch)
-    torch.compile(model, backend=compile_graph, fullgraph=True, options={"codegen": codegen})(**batch)
+    with fake_mesh({"tp": 2}) as mesh:
+        tpcompile.parallelize(model, mesh, example_inputs=batch)
+        torch.compile(model, backend=compile_graph, fullgraph=True, options={"codegen": codegen})(**batch)
     return tpcompile.reports()[-1]
 
 
@@ -120,7 +112,8 @@ def _memory(small: bool) -> Iterator[Row]:
         for ranks in (2,) if small else (2, 8):
             with torch.device("meta"):
                 model = families.hugging_face(family, **sizes)
-            tpcompile.parallelize(model, _first_rank_of(ranks), example_inputs=families.batch_for(family))
+            with fake_mesh({"tp": ranks}) as mesh:
+                tpcompile.parallelize(model, mesh, example_inputs=families.batch_for(family))
             held = sum(parameter.to_local().numel() for parameter in model.parameters())
             ideal = sum(parameter.numel() for parameter in model.parameters()) / ranks
             yield {"model": name, "ranks": ranks, "over_ideal_percent": round(100 * (held / ideal - 1), 2)}

@@ -1,27 +1,25 @@
 """The overlap cost model's forecasts: projected for 8 H100s, or beside measurements on 2 CPU ranks."""
 
 import argparse
-import contextlib
 import itertools
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import fx, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import tpcompile
-from tpcompile import torch_internals
+from tpcompile.debug.explain.hardware import HARDWARE
+from tpcompile.debug.explain.rehearsal import fake_mesh, rehearse
+from tpcompile.debug.explain.tally import Time, tally_of
 from tpcompile.demo.model import Block
 from tpcompile.options import Options
-from tpcompile.passes.overlap import calibration, machine
-from tpcompile.passes.overlap.timeline import Forecast
-from tpcompile.passes.pipeline import Pipeline
 
 PLAN = {
     **{f"*.{name}": "colwise" for name in ("query", "key", "value", "gate", "up")},
@@ -40,26 +38,12 @@ class Case(NamedTuple):
     sequence_parallel: bool = False
 
 
-class _Traced(Exception):
-    """Ends a call once its graph is compiled."""
-
-
-def _forecast(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> tuple[Forecast, int]:
+def _forecast(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> tuple[Time, int]:
     """The forecast for a training step, which is not run, and its number of collectives."""
-    pipeline = Pipeline(Options(kernels="torch", transport="process_group", overlap=overlap, codegen="eager"))
-
-    def stop(*_: Any) -> None:
-        raise _Traced
-
-    def backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
-        table = torch_internals.select_decomp_table()
-        torch_internals.compile_op_by_op(module, inputs, pipeline.run_joint, pipeline.run_half, table)
-        return stop
-
-    torch.compiler.reset()
-    with contextlib.suppress(_Traced):
-        torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(x)
-    return pipeline.forecast, len(pipeline.report.collectives)
+    options = Options(kernels="torch", transport="process_group", overlap=overlap, codegen="eager")
+    calls, _ = rehearse(model, ((x,), {}), options)
+    tally = tally_of(calls, fuses=True)
+    return tally.time, len(tally.reports[0].collectives)
 
 
 def _blocks(case: Case, mesh: DeviceMesh, dtype: torch.dtype) -> nn.Module:
@@ -70,28 +54,29 @@ def _blocks(case: Case, mesh: DeviceMesh, dtype: torch.dtype) -> nn.Module:
 def project(name: str, case: Case, mesh: DeviceMesh) -> str:
     with torch.device("meta"):
         model = _blocks(case, mesh, torch.bfloat16)
-    model.to_empty(device="cpu")
-    x = torch.empty(*case.tokens, case.sizes[0], dtype=torch.bfloat16, requires_grad=True)
+    x = torch.empty(*case.tokens, case.sizes[0], dtype=torch.bfloat16, device="meta", requires_grad=True)
     (serial, few), (ours, many) = (_forecast(model, x, overlap) for overlap in (False, True))
-    hidden = (serial.total - ours.total) / (serial.total - serial.compute)
+    hidden = (serial.step - ours.step) / (serial.step - serial.compute)
     return (
         f"| {name} | {case.tokens[0]} x {case.tokens[1]} | {'yes' if case.sequence_parallel else 'no'} | "
-        f"{many / few:.0f} | {serial.total * 1e3 / case.depth:.2f} | {ours.total * 1e3 / case.depth:.2f} | "
-        f"{hidden:.0%} | {serial.total / ours.total:.2f}x | {serial.total / serial.compute:.2f}x |"
+        f"{many / few:.0f} | {serial.step * 1e3 / case.depth:.2f} | {ours.step * 1e3 / case.depth:.2f} | "
+        f"{hidden:.0%} | {serial.step / ours.step:.2f}x | {serial.step / serial.compute:.2f}x |"
     )
 
 
 def _project_h100(arguments: argparse.Namespace) -> None:
-    torch_internals.join_fake_world(0, 8)
-    mesh = init_device_mesh("cpu", (8,), mesh_dim_names=("tp",))
-    calibration.assume(mesh, "the preset for H100s", machine.H100, machine.nvswitch(8))
     print("A projection, not a measurement: a Llama 3 block's training step in bf16 on 8 H100s.")
     print(
         "| Model | Tokens | Sequence parallel | Parts | Serial ms | Overlapped ms | Hidden | Gain | Limit |"
     )
     print("|---" * 9 + "|")
-    for name, tokens, sequence_parallel in itertools.product(LLAMAS, LLAMA_TOKENS, (False, True)):
-        print(project(name, Case(LLAMAS[name], tokens, arguments.depth, sequence_parallel), mesh), flush=True)
+    cases = itertools.product(LLAMAS, LLAMA_TOKENS, (False, True))
+    with fake_mesh({"tp": 8}) as mesh, HARDWARE["h100"].assumed():
+        for name, tokens, sequence_parallel in cases:
+            print(
+                project(name, Case(LLAMAS[name], tokens, arguments.depth, sequence_parallel), mesh),
+                flush=True,
+            )
 
 
 def _training_step(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> Callable[[], float]:
@@ -131,7 +116,7 @@ def _compare_on_rank(rank: int, store: str, arguments: argparse.Namespace) -> No
             measured = statistics.median(times)
             rows.append(
                 f"| {sizes[0]} | {tokens[0]} x {tokens[1]} | {overlap} | {count} | "
-                f"{forecast.total * 1e3:.0f} | {measured * 1e3:.0f} | {forecast.total / measured - 1:+.0%} |"
+                f"{forecast.step * 1e3:.0f} | {measured * 1e3:.0f} | {forecast.step / measured - 1:+.0%} |"
             )
     if rank == 0:
         print("\n".join(rows))

@@ -29,7 +29,9 @@ def _innermost_user_frame(trace: str) -> str:
 def module_of(node: fx.Node) -> str:
     """Such as `model.layers.0.mlp`, and empty outside all submodules."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    return module_path(next(reversed(stack.values()))[0]) if stack else ""
+    paths = [path for path, _ in stack.values()] if stack else [""]
+    # A helper that a global holds, as transformers wraps RoPE, belongs to the module that calls it.
+    return module_path([path for path in paths if not path.startswith("G[") or path.startswith(paths[0])][-1])
 
 
 @functools.lru_cache(maxsize=8192)

@@ -6,8 +6,8 @@ import re
 from argparse import ArgumentTypeError
 from pathlib import Path
 
-MAX_RANKS = 2**17
-MAX_AXES = 5
+# The passes take longer with each rank along an axis, and far longer on the one that splits weights.
+MAX_AXES, MAX_RANKS, MAX_AXIS, MAX_TENSOR_AXIS = 5, 2**17, 4096, 256
 MAX_COUNT = 2**24
 _DTYPES = {
     "bfloat16": ("bf16",),
@@ -42,6 +42,10 @@ def mesh(text: str) -> dict[str, int]:
             raise ArgumentTypeError(f"the size of the axis {name}: {error}") from None
     if len(sizes) > MAX_AXES or math.prod(sizes.values()) > MAX_RANKS:
         raise ArgumentTypeError(f"{text!r} is above the limit of {MAX_AXES} axes and {MAX_RANKS:,} ranks")
+    for name, size in sizes.items():
+        limit = MAX_TENSOR_AXIS if name == ("tp" if "tp" in sizes else list(sizes)[-1]) else MAX_AXIS
+        if size > limit:
+            raise ArgumentTypeError(f"the axis {name} has {size:,} ranks, above its limit of {limit:,}")
     return sizes
 
 

@@ -1,13 +1,16 @@
 """A frame: one way to view a tensor in which several layouts all own plain boxes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from . import ranges as sets
 from .layout import Layout
-from .ranges import Box
+from .ranges import Box, Ranges
 from .sizes import Shape, Size, exact
-from .split import Coordinate, Digit
+from .split import Coordinate, Digit, Split
+
+_onto = lru_cache(maxsize=1024)(Split.onto)
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,18 @@ class Frame:
     digits: tuple[tuple[int, Digit], ...]  # (dimension, digit), outermost first
 
     def box(self, layout: Layout, rank: Coordinate) -> Box:
-        box = [sets.whole(digit.extent) for _, digit in self.digits]
+        return self.boxes(layout, [rank])[0]
+
+    def boxes(self, layout: Layout, ranks: Sequence[Coordinate]) -> list[Box]:
+        columns: dict[int, list[Ranges]] = {}
         for split in layout.splits:
             i = self._index_of(split.dim, split.digit)
-            box[i] = sets.intersect(box[i], split.digit.translate(split.owned(rank), self.digits[i][1]))
-        return tuple(box)
+            owned = list(map(_onto(split, self.digits[i][1]).owned, ranks))
+            columns[i] = list(map(sets.intersect, columns[i], owned)) if i in columns else owned
+        every = (
+            columns.get(i) or [sets.whole(d.extent)] * len(ranks) for i, (_, d) in enumerate(self.digits)
+        )
+        return list(zip(*every, strict=True)) or [()] * len(ranks)
 
     def whole_dynamic_digits(self, layout: Layout) -> list[int]:
         """The padded digits that `layout` does not split, and so stores without padding."""

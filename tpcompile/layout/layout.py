@@ -1,6 +1,5 @@
 """The layout of a value: which rank holds which of its elements, and whether as terms or copies."""
 
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -117,7 +116,7 @@ def _is_disjoint(splits: tuple[Split, ...], axis: Axis) -> bool:
     others = sorted({a for split in splits for a in split.axes} - {axis})
     for rank in coordinates(others):
         boxes = [tuple(split.owned({**rank, axis: i}) for split in splits) for i in range(axis.size)]
-        if any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(boxes, 2)):
+        if not sets.are_disjoint(boxes):
             return False
     return True
 

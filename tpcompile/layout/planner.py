@@ -1,6 +1,6 @@
 """The reshard planner: the steps that take a value from one layout to another."""
 
-import itertools
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeAlias
@@ -46,7 +46,7 @@ class Step:
         assert self.axis is not None
         peers = [{**rank, self.axis: i} for i in range(self.axis.size)]
         frame = self.frame
-        return [frame.box(self.source, p) for p in peers], [frame.box(self.target, p) for p in peers]
+        return frame.boxes(self.source, peers), frame.boxes(self.target, peers)
 
 
 def differing_digits(boxes: list[Box]) -> list[int]:
@@ -150,7 +150,7 @@ def _tiles(parts: list[Box], wholes: list[Box]) -> bool:
         len(set(wholes)) == 1
         and len(differing_digits([*parts, wholes[0]])) == 1
         and sum(map(sets.volume, parts)) == sets.volume(wholes[0])
-        and not any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(parts, 2))
+        and sets.are_disjoint(parts)
     )
 
 
@@ -162,12 +162,14 @@ def _received(kind: Kind, held: list[Box], wanted: list[Box], terms: bool) -> fl
         return 2 * (peers - 1) / peers * sets.volume(held[0])
     if kind != "all_to_all":
         return (peers - 1) * max(map(sets.volume, held if kind == "all_gather" else wanted))
+    # What `deliveries` would bring, without a walk over all pairs of peers.
+    holders = Counter(held)
+    due = {
+        want: sum(n * sets.volume(sets.overlap(want, box)) for box, n in holders.items())
+        if terms
+        else sets.volume(want)
+        for want in set(wanted)
+    }
     return max(
-        sum(
-            sets.volume(box)
-            for peer, boxes in enumerate(deliveries(held, want, me, terms))
-            if peer != me
-            for box in boxes
-        )
-        for me, want in enumerate(wanted)
+        due[want] - sets.volume(sets.overlap(want, own)) for own, want in zip(held, wanted, strict=True)
     )

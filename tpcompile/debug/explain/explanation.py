@@ -14,7 +14,6 @@ from torch import nn
 from ...errors import ShardingError
 from ...frontend.plan import Plan
 from ...options import Options
-from ...passes.overlap.machine import assuming
 from ...report import Report, Reports
 from ...runtime.mesh import axes_of
 from ...torch_internals.rehearsal import needs_values, shard_of
@@ -27,7 +26,7 @@ from .hardware import HARDWARE, Hardware
 from .memory import Memory, estimate_memory
 from .rehearsal import Graph, fake_mesh, rehearse
 from .stacks import Repeats, find_repeats
-from .tally import Tally, extended, tally_of
+from .tally import Tally, Time, extended, tally_of
 
 MOST_DEPTHS = 4
 
@@ -38,15 +37,6 @@ class Weight(NamedTuple):
     bytes: int
     held: int  # bytes, by the first rank
     origin: str  # what decided how it is stored
-
-
-class Time(NamedTuple):
-    """Estimates, in seconds. `exposed` is the part of `communication` that adds to `compute`."""
-
-    step: float
-    compute: float
-    communication: float
-    exposed: float
 
 
 @dataclass
@@ -77,8 +67,7 @@ class Explanation:
 
     @property
     def time(self) -> Time:
-        compute, communication, exposed = map(self.tally.total, Time._fields[1:])
-        return Time(compute + exposed, compute, communication, exposed)
+        return self.tally.time
 
 
 def explain(
@@ -96,7 +85,7 @@ def explain(
     with (
         _quietly(),
         fake_mesh(setting.mesh) as mesh,
-        assuming(f"the {hardware.name} preset", hardware.device, hardware.link),
+        hardware.assumed(),
         torch.set_grad_enabled(not setting.inference),
     ):
         loaded = load(setting, mesh=mesh)
@@ -181,9 +170,10 @@ def _one_line(error: BaseException, setting: Setting) -> ShardingError:
     while (inner := getattr(error, "inner_exception", None)) is not None:
         error = inner
     if needs_values(error) or needs_values(error.__cause__):
+        place = place_of(error, setting) or place_of(error.__cause__ or error, setting)
         return ShardingError(
-            f"{setting.model} branches on the value of a tensor{place_of(error.__cause__ or error, setting)}, and "
-            "explain has no values. Run it with the option `dump` instead."
+            f"{setting.model} branches on the value of a tensor{place}, "
+            "and explain has no values. Run it with the option `dump` instead."
         )
     if isinstance(error, ShardingError):
         return ShardingError(str(error))

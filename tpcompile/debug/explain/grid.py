@@ -12,7 +12,7 @@ from .values import Value
 
 Part = TypeVar("Part")
 Piece = tuple[int, int, int]  # a dimension, and a range of its indices
-MOST_ROWS, MOST_COLUMNS, MOST_RANKS = 16, 4, 4
+MOST_ROWS, MOST_COLUMNS, MOST_RANKS = 10, 4, 4
 
 
 def grid(mesh: Mapping[str, int], value: Value) -> str:

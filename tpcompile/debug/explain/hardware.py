@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from ...passes.overlap.machine import CPU_CORE, H100, LOOPBACK, Device, Line, Link, nvswitch
+from ...passes.overlap.machine import CPU_CORE, H100, LOOPBACK, Device, Line, Link, assuming, nvswitch
 
 HOP_SECONDS = 5e-6  # assumed, for each level of a tree over the hosts
 NETWORK_EFFICIENCY = 0.9  # assumed
@@ -22,6 +23,9 @@ class Hardware:
     @property
     def is_gpu(self) -> bool:
         return self.memory is not None
+
+    def assumed(self) -> AbstractContextManager[None]:
+        return assuming(f"the {self.name} preset", self.device, self.link)
 
     def hosts(self, ranks: Sequence[int]) -> int:
         return len({rank // self.per_host for rank in ranks}) if self.is_gpu else 1

@@ -73,15 +73,11 @@ class Graph:
 def rehearse(
     model: nn.Module, inputs: Inputs, options: Options, *, loss_only: bool = False, records_all: bool = False
 ) -> tuple[list[Graph], Any]:
-    """The graphs that forward calls, in order and with repeats, and its result. `model` loses its data."""
+    """The graphs that forward calls, in order and with repeats, and its result. `model` stays as it is."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-    with mode:
-        stand_in = _StandIns()
-        for module in model.modules():
-            for table in (own_parameters(module), own_buffers(module), vars(module)):
-                table.update({key: stand_in(x) for key, x in table.items() if isinstance(x, torch.Tensor)})
-        args, kwargs = tree_map_only(torch.Tensor, stand_in, inputs)
-    names = {id(p): Input(name, p.requires_grad) for name, p in model.named_parameters()}
+    stand_in = _StandIns(mode)
+    names = {id(stand_in(p)): Input(name, p.requires_grad) for name, p in model.named_parameters()}
+    args, kwargs = tree_map_only(torch.Tensor, stand_in, inputs)
     calls: list[Graph] = []
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
@@ -97,7 +93,7 @@ def rehearse(
 
     torch.compiler.reset()
     try:
-        with mode:
+        with stand_in.within(model), mode:
             if loss_only:
                 return calls, torch.compile(loss_of, backend=backend, dynamic=False)(model, args, kwargs)
             return calls, torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
@@ -108,13 +104,31 @@ def rehearse(
 class _StandIns:
     """A fake CPU tensor for each given one, so that tied weights stay tied."""
 
-    def __init__(self) -> None:
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode = mode
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if id(x) not in self._made:
-            self._made[id(x)] = x, self._make(x)
+            with self._mode:
+                self._made[id(x)] = x, self._make(x)
         return self._made[id(x)][1]
+
+    @contextlib.contextmanager
+    def within(self, model: nn.Module) -> Iterator[None]:
+        tables = [
+            t
+            for module in model.modules()
+            for t in (own_parameters(module), own_buffers(module), vars(module))
+        ]
+        own = [{key: x for key, x in table.items() if isinstance(x, torch.Tensor)} for table in tables]
+        try:
+            for table, tensors in zip(tables, own, strict=True):
+                table.update({key: self(x) for key, x in tensors.items()})
+            yield
+        finally:
+            for table, tensors in zip(tables, own, strict=True):
+                table.update(tensors)
 
     @staticmethod
     def _make(x: torch.Tensor) -> torch.Tensor:

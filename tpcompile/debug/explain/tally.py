@@ -20,6 +20,15 @@ Pool = tuple[str, str, str] | None
 _BUCKET = re.compile(r", in a bucket with (\d+) more")
 
 
+class Time(NamedTuple):
+    """Estimates, in seconds. `exposed` is the part of `communication` that adds to `compute`."""
+
+    step: float
+    compute: float
+    communication: float
+    exposed: float
+
+
 class Tally(NamedTuple):
     reports: list[Report]
     calls: list[int]  # how often a step runs each report's graph
@@ -28,8 +37,13 @@ class Tally(NamedTuple):
     # `("compute", module)`, and `("communication", axis)` with its `("exposed", axis)` part
     seconds: Counter[tuple[str, str]]
 
-    def total(self, kind: str) -> float:
-        return sum(seconds for (each, _), seconds in self.seconds.items() if each == kind)
+    @property
+    def time(self) -> Time:
+        compute, communication, exposed = (
+            sum(seconds for (each, _), seconds in self.seconds.items() if each == kind)
+            for kind in Time._fields[1:]
+        )
+        return Time(compute + exposed, compute, communication, exposed)
 
 
 def tally_of(calls: Sequence[Graph], fuses: bool) -> Tally:
@@ -121,13 +135,16 @@ def _collectives(
     """Buckets that layers share have `changed`. They grow, and are cut into equal ones."""
     entries = _repeated(*([each for each in side if _pool(each) not in changed] for side in (a, b)), times)
     for pool in sorted(changed, key=str):
-        entries += _buckets(*([each for each in side if _pool(each) == pool] for side in (a, b)), times)
+        before, after = ([each for each in side if _pool(each) == pool] for side in (a, b))
+        pairs = [([x], [y]) for x, y in zip(before, after, strict=False)]
+        for x, y in pairs if len(before) == len(after) else [(before, after)]:
+            entries += _buckets(x, y, times)
     return sorted(entries, key=lambda each: each.phase != "forward")
 
 
 def _buckets(a: list[Collective], b: list[Collective], times: int) -> list[Collective]:
     size, members = (
-        sum(map(measure, a)) * (1 - times) + sum(map(measure, b)) * times
+        _grown_to(sum(map(measure, a)), sum(map(measure, b)), times)
         for measure in (attrgetter("bytes"), _members)
     )
     count = max(len(b), -(-size // BUCKET_BYTES))

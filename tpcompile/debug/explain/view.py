@@ -135,7 +135,7 @@ def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
         mean = "~" * (len({x.bytes for x in members}) > 1) + size(total_bytes(members) / len(members))
         sources = Counter(place(each.source) for each in members)
         rows.append([f"{len(members)} x", mean, *what, sources.most_common(1)[0][0], "|"])
-        causes.append(cause if count is None else re.sub(r"(?<= in )\S*\.(?=\S*[a-z]\S* is )", "", cause))
+        causes.append(cause)
     lines = [line[:-1] for line in table(rows, right=(0, 1), gap=" ")]
     entries = [_wrapped(cause, line, " " * len(line)) for cause, line in zip(causes, lines, strict=True)]
     title = f"Collectives: {len(collectives):,}, of {size(total_bytes(collectives))} in all"
@@ -147,6 +147,8 @@ def _folded(collective: Collective, is_brief: bool) -> tuple[str, str]:
     if is_brief and "gradient needs it" in collective.cause:
         return "", "gradients are pending sums" if "reduce" in collective.kind else "gradients change layout"
     cause = re.sub(r"part \d+ of (\d+)", r"in \1 parts", starred(collective.cause))
+    if is_brief:  # the source line says the rest
+        cause = re.sub(r"(?<= in )\S*\.(?=\S*[a-z]\S* is )", "", cause)
     return collective.source, re.sub(r"bucket with \d+ more", "bucket", cause)
 
 

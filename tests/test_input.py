@@ -1,0 +1,170 @@
+"""What users hand to the command line: flags, models and plan files."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tpcompile import Plan, ShardingError
+from tpcompile.debug.explain.hardware import HARDWARE
+from tpcompile.debug.loading import load
+from tpcompile.debug.setting import Setting
+from tpcompile_cli import explain, main, values
+
+from . import explain_models
+
+MODELS = explain_models.__file__
+PLAN = {"*.up": "colwise", "0.10": "rowwise", "down.weight": (("tp", 0), None)}
+JSON = '{"*.up": "colwise",\n "0.10": "rowwise",\n "down.weight": [["tp", 0], null]}\n'
+YAML = "# a plan\n'*.up': colwise\n0.10: rowwise\ndown.weight: [[tp, 0], null]\n"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("words", [["--help"], ["explain", "--help"], ["explain", "x", "--mesh=tp=0"]])
+def test_help_and_bad_flags_need_no_torch(words):
+    code = "import sys; sys.modules['torch'] = None; import tpcompile_cli; tpcompile_cli.main()"
+    done = subprocess.run([sys.executable, "-c", code, *words], cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert ("usage: tpcompile" in done.stdout) == ("--help" in words) == (done.returncode == 0)
+    assert "Traceback" not in done.stderr
+
+
+def test_the_parser_offers_each_preset():
+    assert list(explain.HARDWARE) == list(HARDWARE)
+
+
+@pytest.mark.parametrize("text", ["dp=2,tp=4", " dp = 2 , TP = 4 ", "dp=2,tp=4,"])
+def test_a_mesh_as_people_type_it(text):
+    assert list(values.mesh(text).items()) == [("dp", 2), ("tp", 4)]
+
+
+def refusal(capsys, *words):
+    try:
+        status = main(["explain", *map(str, words)])
+    except SystemExit as exit:
+        status = exit.code
+    printed = capsys.readouterr()
+    assert (status, printed.out, printed.err.count("\n")) == (2, "", 1)
+    return printed.err
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        ("--mesh=tp", "not a mesh"),
+        ("--mesh=tp=-2", "whole number"),
+        ("--mesh=tp=2,tp=2", "twice"),
+        ("--mesh=tp=512", "limit of 256"),
+        ("--mesh=dp=4096,tp=64", "131,072 ranks"),
+        (f"--batch={'9' * 5000}", "limit"),
+        ("--length=0", "whole number"),
+        ("--dtype=int4", "bfloat16"),
+        ("--hardware=abacus", "h100"),
+        ("--frobnicate", "--frobnicate"),
+        ("--plan=missing.yaml", "no file"),
+        (f"--plan={MODELS}", "Cannot read the plan"),
+        ("--json=missing/a.json", "no folder"),
+        ("--html=.", "is a folder"),
+        ("--versus", "flags that differ"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_flag_gets_one_line(flags, words, capsys):
+    assert words in refusal(capsys, f"{MODELS}:Tower", "--mesh=tp=2", flags)
+
+
+@pytest.mark.parametrize(
+    "model, words",
+    [
+        ("./missing", "no file or folder"),
+        ("missing.py:build", "no file"),
+        (MODELS, "name the function"),
+        (f"{MODELS}:Towre", "Did you mean 'Tower'"),
+        (f"{MODELS}:failing", "ValueError: no such layer (explain_models.py:"),
+        (f"{MODELS}:needy", "'config'"),
+        (f"{MODELS}:not_a_model", "returned a str"),
+        (f"{MODELS}:Branching", "branches on the value of a tensor"),
+        (Path(MODELS).parent, "no config.json"),
+    ],
+    ids=lambda text: str(text)[-16:],
+)
+def test_a_bad_model_gets_one_line(model, words, capsys):
+    assert words in refusal(capsys, model, "--mesh=tp=2")
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"model_type": "none"}', '{"model_type": "llama", "hidden_size": "x"}'])
+def test_a_bad_config_gets_one_line(text, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(text)
+    assert str(tmp_path) in refusal(capsys, tmp_path, "--mesh=tp=2")
+
+
+def test_a_repositorys_code_runs_only_when_asked(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (folder := tmp_path / "model").mkdir()
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\nraise ValueError('it ran')")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    assert "--trust-remote-code" in refusal(capsys, folder, "--mesh=tp=2")
+
+    known = {"model_type": "gpt2", "n_layer": 1, "_attn_implementation_internal": str(folder), "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(known))
+    assert load(Setting(str(folder), {"tp": 2})).model.config._attn_implementation == "sdpa"
+    assert "1024 positions" in refusal(capsys, folder, "--mesh=tp=2", "--length=1025")
+    assert not (tmp_path / "ran").exists()
+
+    assert "it ran" in refusal(capsys, folder, "--mesh=tp=2", "--trust-remote-code")
+    assert (tmp_path / "ran").exists()
+
+
+def test_a_model_has_no_data_or_seeded_data():
+    setting = Setting(f"{MODELS}:Block", {"dp": 3, "tp": 2}, length=5, dtype="bfloat16")
+    empty, first, again, other = (load(setting, seed=seed) for seed in (None, 1, 1, 2))
+    assert empty.model.up.weight.is_meta
+    assert (first.args[0].shape, first.args[0].dtype) == ((3, 5, 32), torch.bfloat16)
+    assert torch.equal(first.model.up.weight, again.model.up.weight)
+    assert not torch.equal(first.model.up.weight, other.model.up.weight)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("plan.json", JSON),
+        ("plan.json", f'{{"version": 1, "plan": {JSON}}}'),
+        ("plan", JSON.replace("\n", "\r\n\t").replace('"colwise"', '" ColWise "').replace('"*.up"', '"*.up "')),
+        ("plan.yaml", YAML),
+        ("plan.yml", YAML.replace("\n", " \t\r\n").replace("rowwise", "ROWWISE").replace("null", "None")),
+        ("plan.txt", YAML.replace("'*.up': ", "*.up :\xa0")),
+        ("plan.yaml", "---\nversion: 1\nplan:\n" + "".join(f"\t{line}\n" for line in YAML.splitlines())),
+    ],
+    ids=range(7),
+)
+def test_a_plan_as_people_save_it(name, text, encoding, tmp_path):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert Plan.load(tmp_path / name) == PLAN
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ("", "not a plan"),
+        ("a: colwise\nb: [tp\n", "line 3"),
+        ("a: colwise\n'a ': rowwise", "'a' appears twice"),
+        ("a:\n  b: colwise", "Write a style"),
+        ("a:", "Write a style"),
+        ("version: 1\na: colwise", "With a version"),
+        ("a: !!python/object/apply:os.getcwd []", "constructor"),
+        ("a: &x [*x]", "Cannot read"),
+        ("[" * 5000, "Cannot read"),
+        ("#" * (2**20 + 1), "limit of 1 MiB"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_yaml_plan_gets_one_line(text, words, tmp_path):
+    (tmp_path / "plan.yaml").write_text(text)
+    with pytest.raises(ShardingError, match=words) as caught:
+        Plan.load(tmp_path / "plan.yaml")
+    assert "\n" not in str(caught.value)
