@@ -37,7 +37,9 @@ def explained(name, mesh=None, plan=None, tmp_path=None, **options):
     if plan is not None:
         (tmp_path / "plan.json").write_text(json.dumps(plan))
     fields = {key: options.pop(key) for key in ("batch", "sequence_parallel") if key in options}
-    setting = Setting(f"{MODELS}:{name}", mesh or {"tp": 2}, plan and tmp_path / "plan.json", length=8, **fields)
+    setting = Setting(
+        f"{MODELS}:{name}", mesh or {"tp": 2}, plan and tmp_path / "plan.json", length=8, **fields
+    )
     return explain(setting, **options)
 
 
@@ -53,7 +55,9 @@ def test_the_view_fits_a_screen_and_folds_equal_layers(llama):
     assert len(text.splitlines()) <= 50
     assert max(map(len, text.splitlines())) <= 120
     # A replica has 16 tokens of 64 floats.
-    assert re.search(r"2 x +4.1 kB forward +all_reduce tp modeling_llama.py:\d+ +mm in o_proj is a pending sum", text)
+    assert re.search(
+        r"2 x +4.1 kB forward +all_reduce tp modeling_llama.py:\d+ +mm in o_proj is a pending sum", text
+    )
     assert re.search(r"\[null, tp\] +model.layers.\*.{self_attn.o_proj, mlp.down_proj}", text)
     assert "attention_forward(2)" in text
     assert "head_loss: " in text.partition("Declined")[2]
@@ -90,20 +94,28 @@ def test_the_grid_shows_who_holds_what(llama):
     def cells(name):
         return [line.split() for line in grid(llama.setting.mesh, find_value(llama, name)).splitlines()[1:]]
 
-    assert cells("lm_head.weight") == ["dim 0 0:51 | 0 2".split(), "dim 0 51:101 | 1 3".split()]
-    assert cells("layers.0.mlp.up_proj") == [
-        "dim 2 0:48 dim 2 48:96".split(),
-        "dim 0 0:1 | 0 | 1".split(),
-        "dim 0 1:2 | 2 | 3".split(),
+    assert cells("lm_head.weight") == [
+        ["dim", "0", "0:51", "|", "0", "2"],
+        ["dim", "0", "51:101", "|", "1", "3"],
     ]
-    assert cells("model.norm.weight") == ["all | 0 1 2 3".split()]
+    assert cells("layers.0.mlp.up_proj") == [
+        ["dim", "2", "0:48", "dim", "2", "48:96"],
+        ["dim", "0", "0:1", "|", "0", "|", "1"],
+        ["dim", "0", "1:2", "|", "2", "|", "3"],
+    ]
+    assert cells("model.norm.weight") == [["all", "|", "0", "1", "2", "3"]]
 
 
 @pytest.mark.quick
 def test_the_command_compares_two_plans_and_writes_files(tmp_path, capsys):
     (plan := tmp_path / "plan.yaml").write_text("*.up: colwise\n")
     files = ["--json", str(tmp_path / "a.json"), "--html", str(tmp_path / "a.html")]
-    assert main(["explain", f"{MODELS}:Tower", "--mesh=tp=2", "--length=8", "--versus", f"--plan={plan}", *files]) == 0
+    assert (
+        main(
+            ["explain", f"{MODELS}:Tower", "--mesh=tp=2", "--length=8", "--versus", f"--plan={plan}", *files]
+        )
+        == 0
+    )
     assert re.search(r"layers.0.down.weight +\[null, tp\] +replicate", capsys.readouterr().out)
     first = json.loads((tmp_path / "a.json").read_text())
     assert [side["memory"]["parameters"] for side in (first, first["versus"])] == [4 * 2080, 4 * 3104]
@@ -124,8 +136,13 @@ def test_a_mark_and_a_plans_entry_are_named(tmp_path):
         ("memory", "fully_shard", "vast", {"mesh": {"dp": 4, "tp": 2}}),
         ("fallback", "_fft_r2c", "Spectral", {"plan": {"up": "colwise", "down": "rowwise"}}),
         ("graph_break", "explain_models.py", "Broken", {}),
-        ("gathered_weight", "norm.weight", "Block", {"plan": {"*.weight": "colwise"}, "mesh": {"tp": 2}}),
-        ("replicated_weight", "down.weight", "Block", {"plan": {"up": "replicate"}}),
+        (
+            "gathered_weight",
+            "up.weight",
+            "Tower",
+            {"plan": {"*.up": ["dp", None]}, "mesh": {"dp": 2, "tp": 1}},
+        ),
+        ("replicated_weight", "up.weight and 1 more", "Block", {"plan": {"up": "replicate"}}),
         ("spans_hosts", "2 hosts", "Block", {"mesh": {"tp": 2, "dp": 8}}),
         ("uneven_batch", "multiple of 4", "Tower", {"mesh": {"dp": 4, "tp": 1}, "batch": 5}),
     ],
@@ -207,7 +224,9 @@ def test_llama_70b_on_512_ranks(tmp_path):
     )
     command = [sys.executable, "-c", code, "explain", tmp_path, "--mesh=dp=64,tp=8"]
     root = Path(__file__).parent.parent
-    *lines, kilobytes = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout.splitlines()
+    *lines, kilobytes = subprocess.run(
+        command, cwd=root, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
     assert int(kilobytes) < 2e6
     assert len(lines) <= 50
     assert sum(bool(re.match(r" +80 x +33.6 MB \w+ +all_reduce tp", line)) for line in lines) == 4

@@ -26,7 +26,9 @@ YAML = "# a plan\n'*.up': colwise\n0.10: rowwise\ndown.weight: [[tp, 0], null]\n
 @pytest.mark.parametrize("words", [["--help"], ["explain", "--help"], ["explain", "x", "--mesh=tp=0"]])
 def test_help_and_bad_flags_need_no_torch(words):
     code = "import sys; sys.modules['torch'] = None; import tpcompile_cli; tpcompile_cli.main()"
-    done = subprocess.run([sys.executable, "-c", code, *words], cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, *words], cwd=Path(__file__).parent.parent, capture_output=True, text=True
+    )
     assert ("usage: tpcompile" in done.stdout) == ("--help" in words) == (done.returncode == 0)
     assert "Traceback" not in done.stderr
 
@@ -94,7 +96,9 @@ def test_a_bad_model_gets_one_line(model, words, capsys):
     assert words in refusal(capsys, model, "--mesh=tp=2")
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"model_type": "none"}', '{"model_type": "llama", "hidden_size": "x"}'])
+@pytest.mark.parametrize(
+    "text", ["{", "[]", '{"model_type": "none"}', '{"model_type": "llama", "hidden_size": "x"}']
+)
 def test_a_bad_config_gets_one_line(text, tmp_path, capsys):
     (tmp_path / "config.json").write_text(text)
     assert str(tmp_path) in refusal(capsys, tmp_path, "--mesh=tp=2")
@@ -104,12 +108,19 @@ def test_a_repositorys_code_runs_only_when_asked(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     (folder := tmp_path / "model").mkdir()
-    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\nraise ValueError('it ran')")
+    (folder / "own.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w').close()\nraise ValueError('it ran')"
+    )
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
     assert "--trust-remote-code" in refusal(capsys, folder, "--mesh=tp=2")
 
-    known = {"model_type": "gpt2", "n_layer": 1, "_attn_implementation_internal": str(folder), "auto_map": classes}
+    known = {
+        "model_type": "gpt2",
+        "n_layer": 1,
+        "_attn_implementation_internal": str(folder),
+        "auto_map": classes,
+    }
     (folder / "config.json").write_text(json.dumps(known))
     assert load(Setting(str(folder), {"tp": 2})).model.config._attn_implementation == "sdpa"
     assert "1024 positions" in refusal(capsys, folder, "--mesh=tp=2", "--length=1025")
@@ -134,7 +145,10 @@ def test_a_model_has_no_data_or_seeded_data():
     [
         ("plan.json", JSON),
         ("plan.json", f'{{"version": 1, "plan": {JSON}}}'),
-        ("plan", JSON.replace("\n", "\r\n\t").replace('"colwise"', '" ColWise "').replace('"*.up"', '"*.up "')),
+        (
+            "plan",
+            JSON.replace("\n", "\r\n\t").replace('"colwise"', '" ColWise "').replace('"*.up"', '"*.up "'),
+        ),
         ("plan.yaml", YAML),
         ("plan.yml", YAML.replace("\n", " \t\r\n").replace("rowwise", "ROWWISE").replace("null", "None")),
         ("plan.txt", YAML.replace("'*.up': ", "*.up :\xa0")),

@@ -96,7 +96,9 @@ def _transfers(e: Explanation) -> Iterator[Surprise]:
         yield Surprise("gathered_output", text, mend, _seconds(e, taken))
     if taken := take(lambda x: x.cargo == "weight"):
         text = f"Weights are gathered in every step: {moved(taken)}, above all {largest(taken).name}."
-        mend = "Split them along the dimension that their op keeps apart, or not at all."
+        mend = "Split them along another dimension, or not at all."
+        if largest(taken).axis in e.setting.batch_axes:
+            mend = "If memory allows, keep them whole along the axes that split the batch."
         yield Surprise("gathered_weight", text, mend, _seconds(e, taken))
     # Under sequence parallelism each gather has its scatter, and the two stand for an all-reduce.
     scatters = {(x.axis, x.bytes) for x in e.tally.transfers if x.kind == "reduce_scatter"}
