@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
+import tpcompile
 from tests.models import PLAN, Tower
 from tpcompile.rules import pointwise, reductions
 from tpcompile.rules.rule import rule
@@ -50,6 +51,31 @@ def centred(kind=Centred):
     return kind(), torch.randn(2, 6, 16), {"up": "colwise", "down": "rowwise"}
 
 
+def ill_fed():
+    return Centred(), torch.randn(2, 6, 15)
+
+
+class WithDropout(Centred):
+    def forward(self, x):
+        rows = tpcompile.mark_sharding(super().forward(x), self.mesh(), (None, "tp", None))
+        return F.dropout(rows, 0.3, self.training).cumsum(-1).sum(1)
+
+
+def centred_with_dropout(mesh):
+    model = WithDropout()
+    model.mesh = lambda: mesh
+    return model, torch.randn(2, 7, 16), {"up": "colwise", "down": "rowwise"}
+
+
+def on_shards(mesh):
+    class OnShards(Centred):
+        def forward(self, x):
+            return tpcompile.shard(super().forward(x), mesh, (None, "tp", None))
+
+    model, x, plan = centred(OnShards)
+    return model, tpcompile.shard(x, mesh, ("tp", None, None)).requires_grad_(), plan
+
+
 class Amplifier(Centred):
     """Adds a constant and takes it away again, which leaves little but rounding, and then rounds down."""
 
@@ -85,15 +111,14 @@ def two_faced():
     return centred(TwoFaced)
 
 
-def wrong_forward_rule():
+def wrong_forward_rule(kind=Centred):
     """A mean divides by this rank's count."""
     rule(aten.mean.dim)(lambda call: dataclasses.replace(reductions.mergeable(call), local=None))
-    return centred()
+    return centred(kind)
 
 
 def wrong_rule_before_an_amplifier():
-    wrong_forward_rule()
-    return amplifier()
+    return wrong_forward_rule(Amplifier)
 
 
 def wrong_backward_rule():
@@ -104,6 +129,15 @@ def wrong_backward_rule():
 
     rule(aten.where.self)(lambda call: dataclasses.replace(pointwise.pointwise(call), local=leaky))
     return centred()
+
+
+class Gated(Centred):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(16, 48)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
 def wrong_kernel():
@@ -118,7 +152,7 @@ def wrong_kernel():
         return hidden, *saved
 
     ops.launch_forward = dropping
-    return tower()
+    return Gated(), torch.randn(2, 6, 16), {"up": "colwise", "gate": "colwise", "down": "rowwise"}
 
 
 def _announce():

@@ -30,8 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="change a Hugging Face config, as in vocab_size=1024. May be repeated",
     )
-    parser.add_argument("--loss-only", action="store_true", help="compile a function that returns only the loss")
-    parser.add_argument("--dynamic", action="store_true", help="compile for all sizes, which pads split lengths")
+    parser.add_argument(
+        "--loss-only", action="store_true", help="compile a function that returns only the loss"
+    )
+    parser.add_argument(
+        "--dynamic", action="store_true", help="compile for all sizes, which pads split lengths"
+    )
     for name, (choices, meaning) in _OPTIONS.items():
         parser.add_argument(
             f"--{name}", choices=choices, default=choices[0], help=f"{meaning} (default: {choices[0]})"

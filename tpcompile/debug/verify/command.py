@@ -56,7 +56,7 @@ def _trial_of(arguments: argparse.Namespace) -> Trial:
     setting = Setting.from_arguments(arguments)
     if setting.ranks > MAX_RANKS:
         raise ShardingError(
-            f"The mesh has {setting.ranks:,} ranks, and verify starts a process for each, {MAX_RANKS} at most. "
+            f"The mesh has {setting.ranks:,} ranks, and verify starts at most {MAX_RANKS} processes. "
             "Shorten the axes that split the batch: 2 ranks on each will do."
         )
     if setting.batch is None and not setting.is_function:

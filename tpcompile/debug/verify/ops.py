@@ -16,7 +16,9 @@ import torch
 from torch import fx
 
 from ...passes.program import is_tensor, phase_of, value_of
+from ...report import Phase
 from ...runtime.boundary import FROM_SHARDS, TO_SHARDS
+from ...shards import Rank
 from ..simulation import World
 from .assembly import Whole, assemble, holders_of
 from .reference import Region, is_given, maker_of
@@ -24,11 +26,13 @@ from .rounding import Mismatch, compare, same, widened
 from .watch import Label, Run, Sighting, WatchedGraph
 
 SAMPLES = 8
-_WHOLES_KEPT = 32
+_VALUES_KEPT = 32
+_time = operator.attrgetter("time")
 
 
 class Difference(NamedTuple):
     time: int
+    phase: Phase
     region: Region
     kernels: tuple[str, ...]
     ranks: list[int]
@@ -49,8 +53,13 @@ def check_ops(graphs: list[WatchedGraph], runs: Mapping[int, list[Run]]) -> Find
     with torch.no_grad():
         for together in zip(*runs.values(), strict=True):
             _Checker(graphs[together[0].graph], dict(zip(runs, together, strict=True)), findings).check()
-    findings.differences.sort(key=lambda difference: difference.time)
+    findings.differences.sort(key=_time)
     return findings
+
+
+class _Version(NamedTuple):
+    whole: Whole
+    sightings: list[Sighting]
 
 
 class _Checker:
@@ -60,37 +69,42 @@ class _Checker:
         self.world = World(first.coordinate, first.sizes)
         self.ranks = [next(r for r in runs if runs[r].coordinate == x.coordinate) for x in self.world.ranks]
         self.runs = [runs[rank] for rank in self.ranks]
-        self.wholes = functools.lru_cache(_WHOLES_KEPT)(self._wholes)
+        self.versions = functools.lru_cache(_VALUES_KEPT)(self._versions)
         self.generator = torch.Generator().manual_seed(0)
 
     def check(self) -> None:
-        shards, latest = self._stored_shards(), Counter[str]()
+        shards, in_doubt = self._stored_shards(), set[fx.Node]()
         for node in self.graph.whole:
-            if node not in shards and (wholes := self.wholes(node)):
-                # A rank's order is its own, so within a half the time is that of the graph.
-                latest[phase_of(node)] = max(latest[phase_of(node)], self._sightings(node)[0].time)
-                if difference := self._check(node, wholes, latest[phase_of(node)]):
+            if node not in shards and (versions := self.versions(node)):
+                difference = self._check(node, versions)
+                # An op may have read another version of its operand than the one that it was checked with.
+                if difference and in_doubt.isdisjoint(difference.region.inputs):
                     self.findings.differences.append(difference)
+                if difference and len(versions) > 1:
+                    in_doubt.add(node)
 
-    def _check(self, node: fx.Node, wholes: list[Whole], time: int) -> Difference | None:
+    def _check(self, node: fx.Node, versions: list[_Version]) -> Difference | None:
         given = is_given(node)
         region = Region([node], {}) if given else Region.ending_in(node, self._known)
         try:
-            plain = wholes[0].value if given else region.plain()
+            plain = versions[0].whole.value if given else region.plain()
         except Exception as error:
             self.findings.unchecked[str(maker_of(node).target)] = str(error).partition("\n")[0]
             return None
-        kernels = tuple(dict.fromkeys(x for op in region.ops for s in self._sightings(op) for x in s.kernels))
         self.findings.values[phase_of(node)] += not given
-        self.findings.kernels.update(kernels)
-        for whole in (whole for whole in wholes if not same(whole.value, plain)):
-            exact = widened(plain) if given else region.exact()
-            samples = () if given else itertools.chain([plain], self._samples(region))
-            if mismatch := compare(whole.value, exact, plain, samples, whole.scale):
-                places = holders_of(self.world, node.meta.get("layout"), whole, mismatch.wrong)
-                ranks = [self.ranks[place] for place in places]
-                region = region._replace(inputs=dict.fromkeys(region.inputs))
-                return Difference(time, region, kernels, ranks, mismatch)
+        # Where ranks fuse differently, a kernel's result may have been seen on some only.
+        on_the_way = [each for op in region.ops[:-1] for each in self._sightings(op)]
+        for whole, sightings in versions:
+            kernels = tuple(dict.fromkeys(x for each in (*on_the_way, *sightings) for x in each.kernels))
+            self.findings.kernels.update(kernels)
+            if not same(whole.value, plain):
+                exact = widened(plain) if given else region.exact()
+                samples = () if given else itertools.chain([plain], self._samples(region))
+                if mismatch := compare(whole.value, exact, plain, samples, whole.scale):
+                    places = holders_of(self.world, node.meta.get("layout"), whole, mismatch.wrong)
+                    ranks, last = [self.ranks[place] for place in places], max(sightings, key=_time)
+                    region = region._replace(inputs=dict.fromkeys(region.inputs))
+                    return Difference(last.time, last.phase, region, kernels, ranks, mismatch)
         return None
 
     def _samples(self, region: Region) -> Iterator[torch.Tensor]:
@@ -101,8 +115,8 @@ class _Checker:
                 continue
 
     def _known(self, node: fx.Node) -> Any:
-        if wholes := self.wholes(node):
-            return wholes[0]
+        if versions := self.versions(node):
+            return versions[0].whole
         if node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self.graph.constants)
             return Whole(constant) if is_tensor(node) else constant
@@ -121,25 +135,32 @@ class _Checker:
         labels = itertools.chain(*self._labels(node))
         return [each for label in labels for run in self.runs for each in run.seen.get(label, ())]
 
-    def _wholes(self, node: fx.Node) -> list[Whole]:
+    def _versions(self, node: fx.Node) -> list[_Version]:
         """Every version of the value that the ranks held: none if one of them fused it away."""
         found = []
         for labels in self._labels(node):
-            for repeat in range(max(len(run.seen.get(label, ())) for run in self.runs for label in labels)):
-                shards = [self._shard(node, labels, place, repeat) for place in range(len(self.runs))]
-                if len(held := [x for x in shards if x is not None]) == len(shards):
-                    found += assemble(self.world, node.meta.get("layout"), held)
+            seen = [[run.seen.get(label, []) for label in labels] for run in self.runs]
+            for repeat in range(max(map(len, itertools.chain(*seen)))):
+                held = [[each[: repeat + 1][-1] for each in parts if each] for parts in seen]
+                shards = [
+                    self._shard(node, labels, *pair) for pair in zip(held, self.world.ranks, strict=True)
+                ]
+                if len(complete := [x for x in shards if x is not None]) == len(shards):
+                    wholes = assemble(self.world, node.meta.get("layout"), complete)
+                    found += [_Version(whole, list(itertools.chain(*held))) for whole in wholes]
         return found
 
-    def _shard(self, node: fx.Node, labels: list[Label], place: int, repeat: int) -> torch.Tensor | None:
-        seen, rank = [self.runs[place].seen.get(label) for label in labels], self.world.ranks[place]
-        parts = [each[min(repeat, len(each) - 1)].shard for each in seen if each]
-        layout = node.meta.get("layout")
+    def _shard(
+        self, node: fx.Node, labels: list[Label], parts: list[Sighting], rank: Rank
+    ) -> torch.Tensor | None:
+        layout, like = node.meta.get("layout"), value_of(node)
         if layout and layout.splits and 0 in rank.shape(layout):
-            return torch.empty(rank.shape(layout), dtype=value_of(node).dtype, device=value_of(node).device)
+            return torch.empty(rank.shape(layout), dtype=like.dtype, device=like.device)
         if len(parts) < len(labels):
             return None
-        return parts[0] if labels[0].part is None else self.graph.cuts[labels[0].value].join(parts, layout, rank)
+        if labels[0].part is None:
+            return parts[0].shard
+        return self.graph.cuts[labels[0].value].join([x.shard for x in parts], node.meta["layout"], rank)
 
     def _stored_shards(self) -> set[fx.Node]:
         """Before `from_shards` and after `to_shards`, values differ by rank though they look whole."""
@@ -150,7 +171,7 @@ class _Checker:
         shards: set[fx.Node] = set()
         for node in self.graph.whole:
             if node.op == "placeholder":
-                is_shard = node in gathered and len(self.wholes(node)) > 1
+                is_shard = node in gathered and len(self.versions(node)) > 1
             else:
                 is_shard = node.target is not FROM_SHARDS and not shards.isdisjoint(node.all_input_nodes)
             if is_shard or node.target is TO_SHARDS:

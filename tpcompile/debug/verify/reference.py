@@ -103,4 +103,6 @@ def _run_wide(node: fx.Node, args: Any, kwargs: Any) -> Any:
         except Exception:  # such as an op with no kernel for float64
             pass
     dtypes = (value_of(operand).dtype for operand in tensor_operands(node))
-    return _run(node, *map_aggregate((args, kwargs), lambda x: x.to(next(dtypes)) if torch.is_tensor(x) else x))
+    return _run(
+        node, *map_aggregate((args, kwargs), lambda x: x.to(next(dtypes)) if torch.is_tensor(x) else x)
+    )

@@ -32,13 +32,15 @@ class Step:
         self,
         model: nn.Module,
         compiled: Callable[[Any], Any] = lambda function: function,
-        placed: Callable[[Inputs], Inputs] = lambda inputs: inputs,
+        placed: Callable[[Inputs], Inputs] = lambda inputs: tree_map_only(DTensor, _whole, inputs),
     ) -> Results:
         inputs = tree_map_only(torch.Tensor, copy.deepcopy, self.inputs)
         model.zero_grad()
         with torch.set_grad_enabled(self.trains):
             args, kwargs = placed(inputs)
-            output = compiled(loss_of)(model, args, kwargs) if self.loss_only else compiled(model)(*args, **kwargs)
+            output = (
+                compiled(loss_of)(model, args, kwargs) if self.loss_only else compiled(model)(*args, **kwargs)
+            )
             if self.loss_only and output is None:
                 raise ShardingError("The model returns no loss here. Leave out --loss-only.")
             outputs = {name: _whole(x) for name, x in _tensors_in(output, "output")}
@@ -80,32 +82,40 @@ class Comparison:
     is_random: bool = False  # and so was not compared
 
 
-def compare_results(got: Results, model: nn.Module, step: Step) -> Comparison:
-    """The yardstick is how far `model`'s own results move when its weights move by one rounding."""
-    state = torch.get_rng_state()
+def compare_results(got: Results, model: nn.Module, step: Step, on_any: Callable[[bool], bool]) -> Comparison:
+    """The yardstick is how far `model`'s own results move when its weights move by one rounding.
+
+    `on_any` says whether a condition holds on any of the ranks that call this, which must stay in step.
+    """
+    states = _generator_states()
     wanted = step.run(copy.deepcopy(model))
-    if not torch.equal(state, torch.get_rng_state()):
+    if not all(map(torch.equal, states, _generator_states())):
         return Comparison(is_random=True)
-    comparison, generator, nudged = Comparison(), torch.Generator().manual_seed(0), list[Results]()
-
-    def samples(name: str) -> Iterator[torch.Tensor]:
-        for i in range(SAMPLES):
-            if i == len(nudged):
-                nudged.append(step.run(_nudged(model, generator)))
-            if name in nudged[i] and nudged[i][name].shape == wanted[name].shape:
-                yield nudged[i][name]
-
+    comparison, doubtful = Comparison(), dict[str, tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]]()
     for name in dict.fromkeys(itertools.chain(wanted, got)):
         ours, theirs = _or_zeros(got, wanted, name), _or_zeros(wanted, got, name)
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            comparison.mismatches[name] = f"{_type(ours)}, where the plain model gives {_type(theirs)}"
+            comparison.mismatches[name] = f"{type_of(ours)}, where the plain model gives {type_of(theirs)}"
             continue
-        comparison.errors[name] = relative_error(ours, theirs)
+        comparison.errors[name], doubtful[name] = relative_error(ours, theirs), (ours, theirs, [])
         if theirs.isnan().any():
             comparison.undefined.append(name)
-        if mismatch := compare(ours, widened(theirs), theirs, samples(name)):
-            comparison.mismatches[name] = mismatch
+    generator = torch.Generator().manual_seed(0)
+    for drawn in itertools.count():
+        found = {name: compare(x, widened(y), y, samples) for name, (x, y, samples) in doubtful.items()}
+        doubtful = {name: doubtful[name] for name, mismatch in found.items() if mismatch}
+        if drawn == SAMPLES or not on_any(bool(doubtful)):
+            break
+        nudged = step.run(_nudged(model, generator))
+        for name, (_, theirs, samples) in doubtful.items():
+            if name in nudged and nudged[name].shape == theirs.shape:
+                samples.append(nudged[name])
+    comparison.mismatches |= {name: mismatch for name, mismatch in found.items() if mismatch}
     return comparison
+
+
+def _generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
 def _or_zeros(results: Results, others: Results, name: str) -> torch.Tensor:
@@ -122,5 +132,5 @@ def _nudged(model: nn.Module, generator: torch.Generator) -> nn.Module:
     return model
 
 
-def _type(x: torch.Tensor) -> str:
+def type_of(x: torch.Tensor) -> str:
     return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from ...passes.program import arg, is_tensor, phase_of, value_of
+from ...passes.program import arg, is_tensor, value_of
 from ...passes.reshard import move
 from ...report import Report
 from ...source import module_of, source_line
 from .ops import Difference, Findings
 from .reference import is_given, maker_of, only_renames
-from .results import Comparison
+from .results import Comparison, type_of
 from .rounding import Mismatch
 
 _MOST_LISTED = 5
@@ -34,7 +34,9 @@ def verdict_of(
 ) -> Verdict:
     by_inductor = options.get("codegen") == "inductor"
     lines = [*_compared_ops(findings, reports), *_compared_results(comparison, by_inductor, without_dropout)]
-    lines += [f"Not checked: {op}, which fails on whole tensors ({why})" for op, why in findings.unchecked.items()]
+    lines += [
+        f"Not checked: {op}, which fails on whole tensors ({why})" for op, why in findings.unchecked.items()
+    ]
     if not findings.kernels and options.get("kernels", "auto") == "auto":
         lines.append("Not checked: the kernels, since none ran. --kernels triton runs them, also on a CPU")
     if not by_inductor:
@@ -45,10 +47,16 @@ def verdict_of(
     elif comparison.mismatches:
         lines += ["", *_only_at_the_end(comparison, by_inductor)]
     elif comparison.undefined:
-        lines += ["", f"The plain model itself gives NaN in {_listed(comparison.undefined)}. That proves nothing."]
+        lines += [
+            "",
+            f"The plain model itself gives NaN in {_listed(comparison.undefined)}. That proves nothing.",
+        ]
     elif not findings.values:
         agrees = False
-        lines += ["", "No op was compiled. Check that forward runs some, and that TORCHDYNAMO_DISABLE is not set."]
+        lines += [
+            "",
+            "No op was compiled. Check that forward runs some, and that TORCHDYNAMO_DISABLE is not set.",
+        ]
     else:
         lines += ["", "No difference beyond rounding."]
     return Verdict(agrees, "\n".join(lines))
@@ -75,7 +83,8 @@ def _compared_results(comparison: Comparison, by_inductor: bool, without_dropout
     yield f"Results compared with the plain model: {counts}{how}"
     # A gradient that is zero but for rounding, as that of the keys' bias, has no relative error to speak of.
     if errors := sorted(comparison.errors.values()):
-        yield f"  error        {errors[len(errors) // 2]:.1e} in the median, {len(comparison.mismatches)} beyond rounding"
+        median, wrong = errors[len(errors) // 2], len(comparison.mismatches) or "none"
+        yield f"  error        {median:.1e} of the norm in the median, and {wrong} beyond rounding"
 
 
 def _first(difference: Difference) -> Iterator[str]:
@@ -97,7 +106,7 @@ def _first(difference: Difference) -> Iterator[str]:
     yield f"First difference: {_title(difference)}"
     yield from _table(rows)
     if difference.kernels:
-        yield "If --kernels torch shows no difference, the fault is the kernel's or its fusion's, not a rule's."
+        yield "If --kernels torch shows no difference, the kernel or its fusion is at fault, not a rule."
 
 
 def _others(differences: list[Difference]) -> Iterator[str]:
@@ -131,7 +140,7 @@ def _title(difference: Difference) -> str:
     what = f"the kernel {' or '.join(difference.kernels)}" if difference.kernels else _name(op)
     if is_given(op):
         what = f"{what} is not the same on all ranks"
-    return f"{what}, in {phase_of(difference.region.ops[-1])}"
+    return f"{what}, in {difference.phase}"
 
 
 def _name(node: fx.Node) -> str:
@@ -142,13 +151,13 @@ def _name(node: fx.Node) -> str:
         return f"{step.kind} over {step.axis.name}" if step.axis else step.kind
     if node.target is operator.getitem:
         return _name(arg(node, 0))
-    return str(node.target) if hasattr(node.target, "overloadpacket") else getattr(node.target, "__name__", "")
+    return (
+        str(node.target) if hasattr(node.target, "overloadpacket") else getattr(node.target, "__name__", "")
+    )
 
 
 def _described(node: fx.Node) -> str:
-    value = value_of(node)
-    kind = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return f"{kind}  [{node.meta.get('layout', 'replicated')}]"
+    return f"{type_of(value_of(node))}  [{node.meta.get('layout', 'replicated')}]"
 
 
 def _ranks(ranks: list[int], result: fx.Node) -> str:

@@ -41,34 +41,22 @@ class Trial:
 
 def run_trial(trial: Trial, mesh: DeviceMesh, folder: Path) -> Verdict | None:
     """Every rank calls this, with a folder that all share. The first gets the verdict."""
-    loaded, rank = _load(trial, mesh), dist.get_rank()
-    model, plain = loaded.model, copy.deepcopy(loaded.model) if rank == 0 else None
-    step = Step((loaded.args, loaded.kwargs), not trial.setting.inference, trial.loss_only)
+    loaded, rank, setting = _load(trial, mesh), dist.get_rank(), trial.setting
+    step = Step((loaded.args, loaded.kwargs), not setting.inference, trial.loss_only)
+    # A function was offered the mesh, so its plain model may communicate. Others run on the first rank alone.
+    plain = copy.deepcopy(loaded.model) if rank == 0 or setting.is_function else None
     if plain is not None:
-        _try_plainly(plain, step, trial.setting)
-    shard_model(loaded, mesh, trial.setting)
-    buffers = [buffer.clone() for buffer in model.buffers()]
-
-    def run_compiled(backend: Any) -> Results:
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        for buffer, first in zip(model.buffers(), buffers, strict=True):
-            buffer.detach().copy_(first)
-        options = {"codegen": "eager", **trial.options}
-        compiled = functools.partial(torch.compile, backend=backend, dynamic=trial.dynamic, options=options)
-        return step.run(model, compiled, lambda inputs: split_batch(inputs, mesh, trial.setting))
-
-    results = run_compiled((watcher := Watcher()).backend)
+        _try_plainly(plain, step, setting)
+    shard_model(loaded, mesh, setting)
+    watcher, results, without_dropout = _run_sharded(trial, loaded.model, step, mesh)
     if rank > 0:
         torch.save(watcher.runs, folder / f"rank{rank}.pt")
-    # Dropout's masks are not those of eager PyTorch, and Inductor's values cannot be watched.
-    without_dropout = model.training and any(graph.draws for graph in watcher.graphs)
-    if without_dropout:
-        model.eval()
-    if without_dropout or trial.options.get("codegen") == "inductor":
-        results = run_compiled(compile_graph)
     dist.barrier()
     if plain is None:
+        return None
+    on_any = _on_any_rank if setting.is_function else bool
+    comparison = compare_results(results, plain.eval() if without_dropout else plain, step, on_any)
+    if rank > 0:
         return None
     others = {
         peer: torch.load(folder / f"rank{peer}.pt", _device(mesh), weights_only=False, mmap=True)
@@ -76,9 +64,37 @@ def run_trial(trial: Trial, mesh: DeviceMesh, folder: Path) -> Verdict | None:
     }
     findings = check_ops(watcher.graphs, {0: watcher.runs} | others)
     reports = [watcher.graphs[run.graph].report for run in watcher.runs]
-    del others, watcher.runs[:]
-    comparison = compare_results(results, plain.eval() if without_dropout else plain, step)
     return verdict_of(findings, reports, comparison, trial.options, without_dropout)
+
+
+def _run_sharded(
+    trial: Trial, model: nn.Module, step: Step, mesh: DeviceMesh
+) -> tuple[Watcher, Results, bool]:
+    """A watched step, the results to compare with the plain model's, and whether those are of `eval()`."""
+    buffers, options = [buffer.clone() for buffer in model.buffers()], {"codegen": "eager", **trial.options}
+
+    def run(backend: Any) -> Results:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        for buffer, first in zip(model.buffers(), buffers, strict=True):
+            buffer.detach().copy_(first)
+        compiled = functools.partial(torch.compile, backend=backend, dynamic=trial.dynamic, options=options)
+        return step.run(model, compiled, lambda inputs: split_batch(inputs, mesh, trial.setting))
+
+    results = run((watcher := Watcher()).backend)
+    # Dropout's masks are not those of eager PyTorch, and Inductor's values cannot be watched.
+    without_dropout = any(graph.draws for graph in watcher.graphs)
+    if without_dropout:
+        model.eval()
+    if without_dropout or options["codegen"] == "inductor":
+        results = run(compile_graph)
+    return watcher, results, without_dropout
+
+
+def _on_any_rank(holds: bool) -> bool:
+    answers = [False] * dist.get_world_size()
+    dist.all_gather_object(answers, holds)
+    return any(answers)
 
 
 def _device(mesh: DeviceMesh) -> torch.device:
@@ -113,4 +129,6 @@ def _try_plainly(model: nn.Module, step: Step, setting: Setting) -> None:
     except ShardingError:
         raise
     except Exception as error:
-        raise ShardingError(f"{setting.model} fails before it is sharded: {summary(error, setting)}") from error
+        raise ShardingError(
+            f"{setting.model} fails before it is sharded: {summary(error, setting)}"
+        ) from error

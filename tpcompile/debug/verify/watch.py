@@ -1,6 +1,5 @@
 """Keeps the graph of whole tensors, and this rank's shard of each of its values as the final graphs run."""
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from ...passes.overlap.rewrite import add_parts, join_parts
 from ...passes.pipeline import READING, Pipeline
 from ...passes.program import arg, is_tensor, value_of
 from ...passes.randomness import is_random
+from ...report import Phase
 from ...runtime.boundary import TO_SHARDS
 from ...torch_internals import aten, write_count
 
@@ -33,7 +33,8 @@ class Label(NamedTuple):
 class Sighting(NamedTuple):
     shard: torch.Tensor
     kernels: tuple[str, ...]  # that made it from the labelled values before it
-    time: int
+    phase: Phase
+    time: int  # counts the halves that have run
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Run:
 
 class Watcher:
     def __init__(self) -> None:
-        self.clock = itertools.count()
+        self.time = 0
         self.graphs: list[WatchedGraph] = []
         self.runs: list[Run] = []
 
@@ -86,7 +87,7 @@ class WatchedGraph:
         if stage == "verify_layouts" or is_unsharded:
             self._label(graph)
         if stage.startswith("transport_"):
-            self._tap(graph, is_backward=stage.endswith("backward"))
+            self._tap(graph, "backward" if stage.endswith("backward") else "forward")
 
     def _keep_whole(self, graph: fx.Graph) -> None:
         self.constants, copies, kept = graph.owning_module, dict[fx.Node, fx.Node](), fx.Graph()
@@ -105,17 +106,18 @@ class WatchedGraph:
                 if "cut" in meta:
                     self.cuts[meta["place"]] = meta["cut"]
 
-    def _tap(self, half: fx.Graph, is_backward: bool) -> None:
+    def _tap(self, half: fx.Graph, phase: Phase) -> None:
         inputs, output = half.find_nodes(op="placeholder"), half.output_node()
         start = next(node for node in half.nodes if node.op != "placeholder")
         with half.inserting_before(start):
-            begin = self._resume if is_backward else self._begin
+            begin = self._resume if phase == "backward" else self._begin
             run = half.call_function(_as_function(begin, inputs), (inputs,))
         for node in [node for node in half.nodes if "holds" in node.meta]:
             with half.inserting_before(start if node.op == "placeholder" else node.next):
-                half.call_function(_as_function(self._see, node, tuple(_kernels_behind(node))), (run, node))
+                see = _as_function(self._see, node, tuple(_kernels_behind(node)), phase)
+                half.call_function(see, (run, node))
         with half.inserting_before(output):
-            half.call_function(_as_function(self._end, is_backward), (run, output.all_input_nodes))
+            half.call_function(_as_function(self._end, phase), (run, output.all_input_nodes))
 
     def _begin(self, nodes: list[fx.Node], values: list[Any]) -> Run:
         self._watcher.runs.append(run := Run(self._number, self.pipeline.mesh.coordinate))
@@ -132,18 +134,21 @@ class WatchedGraph:
         given = _storages(values)
         return max(reversed(self._awaiting_backward), key=lambda call: len(call[1] & given))[0]
 
-    def _see(self, node: fx.Node, kernels: tuple[str, ...], run: Run, shard: torch.Tensor) -> None:
+    def _see(
+        self, node: fx.Node, kernels: tuple[str, ...], phase: Phase, run: Run, shard: torch.Tensor
+    ) -> None:
         labels = [x for x in node.meta["holds"] if node.op != "placeholder" or x not in run.seen]
         if node.target in UNINITIALIZED:
             shard.zero_()  # so that ranks can be compared
         if labels:
-            sighting = Sighting(self._copy(shard), kernels, next(self._watcher.clock))
+            sighting = Sighting(self._copy(shard), kernels, phase, self._watcher.time)
             for label in labels:
                 run.seen.setdefault(label, []).append(sighting)
 
-    def _end(self, is_backward: bool, run: Run, results: list[Any]) -> None:
+    def _end(self, phase: Phase, run: Run, results: list[Any]) -> None:
         self._copies.clear()
-        if not is_backward:
+        self._watcher.time += 1
+        if phase == "forward":
             self._awaiting_backward.append((run, _storages(results)))
 
     def _copy(self, x: torch.Tensor) -> torch.Tensor:

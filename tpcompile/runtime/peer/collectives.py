@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...torch_internals import is_profiling
+from ...torch_internals.profiling import profiled
 from .channel import CODES, Channel
 
 CHANNELS: dict[str, Channel] = {}
@@ -60,7 +61,7 @@ def wait_tensor(result: Any, source: Tensor | None = None) -> Tensor:
 def _start(channel: Channel, kind: str, reduction: Any, x: Tensor, result: Any, blocks: Any = None) -> Tensor:
     code = CODES[kind, reduction, x.dtype]
     if is_profiling():
-        with torch.profiler.record_function(f"tpcompile_peer::{kind}"):
+        with profiled(f"tpcompile_peer::{kind}", [x, result]):
             result._awaited = channel, channel.start(code, x, result, blocks)
     else:
         result._awaited = channel, channel.start(code, x, result, blocks)
