@@ -141,17 +141,17 @@ class Gated(Centred):
 
 
 def wrong_kernel():
-    """The gated activation drops one element on the last rank."""
+    """The gated activation has one wrong element, on the last rank."""
     from tpcompile_kernels.mlp import ops
 
     launch = ops.launch_forward
 
-    def dropping(*arguments):
+    def spoilt(*arguments):
         hidden, *saved = launch(*arguments)
-        hidden[2, 3] *= 1 - dist.get_rank()
+        hidden[2, 3] += dist.get_rank()
         return hidden, *saved
 
-    ops.launch_forward = dropping
+    ops.launch_forward = spoilt
     return Gated(), torch.randn(2, 6, 16), {"up": "colwise", "gate": "colwise", "down": "rowwise"}
 
 

@@ -73,15 +73,14 @@ class _Checker:
         self.generator = torch.Generator().manual_seed(0)
 
     def check(self) -> None:
-        shards, in_doubt = self._stored_shards(), set[fx.Node]()
+        shards, wrong = self._stored_shards(), dict[fx.Node, int]()  # each with its number of versions
         for node in self.graph.whole:
-            if node not in shards and (versions := self.versions(node)):
-                difference = self._check(node, versions)
-                # An op may have read another version of its operand than the one that it was checked with.
-                if difference and in_doubt.isdisjoint(difference.region.inputs):
+            versions = [] if node in shards else self.versions(node)
+            if versions and (difference := self._check(node, versions)):
+                wrong[node] = len(versions)
+                # Of a wrong operand, a version may have read another than the one that it was checked with.
+                if not any(max(wrong[x], wrong[node]) > 1 for x in difference.region.inputs if x in wrong):
                     self.findings.differences.append(difference)
-                if difference and len(versions) > 1:
-                    in_doubt.add(node)
 
     def _check(self, node: fx.Node, versions: list[_Version]) -> Difference | None:
         given = is_given(node)
