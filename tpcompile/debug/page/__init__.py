@@ -12,9 +12,9 @@ from xstatic.pkg import dagre
 from ..recording import Recording
 from .document import document_of
 
-_STYLES = ("frame", "graph", "panels")
+_STYLES = ("frame", "graph", "panels", "timeline")
 _SCRIPTS = (
-    "dom", "data", "tree", "layout", "graph", "camera", "passes", "code",
+    "dom", "data", "tree", "edges", "layout", "graph", "camera", "passes", "code",
     "details", "report", "search", "timeline", "main",
 )  # fmt: skip
 

@@ -21,14 +21,19 @@ function middleOf(element) {
 function fit() {
   const content = byId("canvas").firstChild?.getBoundingClientRect();
   if (!content) return;
-  const room = Math.min((viewport.clientWidth - 60) / content.width, (viewport.clientHeight - 60) / content.height);
+  const room = Math.min(
+    (viewport.clientWidth - 60) / content.width,
+    (viewport.clientHeight - 60) / content.height,
+  );
   zoomTo(Math.min(1, zoom * room));
 }
 
 function bringIntoView(element) {
   const [box, frame] = [element, viewport].map((each) => each.getBoundingClientRect());
-  const isInside = box.top >= frame.top && box.bottom <= frame.bottom && box.left >= frame.left && box.right <= frame.right;
-  if (!isInside) element.scrollIntoView({ block: box.height > frame.height ? "start" : "center", inline: "center" });
+  const isInside =
+    box.top >= frame.top && box.bottom <= frame.bottom && box.left >= frame.left && box.right <= frame.right;
+  if (!isInside)
+    element.scrollIntoView({ block: box.height > frame.height ? "start" : "center", inline: "center" });
 }
 
 /** Runs `redraw`, after which the box that `find` finds is where it was on the screen. */

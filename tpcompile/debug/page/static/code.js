@@ -22,10 +22,16 @@ function drawListing({ first, text }, marked) {
   const lines = text.trimEnd().split("\n");
   const indent = Math.min(...lines.filter((line) => line.trim()).map((line) => line.search(/\S/)));
   const row = (line, i) =>
-    html("span", { class: classes("line", first + i === marked && "marked"), "data-line": first + i }, coloured(line.slice(indent)));
+    html(
+      "span",
+      { class: classes("line", first + i === marked && "marked"), "data-line": first + i },
+      coloured(line.slice(indent)),
+    );
   return html("pre", { class: "listing" }, html("code", {}, lines.map(row)));
 }
 
 function foldedListings(listings) {
-  return listings.map((listing, i) => html("details", { open: i === 0 }, html("summary", {}, listing.title), drawListing(listing)));
+  return listings.map((listing, i) =>
+    html("details", { open: i === 0 }, html("summary", {}, listing.title), drawListing(listing)),
+  );
 }

@@ -28,7 +28,13 @@ function colourLayouts(graph) {
 function nodeOf(graph, row, place) {
   const [name, op, inputs, args, type, layout, module, source, isView, birth, rare] = row;
   const node = {
-    name, inputs, args, type, birth, place, ...rare,
+    name,
+    inputs,
+    args,
+    type,
+    birth,
+    place,
+    ...rare,
     op: graph.ops[op],
     layout: graph.layouts[layout],
     module: graph.modules[module],
@@ -83,7 +89,12 @@ function sharedModule(kernel) {
   for (let operand of kernel.operands) {
     while (operand?.isView) operand = operand.operands[0];
     const owner = operand?.op === "placeholder" && operand.label.split(".").slice(0, -1);
-    if (owner?.length === path.length && owner.join(".") !== kernel.module && owner.slice(0, -1).join(".") === parent) return parent;
+    if (
+      owner?.length === path.length &&
+      owner.join(".") !== kernel.module &&
+      owner.slice(0, -1).join(".") === parent
+    )
+      return parent;
   }
   return kernel.module;
 }

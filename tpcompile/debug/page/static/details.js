@@ -9,12 +9,22 @@ function nodeRow(node, where = {}) {
     onclick: () => show({ ...where, selected: node.name, tab: "node" }),
   };
   const place = [where.phase, node.module, node.name].filter(Boolean).join(" · ");
-  return html("button", attributes, html("b", {}, node.label), html("span", {}, noteOf(node)), html("small", {}, place));
+  return html(
+    "button",
+    attributes,
+    html("b", {}, node.label),
+    html("span", {}, noteOf(node)),
+    html("small", {}, place),
+  );
 }
 
 function facts(entries) {
   const known = Object.entries(entries).filter(([, value]) => value);
-  return html("dl", {}, known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+  return html(
+    "dl",
+    {},
+    known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]),
+  );
 }
 
 function birthOf(node) {
@@ -39,7 +49,10 @@ function sourceSection({ source: { place, listing } }) {
   if (place === "unknown") return null;
   const title = html("span", { class: "place", title: place }, shortPlace(place));
   const line = Number(place.split(":").at(-1));
-  return section(["Source", title], listing ? drawListing(listing, line) : hint("Its file could not be read."));
+  return section(
+    ["Source", title],
+    listing ? drawListing(listing, line) : hint("Its file could not be read."),
+  );
 }
 
 async function kernelSection(node) {
@@ -56,22 +69,38 @@ async function kernelSection(node) {
 function operandRows(node) {
   const phase = PHASES.find((other) => other !== state.phase);
   const elsewhere = (name) =>
-    html("button", { class: "row", onclick: () => show({ phase, selected: name }) }, html("b", {}, name), html("span", {}, `in ${phase}`));
-  return paged(node.inputs, (name) => (scene.view.byName.has(name) ? nodeRow(scene.view.byName.get(name)) : elsewhere(name)), 8);
+    html(
+      "button",
+      { class: "row", onclick: () => show({ phase, selected: name }) },
+      html("b", {}, name),
+      html("span", {}, `in ${phase}`),
+    );
+  return paged(
+    node.inputs,
+    (name) => (scene.view.byName.has(name) ? nodeRow(scene.view.byName.get(name)) : elsewhere(name)),
+    8,
+  );
 }
 
 async function nodePanel({ selected: node }) {
-  if (!node) return hint(state.selected ? `This pass has no node ${state.selected}.` : "Click a node to see its source line, its cause and its kernel.");
+  if (!node)
+    return hint(
+      state.selected
+        ? `This pass has no node ${state.selected}.`
+        : "Click a node to see its source line, its cause and its kernel.",
+    );
   const { collective, layout } = node;
   const whole = layout && !node.type.endsWith(layout.whole) && layout.whole;
   const earlier = Object.entries(node.was ?? {}).map(([field, value]) => [field, value || "none"]);
   return [
     html("h2", {}, node.label, node.change && chip(node.change, node.change)),
     facts({
-      collective: collective && [noteOf(node), collective.transport?.replace("_", " ")].filter(Boolean).join(" · "),
+      collective:
+        collective && [noteOf(node), collective.transport?.replace("_", " ")].filter(Boolean).join(" · "),
       module: node.module,
       type: node.type && [node.type, whole && ` of ${whole}`],
-      layout: layout && html("span", { class: "chip layout", style: { "--tint": layout.colour } }, layout.text),
+      layout:
+        layout && html("span", { class: "chip layout", style: { "--tint": layout.colour } }, layout.text),
     }),
     causeSection(node),
     earlier.length > 0 && section("Before this pass", facts(Object.fromEntries(earlier))),
@@ -79,6 +108,10 @@ async function nodePanel({ selected: node }) {
     await kernelSection(node),
     section("Op", html("p", { class: "call" }, `${node.name} = ${node.op}(${node.args})`)),
     node.inputs.length > 0 && section("Reads", operandRows(node)),
-    node.users.length > 0 && section("Read by", paged(node.users, (user) => nodeRow(user), 8)),
+    node.users.length > 0 &&
+      section(
+        "Read by",
+        paged(node.users, (user) => nodeRow(user), 8),
+      ),
   ];
 }

@@ -5,7 +5,8 @@ const byId = (id) => document.getElementById(id);
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element[name] = value;
-    else if (name === "style") for (const [key, x] of Object.entries(value)) element.style.setProperty(key, x);
+    else if (name === "style")
+      for (const [key, x] of Object.entries(value)) element.style.setProperty(key, x);
     else if (value !== false && value != null) element.setAttribute(name, value);
   }
   for (const child of children.flat(Infinity)) if (child) element.append(child);

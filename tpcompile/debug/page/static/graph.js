@@ -19,24 +19,41 @@ function noteOf(node) {
   if (node.isKernel) return "Triton kernel";
   if (node.op === "output") return plural(node.inputs.length, "value");
   const shape = node.type.replace(/^\w+/, "");
-  return [shape, node.layout?.kind !== "replicated" && node.layout?.text].filter(Boolean).join(" ") || node.name;
+  return (
+    [shape, node.layout?.kind !== "replicated" && node.layout?.text].filter(Boolean).join(" ") || node.name
+  );
 }
 
 function groupChips(group) {
   const count = (test) => group.nodes.filter(test).length;
-  const kinds = groupBy(group.nodes.filter((node) => node.collective), (node) => node.collective.kind);
+  const kinds = groupBy(
+    group.nodes.filter((node) => node.collective),
+    (node) => node.collective.kind,
+  );
   const collectives = [...kinds].map(([kind, { length }]) => (length > 1 ? `${length} × ${kind}` : kind));
   const [kernels, changed] = [count((node) => node.isKernel), count((node) => node.change)];
   return [
     ["plain", plural(group.nodes.length, "op")],
-    ...(kinds.size > 2 ? [plural(count((node) => node.collective), "collective")] : collectives).map((text) => ["collective", text]),
+    ...(kinds.size > 2
+      ? [
+          plural(
+            count((node) => node.collective),
+            "collective",
+          ),
+        ]
+      : collectives
+    ).map((text) => ["collective", text]),
     kernels && ["kernel", plural(kernels, "kernel")],
     changed && state.tab === "changes" && ["changed", `${changed} touched`],
   ].filter(Boolean);
 }
 
 function drawNode(node, style) {
-  const kind = node.collective ? "collective" : node.isKernel ? "kernel" : node.op === "placeholder" && "input";
+  const kind = node.collective
+    ? "collective"
+    : node.isKernel
+      ? "kernel"
+      : node.op === "placeholder" && "input";
   const attributes = {
     class: classes("node", kind, !node.tint && "bare", state.tab === "changes" && node.change),
     title: `${node.name}${node.type && ": "}${node.type}\n${node.layout?.text ?? ""}`.trim(),
@@ -44,13 +61,25 @@ function drawNode(node, style) {
     style: { ...style, "--tint": colourOf(node.tint) },
     onclick: () => show({ selected: node.name, tab: "node" }),
   };
-  return html("button", attributes, html("b", {}, boxLabel(node)), kind !== "input" && html("small", {}, noteOf(node)));
+  return html(
+    "button",
+    attributes,
+    html("b", {}, boxLabel(node)),
+    kind !== "input" && html("small", {}, noteOf(node)),
+  );
 }
 
 /** The share of each family of layouts among a group's ops. */
 function mixture(group) {
-  const colours = [...groupBy(group.nodes.filter((node) => node.tint), (node) => node.tint.colour)].sort();
-  const parts = colours.map(([colour, { length }]) => html("i", { style: { background: colour, flex: length } }));
+  const colours = [
+    ...groupBy(
+      group.nodes.filter((node) => node.tint),
+      (node) => node.tint.colour,
+    ),
+  ].sort();
+  const parts = colours.map(([colour, { length }]) =>
+    html("i", { style: { background: colour, flex: length } }),
+  );
   return html("span", { class: "mixture" }, parts);
 }
 
@@ -63,7 +92,14 @@ function drawGroup({ item: group, inside }, style) {
     "button",
     { class: "header", "aria-expanded": String(Boolean(inside)), title: group.id, onclick: toggle },
     html("b", {}, group.label),
-    !inside && [html("span", { class: "chips" }, groupChips(group).map((each) => chip(...each))), mixture(group)],
+    !inside && [
+      html(
+        "span",
+        { class: "chips" },
+        groupChips(group).map((each) => chip(...each)),
+      ),
+      mixture(group),
+    ],
   );
   const attributes = { class: classes("group", inside ? "open" : "closed"), "data-group": group.id, style };
   return html("div", attributes, header, inside && drawContent(inside));
@@ -77,7 +113,10 @@ function drawEdge({ from, to, tint, points }) {
   const end = points.at(-1);
   const back = end.y > points[0].y ? -5 : 5;
   const head = to === "out" ? "" : `m-3,${back}l3,${-back}l3,${back}`;
-  const path = svg("path", { d: `M${points[0].x},${points[0].y}${steps.join("")}${head}`, stroke: colourOf(tint) });
+  const path = svg("path", {
+    d: `M${points[0].x},${points[0].y}${steps.join("")}${head}`,
+    stroke: colourOf(tint),
+  });
   drawn.edges.push({ from, to, path });
   return path;
 }
@@ -90,7 +129,12 @@ function drawContent({ content, boxes, edges }) {
     drawn.boxes.set(item, isGroup(item) ? drawGroup(box, style) : drawNode(item, style));
     return drawn.boxes.get(item);
   });
-  return html("div", { class: "content", style: pixels(content) }, svg("svg", content, edges.map(drawEdge)), elements);
+  return html(
+    "div",
+    { class: "content", style: pixels(content) },
+    svg("svg", content, edges.map(drawEdge)),
+    elements,
+  );
 }
 
 const drawn = { boxes: new Map(), edges: [] };
@@ -116,18 +160,26 @@ function highlight(selected, matches) {
     const marked = new Set(nodes.filter((node) => node?.parent).map(boxOf));
     for (const box of drawn.boxes.values()) box.classList.toggle(mark, marked.has(box));
   }
-  for (const { from, to, path } of drawn.edges) path.classList.toggle("selected", from === selected || to === selected);
+  for (const { from, to, path } of drawn.edges)
+    path.classList.toggle("selected", from === selected || to === selected);
 }
 
 function drawLegend(nodes) {
-  const entry = (kind, colour, text) => html("span", {}, html("i", { class: kind, style: { "--tint": colour } }), text);
-  const families = [...groupBy(nodes.filter((node) => node.tint), (node) => node.tint.family)];
+  const entry = (kind, colour, text) =>
+    html("span", {}, html("i", { class: kind, style: { "--tint": colour } }), text);
+  const families = [
+    ...groupBy(
+      nodes.filter((node) => node.tint),
+      (node) => node.tint.family,
+    ),
+  ];
   families.sort(([a], [b]) => a.length - b.length);
   const isPlain = (node) => !node.tint && !node.collective && node.op !== "output";
   fill(
     byId("legend"),
     families.map(([family, [node]]) => entry("", node.tint.colour, family)),
-    nodes.some(isPlain) && entry("bare", NO_LAYOUT, families.length ? "no layout of its own" : "no layouts in this pass"),
+    nodes.some(isPlain) &&
+      entry("bare", NO_LAYOUT, families.length ? "no layout of its own" : "no layouts in this pass"),
     nodes.some((node) => node.collective) && entry("collective", "", "collective"),
     nodes.some((node) => node.isKernel) && entry("kernel bare", NO_LAYOUT, "Triton kernel"),
   );

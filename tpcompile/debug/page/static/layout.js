@@ -22,17 +22,25 @@ function widthOf(text, font) {
 function closedSize(item) {
   if (isGroup(item)) {
     const chips = sum(groupChips(item).map(([, text]) => widthOf(text, "note") + 17));
-    return { width: Math.max(Math.min(widthOf(item.label, "label") + 44, WIDEST_BOX), chips + 20), height: GROUP_HEIGHT };
+    return {
+      width: Math.max(Math.min(widthOf(item.label, "label") + 44, WIDEST_BOX), chips + 20),
+      height: GROUP_HEIGHT,
+    };
   }
   const isInput = item.op === "placeholder";
-  const text = Math.max(widthOf(boxLabel(item), isInput ? "note" : "label"), isInput ? 0 : widthOf(noteOf(item), "note"));
+  const text = Math.max(
+    widthOf(boxLabel(item), isInput ? "note" : "label"),
+    isInput ? 0 : widthOf(noteOf(item), "note"),
+  );
   return { width: Math.min(text + 26, WIDEST_BOX), height: isInput ? INPUT_HEIGHT : BOX_HEIGHT };
 }
 
 /** The size of an open `group`, with its boxes and edges at coordinates below its header. */
 function layOut(group, isOpen) {
   const edges = edgesOf(group);
-  const ports = ["in", "out"].map((port) => (edges.some((edge) => edge.from === port || edge.to === port) ? [port] : []));
+  const ports = ["in", "out"].map((port) =>
+    edges.some((edge) => edge.from === port || edge.to === port) ? [port] : [],
+  );
   const items = [...ports[0], ...group.children, ...ports[1]];
   const numbers = new Map(items.map((item, number) => [item, number]));
   const graph = new dagre.graphlib.Graph();
@@ -53,7 +61,10 @@ function layOut(group, isOpen) {
     const points = routed(graph.edge(...ends.map(String)).points, ...ends.map((end) => boxes[end]));
     return { ...edge, points: items[ends[0]] === edge.from ? points : points.reverse() };
   });
-  const content = framed(boxes, lines.flatMap((line) => line.points));
+  const content = framed(
+    boxes,
+    lines.flatMap((line) => line.points),
+  );
   const width = Math.max(content.width, group.parent ? closedSize(group).width : 0);
   return { width, height: content.height + HEADER_HEIGHT, content, boxes, edges: lines };
 }
@@ -62,7 +73,8 @@ function layOut(group, isOpen) {
 function framed(boxes, points) {
   const things = [...boxes, ...points];
   const extent = (axis, size) => {
-    const reach = (side) => things.reduce((far, x) => Math.max(far, side * x[axis] + (x[size] ?? 0) / 2), -Infinity);
+    const reach = (side) =>
+      things.reduce((far, x) => Math.max(far, side * x[axis] + (x[size] ?? 0) / 2), -Infinity);
     const [before, after] = things.length ? [reach(-1), reach(1)] : [0, 0];
     for (const thing of things) thing[axis] += before + MARGIN;
     return before + after + 2 * MARGIN;
@@ -80,6 +92,9 @@ function routed(points, upper, lower) {
   };
   const last = anchor(lower, passed.at(-1) ?? upper);
   const xs = [anchor(upper, passed[0] ?? { x: last }), ...passed.map((row) => row.x), last];
-  const turns = gaps.flatMap(({ y }, i) => [{ x: xs[i], y: y - GAP / 2 }, { x: xs[i + 1], y: y + GAP / 2 }]);
+  const turns = gaps.flatMap(({ y }, i) => [
+    { x: xs[i], y: y - GAP / 2 },
+    { x: xs[i + 1], y: y + GAP / 2 },
+  ]);
   return [{ x: xs[0], y: upper.y + upper.height / 2 }, ...turns, { x: last, y: lower.y - lower.height / 2 }];
 }

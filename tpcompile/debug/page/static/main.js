@@ -36,13 +36,23 @@ async function redraw(changes, keep) {
     await redrawGraph("selected" in changes || "step" in changes, keep);
   }
   const choice = (name, value, role) => {
-    const attributes = { role, "aria-selected": String(state[name] === value), onclick: () => show({ [name]: value }) };
+    const attributes = {
+      role,
+      "aria-selected": String(state[name] === value),
+      onclick: () => show({ [name]: value }),
+    };
     return html("button", attributes, value);
   };
   const tabs = phases.length ? Object.keys(PANELS) : [(state.tab = "report")];
   drawPasses();
-  fill(byId("phases"), phases.map((phase) => choice("phase", phase)));
-  fill(byId("tabs"), tabs.map((tab) => choice("tab", tab, "tab")));
+  fill(
+    byId("phases"),
+    phases.map((phase) => choice("phase", phase)),
+  );
+  fill(
+    byId("tabs"),
+    tabs.map((tab) => choice("tab", tab, "tab")),
+  );
   if (keep === undefined) {
     fill(byId("panel"), await PANELS[state.tab](scene));
     byId("panel").scrollTop = 0;
@@ -70,7 +80,10 @@ async function redrawGraph(follows, keep) {
     holding(kept, () => drawGraph(scene.tree));
     scene.picture = picture;
   }
-  highlight(selected, scene.matches.filter(({ phase }) => phase === state.phase).map(({ node }) => node));
+  highlight(
+    selected,
+    scene.matches.filter(({ phase }) => phase === state.phase).map(({ node }) => node),
+  );
   if (isNewPhase) {
     const innermost = groupBox(firstLook(scene.tree).at(-1));
     viewport.scrollTo((viewport.scrollWidth - viewport.clientWidth) / 2, 0);
@@ -86,7 +99,11 @@ function openGraph(graph) {
   scene.view = null;
   for (const id of ["canvas", "legend", "lanes", "tracks", "forecast"]) fill(byId(id));
   byId("failure").hidden = !graph.error;
-  fill(byId("failure"), html("b", {}, "The compile failed. "), graph.error?.match(/^(?!Traceback)\S.*/m)?.[0]);
+  fill(
+    byId("failure"),
+    html("b", {}, "The compile failed. "),
+    graph.error?.match(/^(?!Traceback)\S.*/m)?.[0],
+  );
   const failed = graph.steps.findIndex(hasFailed);
   const step = failed >= 0 ? failed : graph.steps.length - 1;
   const phase = PHASES.find((each) => graph.steps[step]?.[each]?.seconds === null) ?? "forward";
@@ -96,7 +113,10 @@ function openGraph(graph) {
 function start() {
   const { graphs, title } = DOCUMENT;
   fill(byId("title"), title);
-  fill(byId("graphs"), graphs.map((_, i) => html("option", { value: i }, `Graph ${i + 1} of ${graphs.length}`)));
+  fill(
+    byId("graphs"),
+    graphs.map((_, i) => html("option", { value: i }, `Graph ${i + 1} of ${graphs.length}`)),
+  );
   byId("graphs").hidden = graphs.length < 2;
   byId("graphs").onchange = (event) => openGraph(graphs[event.target.value]);
   byId("previous").onclick = () => stepTo(state.step - 1);

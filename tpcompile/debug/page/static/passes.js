@@ -41,7 +41,12 @@ function drawPasses() {
       title: PURPOSES[step.name],
       onclick: () => stepTo(number),
     };
-    return html("button", attributes, html("b", {}, step.name), html("small", {}, hasFailed(step) ? "failed" : counts));
+    return html(
+      "button",
+      attributes,
+      html("b", {}, step.name),
+      html("small", {}, hasFailed(step) ? "failed" : counts),
+    );
   };
   fill(byId("passes"), steps.map(row));
   byId("previous").disabled = state.step <= 0;
@@ -49,7 +54,8 @@ function drawPasses() {
 }
 
 function stepTo(step) {
-  if (state.graph.steps[step]) show({ step, tab: ["node", "search"].includes(state.tab) ? state.tab : "changes" });
+  if (state.graph.steps[step])
+    show({ step, tab: ["node", "search"].includes(state.tab) ? state.tab : "changes" });
 }
 
 function changesPanel({ view }) {
@@ -58,9 +64,16 @@ function changesPanel({ view }) {
   const lists = Object.keys(CHANGES).map((kind) => {
     const nodes = kind === "removed" ? view.removed : view.nodes.filter((node) => node.change === kind);
     const row = (node) => nodeRow(node, { step: state.step - (kind === "removed") });
-    return nodes.length > 0 && section([html("span", { class: kind }, CHANGES[kind]), ` ${nodes.length} ${kind}`], paged(nodes, row, 12));
+    return (
+      nodes.length > 0 &&
+      section(
+        [html("span", { class: kind }, CHANGES[kind]), ` ${nodes.length} ${kind}`],
+        paged(nodes, row, 12),
+      )
+    );
   });
-  const time = about.seconds === null ? "It failed, and left this graph." : `It took ${duration(about.seconds)}.`;
+  const time =
+    about.seconds === null ? "It failed, and left this graph." : `It took ${duration(about.seconds)}.`;
   return [
     html("h2", {}, step.name),
     html("p", {}, PURPOSES[step.name]),

@@ -22,7 +22,8 @@ async function showLatest(phase, test) {
 
 function entryRow(kind, entries, { title, note, text, onclick }) {
   const [{ source }] = entries;
-  const place = source && source !== "unknown" && html("span", { class: "place", title: source }, shortPlace(source));
+  const place =
+    source && source !== "unknown" && html("span", { class: "place", title: source }, shortPlace(source));
   return html(
     onclick ? "button" : "div",
     { class: `row ${kind}`, onclick },
@@ -39,12 +40,21 @@ function folded(entries, fields) {
 function collectiveRows(collectives) {
   const groups = folded(collectives, ["kind", "phase", "axis", "bytes", "source"]);
   groups.sort((a, b) => b.length * b[0].bytes - a.length * a[0].bytes);
-  return paged(groups, (entries) => {
-    const [{ kind, phase, axis, cause, bytes: size }] = entries;
-    const number = collectives.indexOf(entries[0]);
-    const onclick = () => showLatest(phase, (node) => node.number === number);
-    return entryRow("collective", entries, { title: kind, note: `${phase} · ${axis} · ${bytes(size)}`, text: cause, onclick });
-  }, 12);
+  return paged(
+    groups,
+    (entries) => {
+      const [{ kind, phase, axis, cause, bytes: size }] = entries;
+      const number = collectives.indexOf(entries[0]);
+      const onclick = () => showLatest(phase, (node) => node.number === number);
+      return entryRow("collective", entries, {
+        title: kind,
+        note: `${phase} · ${axis} · ${bytes(size)}`,
+        text: cause,
+        onclick,
+      });
+    },
+    12,
+  );
 }
 
 function kernelRows(kernels) {

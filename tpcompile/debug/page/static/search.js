@@ -1,7 +1,16 @@
 // Finds the nodes of the chosen pass whose text has all the words of a query.
 
 function textOf(node) {
-  node.text ??= [node.name, node.label, node.op, node.module, node.type, node.layout?.text, node.layout?.family, node.kernel]
+  node.text ??= [
+    node.name,
+    node.label,
+    node.op,
+    node.module,
+    node.type,
+    node.layout?.text,
+    node.layout?.family,
+    node.kernel,
+  ]
     .concat(shortPlace(node.source.place), causesOf(node))
     .join("\n")
     .toLowerCase();
@@ -18,14 +27,18 @@ async function search(query) {
       if (words.every((word) => textOf(node).includes(word))) found.push({ node, phase });
     }
   }
-  const rank = ({ node }) => (words.includes(node.name) ? -2 : 2 * node.isView - words.includes(node.label.toLowerCase()));
+  const rank = ({ node }) =>
+    words.includes(node.name) ? -2 : 2 * node.isView - words.includes(node.label.toLowerCase());
   return found.sort((a, b) => rank(a) - rank(b));
 }
 
 function searchPanel({ matches }) {
   if (!state.query.trim()) return hint("Type in the search box. Enter goes to the next match.");
   const title = `${plural(matches.length, "node")} after ${state.graph.steps[state.step].name}`;
-  return section(title, paged(matches, ({ node, phase }) => nodeRow(node, { phase })));
+  return section(
+    title,
+    paged(matches, ({ node, phase }) => nodeRow(node, { phase })),
+  );
 }
 
 function attachSearch() {

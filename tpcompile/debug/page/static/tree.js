@@ -4,7 +4,6 @@ const CROWDED = 12; // ops in one module
 const LARGE_ASIDE = 6; // connected ops beside submodules
 const WIDEST = 100; // children of one group, which bounds the time that one layout takes
 const LONG_SERIES = 4; // numbered siblings, such as layers
-const HUB = 6; // edges at one box
 
 const isGroup = (item) => "children" in item;
 const newGroup = (id, label, children = []) => ({ id, label, children });
@@ -38,7 +37,8 @@ const placeOf = (item) => item.home?.place ?? item.place;
 function refine(group) {
   const modules = group.children.filter(isGroup);
   for (const child of modules) {
-    if (/^\d+$/.test(child.label)) Object.assign(child, { number: Number(child.label), label: numbered(child) });
+    if (/^\d+$/.test(child.label))
+      Object.assign(child, { number: Number(child.label), label: numbered(child) });
     refine(child);
   }
   const series = modules.filter((child) => "number" in child);
@@ -70,7 +70,8 @@ function foldAsides(group, ops) {
   const [left, boxes, loose] = [new Set(ops), [], []];
   for (const first of left) {
     const members = new Set([first]);
-    for (const node of members) if (left.delete(node)) for (const other of neighbours.get(node)) members.add(other);
+    for (const node of members)
+      if (left.delete(node)) for (const other of neighbours.get(node)) members.add(other);
     if (members.size < LARGE_ASIDE || isInterleaved(members)) {
       for (const node of members) loose.push(node);
       continue;
@@ -86,9 +87,13 @@ function foldAsides(group, ops) {
 
 /** Whether others' work lies between these ops, as between the additions of a residual stream. */
 function isInterleaved(members) {
-  const outside = (nodes) => nodes.filter((node) => !members.has(node) && !["placeholder", "output"].includes(node.op));
+  const outside = (nodes) =>
+    nodes.filter((node) => !members.has(node) && !["placeholder", "output"].includes(node.op));
   const readers = outside([...members].filter((node) => node.op !== "placeholder").flatMap(shownUsers));
-  const lastRead = outside([...members].flatMap((node) => node.reads)).reduce((last, node) => Math.max(last, node.place), -1);
+  const lastRead = outside([...members].flatMap((node) => node.reads)).reduce(
+    (last, node) => Math.max(last, node.place),
+    -1,
+  );
   return readers.some((node) => node.place <= lastRead);
 }
 
@@ -97,7 +102,10 @@ function foldLines(group, ops) {
   const lineOf = (node) => (node.op === "output" ? node : (node.home ?? node).source);
   return [...groupBy(ops, lineOf)].flatMap(([{ place }, nodes]) => {
     if (nodes.length <= 3 || nodes.length === ops.length) return nodes;
-    return adopt(newGroup(`${group.id}\n${place}`, place === "unknown" ? "no source line" : shortPlace(place)), nodes);
+    return adopt(
+      newGroup(`${group.id}\n${place}`, place === "unknown" ? "no source line" : shortPlace(place)),
+      nodes,
+    );
   });
 }
 
@@ -120,49 +128,6 @@ function lineage(item) {
   const items = [];
   for (; item; item = item.parent) items.unshift(item);
   return items;
-}
-
-/** The shown node behind `operand`, through hidden views. */
-function shownOrigin(operand) {
-  while (operand && !operand.parent) operand = isSize(operand) ? undefined : operand.operands[0];
-  return operand;
-}
-
-const shownUsers = (node) => node.users.flatMap((user) => (user.parent ? user : isSize(user) ? [] : shownUsers(user)));
-
-/** An edge is drawn in each group that it passes, from or to the group's "in" or "out" if it leaves. */
-function connect(nodes) {
-  const add = (group, from, to, tint) => {
-    if (!group.edges.has(from)) group.edges.set(from, new Map());
-    if (!group.edges.get(from).has(to)) group.edges.get(from).set(to, { from, to, tint });
-  };
-  for (const node of nodes) {
-    const to = lineage(node);
-    for (const operand of node.operands) {
-      const from = lineage(shownOrigin(operand));
-      if (!from.length) continue;
-      const tint = operand.tint ?? from.at(-1).tint;
-      const fork = from.findIndex((item, depth) => item !== to[depth]);
-      // Nearly every module saves something for backward, so those edges would hide the real ones.
-      if (node.op === "output" && from.at(-1).users.some((user) => user !== node && !user.isView)) continue;
-      add(to[fork - 1], from[fork], to[fork], tint);
-      for (let i = fork + 1; i < to.length; i++) add(to[i - 1], "in", to[i], tint);
-      if (node.op === "output") continue;
-      for (let i = fork + 1; i < from.length; i++) add(from[i - 1], from[i], "out", tint);
-    }
-  }
-}
-
-/** Without the edges of a hub, such as a mask that every layer reads, that no box needs for its place. */
-function edgesOf(group) {
-  let edges = [...group.edges.values()].flatMap((targets) => [...targets.values()]);
-  for (const [near, far] of [["from", "to"], ["to", "from"]]) {
-    const [atNear, atFar] = [near, far].map((end) => groupBy(edges, (edge) => edge[end]));
-    const isAtHub = (edge) => atNear.get(edge[near]).length > HUB;
-    const isNeeded = (edge) => atFar.get(edge[far]).every(isAtHub) && atFar.get(edge[far])[0] === edge;
-    edges = edges.filter((edge) => !isAtHub(edge) || isNeeded(edge) || atNear.get(edge[near])[0] === edge);
-  }
-  return edges;
 }
 
 /** The groups to open at first: down to the first layer, or else to where the graph branches. */
