@@ -63,7 +63,9 @@ class NextTokenLoss(nn.Module):
         self.llama = llama
 
     def forward(self, tokens: Tensor) -> Tensor:
-        hidden = self.llama.model(tokens).last_hidden_state
+        return self.score(self.llama.model(tokens).last_hidden_state, tokens)
+
+    def score(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         return self.llama.loss_function(self.llama.lm_head(hidden), tokens, VOCABULARY)
 
 
@@ -87,7 +89,8 @@ def fsdp(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
         block.compile(fullgraph=True, **BACKEND)
         llama.model.layers[i] = fully_shard(checkpoint_wrapper(block), mesh=mesh["dp"])
     model = fully_shard(NextTokenLoss(llama), mesh=mesh["dp"])
-    model.compile(**BACKEND)  # what lies around the blocks
+    llama.model.embed_tokens.compile(fullgraph=True, **BACKEND)
+    model.score = torch.compile(model.score, fullgraph=True, **BACKEND)
     return lambda tokens: model(tokens.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()])
 
 

@@ -141,8 +141,8 @@ RECIPES = [
         Recipe("checkpoint_wrapper torch.compile shard", tied=True, bf16=True, micro_batches=2),
         marks=pytest.mark.quick,
     ),
-    Recipe("shard compile recompute", sequence_parallel=True, reshard=False),
     *extended(
+        Recipe("shard compile recompute", sequence_parallel=True, reshard=False),
         Recipe(micro_batches=2),
         Recipe("shard torch.compile", rest="eager", tied=True),
         Recipe("compile checkpoint_wrapper shard", sequence_parallel=True, bf16=True),
