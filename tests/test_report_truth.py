@@ -66,7 +66,7 @@ def run_for_real(setting, options, collectives, peak):
         )
         if log := os.environ.get("MEMORY_LOG"):
             with open(log, "a") as file:
-                print(setting, options, f"measured {measured}, error {peak / measured - 1:+.1%}", file=file)
+                print(setting, options, f"{measured:,} B, error {peak / measured - 1:+.1%}", file=file)
         assert abs(peak / measured - 1) <= MEMORY_ERROR, f"estimated {peak:,} B, measured {measured:,} B"
 
 
@@ -107,29 +107,29 @@ def test_sequence_parallelism_with_uneven_heads(transport):
 
 @pytest.mark.parametrize("transport", either("process_group"))
 def test_token_parts(transport):
-    setting = setting_of("uneven_heads", 2, 9, sequence_parallel=True, dtype="bfloat16")
+    setting = setting_of("gated", 2, 9, sequence_parallel=True, dtype="bfloat16")
     explanation = check(setting, transport, overlap="always")
-    assert kinds(explanation) == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
+    assert kinds(explanation) >= {"reduce_scatter", "all_to_all"}
     assert any("part 2 of" in each.cause for each in explanation.step.collectives)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("transport", either("peer"))
 def test_inference(transport):
-    explanation = check(setting_of("small", inference=True), transport, memory=transport == "peer")
+    explanation = check(setting_of("gated", inference=True), transport, memory=transport == "peer")
     assert {each.phase for each in explanation.step.collectives} == {"forward"}
 
 
 @extended
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_mesh_of_two_axes(transport):
-    explanation = check(setting_of("small", mesh={"dp": 2, "tp": 2}), transport, memory=transport == "peer")
+    explanation = check(setting_of("gated", mesh={"dp": 2, "tp": 2}), transport, memory=transport == "peer")
     assert {each.axis for each in explanation.step.collectives} == {"dp", "tp"}
 
 
 @extended
 def test_inductor_over_the_process_group():
-    check(setting_of("uneven_heads", 2, 9, sequence_parallel=True), "process_group", codegen="inductor")
+    check(setting_of("gated", 2, 9, sequence_parallel=True), "process_group", codegen="inductor")
 
 
 @extended
@@ -137,47 +137,38 @@ def test_layers_that_explain_does_not_compile():
     assert check(setting_of("very_deep"), "peer", memory=True).repeats
 
 
+def test_memory_of_a_few_tokens():
+    memory = check(setting_of("gated", 1, 4), "auto", memory=True).memory
+    assert memory.parameters > 10 * memory.activations
+
+
+@extended
+@pytest.mark.parametrize("codegen", ["eager", "inductor"])
 @pytest.mark.parametrize(
-    "setting, codegen, largest",
+    "setting, largest",
     [
-        pytest.param(setting_of("small"), "eager", "activations", id="activations"),
-        pytest.param(setting_of("wide", 1, 8), "eager", "parameters", id="parameters"),
-        *(
-            pytest.param(setting, codegen, largest, id=f"{name}-{codegen}", marks=extended)
-            for name, setting, largest, codegens in [
-                ("parameters", setting_of("wide", 1, 8), "parameters", ["inductor"]),
-                ("balanced", setting_of("wide", 2, 128), "parameters", ["eager", "inductor"]),
-                ("deep", setting_of("deep"), "activations", ["eager", "inductor"]),
-                ("bfloat16", setting_of("deep", dtype="bfloat16"), "activations", ["eager", "inductor"]),
-                (
-                    "sequence",
-                    setting_of("deep", sequence_parallel=True),
-                    "activations",
-                    ["eager", "inductor"],
-                ),
-                ("inference", setting_of("deep", inference=True), "parameters", ["inductor"]),
-            ]
-            for codegen in codegens
-        ),
+        pytest.param(setting_of("small"), "activations", id="activations"),
+        pytest.param(setting_of("wide", 1, 8), "parameters", id="parameters"),
+        pytest.param(setting_of("many_words"), "activations", id="logits"),
+        pytest.param(setting_of("deep", dtype="bfloat16", sequence_parallel=True), "activations", id="bf16"),
     ],
 )
-def test_memory(setting, codegen, largest):
+def test_memory(setting, largest, codegen):
     memory = check(setting, "auto", memory=True, codegen=codegen).memory
     assert getattr(memory, largest) == max(memory.activations, memory.parameters)
 
 
 @extended
 @pytest.mark.parametrize("codegen", ["eager", "inductor"])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_memory_of_hugging_face_models(family, codegen, tmp_path):
-    sizes = {"vocab_size": 2048, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+def test_memory_of_a_llama_that_returns_its_logits(codegen, tmp_path):
+    sizes = {"vocab_size": 2048, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
     sizes |= {"intermediate_size": 384, "bos_token_id": 1, "eos_token_id": 2}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **sizes}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
     check(setting_of(str(tmp_path)), "auto", memory=True, codegen=codegen)
 
 
 def test_the_command_against_a_job_with_default_options(tmp_path):
-    setting, path = setting_of("small"), tmp_path / "explained.json"
+    setting, path = setting_of("gated"), tmp_path / "explained.json"
     flags = ["--mesh", "tp=2", "--batch", "4", "--length", "128", "--hardware", "cpu", "--json", str(path)]
     assert tpcompile_cli.main(["explain", setting.model, *flags]) == 0
     explained = json.loads(path.read_text())

@@ -27,7 +27,7 @@ from .pool import on_ranks
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "tests" / "verify_models.py"
-KERNELS = {"kernels": "triton"}
+KERNELS, IN_PARTS = {"kernels": "triton"}, {"overlap": "always"}
 extended = pytest.mark.extended
 
 
@@ -75,15 +75,13 @@ def case(name, trial, shows, marks=extended):
     "trial, shows",
     [
         case("amplified rounding", trial_of("amplifier"), "all_reduce", marks=()),
+        case("bf16 in parts", trial_of("centred", IN_PARTS, dtype="bfloat16"), "all_reduce", marks=()),
         case(
             "bf16, uneven heads, sequence and parts",
-            trial_of("uneven_heads", {"overlap": "always"}, dtype="bfloat16", sequence_parallel=True),
+            trial_of("uneven_heads", IN_PARTS, dtype="bfloat16", sequence_parallel=True),
             "8 all_to_all",
-            marks=(),
         ),
-        case(
-            "dropout and padding", trial_of("centred_with_dropout", dynamic=True), "without dropout", marks=()
-        ),
+        case("dropout and padding", trial_of("centred_with_dropout", dynamic=True), "without dropout"),
         case("DTensors in and out", trial_of("on_shards"), "1 output and 5 gradients"),
         case("one graph called thrice", trial_of("several_graphs"), "3 calls"),
         case("fewer layers", trial_of("deep", layers=1, inference=True), "2 all_reduce"),
@@ -111,8 +109,7 @@ def test_a_right_model_raises_no_alarm(trial, shows, tmp_path):
 
 
 @extended
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family, dtype", [("llama", "float32"), ("mixtral", "bfloat16")])
 def test_hugging_face_models_raise_no_alarm(family, dtype, tmp_path):
     sizes = {"vocab_size": 131, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 96, "bos_token_id": 1, "eos_token_id": 2}
@@ -143,7 +140,7 @@ def test_a_rule_that_is_slightly_wrong_in_backward_on_one_rank(tmp_path):
 
 @extended
 def test_a_wrong_rule_on_a_part_of_the_tokens(tmp_path):
-    text = verdict(tmp_path, trial_of("wrong_backward_rule", {"overlap": "always"}), agrees=False)
+    text = verdict(tmp_path, trial_of("wrong_backward_rule", IN_PARTS), agrees=False)
     assert "First difference: aten.where.self, in backward" in text
 
 

@@ -12,11 +12,12 @@ from torch import fx, nn
 from ...passes.overlap.work import kind_of
 from ...passes.program import arg, is_tensor, is_wait, mutates, starts_collective, value_of
 from ...passes.recorder import traced_size
-from ...torch_internals import tree_leaves
+from ...torch_internals import aten, prims, tree_leaves
 from ...torch_internals.rehearsal import shard_of
 from .transfers import Input
 
 OPTIMIZER_STATES = 2  # AdamW's, in the parameter's dtype
+_CAST = prims.convert_element_type.default
 
 
 class Memory(NamedTuple):
@@ -107,6 +108,7 @@ class _Lifetimes:
         self.born: dict[fx.Node, int] = {}
         self.dies: dict[fx.Node, int] = {}
         self.needs: dict[fx.Node, frozenset[fx.Node]] = {}  # the buffers that a reader of each node touches
+        self.may_overwrite: dict[fx.Node, frozenset[fx.Node]] = {}
 
     def follow(self, half: fx.Graph, saved: Mapping[str, fx.Node]) -> None:
         stored, incoming = _stored(half) if self.fuses else None, []
@@ -130,6 +132,8 @@ class _Lifetimes:
                     read = read.union(*(self.needs[x] for x in arg(node, 0).all_input_nodes))
             elif stored is None or node in stored:
                 self._allocate(node, self.now)
+                if stored is not None and _works_in_place(node):
+                    self.may_overwrite[node] = read
             else:
                 self.needs[node] = read if is_tensor(node) else frozenset()
             self.dies.update(dict.fromkeys(read, self.now))
@@ -144,7 +148,21 @@ class _Lifetimes:
         for buffer, size in self.sizes.items():
             changes[self.born[buffer]] += size
             changes[self.dies[buffer] + 1] -= size
+        for node, read in self.may_overwrite.items():
+            if any(self.dies[x] == self.born[node] and self._are_alike(x, node) for x in read):
+                changes[self.born[node]] -= self.sizes[node]
+                changes[self.born[node] + 1] += self.sizes[node]
         return list(itertools.accumulate(changes))
+
+    def _are_alike(self, a: fx.Node, b: fx.Node) -> bool:
+        is_ours = a.op != "placeholder" and is_tensor(a)
+        return is_ours and self.sizes[a] == self.sizes[b] and value_of(a).dtype == value_of(b).dtype
+
+
+def _works_in_place(node: fx.Node) -> bool:
+    """Inductor writes such a result over an operand that nothing else will read. A clone rearranges."""
+    is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return (is_elementwise and node.target is not aten.clone.default) or node.target is _CAST
 
 
 def _is_alias(node: fx.Node) -> bool:

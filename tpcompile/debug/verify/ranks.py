@@ -1,6 +1,7 @@
 """Runs a function on ranks of its own. However that ends, no process outlives it."""
 
 import contextlib
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -8,6 +9,7 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -89,6 +91,8 @@ def _end_of(worker: Any) -> str:
 def _serve(function: Callable[[str], Any], rank: int, ranks: int, folder: Path, pipe: Connection) -> None:
     os.setsid()  # Ctrl-C then reaches only the parent, and this rank's own children end with it
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    logging.disable(logging.WARNING)  # every rank would repeat torch's remarks
+    warnings.simplefilter("ignore")
     try:
         outcome = _Outcome("result", function(_join_group(rank, ranks, folder)))
     except ShardingError as error:

@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 
 from ...passes.program import arg, constrain, is_tensor, mutates, tensor_operands, value_of
 from ...passes.randomness import is_random
+from ...passes.recorder import laid_out_like
 from ...passes.reshard import move
 from ...runtime.boundary import FROM_SHARDS
 from ...torch_internals import aten, collectives, tree_map_only
@@ -58,7 +59,7 @@ class Region(NamedTuple):
 
     def _evaluate(self, run: Callable[..., Any], settle: Callable[..., torch.Tensor]) -> torch.Tensor:
         values = {
-            node: settle(node, x.value.contiguous(), x.scale) if isinstance(x, Whole) else x
+            node: settle(node, laid_out_like(x.value, value_of(node)), x.scale) if isinstance(x, Whole) else x
             for node, x in self.inputs.items()
         }
         for node in self.ops:
