@@ -15,7 +15,7 @@ from ..errors import ShardingError
 from ..runtime.annotation import Cut
 from ..runtime.mesh import axes_of
 from ..torch_internals import own_buffers, own_parameters
-from ..torch_internals.optimizers import run_fused_optimizers_on_shards
+from ..torch_internals.dtensor_ops import run_fused_optimizers_on_shards
 from .activations import Activations
 from .kv_cache import cache_class, split_weight_of
 from .marks import MARK_ATTRIBUTE
@@ -26,6 +26,7 @@ from .state.blanks import is_blank, named_tensors, note_blanks, refusing_blanks
 from .state.hugging_face import is_pretrained_model
 from .state.methods import add_methods, split_whole_tensors, warn_of_misplaced_shards
 from .state.wholes import scattered, widest_mesh
+from .state.writes import draw_whole_tensors
 
 Cuts = Mapping[Any, tuple[Cut, ...]]  # by parameter
 _SEQUENCE_AXIS = "_tpcompile_sequence_axis"  # each model that was parallelized has this, if only as None
@@ -42,6 +43,8 @@ def distribute(
     earlier = [vars(module)[_SEQUENCE_AXIS] for module in model.modules() if _SEQUENCE_AXIS in vars(module)]
     sequence_axis = next(filter(None, earlier), sequence_axis)
     run_fused_optimizers_on_shards()
+    if mesh.device_type == "cpu":
+        draw_whole_tensors()
     _place(model, mesh, cuts)
     roots = (model, without_peft(model))
     on_meta = any(is_blank(t) for _, t in named_tensors(model))

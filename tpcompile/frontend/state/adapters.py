@@ -1,5 +1,6 @@
 """PEFT's adapters. It wraps a layer, keeps it as `base_layer`, and puts the adapter's weights beside it."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ _SHARED = {
     "lora_embedding_B": ("colwise", 0),
     "lora_magnitude_vector": ("colwise", 0),
 }
-_WRAPPED = ("base_layer", "original_module", "_orig_mod")
+_WRAPPED = re.compile(r"\b(base_layer|original_module|modules_to_save\.[^.]+|_orig_mod)\.")
 
 
 def without_peft(model: Any) -> Any:
@@ -29,7 +30,7 @@ def without_peft(model: Any) -> Any:
 
 def original_name(name: str) -> str:
     """The name that a module or tensor had before an adapter or `torch.compile` wrapped its layer."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return _WRAPPED.sub("", name + ".")[:-1]
 
 
 def _wrappers(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -48,11 +49,10 @@ def plan_behind_adapters(model: nn.Module, plan: Any) -> Any:
     prefix = next(name + "." * bool(name) for name, m in model.named_modules() if m is without_peft(model))
     found = (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
     names = [name for name, _ in found if name not in wrappers and not is_adapter(name)]
-    full = {original_name(name): name for name in names}
-    short = {old.removeprefix(prefix): name for old, name in full.items()}
+    olds = {name: (original_name(name), original_name(name).removeprefix(prefix)) for name in names}
     renamed = {}
     for key, entry in plan.items():
-        now = [table[old] for table in (full, short) for old in matching(key, table)]
+        now = [name for name in names if matching(key, olds[name])]
         renamed |= dict.fromkeys(now or [key], entry)
     return renamed
 
@@ -84,4 +84,7 @@ def reset_adapters(model: Any, wanted: set[torch.Tensor]) -> None:
 
 def has_whole_features(layer: nn.Module) -> str | None:
     """A layer's `_hf_tp_plan`. Without one PEFT sizes an adapter for a shard, and with one it adds hooks."""
-    return "tpcompile" if sys._getframe(1).f_code.co_name == "_get_in_out_features" else None
+    is_sizing = (
+        not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name == "_get_in_out_features"
+    )
+    return "tpcompile" if is_sizing else None

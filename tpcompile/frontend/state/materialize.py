@@ -68,21 +68,19 @@ class _Loader:
     def __init__(self, model: nn.Module, path: str | os.PathLike[str], strict: bool) -> None:
         self._model, self._checkpoint = model, Checkpoint(path)
         state = self._state()
-        self._recipes: list[Recipe] = []
-        self.targets: set[torch.Tensor] = set()
         sources: dict[torch.Tensor, tuple[str, Recipe]] = {}
         unused = []
         for recipe in recipes_for(model, self._checkpoint.outlines, state):
             for name, outline in recipe(self._checkpoint.outlines.__getitem__).items():
                 if name not in state:
                     unused.append(name)
-                    continue
-                _check_fit(name, outline, state[name])
-                if sources.setdefault(state[name], (name, recipe)) != (name, recipe):
-                    self._check_tie(sources[state[name]], (name, recipe))
+                for target in state.get(name, ()):
+                    _check_fit(name, outline, target)
+                    if sources.setdefault(target, (name, recipe)) != (name, recipe):
+                        self._check_tie(sources[target], (name, recipe))
         self._recipes = list(dict.fromkeys(recipe for _, recipe in sources.values()))
         self.targets = set(sources)
-        missing = [name for name, t in state.items() if t not in sources and not is_adapter(name)]
+        missing = [name for name, (t, *_) in state.items() if t not in sources and not is_adapter(name)]
         if missing and (strict or not sources):
             raise ShardingError(
                 f"The checkpoint {path} lacks {listed(missing)}. "
@@ -93,9 +91,13 @@ class _Loader:
         if unused := [name for name in unused if name not in buffers and not is_obsolete(model, name)]:
             warnings.warn(f"The model has no use for {listed(unused)} in {path}.", stacklevel=3)
 
-    def _state(self) -> dict[str, torch.Tensor]:
-        state = self._model.state_dict(keep_vars=True)
-        return {original_name(name): t for name, t in state.items() if isinstance(t, torch.Tensor)}
+    def _state(self) -> dict[str, list[torch.Tensor]]:
+        """By their names in a checkpoint. PEFT may hold a layer and a copy to train."""
+        found: dict[str, list[torch.Tensor]] = {}
+        for name, t in self._model.state_dict(keep_vars=True).items():
+            if isinstance(t, torch.Tensor):
+                found.setdefault(original_name(name), []).append(t)
+        return found
 
     def _check_tie(self, *pair: tuple[str, Recipe]) -> None:
         if not torch.equal(*(recipe(self._checkpoint.read)[name] for name, recipe in pair)):
@@ -108,8 +110,8 @@ class _Loader:
         state = self._state()
         for recipe in self._recipes:
             for name, whole in recipe(self._checkpoint.read).items():
-                if name in state:
-                    keep_own_part(state[name], whole)
+                for target in state.get(name, ()):
+                    keep_own_part(target, whole)
 
 
 def _check_fit(name: str, stored: torch.Tensor, target: torch.Tensor) -> None:

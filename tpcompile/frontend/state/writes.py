@@ -12,7 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from ...torch_internals import tree_leaves, tree_map_only
+from ...torch_internals import aten, tree_leaves, tree_map_only
+from ...torch_internals.dtensor_ops import handle_dtensors
+from ...torch_internals.late_groups import is_fake
 from .wholes import from_first_rank, gathered, keep_own_part, local_part
 
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__")
@@ -78,6 +80,23 @@ class WholeWrites(TorchFunctionMode):
         result = func(*args, **kwargs)
         keep_own_part(stored, from_first_rank(whole, stored.device_mesh))
         return None if result is None else target
+
+
+def draw_whole_tensors() -> None:
+    """For a bare `nn.init` call. DTensor offsets each shard's random numbers only on GPUs."""
+    for op in (aten.normal_.default, aten.uniform_.default):
+        handle_dtensors(op, _draw)
+
+
+def _draw(op: Any, args: Any, kwargs: dict[str, Any]) -> DTensor:
+    target, *others = args
+    local = local_part(target)
+    if not local.is_meta and not is_fake(local):
+        whole = op(local.new_empty(target.shape), *others, **kwargs)
+        keep_own_part(target, from_first_rank(whole, target.device_mesh))
+    else:
+        op(local, *others, **kwargs)
+    return target
 
 
 def _storage(t: torch.Tensor) -> StorageWeakRef:

@@ -1,5 +1,6 @@
-"""The fused optimizers that DTensor has no rule for."""
+"""Ops that DTensor has no rule for, or a wrong one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,11 +10,15 @@ from torch.utils._pytree import tree_map_only
 _UPDATES = (torch.ops.aten._fused_sgd_, torch.ops.aten._fused_adagrad_)
 
 
+def handle_dtensors(op: Any, handler: Callable[[Any, Any, Any], Any]) -> None:
+    """From now on, `handler(op, args, kwargs)` runs the op whenever it is given a DTensor."""
+    DTensor._op_dispatcher._custom_op_handlers.setdefault(op, handler)
+
+
 def run_fused_optimizers_on_shards() -> None:
-    handlers = DTensor._op_dispatcher._custom_op_handlers
     for packet in _UPDATES:
         for name in packet.overloads():
-            handlers.setdefault(getattr(packet, name), _update_shards)
+            handle_dtensors(getattr(packet, name), _update_shards)
 
 
 def _update_shards(op: Any, args: Any, kwargs: Any) -> None:
