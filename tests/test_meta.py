@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import tpcompile
+from bench import memory
 from bench.families import FAMILIES, batch_for
 from tpcompile import ShardingError
 
@@ -67,7 +68,9 @@ def test_a_base_models_checkpoint_in_another_dtype(tmp_path):
     reference = one_layer("gpt2").bfloat16()
     model = tpcompile.materialize(blank("gpt2"), saved(reference.transformer, tmp_path))
     assert model.lm_head.weight is model.transformer.wte.weight
-    assert_same_values(model, reference.float())
+    model.bfloat16().save_pretrained(tmp_path / "copy")
+    assert_same_values(type(reference).from_pretrained(tmp_path / "copy"), reference)
+    assert_same_values(model.float(), reference.float())
 
 
 @on_ranks(4)
@@ -79,6 +82,16 @@ def test_loading_and_saving_under_fsdp(tmp_path):
     model.save_pretrained(tmp_path / "copy")
     assert_same_files(tmp_path / "copy", tmp_path / "original")
     assert json.loads((tmp_path / "copy/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+
+
+@on_ranks(2)
+def test_no_rank_holds_the_whole_model(tmp_path):
+    found = memory.measure(
+        line(), dict(hidden_size=512, intermediate_size=1024, num_hidden_layers=10), tmp_path
+    )
+    *ours, whole_first = (peak / found["model_bytes"] for peak in found["peak_bytes"].values())
+    assert all(0.45 < share < 0.75 for share in ours), ours
+    assert whole_first > 1
 
 
 class Odd(Tower):
@@ -120,6 +133,23 @@ def test_initialisation_gives_the_values_of_one_process(fsdp):
     tpcompile.materialize(model, init=Odd.fill)
     assert_same_values(model, reference)
     assert set(optimizer.param_groups[0]["params"]) == set(model.parameters())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("route", ["apply", "reset_parameters", "nn.init"])
+@on_ranks(2)
+def test_initialisation_after_to_empty(route):
+    def fill(layer):
+        nn.init.normal_(layer.weight)
+        if route != "nn.init":
+            nn.init.zeros_(layer.weight.data[4])
+
+    reference = nn.Embedding(5, 3, padding_idx=None if route == "nn.init" else 4)
+    model = tpcompile.parallelize(on_meta(nn.Embedding, 5, 3, 4), line(), {"weight": ("tp", None)})
+    torch.manual_seed(dist.get_rank())
+    routes = {"apply": lambda m: m.apply(fill), "reset_parameters": lambda m: m.reset_parameters()}
+    routes.get(route, fill)(model.to_empty(device="cpu"))
+    assert_same_values(model, reference)
 
 
 @pytest.mark.parametrize("route", ["materialize", "to_empty"])

@@ -44,7 +44,7 @@ def split_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *
 
 
 def warn_of_misplaced_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook after `state_dict`. Checkpoints cut a dimension by FSDP2's axis first, and FSDP2 cuts it last."""
+    """A hook after `state_dict`. Checkpoints cut by FSDP2's axis first, and FSDP2 cuts by it last."""
     split_twice = (
         (name, t) for name, t in state.items() if isinstance(t, DTensor) and t.device_mesh.ndim > 1
     )
