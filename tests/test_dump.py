@@ -14,9 +14,6 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.checks import check_model, compiled, last_report, sharded_copy
-from tests.models import PLAN, Tower
-from tests.pool import on_ranks
 from tpcompile import ShardingError
 from tpcompile.backend import compile_graph
 from tpcompile.debug import dump
@@ -24,6 +21,10 @@ from tpcompile.debug.page.changes import changes_between
 from tpcompile.debug.recording import Recording
 from tpcompile.debug.snapshot import Node
 from tpcompile.passes import pipeline
+
+from .checks import check_model, compiled, last_report, sharded_copy
+from .models import PLAN, Tower
+from .pool import on_ranks
 
 
 def files_in(folder):

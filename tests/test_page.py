@@ -8,16 +8,18 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from bench import browser
-from tests.checks import compiled, sharded_copy
-from tests.models import PLAN, Tower
-from tests.pool import on_ranks
-from tests.test_dump import planted_pass
 from tpcompile.backend import compile_graph
 from tpcompile.debug.page import write_page
 from tpcompile.debug.recording import Recording
 from tpcompile.passes import pipeline
+
+from .checks import compiled, line, sharded_copy
+from .models import PLAN, Tower
+from .pool import on_ranks
+from .test_dump import planted_pass
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--<script>$data"
 
@@ -114,6 +116,9 @@ def test_modules_fold_and_nodes_have_the_colours_of_the_legend(tower):
     assert product["y"] + product["height"] < reduction["y"]
     tower.unfold("blocks.0.out")
     assert tower[inside].count() == 0
+    assert tower['.node:has-text("permute")'].count() == 0
+    tower.click("#views")
+    assert tower['.node:has-text("permute")'].count() > 0
     tower.click("#fold")
     assert tower[".open"].count() == 0
 
@@ -132,6 +137,8 @@ def test_a_node_leads_to_its_cause_its_source_and_its_kernel(tower, tower_dump):
     tower.click('#tabs :text("report")', '#panel .row.kernel:has-text("swiglu_backward")')
     assert tower.text('#phases [aria-selected="true"]') == "backward"
     assert "def mlp_backward_kernel(" in tower.section("Triton kernel")
+    tower.click('#tabs :text("report")', '#panel .row.collective:has-text("backward")')
+    assert tower['[data-group="blocks.3"] .collective.selected'].count() == 1
 
 
 def test_stepping_shows_what_each_pass_changed(tower):
@@ -173,13 +180,31 @@ def test_the_timeline_is_an_estimate_linked_to_the_nodes(tower):
     assert tower["#tracks svg"].bounding_box()["width"] == pytest.approx(2 * width, abs=1)
 
 
-def test_every_pass_draws_in_both_phases(tower):
-    for phase in ("backward", "forward"):
-        tower.click(f'#phases :text("{phase}")', "#views")
-        for step in tower[".pass:not(.idle)"].all():
-            step.click()
-            assert tower["#canvas .node"].count() > 0
-            assert "NaN" not in tower["#canvas"].inner_html()
+@on_ranks(2)
+def dump_a_variant(folder, variant):
+    reference = Tower(depth=1)
+    if variant == "dtensor":
+        styles = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+        model = parallelize_module(reference, line(), {name: styles[x]() for name, x in PLAN.items()})
+    else:
+        model = sharded_copy(reference, PLAN, sequence_parallel=variant == "dynamic")
+    with torch.set_grad_enabled(variant != "inference"):
+        compiled(model, dynamic=variant == "dynamic", overlap="always", dump=folder)(**reference.inputs())
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("variant", ["dynamic", "inference", "dtensor"])
+def test_every_pass_draws_in_every_phase(visit, tmp_path, variant):
+    dump_a_variant(folder=tmp_path, variant=variant)
+    tab = visit(tmp_path / "rank0" / "graph0" / "page.html")
+    assert tab["#phases button"].count() == (1 if variant == "inference" else 2)
+    for phase in tab["#phases button"].all():
+        phase.click()
+        tab.click("#views")
+        for step in tab[".pass:not(.idle)"].evaluate_all("(all) => all.map((x) => x.dataset.pass)"):
+            tab.click(f"[data-pass={step}]")
+            assert tab["#canvas .node"].count() > 0
+            assert "NaN" not in tab["#canvas"].inner_html()
 
 
 class Named(nn.Module):

@@ -48,3 +48,15 @@ function edgesOf(group) {
   }
   return edges;
 }
+
+/** Each box after those that it reads. In a cycle, as of a module called twice, the program's order decides. */
+function inFlowOrder(children, edges) {
+  const [left, ordered] = [new Set(children), []];
+  const incoming = groupBy(edges, (edge) => edge.to);
+  const isReady = (child) => !incoming.get(child)?.some((edge) => left.has(edge.from));
+  while (left.size) {
+    ordered.push([...left].find(isReady) ?? [...left][0]);
+    left.delete(ordered.at(-1));
+  }
+  return ordered;
+}

@@ -41,7 +41,7 @@ function layOut(group, isOpen) {
   const ports = ["in", "out"].map((port) =>
     edges.some((edge) => edge.from === port || edge.to === port) ? [port] : [],
   );
-  const items = [...ports[0], ...group.children, ...ports[1]];
+  const items = [...ports[0], ...inFlowOrder(group.children, edges), ...ports[1]];
   const numbers = new Map(items.map((item, number) => [item, number]));
   const graph = new dagre.graphlib.Graph();
   graph.setGraph({ nodesep: 16, edgesep: 10, ranksep: GAP });
@@ -52,7 +52,6 @@ function layOut(group, isOpen) {
     graph.setNode(String(number), box);
     return box;
   });
-  // A module that is called twice makes a cycle. The order of the program says which edge runs back.
   const endsOf = ({ from, to }) => [numbers.get(from), numbers.get(to)].sort((a, b) => a - b);
   for (const edge of edges) graph.setEdge(...endsOf(edge).map(String), {});
   if (items.length) dagre.layout(graph);
