@@ -12,6 +12,7 @@ COMMANDS = {
     "cost": "bench.cost",
     "page": "bench.page",
     "block": "bench.block",
+    "memory": "bench.memory",
 }
 
 
