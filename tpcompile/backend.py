@@ -12,6 +12,7 @@ from .errors import ShardingError, suggestion
 from .first_run import connecting_first
 from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
+from .frontend.in_flight import await_inputs
 from .frontend.marks import MARK_ATTRIBUTE
 from .frontend.shortcuts import shorten_calls
 from .frontend.survey import survey
@@ -64,6 +65,7 @@ def compile_with(
         with_groups = lower_xla_marks(module)
         pipeline.survey = survey(module)
         inputs, shortened = shorten_calls(module, inputs)
+        inputs, awaiting = await_inputs(inputs)
         pipeline.report.declined += (declined := expose_attention_dropout(module))
         run = _lower(pipeline, module, inputs, settings)
 
@@ -77,7 +79,8 @@ def compile_with(
 
     is_dynamic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
     run = connecting_first(run, pipeline.presumptions, is_dynamic, compile_again)
-    return watch_weights(shortened(with_groups(filling_gradients(module, run))), inputs, weight_outputs)
+    run = shortened(awaiting(with_groups(filling_gradients(module, run))))
+    return watch_weights(run, inputs, weight_outputs)
 
 
 def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Any:

@@ -175,6 +175,19 @@ def test_other_lengths(plan, codegen):
         assert_infers_alike(run, reference, tokens(length=length))
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("codegen", ["eager", extended("inductor")])
+@on_ranks(2)
+def test_an_input_that_is_still_in_flight_keeps_its_gradient(codegen):
+    reference = Transformer(depth=0)
+    model = by_dtensor(reference, plain_plan())
+    model.norm.forward = compiled(model.norm.forward, codegen=codegen)
+    for length in (8, 8, 5, 3):
+        assert_steps_alike(model, model, reference, tokens(length=length))
+    with torch.inference_mode():
+        assert_infers_alike(model, reference, tokens())
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("plan", ["plain", "sequence"])
 @on_ranks(2)

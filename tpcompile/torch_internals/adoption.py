@@ -10,6 +10,7 @@ from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental import proxy_tensor
@@ -18,6 +19,14 @@ from torch.fx.experimental import proxy_tensor
 def group_names_of(mesh: DeviceMesh) -> list[str]:
     """Of the process group along each axis. A rank outside the mesh has none."""
     return list(getattr(mesh, "_dim_group_names", ()))
+
+
+def trace_as_contents_of(wrapper: AsyncCollectiveTensor) -> torch.Tensor:
+    """A plain example input, with the dynamic sizes that Dynamo gave the wrapper. Nothing is waited for."""
+    plain = wrapper.elem.detach().requires_grad_(wrapper.requires_grad)
+    if (context := TracingContext.try_get()) and wrapper in context.tensor_to_context:
+        context.tensor_to_context[plain] = context.tensor_to_context[wrapper].inner_contexts["elem"]
+    return plain
 
 
 def guard_condition(holds: Callable[[], bool], description: str) -> None:
