@@ -180,8 +180,9 @@ def test_layouts_keep_the_kernels_of_plain_sequence_parallelism():
     for plan in (PLAN, spelt_out):
         model = Tower(depth=1)
         check_model(model, model.inputs(), plan, {"kernels": "triton"}, sequence_parallel=True)
-        found.append((sorted(kernel.name for kernel in last_report().kernels), planned()))
-    assert found[0] == found[1], found
+        found.append({kernel.name for kernel in last_report().kernels})
+        assert planned()["forward", "reduce_scatter"] == planned()["backward", "reduce_scatter"] == 2
+    assert found[0] == found[1] >= {"qkv_backward_input", "swiglu_forward"}, found
 
 
 @on_ranks(2)

@@ -27,6 +27,7 @@ class Hold(NamedTuple):
     position: int | None
     keyword: str | None
     route: tuple[Placement, ...]
+    holds_gradient: bool = True
 
 
 class Exit(NamedTuple):
@@ -108,7 +109,8 @@ def _output_marker(hold: Hold, axis: MeshAxis, module: str) -> Function:
 
 def _marker(hold: Hold, axis: MeshAxis, place: str) -> Function:
     """The gradient follows the first split. Made whole, it would be summed once for each of its uses."""
-    followed = next((i for i, placement in enumerate(hold.route) if isinstance(placement, SPLITS)), None)
+    splits = [i for i, placement in enumerate(hold.route) if isinstance(placement, SPLITS)]
+    followed = splits[0] if splits and hold.holds_gradient else None
 
     @torch.compiler.assume_constant_result
     def describe(ndim: int | None) -> tuple[tuple[str, ...], str | None]:
@@ -186,9 +188,9 @@ def _holds(values: Any, kind: type) -> bool:
     for value in values:
         if isinstance(value, kind):
             return True
-        if value is not None and not isinstance(value, torch.Tensor):
-            if (items := _items(value)) is not None and _holds(items.values(), kind):
-                return True
+        items = None if value is None or isinstance(value, torch.Tensor) else _items(value)
+        if items is not None and _holds(items.values(), kind):
+            return True
     return False
 
 

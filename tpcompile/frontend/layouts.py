@@ -116,4 +116,5 @@ def _input_holds(module: nn.Module, kind: str, style: Style) -> list[Hold]:
                 f"{kind} has a layout for input {slot}, but {forward} takes only {tuple(positional)}. "
                 "Give one layout for each of those."
             )
-    return holds
+    # Projections share their input, as q, k and v do, and their terms of its gradient should meet first.
+    return [hold._replace(holds_gradient=style.splits is None) for hold in holds]

@@ -116,7 +116,7 @@ def _literal(argument: str, text: str) -> tuple[Any, ...] | None:
     """Reads the syntax tree, and runs nothing. `"('data')"` lacks only a comma, and means `('data',)`."""
     if len(text) > LONGEST_LITERAL:
         raise ShardingError(
-            f"{argument} has {len(text):,} characters, and the limit is {LONGEST_LITERAL:,}. Write {_EXAMPLE}."
+            f"{argument} has {len(text):,} characters, of at most {LONGEST_LITERAL:,}. Write {_EXAMPLE}."
         )
     unquoted = []
 

@@ -44,9 +44,9 @@ def axis_through(name: str, ranks: tuple[int, ...], device_type: str) -> MeshAxi
 def _name_of_group(members: tuple[int, ...]) -> str:
     """Each group takes memory, so one that a mesh has made is used again."""
     for group in (*mesh_groups(), dist.group.WORLD):
-        if group is not None and tuple(dist.get_process_group_ranks(group)) == members:
-            if dist.get_backend(group) == dist.get_backend():
-                return group.group_name
+        is_usable = dist.get_backend(group) == dist.get_backend()
+        if group is not None and is_usable and tuple(dist.get_process_group_ranks(group)) == members:
+            return group.group_name
     name = f"tpcompile_{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
     stand_in_for_group(name, members)
     _world().unopened.add(name)
