@@ -92,18 +92,16 @@ def test_why_leads_back_to_the_annotation(llama):
 
 def test_the_grid_shows_who_holds_what(llama):
     def cells(name):
-        return [line.split() for line in grid(llama.setting.mesh, find_value(llama, name)).splitlines()[1:]]
+        lines = grid(llama.setting.mesh, find_value(llama, name)).splitlines()
+        return [" ".join(line.split()) for line in lines[1:]]
 
-    assert cells("lm_head.weight") == [
-        ["dim", "0", "0:51", "|", "0", "2"],
-        ["dim", "0", "51:101", "|", "1", "3"],
-    ]
+    assert cells("lm_head.weight") == ["dim 0 0:51 | 0 2", "dim 0 51:101 | 1 3"]
     assert cells("layers.0.mlp.up_proj") == [
-        ["dim", "2", "0:48", "dim", "2", "48:96"],
-        ["dim", "0", "0:1", "|", "0", "|", "1"],
-        ["dim", "0", "1:2", "|", "2", "|", "3"],
+        "dim 2 0:48 dim 2 48:96",
+        "dim 0 0:1 | 0 | 1",
+        "dim 0 1:2 | 2 | 3",
     ]
-    assert cells("model.norm.weight") == [["all", "|", "0", "1", "2", "3"]]
+    assert cells("model.norm.weight") == ["all | 0 1 2 3"]
 
 
 @pytest.mark.quick

@@ -1,6 +1,8 @@
 """The `tpcompile` command. It stands outside `tpcompile`, whose import takes seconds because of torch, so
 that `--help` and most mistakes are answered at once."""
 
+import os
+import sys
 from collections.abc import Sequence
 
 from .parser import parse
@@ -11,6 +13,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from tpcompile.cli import run
 
-        return run(arguments)
+        status = run(arguments)
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
