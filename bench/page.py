@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from playwright.sync_api import Page
@@ -63,7 +64,7 @@ def _write_llamas_page(page: Path) -> None:
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
     tpcompile.parallelize(model, mesh, example_inputs=batch)
     with tempfile.TemporaryDirectory() as dump:
-        options = {"codegen": "eager", "transport": "process_group", "dump": dump}
+        options: dict[str, Any] = {"codegen": "eager", "transport": "process_group", "dump": dump}
         torch.compile(model, backend=compile_graph, fullgraph=True, options=options)(**batch)
         shutil.copy(Path(dump, "rank0", "graph0", "page.html"), page)
 

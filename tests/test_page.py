@@ -114,11 +114,11 @@ def test_modules_fold_and_nodes_have_the_colours_of_the_legend(tower):
         tower[f'{inside}:has-text("{name}")'].bounding_box() for name in ("mm", "all_reduce")
     )
     assert product["y"] + product["height"] < reduction["y"]
+    assert tower[f'{inside}:has-text("wait_tensor")'].count() == 0
+    tower.click("#views")
+    assert tower[f'{inside}:has-text("wait_tensor")'].count() == 1
     tower.unfold("blocks.0.out")
     assert tower[inside].count() == 0
-    assert tower['.node:has-text("permute")'].count() == 0
-    tower.click("#views")
-    assert tower['.node:has-text("permute")'].count() > 0
     tower.click("#fold")
     assert tower[".open"].count() == 0
 

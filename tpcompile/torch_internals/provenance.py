@@ -45,6 +45,7 @@ def listening_to_inductor(listener: CodeListener) -> Iterator[None]:
     from torch._inductor import compile_fx
 
     compile_half = compile_fx.compile_fx_inner
+    config: Any = torch.compiler.config
 
     def compile_and_tell(*args: Any, **kwargs: Any) -> Any:
         compiled = compile_half(*args, **kwargs)
@@ -57,6 +58,6 @@ def listening_to_inductor(listener: CodeListener) -> Iterator[None]:
         mock.patch.object(compile_fx, "compile_fx_inner", compile_and_tell),
         torch._inductor.config.patch({"trace.provenance_tracking_level": 2}),
         # torch 2.11 would otherwise take an entry that was cached without the notes.
-        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}+origins"),
+        config.patch(cache_key_tag=f"{config.cache_key_tag}+origins"),
     ):
         yield

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
-from xstatic.pkg import dagre
+from xstatic.pkg import dagre  # type: ignore[import-untyped]
 
 from ..recording import Recording
 from .document import document_of

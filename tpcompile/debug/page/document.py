@@ -88,7 +88,7 @@ class _Writer:
             rare["moves"] = [
                 {
                     "kind": move.step.kind,
-                    "axis": move.step.axis.name if move.step.communicates else None,
+                    "axis": move.step.axis.name if move.step.axis and move.step.communicates else None,
                     "cause": move.cause,
                 }
                 for move in node.moves
