@@ -34,13 +34,14 @@ def test_a_frozen_head_stored_inputs_first():
     assert set(kernels()) == both_ways("head_loss")
 
 
+@pytest.mark.parametrize("words", [37, 38])
 @pytest.mark.parametrize("settings", SETTINGS[::2], ids=str)
 @on_ranks(2)
-def test_a_split_vocabulary_keeps_its_collectives(settings):
+def test_a_split_vocabulary_keeps_its_collectives(settings, words):
     def loss(mark, x, weight, bias, targets):
         return head_loss(x, mark(weight, "tp", None), mark(bias, "tp"), targets, **settings)
 
-    inputs = [torch.randn(X), torch.randn(WEIGHT), torch.randn(37), TARGETS]
+    inputs = [torch.randn(X), torch.randn(words, 16), torch.randn(words), TARGETS]
     check_function(loss, *inputs, kernels="torch")
     unfused = planned()
     check_function(loss, *inputs, kernels="triton")

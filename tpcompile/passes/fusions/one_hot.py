@@ -1,5 +1,6 @@
 """Reads the gradient that `nll_loss` sends to the log-probabilities, without its columns."""
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,17 @@ from torch import Tensor, fx
 from ...torch_internals import aten
 from ..program import arg, is_tensor, named_arguments, value_of
 from .fuser import Fuser
-from .matching import DIVIDES, MULTIPLIES, Unaccounted, constant_of, is_plain_sum, origin, same, shape
+from .matching import (
+    DIVIDES,
+    MULTIPLIES,
+    Unaccounted,
+    constant_of,
+    is_plain_sum,
+    origin,
+    same,
+    same_sizes,
+    shape,
+)
 
 
 class OneHot(NamedTuple):
@@ -55,6 +66,9 @@ def _is_narrow(x: Any) -> bool:
 
 def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
     """A function of some matrices and other operands that gives `node`, and those."""
+    if columns_taken := _taken_columns(node):
+        matrix, first = columns_taken
+        return (lambda x: x._replace(target=x.target - first)), [matrix], []
     op, is_matrix = node.target, is_tensor(node) and len(shape(node)) == 2
     if not is_matrix:
         raise Unaccounted("its backward is not just cross-entropy's")
@@ -63,11 +77,6 @@ def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
             return _scattered, [], [index, arg(node, 3)]
     elif op is aten.expand.default and _is_narrow(arg(node, 0)):
         return _spread, [], [arg(node, 0), value_of(node).shape[0]]
-    elif op is aten.slice.Tensor:
-        cut, columns = named_arguments(node), shape(arg(node, 0))[1]
-        if cut["dim"] in (1, -1) and cut["step"] == 1 and isinstance(start := cut["start"] or 0, int):
-            start = slice(start, None).indices(columns)[0]
-            return (lambda x: x._replace(target=x.target - start)), [arg(node, 0)], []
     elif op in (*MULTIPLIES, *DIVIDES) and _is_narrow(arg(node, 1)):
         apply = operator.mul if op in MULTIPLIES else operator.truediv
         return (
@@ -78,6 +87,24 @@ def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
     elif is_plain_sum(node):
         return _added, [arg(node, 0), arg(node, 1)], []
     raise Unaccounted("its backward is not just cross-entropy's")
+
+
+def _taken_columns(node: fx.Node) -> tuple[fx.Node, int] | None:
+    """The matrix of which `node` has some adjacent columns, and the first of them."""
+    cut = arg(node, 0) if node.target is aten.view.default else node
+    if cut.target is not aten.slice.Tensor:
+        return None
+    matrix, arguments = arg(cut, 0), named_arguments(cut)
+    sizes, start = shape(matrix), arguments["start"] or 0
+    if len(sizes) not in (2, 3) or arguments["dim"] % len(sizes) != 1 or arguments["step"] != 1:
+        return None
+    block = math.prod(sizes[2:])
+    if len(sizes) == 3 and matrix.target is aten.view.default:  # a rank's share of an even split is a block
+        matrix = arg(matrix, 0)
+    is_plain = same_sizes(shape(matrix), (sizes[0], sizes[1] * block))
+    if not is_plain or not same(shape(node)[-1], shape(cut)[1] * block) or not isinstance(start, int):
+        return None
+    return matrix, slice(start, None).indices(sizes[1])[0] * block
 
 
 def _scattered(index: Tensor, number: float) -> OneHot:
