@@ -42,10 +42,10 @@ def mesh(text: str) -> dict[str, int]:
             raise ArgumentTypeError(f"the size of the axis {name}: {error}") from None
     if len(sizes) > MAX_AXES or math.prod(sizes.values()) > MAX_RANKS:
         raise ArgumentTypeError(f"{text!r} is above the limit of {MAX_AXES} axes and {MAX_RANKS:,} ranks")
-    for name, size in sizes.items():
+    for name, ranks in sizes.items():
         limit = MAX_TENSOR_AXIS if name == ("tp" if "tp" in sizes else list(sizes)[-1]) else MAX_AXIS
-        if size > limit:
-            raise ArgumentTypeError(f"the axis {name} has {size:,} ranks, above its limit of {limit:,}")
+        if ranks > limit:
+            raise ArgumentTypeError(f"the axis {name} has {ranks:,} ranks, above its limit of {limit:,}")
     return sizes
 
 

@@ -21,7 +21,7 @@ def _tensors(loaded: Loaded) -> list[torch.Tensor]:
 
 def as_used(setting: Setting, loaded: Loaded) -> Setting:
     """A function may have made inputs of its own. An image has no length."""
-    shape = next((x.shape for x in _tensors(loaded)), ())
+    shape = next((x.shape for x in _tensors(loaded)), torch.Size())
     dtypes = Counter(str(p.dtype).removeprefix("torch.") for p in loaded.model.parameters())
     return replace(
         setting,

@@ -100,7 +100,7 @@ def _kinds(layers: list[nn.Module], parent: nn.Module | None) -> list[Hashable]:
 
 def _facts(layer: nn.Module) -> Iterator[tuple[str, Hashable]]:
     for name, module in layer.named_modules():
-        yield name, type(module)
+        yield name, type(module).__qualname__
         simple = bool | int | float | str | None
         yield from ((f"{name}:{key}", x) for key, x in vars(module).items() if isinstance(x, simple))
     for name, x in (*layer.named_parameters(), *layer.named_buffers()):

@@ -133,7 +133,8 @@ def _collectives(
     a: list[Collective], b: list[Collective], changed: set[Pool], times: int
 ) -> list[Collective]:
     """Buckets that layers share have `changed`. They grow, and are cut into equal ones."""
-    entries = _repeated(*([each for each in side if _pool(each) not in changed] for side in (a, b)), times)
+    fewer, more = ([each for each in side if _pool(each) not in changed] for side in (a, b))
+    entries = _repeated(fewer, more, times)
     for pool in sorted(changed, key=str):
         before, after = ([each for each in side if _pool(each) == pool] for side in (a, b))
         pairs = [([x], [y]) for x, y in zip(before, after, strict=False)]
