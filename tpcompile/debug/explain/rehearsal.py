@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ...backend import compile_with
 from ...errors import ShardingError
 from ...frontend.marks import MARK_ATTRIBUTE
+from ...frontend.state.blanks import note_blanks
 from ...options import Options
 from ...passes.pipeline import Pipeline
 from ...torch_internals import FakeTensorMode, join_fake_world, own_buffers, own_parameters, tree_map_only
@@ -125,10 +126,12 @@ class _StandIns:
         try:
             for table, tensors in zip(tables, own, strict=True):
                 table.update({key: self(x) for key, x in tensors.items()})
+            note_blanks(model)  # a model on `meta` refuses to run
             yield
         finally:
             for table, tensors in zip(tables, own, strict=True):
                 table.update(tensors)
+            note_blanks(model)
 
     @staticmethod
     def _make(x: torch.Tensor) -> torch.Tensor:
