@@ -30,12 +30,14 @@ def connecting_first(
     if is_dynamic:
         guard_condition(lambda: all(map(_stands, presumptions)), "peer memory is as it was presumed")
 
+    current: Run
+
     def first(*args: Any) -> Any:
         nonlocal current
         current = run if _connect(presumptions) else compile_again(list(args))
         return current(*args)
 
-    current: Run = first
+    current = first
     return lambda *args: current(*args)
 
 

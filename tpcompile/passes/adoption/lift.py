@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from ...layout import Axis, Layout, Split, plan_reshard
-from ...rules import Rule, Strategy, rule_for, shape_of
+from ...rules import Rule, rule_for, shape_of
 from ...rules.strategy import choices_for, realize
 from ...source import source_line
 from ...torch_internals import aten, on_fake_tensors, select_decomp_table
@@ -121,7 +121,7 @@ def _only_entry(local: Any) -> torch.Tensor:
 
 def _declare(node: fx.Node, rule: Rule | None, port: int, layout: Layout, result: Layout) -> fx.Node:
     """`node` runs so that its `port` has `layout`, and its result is then taken to be in `result`."""
-    strategy: Strategy | None = rule and realize(rule, choices_for(rule, port, layout))
+    strategy = realize(rule, choices_for(rule, port, layout)) if rule else None
     assert strategy is not None
     node.meta.update(rule=rule, strategy=dataclasses.replace(strategy, results=(result,)), layout=result)
     return node

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Hashable
 
 import torch
 from torch import fx
@@ -53,7 +52,7 @@ def _drop_repeats(program: Program) -> bool:
     for node in program.graph.nodes:
         if node.op == "placeholder" or not variables.isdisjoint(node.all_input_nodes):
             variables.update([node] if isinstance(value_of(node), torch.Tensor | list | tuple) else [])
-    firsts: dict[Hashable, fx.Node] = {}
+    firsts: dict[object, fx.Node] = {}
     starts = [start for start in adopted(program) if start in variables]
     for start in starts:
         first = firsts.setdefault((start.target, start.args, phase_of(start)), start)
