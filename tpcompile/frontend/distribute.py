@@ -22,10 +22,10 @@ from .marks import MARK_ATTRIBUTE
 from .modules import Adaptation, adapt, adaptation_of
 from .specs import cuts_from_placements, placements_from_cuts
 from .state.adapters import adapter_cuts, without_peft
-from .state.blanks import is_blank, named_tensors, note_blanks, refusing_blanks
+from .state.blanks import is_blank, named_tensors, note_blanks, refuse_blanks
 from .state.hugging_face import is_pretrained_model
 from .state.methods import add_methods, split_whole_tensors, warn_of_misplaced_shards
-from .state.wholes import scattered, widest_mesh
+from .state.wholes import local_part, scattered, widest_mesh
 from .state.writes import draw_whole_tensors
 
 Cuts = Mapping[Any, tuple[Cut, ...]]  # by parameter
@@ -75,7 +75,7 @@ def _place(model: nn.Module, mesh: DeviceMesh, cuts: Cuts) -> None:
         new: torch.Tensor
         if isinstance(old, nn.Parameter):
             placements = placements_from_cuts(cuts.get(old, ()), axes_of(mesh))
-            whole = old.detach().to_local() if isinstance(old, DTensor) else old.detach()
+            whole = local_part(old).detach()
             new = nn.Parameter(scattered(whole, mesh, placements), old.requires_grad)
             new.__dict__.update({key: value for key, value in old.__dict__.items() if key != MARK_ATTRIBUTE})
         else:
@@ -102,7 +102,7 @@ class _Extension(NamedTuple):
         if self.is_root and not hasattr(base, "peft_config"):
             members["peft_config"] = property(_peft_config, _adopt_adapters, _forget_adapters)
         if self.on_meta and "forward" in members:
-            members["forward"] = refusing_blanks(members["forward"])
+            refuse_blanks(base, members)
 
 
 def _adapt(module: nn.Module, extension: _Extension, sequence_axis: str | None) -> None:
@@ -111,7 +111,7 @@ def _adapt(module: nn.Module, extension: _Extension, sequence_axis: str | None) 
     takes_shards = has_weights and type(module).forward is not nn.Module.forward
     adaptation = Adaptation(names, sequence_axis if names else None, takes_shards, _may_use_a_cache(module))
     if adaptation != Adaptation() or extension.is_root or is_pretrained_model(module):
-        adapt(module, adaptation._replace(extend=extension))
+        adapt(module, adaptation._replace(extend=extension))  # type: ignore[arg-type]
     if names:
         module.register_load_state_dict_pre_hook(split_whole_tensors)
     if extension.is_root:

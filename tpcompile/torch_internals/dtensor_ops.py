@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 _UPDATES = (torch.ops.aten._fused_sgd_, torch.ops.aten._fused_adagrad_)
 
 
-def handle_dtensors(op: Any, handler: Callable[[Any, Any, Any], Any]) -> None:
+def handle_dtensors(op: Any, handler: Callable[..., Any]) -> None:
     """From now on, `handler(op, args, kwargs)` runs the op whenever it is given a DTensor."""
     DTensor._op_dispatcher._custom_op_handlers.setdefault(op, handler)
 

@@ -50,7 +50,7 @@ def plan_behind_adapters(model: nn.Module, plan: Any) -> Any:
     found = (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
     names = [name for name, _ in found if name not in wrappers and not is_adapter(name)]
     olds = {name: (original_name(name), original_name(name).removeprefix(prefix)) for name in names}
-    renamed = {}
+    renamed: dict[str, Any] = {}
     for key, entry in plan.items():
         now = [name for name in names if matching(key, olds[name])]
         renamed |= dict.fromkeys(now or [key], entry)

@@ -1,6 +1,7 @@
 """Tensors that have no values yet, and the refusal to run a model that holds any."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch import nn
 from ...errors import ShardingError
 from ...runtime.annotation import refusal
 from ...runtime.boundary import MARK
-from ...torch_internals import real_object
 from .wholes import local_part
 from .writes import written_by
 
 # Above zero while the model may hold blanks. Raising it makes compiled code look again.
 _DOUBT = "_tpcompile_may_lack_values"
+# By id, since Dynamo in torch 2.11 cannot hand a module to a constant function.
+_watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 class BlankBuffer(torch.Tensor):
@@ -26,7 +28,7 @@ class BlankBuffer(torch.Tensor):
         may_write = func in (torch.Tensor.__getitem__, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
         target = args[0] if may_write else written_by(func, args, kwargs or {})
         if type(target) is BlankBuffer:
-            target.__class__ = torch.Tensor
+            target.__class__ = torch.Tensor  # type: ignore[assignment]
             return func(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -58,15 +60,26 @@ def listed(names: list[str]) -> str:
 
 
 def note_blanks(model: nn.Module, *_: Any) -> None:
+    _watched[id(model)] = model
     holds_any = any(is_blank(t) for _, t in named_tensors(model))
     setattr(model, _DOUBT, getattr(model, _DOUBT, 0) + 1 if holds_any else 0)
 
 
-def refusing_blanks(inner: Callable[..., Any]) -> Callable[..., Any]:
+def refuse_blanks(base: Any, members: dict[str, Any]) -> None:
+    """Adds to the members of a model's class."""
+
+    def set_state(self: nn.Module, state: Any) -> None:  # of a copy
+        base.__setstate__(self, state)
+        _watched[id(self)] = self
+
+    members |= {"forward": _refusing(members["forward"]), "__setstate__": set_state}
+
+
+def _refusing(inner: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if (doubt := getattr(self, _DOUBT, 0)) != 0:
             # Only buffers are traced: a parameter that Dynamo has seen cannot be given memory in place.
-            if text := _refusal(self, tuple(is_blank(buffer) for buffer in self.buffers())):
+            if text := _refusal(id(self), tuple(is_blank(buffer) for buffer in self.buffers())):
                 return MARK(torch.empty(0 * doubt), text)  # raises when it runs
             if not torch.compiler.is_dynamo_compiling():
                 note_blanks(self)
@@ -78,8 +91,8 @@ def refusing_blanks(inner: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @torch.compiler.assume_constant_result
-def _refusal(model: nn.Module, blank_buffers: tuple[bool, ...]) -> str:
-    blanks = {name: t for name, t in named_tensors(real_object(model)) if is_blank(t)}
+def _refusal(model: int, blank_buffers: tuple[bool, ...]) -> str:
+    blanks = {name: t for name, t in named_tensors(_watched[model]) if is_blank(t)}
     if on_meta := [name for name, t in blanks.items() if t.is_meta]:
         message = (
             f"The model cannot run, because it is still on the meta device: {listed(on_meta)}. Call "

@@ -37,7 +37,7 @@ def add_methods(base: Any, members: dict[str, Any]) -> None:
 def split_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook before `load_state_dict`, which works on its own copy of the dict."""
     for name, parameter in own_parameters(module).items():
-        whole = state.get(prefix + name)
+        whole: Any = state.get(prefix + name)
         is_plain = isinstance(whole, torch.Tensor) and not isinstance(whole, DTensor)
         if is_plain and isinstance(parameter, DTensor) and whole.shape == parameter.shape:
             state[prefix + name] = split_like(own_part(whole, parameter), parameter)

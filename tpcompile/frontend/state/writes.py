@@ -70,7 +70,7 @@ class WholeWrites(TorchFunctionMode):
                 return func(*args)
             func = torch.Tensor.copy_
         if stored is not target:  # a view of a copy, which later writes may have outdated
-            whole = target.new_empty(0).set_(target.untyped_storage(), 0, stored.shape)
+            whole = target.new_empty(0).set_(target.untyped_storage()).view(stored.shape)
             whole.copy_(gathered(stored))
         elif func.__name__ in _READ_NOTHING and sum(x is target for x in tree_leaves((args, kwargs))) == 1:
             whole = torch.empty(stored.shape, dtype=stored.dtype, device=stored.device)
