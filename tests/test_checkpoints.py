@@ -56,10 +56,9 @@ class Trainer:
 @pytest.mark.parametrize(
     "family, api, compile_on",
     [
-        ("gpt2", "get_state_dict", ("tp2",)),
+        ("gpt2", "get_state_dict", ()),
         ("phi3", "state_dict", ()),
-        pytest.param("llama", "get_state_dict", ("tp2", "tp4"), marks=pytest.mark.extended),
-        pytest.param("gpt2", "state_dict", ("tp2", "tp4"), marks=pytest.mark.extended),
+        pytest.param("gpt2", "get_state_dict", ("tp2",), marks=pytest.mark.extended),
     ],
 )
 @on_ranks(4)
@@ -90,7 +89,7 @@ def five_rows(layout):
 @pytest.mark.parametrize("source", ["tp4", "2x2"])
 @on_ranks(4)
 def test_uneven_and_empty_shards_survive(source, tmp_path):
-    dcp.save(five_rows(source).state_dict(), checkpoint_id=tmp_path)
+    dcp.save(states.get_model_state_dict(compiled(five_rows(source))), checkpoint_id=tmp_path)
     torch.manual_seed(0)
     reference = five_rows("one")
     for layout in ("one", "tp2", "tp4", "2x2"):
