@@ -124,7 +124,7 @@ def test_a_wrong_rule_is_named_and_the_ops_after_it_are_not(dtype, tmp_path):
     text = verdict(tmp_path, trial_of("wrong_rule_before_an_amplifier", dtype=dtype), agrees=False)
     assert "First difference: aten.mean.dim, in forward" in text
     assert place_of("hidden.mean(") in text
-    assert re.search(r"operand +float32\[2, 6, 48\]  \[tp: dim 2\]", text)
+    assert re.search(rf"operand +{dtype}\[2, 6, 48\]  \[tp: dim 2\]", text)
     assert re.search(r"result +float32\[2, 6, 1\]  \[tp: pending sum\]", text)
     assert "1.0e+00 of the norm" in text  # each rank's mean is twice its term
     assert "Later differences" not in text
@@ -285,4 +285,4 @@ def test_one_wrong_element_shows_among_many_and_beside_huge_ones(dtype, error):
     for wrong in (1 + error, torch.nan, torch.inf):
         got[3, 4] = wrong
         found = mismatch(got, exact)
-        assert (found.index, found.wrong.sum()) == ((3, 4), 1)
+        assert (found.worst, found.wrong.sum()) == ((3, 4), 1)

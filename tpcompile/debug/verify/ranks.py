@@ -61,7 +61,7 @@ def run_on_ranks(function: Callable[[str], Any], ranks: int, folder: Path) -> An
 
 def _collect(workers: dict[Connection, Any]) -> Any:
     """When one rank ends, its peers' collectives fail too. A death or a mistake is then the cause."""
-    waiting, results, failures = {pipe: rank for rank, pipe in enumerate(workers)}, {}, []
+    waiting, results, failures = {pipe: rank for rank, pipe in enumerate(workers)}, {}, list[str]()
     while waiting and (ready := multiprocessing.connection.wait(waiting, _GRACE if failures else None)):
         for pipe in [pipe for pipe in waiting if pipe in ready]:
             rank = waiting.pop(pipe)

@@ -22,7 +22,7 @@ class Mismatch(NamedTuple):
     error: float
     rounding: float  # the largest that rounding alone gave
     wrong: torch.Tensor  # a mask
-    index: tuple[int, ...]  # of the worst element
+    worst: tuple[int, ...]  # an index
     got: complex
     wanted: complex
 

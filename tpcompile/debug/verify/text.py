@@ -12,6 +12,7 @@ from ...passes.program import arg, is_tensor, value_of
 from ...passes.reshard import move
 from ...report import Report
 from ...source import module_of, source_line
+from ...torch_internals import OpOverload
 from .ops import Difference, Findings
 from .reference import is_given, maker_of, only_renames
 from .results import Comparison, type_of
@@ -33,33 +34,37 @@ def verdict_of(
     without_dropout: bool,
 ) -> Verdict:
     by_inductor = options.get("codegen") == "inductor"
-    lines = [*_compared_ops(findings, reports), *_compared_results(comparison, by_inductor, without_dropout)]
-    lines += [
-        f"Not checked: {op}, which fails on whole tensors ({why})" for op, why in findings.unchecked.items()
+    faults = list(_faults(findings, comparison, by_inductor))
+    lines = [
+        *_compared_ops(findings, reports),
+        *_compared_results(comparison, by_inductor, without_dropout),
+        *(f"Not checked: {what}" for what in _left_out(findings, comparison, options)),
+        "",
+        *(faults or ["No difference beyond rounding."]),
     ]
-    if not findings.kernels and options.get("kernels", "auto") == "auto":
-        lines.append("Not checked: the kernels, since none ran. --kernels triton runs them, also on a CPU")
-    if not by_inductor:
-        lines.append("Not checked: Inductor's code. --codegen inductor adds a run of it")
-    agrees = not (findings.differences or comparison.mismatches or comparison.undefined)
+    return Verdict(not faults, "\n".join(lines))
+
+
+def _faults(findings: Findings, comparison: Comparison, by_inductor: bool) -> Iterator[str]:
     if findings.differences:
-        lines += ["", *_first(findings.differences[0]), *_others(findings.differences[1:])]
+        yield from _first(findings.differences[0])
+        yield from _others(findings.differences[1:])
     elif comparison.mismatches:
-        lines += ["", *_only_at_the_end(comparison, by_inductor)]
+        yield from _only_at_the_end(comparison, by_inductor)
     elif comparison.undefined:
-        lines += [
-            "",
-            f"The plain model itself gives NaN in {_listed(comparison.undefined)}. That proves nothing.",
-        ]
+        yield f"The plain model itself gives NaN in {_listed(comparison.undefined)}. That proves nothing."
     elif not findings.values:
-        agrees = False
-        lines += [
-            "",
-            "No op was compiled. Check that forward runs some, and that TORCHDYNAMO_DISABLE is not set.",
-        ]
-    else:
-        lines += ["", "No difference beyond rounding."]
-    return Verdict(agrees, "\n".join(lines))
+        yield "No op was compiled. Check that forward runs some, and that TORCHDYNAMO_DISABLE is not set."
+
+
+def _left_out(findings: Findings, comparison: Comparison, options: Mapping[str, Any]) -> Iterator[str]:
+    yield from (f"{op}, which fails on whole tensors ({why})" for op, why in findings.unchecked.items())
+    if comparison.is_random:
+        yield "the results against the plain model, which draws random numbers even in eval()"
+    if not findings.kernels and options.get("kernels", "auto") == "auto":
+        yield "the kernels, since none ran. --kernels triton runs them, also on a CPU"
+    if options.get("codegen") != "inductor":
+        yield "Inductor's code. --codegen inductor adds a run of it"
 
 
 def _compared_ops(findings: Findings, reports: list[Report]) -> Iterator[str]:
@@ -75,7 +80,6 @@ def _compared_ops(findings: Findings, reports: list[Report]) -> Iterator[str]:
 
 def _compared_results(comparison: Comparison, by_inductor: bool, without_dropout: bool) -> Iterator[str]:
     if comparison.is_random:
-        yield "Not checked: the results against the plain model, which draws random numbers even in eval()"
         return
     gradients = sum(name.startswith("the gradient") for name in comparison.errors)
     counts = f"{_count(len(comparison.errors) - gradients, 'output')} and {_count(gradients, 'gradient')}"
@@ -151,9 +155,7 @@ def _name(node: fx.Node) -> str:
         return f"{step.kind} over {step.axis.name}" if step.axis else step.kind
     if node.target is operator.getitem:
         return _name(arg(node, 0))
-    return (
-        str(node.target) if hasattr(node.target, "overloadpacket") else getattr(node.target, "__name__", "")
-    )
+    return str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", "")
 
 
 def _described(node: fx.Node) -> str:
@@ -169,7 +171,7 @@ def _ranks(ranks: list[int], result: fx.Node) -> str:
 def _sizes(mismatch: Mismatch) -> list[tuple[str, str]]:
     explained = f", where rounding explains {mismatch.rounding:.1e}" if mismatch.rounding else ""
     elements = f"{int(mismatch.wrong.sum()):,} of {mismatch.wrong.numel():,} are wrong"
-    worst = f"{list(mismatch.index) or 'it'} is {mismatch.got:.6g}, and should be {mismatch.wanted:.6g}"
+    worst = f"{list(mismatch.worst) or 'it'} is {mismatch.got:.6g}, and should be {mismatch.wanted:.6g}"
     return [("error", f"{mismatch.error:.1e} of the norm{explained}"), ("elements", f"{elements}; {worst}")]
 
 
