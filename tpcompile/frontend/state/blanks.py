@@ -29,6 +29,9 @@ class BlankBuffer(torch.Tensor):
         target = args[0] if may_write else written_by(func, args, kwargs or {})
         if type(target) is BlankBuffer:
             target.__class__ = torch.Tensor  # type: ignore[assignment]
+            for model in list(_watched.values()):  # guards may miss a change of class
+                if doubt := getattr(model, _DOUBT, 0):
+                    setattr(model, _DOUBT, doubt + 1)
             return func(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
