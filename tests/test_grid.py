@@ -87,7 +87,7 @@ def test_annotated_tower(storage, annotate, sequence_parallel):
 def test_annotated_llama(storage):
     batch = batch_for("llama", batch=4)
     batch["labels"][0, 3:] = -100  # the mean is over the whole batch, though the ranks have unequal counts
-    moved = check_annotated(hugging_face("llama"), batch, LLAMA, storage, tpcompile.shard)
+    moved = check_annotated(hugging_face("llama", vocab_size=104), batch, LLAMA, storage, tpcompile.shard)
     assert moved == ((set(), ["all_reduce"]) if storage == "tp" else ({"all_gather"}, ["reduce_scatter"]))
 
 
