@@ -1,4 +1,4 @@
-"""What torchrun runs on two hosts of two ranks each. Every rank checks its results, and notes its transports."""
+"""What torchrun runs on two hosts of two ranks each. Each checks its results, and notes its transports."""
 
 import json
 import sys

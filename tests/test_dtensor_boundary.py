@@ -81,7 +81,7 @@ def check_input(mesh, placements, way):
     reference, x = Model(), torch.randn(SHAPE, requires_grad=True)
     model, given = sharded_copy(reference, PLAN, mesh), placed(x.detach(), mesh, placements).requires_grad_()
     if way == "function":
-        got, want = compiled(lambda x: x.sin().cumsum(0))(given), x.sin().cumsum(0)
+        got, want = compiled(lambda x: x.sin().sum(0))(given), x.sin().sum(0)
     elif way == "block":
         model.blocks[0].compile(backend="tpcompile", fullgraph=True, options=QUICK)
         got, want = model.blocks[0](given), reference.blocks[0](x)

@@ -45,7 +45,8 @@ def hosts():
         for name in names:
             run_or_skip(IP, "netns", "add", name)
             made.callback(remove, name)
-        run_or_skip(IP, "-n", names[0], *"link add wire type veth peer name wire netns".split(), names[1])
+        pair = f"link add wire type veth peer name wire netns {names[1]}"
+        run_or_skip(IP, "-n", names[0], *pair.split())
         for name, address in zip(names, ADDRESSES, strict=True):
             for change in (f"address add {address}/30 dev wire", "link set wire up", "link set lo up"):
                 subprocess.run([IP, "-n", name, *change.split()], check=True)

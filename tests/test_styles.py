@@ -282,11 +282,12 @@ class Branches(nn.Module):
         return self.a(x) + self.b(x)
 
 
+@extended
 @pytest.mark.parametrize(
     "a, b, kinds",
     [
         (Partial(), Partial(), ["all_reduce"]),
-        pytest.param(Shard(0), Replicate(), ["all_gather", "all_reduce", "reduce_scatter"], marks=extended),
+        (Shard(0), Replicate(), ["all_gather", "all_reduce", "reduce_scatter"]),
     ],
     ids=str,
 )

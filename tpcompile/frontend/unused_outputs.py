@@ -38,7 +38,9 @@ def filling_gradients(module: fx.GraphModule, run: Callable[..., Any]) -> Callab
     """`run` is compiled from Dynamo's graph `module`."""
     returned: Any = module.graph.output_node().args[0]
     nodes = [*returned, *module.graph.find_nodes(op="placeholder")]
-    values = [node.meta.get("example_value") if isinstance(node, fx.Node) else None for node in nodes]
+    values: list[Any] = [
+        node.meta.get("example_value") if isinstance(node, fx.Node) else None for node in nodes
+    ]
     memory = {i: StorageWeakRef(x.untyped_storage()) for i, x in enumerate(values) if _needs_gradient(x)}
     holders = Counter(memory.values())
     # A write to one alias must reach the gradient of the others, so those stay as they are.

@@ -89,6 +89,7 @@ def _describe(
     mesh_shape: Sequence[int],
     axis_names: str,
     partition_spec: str,
+    *,
     needs_ranks: bool,
 ) -> str | None:
     """The mark, or None on one device. Uncompiled code with no process group is on one device."""
