@@ -1,9 +1,11 @@
-"""The attention ops that only a GPU runs, checked on fake tensors: shapes, rules and fusion."""
+"""The attention ops that only a GPU runs, checked on fake tensors and through stand-ins on the CPU."""
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.checks import check_function, last_report
+from tests.pool import extended, on_ranks
 from tpcompile.layout import Axis, Layout, Split, coordinates
 from tpcompile.options import Options
 from tpcompile.passes.pipeline import Pipeline
@@ -14,7 +16,8 @@ from tpcompile.torch_internals import ATTENTION_OPS, aten
 from tpcompile_kernels.attention.workloads import AttentionWorkload
 from tpcompile_kernels.tuning import Tuner, Verdict
 
-pytestmark = pytest.mark.quick
+from .gpu_backends import attend, gpu_attention_on_cpu
+
 FORWARDS = {
     "flash": lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, 0.0, True),
     "efficient": lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, True, 0.0, True),
@@ -37,6 +40,7 @@ def attention_nodes(module):
     return [node for node in module.graph.nodes if node.target in (*ATTENTION_OPS, *ATTENTION_OPS.values())]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("backend", FORWARDS)
 def test_heads_split(backend):
     axis, nodes = Axis("tp", 4), attention_nodes(training_graph(backend))
@@ -57,6 +61,7 @@ def test_heads_split(backend):
                 assert port.dims is None or list(result.shape) == rank.shape(layout)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("backend", FORWARDS)
 def test_fusion(backend):
     module, pipeline = training_graph(backend), Pipeline(Options(kernels="triton"))
@@ -65,6 +70,7 @@ def test_fusion(backend):
     assert not attention_nodes(module)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("use", [True, False])
 def test_auto_follows_the_tuner(use, monkeypatch):
     asked = []
@@ -77,3 +83,32 @@ def test_auto_follows_the_tuner(use, monkeypatch):
     assert asked == [AttentionWorkload(training=True, causal=True, **sizes)]
     assert len(attention_nodes(module)) == (0 if use else 2)
     assert [note.reason for note in pipeline.report.declined] == ([] if use else ["planted"])
+
+
+@pytest.mark.parametrize(
+    "backend, heads, kv_heads, options",
+    [
+        ("efficient", 3, 3, {}),
+        extended("efficient", 2, 2, {"overlap": "always"}),
+        extended("efficient", 2, 2, {"kernels": "triton"}),
+        extended("efficient", 3, 3, {"codegen": "inductor"}),
+        extended("flash", 1, 1, {"codegen": "inductor"}),
+        extended("flash", 4, 1, {}),
+        extended("cudnn", 4, 2, {"overlap": "always"}),
+    ],
+    ids=str,
+)
+@on_ranks(2)
+def test_training_with_changing_lengths(backend, heads, kv_heads, options):
+    def function(mark, x, bias, query, key, out):
+        q, k = ((x @ mark(w, None, "tp")).unflatten(2, (-1, 16)).transpose(1, 2) for w in (query, key))
+        mixed = attend(backend, q, k, k.sin(), None if backend == "flash" else bias.detach())
+        return mixed.transpose(1, 2).flatten(2) @ mark(out, "tp", None)
+
+    weights = [torch.randn(shape) / 3 for shape in ((8, 16 * heads), (8, 16 * kv_heads), (16 * heads, 8))]
+    run = None
+    with gpu_attention_on_cpu():
+        for length in (5, 7, 37):
+            inputs = torch.randn(2, length, 8), torch.randn(2, 1, length, length)
+            run = check_function(function, *inputs, *weights, run=run, **options)
+    assert not last_report().fallbacks

@@ -63,6 +63,13 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+class _PythonOperators(PythonReferenceAnalysis):
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        """The inherited one returns a sympy expression. A GPU's attention sizes its statistics with this."""
+        return a / b
+
+
 def interpret_size(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     """Evaluates `size` with Python's operators, on ints, SymInts or proxies."""
-    return sympy_interp(PythonReferenceAnalysis, dict(symbols), size)
+    return sympy_interp(_PythonOperators, dict(symbols), size)
