@@ -1,5 +1,7 @@
 """Collectives that the compiler moves into Triton kernels, interpreted over shared memory."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,6 +23,7 @@ from tests.checks import (
 )
 from tests.models import PLAN, Tower
 from tests.pool import on_ranks
+from tpcompile.runtime.peer import kernel_group
 from tpcompile.runtime.peer.agreement import Unavailable
 from tpcompile.runtime.peer.connection import connect
 from tpcompile.runtime.peer.kernel_group import check_kernels
@@ -103,3 +106,38 @@ def test_the_self_check_passes_and_catches_a_wrong_sum():
             check_kernels(mesh.get_group())
     finally:
         ops.launch_all_reduce = right
+
+
+@on_ranks(2)
+def test_the_self_check_soon_gives_up_on_a_rank_whose_kernels_fail():
+    connect(mesh := new_mesh())
+    launch = mock.Mock(side_effect=OSError) if dist.get_rank() else mock.Mock(wraps=ops.launch_all_reduce)
+    with (
+        mock.patch.object(kernel_group, "CHECK_SECONDS", 0.01),
+        mock.patch.object(ops, "launch_all_reduce", launch),
+        pytest.raises(Unavailable, match=r"waited 0\.01 s in a collective for rank 1"),
+    ):
+        check_kernels(mesh.get_group())
+    assert not launch.call_args.args[1].fatal
+
+
+@pytest.mark.extended
+@on_ranks(2)
+def test_inductor_keeps_kernels_in_their_places_among_other_collectives():
+    def function(*xs):
+        a, b, c, d = (tpcompile.mark_sharding(x * 2, mesh, ("tp", None)) for x in xs)
+        return a.sum(0), b.amax(0), c.half().sum(0), d.long().sum(0)
+
+    connect(mesh := line())
+    inputs = [torch.randint(9, (2, 32)).float() for _ in range(4)]
+    run = compiled(function, codegen="inductor", **IN_KERNELS)
+    run(*inputs)
+    with torch.profiler.profile() as profile:
+        run(*inputs)
+    names = [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
+    assert [name for name in names if name.startswith(("tpcompile_kernels::all", "tpcompile_peer"))] == [
+        "tpcompile_kernels::all_reduce",
+        "tpcompile_peer::all_reduce",
+        "tpcompile_peer::wait_tensor",  # although its result is needed only at the end
+        *["tpcompile_kernels::all_gather_gemm"] * 2,
+    ]

@@ -29,7 +29,8 @@ SIGNATURE_BITS = tl.constexpr(24)
 # A rank's private table of 64-bit words.
 RANK = tl.constexpr(0)
 TIMEOUT = tl.constexpr(1)  # in nanoseconds
-ADDRESSES = tl.constexpr(2)  # of each rank's buffer, in this process
+FATAL = tl.constexpr(2)  # whether a wait that gave up ends the CUDA context
+ADDRESSES = tl.constexpr(3)  # of each rank's buffer, in this process
 
 
 def slot_bytes(buffer_bytes: int) -> int:

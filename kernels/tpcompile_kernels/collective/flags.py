@@ -18,6 +18,7 @@ from tpcompile_kernels.collective.buffer import (
     DEPARTED,
     EPOCH,
     FAILURE,
+    FATAL,
     FIRST_FLAG,
     FLAGS,
     HEADER_BYTES,
@@ -147,6 +148,6 @@ def leave(call: Call, RANKS: tl.constexpr) -> None:
             tl.store(call.words + (TICKETS + queue * LINE), 0)
         tl.store(call.words + EPOCH, (call.stamp >> SIGNATURE_BITS) + 1)
         # An assertion stops the stream, also in a CUDA graph, so that nothing reads the results.
-        failure = tl.load(call.words + FAILURE, volatile=True)
+        failure = tl.load(call.words + FAILURE, volatile=True) * tl.load(call.table + FATAL)
         for rank in tl.static_range(RANKS):
             tl.device_assert(failure != rank + 1, _complaint(rank))

@@ -35,21 +35,28 @@ class Peers:
     """`buffers` holds each rank's zeroed bytes as this process maps them. `timeout` is in seconds.
 
     All ranks make the same calls in the same order, and a rank's calls must not run concurrently.
+    On a GPU a timeout ends the CUDA context. Unless it is `fatal` it raises, and each call waits for the GPU.
     """
 
     def __init__(
-        self, rank: int, buffers: Sequence[Tensor], timeout: float = 600.0, link: Link | None = None
+        self,
+        rank: int,
+        buffers: Sequence[Tensor],
+        timeout: float = 600.0,
+        link: Link | None = None,
+        *,
+        fatal: bool = True,
     ) -> None:
         if reason := _buffers_decline(rank, buffers):
             raise ValueError(f"these buffers cannot serve a group: {reason}")
         if not 0 < timeout < 1e9:
             raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")
         self.rank, self.ranks, self.timeout, self.link = rank, len(buffers), timeout, link or Link()
-        self.buffers = tuple(buffers)
+        self.buffers, self.fatal = tuple(buffers), fatal
         self.device = buffers[rank].device
         self.slot_bytes = buffer.slot_bytes(buffers[rank].numel())
         self._words = buffers[rank][: buffer.HEADER_BYTES.value].view(torch.int64)
-        table = [rank, int(timeout * 1e9), *(each.data_ptr() for each in buffers)]
+        table = [rank, int(timeout * 1e9), int(fatal), *(each.data_ptr() for each in buffers)]
         self._table = torch.tensor(table, dtype=torch.int64, device=self.device)
 
     @property
@@ -74,8 +81,8 @@ class Peers:
         }
 
     def raise_if_failed(self) -> None:
-        """After a launch in the interpreter. On a GPU the kernel itself asserts."""
-        if self.interpreted and (failure := int(self._words[buffer.FAILURE.value])):
+        """After a launch, unless the kernel itself asserts."""
+        if (self.interpreted or not self.fatal) and (failure := int(self._words[buffer.FAILURE.value])):
             raise MissingRankError(self.rank, failure - 1, self.timeout)
 
 

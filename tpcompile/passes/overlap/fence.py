@@ -18,6 +18,12 @@ _library.impl("fence", lambda later, earlier: None, "CompositeExplicitAutograd")
 FENCE = torch.ops.tpcompile.fence.default
 
 
+def insert_fence(before: fx.Node, later: fx.Node, earlier: list[fx.Node]) -> None:
+    """From `before` on, whatever reads `later` runs after `earlier`."""
+    with before.graph.inserting_before(before):
+        before.graph.call_function(FENCE, (later, earlier)).meta["val"] = None
+
+
 def fence_waits(graph: fx.Graph) -> None:
     in_flight: list[fx.Node] = []
     work: list[fx.Node] = []  # done since the last start or fence
@@ -29,8 +35,7 @@ def fence_waits(graph: fx.Graph) -> None:
             earlier = [*work, *(other for other in in_flight[-1:] if other is not start)]
             in_flight.remove(start)
             if earlier:
-                with graph.inserting_before(node):
-                    graph.call_function(FENCE, (start, earlier)).meta["val"] = None
+                insert_fence(node, start, earlier)
             work = []
         elif in_flight and is_tensor(node) and _is_heavy_result(node):
             work.append(node)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 Value = TypeVar("Value")
+CHECK_SECONDS = 60.0  # the ranks have just met, so a longer wait is a fault
 
 
 class Unavailable(Exception):

@@ -11,11 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ... import torch_internals
 from . import collectives
-from .agreement import Unavailable, together
+from .agreement import CHECK_SECONDS, Unavailable, together
 from .channel import Channel
 from .kernel_group import check_kernels, release, reserve
-
-CHECK_SECONDS = 60.0  # the ranks have just met, so a longer wait is a fault
 
 
 class Obstacles(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ... import torch_internals
-from .agreement import Unavailable, together
+from .agreement import CHECK_SECONDS, Unavailable, together
 from .memory import PeerMemory, allocate
 
 if TYPE_CHECKING:
@@ -62,11 +62,27 @@ def peers_of(group_name: str) -> "Peers":
 
 
 def check_kernels(group: dist.ProcessGroup) -> None:
-    """Compares each protocol with the process group, on small integers, whose sums are exact."""
+    """If flags do not cross the link, it soon gives up, and leaves the GPU usable for the process group."""
     from tpcompile_kernels import collective
 
-    peers = together(group, lambda: peers_of(group.group_name))
-    place, generator = (group.group_name, peers.ranks), torch.Generator().manual_seed(peers.rank)
+    peers, name = (
+        together(group, lambda: peers_of(group.group_name)),
+        f"{group.group_name}, in its self-check",
+    )
+    link = collective.Link(hop_bytes=0)  # so that a small all-reduce takes two shots
+    trial = collective.Peers(peers.rank, peers.buffers, CHECK_SECONDS, link, fatal=False)
+    collective.register_group(name, trial)
+    try:
+        _compare_protocols(group, name, trial)
+    finally:
+        collective.unregister_group(name)
+
+
+def _compare_protocols(group: dist.ProcessGroup, registered: str, peers: "Peers") -> None:
+    """With the process group, on small integers, whose sums are exact."""
+    from tpcompile_kernels import collective
+
+    place, generator = (registered, peers.ranks), torch.Generator().manual_seed(peers.rank)
     x = (
         torch.randint(-3, 4, (peers.ranks, 40, 64), generator=generator, device="cpu")
         .to(peers.device)
@@ -80,6 +96,7 @@ def check_kernels(group: dist.ProcessGroup) -> None:
     def compare() -> None:
         results = {
             "all_reduce": (collective.all_reduce(x, *place, None)[0], total),
+            "all_reduce of one row": (collective.all_reduce(x[0, 0], *place, None)[0], total[0, 0]),
             "all_gather_gemm": (
                 collective.all_gather_gemm(x[0], [weight], [None], False, *place, None)[0][0],
                 firsts.flip(2),

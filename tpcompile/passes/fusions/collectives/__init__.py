@@ -35,20 +35,16 @@ NARROWEST_ROW = 16
 
 def run_in_kernels(program: Program, half: fx.Graph) -> None:
     axes = {group.name: axis for axis, group in program.mesh.groups.items() if axis in program.kernel_axes}
-    report, in_flight = program.report, list[fx.Node]()
+    report = program.report
     with closing(Fuser(program, half)) as fuser, on_real_tensors():
         chain = Chain(fuser)
         for start in [node for node in half.nodes if "collective" in node.meta]:
             (wait,), number = filter(is_wait, start.users), start.meta["collective"]
             group = named_arguments(start)["group_name"]
             if group not in axes or not _suits_a_kernel(program, start, axes[group]):
-                in_flight.append(wait)
+                chain.leave(start)
                 continue
-            # A kernel that spins could keep an earlier collective from the GPU, while a peer waits for that.
-            for earlier in in_flight:
-                if earlier > start:
-                    start.prepend(earlier)
-            in_flight.clear()
+            chain.catch_up(start)
             if is_connected(group):  # else the graph's first run does this
                 peers_of(group)
             _LOWERINGS[start.target](chain, start, wait, (group, axes[group].size))

@@ -1,4 +1,9 @@
-"""Keeps the kernels that communicate in one order, by passing each the token of the one before."""
+"""Keeps the kernels that communicate in one order, by passing each the token of the one before.
+
+They also keep their places among the process group's collectives, which Inductor would move past them by
+each rank's own sizes. A kernel that spins could then keep such a collective from the GPU while a peer waits
+for that.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -6,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...program import provenance
+from ...overlap.fence import insert_fence
+from ...program import arg, is_wait, named_arguments, provenance, storage_of
 from ..fuser import Fuser
 
 Place = tuple[str, int]  # the name of a group, and its size
@@ -16,6 +22,30 @@ class Chain:
     def __init__(self, fuser: Fuser) -> None:
         self.fuser = fuser
         self._token: fx.Node | None = None
+        self._passed: list[fx.Node] = []  # the starts since the last kernel
+        self._inputs = {storage_of(x) for x in fuser.graph.nodes if x.op in ("placeholder", "get_attr")}
+
+    def leave(self, start: fx.Node) -> None:
+        """Notes a collective that stays with the process group. Inductor keeps those in order."""
+        if self._token is not None and not self._passed:
+            if storage_of(sent := arg(start, 0)) in self._inputs:  # a fence would count as a write to that
+                insert_fence(start.next, start, [self._token])
+            else:
+                insert_fence(start, sent, [self._token])
+        self._passed.append(start)
+
+    def catch_up(self, start: fx.Node) -> None:
+        """Ends the process group's collectives before the kernel that takes the place of `start`."""
+        last: dict[str, fx.Node] = {}  # a group runs them in order, and a fence keeps its tensors alive
+        for earlier in self._passed:
+            wait = last[named_arguments(earlier)["group_name"]] = min(filter(is_wait, earlier.users))
+            if wait > start:
+                start.prepend(wait)
+        if last:
+            self._token, *others = filter(None, [self._token, *last.values()])
+            if others:
+                insert_fence(start, self._token, others)
+        self._passed.clear()
 
     def insert(
         self,
