@@ -19,6 +19,7 @@ from ..runtime.annotation import Annotation, Cut, text_of
 from ..runtime.boundary import from_shards, to_shards
 from ..runtime.mesh import axes_of
 from ..torch_internals import own_parameters, real_object
+from ..torch_internals.cuda_graphs import mark_static_address
 from .specs import SPLITS
 
 _HEADS = 1  # of [batch, heads, length, head size]
@@ -76,6 +77,9 @@ def _splitting(update: Callable[..., Any]) -> Callable[..., Any]:
         text = _describe_heads(weight.device_mesh, weight.placements, heads)
         if layer_idx < len(self.layers) and _holds_all_heads(layer := self.layers[layer_idx], heads):
             layer.keys, layer.values = to_shards(layer.keys, text), to_shards(layer.values, text)
+            if not torch.compiler.is_compiling():  # or no CUDA graph could write to them
+                mark_static_address(layer.keys)
+                mark_static_address(layer.values)
         new = to_shards(key_states, text), to_shards(value_states, text)
         keys, values = update(self, *new, layer_idx, *args, **kwargs)
         return from_shards(keys, text), from_shards(values, text)

@@ -12,6 +12,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._ops import OpOverload
 
+from .cuda_graphs import capture_patches
+
 JointPass = Callable[[fx.GraphModule], None]
 HalfPass = Callable[[fx.GraphModule, bool], None]  # the graph, and whether it is the backward one
 
@@ -118,6 +120,7 @@ def compile_with_inductor(
 
     patches = {
         **settings,
+        **capture_patches(settings),
         "joint_custom_pre_pass": _InductorJointPass(joint_pass),
         "reorder_for_locality": False,  # these two would undo the overlap
         "reorder_for_peak_memory": False,

@@ -1,0 +1,79 @@
+"""Lets a split KV cache be decoded from in CUDA graphs, and `generate()` compile with this backend."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..report import Note, Report
+from ..runtime.annotation import annotation_of
+from ..runtime.boundary import TO_SHARDS
+from ..torch_internals.cuda_graphs import NO_CAPTURE, captures, is_compiled, mark_static_address
+
+Run = Callable[..., Any]
+
+
+def keep_caches_out_of_captures(
+    module: fx.GraphModule, settings: Mapping[str, Any], report: Report
+) -> tuple[Mapping[str, Any], Callable[[Run], Run]]:
+    """Returns Inductor's settings for Dynamo's graph, and a decorator for the code compiled from it.
+
+    The results of a CUDA graph last only until the next step, so a graph that makes a cache is not captured.
+    One that updates a cache in place is captured only if the cache's tensors are marked as staying put.
+    """
+    if not captures(settings) or not (state := _new_cache_tensors(module)):
+        return settings, lambda run: run
+    reason = "it makes a KV cache's tensors, which the next replay would overwrite"
+    report.declined.append(Note("cuda_graphs", reason))
+
+    def marking(run: Run, *args: Any) -> Any:
+        results = run(*args)
+        for i in state:
+            mark_static_address(results[i])
+        return results
+
+    return {**settings, **NO_CAPTURE}, lambda run: functools.partial(marking, run)
+
+
+def _new_cache_tensors(module: fx.GraphModule) -> list[int]:
+    """The outputs that have the heads of a cache's shard, and with them those that may count its tokens."""
+    splits = module.graph.find_nodes(op="call_function", target=TO_SHARDS)
+    shards = [_example(node) for node in splits if annotation_of(node.args[1]).role == "cache"]
+    heads = {str(x.shape[1::2]): x.shape[1::2] for x in shards}.values()
+    returned: Any = module.graph.output_node().args[0]
+    outputs = {i: x for i, x in enumerate(map(_example, returned)) if isinstance(x, torch.Tensor)}
+
+    def is_cached(x: torch.Tensor) -> bool:
+        fits = (
+            all(statically_known_true(a == b) for a, b in zip(x.shape[1::2], y, strict=True)) for y in heads
+        )
+        return x.ndim == 4 and not x.requires_grad and any(fits)
+
+    cached = [i for i, x in outputs.items() if is_cached(x)]
+    return cached and cached + [i for i, x in outputs.items() if x.ndim <= 1 and x.dtype == torch.int64]
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def compiling_with_this_backend(inner: Callable[..., Run]) -> Callable[..., Run]:
+    """On a GPU, `generate()` with a static cache compiles its steps with plain Inductor.
+
+    That would override a compiled `forward`, and gather every weight for every token.
+    """
+
+    @functools.wraps(inner)
+    def get_compiled_call(self: nn.Module, compile_config: Any = None) -> Run:
+        from transformers import CompileConfig
+
+        config = compile_config or CompileConfig()
+        if config.backend != "inductor":
+            return inner(self, config)
+        return self if is_compiled(self) else inner(self, dataclasses.replace(config, backend="tpcompile"))
+
+    return get_compiled_call

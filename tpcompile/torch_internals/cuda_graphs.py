@@ -1,0 +1,45 @@
+"""What decides whether Inductor captures a graph as CUDA graphs, and where it cuts it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo import mark_static_address
+
+__all__ = [
+    "NO_CAPTURE",
+    "capture_patches",
+    "captures",
+    "is_compiled",
+    "is_uncapturable",
+    "mark_static_address",
+]
+
+NO_CAPTURE = {"triton.cudagraphs": False}
+
+
+def captures(settings: Mapping[str, Any] | None = None) -> bool:
+    return bool((settings or {}).get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
+
+
+def capture_patches(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Later versions of Inductor put waits off, also past the end of a CUDA graph."""
+    delays = hasattr(torch._inductor.config.aten_distributed_optimizations, "enable_simple_overlap")
+    return (
+        {"aten_distributed_optimizations.enable_simple_overlap": False}
+        if delays and captures(settings)
+        else {}
+    )
+
+
+def is_uncapturable(node: fx.Node) -> bool:
+    """Apart from its devices."""
+    from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+
+    branches = node.target in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+    return branches or bool(node.meta.get("unbacked_bindings")) or is_cudagraph_unsafe_fx_node(node)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
