@@ -12,6 +12,7 @@ from .errors import ShardingError, suggestion
 from .first_run import connecting_first
 from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
+from .frontend.generation import keep_caches_out_of_captures
 from .frontend.in_flight import await_inputs
 from .frontend.marks import MARK_ATTRIBUTE
 from .frontend.shortcuts import shorten_calls
@@ -66,7 +67,9 @@ def compile_with(
         pipeline.survey = survey(module)
         inputs, shortened = shorten_calls(module, inputs)
         inputs, awaiting = await_inputs(inputs)
-        pipeline.report.declined += (declined := expose_attention_dropout(module))
+        pipeline.report.declined += expose_attention_dropout(module)
+        settings, marking = keep_caches_out_of_captures(module, settings, pipeline.report)
+        declined = list(pipeline.report.declined)
         run = _lower(pipeline, module, inputs, settings)
 
     def compile_again(arguments: list[Any]) -> Any:
@@ -80,7 +83,7 @@ def compile_with(
     is_dynamic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
     run = connecting_first(run, pipeline.presumptions, is_dynamic, compile_again)
     run = shortened(awaiting(with_groups(filling_gradients(module, run))))
-    return watch_weights(run, inputs, weight_outputs)
+    return watch_weights(marking(run), inputs, weight_outputs)
 
 
 def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Any:

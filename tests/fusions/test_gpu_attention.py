@@ -92,7 +92,7 @@ def test_auto_follows_the_tuner(use, monkeypatch):
         extended("efficient", 2, 2, {"overlap": "always"}),
         extended("efficient", 2, 2, {"kernels": "triton"}),
         extended("efficient", 3, 3, {"codegen": "inductor"}),
-        extended("flash", 1, 1, {"codegen": "inductor"}),
+        extended("flash", 1, 1, {}),
         extended("flash", 4, 1, {}),
         extended("cudnn", 4, 2, {"overlap": "always"}),
     ],

@@ -22,6 +22,7 @@ from .capture import capture
 from .fuse import fuse, fuse_collectives
 from .localize import localize
 from .overlap.chunk import chunk
+from .overlap.cuda_graphs import can_overlap
 from .overlap.fence import fence_waits
 from .overlap.machine import Machine, machine_of
 from .overlap.order import order_collectives
@@ -106,7 +107,8 @@ class Pipeline:
         with self._stage(f"cut_{phase}", module):
             drop_anchor(module.graph)
         with self._stage(f"overlap_{phase}", module):
-            forecast = schedule(module.graph, self.machine, bool(self.options.overlap))
+            overlaps = bool(self.options.overlap) and can_overlap(module.graph, self.report)
+            forecast = schedule(module.graph, self.machine, overlaps)
             self.forecast = self.forecast.then(forecast)
             verify_half(module.graph, self.report, phase)
             report_foreign(self._program, module.graph, phase)
