@@ -19,7 +19,7 @@ from bench.families import VOCABULARY, hugging_face
 
 from .checks import assert_close, assert_gradients_close, compiled, grid, line, planned, sharded_copy
 from .models import PLAN, Tower
-from .pool import on_ranks
+from .pool import extended, on_ranks
 
 
 class LanguageModel(Tower):
@@ -132,29 +132,25 @@ def check_training(recipe, data_mesh, model_mesh):
     return [report for report in tpcompile.reports()[before:] if report.collectives]
 
 
-def extended(*recipes):
-    return [pytest.param(recipe, marks=pytest.mark.extended) for recipe in recipes]
-
-
 RECIPES = [
     pytest.param(
         Recipe("checkpoint_wrapper torch.compile shard", tied=True, bf16=True, micro_batches=2),
         marks=pytest.mark.quick,
     ),
-    *extended(
-        Recipe("shard compile recompute", sequence_parallel=True, reshard=False),
-        Recipe(micro_batches=2),
-        Recipe("shard torch.compile", rest="eager", tied=True),
-        Recipe("compile checkpoint_wrapper shard", sequence_parallel=True, bf16=True),
-        Recipe("shard", rest="whole", tied=True),
-        Recipe("checkpoint_wrapper shard", rest="whole"),
-        Recipe("compile shard recompute", rest="whole"),
-        Recipe("checkpoint_wrapper compile shard", tied=True, sequence_parallel=True, codegen="inductor"),
-        Recipe(bf16=True, reshard=False, codegen="inductor"),
-        Recipe("compile shard recompute", llama=True, tied=True, sequence_parallel=True),
-        Recipe("checkpoint_wrapper torch.compile shard", llama=True, bf16=True, micro_batches=2),
-        Recipe("shard recompute", rest="whole", llama=True),
+    extended(Recipe("shard compile recompute", sequence_parallel=True, reshard=False)),
+    extended(Recipe(micro_batches=2)),
+    extended(Recipe("shard torch.compile", rest="eager", tied=True)),
+    extended(Recipe("compile checkpoint_wrapper shard", sequence_parallel=True, bf16=True)),
+    extended(Recipe("shard", rest="whole", tied=True)),
+    extended(Recipe("checkpoint_wrapper shard", rest="whole")),
+    extended(Recipe("compile shard recompute", rest="whole")),
+    extended(
+        Recipe("checkpoint_wrapper compile shard", tied=True, sequence_parallel=True, codegen="inductor")
     ),
+    extended(Recipe(bf16=True, reshard=False, codegen="inductor")),
+    extended(Recipe("compile shard recompute", llama=True, tied=True, sequence_parallel=True)),
+    extended(Recipe("checkpoint_wrapper torch.compile shard", llama=True, bf16=True, micro_batches=2)),
+    extended(Recipe("shard recompute", rest="whole", llama=True)),
 ]
 
 

@@ -21,7 +21,7 @@ from tests.checks import (
     planned,
 )
 from tests.fusions.support import both_ways, kernels, reason_against
-from tests.pool import on_ranks
+from tests.pool import extended, on_ranks
 from tpcompile.report import publish
 from tpcompile.runtime.peer import channel
 from tpcompile.runtime.peer.connection import is_connected
@@ -44,10 +44,6 @@ from .support import (
 )
 
 PLANS = {"plain": plain_plan, "sequence": sequence_plan, "unprepared": unprepared_sequence_plan}
-
-
-def extended(*values):
-    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def check(reference, plan, batch=None, mesh=None, **options):

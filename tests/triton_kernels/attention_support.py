@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -14,10 +13,6 @@ from tpcompile_kernels.attention.scoring import Scoring
 from tpcompile_kernels.attention.summary import launch_summary
 
 CAUSAL = {"highest": 0}
-
-
-def extended(*values):
-    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def inputs(place, dtype, *, batch=1, heads=2, kv_heads=1, q_length=40, kv_length=None, head_size=32):

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.triton_kernels.attention_support import CAUSAL, check, extended, inputs, with_kernels
+from tests.pool import extended
+from tests.triton_kernels.attention_support import CAUSAL, check, inputs, with_kernels
 from tests.triton_kernels.support import (
     DTYPES,
     PLACES,

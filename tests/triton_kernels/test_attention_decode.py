@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.triton_kernels.attention_support import additive, check_decoded, decoded, extended, inputs
+from tests.pool import extended
+from tests.triton_kernels.attention_support import additive, check_decoded, decoded, inputs
 from tests.triton_kernels.support import (
     DTYPES,
     PLACES,

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.pool import extended
 from tests.triton_kernels.attention_support import (
     additive,
     check,
-    extended,
     inputs,
     left_padded,
     with_kernels,

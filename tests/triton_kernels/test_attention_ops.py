@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.triton_kernels.attention_support import additive, extended, inputs, left_padded, with_pytorch
+from tests.pool import extended
+from tests.triton_kernels.attention_support import additive, inputs, left_padded, with_pytorch
 from tests.triton_kernels.support import (
     assert_adds_no_guard,
     assert_equals_twin_and_repeats,

@@ -128,7 +128,7 @@ def _replace(fuser: Fuser, softmax: LogSoftmax, pick: fx.Node) -> None:
     scores = read_scores(arg(softmax.peak, 0), PRODUCTS)
     head = projection_at(scores.product) if scores else None
     if scores is None or head is None or scores.masks or not math.isclose(scores.scale, 1, rel_tol=1e-12):
-        raise Unaccounted("its logits are not just a projection, with or without a soft cap")
+        raise Unaccounted("its logits are gathered, or are not just a projection and perhaps a soft cap")
     if (
         len(shape(arg(pick, 0))) != 2
         or arg(pick, 1) not in (1, -1)
