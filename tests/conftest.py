@@ -1,8 +1,11 @@
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from .pool import RARE_COLLECTIONS
 
 settings.register_profile(
     "seeded",
@@ -13,6 +16,7 @@ settings.register_profile(
     max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 200)),
 )
 settings.load_profile("seeded")
+gc.set_threshold(*RARE_COLLECTIONS)
 
 
 @pytest.fixture(autouse=True)

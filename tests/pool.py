@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = int(os.environ.get("RANK_TIMEOUT", 300))
+RARE_COLLECTIONS = (20_000, 20, 20)  # compiling makes many objects that live long
 _pools = {}
 
 
@@ -89,6 +91,7 @@ def _receive(pipe):
 def _serve(rank, size, folder, pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
+    gc.set_threshold(*RARE_COLLECTIONS)
     store = dist.FileStore(os.path.join(folder, "store"), size)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT)

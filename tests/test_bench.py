@@ -177,6 +177,7 @@ def crashes_once(marker, setting):
     return {"status": "ok", "tiles_given": setting.tiles}
 
 
+@pytest.mark.extended
 def test_tuning_survives_a_crash_goes_on_later_and_writes_the_table(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(running, "describe", lambda worker, device: MACHINE)
     small, large, wrong = Tripling(), Tripling(tokens=200), Tripling(tokens=300, lazy=(16, 32, 64))

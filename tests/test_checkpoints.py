@@ -17,7 +17,7 @@ from tpcompile.torch_internals import join_fake_world
 
 from .checks import assert_close, compiled, line, sharded_copy, whole
 from .models import PLAN, Tower
-from .pool import on_ranks
+from .pool import extended, on_ranks
 from .state_support import assert_same_values, losses, mesh_of, on_meta, one_layer, with_fsdp
 
 
@@ -56,9 +56,9 @@ class Trainer:
 @pytest.mark.parametrize(
     "family, api, compile_on",
     [
-        ("gpt2", "get_state_dict", ()),
-        ("phi3", "state_dict", ()),
-        pytest.param("gpt2", "get_state_dict", ("tp2",), marks=pytest.mark.extended),
+        ("phi3", "get_state_dict", ()),
+        extended("phi3", "state_dict", ()),
+        extended("gpt2", "get_state_dict", ("tp2",)),
     ],
 )
 @on_ranks(4)
@@ -85,7 +85,6 @@ def five_rows(layout):
     return with_fsdp(model) if layout == "2x2" else model
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("source", ["tp4", "2x2"])
 @on_ranks(4)
 def test_uneven_and_empty_shards_survive(source, tmp_path):

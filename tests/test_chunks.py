@@ -92,8 +92,9 @@ def check_lengths(reference, plan, batch, sequence_parallel, **options):
     assert {c.phase for c in cut_collectives()} == {"forward", "backward"}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
-    "codegen, sequence_parallel", [("eager", True), extended("inductor", True), extended("inductor", False)]
+    "codegen, sequence_parallel", [("eager", True), ("inductor", True), ("inductor", False)]
 )
 @on_ranks(2)
 def test_one_compile_serves_every_length(codegen, sequence_parallel):
@@ -119,6 +120,7 @@ def test_products_behind_one_gather_are_summed_into_one_scatter():
     assert [c.kind for c in cut_collectives() if c.phase == "forward"].count("reduce_scatter") == 2
 
 
+@pytest.mark.extended
 @on_ranks(4)
 def test_ranks_without_features_or_tokens_run_the_same_collectives():
     reference = Mlps(hidden=3)
@@ -142,7 +144,8 @@ def test_a_batch_that_another_axis_splits_is_cut_on_each_rank():
     assert_runs_as_reported(lambda: train_step(run, inputs))
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, extended(True)])
+@pytest.mark.extended
+@pytest.mark.parametrize("sequence_parallel", [False, True])
 @on_ranks(2)
 def test_dropout_keeps_its_mask_under_checkpointing(sequence_parallel):
     class Dropping(Mlps):
@@ -194,7 +197,8 @@ def test_inference_in_parts_writes_to_its_input():
     assert len(cut_collectives()) == 4
 
 
-@pytest.mark.parametrize("batch", [2, extended(1)])
+@pytest.mark.extended
+@pytest.mark.parametrize("batch", [2, 1])
 @on_ranks(2)
 def test_kernels_run_on_the_parts(batch):
     reference, names = Tower(depth=1), []

@@ -2,7 +2,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.extended
 def test_the_demo_trains_on_the_kernels_and_matches_one_process(tmp_path):
     command = [sys.executable, "-m", "tpcompile", "demo", "--steps", "4"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout

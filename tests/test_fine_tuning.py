@@ -38,9 +38,7 @@ OPTIMIZERS = [
 ] + [functools.partial(torch.optim.Adagrad, eps=1e-4, fused=True)]
 
 
-@pytest.mark.parametrize(
-    "layout", [pytest.param("tp4", marks=pytest.mark.quick), pytest.param("2x2", marks=pytest.mark.extended)]
-)
+@pytest.mark.parametrize("layout", ["tp4", pytest.param("2x2", marks=pytest.mark.extended)])
 @on_ranks(4)
 def test_optimizers_with_accumulation_and_clipping(layout):
     reference = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 7), nn.LayerNorm(7))

@@ -133,10 +133,7 @@ def check_training(recipe, data_mesh, model_mesh):
 
 
 RECIPES = [
-    pytest.param(
-        Recipe("checkpoint_wrapper torch.compile shard", tied=True, bf16=True, micro_batches=2),
-        marks=pytest.mark.quick,
-    ),
+    Recipe("checkpoint_wrapper torch.compile shard", tied=True, bf16=True, micro_batches=2),
     extended(Recipe("shard compile recompute", sequence_parallel=True, reshard=False)),
     extended(Recipe(micro_batches=2)),
     extended(Recipe("shard torch.compile", rest="eager", tied=True)),

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import tpcompile
 
 from .checks import assert_close, check_function, compiled, grid, last_report, line, planned
-from .pool import on_ranks
+from .pool import extended, on_ranks
 
 TARGETS = torch.tensor([0, -100, 6, 3, 3])
 
@@ -96,6 +96,7 @@ def test_on_two_ranks(name):
     check_case(name)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", list(CASES)[1::3])
 @on_ranks(4)
 def test_on_four_ranks_with_dynamic_sizes(name):
@@ -109,7 +110,7 @@ def test_with_inductor(name):
     check_case(name, codegen="inductor")
 
 
-@pytest.mark.parametrize("codegen", ["eager", "inductor"])
+@pytest.mark.parametrize("codegen", ["eager", extended("inductor")])
 @on_ranks(2)
 def test_a_rank_joins_collectives_whose_results_it_does_not_use(codegen):
     def function(m, x):

@@ -132,7 +132,7 @@ def own_part(x, spec):
 @pytest.mark.parametrize(
     "rows, compile_it",
     [
-        pytest.param(7, True, marks=pytest.mark.quick),
+        (7, True),
         *[(rows, False) for rows in (8, 7, 2)],
         *[pytest.param(rows, True, marks=pytest.mark.extended) for rows in (8, 2)],
     ],
@@ -167,7 +167,6 @@ def check_row_order(mesh, rows):
         assert torch.equal(tpcompile.shard(got, got.device_mesh, (None,) * got.ndim).to_local(), right)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("rows", [8, 7, 1])
 @on_ranks(4)
 def test_a_parameter_on_two_axes_keeps_its_row_order(rows):

@@ -24,10 +24,7 @@ from .checks import (
 from .pool import extended, on_ranks
 
 ONLY_EAGER = ("gemma2",)
-BY_DEFAULT = {
-    ("gemma2", "eager"),
-    *((family, "sdpa") for family in ("llama", "phi3", "gpt2", "mixtral", "t5")),
-}
+BY_DEFAULT = {("llama", "sdpa"), ("gpt2", "sdpa"), ("mixtral", "sdpa")}
 CASES = [
     (family, attention) if (family, attention) in BY_DEFAULT else extended(family, attention)
     for family in FAMILIES
@@ -59,7 +56,8 @@ def test_family(family, attention):
         assert 0.9 * alone <= 2 * ours <= 1.3 * alone
 
 
-@pytest.mark.parametrize("family", ["llama", extended("gpt2")])
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
 @on_ranks(2)
 def test_sequence_parallelism(family):
     check_family(family, sequence_parallel=True)
@@ -80,7 +78,6 @@ def test_sizes_that_the_mesh_does_not_divide(family, attention):
     assert not moved_weights()
 
 
-@pytest.mark.quick
 @on_ranks(2)
 def test_the_loss_alone_never_gathers_the_vocabulary():
     batch, reference = batch_for("llama"), hugging_face("llama", num_hidden_layers=1)
@@ -135,7 +132,7 @@ def check_generation(family, local_heads, changes=None, **how):
     "family, how",
     [
         pytest.param("llama", {}, marks=pytest.mark.quick),
-        ("llama", {"cache_implementation": "static"}),
+        extended("llama", {"cache_implementation": "static"}),
         pytest.param("mistral", {"num_beams": 2}, marks=pytest.mark.extended),
     ],
     ids=str,

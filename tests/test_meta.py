@@ -117,7 +117,6 @@ class Odd(Tower):
 ODD_PLAN = PLAN | {"table": "rowwise", "gain": ("tp", None)}
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("fsdp", [False, True])
 @on_ranks(4)
 def test_initialisation_gives_the_values_of_one_process(fsdp):

@@ -13,10 +13,12 @@ from tpcompile.torch_internals import aten, collectives
 
 from .checks import check_model, train_step
 from .models import PLAN, Tower
-from .pool import on_ranks
+from .pool import extended, on_ranks
 
 
-@pytest.mark.parametrize("codegen, overlap", [("eager", True), ("inductor", True), ("eager", False)])
+@pytest.mark.parametrize(
+    "codegen, overlap", [("eager", True), extended("inductor", True), extended("eager", False)]
+)
 @on_ranks(2)
 def test_weight_gradients_run_while_the_input_gradient_is_reduced(codegen, overlap):
     reference = Tower(bias=True)

@@ -79,7 +79,6 @@ def test_calibration_sees_a_link_that_leaves_the_cores_idle():
     assert link.all_reduce.bandwidth < 25e6
 
 
-@pytest.mark.quick
 @on_ranks(2)
 def test_the_pipeline_survives_inductor():
     reference = Mlps()
@@ -100,6 +99,7 @@ def test_the_pipeline_survives_inductor():
     assert trace.count("(") == trace.count(")") == 8
 
 
+@pytest.mark.extended
 @on_ranks(2)
 @uncalibrated
 def test_the_projection_shows_a_gain_within_its_limit():

@@ -259,6 +259,7 @@ def test_the_page_of_a_failed_compile_opens_at_the_failure(visit, tmp_path):
     assert "sin" in tab.text("#canvas")
 
 
+@pytest.mark.extended
 def test_a_node_leads_to_inductors_code_with_a_cold_or_a_warm_cache(visit, tmp_path):
     x, w = torch.ones(4, 8, requires_grad=True), torch.ones(8, 8)
     for number in range(2):

@@ -18,8 +18,6 @@ from .checks import check_model, grid, line, planned, sharded_copy
 from .models import PLAN, Tower
 from .pool import on_ranks
 
-pytestmark = pytest.mark.quick
-
 
 def split_entries(plan):
     return {key: spec for key, spec in plan.items() if any(spec)}

@@ -21,7 +21,7 @@ from .checks import (
     train_step,
 )
 from .models import PLAN, Tower
-from .pool import on_ranks
+from .pool import extended, on_ranks
 
 
 @on_ranks(4)
@@ -40,7 +40,7 @@ def test_dropout_has_one_mask_on_any_mesh_and_layout():
     assert not torch.equal(masks[0][:4], masks[0][4:])
 
 
-@pytest.mark.parametrize("codegen, recompute", [("inductor", False), ("eager", True)])
+@pytest.mark.parametrize("codegen, recompute", [extended("inductor", False), ("eager", True)])
 @on_ranks(2)
 def test_backward_uses_the_forward_mask(codegen, recompute):
     mesh, x = line(), torch.ones(9, 40, requires_grad=True)
@@ -59,7 +59,6 @@ def test_backward_uses_the_forward_mask(codegen, recompute):
     assert 0.65 < (first > 0).float().mean() < 0.85
 
 
-@pytest.mark.quick
 @on_ranks(2)
 def test_replicas_agree_though_seeded_differently():
     reference = Tower(dropout=0.3)

@@ -113,7 +113,6 @@ def test_token_parts(transport):
     assert any("part 2 of" in each.cause for each in explanation.step.collectives)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("transport", either("peer"))
 def test_inference(transport):
     explanation = check(setting_of("gated", inference=True), transport, memory=transport == "peer")
@@ -167,6 +166,7 @@ def test_memory_of_a_llama_that_returns_its_logits(codegen, tmp_path):
     check(setting_of(str(tmp_path)), "auto", memory=True, codegen=codegen)
 
 
+@pytest.mark.extended
 def test_the_command_against_a_job_with_default_options(tmp_path):
     setting, path = setting_of("gated"), tmp_path / "explained.json"
     flags = ["--mesh", "tp=2", "--batch", "4", "--length", "128", "--hardware", "cpu", "--json", str(path)]

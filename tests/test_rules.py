@@ -45,7 +45,6 @@ def test_rule_agrees_with_the_whole_op(name, data, dynamic):
             check_strategy(call, rule, strategy, world)
 
 
-@pytest.mark.quick
 def test_the_validator_passes_every_rule_and_lists_ops_without_one(capsys):
     assert main(["rules"]) == 0
     printed = capsys.readouterr().out

@@ -129,7 +129,6 @@ def assert_learns_alike(run, model, reference, length=6):
     return logits
 
 
-@pytest.mark.quick
 @on_ranks(2)
 def test_the_tutorials_plan_with_loss_parallel():
     reference = Llama()

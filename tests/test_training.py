@@ -39,13 +39,17 @@ def check_megatron(reference, **options):
     assert not last_report().fallbacks
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("options", [{}, {"codegen": "inductor"}, {"overlap": False}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"codegen": "inductor"}, marks=pytest.mark.quick), extended({"overlap": False})],
+    ids=str,
+)
 @on_ranks(2)
 def test_a_layer_takes_two_all_reduces_each_way(options):
     check_megatron(Tower(bias=True), **options)
 
 
+@pytest.mark.extended
 @on_ranks(4)
 def test_four_ranks_with_an_uneven_hidden_size():
     check_megatron(Tower(kv_heads=4, hidden=75))
@@ -118,7 +122,7 @@ class Checkpointed(Tower):
         return x
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("sequence_parallel", [extended(False), True])
 @on_ranks(2)
 def test_checkpointing_over_unequal_shards(sequence_parallel):
     reference = Checkpointed(3, 1, hidden=33)
@@ -162,7 +166,6 @@ class Broken(Tower):
         return self.blocks[1](x) * weight.mean()
 
 
-@pytest.mark.quick
 @on_ranks(2)
 def test_graph_breaks():
     reference = Broken()
@@ -191,7 +194,6 @@ def test_autocast_is_as_accurate_as_on_one_process():
         assert (ours.grad.full_tensor() - right.grad).norm() <= 2 * (theirs.grad - right.grad).norm()
 
 
-@pytest.mark.quick
 @on_ranks(2)
 def test_sequence_parallelism_scatters_and_gathers():
     reference = Tower(bias=True)
@@ -254,6 +256,7 @@ def test_equal_blocks_compile_once():
     assert len(tpcompile.reports()) - before == 1
 
 
+@pytest.mark.extended
 @on_ranks(4)
 def test_data_and_tensor_parallelism_on_one_mesh():
     reference = Tower(depth=1)

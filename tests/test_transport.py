@@ -115,7 +115,6 @@ def test_every_type_that_an_exchange_sends():
     assert_all_by_peer_memory()
 
 
-@pytest.mark.quick
 @on_ranks(2)
 def test_inductor_keeps_order_and_empty_collectives_and_caches_no_handle():
     def function(mark, one_row, x, w):

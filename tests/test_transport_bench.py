@@ -26,6 +26,7 @@ def settings_of(line):
         return block.run(parser.parse_args(f"{TINY} {line}".split()))
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_the_tuned_peer_has_as_few_all_reduces_as_tpcompile():
     with tempfile.TemporaryDirectory() as folder:

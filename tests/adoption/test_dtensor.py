@@ -130,13 +130,14 @@ def test_kernels_take_the_layers_and_the_collectives(plan):
     assert fused <= set(kernels()) and transports() == {"peer"}, kernels()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("plan", "batch", "codegen"),
     [
         ("unprepared", 1, "eager"),
-        extended("sequence", 3, "inductor"),
-        extended("plain", 2, "inductor"),
-        extended("plain", 1, "eager"),
+        ("sequence", 3, "inductor"),
+        ("plain", 2, "inductor"),
+        ("plain", 1, "eager"),
     ],
 )
 @on_ranks(2)

@@ -110,6 +110,7 @@ def test_a_sharded_block_runs_on_the_kernels(codegen, sequence_parallel):
     assert [note.name for note in last_report().declined] == ["norm_backward"] * sequence_parallel
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_dynamic_lengths_under_sequence_parallelism():
     reference = Tower(depth=1)
