@@ -8,6 +8,7 @@ import sys
 COMMANDS = {
     "kernels": "bench.kernels.command",
     "gpu": "bench.gpu.command",
+    "launch": "bench.launch",
     "forecast": "bench.forecast",
     "cost": "bench.cost",
     "page": "bench.page",

@@ -22,20 +22,25 @@ _KINDS = {
 }
 
 
+def device_type():
+    """Of this rank's new tensors."""
+    return torch.get_default_device().type
+
+
 @functools.cache
 def line():
-    return init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("tp",))
+    return init_device_mesh(device_type(), (dist.get_world_size(),), mesh_dim_names=("tp",))
 
 
 @functools.cache
 def grid():
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    return init_device_mesh(device_type(), (2, 2), mesh_dim_names=("dp", "tp"))
 
 
 def new_mesh():
     """All ranks, in a process group of their own."""
     group = dist.new_group()  # DTensor's caches would mix up meshes with equal names
-    return DeviceMesh.from_group(group, "cpu", mesh_dim_names=(f"group{group.group_name}",))
+    return DeviceMesh.from_group(group, device_type(), mesh_dim_names=(f"group{group.group_name}",))
 
 
 def compiled(function, fullgraph=True, dynamic=None, **options):

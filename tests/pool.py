@@ -1,19 +1,27 @@
 """Runs a test on several real ranks. The processes are started once and reused."""
 
+import contextlib
 import functools
 import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
+import sys
 import tempfile
 import time
 import traceback
 from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
+
+from tpcompile.runtime.local_ranks import device_type_for, join_group
+from tpcompile.torch_internals import join_fake_world
+
+from .stub_gpu.build import environment
 
 TIMEOUT = int(os.environ.get("RANK_TIMEOUT", 300))
 RARE_COLLECTIONS = (20_000, 20, 20)  # compiling makes many objects that live long
@@ -21,14 +29,32 @@ _pools = {}
 
 
 def on_ranks(size):
-    """The decorated test runs on every rank. Its arguments must pickle."""
+    """The decorated test runs on every rank, on CPUs. Its arguments must pickle."""
+    return _on_pool(size, "cpu")
 
+
+def on_devices(size):
+    """The same on GPUs if there are any, which the ranks share. New tensors and `line()` are then on those."""
+    return _on_pool(size, device_type_for(size))
+
+
+def on_stub(size):
+    """The same on the stub GPU, which the ranks share."""
+    return _on_pool(size, "stub")
+
+
+def on_stub_as_rank_0_of_8(test):
+    """In one process, whose collectives move nothing."""
+    return _on_pool(1, "stub among 8")(test)
+
+
+def _on_pool(size, place):
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            if size not in _pools:
-                _pools[size] = _Pool(size)
-            failure = _pools[size].run((test.__module__, test.__name__, arguments))
+            if (size, place) not in _pools:
+                _pools[size, place] = _Pool(size, place)
+            failure = _pools[size, place].run((test.__module__, test.__name__, arguments))
             if failure:
                 pytest.fail(failure, pytrace=False)
 
@@ -49,16 +75,18 @@ def close_pools():
 
 
 class _Pool:
-    def __init__(self, size):
-        context, self.size = multiprocessing.get_context("spawn"), size
+    def __init__(self, size, place):
+        context, self.size, self.place = multiprocessing.get_context("spawn"), size, place
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.workers = [], []
-        for rank in range(size):
-            ours, theirs = context.Pipe()
-            self.workers.append(context.Process(target=_serve, args=(rank, size, self.folder.name, theirs)))
-            self.workers[-1].start()
-            self.pipes.append(ours)
-            theirs.close()
+        with _children_on_stub(self.folder.name) if place.startswith("stub") else contextlib.nullcontext():
+            for rank in range(size):
+                ours, theirs = context.Pipe()
+                arguments = rank, size, place, Path(self.folder.name), theirs
+                self.workers.append(context.Process(target=_serve, args=arguments))
+                self.workers[-1].start()
+                self.pipes.append(ours)
+                theirs.close()
 
     def run(self, task):
         for pipe in self.pipes:
@@ -80,8 +108,14 @@ class _Pool:
             worker.kill()
             worker.join()
         self.folder.cleanup()
-        if _pools.get(self.size) is self:
-            del _pools[self.size]
+        if _pools.get((self.size, self.place)) is self:
+            del _pools[self.size, self.place]
+
+
+@contextlib.contextmanager
+def _children_on_stub(folder):
+    with mock.patch.dict(os.environ, environment(Path(folder))), mock.patch("sys.path", [folder, *sys.path]):
+        yield
 
 
 def _receive(pipe):
@@ -91,16 +125,19 @@ def _receive(pipe):
         return "the process died"
 
 
-def _serve(rank, size, folder, pipe):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+def _serve(rank, size, place, folder, pipe):
     # As it fills, PyTorch's record of collectives looks like a leak.
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
     torch.set_num_threads(1)
     gc.set_threshold(*RARE_COLLECTIONS)
-    store = dist.FileStore(os.path.join(folder, "store"), size)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT)
-    )
+    if place == "stub among 8":
+        join_fake_world(0, 8)
+    else:
+        join_group(
+            rank, size, "cpu" if place == "cpu" else "cuda", folder / "store", timedelta(seconds=TIMEOUT)
+        )
+    if place == "cuda":
+        torch.set_default_device("cuda")
     while True:
         module, name, arguments = pipe.recv()
         torch.compiler.reset()

@@ -40,12 +40,12 @@ def test_the_command_names_the_versions(torch_source, words, tmp_path):
     )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert words in done.stderr
-    assert "pip install 'torch>=2.11,<2.15'" in done.stderr
+    assert "pip install 'torch>=2.11,<2.17'" in done.stderr
 
 
 def test_a_newer_torch_is_tried_with_a_warning(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "3.0.0.dev20300101")
-    with pytest.warns(UserWarning, match="supports torch 2.11 to 2.14, and this is torch 3.0.0.dev"):
+    with pytest.warns(UserWarning, match="supports torch 2.11 to 2.16, and this is torch 3.0.0.dev"):
         requirements.check_torch()
 
 

@@ -128,7 +128,8 @@ def test_private_torch_names_are_in_one_place():
         used += [(module, x) for x in spelt if x.startswith(("torch.", "dist.")) and ".ops." not in x]
     private = [(module, name) for module, name in used if any(map(is_private, name.split(".")))]
     assert private
-    assert not [(module, name) for module, name in private if part_of(module) != "torch_internals"]
+    homes = ("tpcompile.torch_internals", f"{KERNELS}.runtime.torch_private")  # one for each package
+    assert not [(module, name) for module, name in private if not module.startswith(homes)]
 
 
 def test_no_module_imports_the_private_names_of_another():

@@ -227,6 +227,7 @@ def test_symmetric_memory_reaches_its_rendezvous_on_all_ranks_or_none():
 
 
 @on_ranks(2)
+@mock.patch.object(memory, "_identity_of", lambda device: f"GPU {dist.get_rank()}")
 def test_no_rendezvous_is_tried_that_could_hang():
     def refused(words, index):
         with pytest.raises(Unavailable, match=words):

@@ -1,13 +1,11 @@
 """Runs the commands that `tpcompile_cli` parses."""
 
 import argparse
+import functools
 import importlib
-import os
 import sys
-import tempfile
 
 import torch
-from torch.multiprocessing.spawn import ProcessException, spawn
 
 from tpcompile_cli import main
 
@@ -16,6 +14,7 @@ from .debug.rule_samples import SAMPLES
 from .debug.validate import Validation, core_ops_without_a_rule, validate
 from .demo.train import run_rank
 from .errors import ShardingError
+from .runtime.local_ranks import RankFailure, device_type_for, devices_text, run_on_ranks
 from .torch_internals.opinfo import op_infos
 
 __all__ = ["main", "run"]
@@ -35,14 +34,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _demo(ranks: int, steps: int) -> int:
-    on_gpus = torch.cuda.device_count() >= max(2, ranks)
-    print(f"Starting {ranks} rank{'s' * (ranks > 1)} on {'GPUs' if on_gpus else 'the CPU'}", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            spawn(run_rank, (ranks, on_gpus, steps, os.path.join(folder, "store")), ranks)
-        except ProcessException as error:
-            print(f"The demo failed: {error}", file=sys.stderr)
-            return 1
+    device_type = device_type_for(ranks)
+    print(f"Starting {ranks} rank{'s' * (ranks > 1)} on {devices_text(ranks, device_type)}", flush=True)
+    try:
+        run_on_ranks(functools.partial(run_rank, steps), ranks, device_type)
+    except (RankFailure, ShardingError) as error:
+        print(f"The demo failed: {error}", file=sys.stderr)
+        return 1
     return 0
 
 

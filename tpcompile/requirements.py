@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 # The oldest and the newest release, as in pyproject.toml.
-TESTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 8))}
+TESTED = {"torch": ((2, 11), (2, 16)), "triton": ((3, 6), (3, 9))}
 
 
 def check_torch() -> None:

@@ -1,10 +1,8 @@
 """One rank of the demo. Beside its shards it trains the whole model, to measure the error."""
 
 import copy
-import os
 import sys
 from collections import Counter
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from tqdm import tqdm
 
 from .. import Plan, Report, parallelize, plan_of, reports
 from ..backend import compile_graph
+from ..runtime.local_ranks import Site
 from .model import LanguageModel
 
 VOCABULARY, DEPTH, HEAD_SIZE, BATCH, LENGTH = 64, 2, 16, 2, 32
@@ -24,19 +23,8 @@ PLAN = {
 }
 
 
-def run_rank(rank: int, ranks: int, on_gpus: bool, steps: int, store: str) -> None:
-    device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
-    if on_gpus:
-        torch.cuda.set_device(device)
-    else:
-        torch.set_num_threads(max(1, (os.cpu_count() or 1) // ranks))
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    backend, patience = "nccl" if on_gpus else "gloo", timedelta(minutes=10)
-    dist.init_process_group(backend, f"file://{store}", patience, world_size=ranks, rank=rank)
-    try:
-        error = _train(device, steps)
-    finally:
-        dist.destroy_process_group()
+def run_rank(steps: int, site: Site) -> None:
+    error = _train(torch.device(site.device_type), steps)
     if not error <= TOLERANCE:
         raise SystemExit(
             f"The error against one process is {error:.1e}, above {TOLERANCE:.0e}. Please report this."
@@ -50,11 +38,9 @@ def _train(device: torch.device, steps: int) -> float:
     reference = LanguageModel(VOCABULARY, DEPTH, heads, HEAD_SIZE, hidden=32 * heads).to(device)
     mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=("tp",))
     model = parallelize(copy.deepcopy(reference), mesh, PLAN)
-    # Inductor needs a C++ compiler on CPUs, and would take most of the demo's time.
-    options: dict[str, Any] = {
-        "kernels": "triton",
-        "codegen": "inductor" if device.type == "cuda" else "eager",
-    }
+    # On CPUs, Inductor needs a C++ compiler, and would take most of the demo's time.
+    others = {"transport": "peer"} if device.type == "cuda" else {"codegen": "eager"}
+    options = {"kernels": "triton", **others}
     compiled = torch.compile(model, backend=compile_graph, fullgraph=True, options=options)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.2, momentum=0.5) for m in (model, reference)]
 

@@ -19,6 +19,7 @@ from .anchor import anchor_backward, drop_anchor
 from .bucket import bucket
 from .canonicalize import canonicalize, deduplicate
 from .capture import capture
+from .direct_calls import shorten_op_calls
 from .fuse import fuse, fuse_collectives
 from .localize import localize
 from .outline import Outline, outline_of
@@ -124,6 +125,7 @@ class Pipeline:
             lower_transport(self._program, module.graph, phase)
             if self.options.codegen == "inductor":
                 fence_waits(module.graph)
+                shorten_op_calls(module.graph)
         module.recompile()
 
     def _run(self, program: Program, each: Pass) -> None:

@@ -25,6 +25,7 @@ from ..errors import ShardingError
 
 Result = TypeVar("Result")
 
+MOST_RANKS_PER_GPU = 8  # each has a CUDA context of its own
 _PATIENCE = timedelta(minutes=30)  # of a collective
 _GRACE = 1.0  # seconds
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP)
@@ -51,7 +52,24 @@ class _Outcome(NamedTuple):
 
 
 def device_type_for(ranks: int) -> str:
-    return "cuda" if torch.cuda.device_count() >= max(2, ranks) else "cpu"
+    return "cuda" if ranks <= MOST_RANKS_PER_GPU * torch.cuda.device_count() else "cpu"
+
+
+def devices_text(ranks: int, device_type: str) -> str:
+    if device_type != "cuda":
+        return "the CPU"
+    gpus = min(ranks, torch.cuda.device_count())
+    return ("one GPU" if gpus == 1 else f"{gpus} GPUs") + ", taking turns" * (gpus < ranks)
+
+
+def join_group(rank: int, ranks: int, device_type: str, store: Path, timeout: timedelta = _PATIENCE) -> None:
+    """Makes this process a rank of a job on one host. NCCL refuses ranks that share a GPU, and gloo does not."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    gpus = torch.cuda.device_count() if device_type == "cuda" else 0
+    if gpus:
+        torch.cuda.set_device(rank % gpus)
+    backend = "nccl" if ranks <= gpus else "gloo"
+    dist.init_process_group(backend, None, timeout, ranks, rank, dist.FileStore(str(store), ranks))
 
 
 def run_on_ranks(
@@ -164,13 +182,9 @@ def _serve(body: Callable[[int], Any], rank: int, scratch: Path | None, pipe: Co
 
 
 def _run_in_group(function: Callable[[Site], Result], site: Site, ranks: int, rank: int) -> Result:
-    if on_gpus := site.device_type == "cuda":
-        torch.cuda.set_device(rank)
-    else:
+    if site.device_type == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    store = dist.FileStore(str(site.folder / "store"), ranks)
-    dist.init_process_group("nccl" if on_gpus else "gloo", None, _PATIENCE, ranks, rank, store)
+    join_group(rank, ranks, site.device_type, site.folder / "store")
     return function(site)
 
 

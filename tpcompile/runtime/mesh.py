@@ -11,6 +11,7 @@ from tpcompile_cli.limits import mesh_excess
 from ..errors import ShardingError, brief
 from ..layout import Axis, Coordinate, Layout, Split
 from ..layout.ranges import Ranges
+from ..torch_internals import process_group_named
 from .transport import Group, places_in
 
 
@@ -50,6 +51,12 @@ def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:
     places = places_in(ranks, dist.get_process_group_ranks(group))
     name = mesh.mesh_dim_names[number] if mesh.mesh_dim_names else str(number)
     return MeshAxis(name, ranks, coordinate[number], Group(group.group_name, places), mesh.device_type)
+
+
+def backend_of(group_name: str, device_type: str) -> str | None:
+    """`dist.get_backend` says "undefined" where PyTorch chose it, as when `init_device_mesh` starts the job."""
+    pairs = dist.get_backend_config(process_group_named(group_name)).split(",")
+    return dict(pair.split(":") for pair in pairs).get(device_type)
 
 
 def _is_one_line(a: tuple[int, ...], b: tuple[int, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -39,8 +40,6 @@ def is_profiling() -> bool:
 @contextlib.contextmanager
 def as_if_compiling() -> Iterator[None]:
     """Models skip their checks on tensor values when `torch.compiler.is_compiling()`."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
+    session = getattr(torch.compiler, "_compile_session_context", None)  # torch 2.11 has only the flag
+    with session() if session else mock.patch.object(torch.compiler, "_is_compiling_flag", True):
         yield
-    finally:
-        torch.compiler._is_compiling_flag = before

@@ -5,7 +5,6 @@ A score is `scale * q . k`, then `softcap * tanh(score / softcap)` unless `softc
 unless its index minus the query's lies from `lowest` to `highest`, where None sets no bound.
 """
 
-import torch
 from torch import Tensor
 
 from tpcompile_kernels.attention.backward import launch_backward
@@ -26,16 +25,17 @@ from tpcompile_kernels.attention.outputs import (
 from tpcompile_kernels.attention.scoring import Scoring
 from tpcompile_kernels.attention.summary import launch_summary
 from tpcompile_kernels.domain import require
-from tpcompile_kernels.runtime import runner_for
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.runtime.ops import kernel_op
 
 
-@torch.library.custom_op("tpcompile_kernels::attention_mask_summary", mutates_args=())
+@kernel_op
 def attention_mask_summary(
-    mask: Tensor, q_length: int, lowest: int | None, highest: int | None, fill: float
+    runner: Runner, mask: Tensor, q_length: int, lowest: int | None, highest: int | None, fill: float
 ) -> Tensor:
     """Where `mask` hides or alters scores. It serves every call with this mask, these bounds and `fill`."""
     require("attention_mask_summary", summary_declines(mask, q_length))
-    return launch_summary(runner_for(mask.device), mask, q_length, lowest, highest, fill)
+    return launch_summary(runner, mask, q_length, lowest, highest, fill)
 
 
 @attention_mask_summary.register_fake
@@ -44,8 +44,9 @@ def _fake_summary(mask: Tensor, q_length: int, *_: object) -> Tensor:
     return summary_output(mask, q_length)
 
 
-@torch.library.custom_op("tpcompile_kernels::attention_forward", mutates_args=())
+@kernel_op
 def attention_forward(
+    runner: Runner,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -64,7 +65,7 @@ def attention_forward(
     """
     require("attention_forward", forward_declines(q, k, v, mask, summary))
     scoring = Scoring(mask, summary, scale, softcap, lowest, highest, fill)
-    return launch_forward(runner_for(q.device), q, k, v, scoring)
+    return launch_forward(runner, q, k, v, scoring)
 
 
 @attention_forward.register_fake
@@ -75,8 +76,9 @@ def _fake_forward(
     return forward_outputs(q)
 
 
-@torch.library.custom_op("tpcompile_kernels::attention_backward", mutates_args=())
+@kernel_op
 def attention_backward(
+    runner: Runner,
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -94,7 +96,7 @@ def attention_backward(
     """The gradients of q, k and v, given the results of `attention_forward`. Deterministic."""
     require("attention_backward", backward_declines(grad_out, q, k, v, out, lse, mask, summary))
     scoring = Scoring(mask, summary, scale, softcap, lowest, highest, fill)
-    return launch_backward(runner_for(q.device), grad_out, q, k, v, out, lse, scoring)
+    return launch_backward(runner, grad_out, q, k, v, out, lse, scoring)
 
 
 @attention_backward.register_fake
@@ -113,8 +115,9 @@ def _fake_backward(
     return backward_outputs(q, k, v)
 
 
-@torch.library.custom_op("tpcompile_kernels::attention_decode", mutates_args=())
+@kernel_op
 def attention_decode(
+    runner: Runner,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -128,7 +131,7 @@ def attention_decode(
     """The output of `attention_forward` for at most `MAX_DECODE_QUERIES` queries, split along the cache."""
     require("attention_decode", decode_declines(q, k, v, mask))
     scoring = Scoring(mask, None, scale, softcap, lowest, highest, fill)
-    return launch_decode(runner_for(q.device), q, k, v, scoring)
+    return launch_decode(runner, q, k, v, scoring)
 
 
 @attention_decode.register_fake

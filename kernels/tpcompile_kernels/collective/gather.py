@@ -197,7 +197,7 @@ def _launch_round(
         tiled(peers.slot(i, x.dtype, ranks * rows, pitch), tile.rows, tile.depth, target) for i in (0, 1)
     ]
     work = tiles.count_tiles(tile, ranks * rows, features) + ranks * ceil_div(x.numel(), chunk)
-    programs = min(work, target.multiprocessors)
+    programs = tiles.waiting_programs(target, peers, work)
     own_tiles = tiles.count_tiles(tile, rows // tile.rows * tile.rows, features)
     vectors = tuple((x, 0) if bias is None else (bias.contiguous(), len(bias)) for bias in biases)
     shared = peers.waiting_arguments(runner, "all_gather", x.dtype, rows, width, chunk)

@@ -13,24 +13,27 @@ from tpcompile_kernels.collective.peers import Peers, group_named
 from tpcompile_kernels.collective.reduce import launch_all_reduce, launch_all_reduce_norm
 from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
 from tpcompile_kernels.domain import DTYPES, require
-from tpcompile_kernels.runtime import Runner, runner_for
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.runtime.ops import kernel_op
 
 
-def _place(group: str, ranks: int, x: Tensor) -> tuple[Runner, Peers]:
+def _peers(group: str, ranks: int, x: Tensor) -> Peers:
     peers = group_named(group)
     if (peers.ranks, peers.device) != (ranks, x.device):
         raise ValueError(
             f"group {group!r} has {peers.ranks} ranks on {peers.device}, "
             f"but the call is for {ranks} on {x.device}"
         )
-    return runner_for(x.device), peers
+    return peers
 
 
-@torch.library.custom_op("tpcompile_kernels::all_reduce", mutates_args=())
-def all_reduce(x: Tensor, group: str, ranks: int, after: Tensor | None) -> tuple[Tensor, Tensor]:
+@kernel_op
+def all_reduce(
+    runner: Runner, x: Tensor, group: str, ranks: int, after: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The sum of every rank's x, with the same bits on all."""
     require("all_reduce", domain.all_reduce_declines(x, ranks))
-    return launch_all_reduce(*_place(group, ranks, x), x), outputs.token(x)
+    return launch_all_reduce(runner, _peers(group, ranks, x), x), outputs.token(x)
 
 
 @all_reduce.register_fake
@@ -51,8 +54,9 @@ def _check_norm(
     require("all_reduce_norm", None if dtype in DTYPES else f"{dtype} is not bfloat16, float16 or float32")
 
 
-@torch.library.custom_op("tpcompile_kernels::all_reduce_norm", mutates_args=())
+@kernel_op
 def all_reduce_norm(
+    runner: Runner,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -68,7 +72,7 @@ def all_reduce_norm(
     """`norm_forward` of the reduced x. Without a residual, its second result is the reduced x."""
     _check_norm(x, residual, weight, bias, dtype, ranks)
     results = launch_all_reduce_norm(
-        *_place(group, ranks, x), x, residual, weight, bias, eps, centered, weight_offset, dtype
+        runner, _peers(group, ranks, x), x, residual, weight, bias, eps, centered, weight_offset, dtype
     )
     return *results, outputs.token(x)
 
@@ -91,8 +95,9 @@ def _fake_all_reduce_norm(
     return *outputs.norm_outputs(x, residual, centered, dtype), outputs.token(x)
 
 
-@torch.library.custom_op("tpcompile_kernels::all_gather_gemm", mutates_args=())
+@kernel_op
 def all_gather_gemm(
+    runner: Runner,
     x: Tensor,
     weights: list[Tensor],
     biases: list[Tensor | None],
@@ -106,7 +111,9 @@ def all_gather_gemm(
     The second result is the gathered `[ranks, rows, K]` if `keep`, and else has shape [0].
     """
     require("all_gather_gemm", domain.all_gather_gemm_declines(x, weights, biases, ranks))
-    return *launch_all_gather_gemm(*_place(group, ranks, x), x, weights, biases, keep), outputs.token(x)
+    return *launch_all_gather_gemm(runner, _peers(group, ranks, x), x, weights, biases, keep), outputs.token(
+        x
+    )
 
 
 @all_gather_gemm.register_fake
@@ -123,13 +130,13 @@ def _fake_all_gather_gemm(
     return *outputs.gather_outputs(x, weights, ranks, keep), outputs.token(x)
 
 
-@torch.library.custom_op("tpcompile_kernels::gemm_reduce_scatter", mutates_args=())
+@kernel_op
 def gemm_reduce_scatter(
-    xs: list[Tensor], weights: list[Tensor], group: str, ranks: int, after: Tensor | None
+    runner: Runner, xs: list[Tensor], weights: list[Tensor], group: str, ranks: int, after: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """This rank's `[rows, N]` of the sum, over ranks and pairs, of `[ranks, rows, K] @ [N, K].T`."""
     require("gemm_reduce_scatter", domain.gemm_reduce_scatter_declines(xs, weights, ranks))
-    return launch_gemm_reduce_scatter(*_place(group, ranks, xs[0]), xs, weights), outputs.token(xs[0])
+    return launch_gemm_reduce_scatter(runner, _peers(group, ranks, xs[0]), xs, weights), outputs.token(xs[0])
 
 
 @gemm_reduce_scatter.register_fake
@@ -140,11 +147,13 @@ def _fake_gemm_reduce_scatter(
     return outputs.scatter_output(xs, weights), outputs.token(xs[0])
 
 
-@torch.library.custom_op("tpcompile_kernels::reduce_scatter", mutates_args=())
-def reduce_scatter(x: Tensor, group: str, ranks: int, after: Tensor | None) -> tuple[Tensor, Tensor]:
+@kernel_op
+def reduce_scatter(
+    runner: Runner, x: Tensor, group: str, ranks: int, after: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """This rank's `[rows, N]` of the sum of every rank's `[ranks, rows, N]`. Peers may fuse their GEMM."""
     require("reduce_scatter", domain.reduce_scatter_declines(x, ranks))
-    return launch_reduce_scatter(*_place(group, ranks, x), x), outputs.token(x)
+    return launch_reduce_scatter(runner, _peers(group, ranks, x), x), outputs.token(x)
 
 
 @reduce_scatter.register_fake

@@ -11,6 +11,7 @@ from torch import Tensor
 from tpcompile_kernels.collective import buffer
 from tpcompile_kernels.collective.clocks import clock_for, napping_clock
 from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.runtime.ops import forget_plans
 
 
 class MissingRankError(RuntimeError):
@@ -40,6 +41,10 @@ class Peers:
     All ranks make the same calls in the same order, and a rank's calls must not run concurrently.
     On a GPU a timeout ends the CUDA context. Unless it is `fatal` it raises, and each call waits for the GPU.
     An interpreted wait gives up early on a rank of which `has_left` is true.
+
+    A peer may be held up by an NCCL kernel on another stream, such as FSDP2's gather, which must also run on
+    this GPU to end. So a kernel that waits leaves it `spare_multiprocessors`. NCCL's clusters need 4 within one
+    of an H100's 8 processing clusters, which 32 ensure.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class Peers:
         *,
         fatal: bool = True,
         has_left: Callable[[int], bool] = lambda rank: False,
+        spare_multiprocessors: int = 32,
     ) -> None:
         if reason := _buffers_decline(rank, buffers):
             raise ValueError(f"these buffers cannot serve a group: {reason}")
@@ -58,7 +64,7 @@ class Peers:
             raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")
         self.rank, self.ranks, self.timeout, self.link = rank, len(buffers), timeout, link or Link()
         self.buffers, self.fatal, self._has_left = tuple(buffers), fatal, has_left
-        self.device = buffers[rank].device
+        self.device, self.spare_multiprocessors = buffers[rank].device, spare_multiprocessors
         self.slot_bytes = buffer.slot_bytes(buffers[rank].numel())
         self._words = _words_of(buffers[rank])
         table = [rank, int(timeout * 1e9), int(fatal), *(each.data_ptr() for each in buffers)]
@@ -129,7 +135,8 @@ def register_group(name: str, peers: Peers) -> None:
 
 def unregister_group(name: str) -> None:
     """Its buffers may be freed once every rank has finished its calls."""
-    _groups.pop(name, None)
+    if _groups.pop(name, None):
+        forget_plans()
 
 
 def group_named(name: str) -> Peers:

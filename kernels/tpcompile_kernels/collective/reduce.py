@@ -16,7 +16,7 @@ from tpcompile_kernels.collective.flags import ASSERTING, Call, enter, leave, si
 from tpcompile_kernels.collective.outputs import norm_outputs
 from tpcompile_kernels.collective.peers import Peers
 from tpcompile_kernels.collective.plans import Reduction, plan_reduction
-from tpcompile_kernels.collective.tiles import streaming_block, streaming_programs
+from tpcompile_kernels.collective.tiles import streaming_block, waiting_programs
 from tpcompile_kernels.collective.transfers import send, slot_at, sum_terms
 from tpcompile_kernels.norm.forward import launch_forward
 from tpcompile_kernels.norm.rows import load_rows, normalize_rows, strided_rows
@@ -165,7 +165,7 @@ def _launch(
     sends = ceil_div(plan.elements, plan.chunk) * (1 if plan.two_shot else peers.ranks)
     runner.launch(
         kernel,
-        streaming_programs(runner.target, max(sends, reads)),
+        waiting_programs(runner.target, peers, max(sends, reads)),
         x=x,
         plan=(plan.elements, plan.chunk, plan.term),
         TWO_SHOT=plan.two_shot,

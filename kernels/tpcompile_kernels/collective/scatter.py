@@ -113,7 +113,7 @@ def _round(runner: Runner, peers: Peers, result: Tensor) -> Iterator[tuple[Any, 
         yield shared["group"], written
         runner.launch(
             sum_scattered_kernel,
-            tiles.streaming_programs(target, ceil_div(elements, block)),
+            tiles.waiting_programs(target, peers, ceil_div(elements, block)),
             result=written,
             elements=elements,
             BLOCK=block,

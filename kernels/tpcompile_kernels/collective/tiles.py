@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tpcompile_kernels.collective.peers import Peers
 from tpcompile_kernels.operands import MAX_TILE_ROWS, block_covering, ceil_div
 from tpcompile_kernels.projection.tiles import GemmTile
 from tpcompile_kernels.runtime import Runner, Target
@@ -58,5 +59,6 @@ def streaming_block(target: Target, elements: int, dtype: torch.dtype) -> int:
     return min(2**15, block_covering(elements)) if target.is_cpu else 2**13 // dtype.itemsize
 
 
-def streaming_programs(target: Target, items: int) -> int:
-    return min(items, 2 * target.multiprocessors)
+def waiting_programs(target: Target, peers: Peers, items: int) -> int:
+    """The grid of a kernel that waits for its peers, which leaves some multiprocessors free."""
+    return min(items, target.multiprocessors - min(peers.spare_multiprocessors, target.multiprocessors // 4))

@@ -13,7 +13,8 @@ from tpcompile_kernels.loss import outputs
 from tpcompile_kernels.loss.backward import launch_backward
 from tpcompile_kernels.loss.forward import launch_forward
 from tpcompile_kernels.operands import MAX_ROW_STRIDE
-from tpcompile_kernels.runtime import runner_for
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.runtime.ops import kernel_op
 
 
 def head_loss_declines(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
@@ -39,13 +40,13 @@ def _check(
             require(op, companion_declines(name, vector, x.shape[:1], torch.float32, x.device))
 
 
-@torch.library.custom_op("tpcompile_kernels::head_loss_forward", mutates_args=())
+@kernel_op
 def head_loss_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float
+    runner: Runner, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each token, in fp32: the peak of z, the sum of exp(z - peak), z[target] or 0, and the sum of z."""
     _check("head_loss_forward", x, weight, bias, target)
-    return launch_forward(runner_for(x.device), x, weight, bias, target, softcap)
+    return launch_forward(runner, x, weight, bias, target, softcap)
 
 
 @head_loss_forward.register_fake
@@ -56,8 +57,9 @@ def _fake_forward(
     return outputs.statistics(x)
 
 
-@torch.library.custom_op("tpcompile_kernels::head_loss_backward", mutates_args=())
+@kernel_op
 def head_loss_backward(
+    runner: Runner,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -75,7 +77,6 @@ def head_loss_backward(
     """
     vectors = {"lse": lse, "softmax_scale": softmax_scale, "target_scale": target_scale, "uniform": uniform}
     _check("head_loss_backward", x, weight, bias, target, **vectors)
-    runner = runner_for(x.device)
     return launch_backward(
         runner, x, weight, bias, target, lse, softmax_scale, target_scale, uniform, softcap, needs_weight
     )

@@ -3,7 +3,6 @@
 Results that are not saved, or that do not exist without w_up, have shape [0].
 """
 
-import torch
 from torch import Tensor
 
 from tpcompile_kernels.domain import require, shape_declines
@@ -12,7 +11,8 @@ from tpcompile_kernels.mlp.activation import ACTIVATIONS
 from tpcompile_kernels.mlp.backward import launch_backward
 from tpcompile_kernels.mlp.forward import launch_forward
 from tpcompile_kernels.projection.domain import bias_declines, linear_declines, matrices_decline
-from tpcompile_kernels.runtime import runner_for
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.runtime.ops import kernel_op
 
 
 def mlp_declines(x: Tensor, w_gate: Tensor, w_up: Tensor | None) -> str | None:
@@ -57,8 +57,9 @@ def _check_forward(
     )
 
 
-@torch.library.custom_op("tpcompile_kernels::mlp_forward", mutates_args=())
+@kernel_op
 def mlp_forward(
+    runner: Runner,
     x: Tensor,
     w_gate: Tensor,
     w_up: Tensor | None,
@@ -69,7 +70,7 @@ def mlp_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """activation(gate) * up, or activation(gate) without w_up. Then gate and up, if `save`."""
     _check_forward(x, w_gate, w_up, b_gate, b_up, activation)
-    return launch_forward(runner_for(x.device), x, w_gate, w_up, b_gate, b_up, activation, save)
+    return launch_forward(runner, x, w_gate, w_up, b_gate, b_up, activation, save)
 
 
 @mlp_forward.register_fake
@@ -94,13 +95,13 @@ def _check_backward(
     )
 
 
-@torch.library.custom_op("tpcompile_kernels::mlp_backward", mutates_args=())
+@kernel_op
 def mlp_backward(
-    grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
+    runner: Runner, grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of gate and up, given that of hidden @ w_down.T. Then hidden, computed again."""
     _check_backward(grad_out, w_down, gate, up, activation)
-    return launch_backward(runner_for(gate.device), grad_out, w_down, gate, up, activation)
+    return launch_backward(runner, grad_out, w_down, gate, up, activation)
 
 
 @mlp_backward.register_fake

@@ -11,7 +11,8 @@ from tpcompile_kernels.norm import outputs
 from tpcompile_kernels.norm.backward import launch_backward
 from tpcompile_kernels.norm.forward import launch_forward
 from tpcompile_kernels.norm.tiles import MAX_WIDTH
-from tpcompile_kernels.runtime import runner_for
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.runtime.ops import kernel_op
 
 
 def _rows_decline(name: str, matrix: Tensor) -> str | None:
@@ -50,8 +51,9 @@ def _check_forward(
     require("norm_forward", None if dtype in DTYPES else f"{dtype} is not bfloat16, float16 or float32")
 
 
-@torch.library.custom_op("tpcompile_kernels::norm_forward", mutates_args=())
+@kernel_op
 def norm_forward(
+    runner: Runner,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -66,7 +68,6 @@ def norm_forward(
     The sum has shape [0] without a residual, and the mean unless `centered`.
     """
     _check_forward(x, residual, weight, bias, dtype)
-    runner = runner_for(x.device)
     return launch_forward(runner, x, residual, weight, bias, eps, centered, weight_offset, dtype)
 
 
@@ -105,8 +106,9 @@ def _check_backward(
     )
 
 
-@torch.library.custom_op("tpcompile_kernels::norm_backward", mutates_args=())
+@kernel_op
 def norm_backward(
+    runner: Runner,
     grad_normed: Tensor,
     grad_summed: Tensor | None,
     summed: Tensor,
@@ -119,7 +121,6 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The whole gradient of `summed`, and in fp32 those of the weight and the bias, [0] where absent."""
     _check_backward(grad_normed, grad_summed, summed, weight, mean, rstd, centered)
-    runner = runner_for(summed.device)
     return launch_backward(
         runner, grad_normed, grad_summed, summed, weight, mean, rstd, centered, weight_offset, has_bias
     )

@@ -1,6 +1,5 @@
 """The projection ops and their fakes. x is [M, K], weights are [N, K] and biases are [N]."""
 
-import torch
 from torch import Tensor
 
 from tpcompile_kernels.domain import require
@@ -8,11 +7,13 @@ from tpcompile_kernels.projection import domain, outputs
 from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
 from tpcompile_kernels.projection.forward import launch_qkv
 from tpcompile_kernels.projection.rotary import rotary_of
-from tpcompile_kernels.runtime import runner_for
+from tpcompile_kernels.runtime import Runner
+from tpcompile_kernels.runtime.ops import kernel_op
 
 
-@torch.library.custom_op("tpcompile_kernels::qkv_forward", mutates_args=())
+@kernel_op
 def qkv_forward(
+    runner: Runner,
     x: Tensor,
     weights: list[Tensor],
     biases: list[Tensor | None],
@@ -30,7 +31,7 @@ def qkv_forward(
     """
     _check_qkv(x, weights, biases, cos, sin, rotated, head_size)
     rotary = rotary_of(cos, sin, rotated, head_size, interleaved)
-    return launch_qkv(runner_for(x.device), x, weights, biases, rotary)
+    return launch_qkv(runner, x, weights, biases, rotary)
 
 
 @qkv_forward.register_fake
@@ -61,11 +62,11 @@ def _check_qkv(
     require("qkv_forward", domain.companions_decline(weights, biases, cos, sin))
 
 
-@torch.library.custom_op("tpcompile_kernels::skinny_forward", mutates_args=())
-def skinny_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+@kernel_op
+def skinny_forward(runner: Runner, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The projection of at most `MAX_SKINNY_TOKENS` tokens."""
     require("skinny_forward", domain.skinny_declines(x, weight) or domain.bias_declines("bias", bias, weight))
-    return launch_qkv(runner_for(x.device), x, [weight], [bias])[0]
+    return launch_qkv(runner, x, [weight], [bias])[0]
 
 
 @skinny_forward.register_fake
@@ -78,11 +79,11 @@ def _fake_skinny(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return outputs.projections(x, [weight])[0]
 
 
-@torch.library.custom_op("tpcompile_kernels::projection_backward_input", mutates_args=())
-def projection_backward_input(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
+@kernel_op
+def projection_backward_input(runner: Runner, grads: list[Tensor], weights: list[Tensor]) -> Tensor:
     """The sum of grads[i] @ weights[i], rounded once."""
     require("projection_backward_input", domain.backward_input_declines(grads, weights))
-    return launch_backward_input(runner_for(grads[0].device), grads, weights)
+    return launch_backward_input(runner, grads, weights)
 
 
 @projection_backward_input.register_fake
@@ -91,11 +92,11 @@ def _fake_backward_input(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
     return outputs.input_gradient(grads, weights)
 
 
-@torch.library.custom_op("tpcompile_kernels::projection_backward_weight", mutates_args=())
-def projection_backward_weight(grads: list[Tensor], x: Tensor) -> list[Tensor]:
+@kernel_op
+def projection_backward_weight(runner: Runner, grads: list[Tensor], x: Tensor) -> list[Tensor]:
     """Each grads[i].T @ x."""
     require("projection_backward_weight", domain.backward_weight_declines(grads, x))
-    return launch_backward_weight(runner_for(x.device), grads, x)
+    return launch_backward_weight(runner, grads, x)
 
 
 @projection_backward_weight.register_fake

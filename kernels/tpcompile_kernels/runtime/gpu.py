@@ -1,10 +1,12 @@
+import contextlib
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import triton
 
+from tpcompile_kernels.runtime import triton_private as private
 from tpcompile_kernels.runtime.table import matching, shipped_table, tile_key
 from tpcompile_kernels.runtime.target import Problem, Runner, Target, Tile
 
@@ -26,10 +28,20 @@ class Gpu(Runner):
         return matching(candidates, self.tiles.get(tile_key(kernel, problem)))
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        with self.current():
+            self._context.copy().run(kernel[(programs,)], **(private.OPTIONS | arguments))
+
+    def driver_call(
+        self, kernel: Any, programs: int, stream: object, arguments: dict[str, Any]
+    ) -> private.DriverCall:
+        return self._context.copy().run(private.driver_call, kernel, programs, stream, arguments)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
         with torch.cuda.device(self.device.index):
             # Encoding a descriptor needs a context, which a new autograd thread may not have yet.
             torch.cuda.set_device(self.device.index)
-            self._context.copy().run(kernel[(programs,)], **arguments)
+            yield
 
     def _scratch(self, size: int, alignment: int, stream: int | None) -> torch.Tensor:
         """For descriptors that a kernel makes itself. PyTorch aligns every block to 512 bytes."""

@@ -12,7 +12,7 @@ from typing import Any
 from torch.distributed.device_mesh import init_device_mesh
 
 from ...errors import ShardingError, suggestion
-from ...runtime.local_ranks import RankFailure, RankKilled, Site, device_type_for, run_on_ranks
+from ...runtime.local_ranks import RankFailure, RankKilled, Site, device_type_for, devices_text, run_on_ranks
 from ..loading import load
 from ..setting import Setting
 from .shrinking import with_fewer_layers
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     setting = trial.setting
     mesh = ",".join(f"{name}={size}" for name, size in setting.mesh.items())
     device_type = device_type_for(setting.ranks)
-    devices = "GPUs" if device_type == "cuda" else "the CPU"
+    devices = devices_text(setting.ranks, device_type)
     print(f"Running {setting.model} whole, and on {mesh} on {devices}", flush=True)
     try:
         verdict = run_on_ranks(functools.partial(_run_rank, trial), setting.ranks, device_type)

@@ -8,7 +8,6 @@ from typing import Any
 
 import sympy
 import torch
-import torch.distributed as dist
 from torch import fx
 from torch.distributed.tensor import DTensor
 
@@ -18,8 +17,8 @@ from ...runtime.annotation import annotation_of, is_refusal
 from ...runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 from ...runtime.checks.facts import HOLE, Claim, Fact, call_fact
 from ...runtime.checks.meeting import agree, board_of, groups_along
-from ...runtime.mesh import MeshAxis
-from ...torch_internals import on_real_tensors, process_group_named
+from ...runtime.mesh import MeshAxis, backend_of
+from ...torch_internals import on_real_tensors
 from ...torch_internals.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
 from ...torch_internals.rehearsal import shard_of
 from ..dynamo_graph import all_nodes, example_of
@@ -145,7 +144,7 @@ class CallChecks:
 
 
 def _uses_nccl(group: str) -> bool:
-    return "nccl" in dist.get_backend(process_group_named(group))
+    return backend_of(group, "cuda") == "nccl"
 
 
 @torch.compiler.disable

@@ -57,6 +57,8 @@ def peers_of(group_name: str) -> "Peers":
     if reserved.peers is None:
         memory, timeout = reserved.memory, reserved.timeout()
         reserved.peers = collective.Peers(memory.rank, memory.buffers, timeout, has_left=memory.has_left)
+        if len(memory.buffers) == dist.get_world_size():  # no other group's collective can hold a peer up
+            reserved.peers.spare_multiprocessors = 4
         collective.unregister_group(group_name)  # an earlier world may have used the name
         collective.register_group(group_name, reserved.peers)
     return reserved.peers
@@ -89,7 +91,7 @@ def _compare_protocols(group: dist.ProcessGroup, registered: str, peers: "Peers"
         .to(peers.device)
         .float()
     )
-    weight = torch.eye(64, device=peers.device).flip(0)
+    weight = torch.eye(64, dtype=x.dtype, device=peers.device).flip(0)
     terms = [torch.empty_like(x) for _ in range(peers.ranks)]
     dist.all_gather(terms, x, group)
     total, firsts = torch.stack(terms).sum(0), torch.stack(terms)[:, 0]

@@ -98,12 +98,13 @@ class SymmetricMemory(PeerMemory):
     def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int) -> None:
         provider = torch_internals.symmetric_memory()
         # The rendezvous is a collective, so whatever can stop one rank alone comes before it.
-        hosts, devices, counts = zip(*gathered(group, (socket.gethostname(), device, len(_MET))), strict=True)
+        facts = socket.gethostname(), device, _identity_of(device), len(_MET)
+        hosts, devices, gpus, counts = zip(*gathered(group, facts), strict=True)
         if len(set(hosts)) > 1:
             raise Unavailable("the ranks are on several hosts")
         if len(set(counts)) > 1:  # PyTorch numbers them by process, and would wait for ever
             raise Unavailable("some of the ranks have set up symmetric memory for more groups than others")
-        together(group, lambda: _require_access(device, devices))
+        together(group, lambda: _require_access(device, devices, gpus))
         self._own = together(group, lambda: _zeroed(provider.empty(size, dtype=torch.uint8, device=device)))
         _MET.append(group.group_name)
         self._handle = together(group, lambda: provider.rendezvous(self._own, group))
@@ -112,11 +113,17 @@ class SymmetricMemory(PeerMemory):
         super().__init__(buffers, group.rank())
 
 
-def _require_access(own: torch.device, devices: Sequence[torch.device]) -> None:
+def _identity_of(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
+def _require_access(own: torch.device, devices: Sequence[torch.device], gpus: Sequence[str]) -> None:
     if own.type != "cuda":
         return
-    if len(set(devices)) < len(devices):
+    if len(set(zip(devices, gpus, strict=True))) > len(set(devices)):
         raise Unavailable("two ranks number their GPUs alike. Let every rank see all GPUs of its host")
+    if len(set(devices)) < len(devices):  # they really share one, which PyTorch takes for the mistake above
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     for other in devices:
         if other != own and not torch.cuda.can_device_access_peer(own, other):
             raise Unavailable(f"{own} has no peer access to {other}")

@@ -1,0 +1,98 @@
+"""Makes a launcher a PyTorch op. On a GPU it is checked and planned once for each shape, then replayed."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpcompile_kernels.precision import allows_tf32
+from tpcompile_kernels.runtime import gpu_at, runner_for
+from tpcompile_kernels.runtime.recording import ALIGNMENT, Plan, record
+
+Launcher = Callable[..., Any]  # of a runner, and then the op's arguments
+
+MOST_PLANS = 4096  # with lengths that keep changing, the oldest make room
+LAUNCHERS: dict[str, Launcher] = {}
+
+
+def kernel_op(launcher: Launcher) -> torch.library.CustomOpDef:
+    """`torch.ops.tpcompile_kernels.NAME`, which takes the launcher's arguments after its runner."""
+    name, signature = launcher.__name__, inspect.signature(launcher)
+
+    @functools.wraps(launcher)
+    def op(*arguments: Any) -> Any:
+        if (device := _first_tensor(arguments).device).type == "cuda":
+            return _by_signature(name, arguments)[0]
+        return launcher(runner_for(device), *arguments)
+
+    op.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]
+    LAUNCHERS[name] = launcher
+    return torch.library.custom_op(f"tpcompile_kernels::{name}", op, mutates_args=())
+
+
+class _CallSites(dict[Hashable, Plan]):
+    """For callers that know their tensors' sizes, strides and dtypes without looking, such as Inductor.
+
+    `CALL_SITES[op, unused, ...](*arguments)` calls the op, and may give None for the results that are numbered
+    in `unused`. The rest of the key must determine all of the arguments but the tensors' addresses.
+    """
+
+    def __missing__(self, key: tuple[Any, ...]) -> Plan:
+        def first_call(*arguments: Any) -> Any:
+            result, plan = _by_signature(key[0], arguments, key[1])
+            if plan:
+                _keep(self, key, plan)
+            return result
+
+        return first_call
+
+
+CALL_SITES = _CallSites()
+_plans: dict[Hashable, Plan] = {}
+
+
+def forget_plans() -> None:
+    """Plans hold the tiles and the peers' buffers of their time."""
+    CALL_SITES.clear()
+    _plans.clear()
+
+
+def _by_signature(name: str, arguments: tuple[Any, ...], unused: tuple[int, ...] = ()) -> tuple[Any, Plan | None]:
+    first = _first_tensor(arguments)
+    gpu, tf32 = gpu_at(first.device), allows_tf32(first.dtype)
+    if plan := _plans.get(key := (name, unused, tf32, _signature_of(arguments))):
+        if torch.cuda.current_device() == gpu.device.index:
+            return plan(*arguments), plan
+        with gpu.current():
+            return plan(*arguments), plan
+    result, plan = record(
+        gpu,
+        LAUNCHERS[name],
+        arguments,
+        otherwise=lambda *others: _by_signature(name, others)[0],
+        is_stale=(lambda: allows_tf32(torch.float32) != tf32) if first.dtype == torch.float32 else None,
+        unused=unused,
+    )
+    if plan:
+        _keep(_plans, key, plan)
+    return result, plan
+
+
+def _keep(plans: dict[Hashable, Plan], key: Hashable, plan: Plan) -> None:
+    if len(plans) >= MOST_PLANS:
+        plans.pop(next(iter(plans)), None)
+    plans[key] = plan
+
+
+def _first_tensor(arguments: tuple[Any, ...]) -> Tensor:
+    first = arguments[0]
+    return first if isinstance(first, Tensor) else first[0]
+
+
+def _signature_of(x: Any) -> Hashable:
+    if isinstance(x, Tensor):
+        return x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % ALIGNMENT
+    return tuple(map(_signature_of, x)) if isinstance(x, list | tuple) else x
