@@ -50,7 +50,7 @@ class Checking(Gpu):
 
     def __init__(self):
         super().__init__(CUDA)
-        self.types = []  # of each launch's parameters
+        self.names, self.types = set(), []  # the latter of each launch's parameters
 
     def choose(self, kernel, problem, candidates):
         """Tiles with specialized warps make their own descriptors, in memory that the runner provides."""
@@ -60,6 +60,7 @@ class Checking(Gpu):
         compiled = kernel.warmup(grid=(programs,), **OPTIONS, **arguments)
         entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
         self.types.append(re.findall(r"\.param (?:\.align \d+ )?\.(\w+)", entry))
+        self.names.add(kernel.__name__)
         super().launch(kernel, programs, **arguments)
         kinds = compiled.src.signature
         sent = list(_flattened(tuple(kinds.values()), [arguments[name] for name in kinds]))
@@ -71,6 +72,8 @@ class Checking(Gpu):
         found = []
 
         def receive(name, programs, parameters):
+            if name not in self.names:  # some of PyTorch's ops are Triton kernels too
+                return
             types = self.types[len(found)]
             self.received = [_SCALARS[kind].from_address(parameters[i]).value for i, kind in enumerate(types)]
             found.append((name, programs, [_place_of(x, inputs) for x in self.received]))

@@ -17,6 +17,7 @@ from .program import (
     has_data_dependent_size,
     is_foreign_collective,
     is_tensor,
+    phase_of,
     provenance,
     region_of,
     tensor_operands,
@@ -26,7 +27,9 @@ from .recorder import Recorder, laid_out_like
 
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 _MAY_LEAVE_TERMS = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
-_CARRIERS = (aten.view.default, aten.permute.default, aten.alias.default, prims.convert_element_type.default)
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten._grouped_mm.default)
+_CAST = prims.convert_element_type.default
+_CARRIERS = (aten.view.default, aten.permute.default, aten.alias.default, _CAST)
 _DISTINCT = "tpcompile_number"
 
 
@@ -56,6 +59,8 @@ def canonicalize(program: Program) -> None:
         elif terms := terms_of_sum(node):
             _regroup(recorder, node, terms)
     program.graph.eliminate_dead_code()
+    for node in program.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        _put_off_reduction(node)
 
 
 def rewrite_as(
@@ -133,13 +138,17 @@ def _regroup(recorder: Recorder, root: fx.Node, terms: list[fx.Node]) -> None:
     pending = [term for term in terms if _may_be_pending(term)]
     if concatenation := as_concatenation(terms):
         rewrite_as(recorder, root, torch.cat, *concatenation)
-    elif 1 < len(pending) < len(terms):
+    elif 1 < len(pending) < len(terms) or (len(pending) > 1 and _widened_from(pending)):
         # Each addition stays beside its later operand, so that no term lives longer than before.
         pending.sort()
         total = pending[0]
         for term in pending[1:]:
             with root.graph.inserting_before(max(term, total).next):
                 total = recorder.call(torch.add, total, term, meta=provenance(root))
+        if dtype := _widened_from(pending):  # as under autocast. Their sum then travels in 16 bits too.
+            with root.graph.inserting_before(total.next):
+                total = recorder.call(lambda x: x.to(dtype).to(x.dtype), total, meta=provenance(root))
+            arg(total, 0).meta["rounds_terms"] = True
         others = [term for term in terms if term not in pending]
         rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
 
@@ -148,3 +157,35 @@ def _may_be_pending(node: fx.Node) -> bool:
     while node.target in _CARRIERS and len(node.users) == 1:
         node = arg(node, 0)
     return node.target in _MAY_LEAVE_TERMS
+
+
+def _product_dtype(node: fx.Node) -> torch.dtype | None:
+    """That of the product whose rows `node` has, perhaps rearranged or cast."""
+    while node.target in (*_CARRIERS, aten.index.Tensor, aten.index_put.default):
+        node = arg(node, 2 if node.target is aten.index_put.default else 0)
+    return value_of(node).dtype if node.target in _PRODUCTS else None
+
+
+def _widened_from(terms: list[fx.Node]) -> torch.dtype | None:
+    """The 16-bit dtype of the products behind fp32 terms."""
+    dtype, *others = set(map(_product_dtype, terms))
+    is_widened = dtype and not others and dtype != value_of(terms[0]).dtype == accumulator_type(dtype)
+    return dtype if is_widened else None
+
+
+def _put_off_reduction(total: fx.Node) -> None:
+    """Lets the ranks exchange a weighted sum of a product's rows, as of a token's experts, and not the rows.
+
+    Backward reads the rows too, which would otherwise have them reduced at once. And a product that is split
+    along its inner dimension rounds each rank's term. This sum is one more product, so its terms may be too.
+    """
+    weighted, ndim = arg(total, 0), value_of(arg(total, 0)).ndim
+    if ndim < 3 or not arg(total, 1) or any(dim % ndim in (0, ndim - 1) for dim in arg(total, 1)):
+        return
+    while weighted.target in _CARRIERS:
+        weighted = arg(weighted, 0)
+    for rows in tensor_operands(weighted) if weighted.target is aten.mul.Tensor else ():
+        if (dtype := _product_dtype(rows)) and sum(phase_of(user) == phase_of(rows) for user in rows.users) == 1:
+            rows.meta["fans_out_as_terms"] = True
+            for cast in (user for user in total.users if user.target is _CAST and value_of(user).dtype == dtype):
+                cast.meta["rounds_terms"] = True

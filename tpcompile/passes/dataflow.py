@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
@@ -154,7 +154,7 @@ def _usable_rule(op: Op, program: Program | None) -> Rule | None:
     elif (rule := rule_for(call)) is None:
         op.why_whole = "its rule does not cover this form"
     else:
-        return rule
+        return replace(rule, linear=((0,),)) if node.meta.get("rounds_terms") else rule
     return None
 
 

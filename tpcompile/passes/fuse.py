@@ -11,10 +11,10 @@ from .program import Program, is_tensor, value_of
 def fuse(program: Program) -> None:
     devices = {value_of(node).device.type for node in program.graph.nodes if is_tensor(node)}
     is_on_cpu = devices in (set(), {"cpu"}, {"cpu", "meta"})  # `shard` reads strides off a meta tensor
-    if program.options.kernels == "torch" or (program.options.kernels == "auto" and is_on_cpu):
+    if is_on_cpu and program.options.kernels != "triton":
         return
     if importlib.util.find_spec("triton") is None:
-        program.report.declined.append(Note("kernels", "Triton is not installed"))
+        program.report.declined += [Note("kernels", "Triton is not installed")] * (program.options.kernels != "torch")
         return
     from .fusions import run_fusions  # imports Triton
 

@@ -34,6 +34,7 @@ from .overwrites import keep_old_values
 from .program import Program, Survey, is_foreign_collective, value_of
 from .propagate import propagate
 from .randomness import note_private_randomness, share_randomness
+from .replicas import equalize_replicas
 from .reshard import reshard
 from .transport import Presumption, choose_transport, lower_transport, presumptions_of
 from .verify import verify_half, verify_layouts
@@ -49,6 +50,7 @@ SHARDING: tuple[Pass, ...] = (
     canonicalize,
     propagate,
     reshard,
+    equalize_replicas,
     chunk,
     bucket,
     order_collectives,

@@ -65,7 +65,11 @@ class _Sweeps:
 
     def _site(self, op: Op) -> Site:
         tariffs = tuple(self.tariffs[value] for value in (*op.operands, *op.results))
-        shared = frozenset(port for port, value in enumerate(op.operands) if len(value.uses) > 1)
+        shared = frozenset(
+            port
+            for port, value in enumerate(op.operands)
+            if len(value.uses) > 1 and not value.producer.node.meta.get("fans_out_as_terms")
+        )
         return Site(op.rule, op.fixed, tariffs, shared)
 
     def quote_offers(self) -> None:

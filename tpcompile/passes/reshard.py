@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ..layout import Layout, Step
+from ..report import Phase
 from ..source import source_line
 from .causes import cause_of
 from .costs import cheapest_routes
@@ -75,15 +76,20 @@ class _Copies:
         return self.nodes[layout]
 
     def _insert(self, operand: fx.Node, step: Step, user: fx.Node) -> fx.Node:
-        origin, whole = self.origin, value_of(self.origin)
-        meta = provenance(origin, recomputable=False)
-        meta["partitioner_tag"] = "is_forward" if step.target in self.in_forward else "is_backward"
-        cause = cause_of(step, origin, self.users[step.target])
+        origin = self.origin
         source = source_line(origin)
         source = source_line(user) if source == "unknown" else source
-        with user.graph.inserting_before(operand.next if user.op == "output" else user):
-            moved = user.graph.call_function(move, ([operand],))
-            picked = user.graph.call_function(operator.getitem, (moved, 0))
-        moved.meta.update(meta, val=[whole], moves=[Move(step, cause, source)])
-        picked.meta.update(meta, val=whole, layout=step.target)
-        return picked
+        each = Move(step, cause_of(step, origin, self.users[step.target]), source)
+        phase: Phase = "forward" if step.target in self.in_forward else "backward"
+        return insert_move(operand.next if user.op == "output" else user, operand, each, origin, phase)
+
+
+def insert_move(before: fx.Node, operand: fx.Node, each: Move, origin: fx.Node, phase: Phase) -> fx.Node:
+    """Returns the moved value. `operand` is `origin`, or a copy of it in another layout."""
+    meta, whole = provenance(origin, recomputable=False) | {"partitioner_tag": f"is_{phase}"}, value_of(origin)
+    with before.graph.inserting_before(before):
+        moved = before.graph.call_function(move, ([operand],))
+        picked = before.graph.call_function(operator.getitem, (moved, 0))
+    moved.meta.update(meta, val=[whole], moves=[each])
+    picked.meta.update(meta, val=whole, layout=each.step.target)
+    return picked

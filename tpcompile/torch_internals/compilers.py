@@ -146,6 +146,9 @@ def compile_with_inductor(
         "reorder_for_locality": False,  # these two would undo the overlap
         "reorder_for_peak_memory": False,
     }
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        # Otherwise each process picks the order of a reduction by timing, and replicas differ in their bits.
+        patches["deterministic"] = True
     with _staging():
         # With no `decompositions=`: even Inductor's own table would make it bypass its cache.
         compiled: Any = compile_fx(module, inputs, inner_compile=compile_half, config_patches=patches)

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tpcompile_kernels.attention.backward import launch_backward
 from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES, launch_decode
+from tpcompile_kernels.attention.flash import flash_takes_window, window_forward
 from tpcompile_kernels.attention.forward import launch_forward
 from tpcompile_kernels.attention.scoring import Scoring
 from tpcompile_kernels.attention.summary import launch_summary
@@ -19,7 +20,9 @@ from tpcompile_kernels.attention.twins import band_mask
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.workload import Forward, Workload
 
-_DENSE_MASKS = ("bool", "additive")
+_FLOAT_MASKS = ("additive", "bias")
+_DENSE_MASKS = ("bool", *_FLOAT_MASKS)
+_SHALLOW_FILL = -65504.0
 _MASKS = ("none", "padding", *_DENSE_MASKS)
 
 
@@ -27,8 +30,11 @@ _MASKS = ("none", "padding", *_DENSE_MASKS)
 class AttentionWorkload(Workload):
     """The last query lines up with the last key, and a mask pads up to an eighth of the keys.
 
-    A "bool" or "additive" mask is [B, 1, Lq, Lk] and always causal. It also holds the window, so the
-    kernels get no bounds. `fused` summarises the mask in each call, which a model does once for all layers.
+    A "bool", "additive" or "bias" mask is [B, 1, Lq, Lk] and always causal. It also holds the window, so the
+    kernels get no bounds. An "additive" one hides with the dtype's lowest number. A "bias" stands for any
+    other floats, under which no block can be skipped. `plain` hands SDPA bool masks as they are, as models do.
+
+    `fused` summarises the mask in each call, which a model does once for all layers.
     """
 
     name: ClassVar[str] = "attention"
@@ -76,15 +82,15 @@ class AttentionWorkload(Workload):
         mask = torch.arange(self.kv_length, device=device) < self._lengths(device)[:, None, None, None]
         if self.mask in _DENSE_MASKS:
             mask = mask & band_mask(self.q_length, self.kv_length, *self._bounds, device)
-        if self.mask == "additive":
-            zeros = torch.zeros_like(mask, dtype=self.torch_dtype)
-            mask = zeros.masked_fill(~mask, torch.finfo(self.torch_dtype).min)
+        if self.mask in _FLOAT_MASKS:
+            fill = _SHALLOW_FILL if self.mask == "bias" else torch.finfo(self.torch_dtype).min
+            mask = torch.zeros_like(mask, dtype=self.torch_dtype).masked_fill(~mask, fill)
         return [*tensors, mask]
 
     def _whole_mask(self, q: Tensor, mask: Tensor | None) -> Tensor | None:
         """The mask with the bounds in it."""
         if mask is not None:
-            mask = mask.to(q.dtype if self.mask == "additive" else torch.bool)
+            mask = mask.to(q.dtype if self.mask in _FLOAT_MASKS else torch.bool)
         if self.mask in _DENSE_MASKS or self._sees_all:
             return mask
         inside = band_mask(self.q_length, self.kv_length, *self._bounds, q.device)
@@ -93,8 +99,11 @@ class AttentionWorkload(Workload):
     def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
         q, k, v, *masks = inputs
         square = self.q_length == self.kv_length
-        if self.causal and square and not (masks or self.window or self.softcap):
-            return [scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
+        if self.causal and square and not (masks or self.softcap):  # as the compiler leaves it, with no mask
+            if not 0 < self.window < self.kv_length:
+                return [scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
+            if flash_takes_window(q, k, v):
+                return window_forward(q, k, v, self.window, self.head_size**-0.5)[:1]
         mask = self._whole_mask(q, masks[0] if masks else None)
         if not self.softcap:
             return [scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)]
@@ -191,9 +200,9 @@ class AttentionWorkload(Workload):
         keys = int((ends[:, -1:] - begins[:1]).clamp(min=0).sum())
         rows = 2 * (self.batch * self.heads * self.q_length + self.kv_heads * keys)
         itemsize = self.torch_dtype.itemsize
-        mask_rows = {"none": 0, "padding": 1, "bool": self.q_length, "additive": self.q_length * itemsize}
+        mask_rows = {"none": 0, "padding": 1, "bool": self.q_length}.get(self.mask, self.q_length * itemsize)
         passes = 3 if self.training else 1  # backward reads all four again and moves their gradients
-        return passes * rows * self.head_size * itemsize + self.batch * mask_rows[self.mask] * self.kv_length
+        return passes * rows * self.head_size * itemsize + self.batch * mask_rows * self.kv_length
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from contextlib import closing
 
 from ...torch_internals import on_real_tensors
 from ..program import Program
+from . import banded
 from .fuser import Fuser
 from .matching import drop_idle_views
 
@@ -28,7 +29,7 @@ def _fusions() -> list[Callable[[Fuser], None]]:
 def run_fusions(program: Program) -> None:
     drop_idle_views(program.graph)
     with closing(Fuser(program, program.graph)) as fuser, on_real_tensors():
-        for fusion in _fusions():
+        for fusion in [banded.fuse] if program.options.kernels == "torch" else _fusions():
             program.graph.eliminate_dead_code()
             fusion(fuser)
     program.graph.eliminate_dead_code()

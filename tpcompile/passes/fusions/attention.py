@@ -29,13 +29,13 @@ from .matching import (
 def fuse(fuser: Fuser) -> None:
     for node in fuser.find(*ATTENTION_OPS):
         with fuser.attempt("attention", node):
-            _replace(fuser, _with_grouped_heads(fuser, backend_site(node)))
+            _replace(fuser, with_grouped_heads(fuser, backend_site(node)))
             fuser.erase(node)
     skip_idle_permutes(fuser)
     for node in fuser.find(aten.amax.default):
         with fuser.attempt("attention", node):
             if site := softmax_site(fuser, node):
-                _replace(fuser, _with_grouped_heads(fuser, site))
+                _replace(fuser, with_grouped_heads(fuser, site))
 
 
 def _is_rearranged(node: fx.Node) -> bool:
@@ -68,7 +68,7 @@ def _summed_over_copies(gradient: fx.Node, repeat: fx.Node) -> fx.Node | None:
     return total if reduced_dims(total) == {2} else None
 
 
-def _with_grouped_heads(fuser: Fuser, site: Site) -> Site:
+def with_grouped_heads(fuser: Fuser, site: Site) -> Site:
     """The kernels read each key once for all its query heads, so copies that the model makes are skipped."""
     q, *others = site.inputs
     repeats = [repeat for x in others if (repeat := _repeat_of(x))]

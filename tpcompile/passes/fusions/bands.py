@@ -56,13 +56,25 @@ class _Affine(NamedTuple):
 def split_off_band(condition: Condition, queries: Any) -> tuple[Band, list[Condition]]:
     """A band and other conditions that together say what `condition` says."""
     node, holds = condition
-    if (constant := constant_of(node)) is not None and bool(constant) == holds:
+    if (constant := _truth_of(node)) is not None and constant == holds:
         return Band(), []
     if parts := _conjuncts(condition):
         found = [split_off_band(part, queries) for part in parts]
         return found[0][0] & found[-1][0], [rest for _, others in found for rest in others]
     band = _band_of(condition, queries)
     return (Band(), [condition]) if band is None else (band, [])
+
+
+def _truth_of(node: fx.Node) -> bool | None:
+    """If all its elements have the same, as when positions that count up are searched for packed documents."""
+    if (constant := constant_of(node)) is not None:
+        return bool(constant)
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet not in (aten.eq, aten.ne):
+        return None
+    left, right = _affine(arg(node, 0)), _affine(arg(node, 1))
+    is_zero = left and right and not (gap := left.plus(right, -1)).coefficients and same(gap.offset, 0)
+    return packet is aten.eq if is_zero else None
 
 
 def _conjuncts(condition: Condition) -> list[Condition]:
@@ -128,7 +140,36 @@ def _affine(node: Any) -> _Affine | None:
         return _affine(arg(node, 0))
     if node.target in RESHAPES:
         return _reshaped(node)
-    return _indexed(node) if node.target is aten.index.Tensor else None
+    if node.target is aten.cumsum.default:
+        return _Affine({}, 0) if _truth_of(arg(node, 0)) is False else None
+    readers = {aten.index.Tensor: _indexed, aten.slice.Tensor: _sliced, aten.cat.default: _joined}
+    return readers[node.target](node) if node.target in readers else None
+
+
+def _sliced(node: fx.Node) -> _Affine | None:
+    base, cut = _affine(arg(node, 0)), named_arguments(node)
+    dim, start = cut["dim"] % len(shape(node)) - len(shape(node)), cut["start"] or 0
+    if base is None or not isinstance(start, int) or start < 0 or cut["step"] != 1:
+        return None
+    coefficients = {d: n for d, n in base.coefficients.items() if not same(shape(node)[d], 1)}
+    return _Affine(coefficients, base.offset + start * base.coefficients.get(dim, 0))
+
+
+def _joined(node: fx.Node) -> _Affine | None:
+    """If the parts continue one another."""
+    dim = named_arguments(node)["dim"] % len(shape(node)) - len(shape(node))
+    parts = [affine for part in arg(node, 0) if len(shape(part)) == len(shape(node)) and (affine := _affine(part))]
+    if len(parts) < len(arg(node, 0)):
+        return None
+    whole = _Affine({d: n for part in parts for d, n in part.coefficients.items()}, parts[0].offset)
+    start: Any = 0
+    for part, affine in zip(arg(node, 0), parts, strict=True):
+        coefficients = {d: n for d, n in whole.coefficients.items() if not same(shape(part)[d], 1)}
+        offset = whole.offset + start * whole.coefficients.get(dim, 0)
+        if affine.coefficients != coefficients or not same(affine.offset, offset):
+            return None
+        start += shape(part)[dim]
+    return whole
 
 
 def _reshaped(node: fx.Node) -> _Affine | None:

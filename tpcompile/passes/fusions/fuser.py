@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -109,13 +109,27 @@ class Fuser:
         replaces: Sequence[fx.Node | None],
         before: fx.Node | None = None,
     ) -> list[fx.Node]:
-        """Calls `kernel` where the first of `replaces` was, and lets its results stand in for them."""
+        """`replace`, for one of our kernels, which is reported."""
+        anchor = min(node for node in (*replaces, before) if node is not None)
+        entry = Kernel(name, phase_of(anchor), source_line(anchor))
+        results = self.replace(kernel, operands, replaces, before, {"kernel": entry})
+        self.report.kernels.append(entry)
+        return results
+
+    def replace(
+        self,
+        function: Callable[..., Sequence[torch.Tensor]],
+        operands: Sequence[Any],
+        replaces: Sequence[fx.Node | None],
+        before: fx.Node | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> list[fx.Node]:
+        """Calls `function` where the first of `replaces` was, and lets its results stand in for them."""
         anchor = min(node for node in (*replaces, before) if node is not None)
         self.bring_before(anchor, operands, replaces)
-        results = self.emit(anchor, lambda *values: list(kernel(*values)), *operands)
-        self.report.kernels.append(entry := Kernel(name, phase_of(anchor), source_line(anchor)))
+        results = self.emit(anchor, lambda *values: list(function(*values)), *operands)
         for node in self._recorder.created:
-            node.meta["kernel"] = entry
+            node.meta.update(meta or {})
         for new, old in zip(results, replaces, strict=True):
             if old is not None:
                 self.substitute(old, new)

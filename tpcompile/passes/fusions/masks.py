@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn.functional import scaled_dot_product_attention
 
 from ...torch_internals import aten
 from ..program import arg, named_arguments, value_of
@@ -38,8 +39,9 @@ class Mask(NamedTuple):
     @property
     def kind(self) -> str:
         """As the attention workloads name it."""
-        if self.biases:
-            return "additive"
+        if self.biases:  # the kernels skip what they hide only if that lies far enough down
+            fills = map(_as_fill, self.biases)
+            return "additive" if all(fill and fill.value <= _NEGLIGIBLE for fill in fills) else "bias"
         by_query = any(not statically_known_true((1, 1, *shape(node))[-2] == 1) for node in self.nodes)
         return "bool" if by_query else "padding" if self.nodes else "none"
 
@@ -107,4 +109,9 @@ def _as_fill(bias: fx.Node) -> Fill | None:
     if_true, if_false = constant_of(arg(bias, 1)), constant_of(arg(bias, 2))
     if if_true is None or if_false is None or 0 not in (if_true, if_false):
         return None
-    return Fill(Condition(arg(bias, 0), holds=if_true == 0), if_true + if_false)
+    return Fill(Condition(arg(bias, 0), holds=if_true == 0), -math.inf if _is_sdpas(bias) else if_true + if_false)
+
+
+def _is_sdpas(bias: fx.Node) -> bool:
+    """Whether SDPA made it from a bool mask. For cuDNN, torch 2.11 spells a hidden key as -65504."""
+    return any(function is scaled_dot_product_attention for _, function in bias.meta.get("source_fn_stack", ()))

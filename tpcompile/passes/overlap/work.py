@@ -12,6 +12,7 @@ from .timeline import Limits, Task
 
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+_WINDOWED_ATTENTION = (aten._flash_attention_forward.default, aten._flash_attention_backward.default)
 # A block keeps about this many tensors of the size of its largest collective.
 BLOCK_TENSORS = 16
 
@@ -47,7 +48,7 @@ class Item:
 
 
 def is_heavy(target: Any) -> bool:
-    attends = target in ATTENTION_OPS or target in ATTENTION_OPS.values()
+    attends = target in ATTENTION_OPS or target in (*ATTENTION_OPS.values(), *_WINDOWED_ATTENTION)
     is_kernel = getattr(target, "namespace", None) == "tpcompile_kernels"
     return attends or is_kernel or target in PRODUCTS or target in _CONVOLUTIONS
 
