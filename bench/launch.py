@@ -49,11 +49,15 @@ def _calls(rank: Rank) -> dict[str, Call]:
     collective.register_group("alone", collective.Peers(0, [buffer]))
     return {
         "norm_forward": lambda i: norm.norm_forward(xs[i], *norming)[:2],
-        "qkv_forward": lambda i: projection.qkv_forward(xs[i], qkv, [None] * 3, cos, cos, 2, HEAD_SIZE, False),
+        "qkv_forward": lambda i: projection.qkv_forward(
+            xs[i], qkv, [None] * 3, cos, cos, 2, HEAD_SIZE, False
+        ),
         "mlp_forward": lambda i: mlp.mlp_forward(xs[i], gate, up, None, None, "silu", False)[:1],
         "mlp_backward": lambda i: mlp.mlp_backward(xs[i], down, hidden, hidden, "silu"),
         "skinny_forward": lambda i: [projection.skinny_forward(hiddens[i], down, None)],
-        "attention_forward": lambda i: attention.attention_forward(prompts[i], cache, cache, None, None, *scoring),
+        "attention_forward": lambda i: attention.attention_forward(
+            prompts[i], cache, cache, None, None, *scoring
+        ),
         "attention_decode": lambda i: [attention.attention_decode(tokens[i], cache, cache, None, *scoring)],
         "all_reduce_norm": lambda i: collective.all_reduce_norm(xs[i], *norming, "alone", 1, None)[:2],
     }
@@ -95,14 +99,18 @@ def _seconds(graph: Callable[[], Any]) -> float:
 @torch.no_grad()
 def run(arguments: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
-        sys.exit("bench launch: PyTorch sees no GPU. Run it as: python -m tests.stub_gpu python -m bench launch")
+        sys.exit(
+            "bench launch: PyTorch sees no GPU. Run it as: python -m tests.stub_gpu python -m bench launch"
+        )
     calls = _calls(rank := Rank("8b", 8))
     launches = {name: _launches(call) for name, call in calls.items()}
     results = {name: len(call(0)) for name, call in calls.items()}
     ours = functools.partial(compile_graph, options={"kernels": "torch"})
     contenders: dict[Any, tuple[Call, Any]] = {name: (call, ours) for name, call in calls.items()}
     contenders |= {count: (_inductors(count, rank.width), "inductor") for count in set(results.values())}
-    graphs = {(key, n): _graph(call, n, backend) for key, (call, backend) in contenders.items() for n in (FEW, MANY)}
+    graphs = {
+        (key, n): _graph(call, n, backend) for key, (call, backend) in contenders.items() for n in (FEW, MANY)
+    }
     best = dict.fromkeys(graphs, math.inf)
     for _ in range(ROUNDS):
         for key, graph in graphs.items():

@@ -16,7 +16,7 @@ from bench.kernels.results import NOT_RUN, Results
 from bench.kernels.setting import Setting
 from tpcompile_kernels.runtime.table import SHIPPED, Table
 from tpcompile_kernels.tuning.cache import software, write_atomically
-from tpcompile_kernels.tuning.measure import is_lasting, judge
+from tpcompile_kernels.tuning.judging import is_lasting, judge
 from tpcompile_kernels.tuning.worker import Job, Outcome, Worker
 
 

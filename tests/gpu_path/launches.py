@@ -138,7 +138,9 @@ def check_collectives():
         ]
 
     shapes = [(1, 1), (2, 1, 1)]
-    return check(launcher, lambda: [torch.zeros(shape, dtype=torch.bfloat16, device=CUDA) for shape in shapes])
+    return check(
+        launcher, lambda: [torch.zeros(shape, dtype=torch.bfloat16, device=CUDA) for shape in shapes]
+    )
 
 
 if __name__ == "__main__":

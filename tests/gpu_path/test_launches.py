@@ -79,7 +79,9 @@ def test_a_call_site_notices_alignment_and_precision():
 @on_stub_as_rank_0_of_8
 def test_plans_end_with_their_group_and_a_call_that_reads_the_device_has_none():
     def reduce_twice(**settings):
-        collective.register_group("planned", collective.Peers(0, [zeros(1 << 17, dtype=torch.uint8)], **settings))
+        collective.register_group(
+            "planned", collective.Peers(0, [zeros(1 << 17, dtype=torch.uint8)], **settings)
+        )
         activities = [activity_of(lambda: collective.all_reduce(zeros(64), "planned", 1, None)) for _ in "ab"]
         collective.unregister_group("planned")
         return activities[1].synchronizations

@@ -44,7 +44,15 @@ def test_every_kernel_is_within_budget(architecture, every_binary):
 @pytest.mark.extended
 @pytest.mark.parametrize("capability", ["80", "90", "100"])
 def test_every_kernels_arguments_reach_the_driver(capability):
-    command = [sys.executable, "-m", "tests.stub_gpu", sys.executable, "-m", "tests.gpu_path.launches", capability]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.stub_gpu",
+        sys.executable,
+        "-m",
+        "tests.gpu_path.launches",
+        capability,
+    ]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert set(done.stdout.split()) == all_kernels()

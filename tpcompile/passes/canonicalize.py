@@ -185,7 +185,11 @@ def _put_off_reduction(total: fx.Node) -> None:
     while weighted.target in _CARRIERS:
         weighted = arg(weighted, 0)
     for rows in tensor_operands(weighted) if weighted.target is aten.mul.Tensor else ():
-        if (dtype := _product_dtype(rows)) and sum(phase_of(user) == phase_of(rows) for user in rows.users) == 1:
+        if (dtype := _product_dtype(rows)) and sum(
+            phase_of(user) == phase_of(rows) for user in rows.users
+        ) == 1:
             rows.meta["fans_out_as_terms"] = True
-            for cast in (user for user in total.users if user.target is _CAST and value_of(user).dtype == dtype):
+            for cast in (
+                user for user in total.users if user.target is _CAST and value_of(user).dtype == dtype
+            ):
                 cast.meta["rounds_terms"] = True

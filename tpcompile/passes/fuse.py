@@ -14,11 +14,20 @@ def fuse(program: Program) -> None:
     if is_on_cpu and program.options.kernels != "triton":
         return
     if importlib.util.find_spec("triton") is None:
-        program.report.declined += [Note("kernels", "Triton is not installed")] * (program.options.kernels != "torch")
+        program.report.declined += [Note("kernels", "Triton is not installed")] * (
+            program.options.kernels != "torch"
+        )
         return
     from .fusions import run_fusions  # imports Triton
 
     run_fusions(program)
+
+
+def choose_carriers(program: Program) -> None:
+    if program.kernel_axes:
+        from .fusions.collectives import carriers
+
+        carriers.choose_carriers(program)
 
 
 def fuse_collectives(program: Program, half: fx.Graph) -> None:

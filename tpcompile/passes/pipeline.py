@@ -10,6 +10,7 @@ from ..options import Options
 from ..report import Phase, Report
 from ..runtime.mesh import Mesh
 from ..torch_internals import FakeTensorMode, detect_fake_mode
+from ..torch_internals.cuda_graphs import NOT_CAPTURED
 from .adoption.foreign import report_foreign
 from .adoption.groups import adopt_groups
 from .adoption.lift import lift
@@ -20,11 +21,11 @@ from .bucket import bucket
 from .canonicalize import canonicalize, deduplicate
 from .capture import capture
 from .direct_calls import shorten_op_calls
-from .fuse import fuse, fuse_collectives
+from .fuse import choose_carriers, fuse, fuse_collectives
 from .localize import localize
 from .outline import Outline, outline_of
 from .overlap.chunk import chunk
-from .overlap.cuda_graphs import can_overlap
+from .overlap.cuda_graphs import can_overlap, ops_on_the_host
 from .overlap.fence import fence_waits
 from .overlap.machine import Machine, machine_of
 from .overlap.order import order_collectives
@@ -36,7 +37,7 @@ from .propagate import propagate
 from .randomness import note_private_randomness, share_randomness
 from .replicas import equalize_replicas
 from .reshard import reshard
-from .transport import Presumption, choose_transport, lower_transport, presumptions_of
+from .transport import Presumption, choose_transport, lower_transport, presumptions_of, protocols_of
 from .verify import verify_half, verify_layouts
 
 Pass = Callable[[Program], None]
@@ -66,7 +67,7 @@ ADOPTING: tuple[Pass, ...] = (
     order_collectives,
     verify_layouts,
 )
-LOWERING: tuple[Pass, ...] = (fuse, keep_old_values, anchor_backward)
+LOWERING: tuple[Pass, ...] = (choose_carriers, fuse, keep_old_values, anchor_backward)
 
 
 class Pipeline:
@@ -78,6 +79,7 @@ class Pipeline:
         self.survey = Survey()
         self.outline = Outline()
         self.has_backward = False
+        self.protocols: dict[str, dict[int, str]] = {}  # by group and number, unless just the process group's
         self.forecast = Forecast()  # the cost model's, for the halves with collectives so far
 
     @property
@@ -109,6 +111,7 @@ class Pipeline:
             self._run(program, localize)
         for each in LOWERING:
             self._run(program, each)
+        self.protocols = protocols_of(program)
         module.recompile()
 
     def run_half(self, module: fx.GraphModule, is_backward: bool) -> None:
@@ -121,6 +124,8 @@ class Pipeline:
             forecast = schedule(module.graph, self.machine, overlaps)
             self.forecast = self.forecast.then(forecast)
             verify_half(module.graph, self.report, phase)
+            for node in module.graph.nodes:  # those inside a kernel
+                self.report.collectives += node.meta.get("inner_collectives", ())
             report_foreign(self._program, module.graph, phase)
         with self._stage(f"transport_{phase}", module):
             fuse_collectives(self._program, module.graph)
@@ -128,6 +133,7 @@ class Pipeline:
             if self.options.codegen == "inductor":
                 fence_waits(module.graph)
                 shorten_op_calls(module.graph)
+                module.meta[NOT_CAPTURED] = ops_on_the_host(module.graph)
         module.recompile()
 
     def _run(self, program: Program, each: Pass) -> None:

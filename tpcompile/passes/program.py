@@ -40,6 +40,7 @@ class Program:
     sequence_axes: set[Axis] = field(default_factory=set)
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
     kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
+    raced_axes: set[Axis] = field(default_factory=set)  # that could have, but stay with the process group
 
     @property
     def graph(self) -> fx.Graph:

@@ -86,7 +86,10 @@ class _Copies:
 
 def insert_move(before: fx.Node, operand: fx.Node, each: Move, origin: fx.Node, phase: Phase) -> fx.Node:
     """Returns the moved value. `operand` is `origin`, or a copy of it in another layout."""
-    meta, whole = provenance(origin, recomputable=False) | {"partitioner_tag": f"is_{phase}"}, value_of(origin)
+    meta, whole = (
+        provenance(origin, recomputable=False) | {"partitioner_tag": f"is_{phase}"},
+        value_of(origin),
+    )
     with before.graph.inserting_before(before):
         moved = before.graph.call_function(move, ([operand],))
         picked = before.graph.call_function(operator.getitem, (moved, 0))

@@ -53,6 +53,19 @@ def presumptions_of(program: Program) -> list[Presumption]:
     return [each for each in found if each.native or each.kernels]
 
 
+def protocols_of(program: Program) -> dict[str, dict[int, str]]:
+    """For each group, how its collectives are carried where the ranks had a choice."""
+    found: dict[str, dict[int, str]] = {}
+    for start in (node for node in program.graph.nodes if "collective" in node.meta):
+        ways = [f"carried by {start.meta.get('carrier')}"] * ("carrier" in start.meta)
+        ways += ["preceded by the gathers of a loss"] * start.meta.get("follows_gathers", False)
+        if ways:
+            found.setdefault(named_arguments(start)["group_name"], {})[start.meta["collective"]] = (
+                " and ".join(ways)
+            )
+    return found
+
+
 def _obstacles(program: Program, axis: Axis) -> Obstacles:
     line = program.mesh.axes[axis]
     return obstacles_to_peer_memory(line.group.name, line.device_type)
@@ -78,7 +91,10 @@ def lower_transport(program: Program, half: fx.Graph, phase: Phase) -> None:
         axis = axes[arguments["group_name"]]
         if axis not in program.peer_axes:
             # Along a kernel axis, the process group was the better choice.
-            if program.options.transport != "process_group" and axis not in program.kernel_axes:
+            if (
+                program.options.transport != "process_group"
+                and axis not in program.kernel_axes | program.raced_axes
+            ):
                 _note(program, axis, _obstacle(program, axis))
             widen_sum(program, start, axis)
         elif (kind, arguments.get("reduce_op"), dtype) not in CODES:

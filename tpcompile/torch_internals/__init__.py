@@ -21,7 +21,14 @@ from .compilers import (
     overwritten_inputs,
     seconds_in_inductor,
 )
-from .groups import default_store, join_fake_world, process_group_named, symmetric_memory, timeout_of
+from .groups import (
+    default_store,
+    join_fake_world,
+    process_group_named,
+    symmetric_memory,
+    symmetric_workspace,
+    timeout_of,
+)
 from .guards import (
     guard_attribute,
     merge_spec_guards,
@@ -98,6 +105,7 @@ __all__ = [
     "skip_code",
     "stand_for_local_tensor",
     "symmetric_memory",
+    "symmetric_workspace",
     "timeout_of",
     "tree_leaves",
     "tree_map_only",

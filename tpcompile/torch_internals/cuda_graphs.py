@@ -1,5 +1,6 @@
 """What decides whether Inductor captures a graph as CUDA graphs, and where it cuts it."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,15 +9,18 @@ from torch import fx, nn
 from torch._dynamo import mark_static_address
 
 __all__ = [
+    "NOT_CAPTURED",
     "NO_CAPTURE",
     "capture_patches",
     "captures",
     "is_compiled",
     "is_uncapturable",
     "mark_static_address",
+    "partitioning",
 ]
 
 NO_CAPTURE = {"triton.cudagraphs": False}
+NOT_CAPTURED = "tpcompile_not_captured"  # in a half's `meta`: the ops that run between its CUDA graphs
 
 
 def captures(settings: Mapping[str, Any] | None = None) -> bool:
@@ -31,6 +35,14 @@ def capture_patches(settings: Mapping[str, Any]) -> dict[str, Any]:
         if delays and captures(settings)
         else {}
     )
+
+
+def partitioning(half: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
+    if not (ops := half.meta.get(NOT_CAPTURED)):
+        return contextlib.nullcontext()
+    config = torch._inductor.config
+    names = sorted({*config.custom_should_partition_ops, *(op.name() for op in ops)})
+    return config.patch(graph_partition=True, custom_should_partition_ops=names)
 
 
 def is_uncapturable(node: fx.Node) -> bool:

@@ -26,6 +26,11 @@ def symmetric_memory() -> Any:
     return module
 
 
+def symmetric_workspace(group_name: str) -> torch.Tensor | None:
+    """What PyTorch's fused ops work in. It is replaced when they need more."""
+    return symmetric_memory()._group_name_to_workspace_tensor.get(group_name)
+
+
 def join_fake_world(rank: int, size: int) -> None:
     """A process group of any size in one process. Its collectives move nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore

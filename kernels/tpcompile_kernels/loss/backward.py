@@ -11,21 +11,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.chunks import Chunk, plan_chunks
-from tpcompile_kernels.loss.logits import load_targets, logits_arguments, product_parts, to_logits
+from tpcompile_kernels.loss.chunks import Chunk, padded_words, plan_chunks
+from tpcompile_kernels.loss.logits import (
+    load_column,
+    load_targets,
+    logits_arguments,
+    logits_gradient,
+    product_parts,
+    to_logits,
+)
 from tpcompile_kernels.loss.outputs import gradients
 from tpcompile_kernels.loss.running_sum import RunningSum
 from tpcompile_kernels.loss.tiles import choose_tile
 from tpcompile_kernels.operands import ceil_div, tiled, writable
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import store_tile, tile_corner
-
-_ROW_MULTIPLE = 64  # a chunk's rows start on cache lines
-
-
-@triton.jit
-def _load_column(vector: tl.tensor, rows: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    return tl.load(vector + rows, mask=rows < tokens, other=0.0)[:, None]
 
 
 @triton.jit(do_not_specialize=["tokens", "vocabulary", "width", "first_word"])
@@ -56,25 +56,16 @@ def head_loss_backward_kernel(
     parts = product_parts((x, weight, width), row, column, ROWS, COLUMNS, DEPTH, PART, TRANSPOSED, PRECISION)
     rows = row + tl.arange(0, ROWS)
     wanted = load_targets(target, rows, tokens, first_word, vocabulary)[:, None]
-    row_lse = _load_column(lse, rows, tokens)
-    of_softmax = _load_column(softmax_scale, rows, tokens)
-    at_target = _load_column(target_scale, rows, tokens)
-    everywhere = 0.0 if uniform is None else _load_column(uniform, rows, tokens)
+    row_lse = load_column(lse, rows, tokens)
+    of_softmax = load_column(softmax_scale, rows, tokens)
+    at_target = load_column(target_scale, rows, tokens)
+    everywhere = 0.0 if uniform is None else load_column(uniform, rows, tokens)
+    columns = wanted, row_lse, of_softmax, at_target, everywhere
     for part in tl.static_range(len(parts)):
         words = column + part * PART + tl.arange(0, PART)
         logits = to_logits(parts[part], bias, softcap, words, vocabulary)
-        added = tl.where(words[None, :] == wanted, at_target + everywhere, everywhere)
-        grad = of_softmax * tl.exp(logits - row_lse) + added
-        if softcap is not None:
-            saturation = logits * (1 / softcap)
-            grad *= 1 - saturation * saturation
-        store_tile(
-            grad_logits, (), row, column + part * PART, tl.where(words[None, :] < vocabulary, grad, 0.0)
-        )
-
-
-def _padded(words: int) -> int:
-    return ceil_div(words, _ROW_MULTIPLE) * _ROW_MULTIPLE
+        grad = logits_gradient(logits, columns, softcap, words, vocabulary)
+        store_tile(grad_logits, (), row, column + part * PART, grad)
 
 
 def _chunk_memory(chunk: Chunk, written: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -102,7 +93,7 @@ def launch_backward(
     if tokens == 0 or vocabulary == 0:
         return grad_x.zero_(), grad_weight.zero_(), grad_bias.zero_()
     cuts_words = needs_weight and vocabulary > tokens
-    lines, length = (vocabulary, tokens) if cuts_words else (tokens, _padded(vocabulary))
+    lines, length = (vocabulary, tokens) if cuts_words else (tokens, padded_words(vocabulary))
     written, summed, factor = (grad_weight, grad_x, x) if cuts_words else (grad_x, grad_weight, weight)
     spare = runner.target.l2_cache // 4 // x.element_size()
     chunks = plan_chunks(lines, length, width, spare, summed.numel() if x.element_size() == 2 else 0)
@@ -117,7 +108,7 @@ def launch_backward(
     def take(chunk: Chunk, running: RunningSum | None) -> None:
         rows, words = (slice(0, tokens), chunk.lines) if cuts_words else (chunk.lines, slice(0, vocabulary))
         height, count = rows.stop - rows.start, words.stop - words.start
-        padded = _chunk_memory(chunk, written, (height, _padded(count)))
+        padded = _chunk_memory(chunk, written, (height, padded_words(count)))
         part = None if bias is None else bias[words]
         runner.launch(
             head_loss_backward_kernel,

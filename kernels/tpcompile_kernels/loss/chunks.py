@@ -19,6 +19,11 @@ class Chunk:
     borrows: bool  # lies in the rows after `lines`, and not in memory of its own
 
 
+def padded_words(words: int) -> int:
+    """The length of a chunk's rows, which then start on cache lines."""
+    return ceil_div(words, 64) * 64
+
+
 def plan_chunks(lines: int, length: int, width: int, spare: int, sum_elements: int) -> list[Chunk]:
     """Chunks of `lines` lines that are `length` long, for a gradient whose rows are `width` long.
 

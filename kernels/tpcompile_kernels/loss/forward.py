@@ -5,14 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.logits import load_targets, logits_arguments, product_parts, to_logits
-from tpcompile_kernels.loss.outputs import LOWEST, statistics
+from tpcompile_kernels.loss.logits import (
+    fold_logits,
+    load_targets,
+    logits_arguments,
+    no_statistics,
+    product_parts,
+    to_logits,
+)
+from tpcompile_kernels.loss.outputs import LOWEST, empty_statistics
 from tpcompile_kernels.loss.tiles import choose_tile
 from tpcompile_kernels.operands import ceil_div
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import banded_order
 
-_LOWEST = tl.constexpr(LOWEST)
 _LEAST_SPLITS = 16  # so that the programs in flight cover few rows of x, which then stay in L2
 _LONGEST_SPAN = 16
 
@@ -42,26 +48,17 @@ def head_loss_forward_kernel(
     row = block * ROWS
     rows = row + tl.arange(0, ROWS)
     wanted = load_targets(target, rows, tokens, 0, vocabulary)
-    peak = tl.full((ROWS,), -float("inf"), tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    picked = tl.zeros((ROWS,), tl.float32)
-    logit_sum = tl.zeros((ROWS,), tl.float32)
+    statistics = no_statistics(ROWS)
     head = (x, weight, width)
     for column in tl.range(split * span, tl.minimum(split * span + span, vocabulary), COLUMNS, flatten=True):
         parts = product_parts(head, row, column, ROWS, COLUMNS, DEPTH, PART, TRANSPOSED, PRECISION)
         for part in tl.static_range(len(parts)):
             words = column + part * PART + tl.arange(0, PART)
             logits = to_logits(parts[part], bias, softcap, words, vocabulary)
-            logit_sum += tl.sum(logits, 1)
-            picked += tl.sum(tl.where(words[None, :] == wanted[:, None], logits, 0.0), 1)
-            logits = tl.where(words[None, :] < vocabulary, logits, -float("inf"))
-            higher = tl.maximum(peak, tl.max(logits, 1))
-            anchor = tl.maximum(higher, _LOWEST)
-            total = total * tl.exp(peak - anchor) + tl.sum(tl.exp(logits - anchor[:, None]), 1)
-            peak = higher
+            statistics = fold_logits(statistics, logits, wanted, words, vocabulary)
     for index in tl.static_range(4):
         share = shares + (split * 4 + index).to(tl.int64) * tokens
-        tl.store(share + rows, (peak, total, picked, logit_sum)[index], mask=rows < tokens)
+        tl.store(share + rows, statistics[index], mask=rows < tokens)
 
 
 def _tiles_per_program(blocks: int, tiles: int, multiprocessors: int) -> int:
@@ -75,7 +72,7 @@ def _tiles_per_program(blocks: int, tiles: int, multiprocessors: int) -> int:
 def launch_forward(
     runner: Runner, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    peak, total, picked, logit_sum = statistics(x)
+    peak, total, picked, logit_sum = empty_statistics(x)
     (tokens, width), vocabulary = x.shape, weight.shape[0]
     if tokens == 0 or vocabulary == 0:
         return peak.fill_(-torch.inf), total.zero_(), picked.zero_(), logit_sum.zero_()

@@ -6,11 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tpcompile_kernels.loss.outputs import LOWEST
 from tpcompile_kernels.projection.epilogue import add_bias, column_parts
 from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
 from tpcompile_kernels.projection.tiles import GemmTile
 from tpcompile_kernels.runtime import Target
 from tpcompile_kernels.soft_cap import tanh
+
+_LOWEST = tl.constexpr(LOWEST)
 
 
 def logits_arguments(
@@ -58,6 +61,47 @@ def to_logits(
     if softcap is not None:
         logits = softcap * tanh(logits * (1 / softcap))
     return logits
+
+
+@triton.jit
+def fold_logits(
+    statistics: tl.tuple, logits: tl.tensor, wanted: tl.tensor, words: tl.tensor, vocabulary: tl.tensor
+) -> tl.tuple:
+    """Each row's peak, sum of exp(z - peak), target's logit and sum of logits, after some more `words`."""
+    peak, total, picked, logit_sum = statistics
+    logit_sum += tl.sum(logits, 1)
+    picked += tl.sum(tl.where(words[None, :] == wanted[:, None], logits, 0.0), 1)
+    logits = tl.where(words[None, :] < vocabulary, logits, -float("inf"))
+    higher = tl.maximum(peak, tl.max(logits, 1))
+    anchor = tl.maximum(higher, _LOWEST)
+    total = total * tl.exp(peak - anchor) + tl.sum(tl.exp(logits - anchor[:, None]), 1)
+    return higher, total, picked, logit_sum
+
+
+@triton.jit
+def no_statistics(ROWS: tl.constexpr) -> tl.tuple:
+    zeros = tl.zeros((ROWS,), tl.float32)
+    return tl.full((ROWS,), -float("inf"), tl.float32), zeros, zeros, zeros
+
+
+@triton.jit
+def load_column(vector: tl.tensor, rows: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return tl.load(vector + rows, mask=rows < tokens, other=0.0)[:, None]
+
+
+@triton.jit
+def logits_gradient(
+    logits: tl.tensor, columns: tl.tuple, softcap: tl.tensor, words: tl.tensor, vocabulary: tl.tensor
+) -> tl.tensor:
+    """That of the products behind `logits`, and zero past the vocabulary."""
+    wanted, lse, of_softmax, at_target, everywhere = columns
+    grad = of_softmax * tl.exp(logits - lse) + tl.where(
+        words[None, :] == wanted, at_target + everywhere, everywhere
+    )
+    if softcap is not None:
+        saturation = logits * (1 / softcap)
+        grad *= 1 - saturation * saturation
+    return tl.where(words[None, :] < vocabulary, grad, 0.0)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from torch import Tensor
 LOWEST = torch.finfo(torch.float32).min  # stands in for a peak of -inf, which cannot be subtracted
 
 
-def statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def empty_statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     peak, total, picked, logit_sum = (x.new_empty(x.shape[:1], dtype=torch.float32) for _ in range(4))
     return peak, total, picked, logit_sum
 

@@ -52,3 +52,21 @@ def head_loss_backward_twin(
         if bias is not None:
             grad_bias.copy_(grad.sum(0))
     return grad_x.copy_(grad @ widened(weight)), grad_weight, grad_bias
+
+
+def head_loss_forward_backward_twin(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    picks: Tensor,
+    target: Tensor,
+    softmax_scale: Tensor,
+    target_scale: Tensor,
+    uniform: Tensor,
+    softcap: float,
+    needs_weight: bool,
+) -> tuple[Tensor, ...]:
+    """For a whole vocabulary."""
+    statistics = head_loss_forward_twin(x, weight, bias, picks, softcap)
+    vectors = statistics[0] + statistics[1].log(), softmax_scale, target_scale, uniform
+    return *statistics, *head_loss_backward_twin(x, weight, bias, target, *vectors, softcap, needs_weight)

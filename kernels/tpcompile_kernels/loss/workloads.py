@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tpcompile_kernels.loss.backward import launch_backward
 from tpcompile_kernels.loss.forward import launch_forward
+from tpcompile_kernels.loss.together import launch_forward_backward
 from tpcompile_kernels.precision import widened
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.workload import Workload
@@ -63,7 +64,36 @@ class HeadLossWorkload(Workload):
         return (3 if self.training else 1) * elements * self.torch_dtype.itemsize
 
 
+@dataclass(frozen=True, kw_only=True)
+class MeanLossWorkload(HeadLossWorkload):
+    """Its result is the mean over the tokens, so that the gradients are known in forward but for a factor."""
+
+    name: ClassVar[str] = "mean_loss"
+
+    training: bool = True
+
+    def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return (super().plain(*inputs)[0].mean(),)
+
+    def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
+        target, x, weight = inputs[:3]
+        bias, share = (
+            inputs[3] if self.bias else None,
+            torch.full_like(target, 1 / self.tokens, dtype=torch.float32),
+        )
+        scales = share, -share, torch.zeros_like(share)
+        peak, total, picked, _, *gradients = launch_forward_backward(
+            runner, x, weight, bias, target, target, scales, self.softcap, needs_weight=True
+        )
+        return (
+            (peak + total.log() - picked).mean(),
+            *(each.mul_(grads[0]) for each in gradients[: 2 + self.bias]),
+        )
+
+
 COVERING: tuple[Workload, ...] = (
+    MeanLossWorkload(tokens=8192, width=4096, vocabulary=16032),
+    MeanLossWorkload(dtype="float32", tokens=16, width=2304, vocabulary=25129, softcap=30.0, bias=True),
     HeadLossWorkload(training=True, tokens=8192, width=4096, vocabulary=32064),
     HeadLossWorkload(dtype="float32", tokens=16, width=2304, vocabulary=25129, softcap=30.0, bias=True),
 )

@@ -60,7 +60,9 @@ def forget_plans() -> None:
     _plans.clear()
 
 
-def _by_signature(name: str, arguments: tuple[Any, ...], unused: tuple[int, ...] = ()) -> tuple[Any, Plan | None]:
+def _by_signature(
+    name: str, arguments: tuple[Any, ...], unused: tuple[int, ...] = ()
+) -> tuple[Any, Plan | None]:
     first = _first_tensor(arguments)
     gpu, tf32 = gpu_at(first.device), allows_tf32(first.dtype)
     if plan := _plans.get(key := (name, unused, tf32, _signature_of(arguments))):

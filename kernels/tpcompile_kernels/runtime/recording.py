@@ -208,7 +208,10 @@ class _Recorder(Runner):
         if not buffer.is_blank:
             return "", f"del {name}"
         if buffer.needs_tensor:
-            return f"{name} = empty(*{self._constant(buffer.layout)}); {name}_at = {name}.data_ptr()", f"del {name}"
+            return (
+                f"{name} = empty(*{self._constant(buffer.layout)}); {name}_at = {name}.data_ptr()",
+                f"del {name}",
+            )
         if not buffer.bytes:
             return f"{name}_at = 0", "pass"
         return f"{name}_at = allocate({self._constant(buffer.bytes)}, stream)", f"free({name}_at)"

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 import torch
@@ -14,26 +14,32 @@ import triton
 
 from tpcompile_kernels.runtime.table import TileFields, Verdict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
 class Decision:
-    """A verdict, and the tiles with which it holds."""
+    """A verdict, another for graphs that wait on the host, and the tiles with which they hold."""
 
     verdict: Verdict
+    if_launch_bound: Verdict
     tiles: dict[str, TileFields] = field(default_factory=dict)
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **asdict(self.verdict), "tiles": self.tiles})
+        verdicts = [astuple(self.verdict), astuple(self.if_launch_bound)]
+        return json.dumps({"version": FORMAT_VERSION, "verdicts": verdicts, "tiles": self.tiles})
 
     @staticmethod
     def from_json(text: str) -> "Decision":
         match json.loads(text):
-            case {"version": version, "use": bool(use), "reason": str(reason), "tiles": dict(tiles)}:
+            case {
+                "version": version,
+                "verdicts": [[bool(), str()] as a, [bool(), str()] as b],
+                "tiles": dict(tiles),
+            }:
                 if version == FORMAT_VERSION and all(isinstance(tile, dict) for tile in tiles.values()):
-                    return Decision(Verdict(use, reason), tiles)
+                    return Decision(Verdict(*a), Verdict(*b), tiles)
         raise ValueError(f"not a tuning decision of version {FORMAT_VERSION}: {text[:80]}")
 
 

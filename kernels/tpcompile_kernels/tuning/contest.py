@@ -12,7 +12,7 @@ from tpcompile_kernels.tuning.worker import Outcome, context_is_usable, first_li
 
 Computation = Callable[[], Sequence[Tensor]]
 
-OURS = "tpcompile"
+OURS, INDUCTOR = "tpcompile", "inductor"
 CANNOT_RUN = "it cannot run"
 ALLOWED_ERROR_RATIO = 2
 FEW_ELEMENTS = 64
@@ -88,7 +88,7 @@ def race(
             errors[name] = reference.errors(peer())
             running[name] = peer
         except Exception as error:
-            if not context_is_usable():
+            if not context_is_usable() or (name == INDUCTOR and isinstance(error, torch.OutOfMemoryError)):
                 raise
             unavailable[name] = first_line(error)
     if len(running) == 1:

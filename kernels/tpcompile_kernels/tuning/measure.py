@@ -3,7 +3,7 @@
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.runtime import Runner, runner_for
-from tpcompile_kernels.runtime.table import TileFields, Tiles, Verdict
+from tpcompile_kernels.runtime import Gpu, Runner, runner_for
+from tpcompile_kernels.runtime.recording import record
+from tpcompile_kernels.runtime.table import TileFields, Tiles
 from tpcompile_kernels.tuning.choices import Steered
 from tpcompile_kernels.tuning.contest import (
-    CANNOT_RUN,
-    OURS,
+    INDUCTOR,
     Computation,
     Reference,
     compiled,
@@ -27,8 +27,6 @@ from tpcompile_kernels.tuning.contest import (
 from tpcompile_kernels.tuning.timing import Timer, Timing
 from tpcompile_kernels.tuning.worker import Outcome, first_line
 from tpcompile_kernels.workload import Workload
-
-INDUCTOR = "inductor"
 
 
 def measure(
@@ -48,38 +46,19 @@ def measure(
     fault, offered = trial.check(tiles)
     taken = {key: tiles[key] for key in offered if key in tiles}
     found = {"reference": trial.reference.name, "tiles": taken, "swept": swept}
+    if fault is None:
+        ours = trial.planned(tiles)
+        fault = trial.reference.fault(ours)
     if fault is not None:
         return {"status": "wrong", "reason": fault, **found}
     forwards = {INDUCTOR: compiled(workload.plain, device)}
     if all_peers:
         forwards |= {"eager": workload.plain, **workload.peers()}
     peers = {name: step(forward, trial.inputs, trial.grads) for name, forward in forwards.items()}
-    outcome = race(trial.fused(Steered(trial.runner, tiles)), peers, trial.reference, timer) | found
+    outcome = race(ours, peers, trial.reference, timer) | found
     if timer is not None:
         outcome["call_us"] = _call_costs(device, workload.training, timer)
     return outcome
-
-
-def judge(outcome: Outcome, gpu: str) -> Verdict:
-    """Each side costs its time on the device or, if that is longer, the host's time to launch it."""
-    if outcome["status"] == "wrong":
-        return Verdict(False, f"failed its check on {gpu}: {outcome['reason']}")
-    if outcome["status"] != "ok":
-        return Verdict(False, f"could not be measured on {gpu}: {outcome['reason']}")
-    ours, theirs = outcome["timings"][OURS], outcome["timings"][INDUCTOR]
-    # Inside a graph our launchers are called as custom ops, and Inductor's code needs no call of its own.
-    our_host = ours["host_us"] + outcome["call_us"]["custom_ops"]
-    their_host = theirs["host_us"] - outcome["call_us"]["compiled_function"]
-    speedup = max(theirs["median_us"], their_host) / max(ours["median_us"], our_host)
-    limit = ", limited by the host's time to launch it" if our_host > ours["median_us"] else ""
-    return Verdict(speedup >= 1, f"measured {speedup:.2f}x of Inductor on {gpu}{limit}")
-
-
-def is_lasting(outcome: Outcome) -> bool:
-    """Whether another try would end the same way. A crash or a lack of memory or of a compiler may not."""
-    if outcome["status"] == "wrong":
-        return outcome["reference"] == "fp64" and not outcome["reason"].startswith(CANNOT_RUN)
-    return INDUCTOR in outcome.get("timings", {})
 
 
 def start_afresh(device: torch.device) -> None:
@@ -105,6 +84,19 @@ class _Trial:
 
     def fused(self, runner: Runner) -> Computation:
         return torch.no_grad()(lambda: self.workload.fused(runner, self.inputs, self.grads))
+
+    def planned(self, tiles: Tiles) -> Computation:
+        """As a compiled graph runs it."""
+        count, tensors, plan = len(self.inputs), [*self.inputs, *self.grads], None
+
+        def launcher(runner: Runner, *given: Tensor) -> Sequence[Tensor]:
+            return self.workload.fused(Steered(runner, tiles), given[:count], given[count:])
+
+        if isinstance(self.runner, Gpu):
+            with torch.no_grad():
+                _, plan = record(self.runner, launcher, tensors)
+        detached = [tensor.detach() for tensor in tensors]
+        return functools.partial(plan or functools.partial(launcher, self.runner), *detached)
 
     def check(self, tiles: Tiles) -> tuple[str | None, dict[str, list[TileFields]]]:
         """The fault with `tiles`, if any, and the choices that were offered."""
@@ -165,20 +157,7 @@ def _clearly_fastest(timings: dict[str, Timing]) -> str:
 
 @functools.cache
 def _call_costs(device: torch.device, training: bool, timer: Timer) -> dict[str, float]:
-    """The host's time for calls that do next to nothing. It errs in Inductor's favour, by one launch."""
+    """The host's time for a call that does next to nothing. It errs in Inductor's favour, by one launch."""
     tensor = torch.ones(8, device=device, requires_grad=training)
     doubled = step(compiled(lambda x: [2 * x], device), [tensor], [tensor.detach()] if training else [])
-    calls = {
-        "custom_ops": torch.no_grad()(lambda: [_idle_op()(tensor) for _ in range(1 + training)]),
-        "compiled_function": doubled,
-    }
-    return {name: timing.host_us for name, timing in timer(calls, device).items()}
-
-
-@functools.cache
-def _idle_op() -> Callable[[Tensor], Sequence[Tensor]]:
-    @torch.library.custom_op("tpcompile_tuning::idle", mutates_args=())
-    def idle(tensor: Tensor) -> Tensor:
-        return tensor.new_empty(0)
-
-    return idle
+    return {"compiled_function": timer({"call": doubled}, device)["call"].host_us}

@@ -13,6 +13,7 @@ Function = Callable[[], object]
 WARM_UP_CALLS = 3
 MIN_ROUNDS, MAX_ROUNDS = 5, 50
 SECONDS_PER_COMPARISON = 0.5
+LEAST_MARGIN = 0.02  # clocks and caches differ this much between a measurement and a model
 MAX_FLUSHES = 200  # more could fill the driver's queue, and the host would wait
 
 
@@ -20,14 +21,23 @@ MAX_FLUSHES = 200  # more could fill the driver's queue, and the host would wait
 class Timing:
     median_us: float
     quartiles_us: tuple[float, float]
-    host_us: float  # to issue the work; above `median_us`, the host is the limit unless a graph replays it
+    host_us: float  # to issue the work, at best: a busy host says nothing about the code
     samples: int
+
+    def cost_us(self, host_counts: bool) -> float:
+        return max(self.median_us, self.host_us) if host_counts else self.median_us
 
 
 Timer = Callable[[Mapping[str, Function], torch.device], dict[str, Timing]]
 
 
-class _HostClock:
+def margin_between(a: Timing, b: Timing) -> float:
+    """The share by which one must be faster for that to be no noise: twice the standard error of the ratio."""
+    errors = [(x.quartiles_us[1] - x.quartiles_us[0]) / x.median_us / math.sqrt(x.samples) for x in (a, b)]
+    return max(LEAST_MARGIN, 2 * math.hypot(*errors))
+
+
+class HostClock:
     """CPU ops end before they return, and there is no cache that can be flushed."""
 
     def sample(self, function: Function, host_seconds: float) -> tuple[float, float]:
@@ -38,12 +48,16 @@ class _HostClock:
 
 
 class GpuClock:
-    def __init__(self, device: torch.device) -> None:
+    """`align` is queued just before each sample. A collective then starts on all ranks at once."""
+
+    def __init__(self, device: torch.device, align: Function = lambda: None) -> None:
+        self._align: Function = lambda: None
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         # Four times L2. It is read, since lines that were written would be stored during the timed work.
         self._flush = torch.zeros(l2_bytes, dtype=torch.float32, device=device).sum
         self._flush_seconds = math.inf
         self._flush_seconds = min(self.sample(self._flush, 0)[0] for _ in range(5))
+        self._align = align
 
     def sample(self, function: Function, host_seconds: float) -> tuple[float, float]:
         """Seconds on the device and on the host, given about how long the host needs."""
@@ -51,8 +65,9 @@ class GpuClock:
         # The flushes last until the host has issued everything, so the events enclose no idle time.
         for _ in range(min(MAX_FLUSHES, 2 + math.ceil(2 * host_seconds / self._flush_seconds))):
             self._flush()
+        self._align()
         start.record()
-        host_seconds, _ = _HostClock().sample(function, 0)
+        host_seconds, _ = HostClock().sample(function, 0)
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1e3, host_seconds
@@ -63,14 +78,21 @@ def time_interleaved(functions: Mapping[str, Function], device: torch.device) ->
 
     A GPU must be the current device.
     """
-    clock = GpuClock(device) if device.type == "cuda" else _HostClock()
+    clock = GpuClock(device) if device.type == "cuda" else HostClock()
+    return take_turns(functions, clock, MAX_ROUNDS, SECONDS_PER_COMPARISON)
+
+
+def take_turns(
+    functions: Mapping[str, Function], clock: HostClock | GpuClock, rounds: int, seconds: float = math.inf
+) -> dict[str, Timing]:
+    """Without a limit in `seconds` the calls are the same in every process, as collectives need."""
     names = list(functions)
     host_seconds = {
         name: min(clock.sample(functions[name], 0)[1] for _ in range(WARM_UP_CALLS)) for name in names
     }
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
-    deadline = time.monotonic() + SECONDS_PER_COMPARISON
-    for round_number in range(MAX_ROUNDS):
+    deadline = time.monotonic() + seconds
+    for round_number in range(rounds):
         if round_number >= MIN_ROUNDS and time.monotonic() > deadline:
             break
         first = round_number % len(names)
@@ -81,4 +103,4 @@ def time_interleaved(functions: Mapping[str, Function], device: torch.device) ->
 
 def _summarize(samples: list[tuple[float, float]]) -> Timing:
     low, median, high = statistics.quantiles([1e6 * device for device, _ in samples], n=4)
-    return Timing(median, (low, high), statistics.median(1e6 * host for _, host in samples), len(samples))
+    return Timing(median, (low, high), min(1e6 * host for _, host in samples), len(samples))

@@ -1,22 +1,24 @@
-"""Answers the compiler's question: is this fusion right, and no slower than what it replaces?"""
+"""Answers the compiler's question: is this fusion right on this GPU, and better than what it replaces?"""
 
 import json
 import math
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import partial
 from typing import Self
 
 import torch
+from tqdm import tqdm
 
 from tpcompile_kernels.precision import allows_tf32
-from tpcompile_kernels.runtime import Gpu, gpu_at
-from tpcompile_kernels.runtime.table import Tiles, Verdict, bucket
+from tpcompile_kernels.runtime import gpu_at
+from tpcompile_kernels.runtime.ops import forget_plans
+from tpcompile_kernels.runtime.table import Verdict, bucket
 from tpcompile_kernels.tuning.cache import Cache, Decision
-from tpcompile_kernels.tuning.choices import precompile, usable_cores
-from tpcompile_kernels.tuning.measure import is_lasting, judge, measure
-from tpcompile_kernels.tuning.timing import time_interleaved
+from tpcompile_kernels.tuning.job import measure_on_gpu
+from tpcompile_kernels.tuning.judging import is_lasting, judge
 from tpcompile_kernels.tuning.worker import Outcome, Worker, first_line
 from tpcompile_kernels.workload import Workload
 
@@ -24,16 +26,22 @@ from tpcompile_kernels.workload import Workload
 Agree = Callable[[str, str], str]
 
 SECONDS_PER_WORKLOAD = 180
-COMPILING_THREADS = 4
 VARYING_SIZES = ("tokens", "batch", "q_length", "kv_length")
-_NO_TIME = "the time that peers can wait is spent; run again, or raise the process group's timeout"
+_SECONDS_BETWEEN_LOOKS = 0.1
+_NO_TIME: Outcome = {
+    "status": "timeout",
+    "reason": "the time that peers can wait is spent; run again, or raise the process group's timeout",
+}
 
 
 class Tuner:
-    """Takes a verdict from the shipped table, else from the cache, else from a measurement.
+    """Takes a verdict from the cache, or else from a measurement in another process, which ends with `with`.
 
-    The measurement runs in another process, which ends with the `with` block. No collective runs.
-    Peers may be waiting in one, so a measurement stops once `is_agreed(key)`, and all take `seconds` at most.
+    Ranks share the work, with no collective. The first to reach a workload measures it, and the second stands
+    by in case that fails. Peers may be waiting in a collective, so all of it takes `seconds` at most.
+
+    upcoming: the workloads that will be asked about. It is called once, when the first is not known.
+    is_launch_bound: whether the graph waits for the host, whose time then counts.
     """
 
     def __init__(
@@ -43,13 +51,17 @@ class Tuner:
         *,
         is_agreed: Callable[[str], bool] = lambda key: False,
         seconds: float = math.inf,
+        upcoming: Callable[[], Iterable[Workload]] = tuple,
+        is_launch_bound: bool = False,
+        shows_progress: bool = True,
     ) -> None:
-        self._device = device
+        self._device, self._name = device, uuid.uuid4().hex
         self._agree, self._is_agreed = agree or (lambda key, proposal: proposal), is_agreed
-        self._seconds_left = seconds
+        self._seconds_left, self._upcoming = seconds, upcoming
+        self._is_launch_bound, self._shows_progress = is_launch_bound, shows_progress
         # Every rank of a host may be measuring, so none starts a pool of compilers.
         self._worker = Worker({"TORCHINDUCTOR_COMPILE_THREADS": "1"})
-        self._verdicts: dict[str, Verdict] = {}
+        self._decisions: dict[str, Decision] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -63,46 +75,111 @@ class Tuner:
             return Verdict(False, f"the kernels are not faster on {self._device.type} tensors")
         if not torch.cuda.is_available():
             return Verdict(False, "there is no GPU to measure on")
-        key = workload_key(workload)
-        if key not in self._verdicts:
-            gpu = gpu_at(self._device)
-            proposal = self._decide(key, workload, gpu)
-            decision = Decision.from_json(self._agree(_verdict_key(key), proposal.to_json()))
-            # Workloads can share a choice, and ranks can meet them in different orders.
-            for choice, tile in decision.tiles.items():
-                proposed = json.dumps(gpu.tiles.get(choice, tile))
-                gpu.tiles[choice] = json.loads(self._agree(f"tile {choice}", proposed))
-            self._verdicts[key] = decision.verdict
-        return self._verdicts[key]
+        if not self._is_decided(key := workload_key(workload)):
+            upcoming, self._upcoming = self._upcoming(), tuple
+            self._decide({workload_key(each): each for each in (workload, *upcoming)})
+        decision = self._decisions[key]
+        return decision.if_launch_bound if self._is_launch_bound else decision.verdict
 
-    def _decide(self, key: str, workload: Workload, gpu: Gpu) -> Decision:
-        if key in gpu.table.verdicts:
-            return Decision(gpu.table.verdicts[key])
-        cache = Cache(gpu.table.gpu)
-        if cached := cache.load(key):
-            return cached
-        outcome = self._measure(workload, gpu, partial(self._is_agreed, _verdict_key(key)))
-        verdict = judge(outcome, gpu.table.gpu)
-        decision = Decision(verdict, outcome["tiles"] if verdict.use else {})
-        return cache.keep(key, decision) if is_lasting(outcome) else decision
+    @property
+    def _gpu_name(self) -> str:
+        return gpu_at(self._device).table.gpu
 
-    def _measure(self, workload: Workload, gpu: Gpu, is_needless: Callable[[], bool]) -> Outcome:
-        if is_needless():
-            return {"status": "timeout", "reason": "a peer's verdict came first"}
+    def _topic(self, kind: str, key: str) -> str:
+        return f"{kind} {self._gpu_name} {key}"
+
+    def _is_decided(self, key: str) -> bool:
+        """Without a measurement. A table can only decline: what is used has been checked on this machine."""
+        if key in self._decisions:
+            return True
+        shipped = gpu_at(self._device).table.verdicts.get(key)
+        if shipped and not shipped.use:
+            self._propose(key, Decision(shipped, shipped))
+        elif cached := Cache(self._gpu_name).load(key):
+            self._propose(key, cached)
+        elif self._is_agreed(self._topic("verdict", key)):
+            self._propose(key, self._decision_of(_NO_TIME))  # the peer's came first
+        return key in self._decisions
+
+    def _decide(self, workloads: dict[str, Workload]) -> None:
+        open_keys = [key for key in workloads if not self._is_decided(key)]
+        troubles: dict[str, Outcome] = {}
+        with tqdm(
+            desc="tpcompile: tuning kernels", total=len(open_keys), disable=not self._shows_progress
+        ) as bar:
+
+            def show_progress(key: str) -> None:
+                bar.n = sum(map(self._is_decided, open_keys))
+                bar.set_postfix_str(workloads[key].name)
+
+            for key in open_keys:
+                show_progress(key)
+                if not self._is_first("owner", key):
+                    self._is_first("deputy", key)
+                elif trouble := self._measure(key, workloads[key]):
+                    troubles[key] = trouble
+                    self._agree(self._topic("trouble", key), self._name)
+            for key in open_keys:
+                show_progress(key)
+                self._settle(key, workloads[key], troubles.get(key))
+            bar.n = bar.total
+
+    def _is_first(self, role: str, key: str) -> bool:
+        return self._agree(self._topic(role, key), self._name) == self._name
+
+    def _settle(self, key: str, workload: Workload, trouble: Outcome | None) -> None:
+        """A passing trouble, such as a lack of memory, becomes the verdict only if no peer does better."""
+        if trouble and self._is_agreed(self._topic("deputy", key)):
+            self._wait(key, lambda: False)
+        elif not trouble and not self._is_decided(key):
+            is_deputy = self._is_first("deputy", key)
+            self._wait(key, lambda: is_deputy and self._is_agreed(self._topic("trouble", key)))
+            trouble = self._measure(key, workload)
+        if not self._is_decided(key):
+            self._propose(key, self._decision_of(trouble or _NO_TIME))
+
+    def _wait(self, key: str, is_needed: Callable[[], bool]) -> None:
+        began, patience = time.monotonic(), min(2 * SECONDS_PER_WORKLOAD, self._seconds_left)
+        while not (self._is_decided(key) or is_needed()) and time.monotonic() - began < patience:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        self._seconds_left -= time.monotonic() - began
+
+    def _measure(self, key: str, workload: Workload) -> Outcome | None:
+        """Returns the outcome if it decided nothing."""
+        if self._is_decided(key):
+            return None
         if self._seconds_left <= 0:
-            return {"status": "timeout", "reason": _NO_TIME}
-        job = partial(_measure_here, workload, gpu.device, dict(gpu.tiles), allows_tf32(workload.torch_dtype))
-        began = time.monotonic()
+            return _NO_TIME
+        gpu, began = gpu_at(self._device), time.monotonic()
+        job = partial(
+            measure_on_gpu, workload, gpu.device, dict(gpu.tiles), allows_tf32(workload.torch_dtype)
+        )
+        torch.cuda.empty_cache()  # what this process keeps for later, the worker needs now
         try:
-            return self._worker.run(job, min(SECONDS_PER_WORKLOAD, self._seconds_left), is_needless)
+            is_needless = partial(self._is_agreed, self._topic("verdict", key))
+            outcome = self._worker.run(job, min(SECONDS_PER_WORKLOAD, self._seconds_left), is_needless)
         except Exception as error:  # such as a limit on processes
-            return {"status": "error", "reason": first_line(error)}
-        finally:
-            self._seconds_left -= time.monotonic() - began
+            outcome = {"status": "error", "reason": first_line(error)}
+        self._seconds_left -= time.monotonic() - began
+        if not is_lasting(outcome):
+            return outcome
+        self._propose(key, Cache(self._gpu_name).keep(key, self._decision_of(outcome)))
+        return None
 
+    def _decision_of(self, outcome: Outcome) -> Decision:
+        plain, launch_bound = (judge(outcome, self._gpu_name, host_counts) for host_counts in (False, True))
+        return Decision(plain, launch_bound, outcome["tiles"] if plain.use or launch_bound.use else {})
 
-def _verdict_key(key: str) -> str:
-    return f"verdict {key}"
+    def _propose(self, key: str, proposal: Decision) -> None:
+        decision = Decision.from_json(self._agree(self._topic("verdict", key), proposal.to_json()))
+        tiles = gpu_at(self._device).tiles
+        # Workloads can share a choice, and ranks can meet them in different orders.
+        for choice, tile in decision.tiles.items():
+            agreed = json.loads(self._agree(self._topic("tile", choice), json.dumps(tiles.get(choice, tile))))
+            if tiles.get(choice) != agreed:
+                tiles[choice] = agreed
+                forget_plans()
+        self._decisions[key] = decision
 
 
 def workload_key(workload: Workload) -> str:
@@ -110,9 +187,3 @@ def workload_key(workload: Workload) -> str:
     fields = {name: bucket(v) if name in VARYING_SIZES else v for name, v in asdict(workload).items()}
     facts = [f"{name}={value}".replace(" ", "") for name, value in sorted(fields.items())]
     return " ".join([workload.name, *facts, *["tf32"] * allows_tf32(workload.torch_dtype)])
-
-
-def _measure_here(workload: Workload, device: torch.device, settled: Tiles, tf32: bool) -> Outcome:
-    torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    precompile([workload], gpu_at(device).target, min(COMPILING_THREADS, usable_cores()))
-    return measure(workload, device, time_interleaved, settled)

@@ -93,6 +93,7 @@ class CallChecks:
             Fact("the modes", "autocast", str(self._autocasts or "off")),
             *inputs.values(),
             *outline.facts(group),
+            *_protocol_facts(pipeline, group),
             *operation_facts(self._module, outline.origins, {x: fact.subject for x, fact in inputs.items()}),
         ]
 
@@ -141,6 +142,12 @@ class CallChecks:
         if board := board_of(group):
             fact = Fact("the CUDA graphs", "the graph", f"one that first ran in call {board.turn + 1}")
             self._claims[group] = self._claims[group].with_fact(fact)
+
+
+def _protocol_facts(pipeline: Pipeline, group: str) -> list[Fact]:
+    """Ranks that carry one collective in different ways would wait for each other for ever."""
+    ways = pipeline.protocols.get(group, {}).items()
+    return [Fact("the transports", f"collective {number + 1}", way) for number, way in sorted(ways)]
 
 
 def _uses_nccl(group: str) -> bool:

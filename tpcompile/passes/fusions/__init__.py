@@ -9,10 +9,12 @@ import pkgutil
 from collections.abc import Callable
 from contextlib import closing
 
+from tpcompile_kernels.workload import Workload
+
 from ...torch_internals import on_real_tensors
 from ..program import Program
 from . import banded
-from .fuser import Fuser
+from .fuser import DryRun, Fuser
 from .matching import drop_idle_views
 
 # The later ones take the projections that the earlier ones leave.
@@ -27,9 +29,17 @@ def _fusions() -> list[Callable[[Fuser], None]]:
 
 
 def run_fusions(program: Program) -> None:
+    def upcoming() -> list[Workload]:
+        _run(dry_run := DryRun(program))
+        return dry_run.workloads
+
     drop_idle_views(program.graph)
-    with closing(Fuser(program, program.graph)) as fuser, on_real_tensors():
-        for fusion in [banded.fuse] if program.options.kernels == "torch" else _fusions():
-            program.graph.eliminate_dead_code()
+    _run(Fuser(program, program.graph, upcoming))
+
+
+def _run(fuser: Fuser) -> None:
+    with closing(fuser), on_real_tensors():
+        for fusion in [banded.fuse] if fuser.program.options.kernels == "torch" else _fusions():
+            fuser.graph.eliminate_dead_code()
             fusion(fuser)
-    program.graph.eliminate_dead_code()
+    fuser.graph.eliminate_dead_code()

@@ -39,7 +39,12 @@ def _drop_mask(fuser: Fuser, node: fx.Node, site: Site) -> None:
         statistics = results_of(node).get(1)
         for call in (node, *(readers(statistics, ATTENTION_OPS[node.target]) if statistics else ())):
             _set_arguments(call, **dict.fromkeys(_MASKS), is_causal=not sees_ahead)
-    elif is_causal and isinstance(lowest, int) and lowest <= 0 and flash_takes_window(*map(value_of, site.inputs)):
+    elif (
+        is_causal
+        and isinstance(lowest, int)
+        and lowest <= 0
+        and flash_takes_window(*map(value_of, site.inputs))
+    ):
         _slide(fuser, with_grouped_heads(fuser, site), 1 - lowest)
         fuser.erase(node)
 

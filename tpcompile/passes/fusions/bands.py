@@ -158,7 +158,9 @@ def _sliced(node: fx.Node) -> _Affine | None:
 def _joined(node: fx.Node) -> _Affine | None:
     """If the parts continue one another."""
     dim = named_arguments(node)["dim"] % len(shape(node)) - len(shape(node))
-    parts = [affine for part in arg(node, 0) if len(shape(part)) == len(shape(node)) and (affine := _affine(part))]
+    parts = [
+        affine for part in arg(node, 0) if len(shape(part)) == len(shape(node)) and (affine := _affine(part))
+    ]
     if len(parts) < len(arg(node, 0)):
         return None
     whole = _Affine({d: n for part in parts for d, n in part.coefficients.items()}, parts[0].offset)

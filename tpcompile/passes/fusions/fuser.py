@@ -1,39 +1,51 @@
 """What all fusions share: whether to use a kernel, putting it in, and reporting either way."""
 
 import contextlib
+import copy
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import fx
 
-from tpcompile_kernels.tuning import Tuner
+from tpcompile_kernels.runtime.table import bucket
+from tpcompile_kernels.tuning import Tuner, Verdict
 from tpcompile_kernels.workload import Workload
 
 from ...report import Kernel, Note
+from ...runtime.late_groups import lacks_its_group
+from ...runtime.votes import unanimous
 from ...source import source_line
-from ...torch_internals import aten, select_decomp_table
+from ...torch_internals import aten, process_group_named, select_decomp_table
 from ..program import (
     Program,
     hand_on_labels,
     has_data_dependent_size,
     is_wait,
     mutates,
+    named_arguments,
     phase_of,
     provenance,
     value_of,
 )
 from ..recorder import Recorder, laid_out_like, same_place, traced_size
 from .matching import Unaccounted, is_forward, same_sizes
-from .verdicts import tuner_for
+from .verdicts import shared_name, tuner_for
 
 Shared = TypeVar("Shared")
+_answers: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, bool]] = weakref.WeakKeyDictionary()
 
 
 class Fuser:
-    def __init__(self, program: Program, graph: fx.Graph) -> None:
-        self.graph, self.report, self._mesh = graph, program.report, program.mesh
+    """`upcoming` lists the workloads that the fusions will ask about, so that the ranks can share them out."""
+
+    def __init__(
+        self, program: Program, graph: fx.Graph, upcoming: Callable[[], Iterable[Workload]] = tuple
+    ) -> None:
+        self.program, self.graph, self.report, self._upcoming = program, graph, program.report, upcoming
         self._is_forced = program.options.kernels == "triton"
         self._recorder = Recorder(graph, program.fake_mode, select_decomp_table())
         self._writes = [node for node in graph.nodes if mutates(node)]
@@ -69,8 +81,35 @@ class Fuser:
                 name: traced_size(n) if isinstance(n, torch.SymInt) else n for name, n in fields.items()
             }
             workload = kind(dtype=str(value.dtype).removeprefix("torch."), **sizes)
-            if not (verdict := self._tuner(value.device).verdict(workload)).use:
+            if not (verdict := self.verdict(value.device, workload)).use:
                 raise Unaccounted(verdict.reason)
+
+    def verdict(self, device: torch.device, workload: Workload) -> Verdict:
+        if device not in self._tuners:
+            self._tuners[device] = self._cleanup.enter_context(
+                tuner_for(device, self.program, self._upcoming)
+            )
+        return self._tuners[device].verdict(workload)
+
+    def all_vote(self, start: fx.Node, vote: bool) -> bool:
+        """For a fusion that adds collectives beside `start`, which all its ranks must then make."""
+        group = process_group_named(named_arguments(start)["group_name"])
+        if dist.get_backend(group) == "fake":
+            return vote
+        if lacks_its_group(self.program.mesh.axes[start.meta["axis"]]):
+            return False
+        site, size = (
+            f"{self._name}, collective {start.meta['collective']}",
+            traced_size(value_of(start).numel()),
+        )
+        # A rank that compiles alone does what its peers' dynamic graph is likely to do.
+        earlier = _answers.setdefault(group, {})
+        earlier[site] = unanimous(group, f"{site}, {bucket(size)} elements", vote, earlier.get(site, False))
+        return earlier[site] and vote
+
+    @functools.cached_property
+    def _name(self) -> str:
+        return shared_name(self.program)
 
     def emit(self, before: fx.Node, function: Callable[..., Any], *operands: Any) -> Any:
         """Records `function` of `operands` just before `before`."""
@@ -172,10 +211,22 @@ class Fuser:
         for user in chosen:
             user.replace_input_with(old, new)
 
-    def _tuner(self, device: torch.device) -> Tuner:
-        if device not in self._tuners:
-            self._tuners[device] = self._cleanup.enter_context(tuner_for(device, self._mesh))
-        return self._tuners[device]
+
+class DryRun(Fuser):
+    """Fuses a copy of the graph as if every verdict were good, to list the `workloads`."""
+
+    def __init__(self, program: Program) -> None:
+        graph = fx.Graph(program.module)
+        graph.output(graph.graph_copy(program.graph, {}))
+        super().__init__(program, graph)
+        self.report, self.workloads = copy.deepcopy(program.report), list[Workload]()
+
+    def verdict(self, device: torch.device, workload: Workload) -> Verdict:
+        self.workloads.append(workload)
+        return Verdict(True, "")
+
+    def all_vote(self, start: fx.Node, vote: bool) -> bool:
+        return vote
 
 
 def _takes_any_strides(user: fx.Node) -> bool:

@@ -109,9 +109,13 @@ def _as_fill(bias: fx.Node) -> Fill | None:
     if_true, if_false = constant_of(arg(bias, 1)), constant_of(arg(bias, 2))
     if if_true is None or if_false is None or 0 not in (if_true, if_false):
         return None
-    return Fill(Condition(arg(bias, 0), holds=if_true == 0), -math.inf if _is_sdpas(bias) else if_true + if_false)
+    return Fill(
+        Condition(arg(bias, 0), holds=if_true == 0), -math.inf if _is_sdpas(bias) else if_true + if_false
+    )
 
 
 def _is_sdpas(bias: fx.Node) -> bool:
     """Whether SDPA made it from a bool mask. For cuDNN, torch 2.11 spells a hidden key as -65504."""
-    return any(function is scaled_dot_product_attention for _, function in bias.meta.get("source_fn_stack", ()))
+    return any(
+        function is scaled_dot_product_attention for _, function in bias.meta.get("source_fn_stack", ())
+    )

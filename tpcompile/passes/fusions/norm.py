@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm, with the residual add before them and the sum of gradients after."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -53,14 +54,45 @@ class Norm:
     weight_offset: float = 0.0
     bias: fx.Node | None = None
 
+    @property
+    def has_residual(self) -> bool:
+        return is_plain_sum(self.x)
+
+    @property
+    def operands(self) -> list[fx.Node | None]:
+        return [*(tensor_operands(self.x) if self.has_residual else (self.x, None)), self.weight, self.bias]
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return float(self.eps), self.centered, self.weight_offset, value_of(self.result).dtype
+
 
 def fuse(fuser: Fuser) -> None:
+    for root, statistic in _candidates(fuser):
+        with fuser.attempt("norm", root):
+            _replace(fuser, _read(root, statistic))
+
+
+def unfused_norms(fuser: Fuser) -> Iterator[Norm]:
+    for root, statistic in _candidates(fuser):
+        with contextlib.suppress(Unaccounted):
+            yield _read(root, statistic)
+
+
+def _candidates(fuser: Fuser) -> Iterator[tuple[fx.Node, fx.Node]]:
     for root in fuser.find(*_ROOTS):
-        if root.target is aten.pow.Tensor_Scalar and arg(root, 1) not in (0.5, -0.5):
-            continue
-        if statistic := next(filter(_is_statistic, _ancestors(root)), None):
-            with fuser.attempt("norm", root):
-                _replace(fuser, _with_affine(_normalisation(root, statistic)))
+        is_root = root.target is not aten.pow.Tensor_Scalar or arg(root, 1) in (0.5, -0.5)
+        if is_root and (statistic := next(filter(_is_statistic, _ancestors(root)), None)):
+            yield root, statistic
+
+
+def _read(root: fx.Node, statistic: fx.Node) -> Norm:
+    norm = _with_affine(_normalisation(root, statistic))
+    for vector in filter(None, dict.fromkeys((norm.weight, norm.bias))):
+        norm.probe.assume(vector, rows=1)
+    if norm.probe.value(norm.result) is None:
+        raise Unaccounted("it does not compute in bfloat16, float16 or float32")
+    return norm
 
 
 def _ancestors(node: fx.Node) -> Iterator[fx.Node]:
@@ -139,20 +171,15 @@ def _matrix(x: Tensor | None) -> Tensor | None:
     return None if x is None else as_rows(x)
 
 
+def as_taken(x: Tensor, residual: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+    return as_rows(x), _matrix(residual), _vector(weight), _vector(bias)
+
+
 def _replace(fuser: Fuser, norm: Norm) -> None:
     vectors = [vector for vector in dict.fromkeys((norm.weight, norm.bias)) if vector is not None]
-    for vector in vectors:
-        norm.probe.assume(vector, rows=1)
-    if norm.probe.value(norm.result) is None:
-        raise Unaccounted("it does not compute in bfloat16, float16 or float32")
     incoming, gradients = norm.probe.gradients(norm.result, [norm.x, *vectors])
     training = incoming is not None or outlives([norm.root], [norm.result])
-    has_residual = is_plain_sum(norm.x)
-    operands = [*(tensor_operands(norm.x) if has_residual else (norm.x, None)), norm.weight, norm.bias]
-
-    def as_taken(x: Tensor, residual: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
-        return as_rows(x), _matrix(residual), _vector(weight), _vector(bias)
-
+    has_residual, operands, settings = norm.has_residual, norm.operands, norm.settings
     fuser.require(
         norm.x,
         kernels.norm_declines(*as_taken(*map(value_of, operands))),
@@ -163,7 +190,6 @@ def _replace(fuser: Fuser, norm: Norm) -> None:
         centered=norm.centered,
         residual=has_residual,
     )
-    settings = (float(norm.eps), norm.centered, norm.weight_offset, value_of(norm.result).dtype)
     _, summed, mean, rstd = fuser.insert(
         "norm_forward",
         lambda *values: kernels.norm_forward(*as_taken(*values), *settings),

@@ -34,7 +34,8 @@ def chunk(program: Program) -> None:
 def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
     machine, is_forced = machine_of(program), program.options.overlap == "always"
     axes = {node.meta["moves"][0].step.axis for node in moves}
-    if not is_forced and axes <= program.peer_axes | (program.kernel_axes & program.sequence_axes):
+    in_kernels = program.kernel_axes & program.sequence_axes if program.options.transport == "peer" else set()
+    if not is_forced and axes <= program.peer_axes | in_kernels:
         return "the collectives go through peer memory, where cutting the tokens into parts gains nothing"
     if not is_forced and all(machine.links[axis].load >= 1 for axis in axes):
         return f"by {machine.origin}, the collectives keep the cores busy, so nothing can run beside them"
@@ -55,7 +56,7 @@ def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
             )
     rewrite(program, best.pieces)
     if program.options.transport == "auto":  # a kernel waits at once, so nothing would run beside a part's
-        program.kernel_axes.clear()
+        program.raced_axes, program.kernel_axes = program.kernel_axes, set()
     return None
 
 

@@ -3,16 +3,21 @@
 from torch import fx
 
 from ...report import Note, Report
+from ...runtime.mesh import backend_of
 from ...source import source_line
+from ...torch_internals import OpOverload, collectives
 from ...torch_internals.cuda_graphs import captures, is_uncapturable
-from ..program import is_tensor, starts_collective, value_of
+from ..program import is_tensor, named_arguments, starts_collective, value_of
 
 
 def can_overlap(half: fx.Graph, report: Report) -> bool:
     ops = [node for node in half.nodes if node.op == "call_function"] if captures() else []
     if not any(starts_collective(node) and not _touches_the_host(node) for node in ops):
         return True
-    if cut := next((node for node in ops if _touches_the_host(node) or is_uncapturable(node)), None):
+    if cut := next(
+        (node for node in ops if _touches_the_host(node) or is_uncapturable(node) or waits_on_the_host(node)),
+        None,
+    ):
         reason = f"a CUDA graph ends at {cut.target}, so no collective may be left in flight"
         report.declined.append(Note("overlap", reason, source_line(cut)))
     return cut is None
@@ -20,3 +25,19 @@ def can_overlap(half: fx.Graph, report: Report) -> bool:
 
 def _touches_the_host(node: fx.Node) -> bool:
     return any(is_tensor(x) and value_of(x).device.type == "cpu" for x in (node, *node.all_input_nodes))
+
+
+def waits_on_the_host(node: fx.Node) -> bool:
+    """Whether it sends GPU memory through gloo, as ranks that share a GPU do."""
+    if not isinstance(node.target, OpOverload) or node.target.namespace == "aten" or _touches_the_host(node):
+        return False
+    is_inner = "inner_collectives" in node.meta
+    if not is_inner and (not starts_collective(node) or "carrier" in node.meta):
+        return False
+    return backend_of(named_arguments(node)["group" if is_inner else "group_name"], "cuda") == "gloo"
+
+
+def ops_on_the_host(half: fx.Graph) -> set[OpOverload]:
+    """Those at which Inductor must end a CUDA graph, and does not know to."""
+    ops = {node.target for node in half.nodes if captures() and waits_on_the_host(node)}
+    return ops and ops | {collectives.all_reduce_.default, collectives.wait_tensor.default}

@@ -32,6 +32,7 @@ _TOPICS = {
     "the inputs": "Give every rank of the mesh the same inputs.",
     "the collectives": _SAME_BRANCHES,
     "the operations": _SAME_BRANCHES,
+    "the transports": "Run with TORCH_LOGS=recompiles, and remove what makes some ranks compile alone.",
     "the CUDA graphs": "Run with TORCH_LOGS=recompiles, and remove what makes some ranks compile alone.",
     "the values": "Give every rank of the mesh the same data, and seed what draws it alike.",
 }

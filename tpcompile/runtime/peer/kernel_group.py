@@ -1,8 +1,9 @@
 """Gives a process group the peer memory through which Triton kernels communicate, and checks that."""
 
+import contextlib
 import importlib.util
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -64,21 +65,24 @@ def peers_of(group_name: str) -> "Peers":
     return reserved.peers
 
 
-def check_kernels(group: dist.ProcessGroup) -> None:
-    """If flags do not cross the link, it soon gives up, and leaves the GPU usable for the process group."""
+@contextlib.contextmanager
+def on_trial(group: dist.ProcessGroup, **link: int) -> Iterator[str]:
+    """Another name for the group's memory. Under it a kernel soon gives up, and leaves the GPU usable."""
     from tpcompile_kernels import collective
 
-    peers, name = (
-        together(group, lambda: peers_of(group.group_name)),
-        f"{group.group_name}, in its self-check",
-    )
-    link = collective.Link(hop_bytes=0)  # so that a small all-reduce takes two shots
-    trial = collective.Peers(peers.rank, peers.buffers, CHECK_SECONDS, link, fatal=False)
+    peers, name = together(group, lambda: peers_of(group.group_name)), f"{group.group_name}, on trial"
+    trial = collective.Peers(peers.rank, peers.buffers, CHECK_SECONDS, collective.Link(**link), fatal=False)
+    trial.spare_multiprocessors = peers.spare_multiprocessors
     collective.register_group(name, trial)
     try:
-        _compare_protocols(group, name, trial)
+        yield name
     finally:
         collective.unregister_group(name)
+
+
+def check_kernels(group: dist.ProcessGroup) -> None:
+    with on_trial(group, hop_bytes=0) as name:  # so that a small all-reduce takes two shots
+        _compare_protocols(group, name, peers_of(group.group_name))
 
 
 def _compare_protocols(group: dist.ProcessGroup, registered: str, peers: "Peers") -> None:

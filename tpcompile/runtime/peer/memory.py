@@ -92,21 +92,30 @@ def _map(address: _Address, size: int, owner: int) -> torch.Tensor:
 _MET: list[str] = []  # the group of each rendezvous so far
 
 
+def note_rendezvous(group: dist.ProcessGroup) -> None:
+    _MET.append(group.group_name)
+
+
+def require_equal_rendezvous(group: dist.ProcessGroup) -> None:
+    """PyTorch numbers them by process, and would wait for ever if the ranks' numbers differed."""
+    if len(set(gathered(group, len(_MET)))) > 1:
+        raise Unavailable("some of the ranks have set up symmetric memory for more groups than others")
+
+
 class SymmetricMemory(PeerMemory):
     """GPU memory that PyTorch maps into every rank. Its signal pads are left alone."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int) -> None:
         provider = torch_internals.symmetric_memory()
         # The rendezvous is a collective, so whatever can stop one rank alone comes before it.
-        facts = socket.gethostname(), device, _identity_of(device), len(_MET)
-        hosts, devices, gpus, counts = zip(*gathered(group, facts), strict=True)
+        facts = socket.gethostname(), device, _identity_of(device)
+        hosts, devices, gpus = zip(*gathered(group, facts), strict=True)
         if len(set(hosts)) > 1:
             raise Unavailable("the ranks are on several hosts")
-        if len(set(counts)) > 1:  # PyTorch numbers them by process, and would wait for ever
-            raise Unavailable("some of the ranks have set up symmetric memory for more groups than others")
+        require_equal_rendezvous(group)
         together(group, lambda: _require_access(device, devices, gpus))
         self._own = together(group, lambda: _zeroed(provider.empty(size, dtype=torch.uint8, device=device)))
-        _MET.append(group.group_name)
+        note_rendezvous(group)
         self._handle = together(group, lambda: provider.rendezvous(self._own, group))
         ranks = range(group.size())
         buffers = together(group, lambda: [self._handle.get_buffer(i, (size,), torch.uint8) for i in ranks])

@@ -6,16 +6,29 @@ for that.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+
+from tpcompile_kernels import collective as kernels
 
 from ...overlap.fence import insert_fence
 from ...program import arg, is_wait, named_arguments, provenance, storage_of
 from ..fuser import Fuser
 
-Place = tuple[str, int]  # the name of a group, and its size
+
+class Place(NamedTuple):
+    group: str
+    ranks: int
+    ops: Any  # our kernels' module, or the one that gives PyTorch's ops the same names
+
+    @property
+    def is_ours(self) -> bool:
+        return self.ops is kernels
+
+    def name(self, op: str) -> str:
+        return op if self.is_ours else f"symmetric_{op}"
 
 
 class Chain:

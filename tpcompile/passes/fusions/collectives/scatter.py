@@ -45,10 +45,10 @@ def _by_rank(ranks: int, x: Tensor) -> Tensor:
 
 def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: Place) -> None:
     fuser, stacked = chain.fuser, arg(start, 0)
-    by_rank = functools.partial(_by_rank, place[1])
+    by_rank = functools.partial(_by_rank, place.ranks)
 
     def fused(xs: list[Tensor], weights: list[Tensor], after: Any) -> Any:
-        return kernels.gemm_reduce_scatter(xs, [weight.t() for weight in weights], *place, after)
+        return place.ops.gemm_reduce_scatter(xs, [weight.t() for weight in weights], *place[:2], after)
 
     if len(sources := sources_of(stacked)) == 1:
         terms = terms_of(total := sources.pop())
@@ -59,15 +59,15 @@ def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: Place) -> None:
             xs = [fuser.emit(start, by_rank, moved_alike(fuser, stacked, total, x, start)) for x, _ in pairs]
             weights = [weight for _, weight in pairs]
             values = [value_of(x) for x in xs], [value_of(weight).t() for weight in weights]
-            if not kernels.gemm_reduce_scatter_declines(*values, place[1]):
-                chain.insert("gemm_reduce_scatter", start, fused, [xs, weights], [wait])
+            if not kernels.gemm_reduce_scatter_declines(*values, place.ranks):
+                chain.insert(place.name("gemm_reduce_scatter"), start, fused, [xs, weights], [wait])
                 for term in terms:
                     fuser.withdraw(term)
                 return
     chain.insert(
-        "reduce_scatter",
+        place.name("reduce_scatter"),
         start,
-        lambda x, after: kernels.reduce_scatter(by_rank(x), *place, after),
+        lambda x, after: place.ops.reduce_scatter(by_rank(x), *place[:2], after),
         [stacked],
         [wait],
     )

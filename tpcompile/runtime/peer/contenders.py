@@ -1,0 +1,126 @@
+"""The ways to run a collective with the op beside it, on inputs whose results are exact."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import tpcompile_kernels.collective  # noqa: F401  # registers the ops
+from tpcompile_kernels.runtime.ops import CALL_SITES
+
+from ...torch_internals import collectives, tree_leaves
+from . import symmetric
+
+PROCESS_GROUP, KERNELS, SYMMETRIC = "the process group", "our kernels", "PyTorch's symmetric memory"
+_TERMS = 8  # in each row of a weight. Over 16 ranks, sums of as many ones are still exact in bfloat16.
+
+# Of the name under which our kernels know the group. Only a norm's result is not exact.
+Contender = Callable[[str], Sequence[Tensor]]
+
+
+class Site(NamedTuple):
+    """A collective of a graph, at any number of tokens."""
+
+    kind: str
+    dtype: torch.dtype
+    width: int
+    features: int  # of this rank's product beside it, or 0
+    has_norm: bool = False  # after an all-reduce
+    has_shadow: bool = False  # the weight's gradient, which hides a process group's collective
+
+    def __str__(self) -> str:
+        return f"{self.kind} of width {self.width}"
+
+
+def contenders(site: Site, tokens: int, group: str, ranks: int, seed: int) -> dict[str, Contender]:
+    generator = torch.Generator("cuda").manual_seed(seed)
+
+    def signs(*shape: int) -> Tensor:
+        return torch.randint(-1, 2, shape, generator=generator, device="cuda", dtype=site.dtype)
+
+    def weight(rows: int, columns: int) -> Tensor:
+        zeros = torch.zeros((rows, columns), device="cuda", dtype=site.dtype)
+        places = torch.randint(max(1, columns), (rows, _TERMS), generator=generator, device="cuda")
+        return zeros.scatter_(1, places, 1) if columns else zeros
+
+    rows = -(-tokens // ranks)
+    if site.kind == "all_reduce":
+        return _all_reduces(site, signs(tokens, site.width), group, ranks)
+    if site.kind == "all_gather":
+        return _gathers(signs(rows, site.width), weight(site.features, site.width), group, ranks)
+    x = signs(ranks, rows, site.features or site.width)
+    return _scatters(site, x, weight(site.width, site.features), group, ranks)
+
+
+def _kernel(name: str, *arguments: object) -> Sequence[Tensor]:
+    """Called as Inductor's code calls it."""
+    key = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in tree_leaves(arguments))
+    return CALL_SITES[name, (), key](*arguments)
+
+
+def _all_reduces(site: Site, x: Tensor, group: str, ranks: int) -> dict[str, Contender]:
+    norming = (torch.ones_like(x), torch.ones_like(x[0]), None, 1e-5, False, 0.0, x.dtype)
+
+    def finished(total: Tensor) -> Sequence[Tensor]:
+        return _kernel("norm_forward", total, *norming)[1::-1] if site.has_norm else [total]
+
+    def in_kernels(peers: str) -> Sequence[Tensor]:
+        if site.has_norm:
+            return _kernel("all_reduce_norm", x, *norming, peers, ranks, None)[1::-1]
+        return _kernel("all_reduce", x, peers, ranks, None)[:1]
+
+    # A graph reduces in place. The sums grow from round to round, which changes no time.
+    terms = x.clone()
+    return {
+        PROCESS_GROUP: lambda _: finished(
+            collectives.wait_tensor(collectives.all_reduce_(terms, "sum", group))
+        ),
+        KERNELS: in_kernels,
+        SYMMETRIC: lambda _: finished(symmetric.all_reduce(x, group, ranks, None)[0]),
+    }
+
+
+def _gathers(x: Tensor, weight: Tensor, group: str, ranks: int) -> dict[str, Contender]:
+    def by_process_group(_: str) -> Sequence[Tensor]:
+        gathered = collectives.wait_tensor(collectives.all_gather_into_tensor(x, ranks, group))
+        return [gathered.view(ranks, *x.shape) @ weight.T, gathered.view(ranks, *x.shape)]
+
+    def results(products: Sequence[Tensor], gathered: Tensor, token: Tensor) -> Sequence[Tensor]:
+        return [products[0], gathered]
+
+    return {
+        PROCESS_GROUP: by_process_group,
+        KERNELS: lambda peers: results(
+            *_kernel("all_gather_gemm", x, [weight], [None], True, peers, ranks, None)
+        ),
+        SYMMETRIC: lambda _: results(
+            *symmetric.all_gather_gemm(x, [weight], [None], True, group, ranks, None)
+        ),
+    }
+
+
+def _scatters(site: Site, x: Tensor, weight: Tensor, group: str, ranks: int) -> dict[str, Contender]:
+    inputs = x.new_ones((ranks * x.shape[1], site.width * site.has_shadow))
+
+    def beside(total: Tensor) -> Tensor:
+        if site.has_shadow:
+            torch.mm(x.flatten(0, 1).T, inputs)
+        return total
+
+    def by_process_group(_: str) -> Sequence[Tensor]:
+        terms = (x @ weight.T if site.features else x).flatten(0, 1)
+        return [
+            collectives.wait_tensor(beside(collectives.reduce_scatter_tensor(terms, "sum", ranks, group)))
+        ]
+
+    def in_kernels(peers: str) -> Sequence[Tensor]:
+        call = ("gemm_reduce_scatter", [x], [weight]) if site.features else ("reduce_scatter", x)
+        return [beside(_kernel(*call, peers, ranks, None)[0])]
+
+    def in_symmetric_memory(_: str) -> Sequence[Tensor]:
+        if site.features:
+            return [beside(symmetric.gemm_reduce_scatter([x], [weight], group, ranks, None)[0])]
+        return [symmetric.reduce_scatter(x, group, ranks, None)[0]]
+
+    return {PROCESS_GROUP: by_process_group, KERNELS: in_kernels, SYMMETRIC: in_symmetric_memory}
