@@ -1,5 +1,6 @@
 """What the compiler does for the sake of CUDA graphs, as far as that shows without a GPU."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tpcompile
 from bench.families import batch_for, hugging_face
+from tpcompile.frontend import generation
 from tpcompile.passes.overlap.cuda_graphs import can_overlap
 from tpcompile.report import Report
 from tpcompile.torch_internals import collectives
@@ -64,11 +66,14 @@ def test_only_steps_that_update_a_cache_in_place_are_captured(cache):
     assert stays_put(got.past_key_values.layers[0].keys) and stays_put(got.past_key_values.layers[0].values)
 
 
+@pytest.mark.parametrize("family", ["llama", extended("t5")])
 @on_ranks(2)
-def test_generate_compiles_its_steps_with_this_backend():
-    model, *_ = llama_pair()
-    with mock.patch("torch.compile") as compile_:
-        assert model.get_compiled_call(None) is compile_.return_value
-    assert compile_.call_args.kwargs.items() >= {"backend": "tpcompile", "mode": "reduce-overhead"}.items()
-    model.forward = compiled(model.forward)
-    assert model.get_compiled_call(None) is model
+def test_generate_compiles_a_model_that_the_user_did_not(family):
+    reference, batch = hugging_face(family, num_hidden_layers=1), batch_for(family, length=5)
+    model, how = sharded_copy(reference, example_inputs=batch), STEPS | {"use_cache": True}
+    # With no C++ compiler it runs op by op, which also compiles sooner.
+    with warnings.catch_warnings(), mock.patch.object(generation, "find_compiler", lambda: None):
+        warnings.filterwarnings("error", "A split .* runs uncompiled")
+        got, want = (each.generate(batch["input_ids"], **how).logits for each in (model, reference))
+    assert_close(torch.stack(got), torch.stack(want))
+    assert "forward" not in vars(model)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from triton.runtime import _allocation
 
 from tests.checks import line
 from tests.pool import TIMEOUT, on_ranks
-from tests.tuning_support import GPU, Tile, Tripling, pretend_gpu
+from tests.tuning_support import GPU, Tile, Tripling, outcome_of, pretend_gpu
 from tpcompile.passes.fusions import verdicts
 from tpcompile.runtime.mesh import Mesh, axes_of
 from tpcompile_kernels.runtime import H100, Gpu, table
@@ -31,13 +32,7 @@ CANDIDATES = [Tile(16), Tile(32), Tile(64)]
 
 
 def measured(speedup, size=32):
-    times = {"tpcompile": 100, "inductor": 100 * speedup}
-    return {
-        "status": "ok",
-        "timings": {name: {"median_us": time, "host_us": 0} for name, time in times.items()},
-        "call_us": {"custom_ops": 0, "compiled_function": 0},
-        "tiles": {"f tokens=128": {"size": size}},
-    }
+    return outcome_of(ours=100, inductors=100 * speedup) | {"tiles": {"f tokens=128": {"size": size}}}
 
 
 @pytest.fixture(autouse=True)
@@ -97,21 +92,32 @@ def test_a_launch_has_an_allocator_and_leaves_the_callers_alone(monkeypatch):
     kernel = {(7,): lambda **arguments: seen.append((arguments, _allocation._allocator.get()))}
     Gpu(torch.device("cpu")).launch(kernel, 7, SIZE=4)
     ((arguments, allocate),) = seen
-    assert (arguments, allocate(256, 128, None).nbytes) == ({"SIZE": 4}, 256)
+    assert (arguments, allocate(256, 128, None).nbytes) == ({"SIZE": 4, "enable_fp_fusion": True}, 256)
     assert _allocation._allocator.get() is before
 
 
-def test_the_shipped_table_comes_before_the_cache_and_a_measurement(process):
+def test_a_tables_refusal_comes_before_the_cache_and_a_measurement(process):
     assert process(measured(1.5)) == (Verdict(True, f"measured 1.50x of Inductor on {GPU}"), 32)
     ship(verdicts={workload_key(Tripling()): Verdict(False, "shipped")})
     assert process() == (Verdict(False, "shipped"), 16)
+
+
+def test_a_table_alone_lets_no_kernel_be_used(process):
+    ship(verdicts={workload_key(Tripling()): Verdict(True, "shipped")})
+    verdict, _ = process({"status": "wrong", "reason": "planted", "reference": "fp64"})
+    assert not verdict.use
+
+
+def test_one_measurement_serves_captured_and_launch_bound_graphs(process):
+    slow_to_launch = outcome_of(ours=10, inductors=20, our_host=60) | {"tiles": {}}
+    assert process(slow_to_launch)[0].use and not process(is_launch_bound=True)[0].use
 
 
 def test_a_workload_is_measured_once_for_its_bucket(process):
     first = process(measured(1.5))
     assert process(workloads=[Tripling(tokens=128)]) == first
     verdict, _ = process(measured(0.93), workloads=[Tripling(tokens=129)])
-    assert verdict == Verdict(False, f"measured 0.93x of Inductor on {GPU}")
+    assert verdict == Verdict(False, f"measured 0.93x of Inductor on {GPU}, and 1.02x is needed")
 
 
 def test_tf32_is_another_workload(monkeypatch):
@@ -159,7 +165,7 @@ def test_a_wrong_result_is_remembered(process):
         b'{"version": 1, "use": tr',
         b"\xff\xfe",
         b"[]",
-        b'{"version": 2, "use": true, "reason": "", "tiles": {}}',
+        b'{"version": 1, "use": true, "reason": "", "tiles": {}}',
     ],
 )
 def test_a_corrupt_cache_is_measured_over(contents, process):
@@ -175,7 +181,7 @@ def test_an_unwritable_cache_is_no_error(process, tmp_path):
 
 
 def test_eight_writers_leave_one_whole_file():
-    decisions = [Decision(Verdict(True, str(rank) * 100_000)) for rank in range(8)]
+    decisions = [Decision(*[Verdict(True, str(rank) * 100_000)] * 2) for rank in range(8)]
 
     def keep_and_load(decision):
         return [(Cache(GPU).keep(str(key), decision), Cache(GPU).load(str(key))) for key in range(20)]
@@ -194,15 +200,14 @@ def rank(process, monkeypatch, tmp_path):
 
     def ask(*outcomes, **given):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"host{next(hosts)}"))
-        return process(*outcomes, agree=verdicts.first_proposal, **given)
+        return process(*outcomes, agree=verdicts.first_proposal, is_agreed=verdicts.is_proposed, **given)
 
     return ask
 
 
-def test_every_rank_takes_the_first_verdict_and_its_tiles(rank):
+def test_every_rank_takes_the_first_verdict_and_its_tiles_and_measures_nothing(rank):
     first = rank(measured(1.5, size=64))
-    assert first[0].use and first[1] == 64
-    assert rank(measured(0.5)) == rank({"status": "timeout", "reason": ""}) == rank(measured(2)) == first
+    assert first[0].use and first[1] == 64 and rank() == first
 
 
 def test_ranks_with_different_workloads_agree_on_a_shared_tile(rank):
@@ -210,8 +215,50 @@ def test_ranks_with_different_workloads_agree_on_a_shared_tile(rank):
     assert rank(measured(1.5, size=32), workloads=[Tripling(training=True)])[1] == 64
 
 
-def test_a_cold_rank_measures_nothing_that_a_peer_has_decided(rank):
-    assert rank(measured(1.5, size=64)) == rank(is_agreed=verdicts.is_proposed)
+def together(monkeypatch, outcome_on, workloads):
+    """Two ranks as threads, which start each measurement at once. Returns their verdicts, and who measured what."""
+    store, gpu, measuring, log = distributed.HashStore(), Gpu(CUDA), threading.local(), []
+    monkeypatch.setattr(verdicts, "default_store", lambda: store)
+    monkeypatch.setattr(tuner, "gpu_at", lambda device: gpu)
+    monkeypatch.setattr(Cache, "load", lambda cache, key: None)
+
+    def run(job, seconds, is_needless):
+        log.append((measuring.rank, job.args[0].tokens))
+        return outcome_on(measuring.rank, log, store)
+
+    def ask(rank):
+        measuring.rank = rank
+        with Tuner(
+            CUDA, verdicts.first_proposal, is_agreed=verdicts.is_proposed, upcoming=lambda: workloads
+        ) as own:
+            return [own.verdict(workload) for workload in workloads]
+
+    monkeypatch.setattr(tuner, "Worker", lambda environment: SimpleNamespace(run=run, close=dict))
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(ask, range(2))), log
+
+
+def test_ranks_share_the_work_and_show_progress(monkeypatch, capsys):
+    both_are_measuring = threading.Barrier(2, timeout=60)
+
+    def outcome_on(rank, log, store):
+        both_are_measuring.wait()
+        return measured(1.5)
+
+    workloads = [Tripling(tokens=tokens) for tokens in (100, 200, 400, 800)]
+    (first, second), log = together(monkeypatch, outcome_on, workloads)
+    assert first == second and all(verdict.use for verdict in first)
+    assert sorted(tokens for _, tokens in log) == [100, 200, 400, 800] and sum(rank for rank, _ in log) == 2
+    assert "tuning kernels: 100%" in capsys.readouterr().err
+
+
+def test_one_ranks_lack_of_memory_is_not_the_verdict(monkeypatch):
+    def outcome_on(rank, log, store):
+        store.wait([f"tpcompile/tuning/deputy {GPU} {workload_key(Tripling())}"])
+        return {"status": "error", "reason": "out of memory"} if len(log) == 1 else measured(1.5)
+
+    ((first,), (second,)), log = together(monkeypatch, outcome_on, [Tripling()])
+    assert first.use and second.use and sorted(log) == [(0, 100), (1, 100)]
 
 
 def test_all_measurements_together_end_in_time(process, monkeypatch):
@@ -233,8 +280,8 @@ def test_real_ranks_agree_without_waiting_for_each_other():
     assert verdicts.first_proposal("a workload", "a later one") == "rank 1's"
     mesh = Mesh()
     mesh.adopt(axes_of(line()))
-    with mock.patch.object(verdicts, "Tuner") as made:
-        verdicts.tuner_for(CUDA, mesh)
+    with mock.patch.object(verdicts, "Tuner") as made, mock.patch.object(verdicts, "captures", lambda: True):
+        verdicts.tuner_for(CUDA, SimpleNamespace(mesh=mesh), tuple)
     assert made.call_args.kwargs["seconds"] == TIMEOUT / 2
 
 

@@ -12,10 +12,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.tuning_support import Tripling, planted_timer, pretend_gpu
+from tests.tuning_support import Tripling, outcome_of, planted_timer, pretend_gpu
 from tpcompile_kernels.tuning import timing
-from tpcompile_kernels.tuning.contest import OURS, Reference
-from tpcompile_kernels.tuning.measure import is_lasting, judge, measure
+from tpcompile_kernels.tuning.contest import Reference
+from tpcompile_kernels.tuning.judging import is_lasting, judge
+from tpcompile_kernels.tuning.measure import measure
 from tpcompile_kernels.tuning.worker import Worker, first_line
 
 CPU = torch.device("cpu")
@@ -93,24 +94,42 @@ def test_without_memory_for_fp64_eager_pytorch_is_the_reference():
         reference.fault(out_of_memory)
 
 
+GIB = 1 << 30
+
+
 @pytest.mark.parametrize(
-    ("ours", "inductors", "use", "said"),
+    ("outcome", "host_counts", "use", "said"),
     [
-        ((100, 20), (100, 90), True, "1.00x of Inductor on G"),
-        ((100, 20), (93, 90), False, "0.93x of Inductor on G"),
-        ((10, 60), (20, 90), False, "0.50x of Inductor on G, limited by the host's time to launch it"),
-        ((100, 20), (50, 250), True, "2.00x of Inductor on G"),
+        (outcome_of(100, 103), False, True, "1.03x of Inductor on G"),
+        (outcome_of(100, 101), False, False, "1.01x of Inductor on G, and 1.02x is needed"),
+        (outcome_of(100, 105, spread=0.1), False, False, "1.05x of Inductor on G, and 1.09x is needed"),
+        (outcome_of(10, 20, our_host=180), False, True, "2.00x of Inductor on G"),
+        (outcome_of(10, 20, our_host=40), True, False, "0.50x of Inductor on G, limited by the host's time"),
+        (outcome_of(100, 50, inductors_host=200), True, True, "2.00x of Inductor on G"),
+        (
+            outcome_of(100, 93, peaks=(GIB, 4 * GIB)),
+            False,
+            True,
+            "0.93x of Inductor on G, in 25% of its memory",
+        ),
+        (outcome_of(100, 80, peaks=(GIB, 4 * GIB)), False, False, "0.80x of Inductor on G, in 25% of its"),
+        (outcome_of(100, 93, peaks=(1024, 4096)), False, False, "0.93x of Inductor on G, and"),
+    ],
+    ids=[
+        "faster",
+        "a tie",
+        "noise",
+        "captured",
+        "launch-bound",
+        "Inductor is",
+        "memory",
+        "too slow",
+        "few bytes",
     ],
 )
-def test_the_slower_of_device_and_host_decides(ours, inductors, use, said):
-    timings = {OURS: ours, "inductor": inductors}
-    outcome = {
-        "status": "ok",
-        "timings": {name: {"median_us": device, "host_us": host} for name, (device, host) in timings.items()},
-        "call_us": {"custom_ops": 20, "compiled_function": 50},
-    }
-    verdict = judge(outcome, "G")
-    assert (verdict.use, verdict.reason) == (use, f"measured {said}")
+def test_a_verdict(outcome, host_counts, use, said):
+    verdict = judge(outcome, "G", host_counts)
+    assert verdict.use == use and verdict.reason.startswith(f"measured {said}")
 
 
 def test_functions_are_warmed_up_and_then_take_turns():

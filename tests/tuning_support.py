@@ -1,6 +1,6 @@
 """A workload with planted flaws, a timer with planted times, and a GPU that is not there."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -71,6 +71,20 @@ class PlantedTimer:
 
 def planted_timer(**medians):
     return PlantedTimer(tuple((name.removeprefix("tile_"), median) for name, median in medians.items()))
+
+
+def outcome_of(ours, inductors, our_host=0, inductors_host=0, spread=0.0, peaks=(0, 0)):
+    """Times are in microseconds, and `spread` is the share of the median between the quartiles."""
+
+    def timing(device, host):
+        return asdict(Timing(device, (device * (1 - spread / 2), device * (1 + spread / 2)), host, 9))
+
+    return {
+        "status": "ok",
+        "timings": {"tpcompile": timing(ours, our_host), "inductor": timing(inductors, inductors_host + 50)},
+        "call_us": {"compiled_function": 50},
+        "peak_bytes": dict(zip(("tpcompile", "inductor"), peaks, strict=True)),
+    }
 
 
 def pretend_gpu(monkeypatch, name=GPU):

@@ -12,16 +12,17 @@ from torch import fx
 from . import torch_internals
 from .errors import ShardingError, suggestion
 from .first_run import connecting_first
+from .frontend.captures import capture_only_steps
 from .frontend.checks.calls import CallChecks
 from .frontend.checks.failures import failing, groups_that_may_wait, refusing
 from .frontend.compile_regions import inline_regions
 from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
-from .frontend.generation import keep_caches_out_of_captures
 from .frontend.in_flight import await_inputs
 from .frontend.marks import MARK_ATTRIBUTE
 from .frontend.shortcuts import shorten_calls
 from .frontend.survey import survey
+from .frontend.unread_outputs import watching_gathered
 from .frontend.unused_outputs import filling_gradients
 from .frontend.xla import lower_xla_marks
 from .options import Options
@@ -80,7 +81,7 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
         inputs, shortened = shorten_calls(module, inputs)
         inputs, awaiting = await_inputs(inputs)
         pipeline.report.declined += expose_attention_dropout(module)
-        settings, marking = keep_caches_out_of_captures(module, settings, pipeline.report)
+        settings, marking = capture_only_steps(module, settings, pipeline.report)
         declined = list(pipeline.report.declined)
         run = _lower(pipeline, module, inputs, settings)
     checks.expect(pipeline, captures(settings))
@@ -97,7 +98,8 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
     is_dynamic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
     run = connecting_first(run, pipeline.presumptions, is_dynamic, compile_again)
     run = with_groups(checks.before(shortened(awaiting(filling_gradients(module, run)))))
-    return watch_weights(marking(run), inputs, weight_outputs)
+    run = watching_gathered(module, pipeline.gathered_outputs, marking(run))
+    return watch_weights(run, inputs, weight_outputs)
 
 
 def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Any:

@@ -177,3 +177,39 @@ def test_a_band_follows_dynamic_lengths(calls):
 def test_a_few_queries_without_gradients_decode():
     check(by_hand(lambda s, q, k: s.masked_fill(~PADDING, -math.inf)), (2, 4, 1, 16), KV, KV, train=False)
     assert set(kernels()) == {"attention_decode"}
+
+
+def with_mask(make):
+    def attend(q, k, v):
+        places = torch.arange(q.shape[2])
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, make(places[:, None], places))
+
+    return attend
+
+
+def documents(queries, keys):
+    """As Hugging Face finds packed documents, here in positions that only count up."""
+    starts = torch.diff(keys, prepend=keys[:1] - 1) != 1
+    return (keys <= queries) & (starts.cumsum(0)[queries] == starts.cumsum(0)[keys])
+
+
+@pytest.mark.parametrize(
+    "make, is_dropped",
+    [
+        (lambda queries, keys: keys <= queries, True),
+        (lambda queries, keys: (keys <= queries) & (keys > queries - 50), True),
+        (lambda queries, keys: keys <= queries + 50, True),
+        (documents, True),
+        (lambda queries, keys: keys <= queries + 1, False),
+        (lambda queries, keys: (keys <= queries) & (keys > queries - 3), False),
+        (lambda queries, keys: (keys <= queries) & (keys != 2), False),
+    ],
+    ids=["causal", "a wide window", "no bound", "one document", "ahead", "a window", "a hole"],
+)
+def test_declined_attention_loses_its_mask_only_if_is_causal_says_the_same(make, is_dropped):
+    inputs = [torch.randn(1, 2, 9, 8, requires_grad=True) for _ in range(3)]  # too narrow for our kernel
+    run = check(with_mask(make), *inputs)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run(*inputs).sum().backward()
+    calls = [event.input_shapes for event in profile.events() if "flash_attention_for_cpu" in event.name]
+    assert [any(shape[-2:] == [9, 9] for shape in shapes) for shapes in calls] == [not is_dropped] * 2

@@ -18,7 +18,7 @@ from tpcompile_kernels.collective import Peers
 from tpcompile_kernels.collective.gather import launch_all_gather_gemm
 from tpcompile_kernels.collective.reduce import launch_all_reduce, launch_all_reduce_norm
 from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
-from tpcompile_kernels.loss.workloads import HeadLossWorkload
+from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 from tpcompile_kernels.mlp.workloads import MlpWorkload
 from tpcompile_kernels.norm.workloads import NormWorkload
 from tpcompile_kernels.projection.workloads import QkvWorkload
@@ -41,6 +41,7 @@ WORKLOADS = [
     NormWorkload(training=True, tokens=1, width=1, centered=True),
     HeadLossWorkload(training=True, tokens=1, width=1, vocabulary=1, bias=True),
     HeadLossWorkload(training=True, tokens=2100, width=1, vocabulary=1),
+    MeanLossWorkload(tokens=513, width=1, vocabulary=1, bias=True),
 ]
 _SCALARS = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float, "b8": ctypes.c_int64}
 

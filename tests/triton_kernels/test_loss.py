@@ -29,6 +29,7 @@ from tests.triton_kernels.support import (
 from tpcompile_kernels import loss
 from tpcompile_kernels.loss.backward import launch_backward
 from tpcompile_kernels.loss.forward import launch_forward
+from tpcompile_kernels.loss.together import launch_forward_backward
 from tpcompile_kernels.loss.workloads import HeadLossWorkload
 from tpcompile_kernels.precision import widened
 
@@ -84,6 +85,45 @@ def check(runner, x, weight, bias, *others):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("softcap", "vocabulary"), [(0.0, 601), (2.0, 4100)])
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("place", [place for place in PLACES if place in ("cpu", "cuda")])
+def test_gradients_in_forward(place, dtype, softcap, vocabulary):
+    x, weight, bias, target, grad = inputs = operands(
+        place, dtype, 2600 if place == "cuda" else 70, vocabulary, 44
+    )
+    counted = target != -100
+    scales = tuple(factor * grad * counted for factor in (1, SMOOTHING - 1, -SMOOTHING / vocabulary))
+    peak, total, picked, logit_sum, *gradients = loss.head_loss_forward_backward(
+        x, weight, bias, target, target, *scales, softcap, True, None, 1, None
+    )
+    losses = peak + total.log() - (1 - SMOOTHING) * picked - SMOOTHING / vocabulary * logit_sum
+    exact = pytorch(*in_fp64(x, weight, bias), target, grad, softcap)
+    assert_as_accurate([losses * counted, *gradients], pytorch(*inputs, softcap), exact)
+    twin = loss.head_loss_forward_backward_twin(
+        *in_fp64(x, weight, bias), target, target, *scales, softcap, True
+    )
+    torch.testing.assert_close(twin[4:], tuple(exact[1:]), rtol=1e-5, atol=1e-5)
+
+
+def test_a_rank_with_no_words_still_gathers_for_each_chunk():
+    x, weight, bias, target, grad = operands("cpu", FP32, 11, 0, 8)
+    sent = []
+    results = launch_forward_backward(
+        runner_at("cpu"),
+        x,
+        weight,
+        bias,
+        target,
+        target,
+        (grad,) * 3,
+        0.0,
+        True,
+        lambda lse: sent.append(lse) or lse,
+    )
+    assert torch.cat(sent).tolist() == [-math.inf] * 11 and len(sent) == 4 and not results[4].any()
 
 
 @pytest.mark.parametrize("softcap", [0.0, 2.0, 30.0])

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.triton_kernels.support import DTYPES, assert_same_bits, runner_at
 from tpcompile_kernels.loss.running_sum import RunningSum
-from tpcompile_kernels.loss.workloads import HeadLossWorkload
+from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 from tpcompile_kernels.runtime import H100, Runner
 
 
@@ -34,12 +34,13 @@ class PeakBytes(TorchDispatchMode):
         return result
 
 
-def working_share(tokens, width, vocabulary):
+def working_share(tokens, width, vocabulary, kind=HeadLossWorkload):
     """The peak beyond inputs and results in training, as a share of one bf16 copy of the logits."""
-    workload = HeadLossWorkload(training=True, tokens=tokens, width=width, vocabulary=vocabulary)
+    workload = kind(training=True, tokens=tokens, width=width, vocabulary=vocabulary)
     inputs = [tensor.detach() for tensor in workload.inputs(torch.device("meta"))]
+    grads = [torch.empty_like(workload.plain(*inputs)[0])]
     with PeakBytes(inputs) as counter:
-        results = workload.fused(NoLaunches(), inputs, [torch.empty(tokens, device="meta")])
+        results = workload.fused(NoLaunches(), inputs, grads)
     return (counter.peak - sum(result.nbytes for result in results)) / (2 * tokens * vocabulary)
 
 
@@ -48,6 +49,12 @@ def working_share(tokens, width, vocabulary):
 )
 def test_working_memory_is_under_a_quarter_of_the_logits(tokens, width, ranks):
     assert 0 < working_share(tokens, width, 128256 // ranks) < 1 / 4
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize(("tokens", "width"), [(2560, 8192), (4000, 4096), (16384, 4096)])
+def test_with_gradients_in_forward_it_is_so_for_any_head(tokens, width, ranks):
+    assert 0 < working_share(tokens, width, 128256 // ranks, MeanLossWorkload) < 1 / 4
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

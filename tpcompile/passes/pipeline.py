@@ -22,6 +22,7 @@ from .canonicalize import canonicalize, deduplicate
 from .capture import capture
 from .direct_calls import shorten_op_calls
 from .fuse import choose_carriers, fuse, fuse_collectives
+from .gathered_outputs import find_gathered_outputs
 from .localize import localize
 from .outline import Outline, outline_of
 from .overlap.chunk import chunk
@@ -36,12 +37,20 @@ from .program import Program, Survey, is_foreign_collective, value_of
 from .propagate import propagate
 from .randomness import note_private_randomness, share_randomness
 from .replicas import equalize_replicas
-from .reshard import reshard
+from .reshard import insert_moves
 from .transport import Presumption, choose_transport, lower_transport, presumptions_of, protocols_of
 from .verify import verify_half, verify_layouts
 
 Pass = Callable[[Program], None]
 Observer = Callable[[str, fx.Graph], None]
+
+
+def reshard(program: Program) -> None:
+    """One stage, since the debugger takes the graph after it for the one that has every move."""
+    insert_moves(program)
+    equalize_replicas(program)
+    find_gathered_outputs(program)
+
 
 READING: tuple[Pass, ...] = (capture, deduplicate, note_private_randomness)
 # On one device's joint forward and backward graph, which `localize` then turns into this rank's.
@@ -51,7 +60,6 @@ SHARDING: tuple[Pass, ...] = (
     canonicalize,
     propagate,
     reshard,
-    equalize_replicas,
     chunk,
     bucket,
     order_collectives,
@@ -95,6 +103,11 @@ class Pipeline:
     @property
     def presumptions(self) -> list[Presumption]:
         return presumptions_of(self._program) if hasattr(self, "_program") else []
+
+    @property
+    def gathered_outputs(self) -> dict[int, tuple[int, str]]:
+        """The bytes and the source of each, by its number among the outputs of Dynamo's graph."""
+        return self._program.gathered_outputs if hasattr(self, "_program") else {}
 
     def run_joint(self, module: fx.GraphModule) -> None:
         fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])

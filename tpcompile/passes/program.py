@@ -41,6 +41,7 @@ class Program:
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
     kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
     raced_axes: set[Axis] = field(default_factory=set)  # that could have, but stay with the process group
+    gathered_outputs: dict[int, tuple[int, str]] = field(default_factory=dict)  # their bytes and sources
 
     @property
     def graph(self) -> fx.Graph:

@@ -30,7 +30,7 @@ def communicates(node: fx.Node) -> bool:
     return node.target is move and node.meta["moves"][0].step.communicates
 
 
-def reshard(program: Program) -> None:
+def insert_moves(program: Program) -> None:
     users = [node for node in program.graph.nodes if "strategy" in node.meta]
     uses: dict[fx.Node, list[tuple[fx.Node, Layout]]] = {}
     for user in users:

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.descriptors import BackwardTokenAOTOutput, InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import (
+    BackwardTokenAOTOutput,
+    InputMutationAOTOutput,
+    PlainAOTOutput,
+)
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import OpOverload
@@ -25,6 +29,13 @@ def forward_outputs(joint: fx.Graph) -> list[Any]:
     output: Any = joint.output_node()
     labelled = zip(output.args[0], output.meta["desc"], strict=True)
     return [x for x, label in labelled if label and not _is_of_backward(label)]
+
+
+def numbered_outputs(joint: fx.Graph) -> dict[int, Any]:
+    """By their places among the outputs of Dynamo's graph."""
+    output: Any = joint.output_node()
+    labelled = zip(output.args[0], output.meta.get("desc", ()), strict=False)
+    return {label.idx: x for x, label in labelled if isinstance(label, PlainAOTOutput)}
 
 
 def _is_of_backward(label: Any) -> bool:

@@ -9,8 +9,10 @@ from torch import fx, nn
 from torch._dynamo import mark_static_address
 
 __all__ = [
+    "CAPTURE",
     "NOT_CAPTURED",
     "NO_CAPTURE",
+    "allowing_recompiles",
     "capture_patches",
     "captures",
     "is_compiled",
@@ -19,7 +21,7 @@ __all__ = [
     "partitioning",
 ]
 
-NO_CAPTURE = {"triton.cudagraphs": False}
+CAPTURE, NO_CAPTURE = {"triton.cudagraphs": True}, {"triton.cudagraphs": False}
 NOT_CAPTURED = "tpcompile_not_captured"  # in a half's `meta`: the ops that run between its CUDA graphs
 
 
@@ -55,3 +57,9 @@ def is_uncapturable(node: fx.Node) -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def allowing_recompiles(count: int) -> contextlib.AbstractContextManager[None]:
+    """Past its limit, Dynamo would run a function uncompiled."""
+    config: Any = torch._dynamo.config
+    return config.patch(recompile_limit=max(count, config.recompile_limit))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import profiler as autograd_profiler
 from torch.utils._python_dispatch import _disable_current_modes
@@ -26,6 +26,7 @@ def on_real_tensors() -> Iterator[None]:
     """Computes values in the middle of a compile, whatever modes are ambient."""
     with (
         _disable_current_modes(),
+        no_python_dispatcher(),  # it would hold the interpreter's lock in a wait, and gloo's threads need that
         torch.inference_mode(False),
         torch.enable_grad(),
         torch._C._DisableAutocast(),

@@ -104,6 +104,8 @@ class _Trial:
         try:
             with _new_tensors_hold_nan():
                 return self.reference.fault(self.fused(steered)), steered.offered
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             taken = {key: tiles.get(key, candidates[0]) for key, candidates in steered.offered.items()}
             raise RuntimeError(f"{first_line(error)} (with the tiles {taken})") from error

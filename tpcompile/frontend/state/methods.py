@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ...torch_internals import own_buffers, own_parameters
 from ...torch_internals.checkpoints import shard_shape_in_checkpoints
-from ..generation import compiling_with_this_backend
+from ..generation import add_generation
 from .adapters import has_whole_features
 from .blanks import blank_buffer, is_blank, listed, note_blanks
 from .hugging_face import is_pretrained_class, is_pretrained_model
@@ -33,7 +33,7 @@ def add_methods(base: Any, members: dict[str, Any]) -> None:
         members["_hf_tp_plan"] = property(has_whole_features)
     if is_pretrained_class(base):
         members["save_pretrained"] = _gathering(base.save_pretrained)
-        members["get_compiled_call"] = compiling_with_this_backend(base.get_compiled_call)
+        add_generation(base, members)
 
 
 def split_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -7,7 +7,7 @@ from ...runtime.mesh import backend_of
 from ...source import source_line
 from ...torch_internals import OpOverload, collectives
 from ...torch_internals.cuda_graphs import captures, is_uncapturable
-from ..program import is_tensor, named_arguments, starts_collective, value_of
+from ..program import is_tensor, named_arguments, starts_collective, tensor_operands, value_of
 
 
 def can_overlap(half: fx.Graph, report: Report) -> bool:
@@ -29,10 +29,10 @@ def _touches_the_host(node: fx.Node) -> bool:
 
 def waits_on_the_host(node: fx.Node) -> bool:
     """Whether it sends GPU memory through gloo, as ranks that share a GPU do."""
-    if not isinstance(node.target, OpOverload) or node.target.namespace == "aten" or _touches_the_host(node):
-        return False
     is_inner = "inner_collectives" in node.meta
-    if not is_inner and (not starts_collective(node) or "carrier" in node.meta):
+    if not (is_inner or (starts_collective(node) and "carrier" not in node.meta)):
+        return False
+    if not any(value_of(x).is_cuda for x in tensor_operands(node)):
         return False
     return backend_of(named_arguments(node)["group" if is_inner else "group_name"], "cuda") == "gloo"
 

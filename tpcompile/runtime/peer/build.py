@@ -57,11 +57,17 @@ def _load_from(library: Path, flags: list[str]) -> ctypes.CDLL:
     return ctypes.CDLL(str(library))
 
 
+def _compilers() -> list[str]:
+    return [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+
+
+def find_compiler() -> list[str] | None:
+    return next((words for words in map(shlex.split, _compilers()) if shutil.which(words[0])), None)
+
+
 def _build(library: Path, flags: list[str]) -> None:
-    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
-    compiler = next((words for words in map(shlex.split, candidates) if shutil.which(words[0])), None)
-    if compiler is None:
-        raise Unavailable(f"no C++ compiler was found ({', '.join(candidates)}); install one, or set CXX")
+    if (compiler := find_compiler()) is None:
+        raise Unavailable(f"no C++ compiler was found ({', '.join(_compilers())}); install one, or set CXX")
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder, library.name)
         done = subprocess.run([*compiler, *flags, _SOURCES[0], "-o", built], capture_output=True, text=True)

@@ -15,6 +15,7 @@ const PURPOSES = {
   verify_layouts: "Checks that layouts agree along every edge.",
   adopt_groups: "Reads the mesh off the collectives of a graph that is one rank's already.",
   localize: "Turns the graph of whole tensors into this rank's graph of shards.",
+  choose_carriers: "Times the collectives that a kernel could carry, and picks the fastest way for each.",
   fuse: "Replaces ops with Triton kernels.",
   cut: "PyTorch cuts the graph into forward and backward, and chooses what to save.",
   overlap: "Orders the work so that it fills the waits for collectives.",

@@ -147,7 +147,7 @@ def _table_for(program: Program, axis: Axis, starts: list[fx.Node]) -> Table | N
 def _race_all(program: Program, group: dist.ProcessGroup, starts: list[fx.Node], races: _Races) -> Table:
     own = {start.meta["collective"]: _site_of(program, start) for start in starts}
     tokens = {start.meta["collective"]: traced_size(_tokens_of(start)) for start in starts}
-    with on_real_tensors(), torch.no_grad(), torch.device("cpu"):
+    with on_real_tensors(), torch.no_grad():
         connect_group(group, "cuda")
         if obstacles_to_peer_memory(group.group_name, "cuda").kernels:
             return {}
