@@ -1,4 +1,4 @@
-"""Replicas stay equal where a GPU's could differ. CPU ranks stand in, with an op whose last bit is the rank's."""
+"""Replicas stay equal where a GPU's could differ. On the CPU, an op's last bit is made the rank's."""
 
 from unittest import mock
 

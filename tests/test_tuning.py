@@ -216,7 +216,7 @@ def test_ranks_with_different_workloads_agree_on_a_shared_tile(rank):
 
 
 def together(monkeypatch, outcome_on, workloads):
-    """Two ranks as threads, which start each measurement at once. Returns their verdicts, and who measured what."""
+    """Two ranks as threads that start each measurement at once. Returns verdicts, and who measured what."""
     store, gpu, measuring, log = distributed.HashStore(), Gpu(CUDA), threading.local(), []
     monkeypatch.setattr(verdicts, "default_store", lambda: store)
     monkeypatch.setattr(tuner, "gpu_at", lambda device: gpu)

@@ -1,4 +1,4 @@
-"""Launches kernels into the stub, through Triton's own launcher and through a plan, and compares what arrives.
+"""Launches kernels into the stub, through Triton's launcher and through a plan, and compares what arrives.
 
 The interpreter and the offline compiler both go around that launcher. For another GPU than an H100:
 `python -m tests.stub_gpu python -m tests.gpu_path.launches CAPABILITY`.
@@ -69,7 +69,7 @@ class Checking(Gpu):
         assert bool(self.received[-2]) == bool(compiled.metadata.global_scratch_size)
 
     def launches_of(self, function, inputs):
-        """Each with its addresses as places in `inputs`, or in some other block that is allocated just then."""
+        """Each with its addresses as places in `inputs`, or in another block that is allocated just then."""
         found = []
 
         def receive(name, programs, parameters):

@@ -1,6 +1,7 @@
 """Has Hugging Face's `generate()` compile the prompt's pass and, on a GPU, replay its steps as CUDA graphs.
 
-Left alone it would run the prompt uncompiled, which gathers every weight, and compile steps with plain Inductor.
+Left alone it would run the prompt uncompiled, which gathers every weight, and compile steps with plain
+Inductor.
 """
 
 import contextlib
@@ -114,7 +115,7 @@ def _capturing_steps(inner: Run) -> Run:
 
 
 def _preferring_static(inner: Run) -> Run:
-    """Only steps over a static cache can be captured. It is used where the caller cannot tell the difference."""
+    """Only steps over a static cache can be captured. It is used where the caller cannot tell."""
 
     @functools.wraps(inner)
     def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Warns when a graph gathers a large output beside a loss, and nothing reads it. That is usually the logits."""
+"""Warns when a graph gathers a large output beside a loss, usually the logits, and nothing reads it."""
 
 import warnings
 import weakref
@@ -67,8 +67,8 @@ def _warn(size: int, source: str) -> None:
     if source not in _warned:
         _warned.add(source)
         warnings.warn(
-            f"Each call gathers {size / 2**20:,.0f} MiB for an output that the first call's caller never read "
-            f"({source}). Compile a function that returns only what you need, such as "
+            f"Each call gathers {size / 2**20:,.0f} MiB for an output that the first call's caller never "
+            f"read ({source}). Compile a function that returns only what you need, such as "
             "torch.compile(lambda **batch: model(**batch).loss, backend='tpcompile').",
             stacklevel=1,
         )

@@ -63,7 +63,7 @@ def devices_text(ranks: int, device_type: str) -> str:
 
 
 def join_group(rank: int, ranks: int, device_type: str, store: Path, timeout: timedelta = _PATIENCE) -> None:
-    """Makes this process a rank of a job on one host. NCCL refuses ranks that share a GPU, and gloo does not."""
+    """Makes this process a rank of a job on one host. Unlike gloo, NCCL refuses ranks that share a GPU."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     gpus = torch.cuda.device_count() if device_type == "cuda" else 0
     if gpus:

@@ -54,7 +54,7 @@ def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:
 
 
 def backend_of(group_name: str, device_type: str) -> str | None:
-    """`dist.get_backend` says "undefined" where PyTorch chose it, as when `init_device_mesh` starts the job."""
+    """`dist.get_backend` says "undefined" where PyTorch chose it, as in a job from `init_device_mesh`."""
     pairs = dist.get_backend_config(process_group_named(group_name)).split(",")
     return dict(pair.split(":") for pair in pairs).get(device_type)
 

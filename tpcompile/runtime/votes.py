@@ -1,6 +1,6 @@
 """Lets ranks that are compiling settle a question together, although one may be compiling alone.
 
-It uses only the group's store. A rank waits a limited time, and the first answer that is written holds for all.
+It uses only the group's store. A rank waits a limited time, and the first answer written holds for all.
 """
 
 import time

@@ -44,7 +44,7 @@ def _unused_results(node: Any) -> tuple[int, ...]:
 
 
 def _trust_results(node: Any) -> None:
-    """An op and its fake allocate with the same code, and asserting their layout costs as much as a launch."""
+    """An op and its fake allocate with the same code, and asserting the layout costs as much as a launch."""
     node.codegen_size_asserts = node.codegen_alignment_asserts = lambda wrapper: None
     for result in tree_leaves(node.outputs):
         result.skip_size_stride_alignment_checks = True

@@ -26,7 +26,7 @@ def on_real_tensors() -> Iterator[None]:
     """Computes values in the middle of a compile, whatever modes are ambient."""
     with (
         _disable_current_modes(),
-        no_python_dispatcher(),  # it would hold the interpreter's lock in a wait, and gloo's threads need that
+        no_python_dispatcher(),  # it would hold the GIL in a wait, and gloo's threads need that
         torch.inference_mode(False),
         torch.enable_grad(),
         torch._C._DisableAutocast(),

@@ -1,6 +1,7 @@
 """PyTorch's own flash attention under a causal sliding window, which SDPA has no argument for.
 
-Tensors are [B, H, L, D], with as many queries as keys. A query sees itself and the `window - 1` keys before it.
+Tensors are [B, H, L, D], with as many queries as keys. A query sees itself and the `window - 1` keys before
+it.
 """
 
 import torch

@@ -32,7 +32,7 @@ class AttentionWorkload(Workload):
 
     A "bool", "additive" or "bias" mask is [B, 1, Lq, Lk] and always causal. It also holds the window, so the
     kernels get no bounds. An "additive" one hides with the dtype's lowest number. A "bias" stands for any
-    other floats, under which no block can be skipped. `plain` hands SDPA bool masks as they are, as models do.
+    other floats, under which no block can be skipped. `plain` hands SDPA bool masks as they are, like models.
 
     `fused` summarises the mask in each call, which a model does once for all layers.
     """

@@ -43,8 +43,8 @@ class Peers:
     An interpreted wait gives up early on a rank of which `has_left` is true.
 
     A peer may be held up by an NCCL kernel on another stream, such as FSDP2's gather, which must also run on
-    this GPU to end. So a kernel that waits leaves it `spare_multiprocessors`. NCCL's clusters need 4 within one
-    of an H100's 8 processing clusters, which 32 ensure.
+    this GPU to end. So a kernel that waits leaves it `spare_multiprocessors`. NCCL's clusters need 4 within
+    one of an H100's 8 processing clusters, which 32 ensure.
     """
 
     def __init__(

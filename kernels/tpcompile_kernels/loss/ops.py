@@ -123,7 +123,7 @@ def head_loss_forward_backward(
     """The results of `head_loss_forward` for `picks`, and then those of `head_loss_backward` for `target`.
 
     The `ranks` of the process group named `group` hold the other words. They all make this call, and gather
-    once for each `chunk_tokens`. `after` only keeps a compiler from moving the call before another collective.
+    once per `chunk_tokens`. `after` only keeps a compiler from moving the call before another collective.
     """
     scales = softmax_scale, target_scale, uniform
     _check_together(x, weight, bias, picks, target, *scales)

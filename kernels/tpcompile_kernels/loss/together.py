@@ -1,7 +1,7 @@
 """The loss's statistics and its gradients in one pass over the tokens: three products, as with stored logits.
 
-For each chunk of tokens, cuBLAS computes the logits. One kernel reads off each row's statistics, and the ranks
-exchange their log-sum-exps. A second kernel turns the logits into their gradient in place, and cuBLAS
+For each chunk of tokens, cuBLAS computes the logits. One kernel reads off each row's statistics, and the
+ranks exchange their log-sum-exps. A second kernel turns the logits into their gradient in place, and cuBLAS
 multiplies that out. Only one chunk's logits ever exist.
 """
 

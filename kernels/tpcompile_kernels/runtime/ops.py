@@ -36,7 +36,7 @@ def kernel_op(launcher: Launcher) -> torch.library.CustomOpDef:
 class _CallSites(dict[Hashable, Plan]):
     """For callers that know their tensors' sizes, strides and dtypes without looking, such as Inductor.
 
-    `CALL_SITES[op, unused, ...](*arguments)` calls the op, and may give None for the results that are numbered
+    `CALL_SITES[op, unused, ...](*arguments)` calls the op, and may give None for the results numbered
     in `unused`. The rest of the key must determine all of the arguments but the tensors' addresses.
     """
 

@@ -32,7 +32,7 @@ Timer = Callable[[Mapping[str, Function], torch.device], dict[str, Timing]]
 
 
 def margin_between(a: Timing, b: Timing) -> float:
-    """The share by which one must be faster for that to be no noise: twice the standard error of the ratio."""
+    """The share by which one must be faster to rule out noise: twice the standard error of the ratio."""
     errors = [(x.quartiles_us[1] - x.quartiles_us[0]) / x.median_us / math.sqrt(x.samples) for x in (a, b)]
     return max(LEAST_MARGIN, 2 * math.hypot(*errors))
 

@@ -66,7 +66,7 @@ def split_off_band(condition: Condition, queries: Any) -> tuple[Band, list[Condi
 
 
 def _truth_of(node: fx.Node) -> bool | None:
-    """If all its elements have the same, as when positions that count up are searched for packed documents."""
+    """If all its elements have the same, as when consecutive positions are searched for packed documents."""
     if (constant := constant_of(node)) is not None:
         return bool(constant)
     packet = getattr(node.target, "overloadpacket", None)

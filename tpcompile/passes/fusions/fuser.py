@@ -40,7 +40,7 @@ _answers: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, bool]] = weakre
 
 
 class Fuser:
-    """`upcoming` lists the workloads that the fusions will ask about, so that the ranks can share them out."""
+    """`upcoming` lists the workloads that the fusions will ask about, for the ranks to share out."""
 
     def __init__(
         self, program: Program, graph: fx.Graph, upcoming: Callable[[], Iterable[Workload]] = tuple

@@ -1,8 +1,8 @@
 """A projection to the vocabulary and its cross-entropy become kernels that never hold all the logits.
 
 Only this rank's reductions over the logits are replaced. The collectives between them stay as they are.
-Where it can, forward also makes the gradients, and spares backward from computing the logits again. That takes
-collectives of its own, so the ranks vote on it.
+Where it can, forward also makes the gradients, and spares backward from computing the logits again. That
+takes collectives of its own, so the ranks vote on it.
 """
 
 import functools

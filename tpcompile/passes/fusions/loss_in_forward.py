@@ -1,4 +1,4 @@
-"""The loss kernel that also makes the gradients: three products, where computing the logits again takes four."""
+"""The loss kernel that also makes the gradients: three products, where recomputing the logits takes four."""
 
 import dataclasses
 from collections.abc import Callable
@@ -89,7 +89,7 @@ def _merging_collective(softmax: LogSoftmax) -> fx.Node | None:
 
 
 def _collective_before(graph: fx.Graph, start: fx.Node, peak: fx.Node, x: fx.Node) -> fx.Node | None:
-    """Its result, unless `x` follows from it. Reading it keeps the kernel's gathers in one place on all ranks."""
+    """Its result, unless `x` follows from it. Reading it orders the kernel's gathers alike on all ranks."""
     previous = (node for node in graph.nodes if node.meta.get("collective") == start.meta["collective"] - 1)
     wait = next((wait for node in previous for wait in node.users if is_wait(wait)), None)
     if wait is None or wait in needed_since(wait, x):

@@ -1,7 +1,7 @@
 """Races our collective kernels against the process group and PyTorch's symmetric memory, on the real links.
 
-All ranks of the group call this together, and get the same result. Tokens fall into a few ranges, and each range
-has one winner, so that a graph with a dynamic length needs few guards.
+All ranks of the group call this together, and get the same result. Tokens fall into a few ranges, and each
+range has one winner, so that a graph with a dynamic length needs few guards.
 """
 
 import functools
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 
 
 def race(group: dist.ProcessGroup, site: Site, tokens: int, is_captured: bool) -> list[Result]:
-    """`tokens` is the graph's own count, which is measured too. Nothing but the process group wins unchecked."""
+    """`tokens` is the graph's own count, which is measured too. Only the process group wins unchecked."""
     tokens, results, least = max(gathered(group, tokens)), list[Result](), 1
     ranges = [*RANGES, (tokens,)] if tokens > RANGES[-1][-1] else RANGES
     troubles: dict[str, str] = {}  # why a contender is out

@@ -1,7 +1,8 @@
 """Decides what carries each collective that a kernel could: `meta["carrier"]`, or else the process group.
 
-Under "auto" the ranks race the candidates, once for each model and call site. The results are kept for the job,
-and a dynamic graph guards on its range of tokens. So a rank that later compiles alone chooses as its peers did.
+Under "auto" the ranks race the candidates, once for each model and call site. The results are kept for the
+job, and a dynamic graph guards on its range of tokens. So a rank that later compiles alone chooses as its
+peers did.
 """
 
 import itertools
@@ -96,7 +97,7 @@ def _suits_a_kernel(start: fx.Node) -> bool:
 
 
 def _may_gain(program: Program, start: fx.Node, axis: Axis) -> bool:
-    """Activations. In backward, the scheduler hides a process group's all-reduce under the weights' gradients."""
+    """Activations. In backward, a process group's all-reduce is hidden under the weights' gradients."""
     x = value_of(arg(start, 0))
     if (
         x.ndim < 2
