@@ -40,7 +40,7 @@ def _train(device: torch.device, steps: int) -> float:
     model = parallelize(copy.deepcopy(reference), mesh, PLAN)
     # On CPUs, Inductor needs a C++ compiler, and would take most of the demo's time.
     others = {"transport": "peer"} if device.type == "cuda" else {"codegen": "eager"}
-    options = {"kernels": "triton", **others}
+    options: dict[str, Any] = {"kernels": "triton", **others}
     compiled = torch.compile(model, backend=compile_graph, fullgraph=True, options=options)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.2, momentum=0.5) for m in (model, reference)]
 

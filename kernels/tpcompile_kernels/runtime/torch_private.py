@@ -1,5 +1,7 @@
 """Every private torch name that the kernels use. They cannot import the compiler's `torch_internals`."""
 
+from typing import Any
+
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,13 +10,14 @@ from torch.utils._pytree import tree_leaves
 __all__ = ["TorchDispatchMode", "tree_leaves"]
 
 # What Inductor's own code calls, since none of them goes through the dispatcher.
-empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda
-reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor
+_guards: Any = torch._C._dynamo.guards  # its stubs lack them
+empty_strided_cuda = _guards._empty_strided_cuda
+reinterpret_tensor = _guards._reinterpret_tensor
 # A build without CUDA lacks these.
-current_device = getattr(torch._C, "_cuda_getDevice", None)
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-allocate = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
-free = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+allocate: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+free: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
 
 
 def writes_in_place(op: OpOverload) -> bool:

@@ -58,11 +58,12 @@ def _set_arguments(node: fx.Node, **values: Any) -> None:
 
 
 def _slide(fuser: Fuser, site: Site, window: int) -> None:
-    def forward(*inputs: Tensor) -> Any:
-        return window_forward(*inputs, window, site.scale)
+    def forward(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return window_forward(q, k, v, window, site.scale)
 
-    def backward(grad_out: Tensor, q: Tensor, *others: Tensor) -> Any:
-        return window_backward(grad_out.reshape(q.shape), q, *others, window, site.scale)
+    def backward(grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> Any:
+        out, lse, seed, offset = saved
+        return window_backward(grad_out.reshape(q.shape), q, k, v, out, lse, seed, offset, window, site.scale)
 
     saved = fuser.replace(forward, site.inputs, [site.out, None, None, None])
     if site.backward:

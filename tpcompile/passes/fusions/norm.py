@@ -171,7 +171,7 @@ def _matrix(x: Tensor | None) -> Tensor | None:
     return None if x is None else as_rows(x)
 
 
-def as_taken(x: Tensor, residual: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+def as_taken(x: Tensor, residual: Any, weight: Any, bias: Any) -> tuple[Tensor, Any, Any, Any]:
     return as_rows(x), _matrix(residual), _vector(weight), _vector(bias)
 
 

@@ -1,7 +1,7 @@
 """Computes in forward what backward would, but for one factor that only backward knows.
 
 The gradient that a mean loss sends to a token is `where(is_counted, g / count, 0)`. It is linear in the
-scalar `g`, and all else in it is known in forward. So forward can take `g` for 1, and backward multiply by it.
+scalar `g`, and all else in it is known in forward. So forward can take `g` for 1, and backward scale by it.
 """
 
 import contextlib

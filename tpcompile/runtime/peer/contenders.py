@@ -1,7 +1,7 @@
 """The ways to run a collective with the op beside it, on inputs whose results are exact."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ def contenders(site: Site, tokens: int, group: str, ranks: int, seed: int) -> di
     return _scatters(site, x, weight(site.width, site.features), group, ranks)
 
 
-def _kernel(name: str, *arguments: object) -> Sequence[Tensor]:
+def _kernel(name: str, *arguments: object) -> Sequence[Any]:
     """Called as Inductor's code calls it."""
     key = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in tree_leaves(arguments))
     return CALL_SITES[name, (), key](*arguments)

@@ -41,8 +41,8 @@ def race(group: dist.ProcessGroup, site: Site, tokens: int, is_captured: bool) -
     tokens, results, least = max(gathered(group, tokens)), list[Result](), 1
     ranges = [*RANGES, (tokens,)] if tokens > RANGES[-1][-1] else RANGES
     troubles: dict[str, str] = {}  # why a contender is out
-    for sizes in ranges:
-        sizes = sorted({*sizes, tokens} if least <= tokens <= sizes[-1] else sizes)
+    for usual in ranges:
+        sizes = sorted({*usual, tokens} if least <= tokens <= usual[-1] else usual)
         try:
             timings = {size: _measure(group, site, size, troubles) for size in sizes}
             host_counts = not is_captured and sizes[-1] <= LAUNCH_BOUND_TOKENS

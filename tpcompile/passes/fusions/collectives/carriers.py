@@ -37,16 +37,15 @@ from ..projections import MAX_TOGETHER, PRODUCTS, projection_at, terms_of
 from ..verdicts import shared_name
 from .rows import moves_rows, sources_of
 
-KINDS = {
+KINDS: dict[fx.node.Target, str] = {
     collectives.all_reduce.default: "all_reduce",
     collectives.all_gather_into_tensor.default: "all_gather",
     collectives.reduce_scatter_tensor.default: "reduce_scatter",
 }
 NARROWEST_ROW = 16
 
-Table = dict[
-    int, tuple[int, list[Result]]
-]  # by a collective's number: the width that was raced, and the results
+# By a collective's number: the width that was raced, and the results.
+Table = dict[int, tuple[int, list[Result]]]
 
 
 class _Races:
@@ -61,9 +60,8 @@ _races: weakref.WeakKeyDictionary[dist.ProcessGroup, _Races] = weakref.WeakKeyDi
 
 
 def choose_carriers(program: Program) -> None:
-    for axis in [
-        axis for axis in program.mesh.axes if axis in program.kernel_axes
-    ]:  # in one order on all ranks
+    # The mesh's order is the same on all ranks.
+    for axis in [axis for axis in program.mesh.axes if axis in program.kernel_axes]:
         starts = (
             node for node in program.graph.nodes if "collective" in node.meta and node.meta["axis"] == axis
         )
