@@ -152,7 +152,7 @@ def test_stepping_shows_what_each_pass_changed(tower):
     tower.click("#previous")
     assert "This pass has no node" in tower.text("#panel")
     tower.click("[data-pass=fuse]", '#tabs :text("changes")', '#panel section:has-text("removed") .row')
-    assert tower.text("[aria-current=step] b") == "localize"
+    assert tower.text("[aria-current=step] b") == "choose_carriers"
     assert tower[".node.selected"].count() == 1
     tower.click('#tabs :text("changes")', "[data-pass=verify_layouts]")
     assert "It changed nothing" in tower.text("#panel")

@@ -112,7 +112,7 @@ def test_hugging_face_models_raise_no_alarm(family, dtype, tmp_path):
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 96, "bos_token_id": 1, "eos_token_id": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **sizes}))
     trial = trial_of(str(tmp_path), KERNELS, loss_only=True, dtype=dtype, batch=2, length=9)
-    assert "head_loss_backward" in verdict(tmp_path, trial, agrees=True)
+    assert "head_loss_forward_backward" in verdict(tmp_path, trial, agrees=True)
 
 
 @pytest.mark.quick

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest import mock
 
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -10,6 +11,7 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from tpcompile.options import Options
 from tpcompile.passes import program as state
 from tpcompile.passes.fuse import fuse
+from tpcompile.passes.fusions.fuser import Fuser
 from tpcompile.passes.localize import localize
 from tpcompile.passes.pipeline import READING, SHARDING, Pipeline
 from tpcompile.report import Report
@@ -34,7 +36,8 @@ def simulate(program):
     def compiled_for(rank, reference):
         owner = rank if apart else program.recorded
         if owner not in compiled or not compiled[owner].joint.holds_at(reference.lengths):
-            with _use_lazy_graph_module(True):
+            # These ranks compile one after another and have no store, so no vote can pass.
+            with _use_lazy_graph_module(True), mock.patch.object(Fuser, "all_vote", return_value=False):
                 compiled[owner] = (_Own if apart else _Shared)(reference, annotators[owner], options)
         return compiled[owner]
 

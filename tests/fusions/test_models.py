@@ -30,7 +30,7 @@ def joined(name):
     return {f"{name}_backward_input", f"{name}_backward_weight"}
 
 
-EVERY_MODEL = both_ways("attention", "norm", "head_loss")
+EVERY_MODEL = both_ways("attention", "norm") | {"head_loss_forward_backward"}
 SWIGLU, GEGLU = (both_ways(name) | joined(name) for name in ("swiglu", "geglu"))
 QKV = {"qkv_forward"} | joined("qkv")
 QKV_ROPE = {"qkv_rope_forward"} | joined("qkv")
