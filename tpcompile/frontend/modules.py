@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ..torch_internals import own_parameters, skip_code
+from ..torch_internals import dynamo_traces_rnns, own_parameters, skip_code
 from ..torch_internals.bodies import leave_bodies, return_to_bodies
 from .activations import Activations, whole_inputs
 from .gathered import GatheredWeight, ReplicatedWeight, watched
@@ -132,6 +132,8 @@ def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
     """It also lets `embedding.compile()` work: Dynamo starts no graph in torch's own layers."""
     takes_shards, shards_caches = adaptation.takes_shards, adaptation.shards_caches
     inner = adaptation.activations.around(base) if adaptation.activations else base.forward
+    if issubclass(base, nn.RNNBase):
+        inner = _recurrent(inner)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if takes_shards:
@@ -143,3 +145,9 @@ def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
     # Dynamo's cache and its recompile limit belong to the code object.
     forward.__code__ = forward.__code__.replace(co_qualname=f"{base.__qualname__}.forward")
     return functools.wraps(base.forward)(forward)
+
+
+def _recurrent(inner: Callable[..., Any]) -> Callable[..., Any]:
+    """By default Dynamo leaves an RNN's frames uncompiled, but torch 2.16 crashes at `super()` in one."""
+    untraced = torch.compiler.disable(inner, recursive=False)
+    return lambda *args, **kwargs: (inner if dynamo_traces_rnns() else untraced)(*args, **kwargs)

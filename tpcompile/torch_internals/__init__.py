@@ -39,6 +39,7 @@ from .guards import (
 from .modes import (
     as_if_compiling,
     below_autograd,
+    dynamo_traces_rnns,
     is_profiling,
     on_fake_tensors,
     on_real_tensors,
@@ -79,6 +80,7 @@ __all__ = [
     "compile_with_inductor",
     "default_store",
     "detect_fake_mode",
+    "dynamo_traces_rnns",
     "forward_outputs",
     "fx_graph_cse",
     "guard_attribute",

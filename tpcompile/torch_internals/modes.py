@@ -34,6 +34,10 @@ def on_real_tensors() -> Iterator[None]:
         yield
 
 
+def dynamo_traces_rnns() -> bool:
+    return torch._dynamo.config.allow_rnn
+
+
 def is_profiling() -> bool:
     return autograd_profiler._is_profiler_enabled
 
