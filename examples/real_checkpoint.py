@@ -6,7 +6,9 @@ torchrun --standalone --nproc-per-node 2 examples/real_checkpoint.py openai-comm
 
 import argparse
 import copy
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,10 +22,11 @@ PROMPT = "The three primary colours are"
 TEXT = "A model too large for one device is split across several, and each computes its own share."
 
 
-def fine_tune(model: Any, tokens: torch.Tensor, steps: int = 4) -> torch.Tensor:
+def fine_tune(model: Any, tokens: torch.Tensor, wrap: Callable[..., Any], steps: int = 4) -> torch.Tensor:
+    loss_of = wrap(lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss)  # gathers no logits
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=2e-5), []
     for _ in range(steps):
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss = loss_of(tokens)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -45,13 +48,13 @@ def main() -> None:
     reference.loss_type = "ForCausalLM"  # GPT-2 logs a warning without it, which breaks the graph
 
     model = tpcompile.parallelize(copy.deepcopy(reference), mesh, example_inputs={"input_ids": prompt})
-    # generate() calls forward, so compile that and not the module.
-    model.forward = torch.compile(model.forward, backend="tpcompile", options={"codegen": arguments.codegen})
+    compiled = functools.partial(torch.compile, backend="tpcompile", options={"codegen": arguments.codegen})
+    model.forward = compiled(model.forward)  # for the option only: generate() would compile it by itself
 
     tokens, expected_tokens = (
         m.generate(prompt, max_new_tokens=16, do_sample=False) for m in (model, reference)
     )
-    losses, expected_losses = (fine_tune(m, text) for m in (model, reference))
+    losses, expected_losses = fine_tune(model, text, compiled), fine_tune(reference, text, lambda f: f)
     if dist.get_rank() == 0:
         print(tpcompile.plan_of(model))
         print(f"sharded:     {tokenizer.decode(tokens[0])!r}\n  losses {losses.tolist()}")
