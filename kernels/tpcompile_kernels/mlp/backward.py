@@ -62,13 +62,14 @@ def mlp_backward_kernel(
     for index in tl.static_range(COLUMNS // PART):
         start, grad = column + index * PART, parts[index]
         saved = ahead if LOAD_AHEAD else _load_saved(gate, up, row, start, ROWS, PART)
-        if LOAD_AHEAD and index + 1 < COLUMNS // PART:
-            ahead = _load_saved(gate, up, row, start + PART, ROWS, PART)
         value, slope = activate(saved[0].to(tl.float32), ACTIVATION)
         if up is not None:
             store_tile(grad_up, (), row, start, grad * value)
             grad *= saved[1].to(tl.float32)
             value *= saved[1].to(tl.float32)
+        # Any earlier, these loads make Triton 3.9 spill registers.
+        if LOAD_AHEAD and index + 1 < COLUMNS // PART:
+            ahead = _load_saved(gate, up, row, start + PART, ROWS, PART)
         store_tile(grad_gate, (), row, start, grad * slope)
         store_tile(hidden, (), row, start, value)
 
