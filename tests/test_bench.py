@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from bench import __main__ as program
+from bench.gpu import steps
 from bench.gpu.command import tune
 from bench.kernels import offline, running
 from bench.kernels.cases import Case, cpu_cases, gpu_cases, select, workload_case
@@ -85,7 +86,9 @@ def test_the_cases_span_llama_and_begin_with_every_target():
         for ranks in (2, 4, 8)
         for tokens in (1, 16384)
     }
-    first = [{"kernel": case.kernel, **case.facts} for case in cases[:14]]
+    whole = [case for case in steps.on_gpu() if case.facts["step"] >= 3]
+    first = [{"kernel": case.kernel, **case.facts} for case in whole[:28]]
+    assert {facts["rank"] for facts in first} == {"8b-tp8"}
     assert all(any(map(target.covers, first)) for target in TARGETS)
     chosen = select(cases, ["qkv", "decode"], ["tp8-70b-16tok"])
     assert [case.name for case in chosen[1:]] == ["decode 70b-tp8-16tok-infer", "qkv 70b-tp8-16tok-infer"]
@@ -95,6 +98,7 @@ def test_the_cases_span_llama_and_begin_with_every_target():
     ("arguments", "message"),
     [
         (["gpu", "--out", "."], "Pass --cpu"),
+        (["gpu", "--rehearse", "--cpu"], "either --rehearse or --cpu"),
         (["kernels", "--cpu", "--kernel", "atention"], "The kernels are attention, "),
         (["kernels", "--cpu", "--out", __file__], "--out must be a folder"),
         (["kernels", "--offline", "--kernel", "block"], "there is no kernel 'block'"),
@@ -117,7 +121,7 @@ def planted_results(**our_times):
     """With a roofline of 1,000 TFLOP/s and 1,000 GB/s, on which each peer takes 1,200 us."""
     results = Results(MACHINE)
     results.cases["ceilings"] = {"kernel": "ceilings", "status": "ok", "tflop_per_s": 1e3, "gb_per_s": 1e3}
-    for case in select(gpu_cases(), list(our_times), ["8b-tp2-8192tok"])[1:]:
+    for case in select(gpu_cases(), list(our_times), ["8b-tp8-8192tok"])[1:]:
         times = {"tpcompile": our_times[case.kernel], "eager": 2000, "inductor": 1200, "flash": 1200}
         results.cases[case.name] = case.facts | {
             "kernel": case.kernel,
@@ -135,20 +139,28 @@ def planted_results(**our_times):
 
 def test_each_target_stands_beside_its_figure():
     results = planted_results(attention=1000, qkv=1000, norm=450, head_loss=1000)
-    results.cases["qkv 8b-tp2-8192tok-train-bias"] |= {
+    results.cases["qkv 8b-tp8-8192tok-train-bias"] |= {
         "status": "crashed",
         "reason": "planted",
         "timings": {},
     }
     text = render(results)
-    assert row(text, "qkv 8b-tp2-8192tok-train ok").endswith(
+    assert row(text, "qkv 8b-tp8-8192tok-train ok").endswith(
         "1,000.0 2.0% 30 500.0 400 50% 1.0 1.20x inductor 2.0 1.20x met (1.15x cuBLAS + Inductor)"
     )
     assert row(text, "qkv 1.15x").endswith("met in 1 of 1 measured; 1 failed to give a figure")
-    assert row(text, "attention 1.30x").endswith("1.20x 1.20x 1.20x missed in 7 of 7 measured")
+    assert row(text, "attention 1.30x").endswith("1.20x 1.20x 1.20x missed in 9 of 9 measured")
     assert row(text, "attention 0.90x").endswith("cuDNN not measured")
     assert row(text, "norm 85%").endswith("89% met in 3 of 3 measured")
     assert row(text, "head_loss at most 25%").endswith("50% missed in 1 of 1 measured")
+
+
+def test_the_mean_losss_memory_is_counted_beside_its_gradients():
+    results = planted_results(mean_loss=1000)
+    gradients = 2 * 4096 * (8192 + 16032)
+    peaks = {"tpcompile": gradients + 100, "inductor": gradients + 500}
+    results.cases["mean_loss 8b-tp8-8192tok-train"]["peak_bytes"] = peaks
+    assert row(render(results), "mean_loss at most 25%").endswith("20% met in 1 of 1 measured")
 
 
 def test_two_files_are_compared(bench, tmp_path):
@@ -156,8 +168,8 @@ def test_two_files_are_compared(bench, tmp_path):
     planted_results(qkv=1000, mlp=1000, head_loss=1000, norm=1).write(before)
     planted_results(qkv=1100, mlp=800, head_loss=1020).write(after)
     _, text = bench("kernels", "--compare", before, after)
-    assert row(text, "qkv 8b-tp2-8192tok-train 1").endswith("1,000.0 1,100.0 +10.0% 1.20x 1.09x slower")
-    assert row(text, "mlp 8b-tp2-8192tok-train 1").endswith("faster")
+    assert row(text, "qkv 8b-tp8-8192tok-train 1").endswith("1,000.0 1,100.0 +10.0% 1.20x 1.09x slower")
+    assert row(text, "mlp 8b-tp8-8192tok-train 1").endswith("faster")
     assert row(text, "head_loss").endswith("within the spread") and "3 in only one" in text
 
 

@@ -1,54 +1,80 @@
-"""Check and tune every kernel on one GPU, and write the tuning table and the figures."""
+"""Check, time and tune on one GPU, and write the tuning table and the figures."""
 
 import argparse
+import math
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from bench.gpu import peers
+from bench.gpu import steps
+from bench.gpu.kernel_tests import ROOT
 from bench.kernels import running
-from bench.kernels.cases import Case, cpu_cases, gpu_cases, select
-from bench.kernels.results import NOT_RUN, Results
+from bench.kernels.cases import Case, select
+from bench.kernels.results import CEILINGS, NOT_RUN, Results
 from bench.kernels.setting import Setting
+from bench.text import aligned
 from tpcompile_kernels.runtime.table import SHIPPED, Table
 from tpcompile_kernels.tuning.cache import software, write_atomically
 from tpcompile_kernels.tuning.judging import is_lasting, judge
-from tpcompile_kernels.tuning.worker import Job, Outcome, Worker
+from tpcompile_kernels.tuning.worker import Worker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         type=Path,
-        required=True,
+        default=Path("dist/gpu"),
         metavar="DIR",
-        help="for the results; a second run goes on from them",
+        help="for the results; a second run goes on from them (dist/gpu)",
     )
     parser.add_argument("--seconds", type=float, default=520, help="stop after this time (520)")
+    parser.add_argument(
+        "--step", type=int, nargs="+", choices=range(1, 5), default=range(1, 5), help="run only these steps"
+    )
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run each step on a stub GPU; no speeds, and no files"
+    )
+    parser.add_argument("--on-stub", action="store_true", help=argparse.SUPPRESS)
     running.add_case_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.rehearse and arguments.cpu:
+        sys.exit("bench gpu: a rehearsal runs on a stub GPU. Pass either --rehearse or --cpu.")
+    if arguments.rehearse and not arguments.on_stub:
+        command = [sys.executable, "-m", "bench", *sys.argv[1:], "--on-stub"]
+        return subprocess.run([sys.executable, "-m", "tests.stub_gpu", *command], cwd=ROOT).returncode
     try:
         setting = running.setting_for(arguments.cpu)
-        checks = [
-            Case("peers", name.removeprefix("peers-"), partial(_whatever_the_setting, job))
-            for name, job in peers.cases(setting.device.type)
-        ]
-        cases = [*cpu_cases(), *checks] if arguments.cpu else gpu_cases(early=checks)
-        return tune(
-            select(cases, arguments.kernel, arguments.shape), setting, arguments.out, arguments.seconds
-        )
+        cases = steps.on_stub() if arguments.rehearse else steps.on_cpu() if arguments.cpu else steps.on_gpu()
+        cases = [case for case in cases if case.facts["step"] in arguments.step]
+        cases = select(cases, arguments.kernel, arguments.shape)
+        if arguments.rehearse:
+            return rehearse([case for case in cases if case.kernel != CEILINGS], setting)
+        return tune(cases, setting, arguments.out, arguments.seconds)
     except ValueError as error:
         sys.exit(f"bench gpu: {error}")
 
 
-def _whatever_the_setting(job: Job, setting: Setting) -> Outcome:
-    return job()
+def rehearse(cases: Sequence[Case], setting: Setting) -> int:
+    setting = replace(setting, sweep=True, rehearsal=True)
+    with closing(Worker()) as worker, tempfile.TemporaryDirectory() as folder:
+        results = Results(running.describe(worker, setting.device))
+        running.run_cases(cases, setting, worker, results, Path(folder, running.RESULTS_FILE), math.inf)
+    print("Rehearsed on a stub GPU: no result is checked, and no speed is measured.\n")
+    rows = [["step", "case", "status", "kernels"]]
+    for name, result in results.cases.items():
+        rows.append([str(result["step"]), name, result["status"], " ".join(result.get("kernels", []))])
+    print(aligned(rows))
+    for name, result in results.cases.items():
+        if result["status"] != "ok":
+            print(f"\n{name}: {result['reason']}\n{result.get('traceback') or result.get('output', '')}")
+    return running.exit_status(cases, results)
 
 
 def tune(cases: Sequence[Case], setting: Setting, folder: Path, seconds: float) -> int:

@@ -3,6 +3,7 @@
 That shows races and stale reads between programs. It shows neither a link nor speed.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,12 +34,14 @@ class Shape:
     rows: int  # of each rank
     width: int
     features: int  # of each rank's weight
+    rounds: int = 1  # in which the rows pass through the buffer
 
     @property
     def buffer_bytes(self) -> int:
-        elements = self.ranks * self.rows * self.width
+        rows = math.ceil(self.rows / self.rounds)
+        elements = self.ranks * rows * self.width
         return max(
-            collective.rows_buffer_bytes(self.ranks, self.rows, self.width, _DTYPE),
+            collective.rows_buffer_bytes(self.ranks, rows, self.width, _DTYPE),
             collective.all_reduce_buffer_bytes(self.ranks, elements, _DTYPE, self.link),
         )
 
@@ -135,8 +138,7 @@ def _check_on_gpu(shape: Shape) -> Outcome:
     # Loading a kernel or allocating memory may wait for the GPU, while one rank there waits for the next.
     run(_Share(device, shape.ranks, rehearsing=True))
     runner = _Share(device, shape.ranks)
-    if wrong := judge("without a graph", inputs, run(runner)):
-        return wrong
+    wrong = judge("without a graph", inputs, run(runner))
     results = []
     for rank in ranks:
         with torch.cuda.graph(graphs[rank], stream=streams[rank]):
@@ -150,7 +152,7 @@ def _check_on_gpu(shape: Shape) -> Outcome:
             with torch.cuda.stream(streams[rank]):
                 graphs[rank].replay()
         torch.cuda.synchronize()
-        if wrong := judge(f"in replay {replay}", inputs, results):
+        if wrong := wrong or judge(f"in replay {replay}", inputs, results):
             return wrong
     return {"status": "ok"}
 
@@ -183,9 +185,14 @@ def _check_missing_rank(device: str) -> Outcome:
 
 def cases(device: str) -> Iterator[tuple[str, Job]]:
     if device == "cpu":
-        check, shapes = _check_on_cpu, [Shape(2, 3, 32, 16)]
+        check, shapes = _check_on_cpu, [Shape(2, 3, 32, 16), Shape(3, 5, 32, 16, rounds=3)]
     else:
-        check, shapes = _check_on_gpu, [Shape(4, 1024, 4096, 1792), Shape(2, 333, 4096, 1792)]
+        check = _check_on_gpu
+        shapes = [Shape(8, 333, 4096, 512, rounds=3), Shape(8, 256, 4096, 512), Shape(2, 333, 4096, 1792)]
     for shape in shapes:
-        yield f"peers-{shape.ranks}x{shape.rows}x{shape.width}x{shape.features}", partial(check, shape)
+        rounds = f"-{shape.rounds}rounds" * (shape.rounds > 1)
+        yield (
+            f"peers-{shape.ranks}x{shape.rows}x{shape.width}x{shape.features}{rounds}",
+            partial(check, shape),
+        )
     yield "peers-missing-rank", partial(_check_missing_rank, device)

@@ -15,7 +15,7 @@ from bench.kernels.offline import covering
 from bench.kernels.results import CEILINGS
 from bench.kernels.setting import Setting
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
-from tpcompile_kernels.loss.workloads import HeadLossWorkload
+from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 from tpcompile_kernels.mlp.workloads import MlpWorkload
 from tpcompile_kernels.norm.workloads import NormWorkload
 from tpcompile_kernels.projection.workloads import QkvWorkload, SkinnyWorkload
@@ -92,7 +92,7 @@ def _saved_case(workload: Workload, shape: str, **labels: Any) -> Case:
     return Case("mlp_saved", shape, partial(measure_saved, workload), {**labels, "sizes": asdict(workload)})
 
 
-def _on(rank: Rank, tokens: int, training: bool, variant: str = "") -> dict[str, Any]:
+def labels_of(rank: Rank, tokens: int, training: bool, variant: str = "") -> dict[str, Any]:
     words = [rank.name, f"{tokens}tok", "train" if training else "infer", variant]
     labels = {"rank": rank.name, "tokens": tokens, "training": training, "variant": variant}
     return {"shape": "-".join(filter(None, words)), **labels}
@@ -105,12 +105,12 @@ def _layer(rank: Rank, tokens: int, training: bool) -> Iterator[Case]:
         rank.mlp(tokens, training),
         rank.qkv(tokens, training),
         rank.norm(tokens, training),
-        *([rank.head_loss(tokens)] if training else []),
+        *([rank.mean_loss(tokens)] if training else []),
     ]
     for workload in workloads:
-        yield workload_case(workload, **_on(rank, tokens, training))
+        yield workload_case(workload, **labels_of(rank, tokens, training))
     for name, projection in rank.projections(tokens).items() if decoding else ():
-        yield workload_case(projection, **_on(rank, tokens, training, name))
+        yield workload_case(projection, **labels_of(rank, tokens, training, name))
 
 
 def _usual_layers(rank: Rank) -> Iterator[Case]:
@@ -121,15 +121,17 @@ def _usual_layers(rank: Rank) -> Iterator[Case]:
 def _through_the_compiler(rank: Rank) -> Iterator[Case]:
     """They come after `_usual_layers`, whose tiles they use."""
     tokens, batch = TRAINING_TOKENS, DECODING_BATCH
-    yield _block_case(rank.block(tokens, training=True), **_on(rank, tokens, True))
-    yield _block_case(rank.block(batch, training=False), **_on(rank, batch, False))
-    yield _saved_case(rank.mlp(tokens, training=True), **_on(rank, tokens, True))
+    yield _block_case(rank.block(tokens, training=True), **labels_of(rank, tokens, True))
+    yield _block_case(rank.block(batch, training=False), **labels_of(rank, batch, False))
+    yield _saved_case(rank.mlp(tokens, training=True), **labels_of(rank, tokens, True))
 
 
 def _variants(rank: Rank) -> Iterator[Case]:
     tokens, batch = TRAINING_TOKENS, DECODING_BATCH
     attention, mlp = rank.attention(tokens, training=True), rank.mlp(tokens, training=True)
     variants = {
+        "bool": replace(attention, mask="bool"),  # as a model hands SDPA a padded batch
+        "cudnn_bias": replace(attention, mask="bias"),  # as torch 2.11 hands that on to cuDNN
         "full": replace(attention, causal=False),
         "padding": replace(attention, mask="padding"),
         "additive": replace(attention, mask="additive"),
@@ -143,8 +145,9 @@ def _variants(rank: Rank) -> Iterator[Case]:
         "layernorm": replace(rank.norm(tokens, training=True), centered=True),
     }
     for name, workload in variants.items():
-        yield workload_case(workload, **_on(rank, tokens, True, name))
-    yield workload_case(replace(rank.decode(batch), mask="none"), **_on(rank, batch, False, "unmasked"))
+        yield workload_case(workload, **labels_of(rank, tokens, True, name))
+    yield workload_case(rank.head_loss(tokens), **labels_of(rank, tokens, True))
+    yield workload_case(replace(rank.decode(batch), mask="none"), **labels_of(rank, batch, False, "unmasked"))
 
 
 def _ragged_workloads() -> Iterator[Case]:
@@ -156,6 +159,7 @@ def _ragged_workloads() -> Iterator[Case]:
         MlpWorkload(training=True, tokens=23, width=40, hidden=56),
         NormWorkload(training=True, tokens=5, width=72),
         HeadLossWorkload(training=True, tokens=23, width=40, vocabulary=101),
+        MeanLossWorkload(tokens=23, width=40, vocabulary=101),
         SkinnyWorkload(tokens=3, width=136, features=40),
     ]
     return (workload_case(workload, "tiny") for workload in workloads)
@@ -169,23 +173,22 @@ def cpu_cases() -> Iterator[Case]:
     yield _saved_case(MlpWorkload(training=True, tokens=24, width=64, hidden=48), "tiny")
 
 
-def gpu_cases(early: Iterable[Case] = ()) -> Iterator[Case]:
-    """`early` follows the first figure for each target. A workload that two ranks share runs once."""
+def gpu_cases() -> Iterator[Case]:
+    """A workload that two ranks share runs once."""
     seen: set[Workload] = set()
-    for case in _by_priority(early):
+    for case in _by_priority():
         if case.workload not in seen:
             yield case
         if case.workload is not None:
             seen.add(case.workload)
 
 
-def _by_priority(early: Iterable[Case]) -> Iterator[Case]:
+def _by_priority() -> Iterator[Case]:
     first, second, *others = RANKS
     yield from _usual_layers(first)
     yield from _through_the_compiler(first)
-    yield from early
-    yield from _ragged_workloads()
     yield from _variants(first)
+    yield from _ragged_workloads()
     for rank in (second, *others):
         yield from _usual_layers(rank)
     yield from _through_the_compiler(second)

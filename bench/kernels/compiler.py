@@ -8,8 +8,9 @@ from torch import Tensor
 
 from bench.kernels.setting import Setting
 from tpcompile_kernels.runtime import gpu_at
-from tpcompile_kernels.tuning.contest import OURS, compiled
-from tpcompile_kernels.tuning.measure import INDUCTOR, start_afresh
+from tpcompile_kernels.runtime.ops import forget_plans
+from tpcompile_kernels.tuning.contest import INDUCTOR, OURS, compiled
+from tpcompile_kernels.tuning.measure import start_afresh
 from tpcompile_kernels.tuning.worker import Outcome
 from tpcompile_kernels.workload import Forward, Workload
 
@@ -25,6 +26,7 @@ class Lowered:
         on_gpu = setting.device.type == "cuda"
         if on_gpu:
             gpu_at(setting.device).tiles = dict(setting.tiles)
+            forget_plans()
         options: dict[str, Any] = {"kernels": "triton", "codegen": "inductor" if on_gpu else "eager"}
         self.forward = torch.compile(
             plain, backend=compile_graph, options=options, dynamic=False, fullgraph=True

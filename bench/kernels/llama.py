@@ -2,7 +2,7 @@
 
 from bench.kernels.block import Block
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
-from tpcompile_kernels.loss.workloads import HeadLossWorkload
+from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 from tpcompile_kernels.mlp.workloads import MlpWorkload
 from tpcompile_kernels.norm.workloads import NormWorkload
 from tpcompile_kernels.projection.workloads import QkvWorkload, SkinnyWorkload
@@ -64,6 +64,9 @@ class Rank:
     def head_loss(self, tokens: int) -> HeadLossWorkload:
         return HeadLossWorkload(training=True, tokens=tokens, width=self.width, vocabulary=self.vocabulary)
 
+    def mean_loss(self, tokens: int) -> MeanLossWorkload:
+        return MeanLossWorkload(tokens=tokens, width=self.width, vocabulary=self.vocabulary)
+
     def projections(self, tokens: int) -> dict[str, SkinnyWorkload]:
         widths = {"down": self.hidden, "out": self.heads * HEAD_SIZE}
         return {
@@ -90,5 +93,5 @@ def _sequences(tokens: int) -> tuple[int, int]:
     return (2, 4096) if tokens == 8192 else (1, tokens)
 
 
-# The largest and smallest shards of each model come first.
-RANKS = [Rank(*rank) for rank in [("8b", 2), ("70b", 8), ("8b", 8), ("70b", 2), ("8b", 4), ("70b", 4)]]
+# TP 8 comes first, as most jobs use it, and then the largest shards.
+RANKS = [Rank(*rank) for rank in [("8b", 8), ("70b", 8), ("8b", 2), ("70b", 2), ("8b", 4), ("70b", 4)]]

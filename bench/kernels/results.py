@@ -72,11 +72,11 @@ def microseconds(result: Result, who: str = OURS) -> float | None:
 
 
 def tflop_per_s(result: Result) -> float | None:
-    return result["flops"] / time / 1e6 if (time := microseconds(result)) else None
+    return result.get("flops", 0) / time / 1e6 if (time := microseconds(result)) else None
 
 
 def gb_per_s(result: Result) -> float | None:
-    return result["moved_bytes"] / time / 1e3 if (time := microseconds(result)) else None
+    return result.get("moved_bytes", 0) / time / 1e3 if (time := microseconds(result)) else None
 
 
 def best_peer(result: Result, prefix: str = "") -> str | None:

@@ -76,9 +76,11 @@ def run_cases(
     results.write(path)
     pending = [case for case in cases if results.cases[case.name]["status"] != "ok"]
     pending.sort(key=lambda case: results.cases[case.name]["status"] != NOT_RUN)
+    compiled_up_to = 0
     for index, case in enumerate(pending):
-        if setting.device.type == "cuda" and index % CASES_PER_PRECOMPILE == 0:
-            _precompile(pending[index : index + CASES_PER_PRECOMPILE], setting, worker, deadline)
+        if setting.device.type == "cuda" and case.workload is not None and index >= compiled_up_to:
+            compiled_up_to = index + CASES_PER_PRECOMPILE
+            _precompile(pending[index:compiled_up_to], setting, worker, deadline)
         start = time.monotonic()
         if deadline - start < case.usual_seconds:
             continue

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from bench.kernels.results import Result, Results, share_of_memory, speedup
 
 
@@ -55,6 +57,16 @@ def _memory(kernel: str, wanted: float, of: str, kind: str) -> Target:
     return Target(kernel, wanted, of, lambda _, result: share_of_memory(result, kind), "%", at_most=True)
 
 
+def _share_beside_gradients(results: Results, result: Result) -> float | None:
+    """Of the peak memory, less the gradients that every contender returns."""
+    sizes = result["sizes"]
+    gradients = (
+        (sizes["tokens"] + sizes["vocabulary"]) * sizes["width"] * getattr(torch, sizes["dtype"]).itemsize
+    )
+    working = {name: peak - gradients for name, peak in result.get("peak_bytes", {}).items()}
+    return share_of_memory({"working": working}, "working")
+
+
 TARGETS = [
     _faster("attention", 1.3, "flash SDPA", "flash"),
     _faster("attention", 1.1, "FlexAttention", "flex"),
@@ -64,9 +76,15 @@ TARGETS = [
     _faster("mlp", 1.1, "cuBLAS + Inductor", "inductor"),
     _memory("mlp_saved", 2 / 3, "of Inductor's saved activations", "saved_bytes"),
     _bandwidth("norm", 0.85, 2048, "from 2,048 tokens"),
+    Target(
+        "mean_loss", 0.25, "of the best peer's working memory", _share_beside_gradients, "%", at_most=True
+    ),
+    _faster("mean_loss", 1.0, "the best peer", ""),
     _memory("head_loss", 0.25, "of the best peer's peak memory", "peak_bytes"),
     _faster("head_loss", 1.0, "the best peer", ""),
     _bandwidth("skinny", 0.8, 1, "at 1 to 16 tokens"),
     _faster("block", 1.15, "Inductor max-autotune, training", "inductor", training=True),
     _faster("block", 1.3, "Inductor max-autotune, decoding", "inductor", training=False),
+    _faster("llama", 1.15, "Inductor max-autotune, a training step", "inductor", training=True),
+    _faster("llama", 1.3, "Inductor max-autotune, a captured token", "inductor", training=False),
 ]

@@ -25,6 +25,7 @@ _WITHOUT_KERNELS = (
 )
 # These only handle memory, or only floats. They keep their own speed on the host.
 _LEFT_ALONE = ("empty", "resize", "set_", "record_stream", "is_", "mm", "addmm", "bmm", "_foreach", "_fused")
+_LEFT_ALONE += ("pow",)  # it passes a number on as a CUDA tensor, which cannot be handed to Python
 _libraries = []
 
 

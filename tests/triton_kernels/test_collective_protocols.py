@@ -247,4 +247,4 @@ def test_epochs_pass_32_bits():
 
 @pytest.mark.extended
 def test_the_benchmarks_checks_pass_in_the_interpreter():
-    assert [job() for _, job in peer_checks.cases("cpu")] == [{"status": "ok"}] * 2
+    assert [job() for _, job in peer_checks.cases("cpu")] == [{"status": "ok"}] * 3

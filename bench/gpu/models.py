@@ -1,0 +1,137 @@
+"""Small models in bf16 on several processes against one. The processes may share a GPU."""
+
+import copy
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+import tpcompile
+from bench.kernels.cases import Case
+from bench.kernels.setting import Setting
+from tpcompile.backend import compile_graph
+from tpcompile.runtime.local_ranks import Site, run_on_ranks
+from tpcompile_kernels.tuning.worker import Outcome
+
+STEPS = 3  # under capture: one to warm up, one that is recorded, and a replay
+# Of the error that bf16 gives one process. Ranks round their terms of a sum, and may route a token otherwise.
+MOST_ERROR = 3
+
+Results = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Job:
+    family: str
+    ranks: int
+    sequence_parallel: bool
+    width: int = 512
+    length: int = 256
+    layers: int = 2
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}-tp{self.ranks}" + "-sp" * self.sequence_parallel
+
+    def model(self) -> nn.Module:
+        import transformers
+
+        config = transformers.AutoConfig.for_model(
+            self.family,
+            hidden_size=self.width,
+            intermediate_size=2 * self.width,
+            vocab_size=8 * self.width,
+            num_attention_heads=8,
+            num_key_value_heads=4,
+            num_hidden_layers=self.layers,
+        )
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def cases(**sizes: int) -> Iterator[Case]:
+    """The first four hold every pair of family, ranks and sequence parallelism."""
+    jobs = [Job(*each, **sizes) for each in itertools.product(("llama", "mixtral"), (2, 4), (False, True))]
+    jobs.sort(key=lambda job: ((job.family == "mixtral") + (job.ranks == 4) + job.sequence_parallel) % 2)
+    return (Case("model", job.name, partial(_launch, job), usual_seconds=100) for job in jobs)
+
+
+def _launch(job: Job, setting: Setting) -> Outcome:
+    return run_on_ranks(partial(_on_rank, job), job.ranks, setting.device.type)
+
+
+def _on_rank(job: Job, site: Site) -> Outcome:
+    ours = {"options": {"kernels": "triton", "transport": "peer"}}
+    captured = {"backend": partial(compile_graph, mode="reduce-overhead", **ours)}
+    return compare(job, site.device_type, {"uncaptured": ours, "captured": captured})
+
+
+def compare(job: Job, device: str, variants: dict[str, dict[str, Any]]) -> Outcome:
+    """On every rank. `variants` are arguments for `torch.compile`."""
+    torch.manual_seed(0)
+    whole, batches = job.model(), torch.randint(8 * job.width, (STEPS, 2, job.length))
+    in_fp32 = copy.deepcopy(whole).float()
+    exacts = [_step(in_fp32, partial(_loss_of, in_fp32), ids) for ids in batches]
+    whole, batches = whole.to(device), batches.to(device)
+    roundeds = [_step(whole, partial(_loss_of, whole), ids) for ids in batches]
+    mesh = init_device_mesh(device, (job.ranks,), mesh_dim_names=("tp",))
+    example = {"input_ids": batches[0], "labels": batches[0]}
+    model = tpcompile.parallelize(
+        copy.deepcopy(whole), mesh, example_inputs=example, sequence_parallel=job.sequence_parallel
+    )
+    faults = []
+    for variant, how in variants.items():
+        torch.compiler.reset()
+        loss_of = torch.compile(partial(_loss_of, model), **{"backend": compile_graph, **how})
+        for index, (ids, exact, rounded) in enumerate(zip(batches, exacts, roundeds, strict=True)):
+            found = _step(model, loss_of, ids)
+            for fault in (*_unequal_replicas(found), *_too_far(found, exact, rounded)):
+                faults.append(f"{variant}, in step {index}, {fault}")
+    kernels = sorted({kernel.name for report in tpcompile.reports() for kernel in report.kernels})
+    declined = sorted({str(note) for report in tpcompile.reports() for note in report.declined})
+    verdict = {"status": "wrong", "reason": faults[0], "faults": faults} if faults else {"status": "ok"}
+    return {**verdict, "kernels": kernels, "declined": declined}
+
+
+def _loss_of(model: nn.Module, ids: Tensor) -> Tensor:
+    return model(ids, labels=ids).loss
+
+
+def _step(model: nn.Module, loss_of: Callable[[Tensor], Tensor], ids: Tensor) -> Results:
+    model.zero_grad()
+    loss = loss_of(ids)
+    loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"the loss": loss.detach(), **{f"the gradient of {name}": x for name, x in gradients.items()}}
+
+
+def _unequal_replicas(found: Results) -> Iterator[str]:
+    own = {
+        name: _digest(x.to_local() if isinstance(x, DTensor) else x)
+        for name, x in found.items()
+        if not isinstance(x, DTensor) or all(placement.is_replicate() for placement in x.placements)
+    }
+    digests: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(digests, own)
+    return (f"{name} differs between ranks" for name in own if len({each[name] for each in digests}) > 1)
+
+
+def _digest(x: Tensor) -> str:
+    return hashlib.sha256(x.cpu().flatten().view(torch.uint8).numpy().tobytes()).hexdigest()
+
+
+def _too_far(found: Results, exact: Results, rounded: Results) -> Iterator[str]:
+    for name, wanted in exact.items():
+        ours = found[name]
+        ours = ours.full_tensor() if isinstance(ours, DTensor) else ours
+        error, usual = ((x.cpu().float() - wanted).norm().item() for x in (ours, rounded[name]))
+        one_rounding = torch.finfo(torch.bfloat16).eps / 2 * wanted.norm().item()
+        if not error <= MOST_ERROR * max(usual, one_rounding):
+            yield f"{name} is off by {error:.3g}, and by {usual:.3g} on one process"

@@ -1,0 +1,122 @@
+"""Rank 0 of Llama 3 8B at TP 8 as users run it, beside Inductor on a model of that shard's sizes.
+
+The other ranks do not exist and collectives move nothing, so results are not compared.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+
+import tpcompile
+from bench.kernels.block import MAX_AUTOTUNE
+from bench.kernels.cases import DECODING_BATCH, TRAINING_TOKENS, Case, labels_of
+from bench.kernels.llama import HEAD_SIZE, Rank
+from bench.kernels.setting import Setting
+from tpcompile.backend import compile_graph
+from tpcompile.torch_internals import join_fake_world
+from tpcompile_kernels.tuning.contest import OURS
+from tpcompile_kernels.tuning.measure import start_afresh
+from tpcompile_kernels.tuning.worker import Outcome
+
+RANKS, LAYERS, SEQUENCES = 8, 32, 2
+PROMPT, CONTEXT = 1920, 2048  # the cache has room for every timed token
+WHOLE, SHARD = Rank("8b", 1), Rank("8b", RANKS)
+
+Step = Callable[[], object]
+
+
+def cases() -> Iterator[Case]:
+    for build, tokens, training in ((_training, TRAINING_TOKENS, True), (_token, DECODING_BATCH, False)):
+        facts = labels_of(SHARD, tokens, training)
+        yield Case("llama", facts.pop("shape"), partial(_measure, build), facts, usual_seconds=300)
+
+
+def _measure(build: Callable[..., Step], setting: Setting) -> Outcome:
+    assert setting.timer is not None
+    start_afresh(setting.device)
+    training, layers = build is _training, 1 if setting.rehearsal else LAYERS
+    ours: dict[str, Any] = {"backend": compile_graph} | ({} if training else {"mode": "reduce-overhead"})
+    theirs = {"mode": "max-autotune-no-cudagraphs" if training else "max-autotune"}
+    if setting.rehearsal:  # searching takes minutes, and finds nothing on the stub
+        theirs = {"mode": ours.get("mode", "default")}
+        ours |= {"options": {"kernels": "triton"}} if training else {}
+    earlier = len(tpcompile.reports())
+    with _alone_among(RANKS):
+        mesh = init_device_mesh(setting.device.type, (RANKS,), mesh_dim_names=("tp",))
+        example = dict.fromkeys(("input_ids", "labels"), _ids(2, 16))
+        model = tpcompile.parallelize(_llama(WHOLE, layers), mesh, example_inputs=example)
+        steps = {OURS: build(model, **ours), MAX_AUTOTUNE: build(_llama(SHARD, layers), **theirs)}
+        timings = setting.timer(steps, setting.device)
+    reports = tpcompile.reports()[earlier:]
+    return {
+        "status": "ok",
+        "timings": {name: asdict(timing) for name, timing in timings.items()},
+        "kernels": sorted({kernel.name for report in reports for kernel in report.kernels}),
+        "declined": sorted({str(note) for report in reports for note in report.declined}),
+    }
+
+
+@contextlib.contextmanager
+def _alone_among(ranks: int) -> Iterator[None]:
+    join_fake_world(0, ranks)
+    try:
+        yield
+    finally:
+        torch.compiler.reset()
+        dist.destroy_process_group()
+
+
+def _llama(sizes: Rank, layers: int) -> nn.Module:
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        hidden_size=sizes.width,
+        intermediate_size=sizes.hidden,
+        num_attention_heads=sizes.heads,
+        num_key_value_heads=sizes.kv_heads,
+        head_dim=HEAD_SIZE,
+        vocab_size=sizes.vocabulary,
+        num_hidden_layers=layers,
+        max_position_embeddings=8192,
+    )
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def _ids(rows: int, length: int) -> Tensor:
+    return torch.randint(SHARD.vocabulary, (rows, length), device="cuda")
+
+
+def _training(model: nn.Module, **how: Any) -> Step:
+    ids = _ids(SEQUENCES, TRAINING_TOKENS // SEQUENCES)
+    loss_of = torch.compile(lambda ids: model(ids, labels=ids).loss, **how)
+
+    def step() -> None:
+        loss_of(ids).backward()
+        model.zero_grad()
+
+    return step
+
+
+def _token(model: Any, **how: Any) -> Step:
+    import transformers
+
+    cache = transformers.StaticCache(config=model.config, max_cache_len=CONTEXT)
+    token, position = _ids(DECODING_BATCH, 1), torch.full((DECODING_BATCH, 1), PROMPT, device="cuda")
+    model.eval()
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A split .* runs uncompiled")  # the prompt is not timed
+        model(_ids(DECODING_BATCH, PROMPT), past_key_values=cache, logits_to_keep=1)
+    logits_of = torch.compile(
+        lambda token, position: model(token, position_ids=position, past_key_values=cache).logits, **how
+    )
+    return torch.no_grad()(partial(logits_of, token, position))
