@@ -146,7 +146,7 @@ class Pipeline:
             if self.options.codegen == "inductor":
                 fence_waits(module.graph)
                 shorten_op_calls(module.graph)
-                module.meta[NOT_CAPTURED] = ops_on_the_host(module.graph)
+                module.meta[NOT_CAPTURED] = ops_on_the_host(module.graph, self.report)
         module.recompile()
 
     def _run(self, program: Program, each: Pass) -> None:

@@ -1,8 +1,9 @@
 """What decides whether Inductor captures a graph as CUDA graphs, and where it cuts it."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -22,7 +23,7 @@ __all__ = [
 ]
 
 CAPTURE, NO_CAPTURE = {"triton.cudagraphs": True}, {"triton.cudagraphs": False}
-NOT_CAPTURED = "tpcompile_not_captured"  # in a half's `meta`: the ops that run between its CUDA graphs
+NOT_CAPTURED = "tpcompile_not_captured"  # in a half's `meta`: the ops that keep it from being captured
 
 
 def captures(settings: Mapping[str, Any] | None = None) -> bool:
@@ -39,12 +40,21 @@ def capture_patches(settings: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def partitioning(half: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def partitioning(half: fx.GraphModule) -> Iterator[None]:
+    """Leaves all of such a half out of the capture. Inductor then still tells the other half that it ran."""
     if not (ops := half.meta.get(NOT_CAPTURED)):
-        return contextlib.nullcontext()
-    config = torch._inductor.config
-    names = sorted({*config.custom_should_partition_ops, *(op.name() for op in ops)})
-    return config.patch(graph_partition=True, custom_should_partition_ops=names)
+        yield
+        return
+    from torch._inductor import config
+    from torch._inductor.scheduler import Scheduler
+
+    names = sorted(op.name() for op in ops)  # they set it apart in Inductor's cache
+    with (
+        config.patch(graph_partition=True, custom_should_partition_ops=names),
+        mock.patch.object(Scheduler, "should_partition", return_value="it waits on the host"),
+    ):
+        yield
 
 
 def is_uncapturable(node: fx.Node) -> bool:

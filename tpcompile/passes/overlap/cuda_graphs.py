@@ -5,7 +5,7 @@ from torch import fx
 from ...report import Note, Report
 from ...runtime.mesh import backend_of
 from ...source import source_line
-from ...torch_internals import OpOverload, collectives
+from ...torch_internals import OpOverload
 from ...torch_internals.cuda_graphs import captures, is_uncapturable
 from ..program import is_tensor, named_arguments, starts_collective, tensor_operands, value_of
 
@@ -37,7 +37,10 @@ def waits_on_the_host(node: fx.Node) -> bool:
     return backend_of(named_arguments(node)["group" if is_inner else "group_name"], "cuda") == "gloo"
 
 
-def ops_on_the_host(half: fx.Graph) -> set[OpOverload]:
-    """Those at which Inductor must end a CUDA graph, and does not know to."""
-    ops = {node.target for node in half.nodes if captures() and waits_on_the_host(node)}
-    return ops and ops | {collectives.all_reduce_.default, collectives.wait_tensor.default}
+def ops_on_the_host(half: fx.Graph, report: Report) -> set[OpOverload]:
+    """No part of a half with any is captured: gloo's streams would hold on to a CUDA graph's memory."""
+    nodes = [node for node in half.nodes if captures() and waits_on_the_host(node)]
+    if nodes:
+        reason = f'{nodes[0].target} goes through gloo. Use transport="peer", or a GPU for each rank'
+        report.declined.append(Note("CUDA graphs", reason, source_line(nodes[0])))
+    return {node.target for node in nodes}
