@@ -26,6 +26,7 @@ STEPS = 3  # under capture: one to warm up, one that is recorded, and a replay
 MOST_ERROR = 3
 
 Results = dict[str, Tensor]
+LossOf = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,24 @@ def _launch(job: Job, setting: Setting) -> Outcome:
 
 
 def _on_rank(job: Job, site: Site) -> Outcome:
-    ours = {"options": {"kernels": "triton", "transport": "peer"}}
-    captured = {"backend": partial(compile_graph, mode="reduce-overhead", **ours)}
-    return compare(job, site.device_type, {"uncaptured": ours, "captured": captured})
+    options = {"kernels": "triton", "transport": "peer"}
+    variants = {"uncaptured": partial(whole_loss, options), "captured": partial(captured_logits, options)}
+    return compare(job, site.device_type, variants)
 
 
-def compare(job: Job, device: str, variants: dict[str, dict[str, Any]]) -> Outcome:
-    """On every rank. `variants` are arguments for `torch.compile`."""
+def whole_loss(options: dict[str, Any], model: nn.Module) -> LossOf:
+    return torch.compile(lambda ids: _loss_of(model, ids), backend=compile_graph, options=options)
+
+
+def captured_logits(options: dict[str, Any], model: Any) -> LossOf:
+    """The loss stays outside: between ranks on one GPU its collectives are gloo's, which end a capture."""
+    backend = partial(compile_graph, options=options, mode="reduce-overhead")
+    logits_of = torch.compile(lambda ids: model(ids).logits, backend=backend)
+    return lambda ids: model.loss_function(logits_of(ids), ids, model.config.vocab_size)
+
+
+def compare(job: Job, device: str, variants: dict[str, Callable[[nn.Module], LossOf]]) -> Outcome:
+    """On every rank."""
     torch.manual_seed(0)
     whole, batches = job.model(), torch.randint(8 * job.width, (STEPS, 2, job.length))
     in_fp32 = copy.deepcopy(whole).float()
@@ -87,9 +99,9 @@ def compare(job: Job, device: str, variants: dict[str, dict[str, Any]]) -> Outco
         copy.deepcopy(whole), mesh, example_inputs=example, sequence_parallel=job.sequence_parallel
     )
     faults = []
-    for variant, how in variants.items():
+    for variant, compile_model in variants.items():
         torch.compiler.reset()
-        loss_of = torch.compile(partial(_loss_of, model), **{"backend": compile_graph, **how})
+        loss_of = compile_model(model)
         for index, (ids, exact, rounded) in enumerate(zip(batches, exacts, roundeds, strict=True)):
             found = _step(model, loss_of, ids)
             for fault in (*_unequal_replicas(found), *_too_far(found, exact, rounded)):
@@ -104,7 +116,7 @@ def _loss_of(model: nn.Module, ids: Tensor) -> Tensor:
     return model(ids, labels=ids).loss
 
 
-def _step(model: nn.Module, loss_of: Callable[[Tensor], Tensor], ids: Tensor) -> Results:
+def _step(model: nn.Module, loss_of: LossOf, ids: Tensor) -> Results:
     model.zero_grad()
     loss = loss_of(ids)
     loss.backward()

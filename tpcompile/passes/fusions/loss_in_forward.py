@@ -11,8 +11,6 @@ from tpcompile_kernels import loss as kernels
 
 from ...report import Collective
 from ...torch_internals import collectives
-from ...torch_internals.cuda_graphs import captures
-from ..overlap.cuda_graphs import waits_on_the_host
 from ..program import arg, is_wait, named_arguments, value_of
 from ..recorder import traced_size
 from .loss_sites import (
@@ -43,8 +41,6 @@ def with_gradients(site: Loss, backward: Backward, require: Callable[[], None]) 
     equal = {node: row_sums(fuser, node, matrix) for node, matrix in backward.sums.items()}
     factor, columns = at_unit_gradient(fuser, softmax.peak, [*backward.one_hot, backward.total], equal)
     try:
-        if start and captures() and waits_on_the_host(start):
-            raise Unaccounted("its gathers would go through gloo, which cannot be captured")
         require()
     except Unaccounted:
         if start:
