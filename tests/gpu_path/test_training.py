@@ -120,3 +120,14 @@ def test_inductor_picks_no_order_of_summing_by_timing(mode):
     with verdicts(False), mock.patch.object(type(benchmarker), "benchmark_gpu", side_effect=AssertionError):
         _, (code,) = run_and_get_code(run, x)
     assert "'deterministic': True" in code and "'deterministic': False" not in code
+
+
+@on_stub_as_rank_0_of_8
+@verdicts(True)
+def test_sequence_parallelism_keeps_the_loss_at_three_products_and_no_whole_logits():
+    step, batch = training(sharded(sequence_parallel=True), codegen="eager"), batch_of(4, 4096)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step(batch)
+    assert "head_loss_forward_backward" in last_kernels()
+    assert torch.cuda.max_memory_allocated() - before < 2 * 4 * 4096 * 128256

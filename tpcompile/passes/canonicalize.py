@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ..rules import shape_of
 from ..shards import accumulator_type
@@ -54,13 +55,34 @@ def canonicalize(program: Program) -> None:
     program.graph.eliminate_dead_code()
     for node in list(program.graph.nodes):
         merge_slices(node)
-        if node.target in _SUMS:
+        if one_hot := _summed_one_hot(node):
+            rewrite_as(recorder, node, torch.mul, *one_hot)
+        elif node.target in _SUMS:
             _sum_in_fp32(recorder, node)
         elif terms := terms_of_sum(node):
             _regroup(recorder, node, terms)
     program.graph.eliminate_dead_code()
     for node in program.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         _put_off_reduction(node)
+
+
+def _summed_one_hot(node: fx.Node) -> tuple[fx.Node, float] | None:
+    """The two factors of each row's only entry, where `node` sums the rows of `nll_loss`'s gradient.
+
+    As a sum it looks like much work, which propagation would split at the price of a collective.
+    """
+    if node.target is not aten.sum.dim_IntList or (product := arg(node, 0)).target is not aten.mul.Tensor:
+        return None
+    scatter, scale = product.args
+    if scatter.target is not aten.scatter.value or not is_tensor(scale):
+        return None
+    zeros, dim, index, value = scatter.args
+    is_one_hot = zeros.target is aten.full.default and arg(zeros, 1) == 0 and value_of(zeros).ndim == 2
+    if not (is_one_hot and dim == 1 and node.args[1:] in (([1], True), ([-1], True))):
+        return None
+    column = value_of(node).shape
+    are_columns = all(statically_known_true(sym_eq(value_of(x).shape, column)) for x in (index, scale))
+    return (scale, value) if are_columns and value_of(scale).dtype == value_of(node).dtype else None
 
 
 def rewrite_as(
