@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 from collections import Counter
 
 import torch
@@ -14,6 +15,9 @@ import tpcompile
 
 # tests/test_transport*.py cover peer memory. Elsewhere, collectives are the ones that the profiler knows.
 QUICK = {"codegen": "eager", "transport": "process_group"}
+if torch.cuda.is_available():
+    QUICK["kernels"] = "torch"  # as on a CPU, where nothing is tuned
+_FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_\w+_attention(_for_cpu)?")
 _KINDS = {
     "allreduce": "all_reduce",
     "allgather": "all_gather",
@@ -72,7 +76,7 @@ def products(step):
     with torch.profiler.profile(record_shapes=True, with_flops=True) as profile:
         step()
     total = sum(e.flops // 2 for e in profile.events() if e.name in ("aten::mm", "aten::addmm", "aten::bmm"))
-    attention = [e.input_shapes for e in profile.events() if e.name.endswith("attention_for_cpu")]
+    attention = [e.input_shapes for e in profile.events() if _FUSED_ATTENTION.fullmatch(e.name)]
     return total + sum(2 * math.prod(query) * key[-2] for query, key, *_ in attention)
 
 

@@ -87,7 +87,7 @@ def test_the_cases_span_llama_and_begin_with_every_target():
         for tokens in (1, 16384)
     }
     whole = [case for case in steps.on_gpu() if case.facts["step"] >= 3]
-    first = [{"kernel": case.kernel, **case.facts} for case in whole[:28]]
+    first = [{"kernel": case.kernel, **case.facts} for case in whole[:17]]
     assert {facts["rank"] for facts in first} == {"8b-tp8"}
     assert all(any(map(target.covers, first)) for target in TARGETS)
     chosen = select(cases, ["qkv", "decode"], ["tp8-70b-16tok"])

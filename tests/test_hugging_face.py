@@ -21,7 +21,7 @@ from .checks import (
     sharded_copy,
     train_step,
 )
-from .pool import extended, on_ranks
+from .pool import extended, on_devices
 
 ONLY_EAGER = ("gemma2",)
 BY_DEFAULT = {("llama", "sdpa"), ("gpt2", "sdpa"), ("mixtral", "sdpa")}
@@ -43,7 +43,7 @@ def moved_weights():
 
 
 @pytest.mark.parametrize("family, attention", CASES)
-@on_ranks(2)
+@on_devices(2)
 def test_family(family, attention):
     run = check_family(family, attention, num_hidden_layers=1)
     held = sum(p.to_local().numel() for p in run.parameters())
@@ -57,7 +57,7 @@ def test_family(family, attention):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@on_ranks(2)
+@on_devices(2)
 def test_sequence_parallelism(family):
     check_family(family, sequence_parallel=True)
     counts = planned()
@@ -70,14 +70,14 @@ def test_sequence_parallelism(family):
 @pytest.mark.parametrize(
     "family, attention", [("phi3", "sdpa"), pytest.param("qwen3", "eager", marks=pytest.mark.extended)]
 )
-@on_ranks(4)
+@on_devices(4)
 def test_sizes_that_the_mesh_does_not_divide(family, attention):
     sizes = dict(hidden_size=72, num_attention_heads=9, num_key_value_heads=3, intermediate_size=75)
     check_family(family, attention, num_hidden_layers=1, **sizes)
     assert not moved_weights()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_the_loss_alone_never_gathers_the_vocabulary():
     batch, reference = batch_for("llama"), hugging_face("llama", num_hidden_layers=1)
     model = sharded_copy(reference, example_inputs=batch)
@@ -90,7 +90,7 @@ def test_the_loss_alone_never_gathers_the_vocabulary():
 
 
 @pytest.mark.extended
-@on_ranks(2)
+@on_devices(2)
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # as with any backend
 def test_padding_checkpointing_and_changing_shapes():
     reference = hugging_face("llama", num_hidden_layers=1).train()
@@ -105,7 +105,7 @@ def test_padding_checkpointing_and_changing_shapes():
     assert len(tpcompile.reports()) - before == 1
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_models_own_plan():
     reference = hugging_face("qwen2", num_hidden_layers=1)
     run = check_model(reference, batch_for("qwen2"))
@@ -136,31 +136,31 @@ def check_generation(family, local_heads, changes=None, **how):
     ],
     ids=str,
 )
-@on_ranks(2)
+@on_devices(2)
 def test_generation_keeps_the_cache_split(family, how):
     check_generation(family, [1, 1], **how)
 
 
 @pytest.mark.extended
-@on_ranks(2)
+@on_devices(2)
 def test_generation_with_cross_attention():
     check_generation("t5", [2, 2], {"num_decoder_layers": 1})
 
 
 @pytest.mark.extended
-@on_ranks(2)
+@on_devices(2)
 def test_generation_with_uneven_heads():
     check_generation("gpt2", [2, 1], {"hidden_size": 48, "num_attention_heads": 3})
 
 
 @pytest.mark.extended
-@on_ranks(4)
+@on_devices(4)
 def test_generation_with_fewer_kv_heads_than_ranks():
     check_generation("llama", [1, 1, 1, 1])
 
 
 @pytest.mark.extended
-@on_ranks(2)
+@on_devices(2)
 def test_caches_made_inside_the_model_or_by_another_one():
     reference, ids = hugging_face("llama", num_hidden_layers=1), batch_for("llama")["input_ids"]
     run = compiled(sharded_copy(reference, example_inputs=(ids,)))

@@ -32,7 +32,7 @@ from .checks import (
     sharded_copy,
 )
 from .models import PLAN, Tower
-from .pool import on_ranks
+from .pool import on_devices
 from .style_models import VOCABULARY, Llama
 
 extended = pytest.mark.extended
@@ -77,7 +77,7 @@ def assert_learns_alike(run, model, reference, length=6):
     return logits
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_the_tutorials_plan_with_loss_parallel():
     reference = Llama()
     model = pickle.loads(pickle.dumps(copy.deepcopy(sharded_copy(reference, llama_plan(True)))))
@@ -93,7 +93,7 @@ def test_the_tutorials_plan_with_loss_parallel():
 @extended
 @pytest.mark.parametrize("splits_logits", [True, False])
 @pytest.mark.parametrize("how", ["lengths", "checkpoints", "inductor"])
-@on_ranks(2)
+@on_devices(2)
 def test_the_tutorials_plan_in_other_settings(how, splits_logits):
     reference = Llama(recomputes=how == "checkpoints")
     model = sharded_copy(reference, llama_plan(splits_logits))
@@ -103,7 +103,7 @@ def test_the_tutorials_plan_in_other_settings(how, splits_logits):
 
 
 @extended
-@on_ranks(2)
+@on_devices(2)
 def test_layouts_hold_across_a_graph_break():
     reference, before = Llama(), len(tpcompile.reports())
     model = sharded_copy(reference, llama_plan(True))
@@ -113,7 +113,7 @@ def test_layouts_hold_across_a_graph_break():
 
 
 @extended
-@on_ranks(2)
+@on_devices(2)
 def test_layouts_keep_the_kernels_of_plain_sequence_parallelism():
     spelt_out = PLAN | {
         "*_norm": SequenceParallel(),
@@ -132,7 +132,7 @@ def test_layouts_keep_the_kernels_of_plain_sequence_parallelism():
     assert found[0] == found[1] >= {"qkv_backward_input", "swiglu_forward"}, found
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_equal_blocks_with_plans_of_their_own_compile_once():
     reference, before = Llama(depth=3), len(tpcompile.reports())
     model = sharded_copy(reference, {f"layers.{i}": layer_plan() for i in range(3)})
@@ -146,7 +146,7 @@ def test_equal_blocks_with_plans_of_their_own_compile_once():
 
 
 @pytest.mark.parametrize("blocks_first", [True, False])
-@on_ranks(2)
+@on_devices(2)
 def test_one_call_for_the_model_and_one_for_each_block(blocks_first):
     reference = Llama(depth=2)
     model, at_once = copy.deepcopy(reference), sharded_copy(reference, plan := llama_plan(True))
@@ -159,7 +159,7 @@ def test_one_call_for_the_model_and_one_for_each_block(blocks_first):
     assert assert_learns_alike(model, model, reference).placements == (Shard(2),)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_style_name_may_differ_in_case_and_spaces():
     sloppy = {key: f" {style.title()}\t" for key, style in PLAN.items()} | {"blocks.*": "ALL_REDUCE "}
     assert tpcompile.plan_of(sharded_copy(Tower(), sloppy)) == tpcompile.plan_of(sharded_copy(Tower(), PLAN))
@@ -175,7 +175,7 @@ def test_every_style_of_hugging_face_is_known():
 
 
 @extended
-@on_ranks(2)
+@on_devices(2)
 def test_torch_styles_over_a_hugging_face_models_own_plan():
     reference, batch = hugging_face("llama"), batch_for("llama")
     gathers = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())

@@ -144,9 +144,9 @@ def _variants(rank: Rank) -> Iterator[Case]:
         "no_residual": replace(rank.norm(tokens, training=True), residual=False),
         "layernorm": replace(rank.norm(tokens, training=True), centered=True),
     }
+    yield workload_case(rank.head_loss(tokens), **labels_of(rank, tokens, True))
     for name, workload in variants.items():
         yield workload_case(workload, **labels_of(rank, tokens, True, name))
-    yield workload_case(rank.head_loss(tokens), **labels_of(rank, tokens, True))
     yield workload_case(replace(rank.decode(batch), mask="none"), **labels_of(rank, batch, False, "unmasked"))
 
 

@@ -22,7 +22,7 @@ from tests.checks import (
     train_step,
 )
 from tests.models import PLAN, Tower
-from tests.pool import extended, on_ranks
+from tests.pool import extended, on_devices, on_ranks
 from tpcompile.runtime.peer import kernel_group
 from tpcompile.runtime.peer.agreement import Unavailable
 from tpcompile.runtime.peer.connection import connect
@@ -39,7 +39,7 @@ def communicating():
 
 
 @pytest.mark.parametrize("codegen", [pytest.param("eager", marks=pytest.mark.quick), "inductor"])
-@on_ranks(2)
+@on_devices(2)
 def test_all_reduces_take_the_norm_with_them(codegen):
     reference = Tower(depth=1)
     inputs = reference.inputs()
@@ -51,7 +51,7 @@ def test_all_reduces_take_the_norm_with_them(codegen):
 
 
 @pytest.mark.parametrize("length, depth", [(9, 1), extended(9, 2), extended(10, 2)])
-@on_ranks(2)
+@on_devices(2)
 def test_sequence_parallel_collectives_take_their_products(length, depth):
     reference = Tower(depth=depth, bias=True, hidden=75)
     inputs = reference.inputs(length=length)
@@ -64,7 +64,7 @@ def test_sequence_parallel_collectives_take_their_products(length, depth):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("codegen", ["eager", "inductor"])
-@on_ranks(2)
+@on_devices(2)
 def test_llama_with_dynamic_lengths(codegen):
     reference = hugging_face("llama", num_hidden_layers=2)
     model = sharded_copy(reference, example_inputs=batch_for("llama"), sequence_parallel=True)
@@ -77,7 +77,7 @@ def test_llama_with_dynamic_lengths(codegen):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("codegen", ["eager", "inductor"])
-@on_ranks(4)
+@on_devices(4)
 def test_ranks_with_empty_shards_take_part(codegen):
     reference = Tower(heads=2, kv_heads=1, depth=1, hidden=3)
     options = IN_KERNELS | {"codegen": codegen}
@@ -85,7 +85,7 @@ def test_ranks_with_empty_shards_take_part(codegen):
     assert communicating()
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_collective_with_no_product_beside_it():
     def function(mark, x):
         return mark(mark(mark(x, "tp", None, None).sum(0), "tp", None).sin(), None, None).cumsum(0)
@@ -123,7 +123,7 @@ def test_the_self_check_soon_gives_up_on_a_rank_whose_kernels_fail():
 
 
 @pytest.mark.extended
-@on_ranks(2)
+@on_devices(2)
 def test_inductor_keeps_kernels_in_their_places_among_other_collectives():
     def function(*xs):
         a, b, c, d = (tpcompile.mark_sharding(x * 2, mesh, ("tp", None)) for x in xs)

@@ -20,7 +20,7 @@ from tests.checks import (
     train_step,
 )
 from tests.models import PLAN, Tower
-from tests.pool import extended, on_ranks
+from tests.pool import extended, on_devices
 from tpcompile.debug.explain.rehearsal import fake_mesh
 
 from .support import both_ways, kernels, reason_against
@@ -64,7 +64,7 @@ OTHERS = [case for case in FAMILIES if case not in ON_REAL_RANKS]
 
 
 @pytest.mark.parametrize("family, attention", [*ON_REAL_RANKS, *(extended(*case) for case in OTHERS)])
-@on_ranks(2)
+@on_devices(2)
 def test_hugging_face_families(family, attention):
     reference, batch = hugging_face(family, attention, num_hidden_layers=1), padded_batch(family)
     model = sharded_copy(reference, example_inputs=batch)
@@ -96,7 +96,7 @@ def test_a_weight_of_several_projections_fuses_where_it_is_whole():
 
 
 @pytest.mark.parametrize("cache, tokens", [("dynamic", 2), extended("dynamic", 3), extended("static", 3)])
-@on_ranks(2)
+@on_devices(2)
 def test_decoding_leaves_no_product_to_pytorch(cache, tokens):
     reference, prompt = hugging_face("llama", num_hidden_layers=1), batch_for("llama")["input_ids"]
     model = sharded_copy(reference, example_inputs={"input_ids": prompt})
@@ -119,7 +119,7 @@ def heavy_ops_left_to_torch(step):
     "codegen, sequence_parallel",
     [pytest.param("eager", True, marks=pytest.mark.quick), extended("inductor", False)],
 )
-@on_ranks(2)
+@on_devices(2)
 def test_a_sharded_block_runs_on_the_kernels(codegen, sequence_parallel):
     reference = Tower(depth=1, bias=True, hidden=75)
     inputs, options = reference.inputs(), {"kernels": "triton", "codegen": codegen, "overlap": False}
@@ -132,7 +132,7 @@ def test_a_sharded_block_runs_on_the_kernels(codegen, sequence_parallel):
 
 
 @pytest.mark.extended
-@on_ranks(2)
+@on_devices(2)
 def test_dynamic_lengths_under_sequence_parallelism():
     reference = Tower(depth=1)
     model = sharded_copy(reference, PLAN, sequence_parallel=True)
@@ -152,7 +152,7 @@ def test_low_precision_is_as_accurate_as_pytorchs(autocast):
     exact, batch = hugging_face("llama", num_hidden_layers=1).bfloat16().double(), batch_for("llama")
     ours, theirs = (copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16) for _ in range(2))
     exact(**batch).loss.backward()
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast(torch.get_default_device().type, enabled=autocast):
         losses = [compiled(lambda: ours(**batch).loss, kernels="triton")(), theirs(**batch).loss]
     sum(losses).backward()
     assert set(kernels()) == EVERY_MODEL | SWIGLU | QKV_ROPE
@@ -161,7 +161,7 @@ def test_low_precision_is_as_accurate_as_pytorchs(autocast):
 
 
 @pytest.mark.extended
-@on_ranks(4)
+@on_devices(4)
 def test_ranks_without_heads_skip_the_kernel():
     reference = Tower(heads=2, kv_heads=1, depth=1, hidden=3)
     check_model(reference, reference.inputs(), PLAN, {"kernels": "triton"})
