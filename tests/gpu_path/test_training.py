@@ -104,9 +104,10 @@ def test_experts_are_summed_before_they_travel_and_all_ranks_route_alike():
         training(sharded("mixtral", SMALL), codegen="eager", transport="process_group")(batch_of(4, 64))
     sums = [each for each in last_collectives() if each.kind == "all_reduce"]
     assert max(each.bytes for each in sums) == 4 * 64 * SMALL["hidden_size"] * 2
-    assert [each.bytes for each in sums if "topk is taken from the first rank" in each.cause] == [
-        4 * 64 * 2 * 8
-    ]
+    # Newer Inductor picks the two experts with an argmax each.
+    op, rounds = ("argmax", 2) if hasattr(torch._inductor.decomposition, "topk_small_k") else ("topk", 1)
+    agreed = [each.bytes for each in sums if f"{op} is taken from the first rank" in each.cause]
+    assert agreed == [4 * 64 * 2 * 8 // rounds] * rounds
 
 
 @pytest.mark.parametrize("mode", [None, extended("max-autotune-no-cudagraphs")])

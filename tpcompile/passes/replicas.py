@@ -47,6 +47,7 @@ def equalize_replicas(program: Program) -> None:
     feeds, in_use = _axes_downstream(nodes), _NO_AXES.union(*map(_axes_of, nodes))
     is_local: dict[fx.Node, bool] = {}  # as a cache's shard is, which looks whole
     unsteady: dict[fx.Node, Axes] = {}  # the axes along which copies of the value may differ
+    keys = _keys_of_floats(nodes)
     for node in nodes:
         inputs = node.all_input_nodes
         is_local[node] = node.target is TO_SHARDS or (
@@ -61,7 +62,7 @@ def equalize_replicas(program: Program) -> None:
         if _sums_in_any_order(node):
             axes |= feeds[node] if phase_of(node) == "forward" else in_use
         unsteady[node] = axes - _axes_of(node)
-        if (choice := _choice_made_by(node)) and (axes := feeds[choice] - _axes_of(choice)):
+        if (choice := _choice_made_by(node, keys)) and (axes := feeds[choice] - _axes_of(choice)):
             _take_first_ranks(choice, axes, list(choice.users), "split work depends on its choice")
 
 
@@ -104,10 +105,22 @@ def _sums_in_any_order(node: fx.Node) -> bool:
     return (adds or name.endswith("_backward")) and _reads_floats(node)
 
 
-def _choice_made_by(node: fx.Node) -> fx.Node | None:
+def _keys_of_floats(nodes: list[fx.Node]) -> set[fx.Node]:
+    """Integers made from the bits of floats. Torch 2.16 turns a small top-k into argmaxes of such keys."""
+    keys: set[fx.Node] = set()
+    for node in nodes:
+        if not is_tensor(node) or value_of(node).is_floating_point() or _name_of(node) in _CHOICES:
+            continue
+        is_bit_cast = node.target is aten.view.dtype and _reads_floats(node)
+        if is_bit_cast or not keys.isdisjoint(node.all_input_nodes):
+            keys.add(node)
+    return keys
+
+
+def _choice_made_by(node: fx.Node, keys: set[fx.Node]) -> fx.Node | None:
     """The indices that it picks, unless its operand has the same bits everywhere by construction."""
     name = _name_of(node)
-    if name not in _CHOICES or not _reads_floats(node) or _is_given(arg(node, 0)):
+    if name not in _CHOICES or not (_reads_floats(node) or arg(node, 0) in keys) or _is_given(arg(node, 0)):
         return None
     return node if name.startswith("arg") else results_of(node).get(1)
 
