@@ -205,6 +205,19 @@ def test_the_winner_beats_the_process_group_clearly(by_size, host_counts, winner
 
 
 @on_stub(2)
+def test_each_of_nccls_names_is_recognised():
+    group = gpus().get_group().group_name
+    assert backend_of(group, "cuda") == "gloo" and not calls._uses_nccl(group)
+    for name in ("nccl", "nccl2", "nccl-lazy"):
+        with mock.patch.object(dist, "get_backend_config", return_value=f"cpu:gloo,cuda:{name}"):
+            assert calls._uses_nccl(group)
+
+
+@pytest.mark.skipif(
+    getattr(dist, "ProcessGroupNCCL", 0) is getattr(dist.distributed_c10d, "ProcessGroupNCCL2", None),
+    reason="this torch connects NCCL as it makes a group, and the stub has no NCCL",
+)
+@on_stub(2)
 def test_nccl_is_recognised_where_pytorch_chose_it():
     """As when `init_device_mesh` starts the job."""
     assert backend_of(gpus().get_group().group_name, "cuda") == "gloo"

@@ -151,7 +151,7 @@ def _protocol_facts(pipeline: Pipeline, group: str) -> list[Fact]:
 
 
 def _uses_nccl(group: str) -> bool:
-    return backend_of(group, "cuda") == "nccl"
+    return (backend_of(group, "cuda") or "").startswith("nccl")  # also "nccl2" and "nccl-lazy"
 
 
 @torch.compiler.disable
