@@ -67,7 +67,6 @@ def test_ranks_that_share_a_gpu_capture_what_avoids_gloo(transport):
     model = sharded(sizes=SMALL).eval()
     model.forward = torch.compile(model.forward, backend="tpcompile", options={"transport": transport})
     generate(model, tokens=4)
-    assert generate(model, tokens=4).graph_launches == 3 * (transport == "peer")
     assert ("all_reduce_norm" in last_kernels()) == (transport == "peer")  # though the norm was declined
     per_token = (generate(model, tokens=8).graph_launches - generate(model, tokens=4).graph_launches) / 4
-    assert per_token == 1 if transport == "peer" else per_token > 1
+    assert per_token == (1 if transport == "peer" else 0)

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from ..errors import ShardingError
 
@@ -167,6 +168,7 @@ def _serve(body: Callable[[int], Any], rank: int, scratch: Path | None, pipe: Co
     os.setsid()  # Ctrl-C then reaches only the parent, and this rank's own children end with it
     for number in _ENDINGS:
         signal.signal(number, signal.SIG_DFL)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leak
     threading.Thread(target=_end_with_the_parent, args=(scratch,), daemon=True).start()
     # Plain pickles, since those of `pipe.send` would leave a tensor in the sender's shared memory.
     try:
