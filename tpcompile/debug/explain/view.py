@@ -161,7 +161,7 @@ def _kernels(e: Explanation) -> list[str]:
     if not counts:
         return ["Kernels: none" + ", as on any CPU" * (not e.hardware.is_gpu)]
     return [
-        'Kernels that apply. On a GPU, kernels="auto" keeps those that it measures to be no slower.',
+        'Kernels that apply. On a GPU, kernels="auto" keeps those that it measures to be better.',
         *_wrapped(", ".join(f"{name}({count})" for name, count in counts.items()), further="  "),
     ]
 
