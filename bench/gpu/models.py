@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -57,9 +57,10 @@ class Job:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def cases(**sizes: int) -> Iterator[Case]:
+def cases(layers: int) -> Iterator[Case]:
     """The first four hold every pair of family, ranks and sequence parallelism."""
-    jobs = [Job(*each, **sizes) for each in itertools.product(("llama", "mixtral"), (2, 4), (False, True))]
+    choices = itertools.product(("llama", "mixtral"), (2, 4), (False, True))
+    jobs = [Job(family, ranks, split, layers=layers) for family, ranks, split in choices]
     jobs.sort(key=lambda job: ((job.family == "mixtral") + (job.ranks == 4) + job.sequence_parallel) % 2)
     return (Case("model", job.name, partial(_launch, job), usual_seconds=100) for job in jobs)
 
@@ -85,7 +86,7 @@ def captured_logits(options: dict[str, Any], model: Any) -> LossOf:
     return lambda ids: model.loss_function(logits_of(ids), ids, model.config.vocab_size)
 
 
-def compare(job: Job, device: str, variants: dict[str, Callable[[nn.Module], LossOf]]) -> Outcome:
+def compare(job: Job, device: str, variants: Mapping[str, Callable[[nn.Module], LossOf]]) -> Outcome:
     """On every rank."""
     torch.manual_seed(0)
     whole, batches = job.model(), torch.randint(8 * job.width, (STEPS, 2, job.length))

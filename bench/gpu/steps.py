@@ -22,9 +22,9 @@ _REHEARSED = {
 }
 
 
-def on_gpu(**model_sizes: int) -> list[Case]:
+def on_gpu(model_layers: int = 2) -> list[Case]:
     checks = [*_peer_checks("cuda"), *kernel_tests.cases()]
-    return _numbered(checks, models.cases(**model_sizes), one_rank.cases(), gpu_cases())
+    return _numbered(checks, models.cases(model_layers), one_rank.cases(), gpu_cases())
 
 
 def on_cpu() -> list[Case]:
@@ -32,7 +32,7 @@ def on_cpu() -> list[Case]:
 
 
 def on_stub() -> list[Case]:
-    chosen = (case for case in on_gpu(layers=1) if case.name in _REHEARSED)
+    chosen = (case for case in on_gpu(model_layers=1) if case.name in _REHEARSED)
     return [replace(case, run=partial(_rehearse, case.run)) for case in chosen]
 
 
