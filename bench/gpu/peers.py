@@ -138,6 +138,7 @@ def _check_on_gpu(shape: Shape) -> Outcome:
     # Loading a kernel or allocating memory may wait for the GPU, while one rank there waits for the next.
     run(_Share(device, shape.ranks, rehearsing=True))
     runner = _Share(device, shape.ranks)
+    # Reported only after a replay, so that a rehearsal, whose results are all wrong, captures too.
     wrong = judge("without a graph", inputs, run(runner))
     results = []
     for rank in ranks:

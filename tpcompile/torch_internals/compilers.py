@@ -18,7 +18,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._ops import OpOverload
 
 from . import caches
-from .cuda_graphs import capture_patches, partitioning
+from .cuda_graphs import capture_patches, leaving_out_of_capture
 from .donation import allow_retain_graph, donated_positions, with_copies_if_retained
 
 JointPass = Callable[[fx.GraphModule], None]
@@ -143,7 +143,7 @@ def compile_with_inductor(
             half_inputs = list(map(_as_traced, half_inputs, traced))
         half_pass(half, is_backward)
         donated = donated_positions() if is_backward else []
-        with caches.keyed_on_custom_ops(half), caches.keyed_on(donated), partitioning(half):
+        with caches.keyed_on_custom_ops(half), caches.keyed_on(donated), leaving_out_of_capture(half):
             code = compile_fx_inner(half, half_inputs, **kwargs)
         if not donated or kwargs.get("cudagraphs"):  # a CUDA graph would not take copies at new addresses
             return code

@@ -18,8 +18,8 @@ __all__ = [
     "captures",
     "is_compiled",
     "is_uncapturable",
+    "leaving_out_of_capture",
     "mark_static_address",
-    "partitioning",
 ]
 
 CAPTURE, NO_CAPTURE = {"triton.cudagraphs": True}, {"triton.cudagraphs": False}
@@ -41,8 +41,8 @@ def capture_patches(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def partitioning(half: fx.GraphModule) -> Iterator[None]:
-    """Leaves all of such a half out of the capture. Inductor then still tells the other half that it ran."""
+def leaving_out_of_capture(half: fx.GraphModule) -> Iterator[None]:
+    """For a half marked `NOT_CAPTURED`. Partitioning off every op keeps Inductor's count of steps right."""
     if not (ops := half.meta.get(NOT_CAPTURED)):
         yield
         return
