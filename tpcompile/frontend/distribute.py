@@ -1,7 +1,9 @@
 """Changes a model as its plan says: parameters become DTensors, and modules learn to use them."""
 
+import functools
 import inspect
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -12,20 +14,19 @@ from torch.distributed.tensor import DTensor
 
 from ..errors import ShardingError
 from ..runtime.annotation import Cut
-from ..runtime.mesh import axes_of
+from ..runtime.mesh import MeshAxis, axes_of
 from ..torch_internals import own_parameters
-from ..torch_internals.dtensor_ops import refuse_lost_assignments, run_fused_optimizers_on_shards
 from .activations import Activations
 from .kv_cache import cache_class, split_weight_of
 from .modules import Adaptation, adapt, adaptation_of
+from .references import hand_over_to_holders
 from .replacing import Cuts, replace_tensors
 from .specs import cuts_from_placements
 from .state.adapters import adapter_cuts, without_peft
 from .state.blanks import is_blank, named_tensors, note_blanks, refuse_blanks
 from .state.hugging_face import is_pretrained_model
-from .state.methods import add_methods, split_whole_tensors, warn_of_misplaced_shards
-from .state.wholes import widest_mesh
-from .state.writes import draw_whole_tensors
+from .state.methods import add_methods, lay_out_loaded_tensors, refuse_others_shards
+from .tensor.wholes import splitting_axes, widest_mesh
 
 _SEQUENCE_AXIS = "_tpcompile_sequence_axis"  # each model that was parallelized has this, if only as None
 
@@ -36,22 +37,35 @@ def distribute(
     cuts: Cuts,
     sequence_axis: str | None,
     activations: Mapping[nn.Module, Activations] = MappingProxyType({}),
-) -> None:
-    """Parameters that are split already stay as they are."""
+) -> list[weakref.ref[nn.Parameter]]:
+    """Parameters that are split already stay as they are. Returns the old ones, for `update_holders`."""
     earlier = [vars(module)[_SEQUENCE_AXIS] for module in model.modules() if _SEQUENCE_AXIS in vars(module)]
     sequence_axis = next(filter(None, earlier), sequence_axis)
-    run_fused_optimizers_on_shards()
-    refuse_lost_assignments()
-    if mesh.device_type == "cpu":
-        draw_whole_tensors()
-    replace_tensors(model, mesh, cuts)
+    replaced = list(map(weakref.ref, replace_tensors(model, mesh, cuts)))
     roots = (model, without_peft(model))
     on_meta = any(is_blank(t) for _, t in named_tensors(model))
     for module in model.modules():
         if adaptation_of(module) is None:
             _adapt(module, _Extension(module in roots, on_meta and module in roots), sequence_axis)
         _add_layouts(module, activations.get(module))
+    for root in roots:
+        if adaptation := adaptation_of(root):
+            adapt(root, adaptation._replace(entered=_splitting_axes(root)))
     vars(model)[_SEQUENCE_AXIS] = sequence_axis
+    return replaced
+
+
+def update_holders(replaced: list[weakref.ref[nn.Parameter]]) -> None:
+    """An optimizer that was made earlier, or a module outside the model that shares a weight with it."""
+    if any(old() is not None for old in replaced):
+        for module in hand_over_to_holders():
+            if adaptation_of(module) is None:
+                _adapt(module, _Extension(False, False), None)
+
+
+def _splitting_axes(model: nn.Module) -> tuple[MeshAxis, ...]:
+    split = (p for p in model.parameters() if isinstance(p, DTensor))
+    return tuple(dict.fromkeys(axis for p in split for axis in splitting_axes(p)))
 
 
 def was_parallelized(model: nn.Module) -> bool:
@@ -71,6 +85,8 @@ class _Extension(NamedTuple):
 
     def __call__(self, base: Any, members: dict[str, Any]) -> None:
         add_methods(base, members)
+        if hasattr(base, "resize_token_embeddings"):
+            members["resize_token_embeddings"] = _placing_the_new_head(base.resize_token_embeddings)
         if self.is_root and not hasattr(base, "peft_config"):
             members["peft_config"] = property(_peft_config, _adopt_adapters, _forget_adapters)
         if self.on_meta and "forward" in members:
@@ -84,10 +100,10 @@ def _adapt(module: nn.Module, extension: _Extension, sequence_axis: str | None) 
     adaptation = Adaptation(names, sequence_axis if names else None, takes_shards, _may_use_a_cache(module))
     if adaptation != Adaptation() or extension.is_root or is_pretrained_model(module):
         adapt(module, adaptation._replace(extend=extension))  # type: ignore[arg-type]
-    if names:
-        module.register_load_state_dict_pre_hook(split_whole_tensors)
     if extension.is_root:
-        module.register_state_dict_post_hook(warn_of_misplaced_shards)
+        module.register_load_state_dict_pre_hook(refuse_others_shards)
+    if names:
+        module.register_load_state_dict_pre_hook(lay_out_loaded_tensors)
     if extension.on_meta:
         module.register_load_state_dict_post_hook(note_blanks)
         note_blanks(module)
@@ -107,6 +123,23 @@ def _may_use_a_cache(module: nn.Module) -> bool:
     if cache_class() is None or split_weight_of(module) is None:
         return False
     return len(inspect.signature(module.forward).parameters) > 1
+
+
+def _placing_the_new_head(inner: Callable[..., Any]) -> Callable[..., Any]:
+    """Transformers resizes the embedding in place, and makes a new head with plain parameters."""
+
+    @functools.wraps(inner)
+    def resize_token_embeddings(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(module, FSDPModule) for module in self.modules()):
+            raise ShardingError("FSDP2 has fixed the embeddings' shapes. Resize them before fully_shard.")
+        mesh, stored = widest_mesh(self.parameters()), stored_cuts(self)
+        cuts = {name: stored.get(p, ()) for name, p in self.named_parameters(remove_duplicate=False)}
+        embeddings = inner(self, *args, **kwargs)
+        if mesh is not None:
+            distribute(self, mesh, {p: cuts.get(name, ()) for name, p in self.named_parameters()}, None)
+        return embeddings
+
+    return resize_token_embeddings
 
 
 def _peft_config(model: nn.Module) -> Any:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from ..errors import ShardingError
 from ..runtime.annotation import Annotation, Role, annotation_of, is_refusal, refusal, text_of
 from ..runtime.boundary import MARK, from_shards, to_shards
-from ..runtime.mesh import axes_of
+from ..runtime.mesh import axes_of, refuse_reordered_ranks
 from ..torch_internals import real_object
 from .specs import SPLITS, Spec, cuts_from_placements, cuts_from_spec, placements_from_cuts
 
@@ -58,7 +58,7 @@ def shard(t: torch.Tensor, mesh: DeviceMesh, spec: Spec) -> DTensor:
     """`t`, which is equal on all ranks, as a DTensor of which each rank keeps its part."""
     if isinstance(t, DTensor):
         t = read_whole(t, "value", None)
-    text = _describe_mark(mesh, _pinned(spec), _facts(t))
+    text = _describe_mark(mesh, _pinned(spec), _facts(t), True)
     if _is_refusal(text):
         MARK(torch.empty(0), text)
         return t  # type: ignore[return-value]  # the mark raises when it runs
@@ -139,9 +139,10 @@ def _role(facts: tuple[Any, ...]) -> Role:
 
 
 @torch.compiler.assume_constant_result
-def _describe_mark(mesh: DeviceMesh, spec: Spec, facts: tuple[Any, ...]) -> str:
+def _describe_mark(mesh: DeviceMesh, spec: Spec, facts: tuple[Any, ...], makes_dtensor: bool = False) -> str:
     try:
         role, axes = _role(facts), axes_of(real_object(mesh))
+        refuse_reordered_ranks(axes if makes_dtensor else ())
         return text_of(Annotation(axes, cuts_from_spec(spec, axes, facts[1]), role=role))
     except ShardingError as error:
         return refusal(error)

@@ -11,13 +11,20 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ..runtime.annotation import Annotation, text_of
+from ..runtime.boundary import ENTER
+from ..runtime.checks.meeting import board_of, groups_along
+from ..runtime.mesh import MeshAxis, axes_of
 from ..torch_internals import dynamo_traces_rnns, own_parameters, skip_code
 from ..torch_internals.bodies import leave_bodies, return_to_bodies
 from .activations import Activations, whole_inputs
+from .checks.uncompiled import check_gradient, enter_model
 from .gathered import GatheredWeight, ReplicatedWeight, watched
 from .kv_cache import call_with_split_caches, prepare_caches
 from .marks import read_whole
 from .specs import SPLITS
+from .tensor import as_global
+from .tensor.wholes import refuse_anothers_shard
 
 _ORIGIN = "_tpcompile_origin"
 
@@ -30,6 +37,7 @@ class Adaptation(NamedTuple):
     extend: Callable[[type, dict[str, Any]], None] | None = None  # adds to the class's members
     activations: Activations | None = None
     mesh_ndim: int = 0  # of the parameters when they were split
+    entered: tuple[MeshAxis, ...] = ()  # for a whole model, the axes that split its weights
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
@@ -53,6 +61,8 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
         name: _parameter(name, adaptation.sequence_axis, adaptation.mesh_ndim)
         for name in adaptation.parameters
     }
+    if adaptation.parameters:
+        members |= _keeping_the_type(base)
     if adaptation.shards_caches:
         prepare_caches()
     if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations:
@@ -66,6 +76,32 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
 
 def _new_instance(base: type, adaptation: Adaptation) -> Any:
     return object.__new__(_adapted_class(base, adaptation))
+
+
+def _keeping_the_type(base: Any) -> dict[str, Any]:
+    """FSDP2 and pickle put plain DTensors in the place of our parameters."""
+
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        if isinstance(value, DTensor) and isinstance(value, nn.Parameter) and name in own_parameters(self):
+            own_parameters(self)[name] = _adopted(value) if type(value) is DTensor else value
+        else:
+            base.__setattr__(self, name, value)
+
+    def set_state(self: nn.Module, state: Any) -> None:
+        base.__setstate__(self, state)
+        for name, parameter in own_parameters(self).items():
+            if type(parameter) is DTensor:
+                refuse_anothers_shard(parameter, name)
+                as_global(parameter)
+
+    return {"__setattr__": set_attribute, "__setstate__": set_state}
+
+
+@torch.compiler.disable
+def _adopted(parameter: DTensor) -> DTensor:
+    for name in groups_along(axes_of(parameter.device_mesh)):
+        board_of(name)  # here all ranks are together, whereas one may read the parameter alone
+    return as_global(parameter)
 
 
 def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property:
@@ -109,7 +145,9 @@ def _read_eagerly(parameter: DTensor, layer: str) -> torch.Tensor:
             "module.compile(backend='tpcompile', fullgraph=True), which also names any graph break.",
             stacklevel=1,  # one place, so that it is said once for each kind of layer
         )
-    return watched(read_whole(parameter, "weight", None), GatheredWeight if is_split else ReplicatedWeight)
+    whole = read_whole(parameter, "weight", None)
+    check_gradient(whole, parameter, layer)
+    return watched(whole, GatheredWeight if is_split else ReplicatedWeight)
 
 
 def _inside_forward() -> bool:
@@ -134,8 +172,13 @@ def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
     inner = adaptation.activations.around(base) if adaptation.activations else base.forward
     if issubclass(base, nn.RNNBase):
         inner = _recurrent(inner)
+    entry = text_of(Annotation(adaptation.entered)) if adaptation.entered else None
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if entry is not None and torch.compiler.is_dynamo_compiling():
+            ENTER(entry)
+        elif entry is not None:
+            enter_model(adaptation.entered, args, kwargs)
         if takes_shards:
             args, kwargs = whole_inputs(args, kwargs)
         if shards_caches:

@@ -12,13 +12,14 @@ from ..errors import ShardingError
 from ..passes.infer import choose_split_dimensions
 from ..passes.overlap.calibration import calibrate
 from ..runtime.annotation import Cut
-from ..runtime.mesh import axes_of
+from ..runtime.mesh import axes_of, refuse_reordered_ranks
 from ..runtime.peer.connection import connect
 from ..torch_internals import on_real_tensors
 from .checks.models import agree_on_plan, sharing_failures
-from .distribute import distribute, stored_cuts, was_parallelized
+from .distribute import distribute, stored_cuts, update_holders, was_parallelized
 from .plan import Plan, folded
 from .resolve import Resolution, tensor_parallel_axis
+from .shared_memory import refuse_shared_memory
 from .specs import Axes, cuts_from_placements, placements_from_cuts, spec_from_cuts
 from .state.adapters import adapter_cuts, plan_behind_adapters
 from .tracing import ExampleInputs, trace
@@ -44,6 +45,8 @@ def parallelize(
         if not isinstance(sequence_parallel, bool):
             raise ShardingError(f"sequence_parallel is {sequence_parallel!r}. Pass True or False.")
         resolution = _resolve(model, mesh, plan, example_inputs)
+        refuse_shared_memory(model)
+        refuse_reordered_ranks(resolution.mesh)
         layouts = resolution.layouts.bind(mesh)
     sequence_parallel |= resolution.sequence_parallel
     # Here the ranks are together, whereas one may compile alone.
@@ -52,7 +55,9 @@ def parallelize(
         connect(mesh)
         calibrate(mesh)
     axis = resolution.mesh[tensor_parallel_axis(resolution.mesh)]
-    distribute(model, mesh, resolution.cuts, axis.name if sequence_parallel else None, layouts)
+    replaced = distribute(model, mesh, resolution.cuts, axis.name if sequence_parallel else None, layouts)
+    del resolution  # it holds the old parameters too
+    update_holders(replaced)
     return model
 
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from ..torch_internals import memory_of
 from .dynamo_graph import example_of, outputs_of
+from .tensor.outputs import settling_outputs
 
 
 class _FillGradients(torch.autograd.Function):
@@ -38,6 +39,7 @@ def _zeros_maker(like: DTensor) -> Callable[[], DTensor]:
 
 def filling_gradients(module: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
     """`run` is compiled from Dynamo's graph `module`."""
+    run = settling_outputs(module, run)
     returned = outputs_of(module)
     values = [example_of(node) for node in (*returned, *module.graph.find_nodes(op="placeholder"))]
     memory = {i: memory_of(x) for i, x in enumerate(values) if _needs_gradient(x)}

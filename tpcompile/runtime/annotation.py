@@ -41,11 +41,14 @@ class Annotation:
         return Layout.of(shape, splits, (axes[i] for i in self.pending if axes[i].size > 1))
 
     def held(self, dim: int) -> int:
-        """How many indices of a cut dimension this rank holds."""
+        return sets.count(self.indices(dim))
+
+    def indices(self, dim: int) -> Ranges:
+        """Those of a cut dimension that this rank holds."""
         held = sets.whole(dict(self.sizes)[dim])
         for cut in (cut for cut in self.cuts if cut.dim == dim):
             held = _share(held, cut, len(self.mesh[cut.axis].ranks), self.mesh[cut.axis].place)
-        return sets.count(held)
+        return held
 
 
 def _split(size: Size, cuts: list[Cut], axes: tuple[Axis, ...]) -> Split:

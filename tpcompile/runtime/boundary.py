@@ -3,6 +3,7 @@
 The compiler removes them. Run eagerly they really gather and slice, which is slow but right.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +13,16 @@ from ..shards import Rank
 from ..torch_internals import below_autograd
 from .annotation import Annotation, annotation_of
 from .checks.facts import Claim, call_fact, cuts_text, tensor_text
-from .checks.meeting import agree, groups_along
-from .mesh import Mesh
+from .checks.meeting import Meeting, Visit, groups_along
+from .mesh import Mesh, MeshAxis
 from .transport import reshard
+
+SAVE_SECONDS = 20.0  # that the first rank waits at a save, where nothing shows whether the others will come
+_EVERY_RANK = "Read and write sharded tensors on every rank, and only then print or log on one."
+_EVERY_RANK_SAVES = (
+    "Each rank holds only its shards, so save on every rank: with torch.distributed.checkpoint, "
+    "save_pretrained, or torch.save."
+)
 
 
 def _whole_shape(shard: torch.Tensor, annotation: Annotation) -> list[Any]:
@@ -38,34 +46,46 @@ def _shard_shape(whole: torch.Tensor, annotation: Annotation) -> list[Any]:
     return [annotation.held(dim) if dim in sizes else size for dim, size in enumerate(whole.shape)]
 
 
-def _agree_on_gather(dtype: torch.dtype, shape: list[int], annotation: Annotation) -> None:
-    text = f"a gather of {tensor_text(dtype, len(shape))} {cuts_text(annotation.cuts, annotation.mesh)}"
-    claim = Claim([call_fact(text, tuple(shape), "uncompiled code and save_pretrained gather weights")])
-    lines = (annotation.mesh[cut.axis] for cut in annotation.cuts)
-    agree((name, claim, ()) for name in groups_along(lines))
+def meeting_outside_graphs(
+    lines: Iterable[MeshAxis], text: str, sizes: Sequence[int] = (), is_save: bool = False
+) -> Meeting:
+    """For uncompiled code that needs the other ranks, and that a script may run on one alone."""
+    advice = _EVERY_RANK_SAVES if is_save else _EVERY_RANK
+    claim = Claim([call_fact(text, tuple(sizes), advice[0].lower() + advice[1:-1])])
+    # The first rank is also the one that is late, after logging or evaluating, so the others wait in full.
+    patience = SAVE_SECONDS if is_save and torch.distributed.get_rank() == 0 else None
+    return Meeting(Visit(name, claim, advice=advice, patience=patience) for name in groups_along(lines))
 
 
-def _convert(x: torch.Tensor, annotation: Annotation, gather: bool) -> torch.Tensor:
-    shape = _whole_shape(x, annotation) if gather else list(x.shape)
+def gather(shard: torch.Tensor, layout: Layout, mesh: Mesh, annotation: Annotation) -> torch.Tensor:
+    """The whole of a tensor that has `layout`, which lies along the axes of `annotation`."""
+    shape: Any = layout.shape
+    text = f"a gather of {tensor_text(shard.dtype, len(shape))} {cuts_text(annotation.cuts, annotation.mesh)}"
+    with meeting_outside_graphs((annotation.mesh[cut.axis] for cut in annotation.cuts), text, shape):
+        moved = reshard(shard, layout, Layout.of(shape), Rank(mesh.coordinate), mesh.groups)
+    return moved.clone(memory_format=torch.contiguous_format)
+
+
+def _convert(x: torch.Tensor, annotation: Annotation, gathers: bool) -> torch.Tensor:
+    shape = _whole_shape(x, annotation) if gathers else list(x.shape)
     if 0 in shape:
-        return x.new_empty(shape if gather else _shard_shape(x, annotation))
-    if gather:
-        _agree_on_gather(x.dtype, shape, annotation)
+        return x.new_empty(shape if gathers else _shard_shape(x, annotation))
     mesh = Mesh()
-    split, whole = annotation.layout(tuple(shape), mesh.adopt(annotation.mesh)), Layout.of(shape)
-    source, target = (split, whole) if gather else (whole, split)
-    moved = reshard(x, source, target, Rank(mesh.coordinate), mesh.groups)
+    split = annotation.layout(tuple(shape), mesh.adopt(annotation.mesh))
+    if gathers:
+        return gather(x, split, mesh, annotation)
+    moved = reshard(x, Layout.of(shape), split, Rank(mesh.coordinate), mesh.groups)
     return moved.clone(memory_format=torch.contiguous_format)
 
 
 @torch.library.custom_op("tpcompile::from_shards", mutates_args=())
 def from_shards(shard: torch.Tensor, annotation: str) -> torch.Tensor:
-    return _convert(shard, annotation_of(annotation), gather=True)
+    return _convert(shard, annotation_of(annotation), gathers=True)
 
 
 @torch.library.custom_op("tpcompile::to_shards", mutates_args=())
 def to_shards(whole: torch.Tensor, annotation: str) -> torch.Tensor:
-    return _convert(whole, annotation_of(annotation), gather=False)
+    return _convert(whole, annotation_of(annotation), gathers=False)
 
 
 def _remember_annotation(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -104,3 +124,8 @@ def _check_mark(t: torch.Tensor, annotation: str, gradient: bool = True) -> None
 _library.impl("mark", _mark_gradient_too, "Autograd")
 _library.impl("mark", _check_mark, "CompositeExplicitAutograd")
 torch.library.register_fake("tpcompile::mark", lambda t, annotation, gradient=True: None, lib=_library)
+
+# Says that a parallelized model is being entered, to a graph that may end before it reads a split weight.
+_library.define("enter(str annotation) -> ()")
+_library.impl("enter", lambda annotation: None, "CompositeExplicitAutograd")
+ENTER = torch.fx.node.has_side_effect(torch.ops.tpcompile.enter.default)

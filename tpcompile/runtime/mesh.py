@@ -53,6 +53,16 @@ def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:
     return MeshAxis(name, ranks, coordinate[number], Group(group.group_name, places), mesh.device_type)
 
 
+def refuse_reordered_ranks(axes: tuple[MeshAxis, ...]) -> None:
+    """DTensor cuts by the places in the mesh, and gathers by the ranks in the process group."""
+    for axis in axes:
+        if list(axis.group.places) != sorted(axis.group.places):
+            raise ShardingError(
+                f"The mesh axis {_summary(axis)} has its ranks in another order than its process group, so "
+                "PyTorch would put a DTensor's shards together wrongly. List the ranks in ascending order."
+            )
+
+
 def backend_of(group_name: str, device_type: str) -> str | None:
     """`dist.get_backend` says "undefined" where PyTorch chose it, as in a job from `init_device_mesh`."""
     pairs = dist.get_backend_config(process_group_named(group_name)).split(",")

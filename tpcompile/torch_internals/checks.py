@@ -10,6 +10,7 @@ from torch._dynamo import exc
 from .groups import timeout_of
 
 next_autograd_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 
 
 def timeout_of_any_device(group: torch.distributed.ProcessGroup) -> Callable[[], float]:

@@ -22,3 +22,8 @@ def swap_keeping_hooks(t: torch.Tensor, other: torch.Tensor) -> None:
         t._backward_hooks = t._backward_hooks
     if t._post_accumulate_grad_hooks is not None:
         t._post_accumulate_grad_hooks = t._post_accumulate_grad_hooks
+
+
+def users_of_memory(t: torch.Tensor) -> int:
+    """How many tensors have the storage of `t`, apart from the Python object that stands for it."""
+    return torch._C._storage_Use_Count(t.untyped_storage()._cdata) - 1

@@ -1,35 +1,39 @@
 """Before each call of a graph and of its backward, the ranks make sure that all are making that call."""
 
 import functools
-import itertools
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.distributed.tensor import DTensor
 
 from ...options import Options
+from ...passes.outline import Outline
 from ...passes.pipeline import Pipeline
 from ...runtime.annotation import annotation_of, is_refusal
-from ...runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
+from ...runtime.boundary import ENTER, FROM_SHARDS, MARK, TO_SHARDS
 from ...runtime.checks.facts import HOLE, Claim, Fact, call_fact
-from ...runtime.checks.meeting import agree, board_of, groups_along
+from ...runtime.checks.fingerprints import Fingerprints
+from ...runtime.checks.meeting import Meeting, Visit, agree, board_of, groups_along
+from ...runtime.checks.writes import writes_among
 from ...runtime.mesh import MeshAxis, backend_of
-from ...torch_internals import on_real_tensors
+from ...torch_internals import write_count
 from ...torch_internals.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
-from ...torch_internals.rehearsal import shard_of
-from ..dynamo_graph import all_nodes, example_of
+from ...torch_internals.rehearsal import graph_break_of
+from ..dynamo_graph import all_nodes, example_of, parts_of
 from .inputs import Input, Ranks, input_facts, inputs_of, placements_of, size_reader, whole_inputs
 from .operations import operation_facts
+from .uncompiled import generators_for, note_own_rows
+from .values import Compared, ValueReader, fingerprints_of_all
 
 Run = Callable[..., Any]
 
 _CALL = call_fact("a call of a compiled graph")
 _TURN = sympy.Symbol("turn")
 _BACKWARD = Claim([call_fact(f"the backward of call {HOLE}", (_TURN,))], [_TURN])
+_REPLICAS_BACKWARD = Claim([call_fact("a backward that trains replicated weights")])
 
 
 def annotated_lines(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAxis]]:
@@ -43,11 +47,33 @@ def annotated_lines(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAx
     return splitting, marked
 
 
+def _take_entries(module: fx.GraphModule) -> list[MeshAxis]:
+    """Removes the ops that say which models the graph enters. Returns their axes if more code follows it."""
+    lines = list[MeshAxis]()
+    for part in parts_of(module):
+        if entries := part.graph.find_nodes(op="call_function", target=ENTER):
+            for node in entries:
+                lines += annotation_of(node.args[0]).mesh
+                part.graph.erase_node(node)
+            part.recompile()
+    return lines if graph_break_of(module) else []
+
+
+def _training_lines(module: fx.GraphModule) -> list[MeshAxis]:
+    """All axes of the meshes of the weights that the graph trains."""
+    reads = (node for node in all_nodes(module) if node.target in (FROM_SHARDS, MARK))
+    trained = (node.args[1] for node in reads if getattr(example_of(node.args[0]), "requires_grad", False))
+    annotations = (annotation_of(text) for text in dict.fromkeys(map(str, trained)) if not is_refusal(text))
+    return [line for annotation in annotations if annotation.role == "weight" for line in annotation.mesh]
+
+
 class CallChecks:
     """Made before the backend changes Dynamo's graph, and told the result of each compile by `expect`."""
 
     def __init__(self, module: fx.GraphModule, options: Options, mode: str | None) -> None:
+        self._entered = _take_entries(module)
         self._module, self._level, self._inputs = module, options.checks, inputs_of(module)
+        self._overwritten = {x.position for x in self._inputs if write_count(x.value)}
         self._traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
         arguments = options.shared | {"mode": mode or "default", "dynamic": dynamic_argument()}
         self._options = [Fact("the options", name, repr(value)) for name, value in arguments.items()]
@@ -57,15 +83,17 @@ class CallChecks:
             if torch.is_autocast_enabled(kind)
         }
         self._claims: dict[str, Claim] = {}
-        self._replicas: dict[str, list[tuple[int, str]]] = {}  # the positions and names of equal inputs
+        self._groups: dict[str, Ranks] = {}
+        self._readers: dict[str, ValueReader] = {}
 
     def expect(self, pipeline: Pipeline, is_captured: bool) -> None:
-        """A graph with no collective and no mark is not checked, so one rank may run it alone."""
-        splitting, marked = annotated_lines(self._module)
-        lines = [turn.line for turn in pipeline.outline.turns] + (marked if self._level else [])
+        """A graph with no collective and no mark is not checked, so one rank may run its forward alone."""
+        outline, (splitting, marked) = pipeline.outline, annotated_lines(self._module)
+        lines = [turn.line for turn in outline.turns] + (marked + self._entered if self._level else [])
+        self._groups = groups_along(lines and lines + splitting)
         facts = {
             name: [_CALL, *self._options, *(self._facts(pipeline, name, ranks) if self._level else ())]
-            for name, ranks in groups_along(lines and lines + splitting).items()
+            for name, ranks in self._groups.items()
         }
         sizes = (size for own in facts.values() for fact in own for size in fact.sizes)
         variables = list(dict.fromkeys(size for size in sizes if not isinstance(size, int)))
@@ -73,21 +101,40 @@ class CallChecks:
         self._undated = {name for name in facts if is_captured and self._level and _uses_nccl(name)}
         self._read_sizes = size_reader(self._traced, variables)
         self._has_backward = pipeline.has_backward
-        self._has_whole_gradients = not pipeline.outline.has_own_collectives
+        # A model that calls collectives itself may give its ranks different values on purpose.
+        self._is_one_program = not outline.has_own_collectives
+        self._device_type = lines[0].device_type if lines else "cpu"
+        self._has_noted_rows = False
+        # Replicas may differ while they infer. They meet in backward, where a difference would spoil them.
+        compares_replicas = self._level and self._has_backward and self._is_one_program
+        trained = _training_lines(self._module) if compares_replicas else []
+        self._backward_groups = groups_along([*(lines and lines + splitting), *trained])
+        self._readers = {name: self._reader(outline, ranks) for name, ranks in self._backward_groups.items()}
 
-    def _facts(self, pipeline: Pipeline, group: str, ranks: Ranks) -> list[Fact]:
-        outline = pipeline.outline
+    def _alike(self, outline: Outline, ranks: Ranks) -> list[Input]:
+        """The inputs that have one shape on these ranks."""
         whole = whole_inputs(self._module, outline, ranks)
 
         def is_alike(x: Input) -> bool:
             return ranks in placements_of(x.value) if isinstance(x.value, DTensor) else x.node in whole
 
+        return list(filter(is_alike, self._inputs))
+
+    def _reader(self, outline: Outline, ranks: Ranks) -> ValueReader:
         def is_equal(x: Input) -> bool:
             return not isinstance(x.value, DTensor) or placements_of(x.value)[ranks].is_replicate()
 
-        alike = list(filter(is_alike, self._inputs))
-        self._replicas[group] = [(x.position, x.name) for x in alike if is_equal(x)]
-        inputs = input_facts(alike, pipeline.has_backward)
+        alike = self._alike(outline, ranks)
+        keys = {node: fact.subject for node, fact in input_facts(alike, False).items()}
+        inputs = (
+            Compared(i, keys.get(node, name), name, isinstance(x, nn.Parameter), i in self._overwritten)
+            for i, node, x, name, _ in filter(is_equal, alike)
+        )
+        return ValueReader(inputs, self._has_backward, self._level == "values")
+
+    def _facts(self, pipeline: Pipeline, group: str, ranks: Ranks) -> list[Fact]:
+        outline = pipeline.outline
+        inputs = input_facts(self._alike(outline, ranks), pipeline.has_backward)
         return [
             Fact("the modes", "the recording of gradients", "on" if pipeline.has_backward else "off"),
             Fact("the modes", "autocast", str(self._autocasts or "off")),
@@ -98,44 +145,66 @@ class CallChecks:
         ]
 
     def before(self, run: Run) -> Run:
-        if not self._claims:
+        if not self._backward_groups:
             return run
 
         def unchecked(*args: Any) -> Any:
             # The ranks still agree to stop checking, or one that did not would wait for ever.
             boards = {name: board for name in self._claims if (board := board_of(name)) and not board.is_off}
             if boards:
-                agree((name, self._claims[name], ()) for name in boards)
+                agree(Visit(name, self._claims[name]) for name in boards)
                 for board in boards.values():
                     board.is_off = True
             return run(*args)
 
         def checked(*args: Any) -> Any:
-            turns = self._check(args)
-            if not self._has_backward or not turns:
-                return run(*args)
+            values = {
+                name: self._readers[name].read(args, writes_among(ranks))
+                for name, ranks in self._backward_groups.items()
+            }
             first_number = next_autograd_number()
-            results = run(*args)
+            with Meeting(self._visits(args, values)):
+                turns = self._turns()
+                results = run(*args)
             behind = compiled_backward_behind  # a graph may only write to its inputs
-            if node := behind(results, first_number) or behind(args, first_number):
-                compares = self._level == "values" and self._has_whole_gradients
-                node.register_prehook(functools.partial(_check_backward, turns, compares))
+            if self._has_backward and (node := behind(results, first_number) or behind(args, first_number)):
+                node.register_prehook(functools.partial(self._check_backward, turns, values))
             return results
 
         return checked if self._level else unchecked
 
-    def _check(self, args: Sequence[Any]) -> dict[str, int]:
-        """Returns this call's number in each group that has peers."""
-        sizes, turns = self._read_sizes(args), {}
+    def _visits(self, args: Sequence[Any], values: dict[str, list[Fingerprints]]) -> Iterable[Visit]:
         while self._undated:
             self._date(self._undated.pop())
-        agree([(name, claim, sizes) for name, claim in self._claims.items()])
+        if not self._has_noted_rows:
+            self._has_noted_rows = True
+            for name, ranks in self._groups.items():
+                note_own_rows(name, ranks, args)
+        sizes = self._read_sizes(args)
+        for name, claim in self._claims.items():
+            generators = generators_for(name, self._device_type) if self._is_one_program else None
+            yield Visit(name, claim, sizes, values[name], generators=generators)
+
+    def _turns(self) -> dict[str, int]:
+        """This call's number in each group that has peers."""
+        turns = {}
         for name in self._claims:
             if board := board_of(name):
                 board.is_off, turns[name] = False, board.turn
-        if self._level == "values":
-            _compare_values({name: [(label, args[i]) for i, label in self._replicas[name]] for name in turns})
         return turns
+
+    @torch.compiler.disable
+    def _check_backward(
+        self, turns: dict[str, int], inputs: dict[str, list[Fingerprints]], gradients: Sequence[Any]
+    ) -> None:
+        named = ((f"the gradient of output {i}", x) for i, x in enumerate(gradients) if self._is_one_program)
+        values = fingerprints_of_all(named, self._level == "values")
+        agree(
+            Visit(name, _BACKWARD, (turns[name],), values)
+            if name in turns
+            else Visit(name, _REPLICAS_BACKWARD, (), values, earlier_values=inputs[name])
+            for name in inputs
+        )
 
     def _date(self, group: str) -> None:
         """NCCL has all ranks capture a collective together, so none may change graphs alone."""
@@ -152,35 +221,3 @@ def _protocol_facts(pipeline: Pipeline, group: str) -> list[Fact]:
 
 def _uses_nccl(group: str) -> bool:
     return (backend_of(group, "cuda") or "").startswith("nccl")  # also "nccl2" and "nccl-lazy"
-
-
-@torch.compiler.disable
-def _check_backward(turns: dict[str, int], compares_values: bool, gradients: Sequence[Any]) -> None:
-    agree([(name, _BACKWARD, (turn,)) for name, turn in turns.items()])
-    if compares_values:
-        plain = [
-            (f"the gradient of output {i}", x) for i, x in enumerate(gradients) if type(x) is torch.Tensor
-        ]
-        _compare_values(dict.fromkeys(turns, plain))
-
-
-def _compare_values(tensors: dict[str, list[tuple[str, torch.Tensor]]]) -> None:
-    def claim(named: list[tuple[str, torch.Tensor]]) -> Claim:
-        facts = (
-            Fact("the values", str(i), f"a tensor with the checksum {_checksum(x):08x}", name=name)
-            for i, (name, x) in enumerate(named)
-        )
-        return Claim(itertools.chain([_CALL], facts))
-
-    agree((group, claim(named), ()) for group, named in tensors.items())
-
-
-def _checksum(x: torch.Tensor) -> int:
-    """Of the bits, with all NaNs as one."""
-    with on_real_tensors():
-        x = shard_of(x).detach().to_dense().cpu().resolve_conj().resolve_neg()
-        if x.is_floating_point() and x.element_size() > 1:
-            x = x.masked_fill(x.isnan(), torch.nan)
-        return zlib.crc32(
-            x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
-        )

@@ -11,8 +11,8 @@ from torch import nn
 from ...errors import ShardingError
 from ...runtime.annotation import refusal
 from ...runtime.boundary import MARK
-from .wholes import local_part
-from .writes import written_by
+from ..tensor.gathering import targets_of
+from ..tensor.wholes import local_part
 
 # Above zero while the model may hold blanks. Raising it makes compiled code look again.
 _DOUBT = "_tpcompile_may_lack_values"
@@ -26,7 +26,7 @@ class BlankBuffer(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         may_write = func in (torch.Tensor.__getitem__, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
-        target = args[0] if may_write else written_by(func, args, kwargs or {})
+        target = args[0] if may_write else next(iter(targets_of(func, args, kwargs or {})), None)
         if type(target) is BlankBuffer:
             target.__class__ = torch.Tensor  # type: ignore[assignment]
             for model in list(_watched.values()):  # guards may miss a change of class
@@ -71,8 +71,10 @@ def note_blanks(model: nn.Module, *_: Any) -> None:
 def refuse_blanks(base: Any, members: dict[str, Any]) -> None:
     """Adds to the members of a model's class."""
 
+    inner_set_state = members.get("__setstate__", base.__setstate__)
+
     def set_state(self: nn.Module, state: Any) -> None:  # of a copy
-        base.__setstate__(self, state)
+        inner_set_state(self, state)
         _watched[id(self)] = self
 
     members |= {"forward": _refusing(members["forward"]), "__setstate__": set_state}

@@ -9,14 +9,14 @@ from torch import nn
 from .adapters import reset_adapters
 from .blanks import named_tensors
 from .hugging_face import is_pretrained_model
-from .writes import WholeWrites
+from .writes import Sparing
 
 
 def initialize(
     model: nn.Module, wanted: set[torch.Tensor], init: Callable[[Any], object] | None = None
 ) -> None:
     """Every other tensor keeps its values."""
-    with torch.no_grad(), WholeWrites(spared=[t for _, t in named_tensors(model) if t not in wanted]):
+    with torch.no_grad(), Sparing(t for _, t in named_tensors(model) if t not in wanted):
         _visit(model, None, set(wanted))
         reset_adapters(model, wanted)
         if init is not None:

@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor
 from ...errors import ShardingError, suggestion
 from ...torch_internals import own_buffers
 from ...torch_internals.hooks import swap_keeping_hooks
+from ..tensor.wholes import from_first_rank, keep_own_part, local_part, on_any_rank, split_like, widest_mesh
 from .adapters import is_adapter, original_name, without_peft
 from .blanks import blank_buffer, holds_poison, is_blank, listed, named_tensors, note_blanks, poisoned
 from .checkpoint import Checkpoint
 from .hugging_face import Recipe, is_obsolete, recipes_for
 from .initialize import initialize
-from .wholes import from_first_rank, keep_own_part, local_part, on_any_rank, split_like, widest_mesh
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -177,4 +177,4 @@ def _initialize(model: nn.Module, wanted: set[torch.Tensor], init: Any, mesh: De
             "their module's reset_parameters."
         )
     for t in (tensors[name] for name in names if not isinstance(tensors[name], DTensor)):
-        t.data = from_first_rank(t, mesh)
+        t.data = from_first_rank(t, mesh).to(mesh.device_type)

@@ -1,9 +1,7 @@
 """The methods that a parallelized module needs, so that code for one device loads, saves and resets it."""
 
-import contextvars
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,23 +9,19 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ...runtime.boundary import meeting_outside_graphs
+from ...runtime.mesh import axes_of
 from ...torch_internals import own_buffers, own_parameters
-from ...torch_internals.checkpoints import shard_shape_in_checkpoints
 from ..generation import add_generation
+from ..tensor.wholes import laid_out_as, refuse_anothers_shard, widest_mesh
 from .adapters import has_whole_features
-from .blanks import blank_buffer, is_blank, listed, note_blanks
+from .blanks import blank_buffer, is_blank, note_blanks
 from .hugging_face import is_pretrained_class, is_pretrained_model
 from .initialize import initialize
 from .saving import save_pretrained
-from .wholes import local_part, own_part, split_like
-from .writes import WholeWrites
-
-_INITIALISERS = ("apply", "reset_parameters", "init_weights", "initialize_weights")
-_is_initialising = contextvars.ContextVar("is_initialising", default=False)
 
 
 def add_methods(base: Any, members: dict[str, Any]) -> None:
-    members |= {name: _writing_wholes(getattr(base, name)) for name in _INITIALISERS if hasattr(base, name)}
     members["to_empty"] = _keeping_buffers(base.to_empty)
     if issubclass(base, nn.Linear | nn.Embedding):
         members["_hf_tp_plan"] = property(has_whole_features)
@@ -36,41 +30,23 @@ def add_methods(base: Any, members: dict[str, Any]) -> None:
         add_generation(base, members)
 
 
-def split_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def refuse_others_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook before the root's `load_state_dict`, so that nothing is loaded from another rank's file."""
+    for name, value in state.items():
+        if type(value) is DTensor and name.startswith(prefix):
+            refuse_anothers_shard(value, name)
+
+
+def lay_out_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook before `load_state_dict`, which works on its own copy of the dict."""
     for name, parameter in own_parameters(module).items():
-        whole: Any = state.get(prefix + name)
-        is_plain = isinstance(whole, torch.Tensor) and not isinstance(whole, DTensor)
-        if is_plain and isinstance(parameter, DTensor) and whole.shape == parameter.shape:
-            state[prefix + name] = split_like(own_part(whole, parameter), parameter)
-
-
-def warn_of_misplaced_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook after `state_dict`. Checkpoints cut by FSDP2's axis first, and FSDP2 cuts by it last."""
-    split_twice = (
-        (name, t) for name, t in state.items() if isinstance(t, DTensor) and t.device_mesh.ndim > 1
-    )
-    if names := [name for name, t in split_twice if shard_shape_in_checkpoints(t) != local_part(t).shape]:
-        warnings.warn(
-            f"torch.distributed.checkpoint cannot restore {listed(names)}: two mesh axes split one dimension "
-            "unevenly. Pad it to a multiple of the ranks, or have the plan split another.",
-            stacklevel=1,
-        )
-
-
-def _writing_wholes(inner: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(inner)
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _is_initialising.get():
-            return inner(self, *args, **kwargs)
-        token = _is_initialising.set(True)
-        try:
-            with WholeWrites():
-                return inner(self, *args, **kwargs)
-        finally:
-            _is_initialising.reset(token)
-
-    return method
+        value = state.get(prefix + name)
+        if (
+            isinstance(value, torch.Tensor)
+            and isinstance(parameter, DTensor)
+            and value.shape == parameter.shape
+        ):
+            state[prefix + name] = laid_out_as(value, parameter)
 
 
 def _keeping_buffers(inner: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,6 +80,10 @@ def _gathering(inner: Callable[..., None]) -> Callable[..., None]:
         bound.apply_defaults()
         arguments = dict(bound.arguments)
         del arguments["self"]
+        given = arguments["state_dict"]
+        if mesh := widest_mesh(self.parameters() if given is None else given.values()):
+            with meeting_outside_graphs(axes_of(mesh), "save_pretrained", is_save=True):
+                pass
         save_pretrained(inner, self, arguments.pop("kwargs") | arguments)
 
     return method

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from ...errors import ShardingError
+from ..tensor.wholes import gathered, on_any_rank, widest_mesh
 from .blanks import is_blank, listed
 from .checkpoint import write_files
 from .hugging_face import Tensors, in_stored_form, saved_tensors, stored_together
-from .wholes import gathered, on_any_rank, widest_mesh
 
 
 def save_pretrained(inner: Callable[..., None], model: Any, arguments: dict[str, Any]) -> None:

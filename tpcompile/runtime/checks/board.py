@@ -2,9 +2,9 @@
 
 import abc
 import os
+import threading
 import time
 import warnings
-from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -14,13 +14,20 @@ from ...torch_internals import on_real_tensors
 from ...torch_internals.checks import timeout_of_any_device
 from ..peer.agreement import CHECK_SECONDS, Unavailable, together
 from ..peer.memory import SharedMemory
+from .deadlocks import PERIOD, start_reporting, waits_for_this_rank
 from .facts import DIGEST_BITS, named
+from .fingerprints import Fingerprints
+from .writes import writes_among
 
 _YIELDING, _LONGEST_SLEEP, _SLICE = 1e-3, 0.01, 0.1  # seconds
 
 
 class Absence(Exception):
     """Some ranks did not come. The text says which, and what is known of them."""
+
+
+class Deadlock(Absence):
+    """A rank will never come, since it is waiting for this one elsewhere."""
 
 
 class Board(abc.ABC):
@@ -30,12 +37,24 @@ class Board(abc.ABC):
         self.ranks, self.place = dist.get_process_group_ranks(group), group.rank()
         self.store = dist.PrefixStore("tpcompile/checks", group.get_group_store())
         self.timeout = timeout_of_any_device(group)
-        self.turn = 0
+        self.members, self.turn = frozenset(self.ranks), 0
         self.is_off = False  # as the last graph that the ranks compared had it
+        self.lock, self.is_crowded = threading.RLock(), False  # whether a thread has had to wait for the lock
+        self.deferred: list[Fingerprints] = []  # to be compared at the next meeting
+        self.writes = writes_among(self.members)  # at the last meeting
+        self.has_own_rows = False  # the ranks load different data, so each keeps its random state
+        start_reporting()
 
     @abc.abstractmethod
-    def exchange(self, digest: int, timeout: Callable[[], float]) -> list[int] | None:
+    def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
         """None if all ranks have this digest, or else each rank's."""
+
+    def _give_up_if_in_vain(self, missing: list[int], waited: float, patience: float | None) -> None:
+        if patience is not None and waited > patience:
+            raise Absence(f"{named(missing)} for {patience:g} s")
+        # One peer is asked, since thousands of ranks may be waiting.
+        if waited > 2 * PERIOD and waits_for_this_rank(peer := missing[int(waited / PERIOD) % len(missing)]):
+            raise Deadlock(f"rank {peer}, which has gone on to a barrier or another collective")
 
 
 def open_board(group: dist.ProcessGroup) -> Board | None:
@@ -67,7 +86,7 @@ class SharedBoard(Board):
         self._memory = SharedMemory(group, 4096)
         self._words = [buffer.numpy().data.cast("Q") for buffer in self._memory.buffers]
 
-    def exchange(self, digest: int, timeout: Callable[[], float]) -> list[int] | None:
+    def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
         turn, own = self.turn + 1, self._words[self.place]
         slot, stamp = turn & 1, turn & 0xFF
         word, before, agree = stamp << DIGEST_BITS | digest, own[slot], True
@@ -75,7 +94,7 @@ class SharedBoard(Board):
             own[slot] = word
             for words in self._words:
                 if words[slot] != word:
-                    self._wait(words, slot, stamp, timeout)
+                    self._wait(words, slot, stamp, patience)
                     agree &= words[slot] == word
         except BaseException:
             own[slot] = before  # the call is not made, so no latecomer may go on with it
@@ -83,7 +102,7 @@ class SharedBoard(Board):
         self.turn = turn
         return None if agree else [words[slot] % (1 << DIGEST_BITS) for words in self._words]
 
-    def _wait(self, words: memoryview, slot: int, stamp: int, timeout: Callable[[], float]) -> None:
+    def _wait(self, words: memoryview, slot: int, stamp: int, patience: float | None) -> None:
         began, next_look = time.monotonic(), _SLICE
         while words[slot] >> DIGEST_BITS != stamp:
             waited = time.monotonic() - began
@@ -93,16 +112,18 @@ class SharedBoard(Board):
                 time.sleep(min(waited / 32, _LONGEST_SLEEP))
             if waited > next_look:
                 next_look += _SLICE
-                self._look_for_the_missing(slot, stamp, waited, timeout())
+                self._look_for_the_missing(slot, stamp, waited, patience)
 
-    def _look_for_the_missing(self, slot: int, stamp: int, waited: float, limit: float) -> None:
+    def _look_for_the_missing(self, slot: int, stamp: int, waited: float, patience: float | None) -> None:
         # In this order, since a rank may write its word and then exit.
         gone = set(filter(self._memory.has_left, range(len(self.ranks))))
         missing = [i for i, words in enumerate(self._words) if words[slot] >> DIGEST_BITS != stamp]
         if dead := [self.ranks[i] for i in missing if i in gone]:
             raise Absence(f"{named(dead)}, which exited or failed. Look for an error there")
-        if missing and waited > limit:
-            raise _late(named([self.ranks[i] for i in missing]), limit)
+        if missing and waited > self.timeout():
+            raise _late(named([self.ranks[i] for i in missing]), self.timeout())
+        if missing:
+            self._give_up_if_in_vain([self.ranks[i] for i in missing], waited, patience)
 
 
 class GlooBoard(Board):
@@ -117,10 +138,10 @@ class GlooBoard(Board):
         self._own, self._everyones = own.numpy(), everyones.numpy()[:, 0]
         self._is_broken = False
 
-    def exchange(self, digest: int, timeout: Callable[[], float]) -> list[int] | None:
+    def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
         if self._is_broken:
             raise Absence("its peers in an earlier call, which did not end. Start the job again")
-        self._own[0], self._is_broken, limit = digest, True, timeout()
+        self._own[0], self._is_broken, limit = digest, True, self.timeout()
         options = dist.distributed_c10d.AllgatherOptions()
         options.timeout, began = timedelta(seconds=limit), time.monotonic()
         work = self._gloo.allgather(*self._tensors, options)  # type: ignore[attr-defined]
@@ -134,6 +155,8 @@ class GlooBoard(Board):
                     raise _late("a peer", limit) from error
                 if has_ended:
                     raise Absence("a peer, which exited or failed. Look for an error there") from error
+                peers = [rank for i, rank in enumerate(self.ranks) if i != self.place]
+                self._give_up_if_in_vain(peers, time.monotonic() - began, patience)
         self.turn += 1
         digests: list[int] = self._everyones.tolist()
         return None if digests.count(digest) == len(digests) else digests

@@ -34,7 +34,12 @@ _TOPICS = {
     "the operations": _SAME_BRANCHES,
     "the transports": "Run with TORCH_LOGS=recompiles, and remove what makes some ranks compile alone.",
     "the CUDA graphs": "Run with TORCH_LOGS=recompiles, and remove what makes some ranks compile alone.",
-    "the values": "Give every rank of the mesh the same data, and seed what draws it alike.",
+    "the writes to weights": "Edit weights and step the optimizer on every rank, and not on some alone.",
+    "the values": (
+        "Give every rank of the mesh the same data: no DistributedSampler, and one seed for a shuffle. "
+        "Pass a rank's own rows as a DTensor, or parallelize on mesh['tp'] and add fully_shard. "
+        "After adding a layer, call parallelize again."
+    ),
 }
 _SEQUENCES = ("the collectives", "the operations")  # after their first difference, all is shifted
 

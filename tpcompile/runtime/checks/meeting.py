@@ -4,6 +4,7 @@ import json
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -11,11 +12,31 @@ from ...errors import ShardingError
 from ...torch_internals import process_group_named
 from ..mesh import MeshAxis
 from ..peer.agreement import CHECK_SECONDS
-from .board import Absence, Board, open_board
-from .facts import FAILURE, Claim, Fact, difference, shown
+from .board import Absence, Board, Deadlock, open_board
+from .facts import DIGEST_BITS, FAILURE, Claim, Fact, difference, shown
+from .fingerprints import Fingerprints
+from .generators import generator_digest, generator_states, set_generator_states
+from .writes import writes_among
 
 _VERDICT = "verdict"
 _BOARDS: weakref.WeakKeyDictionary[dist.ProcessGroup, Board | None] = weakref.WeakKeyDictionary()
+_THREADS = (
+    "Two threads called a sharded model at once, and the ranks might have paired different calls. "
+    "Make all calls from one thread, in the same order on every rank."
+)
+
+
+class Visit(NamedTuple):
+    """What a rank brings to the other ranks of one group."""
+
+    group: str
+    claim: Claim
+    sizes: Sequence[int] = ()
+    values: Sequence[Fingerprints] = ()
+    earlier_values: Sequence[Fingerprints] = ()  # which a device has had time to make
+    generators: str | None = None  # the ranks take the first one's random state, for this type of device
+    advice: str | None = None  # for a rank that comes alone, outside compiled code
+    patience: float | None = None  # seconds, if less than the process group's timeout
 
 
 def board_of(name: str) -> Board | None:
@@ -45,27 +66,54 @@ def groups_along(lines: Iterable[MeshAxis]) -> dict[str, frozenset[int]]:
     return in_order((line.group.name, line.ranks) for line in lines)
 
 
-def agree(items: Iterable[tuple[str, Claim, Sequence[int]]], is_failing: bool = False) -> None:
-    """Raises `ShardingError` on every rank unless all have the same claims. The groups are `in_order`.
+class Meeting:
+    """Raises `ShardingError` on every rank unless all agree. No other thread gets into the block.
 
-    A rank that learns of a difference tells its later groups, so the whole mesh hears of it.
+    The groups are `in_order`. A rank that learns of a difference tells its later groups, so the whole mesh
+    hears of it.
     """
-    verdict = None
-    for name, claim, values in items:
-        if (board := board_of(name)) is None:
-            continue
-        if verdict:
-            claim, values = Claim([Fact(_VERDICT, "", verdict)]), ()
+
+    def __init__(self, visits: Iterable[Visit], is_failing: bool = False) -> None:
+        self._visits = [(board, visit) for visit in visits if (board := board_of(visit.group))]
+        self._is_failing, self._held = is_failing, list[Board]()
+
+    def __enter__(self) -> None:
         try:
-            # With an error of its own to raise, a rank waits only so long.
-            timeout = _brief(board.timeout) if verdict or is_failing else board.timeout
-            if digests := board.exchange(claim.digest(values), timeout):
-                verdict = _judge(board, digests, claim.at(values))
-        except Absence as absence:
-            if not verdict and not is_failing:
-                raise _absence_error(board, claim.at(values)[0], absence) from absence.__cause__
-    if verdict:
-        raise ShardingError(verdict)
+            for board, _ in self._visits:
+                if not board.lock.acquire(blocking=False):
+                    board.is_crowded = True
+                    board.lock.acquire()
+                self._held.append(board)
+            self._meet()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: Any) -> None:
+        while self._held:
+            self._held.pop().lock.release()
+
+    def _meet(self) -> None:
+        verdict = None
+        for board, visit in self._visits:
+            if board.is_crowded:
+                board.is_crowded, verdict = False, verdict or _THREADS
+            if verdict:
+                visit = Visit(visit.group, Claim([Fact(_VERDICT, "", verdict)]))
+            if verdict or self._is_failing:  # with an error of its own to raise, a rank waits only so long
+                visit = visit._replace(patience=CHECK_SECONDS)
+            try:
+                verdict = _compare(board, visit) or verdict
+            except Absence as absence:
+                if not verdict and not self._is_failing:
+                    raise _absence_error(board, visit, absence) from absence.__cause__
+        if verdict:
+            raise ShardingError(verdict)
+
+
+def agree(visits: Iterable[Visit]) -> None:
+    with Meeting(visits):
+        pass
 
 
 def announce_failure(groups: Iterable[str], action: str, error: BaseException) -> None:
@@ -73,35 +121,90 @@ def announce_failure(groups: Iterable[str], action: str, error: BaseException) -
     reason = f"{type(error).__name__}: {error}".strip()
     claim = Claim([Fact(FAILURE, "", action, note=reason[:1000])])
     try:
-        agree([(name, claim, ()) for name in groups], is_failing=True)
+        with Meeting([Visit(name, claim) for name in groups], is_failing=True):
+            pass
     except ShardingError as verdict:
         raise verdict from error
 
 
-def _brief(timeout: Callable[[], float]) -> Callable[[], float]:
-    return lambda: min(timeout(), CHECK_SECONDS)
+def _compare(board: Board, visit: Visit) -> str | None:
+    """The message, if the ranks differ. One exchange settles everything while they agree."""
+    due = [*board.deferred, *visit.earlier_values, *[each for each in visit.values if not each.is_deferred]]
+    claimed, writes = visit.claim.digest(visit.sizes), writes_among(board.members)
+    random = generator_digest(visit.generators) if visit.generators else 0
+    state = hash((writes - board.writes, random, *[each.digest() for each in due]))
+    is_different = board.exchange((claimed + state) % (1 << DIGEST_BITS), visit.patience)
+    board.deferred = [each for each in visit.values if each.is_deferred]
+    new_writes, board.writes = writes - board.writes, writes
+    if not is_different:
+        return None
+    if verdict := _judge(board, visit.claim, visit.sizes):
+        board.deferred = []
+        return verdict
+    if visit.generators and board.exchange(random):
+        set_generator_states(visit.generators, _from_first_rank(board, generator_states(visit.generators)))
+    written = Fact("the writes to weights", "the number of writes since the last call", str(new_writes))
+    return _judge(board, Claim([written])) or _judge_values(board, due)
 
 
-def _judge(board: Board, digests: list[int], own: list[Fact]) -> str:
-    """The facts go through the store, since the group itself may have an unmatched collective in it."""
+def _judge_values(board: Board, due: list[Fingerprints]) -> str | None:
+    """A rank that has recompiled alone has more fingerprints than its peers, so only shared keys count."""
+    if not board.exchange(hash(tuple(each.digest() for each in due)) % (1 << DIGEST_BITS)):
+        return None
+    references = _from_first_rank(board, _merged(due, lambda each: each.reference()))
+    tables = _merged(due, lambda each: each.compared(references.get(each.occasion, {})))
+    facts = []
+    for occasion, reference in references.items():
+        for key, (first, _) in reference.items():
+            name, checksum = tables.get(occasion, {}).get(key, (key, first))
+            text = f"a tensor with the checksum {checksum:08x}"
+            facts.append(Fact("the values", f"{key} {occasion}", text, name=f"{name} {occasion}".strip()))
+    return _judge(board, Claim(facts))
+
+
+def _merged(due: list[Fingerprints], table_of: Callable[[Fingerprints], Any]) -> dict[str, dict[str, Any]]:
+    merged: dict[str, dict[str, Any]] = {}
+    for each in due:
+        merged.setdefault(each.occasion, {}).update(table_of(each))
+    return merged
+
+
+def _from_first_rank(board: Board, value: Any) -> Any:
+    return _read_all(board, {"first": value} if board.place == 0 else {}, ["first"])[0]
+
+
+def _judge(board: Board, claim: Claim, sizes: Sequence[int] = ()) -> str | None:
+    if not (digests := board.exchange(claim.digest(sizes))):
+        return None
     holders: dict[int, list[int]] = {}
     for rank, digest in zip(board.ranks, digests, strict=True):
         holders.setdefault(digest, []).append(rank)
-    if digests.index(digests[board.place]) == board.place:
-        board.store.set(f"{board.turn}/{digests[board.place]}", zlib.compress(json.dumps(own).encode()))  # type: ignore[arg-type]
-    facts = {
-        tuple(ranks): [
-            Fact(*x) for x in json.loads(zlib.decompress(board.store.get(f"{board.turn}/{digest}")))
-        ]
-        for digest, ranks in holders.items()
-    }
-    board.exchange(0, board.timeout)  # a rank that raised now might take the store with it
-    heard = (first.text for first, *_ in facts.values() if first.topic == _VERDICT)
+    own = digests[board.place]
+    posted = {str(own): claim.at(sizes)} if digests.index(own) == board.place else {}
+    tables = zip(holders.values(), _read_all(board, posted, list(map(str, holders))), strict=True)
+    facts = {tuple(ranks): [Fact(*x) for x in table] for ranks, table in tables}
+    heard = (fact.text for own_facts in facts.values() for fact in own_facts if fact.topic == _VERDICT)
     return next(heard, None) or difference(facts)
 
 
-def _absence_error(board: Board, call: Fact, absence: Absence) -> Exception:
-    return dist.DistBackendError(
-        f"Before {shown(call)}, which every rank of the mesh must make, "
+def _read_all(board: Board, posted: dict[str, Any], keys: list[str]) -> list[Any]:
+    """Through the store, since the group itself may have an unmatched collective in it."""
+    turn = board.turn
+    for key, value in posted.items():
+        board.store.set(f"{turn}/{key}", zlib.compress(json.dumps(value).encode()))  # type: ignore[arg-type]
+    values = [json.loads(zlib.decompress(board.store.get(f"{turn}/{key}"))) for key in keys]
+    board.exchange(0)
+    for key in posted:
+        board.store.delete_key(f"{turn}/{key}")
+    board.exchange(0)  # a rank that raised sooner might take the store with it
+    return values
+
+
+def _absence_error(board: Board, visit: Visit, absence: Absence) -> Exception:
+    message = (
+        f"Before {shown(visit.claim.at(visit.sizes)[0])}, which every rank of the mesh must make, "
         f"rank {board.ranks[board.place]} waited for {absence}."
     )
+    if visit.advice or isinstance(absence, Deadlock):
+        return ShardingError(f"{message} {visit.advice or 'Make the same calls on every rank.'}")
+    return dist.DistBackendError(message)

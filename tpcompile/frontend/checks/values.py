@@ -1,0 +1,77 @@
+"""Chooses which of a call's tensors the ranks compare, so that it costs a token next to nothing."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...runtime.checks.fingerprints import SMALL_BYTES, Fingerprints, Named, fingerprints_of
+from ...torch_internals import write_count
+from ...torch_internals.checks import has_storage
+from ...torch_internals.rehearsal import shard_of
+
+_SAMPLED = 256  # elements
+
+
+class Compared(NamedTuple):
+    """An argument of a graph that must be equal on a group's ranks."""
+
+    position: int
+    key: str
+    name: str
+    is_parameter: bool
+    is_overwritten: bool  # by the graph, as a cache is
+
+
+def has_values(x: Any) -> bool:
+    """Not a fake, a sparse tensor, or one inside `vmap`."""
+    return type(x) in _PLAIN and not x.is_meta and has_storage(x) and x.numel() > 0
+
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _sample(key: str, name: str, x: torch.Tensor) -> Named:
+    """Evenly spread elements."""
+    steps = max(2, round(_SAMPLED ** (1 / x.ndim)))
+    return Named(f"a sample of {key}", name, x.detach()[tuple(slice(0, n, -(-n // steps)) for n in x.shape)])
+
+
+class ValueReader:
+    """Data is read in full at every call. What stays between calls is read less:
+
+    Parameters are read in training, and otherwise only after a write. Of a large parameter, or a
+    large tensor that the last call had too, a sample is enough, since those differ all over if at all.
+    """
+
+    def __init__(self, inputs: Iterable[Compared], is_training: bool, is_thorough: bool) -> None:
+        self._inputs, self._is_training, self._is_thorough = list(inputs), is_training, is_thorough
+        self._data = [x for x in self._inputs if not x.is_parameter]
+        self._parameters = [x.position for x in self._inputs if x.is_parameter]
+        self._last: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._stamp: object = None
+
+    def read(self, args: Sequence[Any], writes: int) -> list[Fingerprints]:
+        """`writes` counts those to sharded weights. A plain one, of a layer that was added, counts its own."""
+        plain = [x for i in self._parameters if type(x := args[i]) is torch.nn.Parameter]
+        stamp = writes, [(id(x), write_count(x)) for x in plain]
+        reads_all = self._is_training or self._is_thorough or stamp != self._stamp
+        self._stamp, named = stamp, []
+        for each in self._inputs if reads_all else self._data:
+            if not has_values(x := shard_of(args[each.position])):
+                continue
+            if is_large := x.nbytes > SMALL_BYTES and not self._is_thorough:
+                named.append(_sample(each.key, each.name, x))
+            if not is_large or not (each.is_parameter or self._was_read(each, x)):
+                named.append(Named(each.key, each.name, x))
+        return fingerprints_of(named, self._is_thorough)
+
+    def _was_read(self, each: Compared, x: torch.Tensor) -> bool:
+        last, version = self._last.get(each.position), 0 if each.is_overwritten else write_count(x)
+        self._last[each.position] = weakref.ref(x), version
+        return last is not None and last[0]() is x and last[1] == version
+
+
+def fingerprints_of_all(tensors: Iterable[tuple[str, Any]], is_thorough: bool = False) -> list[Fingerprints]:
+    return fingerprints_of([Named(name, name, x) for name, x in tensors if has_values(x)], is_thorough)

@@ -1,0 +1,94 @@
+"""Reductions of a split tensor to one number. Each rank reduces its shard, and only those numbers travel."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ...runtime.annotation import Annotation, Cut, text_of
+from ...runtime.boundary import from_shards
+from ...runtime.mesh import MeshAxis
+from ...shards import accumulator_type, identity
+from ...torch_internals.dtensors import local_tensor, spec_of
+from .base import GlobalTensor, handles, name_of, needs_gradient, replicated, shard_for_ops
+from .gathering import on_wholes
+from .wholes import is_split, splitting_axes
+
+
+def _from_all_ranks(part: torch.Tensor, axes: list[MeshAxis]) -> torch.Tensor:
+    """The ranks' parts, stacked."""
+    cuts, ranks = tuple(Cut(i, 0) for i in range(len(axes))), math.prod(len(axis.ranks) for axis in axes)
+    sent = part if part.is_meta else part.to(axes[0].device_type)
+    return from_shards(sent.unsqueeze(0), text_of(Annotation(tuple(axes), cuts, ((0, ranks),)))).to(
+        part.device
+    )
+
+
+def _is_plainly_split(x: Any) -> bool:
+    return type(x) is GlobalTensor and is_split(x) and x.numel() > 0
+
+
+@handles("sum", "mean", "count_nonzero", "any", "all", "max", "min", "amax", "amin")
+def _reduce(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = name_of(func)
+    is_extreme = name in ("max", "min", "amax", "amin")
+    # The gradient of an extreme is shared between ties, which may lie on several ranks.
+    if len(args) != 1 or kwargs or not _is_plainly_split(x := args[0]) or (is_extreme and needs_gradient(x)):
+        return on_wholes(func, args, kwargs)
+    local, axes = shard_for_ops(x), splitting_axes(x)
+    if name in ("sum", "mean") and (local.is_floating_point() or local.is_complex()):
+        total = _from_all_ranks(local.sum(dtype=accumulator_type(local.dtype)), axes).sum()
+        return replicated((total / x.numel() if name == "mean" else total).to(local.dtype), x.device_mesh)
+    if is_extreme and not local.numel():
+        local = local.new_full((1,), identity("max" if "max" in name else "min", local.dtype))
+    parts = _from_all_ranks(func(local), axes)
+    return replicated(parts.sum() if name == "count_nonzero" else func(parts), x.device_mesh)
+
+
+def _order(args: Any, kwargs: dict[str, Any]) -> float | None:
+    """Of a norm over all elements, if it is also the norm of the shards' norms."""
+    options = dict(kwargs)
+    order = args[1] if len(args) > 1 else options.pop("p", options.pop("ord", 2))
+    order = 2 if order is None or order == "fro" else order
+    is_plain = len(args) in (1, 2) and all(x is None or x is False for x in options.values())
+    return order if is_plain and isinstance(order, int | float) and order > 0 else None
+
+
+def _norms(tensors: list[Any], order: float) -> list[Any]:
+    """One collective serves all that are split along the same axes."""
+    shards = [shard_for_ops(x) if isinstance(x, DTensor) else x for x in tensors]
+    shards = [x if x.numel() else x.sum() for x in shards]  # an empty tensor has no largest element
+    norms: list[Any] = list(torch._foreach_norm(shards, order))
+    batches = defaultdict(list)
+    for i, x in enumerate(tensors):
+        if isinstance(x, DTensor):
+            spec = spec_of(x)
+            batches[
+                spec.mesh, tuple(p.is_replicate() for p in spec.placements), local_tensor(x).dtype
+            ].append(i)
+    for (mesh, *_), places in batches.items():
+        totals: Any = [norms[i] for i in places]
+        if axes := splitting_axes(tensors[places[0]]):
+            totals = torch.linalg.vector_norm(_from_all_ranks(torch.stack(totals), axes), order, 0).unbind()
+        for i, total in zip(places, totals, strict=True):
+            norms[i] = replicated(total, mesh)
+    return norms
+
+
+@handles("norm", "linalg_vector_norm", "linalg_norm")
+def _norm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    order = _order(args, kwargs)
+    is_of_a_matrix = name_of(func) == "linalg_norm" and (len(args) > 1 or kwargs)
+    if order is None or is_of_a_matrix or not _is_plainly_split(args[0]):
+        return on_wholes(func, args, kwargs)
+    return _norms([args[0]], order)[0]
+
+
+@handles("_foreach_norm")
+def _foreach_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    order = _order(args, kwargs)
+    if order is None or not all(type(x) is GlobalTensor or not isinstance(x, DTensor) for x in args[0]):
+        return on_wholes(func, args, kwargs)
+    return tuple(_norms(args[0], order))

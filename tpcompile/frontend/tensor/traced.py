@@ -1,0 +1,46 @@
+"""What an op on a sharded tensor means while PyTorch's compiler traces it, as on one from `parameters()`."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ...torch_internals import tree_leaves, tree_map_only, without_subclass_overrides
+from ...torch_internals.late_groups import is_fake
+from ..marks import read_whole
+from .base import TRACED, handles, name_of, replicated
+from .gathering import gives_plain_results, targets_of
+from .wholes import settled
+
+# PyTorch's own machinery calls these, and relies on what DTensor does.
+_AUTOGRAD = ("grad", "_grad", "backward", "register_hook", "register_post_accumulate_grad_hook")
+_LAYOUT = (
+    "detach",
+    "data",
+    "clone",
+    "contiguous",
+    "view",
+    "view_as",
+    "as_strided",
+    "empty_like",
+    "zeros_like",
+)
+
+
+@handles(TRACED)
+def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Code for one device reads whole tensors. An optimizer's is left to DTensor and its shards."""
+    with without_subclass_overrides():
+        name, tensors = name_of(func), [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        ours = [x for x in tensors if isinstance(x, DTensor)]
+        if name in _AUTOGRAD or not ours:
+            return func(*args, **kwargs)
+        is_plain = gives_plain_results(tensors)
+        records = torch.is_grad_enabled() and any(x.requires_grad for x in ours)
+        writes = any(isinstance(x, DTensor) for x in targets_of(func, args, kwargs))
+        if writes or name in _LAYOUT or not (is_plain or records) or not is_fake(ours[0]):
+            return tree_map_only(DTensor, settled, func(*args, **kwargs))
+        args, kwargs = tree_map_only(DTensor, lambda x: read_whole(x, "weight", None), (args, kwargs))
+        results = func(*args, **kwargs)
+        mesh = ours[0].device_mesh
+        return results if is_plain else tree_map_only(torch.Tensor, lambda x: replicated(x, mesh), results)

@@ -1,0 +1,162 @@
+"""A few numbers for each tensor, by which ranks tell whether they hold the same values."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+SMALL_BYTES = 1 << 15  # up to this size, all of a tensor is its summary
+_WIDTH = 1021  # a prime, so that rows of the tensor that changed places fall on other columns
+# A GPU's kernels may add in any order, and the difference grows through 16-bit layers.
+_ROUNDING = 2**-4
+
+
+class Named(NamedTuple):
+    key: str  # the same on all ranks
+    name: str  # this rank's, for a message
+    tensor: torch.Tensor
+
+
+def is_deferred(x: torch.Tensor) -> bool:
+    """Whether reading `x` now would make the host wait for a device."""
+    return x.is_cuda
+
+
+def _bytes_of(x: torch.Tensor) -> torch.Tensor:
+    flat = x.resolve_conj().resolve_neg().reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
+        torch.uint8
+    )
+
+
+def _as_matrix(flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also the elements that fill no row."""
+    size = len(flat) // _WIDTH * _WIDTH
+    return flat[:size].view(-1, _WIDTH), flat[size:]
+
+
+def _exact_summary(x: torch.Tensor) -> torch.Tensor:
+    """The sums of the rows and of the columns of its bits, which are made at the memory's speed."""
+    data = _bytes_of(x)
+    if len(data) <= SMALL_BYTES:
+        return data
+    size = len(data) // 8 * 8
+    matrix, rest = _as_matrix(
+        (data[:size].clone() if data.storage_offset() % 8 else data[:size]).view(torch.int64)
+    )
+    return torch.cat([torch.cat([matrix.sum(0), matrix.sum(1), rest]).view(torch.uint8), data[size:]])
+
+
+def _rounded_summary(x: torch.Tensor) -> torch.Tensor:
+    """Unlike sums of bits, means stay close where the values do."""
+    flat = x.reshape(-1)
+    if flat.nbytes <= SMALL_BYTES:
+        return _bytes_of(flat.float())
+    matrix, rest = _as_matrix(flat)
+    means = [matrix.mean(dim, dtype=torch.float32) for dim in (0, 1)]
+    return _bytes_of(torch.cat([*means, rest.sum(0, keepdim=True, dtype=torch.float32) / _WIDTH]))
+
+
+def checksum(x: torch.Tensor) -> int:
+    """Of the bits of `x`. It waits for the device."""
+    if x.requires_grad:
+        x = x.detach()
+    if (
+        x.nbytes <= SMALL_BYTES and x.dtype in _IN_NUMPY and x.is_cpu
+    ):  # the same number, in a tenth of the time
+        return zlib.crc32(x.numpy(force=True).tobytes())
+    return zlib.crc32(_exact_summary(x).numpy(force=True).data)
+
+
+_IN_NUMPY = frozenset([torch.int64, torch.int32, torch.bool, torch.float32, torch.float16, torch.float64])
+
+
+def thorough_checksum(x: torch.Tensor) -> int:
+    """Of every bit, on the host, with all NaNs as one."""
+    x = x.detach().cpu()
+    if x.is_floating_point() and x.element_size() > 1:
+        x = x.masked_fill(x.isnan(), torch.nan)
+    return zlib.crc32(_bytes_of(x).numpy().data)
+
+
+class Fingerprints:
+    """Of tensors as they were when this was made. `table` maps each key to a name and a checksum."""
+
+    is_deferred = False
+    occasion = ""  # for a message
+
+    def __init__(self, tensors: Iterable[Named], is_thorough: bool = False) -> None:
+        of = thorough_checksum if is_thorough else checksum
+        self.table = {key: (name, of(x)) for key, name, x in tensors}
+
+    def digest(self) -> int:
+        return hash(tuple([number for _, number in self.table.values()]))
+
+    def reference(self) -> dict[str, Any]:
+        """What the first rank sends the others if their digests differ."""
+        return {key: (number, None) for key, (_, number) in self.table.items()}
+
+    def compared(self, reference: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+        """The table, with the first rank's checksum wherever the values differ only by rounding."""
+        return self.table
+
+
+class DeferredFingerprints(Fingerprints):
+    """The device makes them in its own time, and copies them to the host, where a later call reads them."""
+
+    is_deferred = True
+    occasion = "in the previous call"
+
+    def __init__(self, tensors: Iterable[Named]) -> None:
+        self._entries, summaries = [], []
+        for key, name, x in tensors:
+            is_rounded = x.is_floating_point() and x.element_size() > 1
+            summaries.append((_rounded_summary if is_rounded else _exact_summary)(x.detach()))
+            self._entries.append((key, name, len(summaries[-1]), is_rounded))
+        joined = torch.cat(summaries)
+        self._bytes = joined.to("cpu", non_blocking=True)  # into pinned memory
+        self._copied = torch.cuda.current_stream(joined.device).record_event() if joined.is_cuda else None
+        self.table, self._numbers = {}, dict[str, Any]()
+
+    def digest(self) -> int:
+        if not self.table:
+            if self._copied is not None:
+                self._copied.synchronize()  # the call that these belong to is still queued behind it
+            data, start = self._bytes.numpy(), 0
+            for key, name, size, is_rounded in self._entries:
+                own, start = data[start : start + size], start + size
+                self.table[key] = name, zlib.crc32(own.data)
+                self._numbers[key] = own.view(np.float32) if is_rounded else None
+        return super().digest()
+
+    def reference(self) -> dict[str, Any]:
+        numbers = {key: None if x is None else x.tolist() for key, x in self._numbers.items()}
+        return {key: (number, numbers[key]) for key, (_, number) in self.table.items()}
+
+    def compared(self, reference: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+        close = (
+            key for key in self.table if key in reference and _is_close(self._numbers[key], reference[key][1])
+        )
+        return self.table | {key: (self.table[key][0], reference[key][0]) for key in close}
+
+
+def _is_close(own: Any, theirs: list[float] | None) -> bool:
+    if own is None or theirs is None or len(own) != len(theirs):
+        return False
+    a, b = torch.tensor(own.tolist(), device="cpu"), torch.tensor(theirs, device="cpu")
+    if not torch.equal(finite := a.isfinite(), b.isfinite()):
+        return False
+    a, b = a[finite].double(), b[finite].double()
+    # Against the spread, since the means of any two images, say, are near each other.
+    return bool((a - b).norm() <= _ROUNDING * (b - b.mean()).norm() + _ROUNDING**2 * b.norm())
+
+
+def fingerprints_of(tensors: list[Named], is_thorough: bool = False) -> list[Fingerprints]:
+    if is_thorough or not (later := [each for each in tensors if is_deferred(each.tensor)]):
+        return [Fingerprints(tensors, is_thorough)]
+    return [
+        Fingerprints(each for each in tensors if not is_deferred(each.tensor)),
+        DeferredFingerprints(later),
+    ]
