@@ -11,6 +11,7 @@ with _requirements.naming_versions():
     from .frontend.parallelize import infer_plan, parallelize, plan_of
     from .frontend.plan import Plan
     from .frontend.state.materialize import materialize
+    from .frontend.tensor.storing import load_shard as _load_shard  # noqa: F401  # saved shards name it
     from .report import Report, reports
 
 __all__ = [

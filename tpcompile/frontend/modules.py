@@ -13,8 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ..runtime.annotation import Annotation, text_of
 from ..runtime.boundary import ENTER
-from ..runtime.checks.meeting import board_of, groups_along
-from ..runtime.mesh import MeshAxis, axes_of
+from ..runtime.mesh import MeshAxis
 from ..torch_internals import dynamo_traces_rnns, own_parameters, skip_code
 from ..torch_internals.bodies import leave_bodies, return_to_bodies
 from .activations import Activations, whole_inputs
@@ -23,8 +22,7 @@ from .gathered import GatheredWeight, ReplicatedWeight, watched
 from .kv_cache import call_with_split_caches, prepare_caches
 from .marks import read_whole
 from .specs import SPLITS
-from .tensor import as_global
-from .tensor.wholes import refuse_anothers_shard
+from .tensor.attributes import adopted
 
 _ORIGIN = "_tpcompile_origin"
 
@@ -62,7 +60,7 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
         for name in adaptation.parameters
     }
     if adaptation.parameters:
-        members |= _keeping_the_type(base)
+        members["__setattr__"] = _keeping_the_type(base)
     if adaptation.shards_caches:
         prepare_caches()
     if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations:
@@ -78,30 +76,16 @@ def _new_instance(base: type, adaptation: Adaptation) -> Any:
     return object.__new__(_adapted_class(base, adaptation))
 
 
-def _keeping_the_type(base: Any) -> dict[str, Any]:
-    """FSDP2 and pickle put plain DTensors in the place of our parameters."""
+def _keeping_the_type(base: Any) -> Callable[[nn.Module, str, Any], None]:
+    """FSDP2 puts plain DTensors in the place of our parameters, several times in each step."""
 
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         if isinstance(value, DTensor) and isinstance(value, nn.Parameter) and name in own_parameters(self):
-            own_parameters(self)[name] = _adopted(value) if type(value) is DTensor else value
+            own_parameters(self)[name] = adopted(value) if type(value) is DTensor else value
         else:
             base.__setattr__(self, name, value)
 
-    def set_state(self: nn.Module, state: Any) -> None:
-        base.__setstate__(self, state)
-        for name, parameter in own_parameters(self).items():
-            if type(parameter) is DTensor:
-                refuse_anothers_shard(parameter, name)
-                as_global(parameter)
-
-    return {"__setattr__": set_attribute, "__setstate__": set_state}
-
-
-@torch.compiler.disable
-def _adopted(parameter: DTensor) -> DTensor:
-    for name in groups_along(axes_of(parameter.device_mesh)):
-        board_of(name)  # here all ranks are together, whereas one may read the parameter alone
-    return as_global(parameter)
+    return set_attribute
 
 
 def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property:

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 from ..torch_internals import own_parameters, skip_code
+from ..torch_internals.dtensors import is_tracing
 from .containers import mapped
 from .marks import read_whole
+from .tensor.base import on_dtensor
 from .tensor.optimizers import split_state
 
 
@@ -24,15 +26,14 @@ class ReplacedParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            not torch.compiler.is_dynamo_compiling() and is_tracing()
+        ):  # Dynamo is looking at the object itself
+            return on_dtensor(func, args, kwargs or {})
         args, kwargs = mapped((args, kwargs or {}), ReplacedParameter, _successor)
         return func(*args, **kwargs)
 
     skip_code(__torch_function__.__func__.__code__)  # type: ignore[attr-defined]
-
-    def __getattr__(self, name: str) -> Any:  # such as `full_tensor`
-        if name.startswith("_") or name == "successor":
-            raise AttributeError(name)
-        return getattr(self.successor, name)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.successor)

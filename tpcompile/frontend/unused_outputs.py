@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from ..torch_internals import memory_of
 from .dynamo_graph import example_of, outputs_of
-from .tensor.outputs import settling_outputs
+from .tensor import GlobalTensor
 
 
 class _FillGradients(torch.autograd.Function):
@@ -39,7 +39,7 @@ def _zeros_maker(like: DTensor) -> Callable[[], DTensor]:
 
 def filling_gradients(module: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
     """`run` is compiled from Dynamo's graph `module`."""
-    run = settling_outputs(module, run)
+    run = _with_gradients_of_our_class(module, run)
     returned = outputs_of(module)
     values = [example_of(node) for node in (*returned, *module.graph.find_nodes(op="placeholder"))]
     memory = {i: memory_of(x) for i, x in enumerate(values) if _needs_gradient(x)}
@@ -56,6 +56,20 @@ def filling_gradients(module: fx.GraphModule, run: Callable[..., Any]) -> Callab
         return outputs
 
     return filling
+
+
+def _with_gradients_of_our_class(module: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTAutograd also refuses a plain DTensor as the gradient of a `GlobalTensor`."""
+    values = enumerate(map(example_of, outputs_of(module)))
+    places = [i for i, x in values if isinstance(x, GlobalTensor) and x.grad_fn is not None]
+
+    def hooked(*args: Any) -> Any:
+        outputs = run(*args)
+        for i in places:
+            outputs[i].register_hook(lambda gradient: gradient)  # our hooks are given our class
+        return outputs
+
+    return hooked if places else run
 
 
 def _needs_gradient(x: Any) -> bool:

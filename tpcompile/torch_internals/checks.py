@@ -51,3 +51,8 @@ def compiled_backward_behind(values: Iterable[Any], first_number: int) -> Any:
                 return node
             nodes += [earlier for earlier, _ in node.next_functions]
     return None
+
+
+def tensors_saved_by(node: Any) -> list[torch.Tensor]:
+    """Without those that a hook has packed, such as a checkpoint's, which would recompute them."""
+    return [saved.data for saved in node._raw_saved_tensors if saved.unpack_hook is None]

@@ -45,8 +45,6 @@ def rebind(x: DTensor, value: DTensor) -> None:
 
 def fsdp_parameter_of(x: DTensor) -> FSDPParam | None:
     """FSDP2 reads the shard through a view of its own, and a parameter does not point back to it."""
-    if x._spec.mesh.ndim == 1 or x._local_tensor._base is None or not isinstance(x, torch.nn.Parameter):
-        return None
     if getattr(_FSDP_PARAMETERS.get(id(x)), "sharded_param", None) is not x:
         everything = (each for each in gc.get_referrers(FSDPParam) if type(each) is FSDPParam)
         _FSDP_PARAMETERS.update({id(getattr(each, "sharded_param", None)): each for each in everything})

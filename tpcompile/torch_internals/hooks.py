@@ -10,6 +10,10 @@ def gradient_hooks(t: torch.Tensor) -> Mapping[int, Callable[..., Any]]:
     return t._backward_hooks or {}
 
 
+def accumulation_hooks(t: torch.Tensor) -> Mapping[int, Callable[..., Any]]:
+    return t._post_accumulate_grad_hooks or {}
+
+
 def share_accumulation_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     if source._post_accumulate_grad_hooks:
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks

@@ -25,6 +25,7 @@ from ...torch_internals.rehearsal import graph_break_of
 from ..dynamo_graph import all_nodes, example_of, parts_of
 from .inputs import Input, Ranks, input_facts, inputs_of, placements_of, size_reader, whole_inputs
 from .operations import operation_facts
+from .saved_weights import SavedWeights
 from .uncompiled import generators_for, note_own_rows
 from .values import Compared, ValueReader, fingerprints_of_all
 
@@ -74,6 +75,7 @@ class CallChecks:
         self._entered = _take_entries(module)
         self._module, self._level, self._inputs = module, options.checks, inputs_of(module)
         self._overwritten = {x.position for x in self._inputs if write_count(x.value)}
+        self._weights = {x.position: x.name for x in self._inputs if isinstance(x.value, nn.Parameter)}
         self._traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
         arguments = options.shared | {"mode": mode or "default", "dynamic": dynamic_argument()}
         self._options = [Fact("the options", name, repr(value)) for name, value in arguments.items()]
@@ -168,6 +170,8 @@ class CallChecks:
                 results = run(*args)
             behind = compiled_backward_behind  # a graph may only write to its inputs
             if self._has_backward and (node := behind(results, first_number) or behind(args, first_number)):
+                saved = SavedWeights(node, [args[i] for i in self._weights], list(self._weights.values()))
+                node.register_prehook(saved.check)
                 node.register_prehook(functools.partial(self._check_backward, turns, values))
             return results
 

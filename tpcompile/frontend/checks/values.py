@@ -42,7 +42,7 @@ class ValueReader:
     """Data is read in full at every call. What stays between calls is read less:
 
     Parameters are read in training, and otherwise only after a write. Of a large parameter, or a
-    large tensor that the last call had too, a sample is enough, since those differ all over if at all.
+    large tensor that the last call had too, a sample is enough: those differ all over if at all.
     """
 
     def __init__(self, inputs: Iterable[Compared], is_training: bool, is_thorough: bool) -> None:
@@ -53,7 +53,7 @@ class ValueReader:
         self._stamp: object = None
 
     def read(self, args: Sequence[Any], writes: int) -> list[Fingerprints]:
-        """`writes` counts those to sharded weights. A plain one, of a layer that was added, counts its own."""
+        """`writes` counts those to sharded weights. A plain one, as of an added layer, counts its own."""
         plain = [x for i in self._parameters if type(x := args[i]) is torch.nn.Parameter]
         stamp = writes, [(id(x), write_count(x)) for x in plain]
         reads_all = self._is_training or self._is_thorough or stamp != self._stamp

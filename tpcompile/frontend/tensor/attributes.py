@@ -5,10 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import ShardingError
 from ...runtime.boundary import meeting_outside_graphs
+from ...runtime.checks.meeting import board_of, groups_along
+from ...runtime.mesh import axes_of
 from ...torch_internals import tree_map_only, without_subclass_overrides
 from ...torch_internals.dtensors import (
     fsdp_parameter_of,
@@ -17,7 +21,7 @@ from ...torch_internals.dtensors import (
     spec_of,
     with_subclass_overrides,
 )
-from .base import GlobalTensor, handles, is_weight, name_of, note_write, on_dtensor, wrap
+from .base import GlobalTensor, as_global, handles, is_weight, name_of, note_write, on_dtensor, wrap
 from .views import GlobalView
 from .wholes import laid_out_as, settled, splitting_axes
 
@@ -58,6 +62,18 @@ def _alias(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return alias
 
 
+_ADOPTED_MESHES = WeakIdKeyDictionary()
+
+
+@torch.compiler.disable
+def adopted(parameter: DTensor) -> Any:
+    """A parameter that other code has made, as FSDP2 does, with our class."""
+    _ADOPTED_MESHES[parameter.device_mesh] = True
+    for name in groups_along(axes_of(parameter.device_mesh)):
+        board_of(name)  # here all ranks are together, whereas one may read the parameter alone
+    return as_global(parameter)
+
+
 @handles("data=")
 def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     x, value = args
@@ -68,7 +84,7 @@ def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
             f"A tensor that is split as {x.placements} cannot take data of the shape {list(value.shape)}. "
             "Assign a new nn.Parameter, and call parallelize again."
         )
-    owner = fsdp_parameter_of(x)
+    owner = fsdp_parameter_of(x) if isinstance(x, nn.Parameter) and x.device_mesh in _ADOPTED_MESHES else None
     if owner is not None and (value.shape, value.dtype) != (x.shape, x.dtype):
         raise ShardingError("FSDP2 has fixed this parameter's shape and type. Change it before fully_shard.")
     new = laid_out_as(value.detach().full_tensor().clone() if type(value) is GlobalView else value, x)

@@ -23,10 +23,11 @@ from ...torch_internals.dtensors import (
 )
 
 Handler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # of func, args and kwargs
+Chooser: TypeAlias = Callable[[str], Handler | None]  # by the name of func
 
 OTHERWISE, TRACED = "any other op", "any op while it is traced"
 _BY_NAME: dict[str, Handler] = {}
-_FAMILIES: list[Callable[[str], Handler | None]] = []
+_FAMILIES: list[Chooser] = []
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -40,9 +41,10 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
     return register
 
 
-def handles_family(choose: Callable[[str], Handler | None]) -> None:
+def handles_family(choose: Chooser) -> Chooser:
     """`choose` is asked of each name that has no handler of its own."""
     _FAMILIES.append(choose)
+    return choose
 
 
 def name_of(func: Any) -> str:

@@ -108,7 +108,7 @@ class _Operand:
         """`result` as a view of the operand, or None if it has other memory."""
         if result is self.whole:
             return self.x
-        if memory_of(result) != self._memory or self._memory is None:
+        if result.layout != torch.strided or memory_of(result) != self._memory:
             return None
         if self._window is None and is_split(self.x):
             self._window = Window(self.x, 0, len(self.x), self.whole)

@@ -14,10 +14,8 @@ from ...torch_internals.dtensors import local_tensor, spec_of
 from .base import (
     GlobalTensor,
     Handler,
-    as_global,
     handles,
     handles_family,
-    is_weight,
     needs_gradient,
     note_write,
     shard_for_ops,
@@ -44,7 +42,7 @@ _UNTAGGED = {
     *("__invert__", "__neg__", "__abs__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
     *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
 }
-_NOT_IN_EVERY_FORM = ("max", "min", "equal", "where", "frexp")
+_NOT_IN_EVERY_FORM = ("max", "min", "equal", "frexp")
 
 
 def _is_pointwise(name: str) -> bool:
@@ -112,6 +110,11 @@ def _map(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result if result is NotImplemented else wrap(result, spec)
 
 
+@handles("where")
+def _where(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return (_map if len(args) == 3 else on_wholes)(func, args, kwargs)
+
+
 def _update(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     found = None if kwargs and _have_tensors(kwargs) else _shards(args)
     if found is None or not _can_write(args[0], found[1]):
@@ -124,8 +127,6 @@ def _update(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _can_write(target: Any, spec: Any) -> bool:
-    if type(target) is DTensor and not is_weight(target):
-        as_global(target)  # optimizer state from a rank's own file
     return isinstance(target, DTensor) and spec_of(target).tensor_meta.shape == spec.tensor_meta.shape
 
 
@@ -176,7 +177,6 @@ def _update_lists(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args[0]
     for target in args[0]:
         if isinstance(target, DTensor):
-            _can_write(target, spec_of(target))
             note_write(target)
     return args[0]
 

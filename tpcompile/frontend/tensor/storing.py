@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
@@ -17,9 +18,9 @@ from ...runtime.boundary import meeting_outside_graphs
 from ...runtime.checks.facts import tensor_text
 from ...runtime.checks.meeting import board_of, groups_along
 from ...torch_internals.dtensors import file_being_saved, local_tensor, spec_of
-from .base import handles, on_dtensor, wrap
+from .base import as_global, handles, on_dtensor, wrap
 from .views import GlobalView
-from .wholes import annotation_like, gathered, is_split, splitting_axes
+from .wholes import annotation_like, gathered, is_split, owner_of, splitting_axes
 
 _OURS = ("window", "is_weight_alias")
 
@@ -71,13 +72,23 @@ def _deep_copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handles("__reduce_ex__")
 def _pickled(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A file holds a shard only if the other ranks are writing theirs to other files. It never names us."""
+    """A file holds a shard only if the other ranks are writing theirs to other files."""
     x, protocol = args
     if not is_split(x) or not (x.is_meta or _each_rank_has_a_file(x)):
         return _on_one_device(x, "cpu").__reduce_ex__(protocol)  # a GPU could not hold them all
     shard = wrap(_values(x), spec_of(x), DTensor).requires_grad_(x.requires_grad)
     vars(shard).update(_attributes(x))
-    return shard.__reduce_ex__(protocol)
+    return load_shard, (shard,)
+
+
+def load_shard(shard: DTensor) -> DTensor:
+    """Another rank's stays a plain DTensor, which a model refuses."""
+    return as_global(shard) if dist.is_initialized() and owner_of(shard) == dist.get_rank() else shard
+
+
+# Files name this function, so the name is fixed wherever the code lives.
+load_shard.__module__, load_shard.__qualname__ = "tpcompile", "_load_shard"
+torch.serialization.add_safe_globals([load_shard])
 
 
 def _each_rank_has_a_file(x: DTensor) -> bool:

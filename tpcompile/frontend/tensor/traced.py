@@ -6,6 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ...torch_internals import tree_leaves, tree_map_only, without_subclass_overrides
+from ...torch_internals.hooks import accumulation_hooks
 from ...torch_internals.late_groups import is_fake
 from ..marks import read_whole
 from .base import TRACED, handles, name_of, replicated
@@ -33,7 +34,9 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with without_subclass_overrides():
         name, tensors = name_of(func), [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         ours = [x for x in tensors if isinstance(x, DTensor)]
-        if name in _AUTOGRAD or not ours:
+        if name == "grad" and func.__name__ == "__get__" and not is_fake(args[0]):
+            return _gradient_for_guards(args[0])
+        if name in _AUTOGRAD or name.endswith("=") or not ours:
             return func(*args, **kwargs)
         is_plain = gives_plain_results(tensors)
         records = torch.is_grad_enabled() and any(x.requires_grad for x in ours)
@@ -44,3 +47,19 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         results = func(*args, **kwargs)
         mesh = ours[0].device_mesh
         return results if is_plain else tree_map_only(torch.Tensor, lambda x: replicated(x, mesh), results)
+
+
+def _gradient_for_guards(x: DTensor) -> Any:
+    """Dynamo's guards read `.grad` behind our back, so from now on it has its class as soon as it is made."""
+    if (
+        x.grad is not None
+        and x.is_leaf
+        and x.requires_grad
+        and _settle_gradient not in accumulation_hooks(x).values()
+    ):
+        x.register_post_accumulate_grad_hook(_settle_gradient)
+    return settled(x.grad)
+
+
+def _settle_gradient(x: DTensor) -> None:
+    settled(x.grad)

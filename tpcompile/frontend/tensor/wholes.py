@@ -34,10 +34,14 @@ def splitting_axes(t: DTensor) -> list[MeshAxis]:
     ]
 
 
+def owner_of(t: DTensor) -> int | None:
+    """The rank whose shard `t` holds. One that was pickled remembers its rank's place in the mesh."""
+    place = t.device_mesh.get_coordinate()
+    return None if place is None else int(t.device_mesh.mesh[tuple(place)])
+
+
 def refuse_anothers_shard(t: DTensor, name: str = "A tensor") -> None:
-    """A DTensor that was pickled remembers its rank's place in the mesh."""
-    mesh, place = t.device_mesh, t.device_mesh.get_coordinate()
-    if place is not None and is_split(t) and (owner := int(mesh.mesh[tuple(place)])) != dist.get_rank():
+    if is_split(t) and (owner := owner_of(t)) not in (None, dist.get_rank()):
         raise ShardingError(
             f"{name} is the shard that rank {owner} saved, and this is rank {dist.get_rank()}. Load each "
             "rank's own file, or save with torch.distributed.checkpoint, which loads on any mesh."

@@ -1,5 +1,6 @@
 """A few numbers for each tensor, by which ranks tell whether they hold the same values."""
 
+import ctypes
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -59,18 +60,17 @@ def _rounded_summary(x: torch.Tensor) -> torch.Tensor:
     return _bytes_of(torch.cat([*means, rest.sum(0, keepdim=True, dtype=torch.float32) / _WIDTH]))
 
 
+def _crc(x: torch.Tensor) -> int:
+    """Of a contiguous tensor on the host. `numpy()` would fix the size of its memory, which FSDP2 changes."""
+    return zlib.crc32(ctypes.string_at(x.data_ptr(), x.nbytes))
+
+
 def checksum(x: torch.Tensor) -> int:
     """Of the bits of `x`. It waits for the device."""
-    if x.requires_grad:
-        x = x.detach()
-    if (
-        x.nbytes <= SMALL_BYTES and x.dtype in _IN_NUMPY and x.is_cpu
-    ):  # the same number, in a tenth of the time
-        return zlib.crc32(x.numpy(force=True).tobytes())
-    return zlib.crc32(_exact_summary(x).numpy(force=True).data)
-
-
-_IN_NUMPY = frozenset([torch.int64, torch.int32, torch.bool, torch.float32, torch.float16, torch.float64])
+    is_ready = (
+        x.nbytes <= SMALL_BYTES and x.is_cpu and x.is_contiguous() and not x.is_conj() and not x.is_neg()
+    )
+    return _crc(x if is_ready else _exact_summary(x.detach()).cpu())
 
 
 def thorough_checksum(x: torch.Tensor) -> int:
@@ -78,7 +78,7 @@ def thorough_checksum(x: torch.Tensor) -> int:
     x = x.detach().cpu()
     if x.is_floating_point() and x.element_size() > 1:
         x = x.masked_fill(x.isnan(), torch.nan)
-    return zlib.crc32(_bytes_of(x).numpy().data)
+    return zlib.crc32(_bytes_of(x).clone().numpy().data)
 
 
 class Fingerprints:
