@@ -143,8 +143,29 @@ def test_one_ranks_profile_of_an_earlier_job_changes_no_layout(tmp_path):
     (profile,) = own(tmp_path).glob("dynamo/*.pkl")
     if dist.get_rank() == 1:
         profile.unlink()
+    before = len(tpcompile.reports())
     job(2)
-    assert [c.bytes for c in last_report().collectives] == [16]
+    assert [[c.bytes for c in report.collectives] for report in tpcompile.reports()[before:]] == [[16]]
+
+
+def test_other_functions_keep_their_profile_of_an_earlier_job(tmp_path):
+    def note_sizes(module, inputs):
+        dynamic.append(any(isinstance(x, torch.SymInt) for x in inputs))
+        return module
+
+    def ours(x):
+        return x.sin()
+
+    def theirs(x):
+        return x.cos()
+
+    for lengths in (5, 6), (7,):
+        dynamic = []
+        with cached_in(tmp_path), torch.compiler.config.patch(job_id="job"):
+            for x in map(torch.ones, lengths):
+                compiled(ours)(x)
+                torch.compile(theirs, backend=note_sizes)(x)
+    assert dynamic == [True]
 
 
 @on_ranks(2)

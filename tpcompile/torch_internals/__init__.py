@@ -37,7 +37,6 @@ from .guards import (
     with_local_tensors,
 )
 from .modes import (
-    as_if_compiling,
     below_autograd,
     dynamo_traces_rnns,
     is_profiling,
@@ -59,6 +58,7 @@ from .ops import (
     schema_of,
     write_count,
 )
+from .patches import as_if_compiling
 from .sizes import interpret_size
 
 __all__ = [

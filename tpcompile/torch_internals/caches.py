@@ -2,16 +2,16 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo import pgo
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._functorch import aot_autograd
+from torch._dynamo.symbolic_convert import tls
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
@@ -25,16 +25,6 @@ def digest_of(packages: Sequence[Path]) -> str:
 
 # Read on import, since an upgrade may replace the files while this process runs.
 SOURCE_DIGEST = digest_of([Path(__file__).parents[1], Path(tpcompile_kernels.__file__).parent])
-
-
-@contextlib.contextmanager
-def without_autograd_cache() -> Iterator[None]:
-    """A hit would skip our passes. The setting would not do: TORCHINDUCTOR_AUTOGRAD_CACHE=1 overrides it."""
-    with (
-        mock.patch.object(aot_autograd, "should_use_local_autograd_cache", lambda: False),
-        mock.patch.object(aot_autograd, "should_use_remote_autograd_cache", lambda: False),
-    ):
-        yield
 
 
 def keyed_on_custom_ops(module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
@@ -61,11 +51,18 @@ def _memory_of(x: Any) -> Any:
 
 
 def forget_earlier_jobs() -> None:
-    """Has Dynamo trace the frame again if it has read which sizes changed in an earlier job of this `job_id`.
+    """Has Dynamo trace this frame again if it has read which of its sizes changed in an earlier job.
 
-    Each rank has its own such file, or none, and a length is laid out otherwise when it is dynamic.
+    Each rank has its own such file, or none. Ranks that run with `checks=False` would not notice that a
+    length is dynamic on some of them only.
     """
-    if pgo._INIT_CODE_STATE:
-        pgo.get_code_state().clear()
-        pgo._INIT_CODE_STATE = None
+    frame, loaded = getattr(tls, "current_tx", None), pgo._INIT_CODE_STATE
+    if frame is None or not loaded:
+        return
+    wanted = pgo.CodeId.make(frame.f_code)  # later versions have one entry for each closure of the code
+    place = operator.attrgetter("file_hash", "firstlineno", "name")
+    if own := [key for key in loaded if place(key) == place(wanted)]:
+        for key in own:
+            del loaded[key]
+            pgo.get_code_state().pop(key, None)
         raise TensorifyScalarRestartAnalysis  # the one restart that a backend may ask for

@@ -20,6 +20,8 @@ from torch._ops import OpOverload
 from . import caches
 from .cuda_graphs import capture_patches, leaving_out_of_capture
 from .donation import allow_retain_graph, donated_positions, with_copies_if_retained
+from .patches import without_autograd_cache
+from .provenance import tell_listener
 
 JointPass = Callable[[fx.GraphModule], None]
 HalfPass = Callable[[fx.GraphModule, bool], None]  # the graph, and whether it is the backward one
@@ -96,7 +98,7 @@ def _staging() -> Iterator[None]:
         force_non_lazy_backward_lowering=True,  # both halves are checked before either runs
         cse=False,  # on a rank with empty shards, two collectives can have equal arguments
     )
-    with settings, caches.without_autograd_cache():
+    with settings, without_autograd_cache():
         yield
 
 
@@ -145,6 +147,7 @@ def compile_with_inductor(
         donated = donated_positions() if is_backward else []
         with caches.keyed_on_custom_ops(half), caches.keyed_on(donated), leaving_out_of_capture(half):
             code = compile_fx_inner(half, half_inputs, **kwargs)
+        tell_listener(code, is_backward)
         if not donated or kwargs.get("cudagraphs"):  # a CUDA graph would not take copies at new addresses
             return code
         allow_retain_graph()

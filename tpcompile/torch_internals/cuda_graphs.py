@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch._dynamo import mark_static_address
+
+from .patches import partitioning_every_op
 
 __all__ = [
     "CAPTURE",
@@ -47,12 +48,11 @@ def leaving_out_of_capture(half: fx.GraphModule) -> Iterator[None]:
         yield
         return
     from torch._inductor import config
-    from torch._inductor.scheduler import Scheduler
 
     names = sorted(op.name() for op in ops)  # they set it apart in Inductor's cache
     with (
         config.patch(graph_partition=True, custom_should_partition_ops=names),
-        mock.patch.object(Scheduler, "should_partition", return_value="it waits on the host"),
+        partitioning_every_op("it waits on the host"),
     ):
         yield
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
@@ -40,11 +39,3 @@ def dynamo_traces_rnns() -> bool:
 
 def is_profiling() -> bool:
     return autograd_profiler._is_profiler_enabled
-
-
-@contextlib.contextmanager
-def as_if_compiling() -> Iterator[None]:
-    """Models skip their checks on tensor values when `torch.compiler.is_compiling()`."""
-    session = getattr(torch.compiler, "_compile_session_context", None)  # torch 2.11 has only the flag
-    with session() if session else mock.patch.object(torch.compiler, "_is_compiling_flag", True):
-        yield

@@ -1,10 +1,10 @@
 """Where a graph's inputs came from, and what code its nodes became."""
 
 import contextlib
+import contextvars
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -14,6 +14,7 @@ from torch._library.custom_ops import OPDEFS
 
 # Whether it is the backward half, its code, and the names of the nodes behind each of its calls.
 CodeListener = Callable[[bool, str, dict[str, list[str]]], None]
+_listener = contextvars.ContextVar[CodeListener | None]("listener", default=None)
 
 
 def input_sources(traced: fx.Graph, joint: fx.Graph) -> dict[str, str]:
@@ -42,22 +43,21 @@ def custom_op_body(name: str) -> Callable[..., Any] | None:
 @contextlib.contextmanager
 def listening_to_inductor(listener: CodeListener) -> Iterator[None]:
     """Inductor notes the origins of its kernels, and keeps the notes with the code in its cache."""
-    from torch._inductor import compile_fx
-
-    compile_half = compile_fx.compile_fx_inner
     config: Any = torch.compiler.config
-
-    def compile_and_tell(*args: Any, **kwargs: Any) -> Any:
-        compiled = compile_half(*args, **kwargs)
-        origins = json.loads(getattr(compiled, "inductor_provenance_mapping_str", None) or "{}")
-        if code := getattr(compiled, "source_code", None):
-            listener(kwargs.get("is_backward", False), code, origins.get("cppCodeToPost", {}))
-        return compiled
-
     with (
-        mock.patch.object(compile_fx, "compile_fx_inner", compile_and_tell),
         torch._inductor.config.patch({"trace.provenance_tracking_level": 2}),
         # torch 2.11 would otherwise take an entry that was cached without the notes.
         config.patch(cache_key_tag=f"{config.cache_key_tag}+origins"),
     ):
-        yield
+        token = _listener.set(listener)
+        try:
+            yield
+        finally:
+            _listener.reset(token)
+
+
+def tell_listener(compiled: Any, is_backward: bool) -> None:
+    """`compiled` is what Inductor made of a half."""
+    if (listener := _listener.get()) and (code := getattr(compiled, "source_code", None)):
+        origins = json.loads(getattr(compiled, "inductor_provenance_mapping_str", None) or "{}")
+        listener(is_backward, code, origins.get("cppCodeToPost", {}))
