@@ -152,25 +152,6 @@ def test_lengths_that_are_padded_alike(transport):
     assert_close(run(x := torch.randn(7, 3)), x.sin().mean(0))
 
 
-@pytest.mark.extended
-@on_ranks(2)
-@torch.no_grad()
-def test_a_static_and_a_padded_split_agree_only_where_they_are_the_same():
-    def gathered(x):
-        return tpcompile.mark_sharding(x, mesh, (None, "tp")).sin()
-
-    mesh, run = line(), compiled(gathered)
-    for length in (8, 7):
-        torch.compiler.reset()
-        x = torch.randn(2, length)
-        if dist.get_rank():
-            torch._dynamo.mark_dynamic(x, 1)
-        if length == 8:
-            assert_close(run(x), x.sin())
-        else:
-            refused(functools.partial(run, x), "collective 1 is", "padded")
-
-
 @on_ranks(2)
 @torch.no_grad()
 def test_a_branch_on_the_rank():

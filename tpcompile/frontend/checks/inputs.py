@@ -1,5 +1,6 @@
 """Which inputs of Dynamo's graph are alike on the ranks, and how a call's dynamic sizes are read off them."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -20,8 +21,9 @@ from ...source import module_path
 from ...torch_internals import FloorDiv, Max, interpret_size, process_group_named
 from ...torch_internals.adoption import group_names_of
 from ...torch_internals.checks import is_python_number, source_of
+from ...torch_internals.static import float_in
 from ..dynamo_graph import all_nodes, example_of
-from .operations import behind, is_number, upstream
+from .operations import FloatCode, behind, float_code, is_number, upstream
 
 Ranks = frozenset[int]
 _OF_THIS_PROCESS = re.compile(r"_\d{6,}(_c\d+)?")  # Dynamo names some globals by their address
@@ -120,9 +122,12 @@ def size_reader(values: Sequence[Any], sizes: Sequence[Size]) -> Callable[[Seque
     graph = fx.Graph()
     arguments: Any = fx.Proxy(graph.placeholder("arguments"), fx.proxy.GraphAppendingTracer(graph))
     symbols: dict[sympy.Expr, Any] = {}
+    formulas = list(map(sympy.sympify, sizes))
     for i, x in sorted(enumerate(values), key=lambda pair: isinstance(pair[1], torch.Tensor)):
         if isinstance(x, torch.SymInt):
             symbols.setdefault(x.node.expr, arguments[i])
+        if (number := float_in(x)) is not None and any(number.node.expr in n.free_symbols for n in formulas):
+            symbols[number.node.expr] = arguments[i].item()
         for dim, size in enumerate(shape_of(x) if isinstance(x, torch.Tensor) else ()):
             if not isinstance(size, int) and size not in symbols:
                 symbols[size] = arguments[i].shape[dim]
@@ -130,8 +135,22 @@ def size_reader(values: Sequence[Any], sizes: Sequence[Size]) -> Callable[[Seque
     def computed(size: Any) -> Any:
         if not size.free_symbols <= symbols.keys():
             return -1
+        if isinstance(size, FloatCode):
+            free = list(size.free_symbols)
+            return graph.call_function(_float_reader(size, free), tuple(symbols[x].node for x in free))
         size = size.replace(SlotRows, lambda rows, slots: Max(2, FloorDiv(rows + slots - 1, slots)))
         return interpret_size(size, symbols).node
 
     graph.output(tuple(map(computed, sizes)))
     return fx.GraphModule(nn.Module(), graph).forward
+
+
+def _float_reader(code: FloatCode, symbols: Sequence[sympy.Symbol]) -> Callable[..., int]:
+    """By sympy, since torch's interpreter of sizes lacks functions such as `log`."""
+
+    @functools.lru_cache(maxsize=1024)
+    def read(*values: float) -> int:
+        known = dict(zip(symbols, map(sympy.sympify, values), strict=True))
+        return float_code(float(code.args[0].xreplace(known)))
+
+    return lambda *values: read(*values)  # FX takes only a plain function

@@ -1,9 +1,11 @@
 """Describes the ops of Dynamo's graph in words that depend neither on the rank nor on what is dynamic."""
 
 import operator
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -16,7 +18,16 @@ from ...source import source_line
 from ..dynamo_graph import example_of
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
-_LITERALS = (bool, float, complex, str, type(None), type(...), torch.dtype, torch.memory_format, torch.layout)
+_LITERALS = (bool, complex, str, type(None), type(...), torch.dtype, torch.memory_format, torch.layout)
+
+
+def float_code(x: float) -> int:
+    """Of its first 12 digits, since a dynamic graph may round a formula otherwise than Python did."""
+    return zlib.crc32(f"{x + 0.0:.11e}".encode())
+
+
+class FloatCode(sympy.Function):
+    """`float_code`, which lets a float count among the sizes of a fact whether it is dynamic or not."""
 
 
 def is_number(node: fx.Node) -> bool:
@@ -67,6 +78,7 @@ class _Writer:
         self.facts: list[Fact] = []
         self._names, self._labels = names, labels
         self._sizes: list[Size] = []
+        self._floats: list[Any] = []
 
     def add(self, module: fx.GraphModule) -> None:
         wanted = behind(module, self._names)
@@ -74,12 +86,14 @@ class _Writer:
             if node in wanted and node.op.startswith("call"):
                 for body in (bodies := _bodies(module, node)):
                     self.add(body)
-                self._sizes = []
+                self._sizes, self._floats = [], []
                 name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "op")
                 text = f"{name.removesuffix('.default')}({', '.join(self._arguments(node, bool(bodies)))})"
                 self._labels[node] = f"%{len(self.facts) + 1}"
-                subject, sizes = f"operation {self._labels[node]}", tuple(self._sizes)
-                self.facts.append(Fact("the operations", subject, text, sizes, note=source_line(node)))
+                codes = [float_code(x) if isinstance(x, float) else FloatCode(x) for x in self._floats]
+                subject, sizes = f"operation {self._labels[node]}", (*self._sizes, *codes)
+                note = ", ".join([source_line(node), *(f"with {x}" for x in self._floats)])
+                self.facts.append(Fact("the operations", subject, text, sizes, note=note))
 
     def _arguments(self, node: fx.Node, has_bodies: bool) -> Iterator[str]:
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
@@ -105,6 +119,10 @@ class _Writer:
         if isinstance(value, int | torch.SymInt):
             self._sizes.append(size_of(value))
             return HOLE
+        if isinstance(value, float | torch.SymFloat):
+            number = value if isinstance(value, float) else value.node.expr
+            self._floats.append(number if getattr(number, "free_symbols", None) else float(number))
+            return "a float"
         if isinstance(value, slice):
             return ":".join("" if x is None else self._text(x) for x in (value.start, value.stop, value.step))
         if isinstance(value, tuple | list):
