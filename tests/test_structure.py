@@ -19,7 +19,7 @@ LAYERS = [
     ["options", "shards", "torch_internals"],
     ["rules", "runtime"],
     ["passes"],
-    ["frontend", "first_run"],
+    ["frontend", "first_run", "specialize"],
     ["backend", "__init__"],
     ["debug", "demo"],
     ["cli", "__main__"],

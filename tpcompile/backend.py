@@ -1,13 +1,15 @@
 """The `torch.compile` backend."""
 
 import contextlib
+import copy
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.distributed.tensor import DTensor
 
 from . import torch_internals
 from .errors import ShardingError, suggestion
@@ -17,6 +19,7 @@ from .frontend.checks.calls import CallChecks
 from .frontend.checks.failures import failing, groups_that_may_wait, refusing
 from .frontend.compile_regions import inline_regions
 from .frontend.dropout import expose_attention_dropout
+from .frontend.dynamo_graph import example_of
 from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.in_flight import await_inputs
 from .frontend.marks import MARK_ATTRIBUTE
@@ -27,18 +30,19 @@ from .frontend.unused_outputs import filling_gradients
 from .frontend.xla import lower_xla_marks
 from .options import Options
 from .passes.pipeline import Pipeline
-from .report import publish
+from .report import Report, publish
 from .runtime.boundary import MARK
-from .torch_internals.adoption import (
-    guard_condition,
-    leave_gradient_wrapping_uncompiled,
-    tracing_dynamic_dtensors,
-)
+from .runtime.checks.meeting import announce_failure
+from .runtime.late_groups import with_stand_ins
+from .specialize import specializing
+from .torch_internals.adoption import guard_condition, with_uncompiled_backward
 from .torch_internals.checks import dynamo_recovers_from
 from .torch_internals.cuda_graphs import captures
+from .torch_internals.patches import tracing_dynamic_dtensors
+from .torch_internals.static import at_fixed_sizes
 from .torch_internals.toolchain import missing_tool
 
-leave_gradient_wrapping_uncompiled()
+Run = Callable[..., Any]
 
 
 def compile_graph(
@@ -82,32 +86,56 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
         inputs, awaiting = await_inputs(inputs)
         pipeline.report.declined += expose_attention_dropout(module)
         settings, marking = capture_only_steps(module, settings, pipeline.report)
-        declined = list(pipeline.report.declined)
+        options, surveyed, declined = pipeline.options, pipeline.survey, list(pipeline.report.declined)
         run = _lower(pipeline, module, inputs, settings)
-    checks.expect(pipeline, captures(settings))
+    with with_stand_ins():
+        checks.expect(pipeline, captures(settings))
 
-    def compile_again(arguments: list[Any]) -> Any:
-        second = Pipeline(pipeline.options)
-        second.survey, second.report.declined = pipeline.survey, list(declined)
-        with _dumping(second, module):
-            compiled = _lower(second, module, arguments, settings)
-        checks.expect(second, captures(settings))
-        vars(pipeline.report).update(vars(second.report))  # the first graph never ran
+    def lower_again(graph: fx.GraphModule, examples: list[Any], checks: CallChecks) -> tuple[Pipeline, Run]:
+        again = Pipeline(options)
+        again.survey, again.report.declined = surveyed, list(declined)
+        with _dumping(again, graph):
+            compiled = _lower(again, graph, examples, settings)
+        checks.expect(again, captures(settings))
+        return again, compiled
+
+    def compile_again(checks: CallChecks, report: Report, arguments: list[Any]) -> Run:
+        again, compiled = lower_again(module, arguments, checks)
+        vars(report).update(vars(again.report))  # the first graph never ran
         return compiled
 
-    is_dynamic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
-    run = connecting_first(run, pipeline.presumptions, is_dynamic, compile_again)
-    run = with_groups(checks.before(shortened(awaiting(filling_gradients(module, run)))))
+    def checked(run: Run, of: Pipeline, checks: CallChecks, is_dynamic: bool) -> Run:
+        again = functools.partial(compile_again, checks, of.report)
+        run = connecting_first(run, of.presumptions, is_dynamic, again)
+        return checks.before(shortened(awaiting(filling_gradients(module, run))))
+
+    def compile_static(arguments: Sequence[Any]) -> Run:
+        own, unwrapped = copy.copy(checks), shortened(awaiting(lambda *args: args))(*arguments)
+        try:
+            with at_fixed_sizes(module, unwrapped) as (graph, examples):
+                static, compiled = lower_again(graph, examples, own)
+        except Exception as error:
+            announce_failure(groups_that_may_wait(module), "compile for these sizes alone", error)
+            raise
+        publish(static.report)
+        return checked(compiled, static, own, is_dynamic=False)
+
+    run = checked(run, pipeline, checks, any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs))
+    traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
+    run = with_groups(specializing(run, traced, compile_static))
     run = watching_gathered(module, pipeline.gathered_outputs, marking(run))
     return watch_weights(run, inputs, weight_outputs)
 
 
-def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Any:
+def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Run:
     stages = (module, inputs, pipeline.run_joint, pipeline.run_half)
-    with tracing_dynamic_dtensors() if pipeline.survey.axes else contextlib.nullcontext():
+    with with_stand_ins(), tracing_dynamic_dtensors() if pipeline.survey.axes else contextlib.nullcontext():
         if pipeline.options.codegen == "eager":
-            return torch_internals.compile_op_by_op(*stages, torch_internals.select_decomp_table())
-        return torch_internals.compile_with_inductor(*stages, settings)
+            run = torch_internals.compile_op_by_op(*stages, torch_internals.select_decomp_table())
+        else:
+            run = torch_internals.compile_with_inductor(*stages, settings)
+    wraps_gradients = pipeline.has_backward and any(isinstance(x, DTensor) for x in inputs)
+    return with_uncompiled_backward(run) if wraps_gradients else run
 
 
 def _dumping(pipeline: Pipeline, module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:

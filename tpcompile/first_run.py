@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .passes.overlap.calibration import calibrate
 from .passes.transport import Presumption
-from .runtime.peer.connection import connect_group, obstacles_to_peer_memory
+from .runtime.peer.connection import connect_group, is_connected, obstacles_to_peer_memory
 from .runtime.peer.kernel_group import peers_of
 from .torch_internals import on_real_tensors, process_group_named
 from .torch_internals.adoption import guard_condition
@@ -42,6 +42,8 @@ def connecting_first(
 
 
 def _stands(presumption: Presumption) -> bool:
+    if not is_connected(presumption.group):
+        return True
     found = obstacles_to_peer_memory(presumption.group, presumption.device_type)
     return not (presumption.native and found.native) and not (presumption.kernels and found.kernels)
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ..torch_internals.late_groups import mesh_groups, open_group, stand_in_for_group
+from ..torch_internals.patches import Scope, listing_groups
 from .mesh import MeshAxis
 from .transport import Group, places_in
 
@@ -21,7 +22,7 @@ from .transport import Group, places_in
 class _World:
     # Kept, since a rank that compiles again must choose as its peers once did.
     names: dict[tuple[int, ...], str] = field(default_factory=dict)
-    unopened: set[str] = field(default_factory=set)
+    unopened: dict[str, dist.ProcessGroup] = field(default_factory=dict)  # the stand-ins, by name
 
 
 _WORLDS: weakref.WeakKeyDictionary[dist.ProcessGroup, _World] = weakref.WeakKeyDictionary()
@@ -48,8 +49,7 @@ def _name_of_group(members: tuple[int, ...]) -> str:
         if group is not None and is_usable and tuple(dist.get_process_group_ranks(group)) == members:
             return group.group_name
     name = f"tpcompile_{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-    stand_in_for_group(name, members)
-    _world().unopened.add(name)
+    _world().unopened[name] = stand_in_for_group(name, members)
     return name
 
 
@@ -57,8 +57,15 @@ def lacks_its_group(axis: MeshAxis) -> bool:
     return dist.is_initialized() and axis.group.name in _world().unopened
 
 
+def with_stand_ins() -> Scope:
+    """Lets a compile ask about the groups that have yet to be made."""
+    world = _world() if dist.is_initialized() else _World()
+    members = {name: ranks for ranks, name in world.names.items()}
+    return listing_groups({group: (name, members[name]) for name, group in world.unopened.items()})
+
+
 def open_groups(axes: Iterable[MeshAxis]) -> None:
     """The ranks of each axis call this together."""
     for axis in filter(lacks_its_group, axes):
         open_group(axis.group.name, sorted(axis.ranks), torch.device(axis.device_type))
-        _world().unopened.remove(axis.group.name)
+        del _world().unopened[axis.group.name]

@@ -1,19 +1,16 @@
 """What is needed to compile a model that was sharded without `parallelize`."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.fx.experimental import proxy_tensor
+
+from .checks import compiled_backward_behind, next_autograd_number
 
 
 def group_names_of(mesh: DeviceMesh) -> list[str]:
@@ -39,31 +36,21 @@ def guard_condition(holds: Callable[[], bool], description: str) -> None:
         install_guard(GlobalStateSource().make_guard(add))
 
 
-def leave_gradient_wrapping_uncompiled() -> None:
+def with_uncompiled_backward(run: Callable[..., Any]) -> Callable[..., Any]:
     """Where `backward()` is called inside a compiled function, Dynamo would go on to compile the code that
     makes a DTensor of each gradient, and fail at the second shape.
     """
-    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-    set_code_exec_strategy(DTensor.__tensor_unflatten__.__code__, skip)
+    current: Callable[..., Any]
 
+    def first(*args: Any) -> Any:
+        nonlocal current
+        first_number = next_autograd_number()
+        results = run(*args)
+        if node := compiled_backward_behind([*results, *args], first_number):
+            function = node._forward_cls  # AOTAutograd makes one such class for each graph
+            function.backward = staticmethod(torch.compiler.disable(function.backward))
+        current = run
+        return results
 
-@contextlib.contextmanager
-def tracing_dynamic_dtensors() -> Iterator[None]:
-    """Keeps the tracer's first node for each dynamic size.
-
-    It would take the latest. DTensor computes a size from an untraced copy of itself, whose node would then
-    be defined by itself, and training at a second length would end in a `RecursionError`.
-    """
-    register: Any = proxy_tensor.set_proxy_slot
-
-    def keeping_the_first(value: Any, tracer: Any, proxy: Any) -> None:
-        first = tracer.sympy_expr_tracker.get(value.node.expr) if isinstance(value, torch.SymInt) else None
-        register(value, tracer, proxy)
-        if first is not None:
-            tracer.sympy_expr_tracker[value.node.expr] = first
-
-    vars(proxy_tensor)["set_proxy_slot"] = keeping_the_first
-    try:
-        yield
-    finally:
-        vars(proxy_tensor)["set_proxy_slot"] = register
+    current = first
+    return lambda *args: current(*args)

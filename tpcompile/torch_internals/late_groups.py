@@ -19,17 +19,17 @@ def mesh_groups() -> list[dist.ProcessGroup]:
     return [group for group in c10d._world.pg_names if group.group_desc.startswith("mesh_")]
 
 
-def stand_in_for_group(name: str, ranks: Sequence[int]) -> None:
-    """Answers to `name` with a rank, a size and a backend's name. It cannot communicate."""
+def stand_in_for_group(name: str, ranks: Sequence[int]) -> dist.ProcessGroup:
+    """Answers to `name` with a rank and a size. It cannot communicate, and is in no list of groups."""
     group = dist.ProcessGroup(dist.HashStore(), ranks.index(dist.get_rank()), len(ranks))
     _register_process_group(c10d.GroupName(name), group)
-    c10d._world.pg_map[group] = c10d._world.pg_map[c10d._get_default_group()]
+    return group
 
 
 def open_group(name: str, ranks: Sequence[int], device: torch.device) -> None:
     """Replaces the stand-in. Unlike `new_group`, it leaves the names of later groups as they would be."""
     world = c10d._get_default_group()
-    backend, store = c10d._world.pg_map.pop(c10d._resolve_process_group(c10d.GroupName(name)))
+    backend, store = c10d._world.pg_map[world]
     _unregister_process_group(c10d.GroupName(name))
     group, _ = c10d._new_process_group_helper(
         len(ranks),
