@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 import stat
-import tempfile
 import threading
 import time
 from datetime import timedelta
@@ -185,24 +184,36 @@ def test_a_missing_or_broken_compiler_is_a_reason(compiler, words, tmp_path, mon
         build.load_library()
 
 
-@pytest.mark.extended
+DAMAGES = {
+    "missing": None,
+    "truncated": lambda data: data[: len(data) // 2],
+    "empty": lambda data: b"",
+    "zeroed inside": lambda data: data[:4096] + bytes(4096) + data[8192:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
 @on_ranks(2)
-def test_racing_ranks_build_once_and_a_damaged_library_is_passed_over():
-    with tempfile.TemporaryDirectory() as own:
-        dist.broadcast_object_list(folders := [own])
+def test_racing_ranks_build_a_missing_or_damaged_library_once(damage, tmp_path):
+    source, folder = tmp_path / "small.cpp", tmp_path / "tpcompile"
+    with mock.patch.object(build, "_SOURCES", [source]), mock.patch.object(build, "source_digest", str):
+        if dist.get_rank() == 0:
+            source.write_text('extern "C" int answer() { return 42; }')
+            # In another folder, since a process does not read a library that it has loaded again.
+            with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path / "sound")):
+                sound = Path(build.load_library()._name)
+            folder.mkdir(0o700)
+            if DAMAGES[damage]:
+                (folder / sound.name).write_bytes(DAMAGES[damage](sound.read_bytes()))
+        dist.barrier()
         with (
-            mock.patch.dict(os.environ, XDG_CACHE_HOME=folders[0]),
+            mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path)),
             mock.patch.object(build, "_build", wraps=build._build) as builds,
         ):
-            assert build.load_library().max_ranks() > 1
-        dist.all_reduce(count := torch.tensor(builds.call_count))
-        assert count == 1
-        (library,) = Path(folders[0], "tpcompile").glob("*.so")
-        Path(own, "other", "tpcompile").mkdir(0o700, parents=True)
-        Path(own, "other", "tpcompile", library.name).write_text("damaged")
-        with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(Path(own, "other"))):
-            assert build.load_library().max_ranks() > 1
-        dist.barrier()
+            for library in (build.load_library(), build.load_library()):
+                assert library.answer() == 42 and Path(library._name).parent == folder
+    dist.all_reduce(count := torch.tensor(builds.call_count))
+    assert count == 1
 
 
 @on_ranks(2)

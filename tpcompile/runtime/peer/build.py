@@ -32,7 +32,7 @@ def load_library() -> ctypes.CDLL:
     name = f"channel-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.so"
     try:
         return _load_from(_cache_folder() / name, flags)
-    except OSError:  # no home, a read-only one, or a damaged file
+    except OSError:  # no home, or one that is read-only or may not hold programs
         with tempfile.TemporaryDirectory() as folder:
             return _load_from(Path(folder, name), flags)
 
@@ -47,14 +47,28 @@ def _cache_folder() -> Path:
 
 
 def _load_from(library: Path, flags: list[str]) -> ctypes.CDLL:
-    if not library.exists():
+    if not _is_intact(library):
         import fcntl  # not on Windows
 
         with open(library.with_suffix(".lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # one rank builds, and the others wait
-            if not library.exists():
+            if not _is_intact(library):
                 _build(library, flags)
     return ctypes.CDLL(str(library))
+
+
+def _is_intact(library: Path) -> bool:
+    """`dlopen` maps a truncated file, and the process then dies of SIGBUS."""
+    try:
+        data = library.read_bytes()
+    except OSError:
+        return False
+    return data == _sealed(data[: -hashlib.sha256().digest_size])
+
+
+def _sealed(code: bytes) -> bytes:
+    """The loader ignores a digest at the end. In a file of its own, it could not be replaced at once."""
+    return code + hashlib.sha256(code).digest()
 
 
 def _compilers() -> list[str]:
@@ -75,4 +89,5 @@ def _build(library: Path, flags: list[str]) -> None:
             raise Unavailable(
                 f"{compiler[0]} could not build {_SOURCES[0].name}: {done.stderr.strip()[:300]}"
             )
+        built.write_bytes(_sealed(built.read_bytes()))
         built.replace(library)
