@@ -14,6 +14,7 @@ from tpcompile.debug.explain.hardware import HARDWARE
 from tpcompile.debug.loading import load
 from tpcompile.debug.setting import Setting
 from tpcompile_cli import explain, main, values
+from tpcompile_cli.parser import parse
 
 from . import explain_models
 
@@ -76,6 +77,48 @@ def refusal(capsys, *words):
 )
 def test_a_bad_flag_gets_one_line(flags, words, capsys):
     assert words in refusal(capsys, f"{MODELS}:Tower", "--mesh=tp=2", flags)
+
+
+@pytest.mark.parametrize(
+    "line, words",
+    [
+        ("net.py:build --plan p.json --json p.json", "--json p.json would overwrite the plan"),
+        ("net.py:build --plan p.json --html model/../p.json", "the plan"),
+        ("net.py:build --plan symbolic --json ~/p.json", "the plan"),
+        ("net.py:build --plan p.json --json symbolic", "the plan"),
+        ("net.py:build --plan p.json --json hard", "the plan"),
+        ("net.py:build --json p.json --versus --plan p.json", "the plan"),
+        ("net.py:build --plan p.json --versus --plan model/config.json --json p.json", "the plan"),
+        ("net.py:build --html net.py", "the model's file"),
+        ("net.py:build --html model/layers.py", "Python source"),
+        ("model --json model/config.json", "the model's config"),
+        ("model/config.json --json linked/config.json", "the model's config"),
+        ("model --json hard_layers", "Python source"),
+        ("some/name --json hub/models--some--name/snapshots/1/config.json", "the model's config"),
+        ("model --json model/new --html linked/new", "the output of --json"),
+        ("model --json dangling --html new", "the output of --json"),
+        ("model --json p.json --html hard", "the output of --json"),
+        ("model --json p.json --html model/page.html", None),
+        ("model --json /dev/null --html /dev/null", None),
+        ("model --json new --versus --json other --html new", None),
+    ],
+)
+def test_no_output_overwrites_an_input_or_another_output(line, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    downloaded = (f"hub/models--some--name/{name}" for name in ("refs/main", "snapshots/1/config.json"))
+    for file in map(Path, ("p.json", "net.py", "model/config.json", "model/layers.py", *downloaded)):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("1")
+    for link, target in {"symbolic": "p.json", "linked": "model", "dangling": "new"}.items():
+        Path(link).symlink_to(target)
+    for link, target in {"hard": "p.json", "hard_layers": "model/layers.py"}.items():
+        Path(link).hardlink_to(target)
+    if words is None:
+        assert parse(["explain", "--mesh=tp=2", *line.split()]).json
+    else:
+        assert words in refusal(capsys, "--mesh=tp=2", *line.split())
 
 
 @pytest.mark.parametrize(
