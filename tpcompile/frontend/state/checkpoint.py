@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from ...errors import ShardingError
 
 _INDEX = "*.safetensors.index.json"
+_ONE_OF_SEVERAL = re.compile(r".*-\d+-of-(?!0*1\.)\d+\.safetensors")
 
 
 class Checkpoint:
@@ -55,6 +57,11 @@ def _files_at(path: Path) -> list[Path]:
                 f"{path} holds {len(found) or 'no'} safetensors checkpoints. Name one file or index, or "
                 "use torch.distributed.checkpoint.load for a checkpoint that it saved."
             )
+        if _ONE_OF_SEVERAL.fullmatch(found[0].name):
+            raise ShardingError(
+                f"{path} holds {found[0].name}, but no index and none of the other files. "
+                "A save or a download was interrupted: repeat it."
+            )
         path = found[0]
     elif not path.exists():
         raise ShardingError(
@@ -77,24 +84,17 @@ def write_files(
 ) -> None:
     """Fills each file with the tensors that it outlines. Safetensors' own writer needs them all at once."""
     places: dict[str, tuple[Path, int]] = {}
-    drafts = {file: file.with_name(f".{file.name}.draft") for file in outlines}
-    try:
-        for file, draft in drafts.items():
-            header, offsets = _header(outlines[file])
-            draft.write_bytes(header)
-            places |= {key: (draft, len(header) + offset) for key, offset in offsets.items()}
-        for key, tensor in tensors:
-            draft, offset = places.pop(key)
-            with draft.open("r+b") as stream:
-                stream.seek(offset)
-                stream.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-            del tensor
-        assert not places, f"{list(places)} were not written"
-        for file, draft in drafts.items():
-            draft.replace(file)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
+    for file, tensors_of_file in outlines.items():
+        header, offsets = _header(tensors_of_file)
+        file.write_bytes(header)
+        places |= {key: (file, len(header) + offset) for key, offset in offsets.items()}
+    for key, tensor in tensors:
+        file, offset = places.pop(key)
+        with file.open("r+b") as stream:
+            stream.seek(offset)
+            stream.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        del tensor
+    assert not places, f"{list(places)} were not written"
 
 
 def _header(outlines: Mapping[str, torch.Tensor]) -> tuple[bytes, dict[str, int]]:

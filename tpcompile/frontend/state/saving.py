@@ -1,8 +1,5 @@
 """`save_pretrained` for a parallelized model. Every rank gathers one tensor at a time, and rank 0 writes."""
 
-import json
-import os
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,6 +10,7 @@ import torch
 from ...errors import ShardingError
 from .blanks import is_blank, listed
 from .checkpoint import write_files
+from .drafts import Draft
 from .hugging_face import Tensors, in_stored_form, saved_tensors, stored_together
 from .wholes import gathered, on_any_rank, widest_mesh
 
@@ -40,12 +38,13 @@ def save_pretrained(inner: Callable[..., None], model: Any, arguments: dict[str,
     failure = None
     if arguments["is_main_process"] and torch.distributed.get_rank() == 0:
         try:
-            folder = Path(arguments["save_directory"])
-            folder.mkdir(parents=True, exist_ok=True)
             convert = (lambda run: in_stored_form(model, run)) if converts else dict
-            _write(folder, stored, _one_by_one(map(convert, runs)), arguments)
-            # With no tensors, it writes the configuration alone.
-            inner(model, **arguments | {"state_dict": {}, "variant": "configuration"})
+            with Draft(Path(arguments["save_directory"]), arguments["variant"]) as draft:
+                index = _write(draft, stored, _one_by_one(map(convert, runs)), arguments["max_shard_size"])
+                # With no tensors, it writes the configuration alone.
+                no_weights = {"state_dict": {}, "variant": "configuration"}
+                inner(model, **arguments | no_weights | {"save_directory": str(draft.configuration)})
+                draft.publish(index)
         except Exception as error:
             failure = error
     deque(runs, maxlen=0)  # the other ranks, and a writer that failed, still take part in each gather
@@ -60,28 +59,17 @@ def _one_by_one(runs: Iterable[Tensors]) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _write(
-    folder: Path, stored: Tensors, tensors: Iterable[tuple[str, torch.Tensor]], arguments: dict[str, Any]
-) -> None:
+    draft: Draft, stored: Tensors, tensors: Iterable[tuple[str, torch.Tensor]], max_shard_size: int | str
+) -> dict[str, Any] | None:
+    """Returns the index, if there are several files."""
     from huggingface_hub import split_state_dict_into_shards_factory
 
-    variant = f".{arguments['variant']}" if arguments["variant"] else ""
-    index = folder / f"model.safetensors.index{variant}.json"
     split = split_state_dict_into_shards_factory(
         stored,
         get_storage_size=lambda t: t.nbytes,
-        filename_pattern=f"model{variant}{{suffix}}.safetensors",
-        max_shard_size=arguments["max_shard_size"],
+        filename_pattern=f"{draft.stem}{{suffix}}.safetensors",
+        max_shard_size=max_shard_size,
     )
-    files = {
-        folder / file: {key: stored[key] for key in keys} for file, keys in split.filename_to_tensors.items()
-    }
-    write_files(files, tensors)
-    # What an earlier save left could be loaded in place of this one.
-    earlier = re.compile(rf"model{re.escape(variant)}(-\d+-of-\d+)?\.safetensors")
-    for name in filter(earlier.fullmatch, os.listdir(folder)):
-        if folder / name not in files:
-            (folder / name).unlink()
-    index.unlink(missing_ok=True)
-    if split.is_sharded:
-        document = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        index.write_text(json.dumps(document, indent=2) + "\n", "utf-8")
+    files = split.filename_to_tensors.items()
+    write_files({draft.weights / file: {key: stored[key] for key in keys} for file, keys in files}, tensors)
+    return {"metadata": split.metadata, "weight_map": split.tensor_to_filename} if split.is_sharded else None
