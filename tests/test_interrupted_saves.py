@@ -145,6 +145,7 @@ def test_a_save_after_a_kill_keeps_what_loads_and_then_tidies_up(tmp_path):
     first, second = (sharded_copy(each, {"*.up_proj": "colwise"}) for each in (old, new))
     first.save_pretrained(folder := tmp_path / "saved", max_shard_size=FEW)
     names = sorted(os.listdir(folder))
+    dist.barrier()
     for remains in remains_of_kills(functools.partial(second.save_pretrained, max_shard_size=FEW), folder):
         if ".draft/" in (remains / "model.safetensors.index.json").read_text():
             shutil.rmtree(folder)
