@@ -219,9 +219,9 @@ def test_llava_trains_alike():
         image_token_index=31,
         image_seq_length=4,
     )
-    reference, tokens = transformers.LlavaForConditionalGeneration(config), torch.randint(31, (1, 8))
+    reference, tokens = transformers.LlavaForConditionalGeneration(config), torch.randint(31, (2, 8))
     tokens[:, 1:5] = 31
-    batch = {"input_ids": tokens, "labels": tokens, "pixel_values": torch.randn(1, 3, 8, 8)}
+    batch = {"input_ids": tokens, "labels": tokens, "pixel_values": torch.randn(2, 3, 8, 8)}
     model = sharded_copy(reference, example_inputs=batch)
     assert any(p.placements[0].is_shard() for p in model.model.vision_tower.parameters())
     # Transformers takes a lock to add its hooks in the first call, which breaks the graph on any backend.

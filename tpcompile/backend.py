@@ -20,6 +20,7 @@ from .frontend.dropout import expose_attention_dropout
 from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.in_flight import await_inputs
 from .frontend.marks import MARK_ATTRIBUTE
+from .frontend.shared_views import return_bases
 from .frontend.shortcuts import shorten_calls
 from .frontend.survey import survey
 from .frontend.unread_outputs import watching_gathered
@@ -82,6 +83,7 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
         inputs, awaiting = await_inputs(inputs)
         pipeline.report.declined += expose_attention_dropout(module)
         settings, marking = capture_only_steps(module, settings, pipeline.report)
+        taking_views = return_bases(module)
         declined = list(pipeline.report.declined)
         run = _lower(pipeline, module, inputs, settings)
     checks.expect(pipeline, captures(settings))
@@ -97,7 +99,7 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
 
     is_dynamic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
     run = connecting_first(run, pipeline.presumptions, is_dynamic, compile_again)
-    run = with_groups(checks.before(shortened(awaiting(filling_gradients(module, run)))))
+    run = with_groups(checks.before(shortened(awaiting(taking_views(filling_gradients(module, run))))))
     run = watching_gathered(module, pipeline.gathered_outputs, marking(run))
     return watch_weights(run, inputs, weight_outputs)
 
