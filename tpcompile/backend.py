@@ -23,6 +23,7 @@ from .frontend.dynamo_graph import example_of
 from .frontend.gathered import refuse_traced_writes, watch_weights
 from .frontend.in_flight import await_inputs
 from .frontend.marks import MARK_ATTRIBUTE
+from .frontend.shared_views import return_bases
 from .frontend.shortcuts import shorten_calls
 from .frontend.survey import survey
 from .frontend.unread_outputs import watching_gathered
@@ -86,6 +87,7 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
         inputs, awaiting = await_inputs(inputs)
         pipeline.report.declined += expose_attention_dropout(module)
         settings, marking = capture_only_steps(module, settings, pipeline.report)
+        taking_views = return_bases(module)
         options, surveyed, declined = pipeline.options, pipeline.survey, list(pipeline.report.declined)
         run = _lower(pipeline, module, inputs, settings)
     with with_stand_ins():
@@ -107,7 +109,7 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
     def checked(run: Run, of: Pipeline, checks: CallChecks, is_dynamic: bool) -> Run:
         again = functools.partial(compile_again, checks, of.report)
         run = connecting_first(run, of.presumptions, is_dynamic, again)
-        return checks.before(shortened(awaiting(filling_gradients(module, run))))
+        return checks.before(shortened(awaiting(taking_views(filling_gradients(module, run)))))
 
     def compile_static(arguments: Sequence[Any]) -> Run:
         own, unwrapped = copy.copy(checks), shortened(awaiting(lambda *args: args))(*arguments)

@@ -134,13 +134,12 @@ def _compare(board: Board, visit: Visit) -> str | None:
     random = generator_digest(visit.generators) if visit.generators else 0
     state = hash((writes - board.writes, random, *[each.digest() for each in due]))
     is_different = board.exchange((claimed + state) % (1 << DIGEST_BITS), visit.patience)
+    if is_different and (verdict := _judge(board, visit.claim, visit.sizes)):
+        return verdict
     board.deferred = [each for each in visit.values if each.is_deferred]
     new_writes, board.writes = writes - board.writes, writes
     if not is_different:
         return None
-    if verdict := _judge(board, visit.claim, visit.sizes):
-        board.deferred = []
-        return verdict
     if visit.generators and board.exchange(random):
         set_generator_states(visit.generators, _from_first_rank(board, generator_states(visit.generators)))
     written = Fact("the writes to weights", "the number of writes since the last call", str(new_writes))
