@@ -122,8 +122,11 @@ def check_generation(family, local_heads, changes=None, **how):
     )
     got, want = (m.generate(prompt, **copy.deepcopy(how)) for m in (model, reference))
     assert_close(torch.stack(got.logits), torch.stack(want.logits))
-    cache = getattr(got.past_key_values, "self_attention_cache", got.past_key_values)
-    assert cache.layers[0].keys.shape[1] == local_heads[line().get_local_rank()]
+    cache, right = (
+        getattr(x.past_key_values, "self_attention_cache", x.past_key_values) for x in (got, want)
+    )
+    assert cache.layers[0].inner.keys.shard.shape[1] == local_heads[line().get_local_rank()]
+    assert_close(cache.layers[0].keys, right.layers[0].keys)
     assert not moved_weights(), "a decode step moved the cache"
 
 
@@ -168,6 +171,7 @@ def test_caches_made_inside_the_model_or_by_another_one():
         want = reference(ids).logits[:, -2:]
         for first in (run, reference):
             cache = first(ids[:, :-2], use_cache=True).past_key_values
-            assert cache.layers[0].keys.shape[1] == (1 if first is run else 2)
+            assert cache.layers[0].keys.shape[1] == 2
             assert_close(run(ids[:, -2:], past_key_values=cache).logits, want)
+            assert cache.layers[0].inner.keys.shard.shape[1] == 1
             assert type(cache) is transformers.DynamicCache

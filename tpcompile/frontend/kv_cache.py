@@ -1,39 +1,24 @@
-"""Keeps a Hugging Face KV cache split by head: the cache only ever sees this rank's heads.
+"""Keeps a Hugging Face KV cache split by head while split attention modules fill it.
 
-A cache may be made inside compiled code, where Dynamo can neither change its class nor undo an override
-of its method. So `Cache.update` is wrapped once, and acts only while a split attention module has the cache.
+A cache may be made inside compiled code, where Dynamo cannot change an object's class. So an attention module
+puts a `SplitLayer` in its layer's place in the cache's list.
 """
 
-import functools
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ..runtime.annotation import Annotation, Cut, text_of
-from ..runtime.boundary import from_shards, to_shards
-from ..runtime.mesh import axes_of
-from ..torch_internals import own_parameters, real_object
-from ..torch_internals.cuda_graphs import mark_static_address
+from ..torch_internals import own_parameters
+from .kv_layers import SplitLayer, split_layer
 from .specs import SPLITS
-
-_HEADS = 1  # of [batch, heads, length, head size]
-_SPLIT_LIKE = "_tpcompile_split_like"
 
 
 def cache_class() -> Any:
     return getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
-
-
-def prepare_caches() -> None:
-    if (base := cache_class()) and not hasattr(base, _SPLIT_LIKE):
-        setattr(base, _SPLIT_LIKE, None)
-        base.update = _splitting(base.update)
 
 
 def split_weight_of(module: nn.Module) -> DTensor | None:
@@ -46,56 +31,40 @@ def split_weight_of(module: nn.Module) -> DTensor | None:
 
 
 def call_with_split_caches(forward: Callable[..., Any], attention: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Caches are found by type, since their keyword differs between models and releases."""
-    found = [value for value in (*args, *kwargs.values()) if _is_cache(type(value))]
-    if not found:
+    cache, index = _cache_among((*args, *kwargs.values())), getattr(attention, "layer_idx", None)
+    if cache is None or not isinstance(index, int):
         return forward(attention, *args, **kwargs)
-    # Attention reads a cross-attention cache without calling it, so that one stays whole.
-    cache = getattr(found[0], "self_attention_cache", found[0])
-    outer = getattr(cache, _SPLIT_LIKE)
-    setattr(cache, _SPLIT_LIKE, split_weight_of(attention))
+    layers, count = cache.layers, len(cache.layers)
+    while cache.layer_class_to_replicate is not None and len(layers) <= index:  # as `update` is about to
+        layers.append(cache.layer_class_to_replicate())
+    layer = split_layer(layers[index]) if index < len(layers) else None
+    if layer is not None and not isinstance(layers[index], SplitLayer):
+        layers[index] = layer
     try:
-        return forward(attention, *args, **kwargs)
+        if layer is None:
+            return forward(attention, *args, **kwargs)
+        return layer.split_during(split_weight_of(attention), lambda: forward(attention, *args, **kwargs))
     finally:
-        setattr(cache, _SPLIT_LIKE, outer)
+        while len(layers) > count and not getattr(layers[-1], "is_initialized", True):
+            layers.pop()  # the module had no use for it
+
+
+def _cache_among(values: tuple[Any, ...]) -> Any:
+    """Caches are found by type, since their keyword differs between models and releases."""
+    for value in values:
+        if _is_cache(type(value)):
+            # Attention reads a cross-attention cache's tensors directly, so that one stays whole.
+            cache = getattr(value, "self_attention_cache", value)
+            return cache if _only_passes_on(type(cache)) else None
+    return None
 
 
 @torch.compiler.assume_constant_result
 def _is_cache(kind: type) -> bool:
-    return hasattr(kind, _SPLIT_LIKE)
-
-
-def _splitting(update: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(update)
-    def splitting(
-        self: Any, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        weight = getattr(self, _SPLIT_LIKE)
-        if weight is None or key_states.ndim != 4 or key_states.shape[_HEADS] != value_states.shape[_HEADS]:
-            return update(self, key_states, value_states, layer_idx, *args, **kwargs)
-        heads = operator.index(key_states.shape[_HEADS])
-        text = _describe_heads(weight.device_mesh, weight.placements, heads)
-        if layer_idx < len(self.layers) and _holds_all_heads(layer := self.layers[layer_idx], heads):
-            layer.keys, layer.values = to_shards(layer.keys, text), to_shards(layer.values, text)
-            if not torch.compiler.is_compiling():  # or no CUDA graph could write to them
-                mark_static_address(layer.keys)
-                mark_static_address(layer.values)
-        new = to_shards(key_states, text), to_shards(value_states, text)
-        keys, values = update(self, *new, layer_idx, *args, **kwargs)
-        return from_shards(keys, text), from_shards(values, text)
-
-    return splitting
-
-
-def _holds_all_heads(layer: Any, heads: int) -> bool:
-    """As a layer does that was allocated beforehand, or filled by another model."""
-    keys = getattr(layer, "keys", None)
-    return isinstance(keys, torch.Tensor) and keys.ndim == 4 and heads > 1 and keys.shape[_HEADS] == heads
+    return (base := cache_class()) is not None and issubclass(kind, base)
 
 
 @torch.compiler.assume_constant_result
-def _describe_heads(mesh: DeviceMesh, placements: Any, heads: int) -> str:
-    axis = max(i for i, placement in enumerate(placements) if isinstance(placement, SPLITS))
-    # A cache reads an empty tensor as "no tokens yet", so every rank gets a head.
-    cut = Cut(axis, _HEADS, never_empty=True)
-    return text_of(Annotation(axes_of(real_object(mesh)), (cut,), ((_HEADS, heads),), "cache"))
+def _only_passes_on(kind: Any) -> bool:
+    """An `update` of its own may edit what the layer returns, which of a split layer is a copy."""
+    return kind.update is cache_class().update
