@@ -63,7 +63,8 @@ def test_only_steps_that_update_a_cache_in_place_are_captured(cache):
         any(note.name == "cuda_graphs" for note in report.declined) for report in tpcompile.reports()[before:]
     ]
     assert prompts and set(steps) == {cache == "dynamic"}
-    assert stays_put(got.past_key_values.layers[0].keys) and stays_put(got.past_key_values.layers[0].values)
+    layer = got.past_key_values.layers[0].inner
+    assert stays_put(layer.keys.shard) and stays_put(layer.values.shard)
 
 
 @pytest.mark.parametrize("family", ["llama", extended("t5")])

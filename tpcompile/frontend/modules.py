@@ -15,7 +15,7 @@ from ..torch_internals import dynamo_traces_rnns, own_parameters, skip_code
 from ..torch_internals.bodies import leave_bodies, return_to_bodies
 from .activations import Activations, whole_inputs
 from .gathered import GatheredWeight, ReplicatedWeight, watched
-from .kv_cache import call_with_split_caches, prepare_caches
+from .kv_cache import call_with_split_caches
 from .marks import read_whole
 from .specs import SPLITS
 
@@ -53,8 +53,6 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
         name: _parameter(name, adaptation.sequence_axis, adaptation.mesh_ndim)
         for name in adaptation.parameters
     }
-    if adaptation.shards_caches:
-        prepare_caches()
     if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations:
         members["forward"] = _forward(base, adaptation)
     if adaptation.extend:
