@@ -180,10 +180,12 @@ def test_the_caches_own_methods_send_nothing(kind):
 
     run, reference = pair()
     with torch.no_grad():
-        cache, want, got = filled(run, kind), rearrange(filled(reference, kind)), []
+        cache, whole, got = filled(run, kind), filled(reference, kind), []
+        want, _ = rearrange(whole), whole.reset()
         assert observed(lambda: cache.layers[0].keys)
         assert not observed(lambda: (got.append(rearrange(cache)), cache.reset()))
-        assert own_heads(got[0]) == 2 and cache.get_seq_length() == 0
+        assert own_heads(got[0]) == 2
+        assert_close(step(run, cache), step(reference, whole))
         assert_close(step(run, got[0]), step(reference, want))
 
 

@@ -53,7 +53,7 @@ class SplitLayer:
 
     def __init__(self, *args: Any, inner: Any = None, **kwargs: Any) -> None:
         """Without `inner`, as in `type(layer)()`, it takes the arguments of transformers' class."""
-        self.inner = type(self).__bases__[-1](*args, **kwargs) if inner is None else inner
+        self.inner = self.__class__(*args, **kwargs) if inner is None else inner
         self.split_like = None
 
     def __getattr__(self, name: str) -> Any:
@@ -108,7 +108,7 @@ class SplitLayer:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Pickle takes a reduction to another class only from an object that claims to be of it."""
-        return type(self.inner)
+        return type(self).__bases__[-1]
 
     def _inner_with(self, convert: Callable[[OwnHeads], Any]) -> Any:
         twin = copy.copy(self.inner)
