@@ -261,6 +261,20 @@ def test_edits_in_compiled_code():
 
 @pytest.mark.extended
 @on_ranks(2)
+@many_compiles
+def test_blocks_compiled_apart_with_a_graph_break_in_attention():
+    reference = hugging_face("llama", num_key_value_heads=4)
+    model = sharded_copy(reference, PLAN)
+    model.model.layers[1].self_attn.v_proj.register_forward_hook(torch.compiler.disable(lambda *args: None))
+    for block in model.model.layers:
+        block.forward = compiled(block.forward, fullgraph=False)
+    with torch.no_grad():
+        check_scripts([zero_a_head], model, reference, "growing")
+        assert [layer.inner.keys.shard.shape[1] for layer in filled(model).layers] == [2, 2]
+
+
+@pytest.mark.extended
+@on_ranks(2)
 def test_gradients_flow_through_what_is_read():
     run, reference = pair()
     for model in (run, reference):

@@ -124,7 +124,7 @@ class GatheredHeads(ReplicatedWeight):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain(self).__reduce_ex__(protocol)
 
-    def __repr__(self, **kwargs: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(plain(self))
 
     @classmethod
