@@ -14,6 +14,7 @@ COMMANDS = {
     "page": "bench.page",
     "block": "bench.block",
     "memory": "bench.memory",
+    "optimizer": "bench.optimizer",
     "soak": "bench.soak",
     "fine-tune": "bench.fine_tune",
 }

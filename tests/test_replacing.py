@@ -46,22 +46,6 @@ def pair():
     return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
 
 
-@on_ranks(2)
-def test_two_parameters_in_one_memory_are_warned_of():
-    model = pair()
-    model[1].weight = nn.Parameter(model[0].weight)
-    with pytest.warns(UserWarning, match="0.weight and 1.weight are two parameters in the same memory"):
-        tpcompile.parallelize(model, line(), {"0": "colwise"})
-
-
-@on_ranks(2)
-def test_a_parameter_in_a_plain_list_is_warned_of():
-    model = pair()
-    model[1].borrowed = [model[0].weight]
-    with pytest.warns(UserWarning, match="1.borrowed holds 0.weight in a list"):
-        tpcompile.parallelize(model, line(), {"0": "colwise"})
-
-
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -19,7 +19,7 @@ from ..torch_internals.bodies import leave_bodies, return_to_bodies
 from .activations import Activations, whole_inputs
 from .checks.uncompiled import check_gradient, enter_model
 from .gathered import GatheredWeight, ReplicatedWeight, watched
-from .kv_cache import call_with_split_caches, prepare_caches
+from .kv_cache import call_with_split_caches
 from .marks import read_whole
 from .specs import SPLITS
 from .tensor.attributes import adopted
@@ -61,8 +61,6 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
     }
     if adaptation.parameters:
         members["__setattr__"] = _keeping_the_type(base)
-    if adaptation.shards_caches:
-        prepare_caches()
     if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations:
         members["forward"] = _forward(base, adaptation)
     if adaptation.extend:
@@ -130,7 +128,7 @@ def _read_eagerly(parameter: DTensor, layer: str) -> torch.Tensor:
             stacklevel=1,  # one place, so that it is said once for each kind of layer
         )
     whole = read_whole(parameter, "weight", None)
-    check_gradient(whole, parameter, layer)
+    check_gradient(whole, parameter, f"an uncompiled {layer}")
     return watched(whole, GatheredWeight if is_split else ReplicatedWeight)
 
 

@@ -24,6 +24,7 @@ from torch.utils import _foreach_utils
 local_tensor: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")
 spec_of: Callable[[Any], Any] = operator.attrgetter("_spec")
 new_dtensor: Callable[..., Any] = torch.Tensor._dtensor__new__  # type: ignore[attr-defined]
+foreach_norm = torch._foreach_norm
 with_subclass_overrides = torch._C._EnableTorchFunction
 
 PARAMETER_FLAG = "_is_param"  # what makes an instance of a tensor subclass an nn.Parameter

@@ -49,13 +49,13 @@ def enter_model(axes: Sequence[MeshAxis], args: Any, kwargs: Any) -> None:
     )
 
 
-def check_gradient(whole: torch.Tensor, parameter: DTensor, layer: str) -> None:
+def check_gradient(whole: torch.Tensor, parameter: DTensor, name: str) -> None:
     """Each rank keeps its part of its own gradient of `whole`, which is right only if all have the same."""
     axes = axes_of(parameter.device_mesh)
 
     def compare(gradient: torch.Tensor | None) -> None:
-        values = fingerprints_of_all([(f"the gradient of an uncompiled {layer}", gradient)])
-        agree(Visit(name, _GRADIENT, (), values) for name in groups_along(axes))
+        values = fingerprints_of_all([(f"the gradient of {name}", gradient)])
+        agree(Visit(group, _GRADIENT, (), values) for group in groups_along(axes))
 
     if whole.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         whole.register_hook(compare)

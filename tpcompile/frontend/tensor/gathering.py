@@ -12,6 +12,7 @@ from ...runtime.boundary import meeting_outside_graphs
 from ...runtime.mesh import axes_of
 from ...torch_internals import aten, memory_of, tree_leaves, tree_map_only, write_count
 from ...torch_internals.dtensors import local_tensor
+from ..checks.uncompiled import check_gradient
 from .base import (
     OTHERWISE,
     GlobalTensor,
@@ -78,6 +79,7 @@ class _Operand:
             with torch.inference_mode(False), torch.set_grad_enabled(records):  # so that writes are counted
                 self.whole = whole_of(x) if is_read else local_tensor(x).new_empty(x.shape)
         self._version, self._memory = write_count(self.whole), memory_of(self.whole)
+        self._history = self.whole.grad_fn
 
     def write_back(self, func: Any) -> None:
         x, whole = self.x, self.whole
@@ -88,7 +90,7 @@ class _Operand:
                 f"{name_of(func)} would change the shape or the memory of a sharded tensor in place. "
                 "Assign the new value to its .data instead."
             )
-        if needs_gradient(whole):
+        if whole.grad_fn is not self._history:
             if self._window:
                 raise RuntimeError(
                     "A view of a sharded tensor cannot be written in place while gradients are recorded. "
@@ -98,7 +100,7 @@ class _Operand:
             torch.autograd.graph.increment_version(local_tensor(x))
         elif self._window:
             if self._is_copy:
-                local_tensor(x).copy_(whole)
+                local_tensor(x).data.copy_(whole.detach())
             self._window.write_back()
         else:
             keep_own_part(x, from_first_rank(whole, x.device_mesh))
@@ -138,6 +140,8 @@ def on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if is_plain := gives_plain_results(tensors):
         split_state_after_this_step()
     operands = _operands(func, ours, targets_of(func, args, kwargs), any(map(needs_gradient, tensors)))
+    for operand in operands.values() if is_plain else ():
+        check_gradient(operand.whole, operand.x, f"a weight in {name}")
     whole_args, whole_kwargs = tree_map_only(DTensor, lambda x: operands[id(x)].whole, (args, kwargs))
     results = func(*whole_args, **whole_kwargs)
     for operand in operands.values():
@@ -192,6 +196,13 @@ def _on_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return on_wholes(func, args, kwargs)
     window = Window(x, rows.start, rows.stop)
     return on_wholes(func, (_view_through(window, window.copy, x), (first, *others), *value), kwargs)
+
+
+@handles("normal_", "uniform_", "kaiming_uniform_", "constant_")
+def _initialize(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Those of `nn.init` turn gradients off only once they are inside."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and "tensor" not in kwargs):
+        return on_wholes(func, args, kwargs)
 
 
 @handles("numpy", "__array__")

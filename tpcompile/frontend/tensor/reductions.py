@@ -11,7 +11,7 @@ from ...runtime.annotation import Annotation, Cut, text_of
 from ...runtime.boundary import from_shards
 from ...runtime.mesh import MeshAxis
 from ...shards import accumulator_type, identity
-from ...torch_internals.dtensors import local_tensor, spec_of
+from ...torch_internals.dtensors import foreach_norm, local_tensor, spec_of
 from .base import GlobalTensor, handles, name_of, needs_gradient, replicated, shard_for_ops
 from .gathering import on_wholes
 from .wholes import is_split, splitting_axes
@@ -60,7 +60,7 @@ def _norms(tensors: list[Any], order: float) -> list[Any]:
     """One collective serves all that are split along the same axes."""
     shards = [shard_for_ops(x) if isinstance(x, DTensor) else x for x in tensors]
     shards = [x if x.numel() else x.sum() for x in shards]  # an empty tensor has no largest element
-    norms: list[Any] = list(torch._foreach_norm(shards, order))
+    norms: list[Any] = list(foreach_norm(shards, order))
     batches = defaultdict(list)
     for i, x in enumerate(tensors):
         if isinstance(x, DTensor):
