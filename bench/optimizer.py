@@ -65,7 +65,9 @@ def _plain_copy(p: Any) -> DTensor:
     return DTensor.from_local(local, p.device_mesh, p.placements, shape=p.shape, stride=p.stride())
 
 
-def _time_in_turns(field: list[tuple[Parameters, Callable[[], Any]]], rounds: int, device: str) -> list[float]:
+def _time_in_turns(
+    field: list[tuple[Parameters, Callable[[], Any]]], rounds: int, device: str
+) -> list[float]:
     """Median seconds, with gradients that are new in each round, as they are after a backward."""
     samples: list[list[float]] = [[] for _ in field]
     synchronize = torch.get_device_module(device).synchronize

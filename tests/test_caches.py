@@ -177,7 +177,7 @@ def test_one_function_under_several_options_and_meshes():
 
     signed = torch.full((3,), dist.get_rank())
     for mesh, transport in (line(), "process_group"), (backwards, "process_group"), (line(), "peer"):
-        got = compiled(owners, transport=transport)(signed, mesh)
+        got = compiled(owners, transport=transport, checks=False)(signed, mesh)
         assert got.tolist() == ([1, 1, 0] if mesh is backwards else [0, 0, 1])
         assert [c.transport for c in last_report().collectives] == [transport]
 

@@ -4,16 +4,11 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.distributed.checkpoint import state_dict as states
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import tpcompile
 from bench.families import batch_for
-from tpcompile.torch_internals import join_fake_world
 
 from .checks import assert_close, compiled, line, sharded_copy, whole
 from .models import PLAN, Tower
@@ -95,18 +90,6 @@ def test_whole_state_dicts_go_in_and_out(layout):
     model = with_fsdp(model) if layout == "2x2" else model
     states.set_model_state_dict(model, reference.state_dict(), options=full)
     assert_same_values(model, reference)
-
-
-def test_sizes_that_torch_cannot_checkpoint_are_named():
-    join_fake_world(6, 8)
-    try:
-        mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "tp"))
-        model = on_meta(lambda: nn.Sequential(nn.Linear(2, 9, False), nn.Linear(9, 16, False)))
-        fully_shard(tpcompile.parallelize(model, mesh["tp"], {"?": "colwise"}), mesh=mesh["dp"])
-        with pytest.warns(UserWarning, match=r"cannot restore 0\.weight: "):
-            model.state_dict()
-    finally:
-        dist.destroy_process_group()
 
 
 @on_ranks(2)

@@ -197,16 +197,3 @@ def test_a_write_to_a_replicated_weight_is_never_lost(write, compile_it):
     else:
         assert_close(run(x), reference(x))
         assert_close(model.weight, reference.weight)
-
-
-@on_ranks(2)
-def test_an_assignment_to_data_outside_forward_is_never_lost():
-    reference, x = nn.Linear(4, 5), torch.ones(2, 4)
-    model = sharded_copy(reference, {"": "colwise"})
-    for changed in (model.weight.data * 2, model.weight.data.double()):
-        with pytest.raises(ShardingError, match="copy_"):
-            model.weight.data = changed
-    for each in (model, reference):
-        each.weight.data *= 2
-        each.bias.data = each.bias.data.clone()
-    assert_close(compiled(model)(x), reference(x))

@@ -179,11 +179,12 @@ def test_hsdp_on_a_third_axis():
 
 @pytest.mark.parametrize("compile_it", [False, True])
 @on_ranks(4)
-def test_a_call_that_passes_by_fsdp_raises(compile_it):
+def test_a_call_that_passes_by_fsdp_never_trains_on_mixed_rows(compile_it):
     model = tpcompile.parallelize(nn.Sequential(nn.Linear(4, 6)), grid()["tp"], {"0": "colwise"})
     (layer,) = fully_shard(model, mesh=grid()["dp"])
-    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
-        (compiled(layer) if compile_it else layer)(torch.randn(2, 4))
+    rows = torch.full((2, 4), 1.0 + grid()["dp"].get_local_rank())
+    with pytest.raises(tpcompile.ShardingError, match="the values"):
+        (compiled(layer) if compile_it else layer)(rows).sum().backward()
 
 
 @on_ranks(2)

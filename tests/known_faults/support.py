@@ -21,7 +21,7 @@ def run_marked(function, *inputs, mesh=None, **options):
 
 def check_owners(function, owners):
     """Against the rules, each rank passes its own number, and so signs the elements that it computes."""
-    assert run_marked(function, torch.full((16,), float(dist.get_rank()))).tolist() == owners
+    assert run_marked(function, torch.full((16,), float(dist.get_rank())), checks=False).tolist() == owners
     assert planned() == {("forward", "all_gather"): 1}
     x = torch.arange(16.0)
     assert torch.equal(run_marked(function, x), function(lambda x, *spec: x, x))

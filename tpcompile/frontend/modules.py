@@ -21,6 +21,7 @@ from .checks.uncompiled import check_gradient, enter_model
 from .gathered import GatheredWeight, ReplicatedWeight, watched
 from .kv_cache import call_with_split_caches
 from .marks import read_whole
+from .pickling import layouts_for_pickle, splitting_again
 from .specs import SPLITS
 from .tensor.attributes import adopted
 
@@ -53,7 +54,7 @@ def adaptation_of(module: nn.Module) -> Adaptation | None:
 @functools.cache  # with a class per instance, Dynamo would compile each of a model's equal blocks anew
 def _adapted_class(base: type, adaptation: Adaptation) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_instance, (base, adaptation), self.__getstate__()
+        return _new_instance, (base, adaptation), self.__getstate__() | layouts_for_pickle(self)
 
     members: dict[str, Any] = {
         name: _parameter(name, adaptation.sequence_axis, adaptation.mesh_ndim)
@@ -61,6 +62,7 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
     }
     if adaptation.parameters:
         members["__setattr__"] = _keeping_the_type(base)
+        members["__setstate__"] = splitting_again(base.__setstate__)
     if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations:
         members["forward"] = _forward(base, adaptation)
     if adaptation.extend:

@@ -42,6 +42,11 @@ def axes_of(mesh: DeviceMesh) -> tuple[MeshAxis, ...]:
     return _AXES[mesh]
 
 
+def meshes_in_use() -> list[DeviceMesh]:
+    """The latest first."""
+    return list(_AXES)[::-1] if dist.is_initialized() else []
+
+
 def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:
     coordinate = mesh.get_coordinate()
     if coordinate is None:

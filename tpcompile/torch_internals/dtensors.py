@@ -23,6 +23,9 @@ from torch.utils import _foreach_utils
 # These run no Python, since an optimizer's step calls them thousands of times.
 local_tensor: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")
 spec_of: Callable[[Any], Any] = operator.attrgetter("_spec")
+layout_of: Callable[[Any], Any] = operator.attrgetter(
+    "_spec.placements", "_spec.tensor_meta.shape", "_spec.mesh"
+)
 new_dtensor: Callable[..., Any] = torch.Tensor._dtensor__new__  # type: ignore[attr-defined]
 foreach_norm = torch._foreach_norm
 with_subclass_overrides = torch._C._EnableTorchFunction

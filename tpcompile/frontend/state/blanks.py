@@ -71,8 +71,10 @@ def note_blanks(model: nn.Module, *_: Any) -> None:
 def refuse_blanks(base: Any, members: dict[str, Any]) -> None:
     """Adds to the members of a model's class."""
 
+    inner_set_state = members.get("__setstate__", base.__setstate__)
+
     def set_state(self: nn.Module, state: Any) -> None:  # of a copy
-        base.__setstate__(self, state)
+        inner_set_state(self, state)
         _watched[id(self)] = self
 
     members |= {"forward": _refusing(members["forward"]), "__setstate__": set_state}

@@ -13,7 +13,7 @@ from ...errors import ShardingError
 from ...runtime.boundary import meeting_outside_graphs
 from ...runtime.checks.meeting import board_of, groups_along
 from ...runtime.mesh import axes_of
-from ...torch_internals import tree_map_only, without_subclass_overrides
+from ...torch_internals import tree_map_only
 from ...torch_internals.dtensors import (
     fsdp_parameter_of,
     local_tensor,
@@ -21,7 +21,7 @@ from ...torch_internals.dtensors import (
     spec_of,
     with_subclass_overrides,
 )
-from .base import GlobalTensor, as_global, handles, is_weight, name_of, note_write, on_dtensor, wrap
+from .base import GlobalTensor, as_global, handles, is_weight, name_of, note_writes, on_dtensor, wrap
 from .views import GlobalView
 from .wholes import laid_out_as, settled, splitting_axes
 
@@ -92,7 +92,7 @@ def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     x.__class__ = GlobalTensor if type(x) is GlobalView else type(x)
     if owner is not None:
         owner.reset_sharded_param()
-    return note_write(x)
+    return note_writes(x)
 
 
 @handles("module_load")
@@ -102,13 +102,11 @@ def _load(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @handles("grad", "_grad")
-def _gradient(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Also `torch.autograd.grad`. Autograd and FSDP2 make plain DTensors."""
-    if func.__name__ != "__get__":
-        return tree_map_only(DTensor, settled, _backward(func, args, kwargs))
-    with without_subclass_overrides():
-        gradient = func(*args)
-    return settled(gradient) if type(gradient) is DTensor else gradient
+def _gradients(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The attribute, or `torch.autograd.grad`."""
+    if func.__name__ == "__get__":
+        return args[0].grad
+    return tree_map_only(DTensor, settled, _backward(func, args, kwargs))
 
 
 @handles("grad=", "_grad=")

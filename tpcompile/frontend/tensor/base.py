@@ -1,16 +1,17 @@
 """The type of a sharded parameter, and of its gradient and optimizer state."""
 
 import functools
+import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ...runtime.checks.writes import WriteCount, write_count_for
-from ...torch_internals import without_subclass_overrides
+from ...torch_internals import StridedShard, without_subclass_overrides
 from ...torch_internals.dtensors import (
     PARAMETER_FLAG,
     allow_foreach,
@@ -26,6 +27,8 @@ Handler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # of
 Chooser: TypeAlias = Callable[[str], Handler | None]  # by the name of func
 
 OTHERWISE, TRACED = "any other op", "any op while it is traced"
+TRACED_GRADIENT = "grad while it is traced"
+_GRADIENT: Any = torch.Tensor.grad
 _BY_NAME: dict[str, Handler] = {}
 _FAMILIES: list[Chooser] = []
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -95,6 +98,20 @@ class GlobalTensor(DTensor):
 
     never_compile(__torch_function__.__func__)  # type: ignore[attr-defined]
 
+    @property  # type: ignore[override]
+    def grad(self) -> Any:
+        """Autograd and FSDP2 make plain DTensors. This is read so often that it goes past the dispatch."""
+        with without_subclass_overrides():
+            gradient = _GRADIENT.__get__(self)
+        if gradient is None:
+            return None
+        if is_tracing():
+            return _BY_NAME[TRACED_GRADIENT](_GRADIENT.__get__, (self,), _NO_KEYWORDS)
+        return as_global(gradient) if type(gradient) is DTensor else gradient
+
+    never_compile(grad.fget)  # type: ignore[attr-defined]
+    grad = grad.setter(_GRADIENT.__set__).deleter(_GRADIENT.__delete__)  # type: ignore
+
     @staticmethod
     def __tensor_unflatten__(*parts: Any) -> Any:  # type: ignore[override]
         x = DTensor.__tensor_unflatten__(*parts)
@@ -115,10 +132,13 @@ setattr(GlobalTensor, PARAMETER_FLAG, False)
 allow_foreach(GlobalTensor)
 
 
+_STORED = frozenset([Replicate, Shard, StridedShard])
+
+
 def as_global(x: DTensor) -> Any:
     """`x` itself with its class changed, unless it is a partial sum, which is finished first."""
     if type(x) is DTensor:
-        if any(placement.is_partial() for placement in x.placements):
+        if not _STORED.issuperset(map(type, spec_of(x).placements)):
             x = x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
         x.__class__ = GlobalTensor
     return x
@@ -138,8 +158,12 @@ def wrap(local: torch.Tensor, spec: Any, kind: type = GlobalTensor) -> Any:
     return x
 
 
+def replicated_spec(like: torch.Tensor, mesh: DeviceMesh) -> Any:
+    return new_spec(mesh, (_WHOLE,) * mesh.ndim, like.shape, like.stride(), like.dtype)
+
+
 def replicated(whole: torch.Tensor, mesh: DeviceMesh, kind: type = GlobalTensor) -> Any:
-    return wrap(whole, new_spec(mesh, (_WHOLE,) * mesh.ndim, whole.shape, whole.stride(), whole.dtype), kind)
+    return wrap(whole, replicated_spec(whole, mesh), kind)
 
 
 _WHOLE = Replicate()
@@ -160,19 +184,24 @@ def shard_for_ops(x: DTensor) -> torch.Tensor:
         return x.to_local()
 
 
+_weight_flags = operator.attrgetter(PARAMETER_FLAG, "is_weight_alias")
+
+
 def is_weight(x: Any) -> bool:
-    return vars(x).get(PARAMETER_FLAG) or getattr(x, "is_weight_alias", False)
+    return isinstance(x, GlobalTensor) and any(_weight_flags(x))
 
 
-_COUNTS = WeakIdKeyDictionary()
+_COUNTS: dict[int, WriteCount] = {}  # by the id of a mesh, which is far quicker than a weak key
 
 
 def writes_on(mesh: DeviceMesh) -> WriteCount:
-    if (count := _COUNTS.get(mesh)) is None:
-        count = _COUNTS[mesh] = write_count_for(mesh.mesh.flatten().tolist())
+    if (count := _COUNTS.get(id(mesh))) is None:
+        count = _COUNTS[id(mesh)] = write_count_for(mesh.mesh.flatten().tolist())
+        weakref.finalize(mesh, _COUNTS.pop, id(mesh))
     return count
 
 
-def note_write(x: Any) -> None:
-    if is_weight(x):
-        writes_on(spec_of(x).mesh).count += 1
+def note_writes(*targets: Any) -> None:
+    for x in targets:
+        if isinstance(x, GlobalTensor) and True in _weight_flags(x):
+            writes_on(spec_of(x).mesh).count += 1

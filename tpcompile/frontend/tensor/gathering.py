@@ -20,7 +20,7 @@ from .base import (
     is_weight,
     name_of,
     needs_gradient,
-    note_write,
+    note_writes,
     on_dtensor,
     replicated,
     shard_for_ops,
@@ -104,7 +104,7 @@ class _Operand:
             self._window.write_back()
         else:
             keep_own_part(x, from_first_rank(whole, x.device_mesh))
-        note_write(x)
+        note_writes(x)
 
     def view(self, result: torch.Tensor) -> Any:
         """`result` as a view of the operand, or None if it has other memory."""

@@ -10,14 +10,14 @@ from torch.distributed.tensor import DTensor
 
 from ...runtime.boundary import meeting_outside_graphs
 from ...runtime.mesh import axes_of
-from ...torch_internals.dtensors import local_tensor, spec_of
+from ...torch_internals.dtensors import layout_of, local_tensor, spec_of
 from .base import (
     GlobalTensor,
     Handler,
     handles,
     handles_family,
     needs_gradient,
-    note_write,
+    note_writes,
     shard_for_ops,
     wrap,
 )
@@ -64,24 +64,18 @@ def _choose(name: str) -> Handler | None:
 
 
 def _shards(operands: Sequence[Any]) -> tuple[list[Any], Any] | None:
-    """Each operand's shard, and the spec that they share, if they do. A scalar goes with any spec."""
-    shards, spec = list(operands), None
+    """Each operand's shard, and one that has the layout of all, if any has. A scalar goes with any layout."""
+    shards, lead = list(operands), None
     for i, x in enumerate(operands):
         if type(x) is GlobalTensor or (type(x) is DTensor and _is_usable(x)):
-            shards[i], own = local_tensor(x), spec_of(x)
-            if spec is None or (own is not spec and not spec.tensor_meta.shape):
-                spec = own
-            elif own is not spec and own.tensor_meta.shape and not _lie_alike(own, spec):
+            shard = shards[i] = local_tensor(x)
+            if lead is None or (shard.ndim and not local_tensor(lead).ndim):
+                lead = x
+            elif shard.ndim and layout_of(x) != layout_of(lead):
                 return None
         elif isinstance(x, Tensor) and (x.ndim or isinstance(x, DTensor)):
             return None
-    return shards, spec
-
-
-def _lie_alike(a: Any, b: Any) -> bool:
-    if a.placements != b.placements or a.tensor_meta.shape != b.tensor_meta.shape:
-        return False
-    return a.mesh is b.mesh or a.mesh == b.mesh
+    return shards, lead
 
 
 def _is_usable(x: DTensor) -> bool:
@@ -93,15 +87,19 @@ def _have_tensors(kwargs: dict[str, Any]) -> bool:
     return "inplace" in kwargs or any(isinstance(x, Tensor) for x in kwargs.values())
 
 
+def _has_plain(operands: Sequence[Any]) -> bool:
+    return any(isinstance(x, Tensor) and not isinstance(x, DTensor) for x in operands)
+
+
 def _record_gradients(operands: Sequence[Any]) -> bool:
     return any(isinstance(x, Tensor) and needs_gradient(x) for x in operands)
 
 
 def _map(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     found = None if kwargs and _have_tensors(kwargs) else _shards(args)
-    if found is None or found[1] is None or not found[1].tensor_meta.shape:
+    if found is None or found[1] is None or (not local_tensor(found[1]).ndim and _has_plain(args)):
         return on_wholes(func, args, kwargs)
-    shards, spec = found
+    shards, spec = found[0], spec_of(found[1])
     if torch.is_grad_enabled() and _record_gradients(args):
         if _record_gradients([x for x in args if isinstance(x, Tensor) and not x.ndim]):
             return on_wholes(func, args, kwargs)  # a scalar's gradient is a sum over all shards
@@ -117,67 +115,90 @@ def _where(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _update(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     found = None if kwargs and _have_tensors(kwargs) else _shards(args)
-    if found is None or not _can_write(args[0], found[1]):
+    if found is None or found[1] is not args[0]:
         return on_wholes(func, args, kwargs)
     if torch.is_grad_enabled() and _record_gradients(args):
         return on_wholes(func, args, kwargs)
     func(*found[0], **kwargs)
-    note_write(args[0])
+    note_writes(args[0])
     return args[0]
 
 
-def _can_write(target: Any, spec: Any) -> bool:
-    return isinstance(target, DTensor) and spec_of(target).tensor_meta.shape == spec.tensor_meta.shape
+def _is_list(x: Any) -> bool:
+    return type(x) in (list, tuple) and len(x) > 0
 
 
 def _rows(args: Any) -> list[Sequence[Any]]:
     """The operands for each place in a foreach op's lists."""
-    count = len(args[0])
-    return list(zip(*(x if type(x) in (list, tuple) and x else [x] * count for x in args), strict=True))
+    return list(zip(*(x if _is_list(x) else [x] * len(args[0]) for x in args), strict=True))
 
 
-def _on_lists(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]] | None:
-    """The result on the shards and the spec for each place, or None if some operands lie differently."""
-    rows, found = _rows(args), []
-    if torch.is_grad_enabled() and any(map(_record_gradients, rows)):
+def _list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
+    """As `_shards`, with a lead for each place. None if the operands lie differently at some place."""
+    if torch.is_grad_enabled() and any(map(_record_gradients, _rows(args))):
         return None
-    for row in rows:
-        if (each := _shards(row)) is None and any(isinstance(x, DTensor) for x in row):
+    if found := _usual_list_shards(args):
+        return found
+    rows = []
+    for row in _rows(args):
+        shards, lead = _shards(row) or (row, None)
+        if lead is None and any(isinstance(x, DTensor) for x in row):
             return None
-        found.append(each or (row, None))
-    columns = zip(args, zip(*(shards for shards, _ in found), strict=True), strict=True)
-    shards = [list(column) if type(x) in (list, tuple) and x else column[0] for x, column in columns]
-    keywords = {key: local_part(x) if isinstance(x, Tensor) else x for key, x in kwargs.items()}
-    return func(*shards, **keywords), [spec for _, spec in found]
+        rows.append((*shards, lead))
+    *columns, leads = zip(*rows, strict=True)
+    return [
+        list(column) if _is_list(x) else column[0] for x, column in zip(args, columns, strict=True)
+    ], leads
+
+
+def _usual_list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
+    """Where each list is all ours or all scalars, this runs no Python for each tensor."""
+    shards, layouts = [], None
+    for x in args:
+        items = x if _is_list(x) else [x]
+        kinds = set(map(type, items))
+        if kinds == {GlobalTensor} and items is x:
+            own = list(map(layout_of, x))
+            if own != (layouts := layouts or own):
+                return None
+            shards.append(list(map(local_tensor, x)))
+        elif kinds <= {int, float, bool, list} or (kinds == {Tensor} and not any(map(Tensor.dim, items))):
+            shards.append(x)
+        elif kinds == {GlobalTensor} and not x.ndim:
+            shards.append(local_tensor(x))
+        else:
+            return None
+    return (shards, args[0]) if shards[0] is not args[0] else None
+
+
+def _local_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: local_part(x) for key, x in kwargs.items()}
 
 
 def _one_by_one(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """So that only one tensor is whole at a time."""
     if len(args[0]) == 1:
         return [on_wholes(func, args, kwargs)]
-    are_lists = [type(x) in (list, tuple) and bool(x) for x in args]
-    calls = (
-        [[x] if is_list else x for x, is_list in zip(row, are_lists, strict=True)] for row in _rows(args)
-    )
+    calls = ([[x] if _is_list(of) else x for x, of in zip(row, args, strict=True)] for row in _rows(args))
     return [func(*call, **kwargs) for call in calls]
 
 
 def _map_lists(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if type(args[0]) not in (list, tuple):
         return on_wholes(func, args, kwargs)
-    if (found := _on_lists(func, args, kwargs)) is None:
+    if (found := _list_shards(args)) is None:
         return tuple(result for (result,) in _one_by_one(func, args, kwargs))
-    return tuple(x if spec is None else wrap(x, spec) for x, spec in zip(*found, strict=True))
+    results = zip(func(*found[0], **_local_keywords(kwargs)), found[1], strict=True)
+    return tuple([x if lead is None else wrap(x, spec_of(lead)) for x, lead in results])
 
 
 @handles("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 def _update_lists(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if _on_lists(func, args, kwargs) is None:
+    if (found := _list_shards(args)) is None:
         _one_by_one(func, args, kwargs)
-        return args[0]
-    for target in args[0]:
-        if isinstance(target, DTensor):
-            note_write(target)
+    else:
+        func(*found[0], **_local_keywords(kwargs))
+        note_writes(*args[0])
     return args[0]
 
 
@@ -189,7 +210,7 @@ def _convert(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of any other tensor among the arguments, only the type and the device matter."""
     if not args or isinstance(x := args[0], GlobalView):
         return on_wholes(func, args, kwargs)
-    others = [local_part(other) if isinstance(other, Tensor) else other for other in args[1:]]
+    others = map(local_part, args[1:])
     if not isinstance(x, DTensor):
         return func(x, *others, **kwargs)
     result = func(shard := shard_for_ops(x), *others, **kwargs)

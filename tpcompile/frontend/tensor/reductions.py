@@ -2,17 +2,27 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from ...runtime.annotation import Annotation, Cut, text_of
 from ...runtime.boundary import from_shards
 from ...runtime.mesh import MeshAxis
 from ...shards import accumulator_type, identity
-from ...torch_internals.dtensors import foreach_norm, local_tensor, spec_of
-from .base import GlobalTensor, handles, name_of, needs_gradient, replicated, shard_for_ops
+from ...torch_internals.dtensors import foreach_norm, layout_of, local_tensor
+from .base import (
+    GlobalTensor,
+    handles,
+    name_of,
+    needs_gradient,
+    replicated,
+    replicated_spec,
+    shard_for_ops,
+    wrap,
+)
 from .gathering import on_wholes
 from .wholes import is_split, splitting_axes
 
@@ -56,25 +66,21 @@ def _order(args: Any, kwargs: dict[str, Any]) -> float | None:
     return order if is_plain and isinstance(order, int | float) and order > 0 else None
 
 
-def _norms(tensors: list[Any], order: float) -> list[Any]:
+def _norms(tensors: Sequence[Any], order: float) -> list[Any]:
     """One collective serves all that are split along the same axes."""
-    shards = [shard_for_ops(x) if isinstance(x, DTensor) else x for x in tensors]
-    shards = [x if x.numel() else x.sum() for x in shards]  # an empty tensor has no largest element
-    norms: list[Any] = list(foreach_norm(shards, order))
-    batches = defaultdict(list)
-    for i, x in enumerate(tensors):
-        if isinstance(x, DTensor):
-            spec = spec_of(x)
-            batches[
-                spec.mesh, tuple(p.is_replicate() for p in spec.placements), local_tensor(x).dtype
-            ].append(i)
-    for (mesh, *_), places in batches.items():
-        totals: Any = [norms[i] for i in places]
-        if axes := splitting_axes(tensors[places[0]]):
-            totals = torch.linalg.vector_norm(_from_all_ranks(torch.stack(totals), axes), order, 0).unbind()
+    shards = map(shard_for_ops if torch.is_grad_enabled() else local_tensor, tensors)
+    norms = foreach_norm([x if x.numel() else x.sum() for x in shards], order)  # an empty one has no maximum
+    batches, results = defaultdict(list), list[Any](norms)
+    for i, (placements, _, mesh) in enumerate(map(layout_of, tensors)):
+        batches[mesh, *[type(p) is Replicate for p in placements], norms[i].dtype].append(i)
+    for places in batches.values():
+        first, totals = tensors[places[0]], [norms[i] for i in places]
+        if axes := splitting_axes(first):
+            totals = list(torch.linalg.vector_norm(_from_all_ranks(torch.stack(totals), axes), order, 0))
+        spec = replicated_spec(totals[0], first.device_mesh)
         for i, total in zip(places, totals, strict=True):
-            norms[i] = replicated(total, mesh)
-    return norms
+            results[i] = wrap(total, spec)
+    return results
 
 
 @handles("norm", "linalg_vector_norm", "linalg_norm")
@@ -89,6 +95,17 @@ def _norm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @handles("_foreach_norm")
 def _foreach_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     order = _order(args, kwargs)
-    if order is None or not all(type(x) is GlobalTensor or not isinstance(x, DTensor) for x in args[0]):
+    ours = [x for x in args[0] if isinstance(x, DTensor)]
+    if order is None or set(map(type, ours)) != {GlobalTensor}:
         return on_wholes(func, args, kwargs)
-    return tuple(_norms(args[0], order))
+    norms = iter(_norms(ours, order))
+    return tuple([next(norms) if isinstance(x, DTensor) else func([x], order)[0] for x in args[0]])
+
+
+@handles("stack")
+def _stack(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Quicker than `on_wholes` for the many norms of a model's gradients."""
+    tensors = args[0] if len(args) == 1 and not kwargs and not torch.is_grad_enabled() else ()
+    if set(map(type, tensors)) == {GlobalTensor} and not any(x.ndim for x in map(local_tensor, tensors)):
+        return replicated(func(list(map(local_tensor, tensors))), tensors[0].device_mesh)
+    return on_wholes(func, args, kwargs)

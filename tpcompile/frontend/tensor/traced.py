@@ -9,7 +9,7 @@ from ...torch_internals import tree_leaves, tree_map_only, without_subclass_over
 from ...torch_internals.hooks import accumulation_hooks
 from ...torch_internals.late_groups import is_fake
 from ..marks import read_whole
-from .base import TRACED, handles, name_of, replicated
+from .base import TRACED, TRACED_GRADIENT, handles, name_of, replicated
 from .gathering import gives_plain_results, targets_of
 from .wholes import settled
 
@@ -34,8 +34,6 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with without_subclass_overrides():
         name, tensors = name_of(func), [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         ours = [x for x in tensors if isinstance(x, DTensor)]
-        if name == "grad" and func.__name__ == "__get__" and not is_fake(args[0]):
-            return _gradient_for_guards(args[0])
         if name in _AUTOGRAD or name.endswith("=") or not ours:
             return func(*args, **kwargs)
         is_plain = gives_plain_results(tensors)
@@ -49,17 +47,16 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return results if is_plain else tree_map_only(torch.Tensor, lambda x: replicated(x, mesh), results)
 
 
-def _gradient_for_guards(x: DTensor) -> Any:
+@handles(TRACED_GRADIENT)
+def _gradient_for_guards(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Dynamo's guards read `.grad` behind our back, so from now on it has its class as soon as it is made."""
-    if (
-        x.grad is not None
-        and x.is_leaf
-        and x.requires_grad
-        and _settle_gradient not in accumulation_hooks(x).values()
-    ):
-        x.register_post_accumulate_grad_hook(_settle_gradient)
-    return settled(x.grad)
+    with without_subclass_overrides():
+        if is_fake(x := args[0]):
+            return func(x)
+        if x.is_leaf and x.requires_grad and _read_gradient not in accumulation_hooks(x).values():
+            x.register_post_accumulate_grad_hook(_read_gradient)
+        return settled(func(x))
 
 
-def _settle_gradient(x: DTensor) -> None:
+def _read_gradient(x: DTensor) -> None:
     settled(x.grad)

@@ -16,7 +16,7 @@ from ...runtime.mesh import Mesh
 from ...shards import take
 from ...torch_internals import write_count
 from ...torch_internals.dtensors import local_tensor, spec_of
-from .base import GlobalTensor, is_weight, note_write, wrap, writes_on
+from .base import GlobalTensor, is_weight, note_writes, wrap, writes_on
 from .wholes import annotation_like, from_first_rank
 
 
@@ -73,7 +73,7 @@ class Window:
             held = self._annotation.indices(dim)
             part = take(part, dim, sets.shift(sets.intersect(held, rows), -rows[0][0]) if dim == 0 else held)
         local.copy_(part)
-        note_write(self.base)
+        note_writes(self.base)
         self._seen = self._writes()
 
 

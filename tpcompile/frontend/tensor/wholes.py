@@ -20,7 +20,7 @@ from ..specs import cuts_from_placements
 from .base import as_global, shard_for_ops, wrap
 
 
-def local_part(t: torch.Tensor) -> torch.Tensor:
+def local_part(t: Any) -> Any:
     return local_tensor(t) if isinstance(t, DTensor) else t
 
 

@@ -50,14 +50,18 @@ def _exact_summary(x: torch.Tensor) -> torch.Tensor:
     return torch.cat([torch.cat([matrix.sum(0), matrix.sum(1), rest]).view(torch.uint8), data[size:]])
 
 
+def _is_rounded(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and x.element_size() > 1
+
+
 def _rounded_summary(x: torch.Tensor) -> torch.Tensor:
     """Unlike sums of bits, means stay close where the values do."""
     flat = x.reshape(-1)
     if flat.nbytes <= SMALL_BYTES:
-        return _bytes_of(flat.float())
+        return flat
     matrix, rest = _as_matrix(flat)
     means = [matrix.mean(dim, dtype=torch.float32) for dim in (0, 1)]
-    return _bytes_of(torch.cat([*means, rest.sum(0, keepdim=True, dtype=torch.float32) / _WIDTH]))
+    return torch.cat([*means, rest.sum(0, keepdim=True, dtype=torch.float32) / _WIDTH])
 
 
 def _crc(x: torch.Tensor) -> int:
@@ -76,7 +80,7 @@ def checksum(x: torch.Tensor) -> int:
 def thorough_checksum(x: torch.Tensor) -> int:
     """Of every bit, on the host, with all NaNs as one."""
     x = x.detach().cpu()
-    if x.is_floating_point() and x.element_size() > 1:
+    if _is_rounded(x):
         x = x.masked_fill(x.isnan(), torch.nan)
     return zlib.crc32(_bytes_of(x).clone().numpy().data)
 
@@ -110,11 +114,16 @@ class DeferredFingerprints(Fingerprints):
     occasion = "in the previous call"
 
     def __init__(self, tensors: Iterable[Named]) -> None:
-        self._entries, summaries = [], []
-        for key, name, x in tensors:
-            is_rounded = x.is_floating_point() and x.element_size() > 1
-            summaries.append((_rounded_summary if is_rounded else _exact_summary)(x.detach()))
-            self._entries.append((key, name, len(summaries[-1]), is_rounded))
+        self._entries, floats, summaries = [], [], []
+        for key, name, x in sorted(tensors, key=lambda each: _is_rounded(each.tensor)):
+            if is_rounded := _is_rounded(x):
+                floats.append(_rounded_summary(x.detach()))
+            else:
+                summaries.append(_exact_summary(x))
+            self._entries.append(
+                (key, name, 4 * len(floats[-1]) if is_rounded else len(summaries[-1]), is_rounded)
+            )
+        summaries += [torch.cat(floats).float().view(torch.uint8)] if floats else []
         joined = torch.cat(summaries)
         self._bytes = joined.to("cpu", non_blocking=True)  # into pinned memory
         self._copied = torch.cuda.current_stream(joined.device).record_event() if joined.is_cuda else None
