@@ -13,7 +13,7 @@ from ..shards import Rank
 from ..torch_internals import below_autograd
 from .annotation import Annotation, annotation_of
 from .checks.facts import Claim, call_fact, cuts_text, tensor_text
-from .checks.meeting import Meeting, Visit, groups_along
+from .checks.meeting import Meeting, Visit, boards_along
 from .mesh import Mesh, MeshAxis
 from .transport import reshard
 
@@ -54,7 +54,7 @@ def meeting_outside_graphs(
     claim = Claim([call_fact(text, tuple(sizes), advice[0].lower() + advice[1:-1])])
     # The first rank is also the one that is late, after logging or evaluating, so the others wait in full.
     patience = SAVE_SECONDS if is_save and torch.distributed.get_rank() == 0 else None
-    return Meeting(Visit(name, claim, advice=advice, patience=patience) for name in groups_along(lines))
+    return Meeting([Visit(board, claim, advice=advice, patience=patience) for board in boards_along(lines)])
 
 
 def gather(shard: torch.Tensor, layout: Layout, mesh: Mesh, annotation: Annotation) -> torch.Tensor:

@@ -1,8 +1,9 @@
 """Before each call of a graph and of its backward, the ranks make sure that all are making that call."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -14,6 +15,7 @@ from ...passes.outline import Outline
 from ...passes.pipeline import Pipeline
 from ...runtime.annotation import annotation_of, is_refusal
 from ...runtime.boundary import ENTER, FROM_SHARDS, MARK, TO_SHARDS
+from ...runtime.checks.board import Board
 from ...runtime.checks.facts import HOLE, Claim, Fact, call_fact
 from ...runtime.checks.fingerprints import Fingerprints
 from ...runtime.checks.meeting import Meeting, Visit, agree, board_of, groups_along
@@ -26,7 +28,7 @@ from ..dynamo_graph import all_nodes, example_of, parts_of
 from .inputs import Input, Ranks, input_facts, inputs_of, placements_of, size_reader, whole_inputs
 from .operations import operation_facts
 from .saved_weights import SavedWeights
-from .uncompiled import generators_for, note_own_rows
+from .uncompiled import generators_for
 from .values import Compared, ValueReader, fingerprints_of_all
 
 Run = Callable[..., Any]
@@ -68,6 +70,23 @@ def _training_lines(module: fx.GraphModule) -> list[MeshAxis]:
     return [line for annotation in annotations if annotation.role == "weight" for line in annotation.mesh]
 
 
+class _Peers(NamedTuple):
+    """The other ranks of one group. A graph must not keep their board open once the group is destroyed."""
+
+    board: weakref.ref[Board]
+    claim: Claim | None  # None for replicas, which meet only in backward
+    reader: ValueReader
+    shares_generators: bool
+
+
+class _Call(NamedTuple):
+    """What backward needs to know of its forward, in one group."""
+
+    board: Board
+    turn: int | None
+    inputs: list[Fingerprints]
+
+
 class CallChecks:
     """Made before the backend changes Dynamo's graph, and told the result of each compile by `expect`."""
 
@@ -85,17 +104,16 @@ class CallChecks:
             if torch.is_autocast_enabled(kind)
         }
         self._claims: dict[str, Claim] = {}
-        self._groups: dict[str, Ranks] = {}
         self._readers: dict[str, ValueReader] = {}
 
     def expect(self, pipeline: Pipeline, is_captured: bool) -> None:
         """A graph with no collective and no mark is not checked, so one rank may run its forward alone."""
         outline, (splitting, marked) = pipeline.outline, annotated_lines(self._module)
         lines = [turn.line for turn in outline.turns] + (marked + self._entered if self._level else [])
-        self._groups = groups_along(lines and lines + splitting)
+        groups = groups_along(lines and lines + splitting)
         facts = {
             name: [_CALL, *self._options, *(self._facts(pipeline, name, ranks) if self._level else ())]
-            for name, ranks in self._groups.items()
+            for name, ranks in groups.items()
         }
         sizes = (size for own in facts.values() for fact in own for size in fact.sizes)
         variables = list(dict.fromkeys(size for size in sizes if not isinstance(size, int)))
@@ -106,12 +124,12 @@ class CallChecks:
         # A model that calls collectives itself may give its ranks different values on purpose.
         self._is_one_program = not outline.has_own_collectives
         self._device_type = lines[0].device_type if lines else "cpu"
-        self._has_noted_rows = False
+        self._peers: list[_Peers] | None = None  # known from the first call on
         # Replicas may differ while they infer. They meet in backward, where a difference would spoil them.
         compares_replicas = self._level and self._has_backward and self._is_one_program
         trained = _training_lines(self._module) if compares_replicas else []
-        self._backward_groups = groups_along([*(lines and lines + splitting), *trained])
-        self._readers = {name: self._reader(outline, ranks) for name, ranks in self._backward_groups.items()}
+        groups = groups_along([*(lines and lines + splitting), *trained])
+        self._readers = {name: self._reader(outline, ranks) for name, ranks in groups.items()}
 
     def _alike(self, outline: Outline, ranks: Ranks) -> list[Input]:
         """The inputs that have one shape on these ranks."""
@@ -147,74 +165,69 @@ class CallChecks:
         ]
 
     def before(self, run: Run) -> Run:
-        if not self._backward_groups:
+        if not self._readers:
             return run
 
         def unchecked(*args: Any) -> Any:
             # The ranks still agree to stop checking, or one that did not would wait for ever.
             boards = {name: board for name in self._claims if (board := board_of(name)) and not board.is_off}
             if boards:
-                agree(Visit(name, self._claims[name]) for name in boards)
+                agree([Visit(board, self._claims[name]) for name, board in boards.items()])
                 for board in boards.values():
                     board.is_off = True
             return run(*args)
 
         def checked(*args: Any) -> Any:
-            values = {
-                name: self._readers[name].read(args, writes_among(ranks))
-                for name, ranks in self._backward_groups.items()
-            }
-            first_number = next_autograd_number()
-            with Meeting(self._visits(args, values)):
-                turns = self._turns()
-                results = run(*args)
-            behind = compiled_backward_behind  # a graph may only write to its inputs
-            if self._has_backward and (node := behind(results, first_number) or behind(args, first_number)):
-                saved = SavedWeights(node, [args[i] for i in self._weights], list(self._weights.values()))
-                node.register_prehook(saved.check)
-                node.register_prehook(functools.partial(self._check_backward, turns, values))
-            return results
+            if self._peers is None:
+                self._peers = list(self._connect(args))
+            sizes, visits, calls = self._read_sizes(args), [], []
+            for board_ref, claim, reader, shares_generators in self._peers:
+                if (board := board_ref()) is None:
+                    continue  # its process group has been destroyed
+                board.is_off, values = False, reader.read(args, writes_among(board.members))
+                if self._has_backward:
+                    calls.append(_Call(board, None if claim is None else board.turn + 1, values))
+                if claim is not None:
+                    generators = self._device_type if shares_generators and not board.has_own_rows else None
+                    visits.append(Visit(board, claim, sizes, values, generators))
+            with Meeting(visits):
+                return self._with_checked_backward(run, args, calls) if self._has_backward else run(*args)
 
         return checked if self._level else unchecked
 
-    def _visits(self, args: Sequence[Any], values: dict[str, list[Fingerprints]]) -> Iterable[Visit]:
-        while self._undated:
-            self._date(self._undated.pop())
-        if not self._has_noted_rows:
-            self._has_noted_rows = True
-            for name, ranks in self._groups.items():
-                note_own_rows(name, ranks, args)
-        sizes = self._read_sizes(args)
-        for name, claim in self._claims.items():
-            generators = generators_for(name, self._device_type) if self._is_one_program else None
-            yield Visit(name, claim, sizes, values[name], generators=generators)
-
-    def _turns(self) -> dict[str, int]:
-        """This call's number in each group that has peers."""
-        turns = {}
-        for name in self._claims:
+    def _connect(self, args: Sequence[Any]) -> Iterator[_Peers]:
+        for name, reader in self._readers.items():
             if board := board_of(name):
-                board.is_off, turns[name] = False, board.turn
-        return turns
+                claim = self._claims.get(name)
+                if claim is not None and name in self._undated:
+                    # NCCL has all ranks capture a collective together, so none may change graphs alone.
+                    first = f"one that first ran in call {board.turn + 1}"
+                    claim = claim.with_fact(Fact("the CUDA graphs", "the graph", first))
+                shares = self._is_one_program and generators_for(board, args, self._device_type) is not None
+                yield _Peers(weakref.ref(board), claim, reader, shares)
+
+    def _with_checked_backward(self, run: Run, args: Sequence[Any], calls: list[_Call]) -> Any:
+        first_number = next_autograd_number()
+        results = run(*args)
+        behind = compiled_backward_behind  # a graph may only write to its inputs
+        if node := behind(results, first_number) or behind(args, first_number):
+            saved = SavedWeights(node, [args[i] for i in self._weights], list(self._weights.values()))
+            node.register_prehook(saved.check)
+            node.register_prehook(functools.partial(self._check_backward, calls))
+        return results
 
     @torch.compiler.disable
-    def _check_backward(
-        self, turns: dict[str, int], inputs: dict[str, list[Fingerprints]], gradients: Sequence[Any]
-    ) -> None:
+    def _check_backward(self, calls: list[_Call], gradients: Sequence[Any]) -> None:
         named = ((f"the gradient of output {i}", x) for i, x in enumerate(gradients) if self._is_one_program)
         values = fingerprints_of_all(named, self._level == "values")
         agree(
-            Visit(name, _BACKWARD, (turns[name],), values)
-            if name in turns
-            else Visit(name, _REPLICAS_BACKWARD, (), values, earlier_values=inputs[name])
-            for name in inputs
+            [
+                Visit(board, _BACKWARD, (turn,), values)
+                if turn is not None
+                else Visit(board, _REPLICAS_BACKWARD, (), values, earlier_values=inputs)
+                for board, turn, inputs in calls
+            ]
         )
-
-    def _date(self, group: str) -> None:
-        """NCCL has all ranks capture a collective together, so none may change graphs alone."""
-        if board := board_of(group):
-            fact = Fact("the CUDA graphs", "the graph", f"one that first ran in call {board.turn + 1}")
-            self._claims[group] = self._claims[group].with_fact(fact)
 
 
 def _protocol_facts(pipeline: Pipeline, group: str) -> list[Fact]:

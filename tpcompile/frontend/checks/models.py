@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ...runtime.checks.facts import Claim, Fact, call_fact, cuts_text, tensor_text
-from ...runtime.checks.meeting import Visit, agree, announce_failure, groups_along
+from ...runtime.checks.meeting import Visit, agree, announce_failure, boards_along, groups_along
 from ...runtime.mesh import axes_of
 from ..activations import Activations
 from ..resolve import Resolution
@@ -43,7 +43,7 @@ def agree_on_plan(
             routes = ", ".join(map(str, [hold.route for hold in inputs + outputs] + list(exits)))
             facts.append(Fact("the plan", f"the layout around {name or 'the model'}", routes))
     claim = Claim(facts)
-    agree(Visit(name, claim) for name in groups_along(axes_of(mesh)))
+    agree([Visit(board, claim) for board in boards_along(axes_of(mesh))])
 
 
 def _tensor_facts(resolution: Resolution) -> Iterator[Fact]:

@@ -5,8 +5,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from ...runtime.checks.fingerprints import SMALL_BYTES, Fingerprints, Named, fingerprints_of
+from ...runtime.checks.fingerprints import (
+    SMALL_BYTES,
+    Fingerprints,
+    Named,
+    checksum_of_memory,
+    fingerprints_of,
+    is_plain_memory,
+)
 from ...torch_internals import write_count
 from ...torch_internals.checks import has_storage
 from ...torch_internals.rehearsal import shard_of
@@ -29,7 +37,7 @@ def has_values(x: Any) -> bool:
     return type(x) in _PLAIN and not x.is_meta and has_storage(x) and x.numel() > 0
 
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 def _sample(key: str, name: str, x: torch.Tensor) -> Named:
@@ -46,19 +54,42 @@ class ValueReader:
     """
 
     def __init__(self, inputs: Iterable[Compared], is_training: bool, is_thorough: bool) -> None:
-        self._inputs, self._is_training, self._is_thorough = list(inputs), is_training, is_thorough
+        self._inputs, self._is_thorough = list(inputs), is_thorough
+        self._always_reads_all = is_training or is_thorough
         self._data = [x for x in self._inputs if not x.is_parameter]
-        self._parameters = [x.position for x in self._inputs if x.is_parameter]
+        self._plain_parameters: list[int] | None = None  # their positions
+        self._is_plain_memory = False  # all the data; Dynamo's guards keep that as it was in the first call
         self._last: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._stamp: object = None
 
     def read(self, args: Sequence[Any], writes: int) -> list[Fingerprints]:
         """`writes` counts those to sharded weights. A plain one, as of an added layer, counts its own."""
-        plain = [x for i in self._parameters if type(x := args[i]) is torch.nn.Parameter]
-        stamp = writes, [(id(x), write_count(x)) for x in plain]
-        reads_all = self._is_training or self._is_thorough or stamp != self._stamp
-        self._stamp, named = stamp, []
-        for each in self._inputs if reads_all else self._data:
+        if self._plain_parameters is None:
+            self._plain_parameters = [
+                x.position for x in self._inputs if type(args[x.position]) is nn.Parameter
+            ]
+            data = (args[x.position] for x in self._data)
+            self._is_plain_memory = all(has_values(x) and is_plain_memory(x) for x in data)
+        stamp = [writes]
+        for i in self._plain_parameters:
+            stamp += id(args[i]), write_count(args[i])
+        if self._always_reads_all or stamp != self._stamp:
+            self._stamp = stamp
+            return self._read(self._inputs, args)
+        return (self._is_plain_memory and self._read_small(args)) or self._read(self._data, args)
+
+    def _read_small(self, args: Sequence[Any]) -> list[Fingerprints] | None:
+        """As `_read`, for a token. The weights have just emptied the CPU's caches, so each call counts."""
+        table = {}
+        for position, key, name, _, _ in self._data:
+            if not 0 < (x := args[position]).nbytes <= SMALL_BYTES:
+                return None
+            table[key] = name, checksum_of_memory(x)
+        return [Fingerprints(table)]
+
+    def _read(self, inputs: list[Compared], args: Sequence[Any]) -> list[Fingerprints]:
+        named = []
+        for each in inputs:
             if not has_values(x := shard_of(args[each.position])):
                 continue
             if is_large := x.nbytes > SMALL_BYTES and not self._is_thorough:

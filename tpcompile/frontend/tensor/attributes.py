@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import ShardingError
 from ...runtime.boundary import meeting_outside_graphs
-from ...runtime.checks.meeting import board_of, groups_along
+from ...runtime.checks.meeting import boards_along
 from ...runtime.mesh import axes_of
 from ...torch_internals import tree_map_only
 from ...torch_internals.dtensors import (
@@ -69,8 +69,7 @@ _ADOPTED_MESHES = WeakIdKeyDictionary()
 def adopted(parameter: DTensor) -> Any:
     """A parameter that other code has made, as FSDP2 does, with our class."""
     _ADOPTED_MESHES[parameter.device_mesh] = True
-    for name in groups_along(axes_of(parameter.device_mesh)):
-        board_of(name)  # here all ranks are together, whereas one may read the parameter alone
+    boards_along(axes_of(parameter.device_mesh))  # here all ranks are together, and one may later come alone
     return as_global(parameter)
 
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from ...layout import ranges as sets
 from ...runtime.boundary import meeting_outside_graphs
 from ...runtime.checks.facts import tensor_text
-from ...runtime.checks.meeting import board_of, groups_along
+from ...runtime.checks.meeting import boards_along
 from ...torch_internals.dtensors import file_being_saved, local_tensor, spec_of
 from .base import as_global, handles, on_dtensor, wrap
 from .views import GlobalView
@@ -95,7 +95,7 @@ def _each_rank_has_a_file(x: DTensor) -> bool:
     axes, path = splitting_axes(x), file_being_saved()
     own = 0 if path is None else 1 + zlib.crc32(path.encode(errors="surrogateescape"))
     with meeting_outside_graphs(axes, f"a save of {tensor_text(x.dtype, x.ndim)}", x.shape, is_save=True):
-        files = [board.exchange(own) for board in map(board_of, groups_along(axes)) if board]
+        files = [board.exchange(own) for board in boards_along(axes)]
     return all(each and 0 not in each and len(set(each)) == len(each) for each in files)
 
 

@@ -64,17 +64,19 @@ def _rounded_summary(x: torch.Tensor) -> torch.Tensor:
     return torch.cat([*means, rest.sum(0, keepdim=True, dtype=torch.float32) / _WIDTH])
 
 
-def _crc(x: torch.Tensor) -> int:
+def is_plain_memory(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.is_contiguous() and not x.is_conj() and not x.is_neg() and not is_deferred(x)
+
+
+def checksum_of_memory(x: torch.Tensor) -> int:
     """Of a contiguous tensor on the host. `numpy()` would fix the size of its memory, which FSDP2 changes."""
     return zlib.crc32(ctypes.string_at(x.data_ptr(), x.nbytes))
 
 
 def checksum(x: torch.Tensor) -> int:
     """Of the bits of `x`. It waits for the device."""
-    is_ready = (
-        x.nbytes <= SMALL_BYTES and x.is_cpu and x.is_contiguous() and not x.is_conj() and not x.is_neg()
-    )
-    return _crc(x if is_ready else _exact_summary(x.detach()).cpu())
+    is_ready = x.nbytes <= SMALL_BYTES and is_plain_memory(x)
+    return checksum_of_memory(x if is_ready else _exact_summary(x.detach()).cpu())
 
 
 def thorough_checksum(x: torch.Tensor) -> int:
@@ -91,12 +93,14 @@ class Fingerprints:
     is_deferred = False
     occasion = ""  # for a message
 
-    def __init__(self, tensors: Iterable[Named], is_thorough: bool = False) -> None:
-        of = thorough_checksum if is_thorough else checksum
-        self.table = {key: (name, of(x)) for key, name, x in tensors}
+    def __init__(self, table: dict[str, tuple[str, int]]) -> None:
+        self.table = table
 
     def digest(self) -> int:
-        return hash(tuple([number for _, number in self.table.values()]))
+        digest = 0
+        for _, number in self.table.values():
+            digest = hash((digest, number))
+        return digest
 
     def reference(self) -> dict[str, Any]:
         """What the first rank sends the others if their digests differ."""
@@ -163,9 +167,7 @@ def _is_close(own: Any, theirs: list[float] | None) -> bool:
 
 
 def fingerprints_of(tensors: list[Named], is_thorough: bool = False) -> list[Fingerprints]:
-    if is_thorough or not (later := [each for each in tensors if is_deferred(each.tensor)]):
-        return [Fingerprints(tensors, is_thorough)]
-    return [
-        Fingerprints(each for each in tensors if not is_deferred(each.tensor)),
-        DeferredFingerprints(later),
-    ]
+    of = thorough_checksum if is_thorough else checksum
+    table = {key: (name, of(x)) for key, name, x in tensors if is_thorough or not is_deferred(x)}
+    later = [each for each in tensors if each.key not in table]
+    return [Fingerprints(table), DeferredFingerprints(later)] if later else [Fingerprints(table)]

@@ -1,8 +1,8 @@
 """PyTorch's default random generators. Ranks that run one model keep them in the first rank's state."""
 
-import zlib
-
 import torch
+
+from .fingerprints import checksum_of_memory
 
 
 def _generators(device_type: str) -> list[torch.Generator]:
@@ -13,10 +13,11 @@ def _generators(device_type: str) -> list[torch.Generator]:
 
 
 def generator_digest(device_type: str) -> int:
-    digest = 0
-    for generator in _generators(device_type):
-        digest = zlib.crc32(generator.get_state().numpy().data, digest)
-    return digest
+    digest = checksum_of_memory(torch.default_generator.get_state())
+    if device_type == "cpu":
+        return digest
+    generator = _generators(device_type)[1]
+    return hash((digest, generator.initial_seed(), generator.get_offset()))
 
 
 def generator_states(device_type: str) -> list[str]:

@@ -4,7 +4,8 @@ import json
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch.distributed as dist
 
@@ -19,6 +20,7 @@ from .generators import generator_digest, generator_states, set_generator_states
 from .writes import writes_among
 
 _VERDICT = "verdict"
+_DIGEST_MASK = (1 << DIGEST_BITS) - 1
 _BOARDS: weakref.WeakKeyDictionary[dist.ProcessGroup, Board | None] = weakref.WeakKeyDictionary()
 _THREADS = (
     "Two threads called a sharded model at once, and the ranks might have paired different calls. "
@@ -26,15 +28,16 @@ _THREADS = (
 )
 
 
-class Visit(NamedTuple):
+@dataclass(slots=True)
+class Visit:
     """What a rank brings to the other ranks of one group."""
 
-    group: str
+    board: Board
     claim: Claim
     sizes: Sequence[int] = ()
     values: Sequence[Fingerprints] = ()
-    earlier_values: Sequence[Fingerprints] = ()  # which a device has had time to make
     generators: str | None = None  # the ranks take the first one's random state, for this type of device
+    earlier_values: Sequence[Fingerprints] = ()  # which a device has had time to make
     advice: str | None = None  # for a rank that comes alone, outside compiled code
     patience: float | None = None  # seconds, if less than the process group's timeout
 
@@ -66,6 +69,14 @@ def groups_along(lines: Iterable[MeshAxis]) -> dict[str, frozenset[int]]:
     return in_order((line.group.name, line.ranks) for line in lines)
 
 
+def boards_of(groups: Iterable[str]) -> list[Board]:
+    return [board for name in groups if (board := board_of(name))]
+
+
+def boards_along(lines: Iterable[MeshAxis]) -> list[Board]:
+    return boards_of(groups_along(lines))
+
+
 class Meeting:
     """Raises `ShardingError` on every rank unless all agree. No other thread gets into the block.
 
@@ -73,45 +84,38 @@ class Meeting:
     hears of it.
     """
 
-    def __init__(self, visits: Iterable[Visit], is_failing: bool = False) -> None:
-        self._visits = [(board, visit) for visit in visits if (board := board_of(visit.group))]
-        self._is_failing, self._held = is_failing, list[Board]()
+    __slots__ = ("_held", "_is_failing", "_visits")
+
+    def __init__(self, visits: list[Visit], is_failing: bool = False) -> None:
+        self._visits, self._is_failing = visits, is_failing
+        self._held: list[Board] = []
 
     def __enter__(self) -> None:
+        verdict = None
         try:
-            for board, _ in self._visits:
-                if not board.lock.acquire(blocking=False):
+            for visit in self._visits:
+                board = visit.board
+                if not board.lock.acquire(False):
                     board.is_crowded = True
                     board.lock.acquire()
                 self._held.append(board)
-            self._meet()
-        except BaseException:
+                if board.is_crowded:
+                    board.is_crowded, verdict = False, verdict or _THREADS
+                verdict = _tell(visit, verdict) if verdict or self._is_failing else _compare(visit)
+            if verdict:
+                raise ShardingError(verdict)
+        except BaseException as error:
             self.__exit__()
+            if isinstance(error, Absence):
+                raise _absence_error(visit, error) from error.__cause__
             raise
 
     def __exit__(self, *_: Any) -> None:
         while self._held:
             self._held.pop().lock.release()
 
-    def _meet(self) -> None:
-        verdict = None
-        for board, visit in self._visits:
-            if board.is_crowded:
-                board.is_crowded, verdict = False, verdict or _THREADS
-            if verdict:
-                visit = Visit(visit.group, Claim([Fact(_VERDICT, "", verdict)]))
-            if verdict or self._is_failing:  # with an error of its own to raise, a rank waits only so long
-                visit = visit._replace(patience=CHECK_SECONDS)
-            try:
-                verdict = _compare(board, visit) or verdict
-            except Absence as absence:
-                if not verdict and not self._is_failing:
-                    raise _absence_error(board, visit, absence) from absence.__cause__
-        if verdict:
-            raise ShardingError(verdict)
 
-
-def agree(visits: Iterable[Visit]) -> None:
+def agree(visits: list[Visit]) -> None:
     with Meeting(visits):
         pass
 
@@ -121,35 +125,48 @@ def announce_failure(groups: Iterable[str], action: str, error: BaseException) -
     reason = f"{type(error).__name__}: {error}".strip()
     claim = Claim([Fact(FAILURE, "", action, note=reason[:1000])])
     try:
-        with Meeting([Visit(name, claim) for name in groups], is_failing=True):
+        with Meeting([Visit(board, claim) for board in boards_of(groups)], is_failing=True):
             pass
     except ShardingError as verdict:
         raise verdict from error
 
 
-def _compare(board: Board, visit: Visit) -> str | None:
+def _tell(visit: Visit, verdict: str | None) -> str | None:
+    """With an error of its own to raise, a rank waits only so long."""
+    visit = Visit(visit.board, Claim([Fact(_VERDICT, "", verdict)])) if verdict else visit
+    try:
+        return _compare(replace(visit, patience=CHECK_SECONDS)) or verdict
+    except Absence:
+        return verdict
+
+
+def _compare(visit: Visit) -> str | None:
     """The message, if the ranks differ. One exchange settles everything while they agree."""
-    due = [*board.deferred, *visit.earlier_values, *[each for each in visit.values if not each.is_deferred]]
-    claimed, writes = visit.claim.digest(visit.sizes), writes_among(board.members)
+    board, later = visit.board, []
+    due = [*board.deferred, *visit.earlier_values]
+    for each in visit.values:
+        (later if each.is_deferred else due).append(each)
+    writes, values = writes_among(board.members), 0
+    for each in due:
+        values = hash((values, each.digest()))
     random = generator_digest(visit.generators) if visit.generators else 0
-    state = hash((writes - board.writes, random, *[each.digest() for each in due]))
-    is_different = board.exchange((claimed + state) % (1 << DIGEST_BITS), visit.patience)
+    digest = hash((visit.claim.digest(visit.sizes), writes - board.writes, random, values))
+    is_different = board.exchange(digest & _DIGEST_MASK, visit.patience)
     if is_different and (verdict := _judge(board, visit.claim, visit.sizes)):
         return verdict
-    board.deferred = [each for each in visit.values if each.is_deferred]
-    new_writes, board.writes = writes - board.writes, writes
+    board.deferred, new_writes, board.writes = later, writes - board.writes, writes
     if not is_different:
         return None
-    if visit.generators and board.exchange(random):
+    if visit.generators and board.exchange(random & _DIGEST_MASK):
         set_generator_states(visit.generators, _from_first_rank(board, generator_states(visit.generators)))
     written = Fact("the writes to weights", "the number of writes since the last call", str(new_writes))
-    return _judge(board, Claim([written])) or _judge_values(board, due)
+    if verdict := _judge(board, Claim([written])):
+        return verdict
+    return _judge_values(board, due) if board.exchange(values & _DIGEST_MASK) else None
 
 
 def _judge_values(board: Board, due: list[Fingerprints]) -> str | None:
     """A rank that has recompiled alone has more fingerprints than its peers, so only shared keys count."""
-    if not board.exchange(hash(tuple(each.digest() for each in due)) % (1 << DIGEST_BITS)):
-        return None
     references = _from_first_rank(board, _merged(due, lambda each: each.reference()))
     tables = _merged(due, lambda each: each.compared(references.get(each.occasion, {})))
     facts = []
@@ -199,10 +216,10 @@ def _read_all(board: Board, posted: dict[str, Any], keys: list[str]) -> list[Any
     return values
 
 
-def _absence_error(board: Board, visit: Visit, absence: Absence) -> Exception:
+def _absence_error(visit: Visit, absence: Absence) -> Exception:
     message = (
         f"Before {shown(visit.claim.at(visit.sizes)[0])}, which every rank of the mesh must make, "
-        f"rank {board.ranks[board.place]} waited for {absence}."
+        f"rank {visit.board.ranks[visit.board.place]} waited for {absence}."
     )
     if visit.advice or isinstance(absence, Deadlock):
         return ShardingError(f"{message} {visit.advice or 'Make the same calls on every rank.'}")

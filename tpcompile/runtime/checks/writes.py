@@ -21,4 +21,8 @@ def write_count_for(ranks: Iterable[int]) -> WriteCount:
 
 def writes_among(ranks: frozenset[int]) -> int:
     """Those that all of `ranks` should have made."""
-    return sum([each.count for owners, each in _COUNTS.items() if ranks <= owners])
+    total = 0
+    for owners, each in _COUNTS.items():
+        if ranks <= owners:
+            total += each.count
+    return total
