@@ -162,17 +162,16 @@ def test_replicas_agree_on_a_draw_in_a_body_however_they_were_seeded(codegen):
 
 
 @on_ranks(2)
-def test_collectives_and_draws_in_a_body_are_reported():
+def test_collectives_in_a_body_are_reported():
     group = line().get_group()
 
     def summed(x):
-        return functional.all_reduce(x, "sum", group) + F.dropout(x * 0)
+        return functional.all_reduce(x, "sum", group)
 
     x = torch.ones(3)
     assert_close(compiled(lambda x: torch.cond(x[0] > 0, summed, torch.cos, (x,)))(x), 2 * x)
-    (collective,), (draw,) = last_report().collectives, last_report().fallbacks
+    (collective,) = last_report().collectives
     assert collective.kind == "all_reduce" and "in a body of cond" in collective.cause
-    assert draw.name == "cond" and "seed the ranks alike" in draw.reason
 
 
 @pytest.mark.extended

@@ -1,8 +1,12 @@
 """Random ops in sharded graphs: their backward, their quality, and what is reported of them."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -53,9 +57,14 @@ def test_each_head_of_split_attention_has_its_own_mask():
 
 
 @on_ranks(2)
-def test_randomness_that_cannot_be_shared_is_reported():
-    compiled(lambda x: F.dropout(x, 0.5))(torch.ones(3))
-    assert "seed the ranks alike" in last_report().fallbacks[0].reason
+def test_dropout_on_a_replicated_value_of_a_model_that_dtensor_sharded():
+    layers = nn.Sequential(nn.Dropout(0.5), nn.Linear(8, 4), nn.Linear(4, 8))
+    reference = copy.deepcopy(layers)
+    model = parallelize_module(layers, line(), {"1": ColwiseParallel(), "2": RowwiseParallel()})
+    torch.manual_seed(dist.get_rank())
+    got = compiled(model)(torch.ones(5, 8))
+    torch.manual_seed(0)
+    assert_close(got, compiled(reference)(torch.ones(5, 8)))
 
 
 @on_ranks(2)

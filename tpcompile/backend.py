@@ -18,6 +18,7 @@ from .frontend.captures import capture_only_steps
 from .frontend.checks.calls import CallChecks
 from .frontend.checks.failures import failing, groups_that_may_wait, refusing
 from .frontend.compile_regions import inline_regions
+from .frontend.custom_functions import separate_function_outputs
 from .frontend.dropout import expose_attention_dropout
 from .frontend.dynamo_graph import example_of
 from .frontend.gathered import refuse_traced_writes, watch_weights
@@ -26,6 +27,7 @@ from .frontend.marks import MARK_ATTRIBUTE
 from .frontend.shared_views import return_bases
 from .frontend.shortcuts import shorten_calls
 from .frontend.survey import survey
+from .frontend.tensor.inputs import as_traced
 from .frontend.unread_outputs import watching_gathered
 from .frontend.unused_outputs import filling_gradients
 from .frontend.xla import lower_xla_marks
@@ -78,9 +80,11 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
     settings: Mapping[str, Any] = _inductor_settings(mode)
     with _dumping(pipeline, module):
         pipeline.report.declined += inline_regions(module)
+        separate_function_outputs(module)
         checks = CallChecks(module, pipeline.options, mode)
         weight_outputs = refuse_traced_writes(module, inputs)
         _apply_recorded_marks(module, inputs)
+        converting = as_traced(module, inputs)
         with_groups = lower_xla_marks(module)
         pipeline.survey = survey(module)
         inputs, shortened = shorten_calls(module, inputs)
@@ -126,7 +130,7 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
     traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
     run = with_groups(specializing(run, traced, compile_static))
     run = watching_gathered(module, pipeline.gathered_outputs, marking(run))
-    return watch_weights(run, inputs, weight_outputs)
+    return watch_weights(converting(run), inputs, weight_outputs)
 
 
 def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Run:

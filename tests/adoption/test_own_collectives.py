@@ -17,7 +17,7 @@ class SumForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         dist.all_reduce(x := x.clone())
-        return x.clone()  # torch 2.11 would trace a zero gradient for `x` itself
+        return x
 
     @staticmethod
     def backward(ctx, grad):

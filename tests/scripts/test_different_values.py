@@ -7,15 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tpcompile
-from tpcompile.runtime.checks import fingerprints
+from tpcompile.runtime.checks import board, fingerprints
+from tpcompile.runtime.peer.agreement import Unavailable
 
 from ..checks import assert_close, assert_gradients_close, compiled, grid, line, new_mesh
 from ..pool import extended, on_ranks
-from .support import Mlp, from_all_ranks, loss_of, pair, refused
+from .support import Mlp, assert_same_weights, from_all_ranks, loss_of, pair, refused, refused_alone
 
 
 @pytest.mark.quick
@@ -159,3 +161,24 @@ def test_a_mesh_in_descending_order_is_refused_for_dtensors():
     refused(lambda: tpcompile.parallelize(model, mesh, {"up": "colwise"}), "ascending order")
     refused(lambda: tpcompile.shard(torch.ones(3), mesh, ("tp",)), "ascending order")
     assert type(model.up.weight) is nn.Parameter
+
+
+@on_ranks(2)
+@torch.no_grad()
+def test_ranks_that_nothing_else_connects_compare_through_the_store():
+    nothing = mock.Mock(side_effect=Unavailable("no route"))
+    with mock.patch.multiple(board, SharedMemory=nothing, GlooBoard=nothing), pytest.warns(match="the store"):
+        model, reference = pair(mesh=new_mesh())
+    run, x = compiled(model), torch.ones(2, 4)
+    refused(lambda: run(x * dist.get_rank()), "the values")
+    refused_alone(lambda: run(x), "gone on to a barrier")
+    assert_close(run(x), reference(x))
+
+
+@on_ranks(4)
+def test_hsdps_replicas_start_from_the_same_weights():
+    mesh = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("replica", "shard", "tp"))
+    torch.manual_seed(dist.get_rank())
+    model = fully_shard(pair(mesh=mesh["tp"])[0], mesh=mesh["replica", "shard"])
+    torch.manual_seed(0)
+    assert_same_weights(model, Mlp())

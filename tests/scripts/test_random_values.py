@@ -103,3 +103,14 @@ def test_ranks_with_their_own_data_keep_their_own_generators():
     mesh = new_mesh()
     rows = DTensor.from_local(torch.ones(2, 4), mesh, [Shard(0)])
     assert len(set(draws_after(pair(mesh=mesh)[0], rows))) == 4
+
+
+@on_ranks(2)
+@torch.no_grad()
+def test_a_sampling_loop_of_the_users_own():
+    (model, _), x = pair(), torch.ones(5, 4)
+    run = compiled(model)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(3):
+        x = torch.bernoulli(run(x).sigmoid())
+    assert torch.equal(*from_all_ranks(x))

@@ -145,3 +145,25 @@ def test_a_rank_that_is_only_late_is_waited_for(seconds):
     time.sleep(seconds * dist.get_rank())
     assert model.up.weight.sum().item() == pytest.approx(reference.up.weight.sum().item())
     assert isinstance(model.up.weight.sum(), DTensor)
+
+
+@on_ranks(2)
+def test_a_compiled_step_reads_a_gradient():
+    def step(m):
+        loss_of(m(x)).backward()
+        return m.up.weight.grad.norm()
+
+    (model, reference), x = pair(), torch.randn(3, 4)
+    assert compiled(step, fullgraph=False)(model).item() == pytest.approx(step(reference).item())
+
+
+@on_ranks(2)
+def test_rows_of_a_weight_as_an_argument():
+    (model, reference), results = pair(), []
+    for m, run in ((model, compiled(model)), (reference, reference)):
+        rows = m.up.weight.data[2:5]
+        loss_of(run(m.up.weight[:3])).backward()
+        m.up.weight.data.mul_(2)
+        results.append(run(rows))
+    assert_close(*results)
+    assert_gradients_close(model, reference)

@@ -25,7 +25,16 @@ from tpcompile.runtime import boundary
 from ..checks import compiled, grid, observed
 from ..pool import on_ranks
 from ..state_support import one_layer
-from .support import Mlp, assert_same_weights, loss_of, pair, refused, refused_alone, shared_folder
+from .support import (
+    Mlp,
+    assert_same_weights,
+    from_all_ranks,
+    loss_of,
+    pair,
+    refused,
+    refused_alone,
+    shared_folder,
+)
 
 
 def trained(model, optimizer=None, **options):
@@ -150,3 +159,26 @@ def test_checkpoints_of_sizes_that_both_axes_split_unevenly():
 @on_ranks(8)
 def test_checkpoints_of_gpt2s_vocabulary_on_four_by_two():
     check_uneven_checkpoints(init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "tp")), [9, 11, 50257])
+
+
+@on_ranks(2)
+def test_an_asynchronous_save():
+    (model, reference), (other, _) = pair(), pair()
+    with shared_folder() as folder:
+        saving = dcp.async_save(model.state_dict(), checkpoint_id=folder)
+        model.up.weight.data.zero_()
+        saving.result()
+        dcp.load(other.state_dict(), checkpoint_id=folder)
+    assert_same_weights(other, reference)
+
+
+@on_ranks(2)
+def test_a_pickled_model_is_split_again_on_any_rank():
+    reference = nn.Sequential(Mlp(), Mlp())
+    reference[1].up.weight = reference[0].up.weight
+    model, _ = pair(lambda: reference)
+    loaded = pickle.loads(from_all_ranks(pickle.dumps(model))[0])
+    assert (
+        tpcompile.plan_of(loaded) == tpcompile.plan_of(model) and loaded[1].up.weight is loaded[0].up.weight
+    )
+    assert_same_weights(loaded, reference)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 
 from ..checks import QUICK, assert_close, assert_trains_alike, compiled, grid, observed
 from ..pool import extended, on_ranks
@@ -200,4 +200,15 @@ def test_a_compiled_optimizer_step_with_clipping(backend):
             loss_of(run(x)).backward()
             norms.append(update().item())
     assert norms[:3] == pytest.approx(norms[3:])
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_pruning():
+    (model, reference), x = pair(), torch.randn(3, 4)
+    for m, run in ((model, compiled(model, fullgraph=False)), (reference, reference)):
+        prune.l1_unstructured(m.up, "weight", 0.5)
+        loss_of(run(x)).backward()
+        torch.optim.SGD(m.parameters(), lr=1).step()
+        prune.remove(m.up, "weight")
     assert_same_weights(model, reference)

@@ -15,7 +15,7 @@ from ..runtime.annotation import Annotation, text_of
 from ..runtime.boundary import ENTER
 from ..runtime.mesh import MeshAxis
 from ..torch_internals import dynamo_traces_rnns, own_parameters, skip_code
-from ..torch_internals.bodies import leave_bodies, return_to_bodies
+from ..torch_internals.bodies import caller_wants_the_gradient, leave_bodies, return_to_bodies
 from .activations import Activations, whole_inputs
 from .checks.uncompiled import check_gradient, enter_model
 from .gathered import GatheredWeight, ReplicatedWeight, watched
@@ -52,7 +52,7 @@ def adaptation_of(module: nn.Module) -> Adaptation | None:
 
 
 @functools.cache  # with a class per instance, Dynamo would compile each of a model's equal blocks anew
-def _adapted_class(base: type, adaptation: Adaptation) -> type:
+def _adapted_class(base: Any, adaptation: Adaptation) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_instance, (base, adaptation), self.__getstate__() | layouts_for_pickle(self)
 
@@ -61,7 +61,7 @@ def _adapted_class(base: type, adaptation: Adaptation) -> type:
         for name in adaptation.parameters
     }
     if adaptation.parameters:
-        members["__setattr__"] = _keeping_the_type(base)
+        members["__setattr__"] = _keeping_the_type(base, adaptation.mesh_ndim)
         members["__setstate__"] = splitting_again(base.__setstate__)
     if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations:
         members["forward"] = _forward(base, adaptation)
@@ -76,12 +76,12 @@ def _new_instance(base: type, adaptation: Adaptation) -> Any:
     return object.__new__(_adapted_class(base, adaptation))
 
 
-def _keeping_the_type(base: Any) -> Callable[[nn.Module, str, Any], None]:
+def _keeping_the_type(base: Any, mesh_ndim: int) -> Callable[[nn.Module, str, Any], None]:
     """FSDP2 puts plain DTensors in the place of our parameters, several times in each step."""
 
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         if isinstance(value, DTensor) and isinstance(value, nn.Parameter) and name in own_parameters(self):
-            own_parameters(self)[name] = adopted(value) if type(value) is DTensor else value
+            own_parameters(self)[name] = adopted(value, mesh_ndim) if type(value) is DTensor else value
         else:
             base.__setattr__(self, name, value)
 
@@ -103,6 +103,8 @@ def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property
         if not isinstance(parameter, DTensor):
             return parameter
         if torch.compiler.is_dynamo_compiling():
+            if caller_wants_the_gradient():  # which the whole tensor would give as None
+                return parameter
             has_left = leave_bodies()  # a branch of `cond`, say, is handed the whole weight
             weight = read_whole(parameter, "weight", sequence_axis) if is_ours(parameter) else parameter
             if has_left:
@@ -115,9 +117,12 @@ def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property
     def store(self: nn.Module, value: Any) -> None:
         self.__dict__[name] = value
 
+    def delete(self: nn.Module) -> None:
+        del self.__dict__[name]
+
     skip_code(get.__code__)
     skip_code(is_ours.__code__)
-    return property(get, store)
+    return property(get, store, delete)
 
 
 @torch.compiler.disable

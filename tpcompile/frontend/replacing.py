@@ -61,8 +61,10 @@ def _split(whole: torch.Tensor, mesh: DeviceMesh, placements: tuple[Placement, .
 def _split_parameter(old: nn.Parameter, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> nn.Parameter:
     values = _split(old, mesh, placements)
     gradient = None if old.grad is None else _split(old.grad, mesh, placements)
+    new: nn.Parameter
     if isinstance(old, DTensor):
-        rebind(new := old, values)
+        rebind(old, values)
+        new = old
     else:
         new = nn.Parameter(values, old.requires_grad)
         vars(new).update({key: value for key, value in vars(old).items() if key != MARK_ATTRIBUTE})

@@ -35,7 +35,7 @@ from .overlap.timeline import Forecast
 from .overwrites import keep_old_values
 from .program import Program, Survey, is_foreign_collective, value_of
 from .propagate import propagate
-from .randomness import note_private_randomness, share_randomness
+from .randomness import is_random, share_randomness
 from .replicas import equalize_replicas
 from .reshard import insert_moves
 from .transport import Presumption, choose_transport, lower_transport, presumptions_of, protocols_of
@@ -52,7 +52,7 @@ def reshard(program: Program) -> None:
     find_gathered_outputs(program)
 
 
-READING: tuple[Pass, ...] = (capture, deduplicate, note_private_randomness)
+READING: tuple[Pass, ...] = (capture, deduplicate)
 # On one device's joint forward and backward graph, which `localize` then turns into this rank's.
 SHARDING: tuple[Pass, ...] = (
     choose_transport,
@@ -87,6 +87,7 @@ class Pipeline:
         self.survey = Survey()
         self.outline = Outline()
         self.has_backward = False
+        self.draws = False  # random values
         self.protocols: dict[str, dict[int, str]] = {}  # by group and number, unless just the process group's
         self.forecast = Forecast()  # the cost model's, for the halves with collectives so far
 
@@ -115,6 +116,7 @@ class Pipeline:
         self._program = program
         for each in READING:
             self._run(program, each)
+        self.draws = any(map(is_random, program.graph.nodes))
         if not program.mesh.axes and any(map(is_foreign_collective, program.graph.nodes)):
             self._run(program, adopt_groups)
         if program.mesh.axes:

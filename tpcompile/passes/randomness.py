@@ -28,8 +28,6 @@ from .program import (
 )
 from .recorder import Recorder, laid_out_like
 
-_PRIVATE = "drawn on each rank's own generator: seed the ranks alike"
-
 
 def share_randomness(program: Program) -> None:
     graph = program.graph
@@ -43,14 +41,6 @@ def share_randomness(program: Program) -> None:
                 _broadcast(program, recorder, node, result)
     for nodes in uniform.values():
         _draw_from_shared_keys(program, recorder, nodes)
-
-
-def note_private_randomness(program: Program) -> None:
-    """As after a graph break: with no mesh at hand, the ranks cannot be made to agree."""
-    if torch.distributed.is_initialized() and not program.mesh.axes:
-        reason = f"its graph reads no parameter or mark, so it is {_PRIVATE}"
-        for node in filter(is_random, program.graph.nodes):
-            program.report.fallbacks.append(Note(str(node.target), reason, source_line(node)))
 
 
 def is_random(node: fx.Node) -> bool:
@@ -94,17 +84,17 @@ def _draw_from_shared_keys(program: Program, recorder: Recorder, nodes: list[fx.
 
 
 def _broadcast(program: Program, recorder: Recorder, op: fx.Node, result: fx.Node) -> None:
-    if not is_tensor(result):
+    """What cannot be sent, as a draw on the host, is equal because each call makes the generators agree."""
+    if not is_tensor(result) or not _can_share(program, result):
         return
-    reason = _PRIVATE
-    if _can_share(program, result):
-        reason, users = "drawn whole, and sent from the first rank", list(result.users)
-        with program.graph.inserting_before(result.next):
-            shared = recorder.call(
-                lambda x: laid_out_like(_first_ranks(program, x), x),
-                result,
-                meta=provenance(op, recomputable=False),
-            )
-        for user in users:
-            user.replace_input_with(result, shared)
+    users = list(result.users)
+    with program.graph.inserting_before(result.next):
+        shared = recorder.call(
+            lambda x: laid_out_like(_first_ranks(program, x), x),
+            result,
+            meta=provenance(op, recomputable=False),
+        )
+    for user in users:
+        user.replace_input_with(result, shared)
+    reason = "drawn whole, and sent from the first rank"
     program.report.fallbacks.append(Note(str(op.target), reason, source_line(op)))

@@ -56,6 +56,7 @@ from .ops import (
     own_parameters,
     prims,
     schema_of,
+    tags_of,
     write_count,
 )
 from .patches import as_if_compiling
@@ -108,6 +109,7 @@ __all__ = [
     "stand_for_local_tensor",
     "symmetric_memory",
     "symmetric_workspace",
+    "tags_of",
     "timeout_of",
     "tree_leaves",
     "tree_map_only",

@@ -1,4 +1,4 @@
-"""Lets code that Dynamo traces inside a higher-order op's body add its ops to the graph around it."""
+"""Lets a getter that Dynamo traces see where it is, and step out of a higher-order op's body."""
 
 from typing import Any
 
@@ -27,3 +27,11 @@ def leave_bodies() -> bool:
 def return_to_bodies() -> bool:
     InstructionTranslator.current_tx().output.tracers.pop()
     return True
+
+
+@torch.compiler.assume_constant_result
+def caller_wants_the_gradient() -> bool:
+    """Whether the code that called the getter which Dynamo is tracing goes straight on to `.grad`."""
+    caller: Any = getattr(InstructionTranslator.current_tx().output.current_tx, "parent", None)
+    following = caller and caller.instructions[caller.instruction_pointer]
+    return bool(following) and following.opname in ("LOAD_ATTR", "STORE_ATTR") and following.argval == "grad"

@@ -26,7 +26,7 @@ spec_of: Callable[[Any], Any] = operator.attrgetter("_spec")
 layout_of: Callable[[Any], Any] = operator.attrgetter(
     "_spec.placements", "_spec.tensor_meta.shape", "_spec.mesh"
 )
-new_dtensor: Callable[..., Any] = torch.Tensor._dtensor__new__  # type: ignore[attr-defined]
+new_dtensor: Callable[..., Any] = torch.Tensor._dtensor__new__
 foreach_norm = torch._foreach_norm
 with_subclass_overrides = torch._C._EnableTorchFunction
 

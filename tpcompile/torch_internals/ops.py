@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch._inductor.inductor_prims  # registers prims.fma and others that the decompositions emit
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.multiprocessing.reductions import StorageWeakRef
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -33,6 +33,14 @@ def is_only_composite(op: OpOverload) -> bool:
     """Whether `op` is just a name for other ops, with no kernel of its own."""
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return op._can_decompose() and not has_kernel("CPU") and not has_kernel("CompositeExplicitAutograd")
+
+
+@functools.cache
+def tags_of(name: str) -> set[torch.Tag]:
+    """Of all overloads of the ATen op of this name, if there is one."""
+    packet = getattr(aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, OpOverloadPacket) else ()
+    return {tag for overload in overloads for tag in getattr(packet, overload).tags}
 
 
 def aten_ops() -> list[OpOverload]:

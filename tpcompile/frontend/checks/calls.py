@@ -21,14 +21,14 @@ from ...runtime.checks.fingerprints import Fingerprints
 from ...runtime.checks.meeting import Meeting, Visit, agree, board_of, groups_along
 from ...runtime.checks.writes import writes_among
 from ...runtime.mesh import MeshAxis, backend_of
-from ...torch_internals import write_count
+from ...torch_internals import tags_of, write_count
 from ...torch_internals.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
 from ...torch_internals.rehearsal import graph_break_of
 from ..dynamo_graph import all_nodes, example_of, parts_of
 from .inputs import Input, Ranks, input_facts, inputs_of, placements_of, size_reader, whole_inputs
 from .operations import operation_facts
 from .saved_weights import SavedWeights
-from .uncompiled import generators_for
+from .uncompiled import passes_own_rows
 from .values import Compared, ValueReader, fingerprints_of_all
 
 Run = Callable[..., Any]
@@ -123,6 +123,9 @@ class CallChecks:
         self._has_backward = pipeline.has_backward
         # A model that calls collectives itself may give its ranks different values on purpose.
         self._is_one_program = not outline.has_own_collectives
+        self._shares_generators = self._is_one_program or (
+            pipeline.draws and _draws_replicas(self._module, outline, groups)
+        )
         self._device_type = lines[0].device_type if lines else "cpu"
         self._peers: list[_Peers] | None = None  # known from the first call on
         # Replicas may differ while they infer. They meet in backward, where a difference would spoil them.
@@ -170,11 +173,11 @@ class CallChecks:
 
         def unchecked(*args: Any) -> Any:
             # The ranks still agree to stop checking, or one that did not would wait for ever.
-            boards = {name: board for name in self._claims if (board := board_of(name)) and not board.is_off}
-            if boards:
-                agree([Visit(board, self._claims[name]) for name, board in boards.items()])
-                for board in boards.values():
-                    board.is_off = True
+            visits = [Visit(board_of(name), claim) for name, claim in self._claims.items()]
+            if visits := [visit for visit in visits if not visit.board.is_off]:
+                agree(visits)
+                for visit in visits:
+                    visit.board.is_off = True
             return run(*args)
 
         def checked(*args: Any) -> Any:
@@ -197,14 +200,13 @@ class CallChecks:
 
     def _connect(self, args: Sequence[Any]) -> Iterator[_Peers]:
         for name, reader in self._readers.items():
-            if board := board_of(name):
-                claim = self._claims.get(name)
-                if claim is not None and name in self._undated:
-                    # NCCL has all ranks capture a collective together, so none may change graphs alone.
-                    first = f"one that first ran in call {board.turn + 1}"
-                    claim = claim.with_fact(Fact("the CUDA graphs", "the graph", first))
-                shares = self._is_one_program and generators_for(board, args, self._device_type) is not None
-                yield _Peers(weakref.ref(board), claim, reader, shares)
+            board, claim = board_of(name), self._claims.get(name)
+            if claim is not None and name in self._undated:
+                # NCCL has all ranks capture a collective together, so none may change graphs alone.
+                first = f"one that first ran in call {board.turn + 1}"
+                claim = claim.with_fact(Fact("the CUDA graphs", "the graph", first))
+            shares = self._shares_generators and not passes_own_rows(board, args)
+            yield _Peers(weakref.ref(board), claim, reader, shares)
 
     def _with_checked_backward(self, run: Run, args: Sequence[Any], calls: list[_Call]) -> Any:
         first_number = next_autograd_number()
@@ -228,6 +230,20 @@ class CallChecks:
                 for board, turn, inputs in calls
             ]
         )
+
+
+def _draws_replicas(module: fx.GraphModule, outline: Outline, groups: dict[str, Ranks]) -> bool:
+    """Whether one rank's code draws a value that it goes on to call replicated, as a residual's dropout."""
+    nodes = (
+        node
+        for ranks in groups.values()
+        if outline.is_adopted
+        for node in whole_inputs(module, outline, ranks)
+    )
+    names = (
+        getattr(node.target, "__name__", str(node.target)) for node in nodes if node.op.startswith("call")
+    )
+    return any(torch.Tag.nondeterministic_seeded in tags_of(name) for name in names)
 
 
 def _protocol_facts(pipeline: Pipeline, group: str) -> list[Fact]:

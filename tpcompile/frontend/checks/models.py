@@ -43,7 +43,10 @@ def agree_on_plan(
             routes = ", ".join(map(str, [hold.route for hold in inputs + outputs] + list(exits)))
             facts.append(Fact("the plan", f"the layout around {name or 'the model'}", routes))
     claim = Claim(facts)
-    agree([Visit(board, claim) for board in boards_along(axes_of(mesh))])
+    boards = boards_along(axes_of(mesh))
+    agree([Visit(board, claim) for board in boards])
+    for board in boards:
+        board.has_own_rows = False  # that was another model's data
 
 
 def _tensor_facts(resolution: Resolution) -> Iterator[Fact]:

@@ -29,7 +29,7 @@ class SavedWeights:
         if (versions := self._read_versions()) == self._versions:
             return
         saved = set(map(memory_of, tensors_saved_by(self._node())))
-        for name, (_, shard), old, new in zip(
+        for name, (_weight, shard), old, new in zip(
             self._names, self._weights, self._versions, versions, strict=True
         ):
             if old != new and memory_of(shard) in saved:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from ...runtime.checks.board import Board
 from ...runtime.checks.facts import Claim, call_fact
@@ -19,13 +19,12 @@ _CALL = Claim([call_fact("an uncompiled call of the model")])
 _GRADIENT = Claim([call_fact("the backward of an uncompiled layer")])
 
 
-def generators_for(board: Board, inputs: Sequence[Any], device_type: str) -> str | None:
-    """Ranks that have once passed their own rows may also draw them, and must then not draw alike."""
-    for x in inputs:
-        if isinstance(x, DTensor) and not isinstance(x, torch.nn.Parameter):
-            placement = placements_of(x).get(board.members)
-            board.has_own_rows |= placement is not None and not placement.is_replicate()
-    return None if board.has_own_rows else device_type
+def passes_own_rows(board: Board, inputs: Sequence[Any]) -> bool:
+    """Such ranks may also draw their rows, and must then not draw alike, in this call or any later one."""
+    data = (x for x in inputs if type(x) is DTensor and not isinstance(x, torch.nn.Parameter))
+    found = any(not placements_of(x).get(board.members, Replicate()).is_replicate() for x in data)
+    board.has_own_rows |= found
+    return found
 
 
 @torch.compiler.disable
@@ -35,8 +34,11 @@ def enter_model(axes: Sequence[MeshAxis], args: Any, kwargs: Any) -> None:
         return
     named = [(f"argument {i}", x) for i, x in enumerate(tree_leaves(args))]
     values, leaves = fingerprints_of_all([*named, *sorted(kwargs.items())]), tree_leaves((args, kwargs))
-    device_type = axes[0].device_type
-    agree([Visit(x, _CALL, (), values, generators_for(x, leaves, device_type)) for x in boards_along(axes)])
+    visits = []
+    for board in boards_along(axes):
+        has_own_rows = passes_own_rows(board, leaves) or board.has_own_rows
+        visits.append(Visit(board, _CALL, (), values, None if has_own_rows else axes[0].device_type))
+    agree(visits)
 
 
 def check_gradient(whole: torch.Tensor, parameter: DTensor, name: str) -> None:

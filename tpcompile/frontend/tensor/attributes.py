@@ -22,8 +22,8 @@ from ...torch_internals.dtensors import (
     with_subclass_overrides,
 )
 from .base import GlobalTensor, as_global, handles, is_weight, name_of, note_writes, on_dtensor, wrap
-from .views import GlobalView
-from .wholes import laid_out_as, settled, splitting_axes
+from .views import GlobalView, renewed
+from .wholes import from_first_rank, laid_out_as, settled, splitting_axes, whole_copy
 
 # Attributes that have no handler are metadata too.
 handles(
@@ -53,7 +53,7 @@ def _on_the_shard(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handles("data", "detach")
 def _alias(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    (x,) = *args, *kwargs.values()
+    x = args[0] if args else kwargs["input"]
     alias = wrap(func(local_tensor(x)), spec_of(x), type(x))
     if type(x) is GlobalView:
         alias.window = x.window
@@ -66,10 +66,14 @@ _ADOPTED_MESHES = WeakIdKeyDictionary()
 
 
 @torch.compiler.disable
-def adopted(parameter: DTensor) -> Any:
-    """A parameter that other code has made, as FSDP2 does, with our class."""
+def adopted(parameter: DTensor, own_ndim: int) -> Any:
+    """A parameter that other code has made, as FSDP2 does, with our class. The last axes are the plan's."""
     _ADOPTED_MESHES[parameter.device_mesh] = True
     boards_along(axes_of(parameter.device_mesh))  # here all ranks are together, and one may later come alone
+    added = zip(axes_of(parameter.device_mesh), parameter.placements[:-own_ndim], strict=False)
+    if replicas := [axis for axis, placement in added if placement.is_replicate()]:
+        # HSDP leaves each replica the weights that it drew.
+        local_tensor(parameter).detach().copy_(from_first_rank(local_tensor(parameter), replicas))
     return as_global(parameter)
 
 
@@ -77,7 +81,7 @@ def adopted(parameter: DTensor) -> Any:
 def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     x, value = args
     if not isinstance(x, DTensor):
-        return func(x, value.detach().full_tensor())
+        return func(x, whole_copy(value))
     if any(getattr(placement, "dim", -1) >= value.ndim for placement in x.placements):
         raise ShardingError(
             f"A tensor that is split as {x.placements} cannot take data of the shape {list(value.shape)}. "
@@ -86,7 +90,7 @@ def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     owner = fsdp_parameter_of(x) if isinstance(x, nn.Parameter) and x.device_mesh in _ADOPTED_MESHES else None
     if owner is not None and (value.shape, value.dtype) != (x.shape, x.dtype):
         raise ShardingError("FSDP2 has fixed this parameter's shape and type. Change it before fully_shard.")
-    new = laid_out_as(value.detach().full_tensor().clone() if type(value) is GlobalView else value, x)
+    new = laid_out_as(whole_copy(value) if type(value) is GlobalView else value, x)
     rebind(x, new)
     x.__class__ = GlobalTensor if type(x) is GlobalView else type(x)
     if owner is not None:
@@ -128,19 +132,15 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """From plain outputs, so that hooks and recomputed code run with tensor subclasses in force."""
     outputs, *others = args
     outputs = tree_map_only(GlobalTensor, lambda x: x.full_tensor(), outputs)
-    given = {key: tree_map_only(DTensor, _detached_whole, x) for key, x in kwargs.items() if "grad" in key}
+    given = {key: tree_map_only(DTensor, whole_copy, x) for key, x in kwargs.items() if "grad" in key}
     if kwargs.get("inputs") is None and not others:
         return func(outputs, **kwargs | given)
     return on_dtensor(func, (outputs, *others), kwargs | given)
 
 
-def _detached_whole(x: DTensor) -> torch.Tensor:
-    return x.detach().full_tensor()
-
-
 @handles("register_hook", "register_post_accumulate_grad_hook")
 def _register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    x, hook = *args, *kwargs.values()
+    x, hook = args[0], args[1] if len(args) > 1 else kwargs["hook"]
     return on_dtensor(func, (x, gradient_hook(hook)), {})
 
 
@@ -159,9 +159,7 @@ def gradient_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
 @handles("redistribute")
 def _redistribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """And so `full_tensor`, which would wait for ever on a rank that came alone."""
-    x = args[0]
-    if type(x) is GlobalView:
-        x.window.renew()
+    x = renewed(args[0])
     placements = kwargs.get("placements", args[2] if len(args) > 2 else None)
     sends = not x.is_meta and tuple(placements or ()) != x.placements
     with meeting_outside_graphs(splitting_axes(x) if sends else (), "a call of full_tensor or redistribute"):

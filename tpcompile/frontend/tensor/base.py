@@ -83,10 +83,22 @@ def _handled(name: str) -> Callable[..., Any]:
     return method
 
 
+def _gradient_of(x: DTensor) -> Any:
+    """Autograd and FSDP2 make plain DTensors. This is read so often that it goes past the dispatch."""
+    with without_subclass_overrides():
+        gradient = _GRADIENT.__get__(x)
+    if gradient is not None and is_tracing():
+        return _BY_NAME[TRACED_GRADIENT](_GRADIENT.__get__, (x,), _NO_KEYWORDS)
+    return as_global(gradient) if type(gradient) is DTensor else gradient
+
+
+never_compile(_gradient_of)
+
+
 class GlobalTensor(DTensor):
     """A DTensor on which every op means what it means on the whole tensor on one device."""
 
-    __slots__ = ()
+    # No `__slots__` of its own: the stager of `dcp.async_save` copies those that it finds under that name.
     is_weight_alias = False  # such as `weight.data`: a write to it counts as a write to the weight
 
     @classmethod
@@ -98,22 +110,10 @@ class GlobalTensor(DTensor):
 
     never_compile(__torch_function__.__func__)  # type: ignore[attr-defined]
 
-    @property  # type: ignore[override]
-    def grad(self) -> Any:
-        """Autograd and FSDP2 make plain DTensors. This is read so often that it goes past the dispatch."""
-        with without_subclass_overrides():
-            gradient = _GRADIENT.__get__(self)
-        if gradient is None:
-            return None
-        if is_tracing():
-            return _BY_NAME[TRACED_GRADIENT](_GRADIENT.__get__, (self,), _NO_KEYWORDS)
-        return as_global(gradient) if type(gradient) is DTensor else gradient
-
-    never_compile(grad.fget)  # type: ignore[attr-defined]
-    grad = grad.setter(_GRADIENT.__set__).deleter(_GRADIENT.__delete__)  # type: ignore
+    grad = property(_gradient_of, _GRADIENT.__set__, _GRADIENT.__delete__)
 
     @staticmethod
-    def __tensor_unflatten__(*parts: Any) -> Any:  # type: ignore[override]
+    def __tensor_unflatten__(*parts: Any) -> Any:
         x = DTensor.__tensor_unflatten__(*parts)
         x.__class__ = GlobalTensor
         return x

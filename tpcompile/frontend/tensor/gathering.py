@@ -1,6 +1,5 @@
 """Any op, run on whole tensors. This is right for all ops, and the other modules are shortcuts past it."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from torch.distributed.tensor import DTensor
 from ...errors import ShardingError
 from ...runtime.boundary import meeting_outside_graphs
 from ...runtime.mesh import axes_of
-from ...torch_internals import aten, memory_of, tree_leaves, tree_map_only, write_count
-from ...torch_internals.dtensors import local_tensor
+from ...torch_internals import memory_of, tags_of, tree_leaves, tree_map_only, write_count
+from ...torch_internals.dtensors import local_tensor, rebind
 from ..checks.uncompiled import check_gradient
 from .base import (
     OTHERWISE,
@@ -54,14 +53,6 @@ def targets_of(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tenso
     return [x for x in tree_leaves(written) if isinstance(x, torch.Tensor)]
 
 
-@functools.cache
-def tags_of(name: str) -> set[torch.Tag]:
-    """Of all overloads of the ATen op."""
-    packet = getattr(aten, name, None) if not name.startswith("__") else None
-    overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
-    return {tag for overload in overloads for tag in getattr(packet, overload).tags}
-
-
 class _Operand:
     """A DTensor among a call's arguments, and the plain tensor that stands in for it."""
 
@@ -79,18 +70,23 @@ class _Operand:
             with torch.inference_mode(False), torch.set_grad_enabled(records):  # so that writes are counted
                 self.whole = whole_of(x) if is_read else local_tensor(x).new_empty(x.shape)
         self._version, self._memory = write_count(self.whole), memory_of(self.whole)
-        self._history = self.whole.grad_fn
+        self._history, self._geometry = (
+            self.whole.grad_fn,
+            (self.whole.shape, self.whole.stride(), self._memory),
+        )
 
     def write_back(self, func: Any) -> None:
         x, whole = self.x, self.whole
         if not self._is_target and write_count(whole) == self._version:
             return
-        if whole.shape != x.shape or memory_of(whole) != self._memory:
-            raise ShardingError(
-                f"{name_of(func)} would change the shape or the memory of a sharded tensor in place. "
-                "Assign the new value to its .data instead."
-            )
-        if whole.grad_fn is not self._history:
+        if self._geometry != (whole.shape, whole.stride(), memory_of(whole)):  # as after `t_()`
+            if is_weight(x) or self._window or x.requires_grad:
+                raise ShardingError(
+                    f"{name_of(func)} would change the shape or the memory of a sharded weight in place. "
+                    "Assign the new value to its .data instead."
+                )
+            rebind(x, replicated(whole, x.device_mesh))
+        elif whole.grad_fn is not self._history:
             if self._window:
                 raise RuntimeError(
                     "A view of a sharded tensor cannot be written in place while gradients are recorded. "
@@ -215,5 +211,5 @@ def _as_array(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handles("view_as", "reshape_as", "expand_as")
 def _shaped_like(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    x, other = *args, *kwargs.values()
+    x, other = args[0], args[1] if len(args) > 1 else kwargs["other"]
     return getattr(x, name_of(func).removesuffix("_as"))(other.shape)

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from ...runtime.boundary import meeting_outside_graphs
 from ...runtime.mesh import axes_of
+from ...torch_internals import tags_of
 from ...torch_internals.dtensors import layout_of, local_tensor, spec_of
 from .base import (
     GlobalTensor,
@@ -21,7 +22,7 @@ from .base import (
     shard_for_ops,
     wrap,
 )
-from .gathering import on_wholes, tags_of
+from .gathering import on_wholes
 from .views import GlobalView
 from .wholes import local_part, refuse_anothers_shard, widest_mesh
 
@@ -153,7 +154,7 @@ def _list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
 
 def _usual_list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
     """Where each list is all ours or all scalars, this runs no Python for each tensor."""
-    shards, layouts = [], None
+    shards, layouts = list[Any](), None
     for x in args:
         items = x if _is_list(x) else [x]
         kinds = set(map(type, items))
@@ -217,9 +218,18 @@ def _convert(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return x if result is shard else wrap(result, spec_of(x)) if isinstance(result, Tensor) else result
 
 
-@handles("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "new_empty_strided")
+@handles("new", "new_tensor", "new_empty_strided")
 def _new(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(local_part(args[0]), *args[1:], **kwargs)
+
+
+@handles("new_empty", "new_zeros", "new_ones", "new_full")
+def _new_of_a_size(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A tensor of the same shape lies alike, and any other is plain."""
+    x, size, *others = args if len(args) > 1 else (*args, None)
+    if isinstance(x, DTensor) and isinstance(size, tuple | list) and tuple(size) == x.shape:
+        return wrap(func(local_tensor(x), local_tensor(x).shape, *others, **kwargs), spec_of(x))
+    return _new(func, args, kwargs)
 
 
 @handles("_amp_foreach_non_finite_check_and_unscale_")

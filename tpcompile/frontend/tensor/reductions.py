@@ -105,7 +105,7 @@ def _foreach_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @handles("stack")
 def _stack(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Quicker than `on_wholes` for the many norms of a model's gradients."""
-    tensors = args[0] if len(args) == 1 and not kwargs and not torch.is_grad_enabled() else ()
+    tensors: Any = args[0] if len(args) == 1 and not kwargs and not torch.is_grad_enabled() else ()
     if set(map(type, tensors)) == {GlobalTensor} and not any(x.ndim for x in map(local_tensor, tensors)):
         return replicated(func(list(map(local_tensor, tensors))), tensors[0].device_mesh)
     return on_wholes(func, args, kwargs)

@@ -19,7 +19,7 @@ from ...runtime.checks.facts import tensor_text
 from ...runtime.checks.meeting import boards_along
 from ...torch_internals.dtensors import file_being_saved, local_tensor, spec_of
 from .base import as_global, handles, on_dtensor, wrap
-from .views import GlobalView
+from .views import renewed
 from .wholes import annotation_like, gathered, is_split, owner_of, splitting_axes
 
 _OURS = ("window", "is_weight_alias")
@@ -31,7 +31,7 @@ def _attributes(x: DTensor) -> dict[str, Any]:
 
 def _values(x: DTensor) -> torch.Tensor:
     """The shard, or for a view its present values."""
-    return (x.detach().to_local() if type(x) is GlobalView else local_tensor(x)).detach()
+    return local_tensor(renewed(x)).detach()
 
 
 def _on_one_device(x: DTensor, device: str | None = None) -> torch.Tensor:

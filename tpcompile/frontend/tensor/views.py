@@ -80,9 +80,13 @@ class Window:
 class GlobalView(GlobalTensor):
     """It is replicated, and its memory is part of its window's copy."""
 
-    __slots__ = ()
     window: Window
 
     def to_local(self, **options: Any) -> torch.Tensor:
-        self.window.renew()
-        return super().to_local(**options)
+        return DTensor.to_local(renewed(self), **options)
+
+
+def renewed(x: DTensor) -> Any:
+    if type(x) is GlobalView:
+        x.window.renew()
+    return x

@@ -13,8 +13,9 @@ from ...runtime.annotation import Annotation, text_of
 from ...runtime.boundary import from_shards, meeting_outside_graphs, to_shards
 from ...runtime.checks.facts import tensor_text
 from ...runtime.checks.fingerprints import checksum
-from ...runtime.checks.meeting import board_of, groups_along
+from ...runtime.checks.meeting import boards_along
 from ...runtime.mesh import MeshAxis, axes_of
+from ...torch_internals import process_group_named
 from ...torch_internals.dtensors import local_tensor, new_spec, spec_of
 from ..specs import cuts_from_placements
 from .base import as_global, shard_for_ops, wrap
@@ -66,6 +67,11 @@ def gathered(t: torch.Tensor) -> torch.Tensor:
     return whole_of(t) if isinstance(t, DTensor) else t
 
 
+def whole_copy(t: Any) -> torch.Tensor:
+    """Detached, and with memory of its own."""
+    return t.detach().full_tensor().clone()
+
+
 def own_part(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """What this rank would hold of `whole`, if it were split as `like` is. Nothing is sent."""
     return to_shards(whole.detach(), text_of(annotation_like(like))) if isinstance(like, DTensor) else whole
@@ -96,8 +102,13 @@ def laid_out_as(value: torch.Tensor, like: DTensor) -> Any:
         refuse_anothers_shard(value)
     if value.placements == placements and value.device_mesh.mesh.tolist() == mesh.mesh.tolist():
         spec = new_spec(mesh, placements, value.shape, value.stride(), value.dtype)
+        if value.shape == like.shape and local_tensor(value).shape != local_tensor(like).shape:
+            raise ShardingError(
+                f"A DTensor of the shape {list(value.shape)} is cut otherwise than the parameter, as "
+                "distribute_tensor cuts some uneven sizes. Pass the whole tensor, or use tpcompile.shard."
+            )
         return wrap(local_tensor(value).detach(), spec)
-    return split_as(value.detach().full_tensor(), mesh, placements)
+    return split_as(whole_copy(value), mesh, placements)
 
 
 def settled(x: Any) -> Any:
@@ -115,18 +126,18 @@ def _annotation(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Pla
     return Annotation(axes, cuts, tuple(sorted({(cut.dim, shape[cut.dim]) for cut in cuts})))
 
 
-def from_first_rank(t: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+def from_first_rank(t: torch.Tensor, axes: DeviceMesh | Sequence[MeshAxis]) -> torch.Tensor:
     """The first rank's `t`, detached. It is sent only where the ranks differ, and `t` stays as it is."""
-    t = t.detach()
+    t, axes = t.detach(), axes_of(axes) if isinstance(axes, DeviceMesh) else axes
     if t.is_meta:
         return t
-    with meeting_outside_graphs(axes_of(mesh), f"a write of {tensor_text(t.dtype, t.ndim)}", t.shape):
-        for number, axis in enumerate(axes_of(mesh)):
-            for name in groups_along([axis]):
-                if (board := board_of(name)) is None or board.exchange(checksum(t)):
-                    sent = t.to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
-                    dist.broadcast(sent.view(-1).view(torch.uint8), axis.ranks[0], mesh.get_group(number))
-                    t = torch.empty_like(t).copy_(sent)
+    with meeting_outside_graphs(axes, f"a write of {tensor_text(t.dtype, t.ndim)}", t.shape):
+        for axis in axes:
+            if any(board.exchange(checksum(t)) for board in boards_along([axis])):
+                sent = t.to(axis.device_type, copy=True, memory_format=torch.contiguous_format)
+                group = process_group_named(axis.group.name)
+                dist.broadcast(sent.view(-1).view(torch.uint8), axis.ranks[0], group)
+                t = torch.empty_like(t).copy_(sent)
     return t
 
 

@@ -50,6 +50,10 @@ class Board(abc.ABC):
         """None if all ranks have this digest, or else each rank's."""
 
     def _give_up_if_in_vain(self, missing: list[int], waited: float, patience: float | None) -> None:
+        if not missing:
+            return
+        if waited > self.timeout():
+            raise _late(named(missing), self.timeout())
         if patience is not None and waited > patience:
             raise Absence(f"{named(missing)} for {patience:g} s")
         # One peer is asked, since thousands of ranks may be waiting.
@@ -57,7 +61,7 @@ class Board(abc.ABC):
             raise Deadlock(f"rank {peer}, which has gone on to a barrier or another collective")
 
 
-def open_board(group: dist.ProcessGroup) -> Board | None:
+def open_board(group: dist.ProcessGroup) -> Board:
     """All ranks call this together, and get the same kind."""
     with on_real_tensors(), torch.device("cpu"):
         try:
@@ -68,11 +72,12 @@ def open_board(group: dist.ProcessGroup) -> Board | None:
             return together(group, lambda: GlooBoard(group))
         except Unavailable as obstacle:
             warnings.warn(
-                f"Nothing checks that {named(dist.get_process_group_ranks(group))} agree: they share no "
-                f"memory, and gloo could not connect them ({obstacle}). Set GLOO_SOCKET_IFNAME.",
+                f"Each call of {named(dist.get_process_group_ranks(group))} is slower, since they compare "
+                "through the store: they share no memory, and gloo could not connect them "
+                f"({obstacle}). Set GLOO_SOCKET_IFNAME.",
                 stacklevel=1,
             )
-    return None
+    return StoreBoard(group)
 
 
 class SharedBoard(Board):
@@ -120,10 +125,7 @@ class SharedBoard(Board):
         missing = [i for i, words in enumerate(self._words) if words[slot] >> DIGEST_BITS != stamp]
         if dead := [self.ranks[i] for i in missing if i in gone]:
             raise Absence(f"{named(dead)}, which exited or failed. Look for an error there")
-        if missing and waited > self.timeout():
-            raise _late(named([self.ranks[i] for i in missing]), self.timeout())
-        if missing:
-            self._give_up_if_in_vain([self.ranks[i] for i in missing], waited, patience)
+        self._give_up_if_in_vain([self.ranks[i] for i in missing], waited, patience)
 
 
 class GlooBoard(Board):
@@ -156,9 +158,36 @@ class GlooBoard(Board):
                 if has_ended:
                     raise Absence("a peer, which exited or failed. Look for an error there") from error
                 peers = [rank for i, rank in enumerate(self.ranks) if i != self.place]
-                self._give_up_if_in_vain(peers, time.monotonic() - began, patience)
+                self._give_up_if_in_vain(peers, min(time.monotonic() - began, limit), patience)
         self.turn += 1
         digests: list[int] = self._everyones.tolist()
+        return None if digests.count(digest) == len(digests) else digests
+
+
+class StoreBoard(Board):
+    """The last resort, since every job has a store."""
+
+    def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
+        keys = [f"digest/{self.turn + 1}/{place}" for place in range(len(self.ranks))]
+        self.store.set(keys[self.place], str(digest))
+        began, next_look = time.monotonic(), _SLICE
+        try:
+            while not self.store.check(keys):
+                time.sleep(min((waited := time.monotonic() - began) / 32, _LONGEST_SLEEP))
+                if waited > next_look:
+                    next_look += _SLICE
+                    missing = [
+                        rank
+                        for rank, key in zip(self.ranks, keys, strict=True)
+                        if not self.store.check([key])
+                    ]
+                    self._give_up_if_in_vain(missing, waited, patience)
+        except BaseException:
+            self.store.delete_key(keys[self.place])  # the call is not made, so no latecomer may go on with it
+            raise
+        digests = list(map(int, self.store.multi_get(keys)))
+        self.store.delete_key(f"digest/{self.turn}/{self.place}")  # all have read the last turn's
+        self.turn += 1
         return None if digests.count(digest) == len(digests) else digests
 
 

@@ -25,6 +25,11 @@ def is_deferred(x: torch.Tensor) -> bool:
     return x.is_cuda
 
 
+def is_capturing() -> bool:
+    """In the user's own CUDA graph. Its replays run no Python, and a capture may not wait for the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _bytes_of(x: torch.Tensor) -> torch.Tensor:
     flat = x.resolve_conj().resolve_neg().reshape(-1)
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
@@ -170,4 +175,8 @@ def fingerprints_of(tensors: list[Named], is_thorough: bool = False) -> list[Fin
     of = thorough_checksum if is_thorough else checksum
     table = {key: (name, of(x)) for key, name, x in tensors if is_thorough or not is_deferred(x)}
     later = [each for each in tensors if each.key not in table]
-    return [Fingerprints(table), DeferredFingerprints(later)] if later else [Fingerprints(table)]
+    return (
+        [Fingerprints(table), DeferredFingerprints(later)]
+        if later and not is_capturing()
+        else [Fingerprints(table)]
+    )

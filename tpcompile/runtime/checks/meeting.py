@@ -15,13 +15,13 @@ from ..mesh import MeshAxis
 from ..peer.agreement import CHECK_SECONDS
 from .board import Absence, Board, Deadlock, open_board
 from .facts import DIGEST_BITS, FAILURE, Claim, Fact, difference, shown
-from .fingerprints import Fingerprints
+from .fingerprints import Fingerprints, is_capturing
 from .generators import generator_digest, generator_states, set_generator_states
 from .writes import writes_among
 
 _VERDICT = "verdict"
 _DIGEST_MASK = (1 << DIGEST_BITS) - 1
-_BOARDS: weakref.WeakKeyDictionary[dist.ProcessGroup, Board | None] = weakref.WeakKeyDictionary()
+_BOARDS: weakref.WeakKeyDictionary[dist.ProcessGroup, Board] = weakref.WeakKeyDictionary()
 _THREADS = (
     "Two threads called a sharded model at once, and the ranks might have paired different calls. "
     "Make all calls from one thread, in the same order on every rank."
@@ -42,8 +42,8 @@ class Visit:
     patience: float | None = None  # seconds, if less than the process group's timeout
 
 
-def board_of(name: str) -> Board | None:
-    """None if the ranks cannot be connected. All ranks make the first call for a group together."""
+def board_of(name: str) -> Board:
+    """All ranks make the first call for a group together."""
     group = process_group_named(name)
     try:
         return _BOARDS[group]
@@ -69,12 +69,8 @@ def groups_along(lines: Iterable[MeshAxis]) -> dict[str, frozenset[int]]:
     return in_order((line.group.name, line.ranks) for line in lines)
 
 
-def boards_of(groups: Iterable[str]) -> list[Board]:
-    return [board for name in groups if (board := board_of(name))]
-
-
 def boards_along(lines: Iterable[MeshAxis]) -> list[Board]:
-    return boards_of(groups_along(lines))
+    return list(map(board_of, groups_along(lines)))
 
 
 class Meeting:
@@ -125,7 +121,7 @@ def announce_failure(groups: Iterable[str], action: str, error: BaseException) -
     reason = f"{type(error).__name__}: {error}".strip()
     claim = Claim([Fact(FAILURE, "", action, note=reason[:1000])])
     try:
-        with Meeting([Visit(board, claim) for board in boards_of(groups)], is_failing=True):
+        with Meeting([Visit(board_of(name), claim) for name in groups], is_failing=True):
             pass
     except ShardingError as verdict:
         raise verdict from error
@@ -142,7 +138,9 @@ def _tell(visit: Visit, verdict: str | None) -> str | None:
 
 def _compare(visit: Visit) -> str | None:
     """The message, if the ranks differ. One exchange settles everything while they agree."""
-    board, later = visit.board, []
+    board, later = visit.board, list[Fingerprints]()
+    if (board.deferred or visit.generators == "cuda") and is_capturing():
+        return None
     due = [*board.deferred, *visit.earlier_values]
     for each in visit.values:
         (later if each.is_deferred else due).append(each)

@@ -6,13 +6,14 @@ import secrets
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from datetime import timedelta
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
 
 from ... import torch_internals
-from .agreement import Unavailable, gathered, together
+from .agreement import CHECK_SECONDS, Unavailable, gathered, together
 
 
 class PeerMemory:
@@ -116,10 +117,21 @@ class SymmetricMemory(PeerMemory):
         together(group, lambda: _require_access(device, devices, gpus))
         self._own = together(group, lambda: _zeroed(provider.empty(size, dtype=torch.uint8, device=device)))
         note_rendezvous(group)
-        self._handle = together(group, lambda: provider.rendezvous(self._own, group))
+        self._handle = together(group, lambda: _rendezvous(provider, self._own, group))
         ranks = range(group.size())
         buffers = together(group, lambda: [self._handle.get_buffer(i, (size,), torch.uint8) for i in ranks])
         super().__init__(buffers, group.rank())
+
+
+def _rendezvous(provider: Any, buffer: torch.Tensor, group: dist.ProcessGroup) -> Any:
+    """After a rendezvous of the user's on only some ranks, all wait for keys that never come."""
+    store: Any = group.get_group_store()
+    before = store.timeout
+    store.set_timeout(timedelta(seconds=CHECK_SECONDS))
+    try:
+        return provider.rendezvous(buffer, group)
+    finally:
+        store.set_timeout(before)
 
 
 def _identity_of(device: torch.device) -> str:
