@@ -10,6 +10,7 @@ from torch._dynamo import exc
 from .groups import timeout_of
 
 next_autograd_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+flatten_tensors: Callable[[list[torch.Tensor]], torch.Tensor] = torch._utils._flatten_dense_tensors
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 
 

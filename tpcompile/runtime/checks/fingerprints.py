@@ -2,11 +2,13 @@
 
 import ctypes
 import zlib
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+
+from ...torch_internals.checks import flatten_tensors
 
 SMALL_BYTES = 1 << 15  # up to this size, all of a tensor is its summary
 _WIDTH = 1021  # a prime, so that rows of the tensor that changed places fall on other columns
@@ -61,10 +63,7 @@ def _is_rounded(x: torch.Tensor) -> bool:
 
 def _rounded_summary(x: torch.Tensor) -> torch.Tensor:
     """Unlike sums of bits, means stay close where the values do."""
-    flat = x.reshape(-1)
-    if flat.nbytes <= SMALL_BYTES:
-        return flat
-    matrix, rest = _as_matrix(flat)
+    matrix, rest = _as_matrix(x.reshape(-1))
     means = [matrix.mean(dim, dtype=torch.float32) for dim in (0, 1)]
     return torch.cat([*means, rest.sum(0, keepdim=True, dtype=torch.float32) / _WIDTH])
 
@@ -123,47 +122,51 @@ class DeferredFingerprints(Fingerprints):
     occasion = "in the previous call"
 
     def __init__(self, tensors: Iterable[Named]) -> None:
-        self._entries, floats, summaries = [], [], []
-        for key, name, x in sorted(tensors, key=lambda each: _is_rounded(each.tensor)):
-            if is_rounded := _is_rounded(x):
-                floats.append(_rounded_summary(x.detach()))
-            else:
-                summaries.append(_exact_summary(x))
-            self._entries.append(
-                (key, name, 4 * len(floats[-1]) if is_rounded else len(summaries[-1]), is_rounded)
-            )
-        summaries += [torch.cat(floats).float().view(torch.uint8)] if floats else []
-        joined = torch.cat(summaries)
-        self._bytes = joined.to("cpu", non_blocking=True)  # into pinned memory
-        self._copied = torch.cuda.current_stream(joined.device).record_event() if joined.is_cuda else None
-        self.table, self._numbers = {}, dict[str, Any]()
+        # A token has a few small tensors for each layer. Those of one type are joined by a single kernel.
+        batches: dict[torch.dtype, list[Named]] = defaultdict(list)
+        for key, name, x in tensors:
+            if x.nbytes > SMALL_BYTES:
+                x = (_rounded_summary if _is_rounded(x) else _exact_summary)(x.detach())
+            batches[x.dtype].append(Named(key, name, x))
+        with torch.no_grad():
+            joined = [flatten_tensors([each.tensor for each in batch]) for batch in batches.values()]
+            data = torch.cat([_bytes_of(x.float() if _is_rounded(x) else x) for x in joined])
+        self._entries = [
+            (key, name, x.numel() * (4 if is_rounded else x.itemsize), is_rounded)
+            for batch, is_rounded in zip(batches.values(), map(_is_rounded, joined), strict=True)
+            for key, name, x in batch
+        ]
+        self._data = data.to("cpu", non_blocking=True)  # into pinned memory
+        self._copied = torch.cuda.current_stream(data.device).record_event() if data.is_cuda else None
 
     def digest(self) -> int:
-        if not self.table:
-            if self._copied is not None:
-                self._copied.synchronize()  # the call that these belong to is still queued behind it
-            data, start = self._bytes.numpy(), 0
-            for key, name, size, is_rounded in self._entries:
-                own, start = data[start : start + size], start + size
-                self.table[key] = name, zlib.crc32(own.data)
-                self._numbers[key] = own.view(np.float32) if is_rounded else None
-        return super().digest()
+        if self._copied is not None:
+            self._copied.synchronize()  # the call that these belong to is queued behind it
+            self._copied = None
+        return checksum_of_memory(self._data)
+
+    def _parts(self) -> Iterator[tuple[str, str, int, list[float] | None]]:
+        """Each key, name and checksum, with the summary if it may be rounded."""
+        parts = self._data.split([size for _, _, size, _ in self._entries])
+        for (key, name, _, is_rounded), part in zip(self._entries, parts, strict=True):
+            numbers = part.clone().view(torch.float32).tolist() if is_rounded else None
+            yield key, name, checksum_of_memory(part), numbers
 
     def reference(self) -> dict[str, Any]:
-        numbers = {key: None if x is None else x.tolist() for key, x in self._numbers.items()}
-        return {key: (number, numbers[key]) for key, (_, number) in self.table.items()}
+        return {key: (number, numbers) for key, _, number, numbers in self._parts()}
 
     def compared(self, reference: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
-        close = (
-            key for key in self.table if key in reference and _is_close(self._numbers[key], reference[key][1])
-        )
-        return self.table | {key: (self.table[key][0], reference[key][0]) for key in close}
+        table = {}
+        for key, name, number, numbers in self._parts():
+            first, theirs = reference.get(key, (None, None))
+            table[key] = name, first if _is_close(numbers, theirs) else number
+        return table
 
 
-def _is_close(own: Any, theirs: list[float] | None) -> bool:
+def _is_close(own: list[float] | None, theirs: list[float] | None) -> bool:
     if own is None or theirs is None or len(own) != len(theirs):
         return False
-    a, b = torch.tensor(own.tolist(), device="cpu"), torch.tensor(theirs, device="cpu")
+    a, b = torch.tensor(own, device="cpu"), torch.tensor(theirs, device="cpu")
     if not torch.equal(finite := a.isfinite(), b.isfinite()):
         return False
     a, b = a[finite].double(), b[finite].double()
