@@ -186,7 +186,7 @@ def test_every_optimizer_of_pytorch():
 def test_a_compiled_optimizer_step_with_clipping(backend):
     (model, reference), x, norms = pair(), torch.randn(3, 4), []
     for m, run in ((model, compiled(model)), (reference, reference)):
-        optimizer = torch.optim.AdamW(m.parameters())
+        optimizer, row = torch.optim.AdamW(m.parameters()), m.up.weight.data[:2]
 
         def update(m=m, optimizer=optimizer):
             norm = nn.utils.clip_grad_norm_(m.parameters(), 0.1)
@@ -199,7 +199,9 @@ def test_a_compiled_optimizer_step_with_clipping(backend):
             m.zero_grad()
             loss_of(run(x)).backward()
             norms.append(update().item())
-    assert norms[:3] == pytest.approx(norms[3:])
+        norms.append(row.sum().item() if backend == "tpcompile" else 0)
+        row[0] = 1
+    assert norms[:4] == pytest.approx(norms[4:])
     assert_same_weights(model, reference)
 
 

@@ -27,17 +27,8 @@ from .wholes import from_first_rank, laid_out_as, settled, splitting_axes, whole
 
 # Attributes that have no handler are metadata too.
 handles(
-    *(
-        "size",
-        "dim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "stride",
-        "storage_offset",
-        "element_size",
-        "__len__",
-    ),
+    *("size", "dim", "ndimension", "numel", "nelement", "__len__"),
+    *("stride", "storage_offset", "element_size"),
     *("is_contiguous", "is_complex", "is_floating_point", "is_signed", "is_conj", "is_neg", "is_inference"),
     *("is_same_size", "is_set_to", "is_shared", "is_pinned", "is_distributed", "_is_view", "_is_zerotensor"),
     *("get_device", "dim_order", "has_names", "result_type", "_has_compatible_shallow_copy_type", "__dir__"),
@@ -141,10 +132,10 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @handles("register_hook", "register_post_accumulate_grad_hook")
 def _register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x, hook = args[0], args[1] if len(args) > 1 else kwargs["hook"]
-    return on_dtensor(func, (x, gradient_hook(hook)), {})
+    return on_dtensor(func, (x, _seeing_wholes(hook)), {})
 
 
-def gradient_hook(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _seeing_wholes(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`hook` sees the gradient as the whole tensor that it stands for, and may return one in any form."""
 
     @functools.wraps(hook)

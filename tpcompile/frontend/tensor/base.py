@@ -32,6 +32,8 @@ _GRADIENT: Any = torch.Tensor.grad
 _BY_NAME: dict[str, Handler] = {}
 _FAMILIES: list[Chooser] = []
 _NO_KEYWORDS: dict[str, Any] = {}
+_WHOLE, _STORED = Replicate(), frozenset([Replicate, Shard, StridedShard])
+_weight_flags = operator.attrgetter(PARAMETER_FLAG, "is_weight_alias")
 
 
 def handles(*names: str) -> Callable[[Handler], Handler]:
@@ -132,9 +134,6 @@ setattr(GlobalTensor, PARAMETER_FLAG, False)
 allow_foreach(GlobalTensor)
 
 
-_STORED = frozenset([Replicate, Shard, StridedShard])
-
-
 def as_global(x: DTensor) -> Any:
     """`x` itself with its class changed, unless it is a partial sum, which is finished first."""
     if type(x) is DTensor:
@@ -166,9 +165,6 @@ def replicated(whole: torch.Tensor, mesh: DeviceMesh, kind: type = GlobalTensor)
     return wrap(whole, replicated_spec(whole, mesh), kind)
 
 
-_WHOLE = Replicate()
-
-
 def needs_gradient(x: torch.Tensor) -> bool:
     if not torch.is_grad_enabled():
         return False
@@ -182,9 +178,6 @@ def shard_for_ops(x: DTensor) -> torch.Tensor:
         return local_tensor(x)
     with without_subclass_overrides():
         return x.to_local()
-
-
-_weight_flags = operator.attrgetter(PARAMETER_FLAG, "is_weight_alias")
 
 
 def is_weight(x: Any) -> bool:

@@ -28,10 +28,11 @@ from .optimizers import split_state_after_this_step
 from .views import GlobalView, Window
 from .wholes import from_first_rank, is_split, keep_own_part, split_as, whole_of
 
-_ASSIGNMENTS = frozenset(
-    f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-) | {"__setitem__"}
+OPERATORS = (
+    *("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"),
+    *("and", "or", "xor", "lshift", "rshift"),
+)
+ASSIGNMENTS = frozenset(f"__i{name}__" for name in OPERATORS)  # such as `+=`
 _KEEP_VALUES = ("requires_grad_", "detach_", "share_memory_")
 _RANDOM_LIKE = ("rand_like", "randn_like", "randint_like")
 _IGNORE_THE_VALUES = (
@@ -46,7 +47,7 @@ def targets_of(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tenso
     in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
     if name.startswith("_fused_") or str(getattr(func, "__module__", "")).startswith("torch.distributed"):
         written: Any = (args, kwargs)
-    elif in_place or name in _ASSIGNMENTS or name == "data=" or kwargs.get("inplace"):
+    elif in_place or name in ASSIGNMENTS or name in ("__setitem__", "data=") or kwargs.get("inplace"):
         written = next(iter((*args, *kwargs.values())), None)
     else:
         written = kwargs.get("out")
@@ -60,7 +61,7 @@ class _Operand:
         self.x, self._is_target = x, is_target
         self._window = x.window if isinstance(x, GlobalView) else None
         if self._window:
-            self._window.renew()
+            self._window.renew(before_a_write=is_target)
         self._is_copy = is_split(x) or (is_target and with_gradients)
         if not is_split(x):
             self.whole = shard_for_ops(x).clone() if self._is_copy else shard_for_ops(x)
@@ -70,10 +71,8 @@ class _Operand:
             with torch.inference_mode(False), torch.set_grad_enabled(records):  # so that writes are counted
                 self.whole = whole_of(x) if is_read else local_tensor(x).new_empty(x.shape)
         self._version, self._memory = write_count(self.whole), memory_of(self.whole)
-        self._history, self._geometry = (
-            self.whole.grad_fn,
-            (self.whole.shape, self.whole.stride(), self._memory),
-        )
+        self._history = self.whole.grad_fn
+        self._geometry = self.whole.shape, self.whole.stride(), self._memory
 
     def write_back(self, func: Any) -> None:
         x, whole = self.x, self.whole
@@ -136,7 +135,8 @@ def on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if is_plain := gives_plain_results(tensors):
         split_state_after_this_step()
     operands = _operands(func, ours, targets_of(func, args, kwargs), any(map(needs_gradient, tensors)))
-    for operand in operands.values() if is_plain else ():
+    is_random = torch.Tag.nondeterministic_seeded in tags_of(name)
+    for operand in operands.values() if is_plain or is_random else ():  # either may differ between ranks
         check_gradient(operand.whole, operand.x, f"a weight in {name}")
     whole_args, whole_kwargs = tree_map_only(DTensor, lambda x: operands[id(x)].whole, (args, kwargs))
     results = func(*whole_args, **whole_kwargs)
@@ -149,7 +149,7 @@ def on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for operand in operands.values():
             if (view := operand.view(result)) is not None:
                 return view
-        if torch.Tag.nondeterministic_seeded in tags_of(name) and not is_plain:
+        if is_random and not is_plain:
             return _drawn(result, mesh, ours[0] if name in _RANDOM_LIKE else None)
         return result if is_plain or result.layout != torch.strided else replicated(result, mesh)
 
@@ -160,11 +160,11 @@ def _operands(
     func: Any, ours: list[DTensor], targets: list[torch.Tensor], with_gradients: bool
 ) -> dict[int, _Operand]:
     written, name = {id(x) for x in targets}, name_of(func)
-    if first := next(([x] for x in ours if id(x) in written and not x.is_meta), None):
-        with meeting_outside_graphs(axes_of(first[0].device_mesh), f"a call of {name}"):
+    if targeted := [x for x in ours if id(x) in written and not x.is_meta]:
+        with meeting_outside_graphs(axes_of(targeted[0].device_mesh), f"a call of {name}"):
             pass  # so that a rank that came alone has changed nothing
     is_ignored = name in _IGNORE_THE_VALUES and (name in _RANDOM_LIKE or id(ours[0]) in written)
-    read = {id(x) for x in ours[is_ignored and not with_gradients :]}
+    read = {id(x) for x in (ours[1:] if is_ignored and not with_gradients else ours)}
     unique = {id(x): x for x in ours}
     return {key: _Operand(x, key in written, key in read, with_gradients) for key, x in unique.items()}
 

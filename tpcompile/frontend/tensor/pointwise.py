@@ -22,26 +22,15 @@ from .base import (
     shard_for_ops,
     wrap,
 )
-from .gathering import on_wholes
+from .gathering import ASSIGNMENTS, OPERATORS, on_wholes
 from .views import GlobalView
 from .wholes import local_part, refuse_anothers_shard, widest_mesh
 
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 _UNTAGGED = {
-    *(
-        "zero",
-        "fill",
-        "copy",
-        "absolute",
-        "multiply",
-        "subtract",
-        "divide",
-        "true_divide",
-        "negative",
-        "clip",
-    ),
+    *("zero", "fill", "copy"),
+    *("absolute", "multiply", "subtract", "divide", "true_divide", "negative", "clip"),
     *("__invert__", "__neg__", "__abs__", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
-    *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
+    *(f"__{side}{name}__" for name in OPERATORS for side in ("", "r")),
 }
 _NOT_IN_EVERY_FORM = ("max", "min", "equal", "frexp")
 
@@ -57,8 +46,7 @@ def _choose(name: str) -> Handler | None:
     if name.startswith("_foreach_") and _is_pointwise(name.removeprefix("_foreach_").removesuffix("_")):
         return _update_lists if name.endswith("_") else _map_lists
     if name.endswith("__"):
-        is_assignment = name.startswith("__i") and name[3:-2] in _OPERATORS
-        return _update if is_assignment else _map if name in _UNTAGGED else None
+        return _update if name in ASSIGNMENTS else _map if name in _UNTAGGED else None
     if not _is_pointwise(name.removesuffix("_")):
         return None
     return _update if name.endswith("_") else _map
@@ -142,14 +130,13 @@ def _list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
         return found
     rows = []
     for row in _rows(args):
-        shards, lead = _shards(row) or (row, None)
+        own, lead = _shards(row) or (row, None)
         if lead is None and any(isinstance(x, DTensor) for x in row):
             return None
-        rows.append((*shards, lead))
+        rows.append((*own, lead))
     *columns, leads = zip(*rows, strict=True)
-    return [
-        list(column) if _is_list(x) else column[0] for x, column in zip(args, columns, strict=True)
-    ], leads
+    shards = [list(column) if _is_list(x) else column[0] for x, column in zip(args, columns, strict=True)]
+    return shards, leads
 
 
 def _usual_list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:

@@ -16,15 +16,8 @@ from .wholes import settled
 # PyTorch's own machinery calls these, and relies on what DTensor does.
 _AUTOGRAD = ("grad", "_grad", "backward", "register_hook", "register_post_accumulate_grad_hook")
 _LAYOUT = (
-    "detach",
-    "data",
-    "clone",
-    "contiguous",
-    "view",
-    "view_as",
-    "as_strided",
-    "empty_like",
-    "zeros_like",
+    *("detach", "data", "view", "view_as", "as_strided"),
+    *("clone", "contiguous", "empty_like", "zeros_like"),
 )
 
 

@@ -60,8 +60,10 @@ class Window:
             sent = local.to(mesh.device_type)
             return gather(sent, layout, mesh, self._annotation).to(local.device)
 
-    def renew(self) -> None:
-        if self._seen != self._writes():
+    def renew(self, before_a_write: bool = False) -> None:
+        """A write stores all the rows, so it cannot rely on counts that miss writes through `to_local()`."""
+        is_uncounted = local_tensor(self.base).is_inference() and not self.base.is_weight_alias
+        if before_a_write or is_uncounted or self._seen != self._writes():
             self.copy.data.copy_(self._gathered())
             self._seen = self._writes()
 
