@@ -114,3 +114,13 @@ def test_a_sampling_loop_of_the_users_own():
     for _ in range(3):
         x = torch.bernoulli(run(x).sigmoid())
     assert torch.equal(*from_all_ranks(x))
+
+
+@on_ranks(4)
+def test_replicas_that_train_on_one_batch_drop_out_alike():
+    model, reference = pair(lambda: nn.Sequential(nn.Dropout(0.5), Mlp()), mesh=grid())
+    model[1].compile(backend="tpcompile", options=QUICK)
+    for m, seed in ((model, dist.get_rank()), (reference, 0)):
+        torch.manual_seed(seed)
+        loss_of(m(torch.ones(8, 4))).backward()
+    assert_gradients_close(model, reference)

@@ -50,7 +50,9 @@ def distribute(
         _add_layouts(module, activations.get(module))
     for root in roots:
         if adaptation := adaptation_of(root):
-            adapt(root, adaptation._replace(entered=_splitting_axes(root)))
+            entered = _splitting_axes(root)
+            replicas = tuple(axis for axis in axes_of(mesh) if axis not in entered)
+            adapt(root, adaptation._replace(entered=entered, replicas=replicas))
     vars(model)[_SEQUENCE_AXIS] = sequence_axis
     return replaced
 

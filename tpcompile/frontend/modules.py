@@ -37,6 +37,7 @@ class Adaptation(NamedTuple):
     activations: Activations | None = None
     mesh_ndim: int = 0  # of the parameters when they were split
     entered: tuple[MeshAxis, ...] = ()  # for a whole model, the axes that split its weights
+    replicas: tuple[MeshAxis, ...] = ()  # and the others of its mesh
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
@@ -167,7 +168,7 @@ def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
         if entry is not None and torch.compiler.is_dynamo_compiling():
             ENTER(entry)
         elif entry is not None:
-            enter_model(adaptation.entered, args, kwargs)
+            enter_model(self, adaptation.entered, adaptation.replicas, args, kwargs)
         if takes_shards:
             args, kwargs = whole_inputs(args, kwargs)
         if shards_caches:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from ...runtime.checks.board import Board
@@ -21,17 +22,21 @@ _GRADIENT = Claim([call_fact("the backward of an uncompiled layer")])
 
 def passes_own_rows(board: Board, inputs: Sequence[Any]) -> bool:
     """Such ranks may also draw their rows, and must then not draw alike, in this call or any later one."""
-    data = (x for x in inputs if type(x) is DTensor and not isinstance(x, torch.nn.Parameter))
+    data = (x for x in inputs if type(x) is DTensor and not isinstance(x, nn.Parameter))
     found = any(not placements_of(x).get(board.members, Replicate()).is_replicate() for x in data)
     board.has_own_rows |= found
     return found
 
 
 @torch.compiler.disable
-def enter_model(axes: Sequence[MeshAxis], args: Any, kwargs: Any) -> None:
+def enter_model(
+    model: nn.Module, axes: Sequence[MeshAxis], replicas: Sequence[MeshAxis], args: Any, kwargs: Any
+) -> None:
     """The ranks take the first one's random state, for dropout between graphs, and compare arguments."""
     if torch.compiler.is_compiling() or is_tracing():
         return
+    if replicas and torch.is_grad_enabled() and _drops_out(model):
+        axes = [*axes, *replicas]  # it is being trained, so replicas must agree too
     named = [(f"argument {i}", x) for i, x in enumerate(tree_leaves(args))]
     values, leaves = fingerprints_of_all([*named, *sorted(kwargs.items())]), tree_leaves((args, kwargs))
     visits = []
@@ -39,6 +44,10 @@ def enter_model(axes: Sequence[MeshAxis], args: Any, kwargs: Any) -> None:
         has_own_rows = passes_own_rows(board, leaves) or board.has_own_rows
         visits.append(Visit(board, _CALL, (), values, None if has_own_rows else axes[0].device_type))
     agree(visits)
+
+
+def _drops_out(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in model.modules())
 
 
 def check_gradient(whole: torch.Tensor, parameter: DTensor, name: str) -> None:
