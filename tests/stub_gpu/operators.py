@@ -109,8 +109,6 @@ def _with_integers(name, kernel, keys, *args, **kwargs):
         return tree_map_only(torch.Tensor, torch.Tensor.cuda, _on_host(name, args, kwargs))
     result = kernel.call_boxed(keys, *_numbers_as_tensors(name, args), **kwargs)
     results = _tensors_in(result)
-    if name == "cat" and _is_float(result) and _can_compute(result):
-        _memory_of(result).zero_()  # the ranks compare the bytes of such a result
     if not all(map(_is_float, results)) and _can_compute(args, results):
         with contextlib.suppress(IndexError, RuntimeError):  # an index that a Triton kernel never wrote
             for x, values in zip(results, _tensors_in(_on_host(name, args, kwargs)), strict=True):
@@ -126,6 +124,13 @@ def _copy(name, kernel, keys, *args):
     return result
 
 
+def _view_as(name, kernel, keys, x, dtype):
+    """The bytes of floats are zeros too, since the ranks compare them."""
+    if _is_float(x) and dtype == torch.uint8 and _can_compute(x):
+        _memory_of(x).zero_()
+    return kernel.call_boxed(keys, x, dtype)
+
+
 def _item(name, kernel, keys, x):
     number = kernel.call_boxed(keys, x)
     return 0.0 if _is_float(x) else number
@@ -135,5 +140,5 @@ def _equal(name, kernel, keys, x, y):
     return x.shape == y.shape and bool((x == y).all())
 
 
-_SPECIAL = {"copy_": _copy, "_local_scalar_dense": _item, "equal": _equal}
+_SPECIAL = {"copy_": _copy, "_local_scalar_dense": _item, "equal": _equal, "view.dtype": _view_as}
 _CPU, _CUDA = torch.device("cpu"), torch._C.DispatchKey.CUDA
