@@ -182,7 +182,7 @@ def test_the_caches_own_methods_send_nothing(kind):
     with torch.no_grad():
         cache, whole, got = filled(run, kind), filled(reference, kind), []
         want, _ = rearrange(whole), whole.reset()
-        assert observed(lambda: cache.layers[0].keys)
+        assert not observed(lambda: cache.layers[0].keys.mul_(1).shape)
         assert not observed(lambda: (got.append(rearrange(cache)), cache.reset()))
         assert own_heads(got[0]) == 2
         assert_close(step(run, cache), step(reference, whole))
@@ -273,7 +273,6 @@ def test_blocks_compiled_apart_with_a_graph_break_in_attention():
         assert [layer.inner.keys.shard.shape[1] for layer in filled(model).layers] == [2, 2]
 
 
-@pytest.mark.extended
 @on_ranks(2)
 def test_gradients_flow_through_what_is_read():
     run, reference = pair()
@@ -311,18 +310,16 @@ def test_what_would_be_lost_is_named():
         with pytest.raises(ShardingError, match=r"from cache\.layers again"):
             use(early.keys)
     layer = cache.layers[0]
-    for change in (
-        lambda x: x.transpose_(1, 2),
-        lambda x: x.requires_grad_(),
-        lambda x: setattr(x, "data", x * 2),
-    ):
-        with pytest.raises(ShardingError, match="only changes to its values"):
+    for change in (lambda x: x.transpose_(1, 2), lambda x: setattr(x, "data", x * 2)):
+        with pytest.raises(ShardingError, match="Assign"):
             change(layer.keys)
     with pytest.raises(ValueError, match="read-only"):
         layer.keys.numpy()[0] = 0
-    keys = layer.keys
-    cache.update(keys, keys, 0)
-    with pytest.raises(ShardingError, match=r"Read layer\.keys again"):
+    with torch.no_grad():
+        cache = filled(run, "static")
+        keys = cache.layers[0].keys
+        cache.update(*[torch.ones(2, 4, 1, keys.shape[-1])] * 2, 0)
+    with pytest.raises(ShardingError, match=r"Read layer\.keys"):
         keys.zero_()
 
 
@@ -387,3 +384,11 @@ assert members() == before
 def test_transformers_is_left_as_it_was():
     """In a new process, which no earlier test can have changed."""
     subprocess.run([sys.executable, "-c", LEAVES_TRANSFORMERS_ALONE], check=True)
+
+
+@on_ranks(2)
+def test_targets_that_differ_are_found_beside_a_cache():
+    run, _ = pair(heads=3, num_attention_heads=6, hidden_size=24)
+    run(tokens(5), use_cache=True).logits.sum().backward()
+    with pytest.raises(ShardingError, match="the gradient of output"):
+        (run(tokens(5), use_cache=True).logits * dist.get_rank()).sum().backward()

@@ -17,16 +17,19 @@ from ..runtime.boundary import MARK, from_shards, to_shards
 from ..runtime.mesh import axes_of
 from ..torch_internals import real_object
 from ..torch_internals.cuda_graphs import mark_static_address
-from .kv_heads import GatheredHeads, OwnHeads, gather, is_all_of, plain, read
+from .containers import mapped
+from .kv_heads import HEADS, OwnHeads, gather, read, to_hold
+from .marks import read_whole
 from .specs import SPLITS
+from .tensor import GlobalTensor
 
-_HEADS = 1  # of [batch, heads, length, head size]
 _TENSORS = ("keys", "values")
 # These layers and methods treat each head apart. Others may not: a quantized layer has one scale for all.
 _BY_HEAD = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
-_QUERIES = ("get_seq_length", "get_mask_sizes")
-_EDITS = ("reset", "crop", "reorder_cache", "batch_repeat_interleave", "batch_select_indices")
-_MOVES = ("offload", "prefetch")
+_METHODS = (
+    *("get_seq_length", "get_mask_sizes", "reset", "crop", "reorder_cache"),
+    *("batch_repeat_interleave", "batch_select_indices", "offload", "prefetch"),
+)
 
 _classes = types.SimpleNamespace()  # unlike a dict's items, Dynamo sees attributes added while it traces
 
@@ -36,7 +39,7 @@ def _tensor(name: str) -> property:
         if torch.compiler.is_compiling():  # nothing can watch a traced copy for writes
             _hold(self.inner, name, None)
         held = getattr(self.inner, name)
-        return read(self.inner, name) if isinstance(held, OwnHeads) else held
+        return read(held) if isinstance(held, OwnHeads) else held
 
     return property(get)
 
@@ -64,10 +67,10 @@ class SplitLayer:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("inner", "split_like"):
             object.__setattr__(self, name, value)
-        elif not isinstance(value, GatheredHeads) or torch.compiler.is_compiling():
+        elif isinstance(value, GlobalTensor) and not torch.compiler.is_compiling():
+            setattr(self.inner, name, to_hold(value, getattr(self.inner, name, None)))
+        else:
             setattr(self.inner, name, value)
-        elif not is_all_of(value, getattr(self.inner, name, None)):  # as after `layer.keys *= 2`
-            setattr(self.inner, name, plain(value))
 
     def split_during(self, weight: DTensor | None, call: Callable[[], Any]) -> Any:
         outer, self.split_like = self.split_like, weight
@@ -78,12 +81,14 @@ class SplitLayer:
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
         inner, weight, text = self.inner, self.split_like, None
+        if isinstance(key_states, DTensor) or isinstance(value_states, DTensor):  # in an update by hand
+            key_states, value_states = mapped((key_states, value_states), DTensor, read_whole, "value", None)
         if (
             weight is not None
             and key_states.ndim == 4
-            and key_states.shape[_HEADS] == value_states.shape[_HEADS]
+            and key_states.shape[HEADS] == value_states.shape[HEADS]
         ):
-            heads = operator.index(key_states.shape[_HEADS])
+            heads = operator.index(key_states.shape[HEADS])
             text = _describe_heads(weight.device_mesh, weight.placements, heads)
         for name in _TENSORS:
             _hold(inner, name, text)
@@ -133,9 +138,7 @@ def _name_of_split_class(kind: Any) -> str:
     if kind.__module__ != home.__name__ or getattr(kind, "update", None) not in updates:
         return ""
     if not hasattr(_classes, kind.__name__):
-        members: dict[str, Any] = {
-            name: _local(name) for name in (*_QUERIES, *_EDITS, *_MOVES) if hasattr(kind, name)
-        }
+        members: dict[str, Any] = {name: _local(name) for name in _METHODS if hasattr(kind, name)}
         members["_layer_type"] = None  # or transformers would register it for every model's caches
         setattr(_classes, kind.__name__, type(kind.__name__, (SplitLayer, kind), members))
     return kind.__name__
@@ -144,10 +147,6 @@ def _name_of_split_class(kind: Any) -> str:
 def _local(name: str) -> Callable[..., Any]:
     def method(self: SplitLayer, *args: Any, **kwargs: Any) -> Any:
         inner = self.inner
-        if name in _EDITS and not torch.compiler.is_compiling():
-            for held in (inner.keys, inner.values):
-                if isinstance(held, OwnHeads):
-                    held.edits += 1
         return _on_shards(inner, lambda: getattr(inner, name)(*args, **kwargs))
 
     return method
@@ -180,8 +179,10 @@ def _hold(inner: Any, name: str, text: str | None) -> None:
             return
         if text is not None and torch.compiler.is_compiling() and (reason := _cannot_move(held.text, text)):
             MARK(held.shard, reason, False)
-        held.is_replaced = True
+        held.is_replaced = inner.is_compileable
         held = from_shards(held.shard, held.text) if torch.compiler.is_compiling() else gather(held)
+    elif isinstance(held, DTensor):  # read from another cache
+        held = read_whole(held, "value", None)
     elif text is None or not _has_heads(held):
         return
     tensor = held if text is None else to_shards(held, text)
@@ -209,5 +210,5 @@ def _has_heads(x: Any) -> bool:
 def _describe_heads(mesh: DeviceMesh, placements: Any, heads: int) -> str:
     axis = max(i for i, placement in enumerate(placements) if isinstance(placement, SPLITS))
     # A cache reads an empty tensor as "no tokens yet", so every rank gets a head.
-    cut = Cut(axis, _HEADS, never_empty=True)
-    return text_of(Annotation(axes_of(real_object(mesh)), (cut,), ((_HEADS, heads),), "cache"))
+    cut = Cut(axis, HEADS, never_empty=True)
+    return text_of(Annotation(axes_of(real_object(mesh)), (cut,), ((HEADS, heads),), "cache"))

@@ -1,8 +1,9 @@
 """Before each call of a graph and of its backward, the ranks make sure that all are making that call."""
 
 import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -24,8 +25,8 @@ from ...runtime.mesh import MeshAxis, backend_of
 from ...torch_internals import tags_of, write_count
 from ...torch_internals.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
 from ...torch_internals.rehearsal import graph_break_of
-from ..dynamo_graph import all_nodes, example_of, parts_of
-from .inputs import Input, Ranks, input_facts, inputs_of, placements_of, size_reader, whole_inputs
+from ..dynamo_graph import all_nodes, example_of, outputs_of, parts_of
+from .inputs import Input, Ranks, input_facts, inputs_of, own_parts, placements_of, size_reader, whole_inputs
 from .operations import operation_facts
 from .saved_weights import SavedWeights
 from .uncompiled import passes_own_rows
@@ -95,6 +96,8 @@ class CallChecks:
         self._module, self._level, self._inputs = module, options.checks, inputs_of(module)
         self._overwritten = {x.position for x in self._inputs if write_count(x.value)}
         self._weights = {x.position: x.name for x in self._inputs if isinstance(x.value, nn.Parameter)}
+        parts, outputs = own_parts(module), outputs_of(module)
+        self._whole_outputs = [i for i, x in enumerate(outputs) if x not in parts] if parts else None
         self._traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
         arguments = options.shared | {"mode": mode or "default", "dynamic": dynamic_argument()}
         self._options = [Fact("the options", name, repr(value)) for name, value in arguments.items()]
@@ -215,12 +218,23 @@ class CallChecks:
         if node := behind(results, first_number) or behind(args, first_number):
             saved = SavedWeights(node, [args[i] for i in self._weights], list(self._weights.values()))
             node.register_prehook(saved.check)
-            node.register_prehook(functools.partial(self._check_backward, calls))
+            node.register_prehook(
+                functools.partial(self._check_backward, calls, self._compared(node, results))
+            )
         return results
 
+    def _compared(self, node: Any, results: Sequence[Any]) -> Container[int]:
+        """The numbers of the gradients that must be equal, among those that `node` will be given."""
+        if not self._is_one_program:
+            return ()
+        if self._whole_outputs is None:
+            return range(sys.maxsize)
+        wholes = (results[i] for i in self._whole_outputs)
+        return {x.output_nr for x in wholes if getattr(x, "grad_fn", None) is node}
+
     @torch.compiler.disable
-    def _check_backward(self, calls: list[_Call], gradients: Sequence[Any]) -> None:
-        named = ((f"the gradient of output {i}", x) for i, x in enumerate(gradients) if self._is_one_program)
+    def _check_backward(self, calls: list[_Call], compared: Container[int], gradients: Sequence[Any]) -> None:
+        named = ((f"the gradient of output {i}", x) for i, x in enumerate(gradients) if i in compared)
         values = fingerprints_of_all(named, self._level == "values")
         agree(
             [

@@ -80,6 +80,20 @@ def whole_inputs(module: fx.GraphModule, outline: Outline, ranks: Ranks) -> set[
     return whole | set(module.graph.find_nodes(op="placeholder")) - shards
 
 
+def own_parts(module: fx.GraphModule) -> set[fx.Node]:
+    """The nodes that are computed from a plain shard, as a KV cache's are, and so differ between ranks."""
+    found: set[fx.Node] = set()
+    for node in module.graph.nodes:
+        follows = (
+            node.target is not FROM_SHARDS
+            and not is_number(node)
+            and not found.isdisjoint(node.all_input_nodes)
+        )
+        if node.target is TO_SHARDS or follows:
+            found.add(node)
+    return found
+
+
 def _behind_replicas(module: fx.GraphModule, ranks: Ranks) -> set[fx.Node]:
     """In one rank's code a plain tensor may be a shard, unless the model goes on to call it replicated."""
     homes = (str(getattr(node.target, "__module__", "")) for node in all_nodes(module))

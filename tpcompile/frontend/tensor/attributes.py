@@ -73,6 +73,11 @@ def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     x, value = args
     if not isinstance(x, DTensor):
         return func(x, whole_copy(value))
+    if getattr(x, "is_borrowed", False):
+        raise ShardingError(
+            "Assigning to this tensor's .data would not reach the KV cache that it was read from. "
+            "Assign to layer.keys or layer.values instead."
+        )
     if any(getattr(placement, "dim", -1) >= value.ndim for placement in x.placements):
         raise ShardingError(
             f"A tensor that is split as {x.placements} cannot take data of the shape {list(value.shape)}. "

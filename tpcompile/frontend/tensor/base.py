@@ -102,6 +102,7 @@ class GlobalTensor(DTensor):
 
     # No `__slots__` of its own: the stager of `dcp.async_save` copies those that it finds under that name.
     is_weight_alias = False  # such as `weight.data`: a write to it counts as a write to the weight
+    is_borrowed = False  # it stands for a tensor that something else holds, such as a KV cache
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

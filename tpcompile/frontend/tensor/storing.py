@@ -22,7 +22,7 @@ from .base import as_global, handles, on_dtensor, wrap
 from .views import renewed
 from .wholes import annotation_like, gathered, is_split, owner_of, splitting_axes
 
-_OURS = ("window", "is_weight_alias")
+_OURS = ("window", "is_weight_alias", "is_borrowed")
 
 
 def _attributes(x: DTensor) -> dict[str, Any]:
