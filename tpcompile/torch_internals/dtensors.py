@@ -62,6 +62,16 @@ def allow_foreach(kind: type) -> None:
         supported.append(kind)  # type: ignore[arg-type]
 
 
+def key_caches_on_the_rank(kind: type) -> None:
+    """Under other backends, ranks with uneven shards would share an entry of AOTAutograd's cache."""
+
+    def key(x: Any) -> str:
+        return f"{DTensor._stable_hash_for_caching(x)} on rank {torch.distributed.get_rank()}"
+
+    if hasattr(DTensor, "_stable_hash_for_caching"):  # not in torch 2.11
+        kind._stable_hash_for_caching = key  # type: ignore[attr-defined]
+
+
 def never_compile(function: Callable[..., Any]) -> None:
     """Nor what it calls. Unlike `torch.compiler.disable`, this costs a call nothing."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))

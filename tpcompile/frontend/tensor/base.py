@@ -16,6 +16,7 @@ from ...torch_internals.dtensors import (
     PARAMETER_FLAG,
     allow_foreach,
     is_tracing,
+    key_caches_on_the_rank,
     local_tensor,
     never_compile,
     new_dtensor,
@@ -133,6 +134,7 @@ class GlobalTensor(DTensor):
 
 setattr(GlobalTensor, PARAMETER_FLAG, False)
 allow_foreach(GlobalTensor)
+key_caches_on_the_rank(GlobalTensor)
 
 
 def as_global(x: DTensor) -> Any:
