@@ -69,7 +69,13 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 
-def allowing_recompiles(count: int) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def allowing_recompiles(count: int) -> Iterator[None]:
     """Past its limit, Dynamo would run a function uncompiled."""
     config: Any = torch._dynamo.config
-    return config.patch(recompile_limit=max(count, config.recompile_limit))
+    before = config.recompile_limit
+    config.recompile_limit = max(count, before)  # each `config.patch` would leak a context variable
+    try:
+        yield
+    finally:
+        config.recompile_limit = before

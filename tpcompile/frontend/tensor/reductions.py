@@ -9,8 +9,11 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from ...runtime.annotation import Annotation, Cut, text_of
-from ...runtime.boundary import from_shards
+from ...runtime.boundary import from_shards, meeting_outside_graphs
+from ...runtime.checks.facts import tensor_text
 from ...runtime.mesh import MeshAxis
+from ...runtime.peer import collectives as peer
+from ...runtime.peer.channel import CODES
 from ...shards import accumulator_type, identity
 from ...torch_internals.dtensors import foreach_norm, layout_of, local_tensor
 from .base import (
@@ -29,6 +32,12 @@ from .wholes import is_split, splitting_axes
 
 def _from_all_ranks(part: torch.Tensor, axes: list[MeshAxis]) -> torch.Tensor:
     """The ranks' parts, stacked."""
+    group = axes[0].group.name
+    is_plain = part.is_cpu and ("all_gather", None, part.dtype) in CODES and not part.requires_grad
+    if is_plain and len(axes) == 1 and group in peer.CHANNELS:
+        # Gloo's latency would be most of a small model's gradient clipping.
+        with meeting_outside_graphs(axes, f"a gather of {tensor_text(part.dtype, part.ndim)}", part.shape):
+            return peer.wait_tensor(peer.all_gather_into_tensor(part.unsqueeze(0), len(axes[0].ranks), group))
     cuts, ranks = tuple(Cut(i, 0) for i in range(len(axes))), math.prod(len(axis.ranks) for axis in axes)
     sent = part if part.is_meta else part.to(axes[0].device_type)
     return from_shards(sent.unsqueeze(0), text_of(Annotation(tuple(axes), cuts, ((0, ranks),)))).to(
