@@ -1,5 +1,6 @@
 """How far this process has come in its process groups' collectives."""
 
+import gc
 import sys
 import threading
 
@@ -18,5 +19,11 @@ def collective_counts() -> dict[str, int]:
 
 
 def main_thread_is_in_a_collective() -> bool:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    was_collecting = gc.isenabled()
+    gc.disable()  # on Python 3.11, a collection inside the next call can deadlock
+    try:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        if was_collecting:
+            gc.enable()
     return frame is not None and frame.f_globals is vars(c10d)

@@ -35,15 +35,18 @@ def _start_thread(process: int) -> None:
 
 
 def _report() -> None:
-    last, reported = dict[str, int](), dict[str, int]()
+    last = passed = reported = dict[str, int]()
     while True:
         time.sleep(PERIOD)
         with contextlib.suppress(RuntimeError, ValueError):  # the process group has been destroyed
-            now = collective_counts() if main_thread_is_in_a_collective() else {}
-            stuck, last = now if now == last else {}, now
-            if stuck != reported:
-                reported = stuck
-                default_store().set(_key(dist.get_rank()), json.dumps(stuck))
+            now = collective_counts()
+            is_at_rest, last = now == last and now != passed, now
+            is_waiting = is_at_rest and main_thread_is_in_a_collective()
+            if is_at_rest and not is_waiting:
+                passed = now  # a new wait would change the counts, so there is no need to look again
+            if (state := now if is_waiting else {}) != reported:
+                reported = state
+                default_store().set(_key(dist.get_rank()), json.dumps(state))
 
 
 def waits_for_this_rank(peer: int) -> bool:
