@@ -182,3 +182,14 @@ def test_hsdps_replicas_start_from_the_same_weights():
     model = fully_shard(pair(mesh=mesh["tp"])[0], mesh=mesh["replica", "shard"])
     torch.manual_seed(0)
     assert_same_weights(model, Mlp())
+
+
+@on_ranks(2)
+@torch.no_grad()
+def test_strides_that_change_between_calls():
+    (model, reference), wide = pair(), torch.randn(3, 12)
+    run = compiled(model)
+    for width in (5, 6, 4, 4, 7):
+        x = wide[:, :width].clone()
+        x[:, 4:] = dist.get_rank()  # between the rows
+        assert_close(run(x[:, :4]), reference(wide[:, :4]))

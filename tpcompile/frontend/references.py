@@ -26,9 +26,8 @@ class ReplacedParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            not torch.compiler.is_dynamo_compiling() and is_tracing()
-        ):  # Dynamo is looking at the object itself
+        # Dynamo looks at the object itself before it traces this method.
+        if not torch.compiler.is_dynamo_compiling() and is_tracing():
             return on_dtensor(func, args, kwargs or {})
         args, kwargs = mapped((args, kwargs or {}), ReplacedParameter, _successor)
         return func(*args, **kwargs)
@@ -46,9 +45,9 @@ class ReplacedParameter(nn.Parameter):
 
 
 def _successor(old: ReplacedParameter) -> torch.Tensor:
-    return (
-        read_whole(old.successor, "weight", None) if torch.compiler.is_dynamo_compiling() else old.successor
-    )
+    if torch.compiler.is_dynamo_compiling():
+        return read_whole(old.successor, "weight", None)
+    return old.successor
 
 
 def _standing_for(new: torch.Tensor) -> Any:

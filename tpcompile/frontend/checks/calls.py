@@ -248,15 +248,10 @@ class CallChecks:
 
 def _draws_replicas(module: fx.GraphModule, outline: Outline, groups: dict[str, Ranks]) -> bool:
     """Whether one rank's code draws a value that it goes on to call replicated, as a residual's dropout."""
-    nodes = (
-        node
-        for ranks in groups.values()
-        if outline.is_adopted
-        for node in whole_inputs(module, outline, ranks)
-    )
-    names = (
-        getattr(node.target, "__name__", str(node.target)) for node in nodes if node.op.startswith("call")
-    )
+    if not outline.is_adopted:
+        return False
+    nodes = set().union(*(whole_inputs(module, outline, ranks) for ranks in groups.values()))
+    names = (getattr(x.target, "__name__", str(x.target)) for x in nodes if x.op.startswith("call"))
     return any(torch.Tag.nondeterministic_seeded in tags_of(name) for name in names)
 
 

@@ -58,7 +58,7 @@ class ValueReader:
         self._always_reads_all = is_training or is_thorough
         self._data = [x for x in self._inputs if not x.is_parameter]
         self._plain_parameters: list[int] | None = None  # their positions
-        self._is_plain_memory = False  # all the data; Dynamo's guards keep that as it was in the first call
+        self._is_plain_memory = False  # all the data; Dynamo's guards keep that, apart from dynamic strides
         self._last: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._stamp: object = None
 
@@ -82,7 +82,7 @@ class ValueReader:
         """As `_read`, for a token. The weights have just emptied the CPU's caches, so each call counts."""
         table = {}
         for position, key, name, _, _ in self._data:
-            if not 0 < (x := args[position]).nbytes <= SMALL_BYTES:
+            if not 0 < (x := args[position]).nbytes <= SMALL_BYTES or not x.is_contiguous():
                 return None
             table[key] = name, checksum_of_memory(x)
         return [Fingerprints(table)]

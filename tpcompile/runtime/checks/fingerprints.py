@@ -34,9 +34,8 @@ def is_capturing() -> bool:
 
 def _bytes_of(x: torch.Tensor) -> torch.Tensor:
     flat = x.resolve_conj().resolve_neg().reshape(-1)
-    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
-        torch.uint8
-    )
+    dense = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.uint8)
 
 
 def _as_matrix(flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -51,9 +50,8 @@ def _exact_summary(x: torch.Tensor) -> torch.Tensor:
     if len(data) <= SMALL_BYTES:
         return data
     size = len(data) // 8 * 8
-    matrix, rest = _as_matrix(
-        (data[:size].clone() if data.storage_offset() % 8 else data[:size]).view(torch.int64)
-    )
+    aligned = data[:size].clone() if data.storage_offset() % 8 else data[:size]
+    matrix, rest = _as_matrix(aligned.view(torch.int64))
     return torch.cat([torch.cat([matrix.sum(0), matrix.sum(1), rest]).view(torch.uint8), data[size:]])
 
 
@@ -178,8 +176,6 @@ def fingerprints_of(tensors: list[Named], is_thorough: bool = False) -> list[Fin
     of = thorough_checksum if is_thorough else checksum
     table = {key: (name, of(x)) for key, name, x in tensors if is_thorough or not is_deferred(x)}
     later = [each for each in tensors if each.key not in table]
-    return (
-        [Fingerprints(table), DeferredFingerprints(later)]
-        if later and not is_capturing()
-        else [Fingerprints(table)]
-    )
+    if not later or is_capturing():
+        return [Fingerprints(table)]
+    return [Fingerprints(table), DeferredFingerprints(later)]
