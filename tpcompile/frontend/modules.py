@@ -22,8 +22,8 @@ from .gathered import GatheredWeight, ReplicatedWeight, watched
 from .kv_cache import call_with_split_caches
 from .marks import read_whole
 from .pickling import layouts_for_pickle, splitting_again
-from .specs import SPLITS
 from .tensor.attributes import adopted
+from .tensor.wholes import is_split
 
 _ORIGIN = "_tpcompile_origin"
 
@@ -128,8 +128,7 @@ def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property
 
 @torch.compiler.disable
 def _read_eagerly(parameter: DTensor, layer: str) -> torch.Tensor:
-    is_split = any(isinstance(placement, SPLITS) for placement in parameter.placements)
-    if is_split and parameter.device_mesh.size() > 1:
+    if is_split(parameter) and parameter.device_mesh.size() > 1:
         warnings.warn(
             f"A split {layer} runs uncompiled, so each call gathers its weights. Compile it too, as with "
             "module.compile(backend='tpcompile', fullgraph=True), which also names any graph break.",
@@ -137,7 +136,7 @@ def _read_eagerly(parameter: DTensor, layer: str) -> torch.Tensor:
         )
     whole = read_whole(parameter, "weight", None)
     check_gradient(whole, parameter, f"an uncompiled {layer}")
-    return watched(whole, GatheredWeight if is_split else ReplicatedWeight)
+    return watched(whole, GatheredWeight if is_split(parameter) else ReplicatedWeight)
 
 
 def _inside_forward() -> bool:

@@ -22,11 +22,8 @@ def _description(mesh: DeviceMesh) -> tuple[Any, ...]:
 
 def layouts_for_pickle(module: nn.Module) -> dict[str, Any]:
     split = {name: p for name, p in own_parameters(module).items() if isinstance(p, DTensor)}
-    return (
-        {_LAYOUTS: {name: (_description(p.device_mesh), p.placements) for name, p in split.items()}}
-        if split
-        else {}
-    )
+    layouts = {name: (_description(p.device_mesh), p.placements) for name, p in split.items()}
+    return {_LAYOUTS: layouts} if layouts else {}
 
 
 def splitting_again(inner: Callable[[nn.Module, Any], None]) -> Callable[[nn.Module, Any], None]:
@@ -40,10 +37,8 @@ def splitting_again(inner: Callable[[nn.Module, Any], None]) -> Callable[[nn.Mod
             mesh = next((mesh for mesh in meshes_in_use() if _description(mesh) == described), None)
             if mesh is not None and not isinstance(old, ReplacedParameter):  # a tied one may be done
                 values = split_as(old.detach(), mesh, placements)
-                forward_to(
-                    old,
-                    nn.Parameter(values if old.is_meta else values.to(mesh.device_type), old.requires_grad),
-                )
+                values = values if old.is_meta else values.to(mesh.device_type)
+                forward_to(old, nn.Parameter(values, old.requires_grad))
             table[name] = old.successor if isinstance(old, ReplacedParameter) else old
 
     return set_state

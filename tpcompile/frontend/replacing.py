@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor, Placement
 from ..runtime.annotation import Cut
 from ..runtime.mesh import axes_of
 from ..torch_internals import own_buffers, own_parameters
-from ..torch_internals.dtensors import rebind
+from ..torch_internals.dtensors import rebind, shard_of
 from ..torch_internals.hooks import gradient_hooks, share_accumulation_hooks
 from .marks import MARK_ATTRIBUTE
 from .references import forward_to
 from .specs import placements_from_cuts
-from .tensor.wholes import from_first_rank, gathered, is_split, local_part, split_as
+from .tensor.wholes import from_first_rank, gathered, is_split, split_as
 
 Cuts = Mapping[Any, tuple[Cut, ...]]  # by parameter
 
@@ -54,7 +54,7 @@ def _shared_buffer(old: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 
 def _split(whole: torch.Tensor, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Any:
-    new = split_as(from_first_rank(local_part(whole), mesh), mesh, placements)
+    new = split_as(from_first_rank(shard_of(whole), mesh), mesh, placements)
     return new if new.is_meta else new.to(mesh.device_type)
 
 

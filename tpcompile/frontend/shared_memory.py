@@ -12,18 +12,19 @@ from torch import nn
 from ..errors import ShardingError
 from ..torch_internals import memory_of
 from ..torch_internals.hooks import users_of_memory
+from .checks.values import has_values
 
 
 def refuse_shared_memory(model: nn.Module) -> None:
     names: dict[torch.Tensor, str] = {p: name for name, p in model.named_parameters()}
-    trained = {p for p in names if p.requires_grad and _has_memory(p)}
+    trained = {p for p in names if p.requires_grad and has_values(p)}
     seen = set[int]()
     for path, module in model.named_modules():
         for name, value in itertools.chain(module.named_buffers(recurse=False), vars(module).items()):
             for x in _tensors_in(value, seen):
                 names.setdefault(x, f"{path}.{name}".lstrip("."))
     sharers = defaultdict(list)
-    for x in filter(_has_memory, names):
+    for x in filter(has_values, names):
         sharers[memory_of(x)].append(x)
     if any(users_of_memory(p) > len(sharers[memory_of(p)]) for p in trained):
         for x in _parameters_of_the_process(lambda x: x not in names and memory_of(x) in sharers):
@@ -38,15 +39,6 @@ def refuse_shared_memory(model: nn.Module) -> None:
             )
 
 
-def _has_memory(x: torch.Tensor) -> bool:
-    return (
-        type(x) in (torch.Tensor, nn.Parameter)
-        and not x.is_meta
-        and x.layout == torch.strided
-        and x.numel() > 0
-    )
-
-
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
@@ -58,7 +50,7 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
 
 def _parameters_of_the_process(is_wanted: Any) -> list[torch.Tensor]:
     def found() -> list[torch.Tensor]:
-        return [x for x in gc.get_objects() if type(x) is nn.Parameter and _has_memory(x) and is_wanted(x)]
+        return [x for x in gc.get_objects() if type(x) is nn.Parameter and has_values(x) and is_wanted(x)]
 
     if found():
         gc.collect()  # a model that was dropped does not count

@@ -34,6 +34,11 @@ PARAMETER_FLAG = "_is_param"  # what makes an instance of a tensor subclass an n
 _FSDP_PARAMETERS: weakref.WeakValueDictionary[int, FSDPParam] = weakref.WeakValueDictionary()
 
 
+def shard_of(x: Any) -> Any:
+    """Anything but a DTensor is returned as it is. Unlike `to_local`, this runs no op."""
+    return x._local_tensor if isinstance(x, DTensor) else x
+
+
 def new_spec(
     mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, stride: Any, dtype: torch.dtype
 ) -> DTensorSpec:

@@ -6,7 +6,6 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 
@@ -30,11 +29,6 @@ def graph_break_of(module: fx.GraphModule) -> str | None:
 
 def needs_values(error: BaseException | None) -> bool:
     return isinstance(error, DataDependentOutputException | GuardOnDataDependentSymNode)
-
-
-def shard_of(x: torch.Tensor) -> torch.Tensor:
-    """Unlike `to_local`, this runs no op."""
-    return x._local_tensor if isinstance(x, DTensor) else x
 
 
 def own_modules(module: torch.nn.Module) -> dict[str, Any]:

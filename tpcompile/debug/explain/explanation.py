@@ -16,7 +16,8 @@ from ...frontend.plan import Plan
 from ...options import Options
 from ...report import Report, Reports
 from ...runtime.mesh import axes_of
-from ...torch_internals.rehearsal import needs_values, shard_of
+from ...torch_internals.dtensors import shard_of
+from ...torch_internals.rehearsal import needs_values
 from ..loading import load
 from ..loading.calling import is_sharded, loss_in, shard_model, split_batch
 from ..loading.loader import place_of, summary

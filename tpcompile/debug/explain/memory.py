@@ -13,7 +13,7 @@ from ...passes.overlap.work import kind_of
 from ...passes.program import arg, is_tensor, is_wait, mutates, starts_collective, value_of
 from ...passes.recorder import traced_size
 from ...torch_internals import aten, prims, tree_leaves
-from ...torch_internals.rehearsal import shard_of
+from ...torch_internals.dtensors import shard_of
 from .transfers import Input
 
 OPTIMIZER_STATES = 2  # AdamW's, in the parameter's dtype

@@ -19,7 +19,8 @@ from ...frontend.state.blanks import note_blanks
 from ...options import Options
 from ...passes.pipeline import Pipeline
 from ...torch_internals import FakeTensorMode, join_fake_world, own_buffers, own_parameters, tree_map_only
-from ...torch_internals.rehearsal import graph_break_of, input_number, shard_of
+from ...torch_internals.dtensors import shard_of
+from ...torch_internals.rehearsal import graph_break_of, input_number
 from ..loading.calling import Inputs, loss_of
 from ..recording import Recording
 from .transfers import Input, Transfer, transfers_in

@@ -11,7 +11,7 @@ import torch
 
 from ...torch_internals import memory_of, without_subclass_overrides, write_count
 from ...torch_internals.checks import tensors_saved_by
-from ...torch_internals.rehearsal import shard_of
+from ...torch_internals.dtensors import shard_of
 
 
 class SavedWeights:

@@ -17,7 +17,7 @@ from ...runtime.checks.fingerprints import (
 )
 from ...torch_internals import write_count
 from ...torch_internals.checks import has_storage
-from ...torch_internals.rehearsal import shard_of
+from ...torch_internals.dtensors import shard_of
 
 _SAMPLED = 256  # elements
 

@@ -11,8 +11,8 @@ from torch import nn
 from ...errors import ShardingError
 from ...runtime.annotation import refusal
 from ...runtime.boundary import MARK
+from ...torch_internals.dtensors import shard_of
 from ..tensor.gathering import targets_of
-from ..tensor.wholes import local_part
 
 # Above zero while the model may hold blanks. Raising it makes compiled code look again.
 _DOUBT = "_tpcompile_may_lack_values"
@@ -50,7 +50,7 @@ def is_blank(t: torch.Tensor) -> bool:
 
 
 def holds_poison(t: torch.Tensor) -> bool:
-    return is_blank(t) or bool(local_part(t).isnan().any())
+    return is_blank(t) or bool(shard_of(t).isnan().any())
 
 
 def named_tensors(model: nn.Module, repeats: bool = False) -> Iterator[tuple[str, torch.Tensor]]:

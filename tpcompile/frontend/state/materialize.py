@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from ...errors import ShardingError, suggestion
 from ...torch_internals import own_buffers
+from ...torch_internals.dtensors import shard_of
 from ...torch_internals.hooks import swap_keeping_hooks
-from ..tensor.wholes import from_first_rank, keep_own_part, local_part, on_any_rank, split_like, widest_mesh
+from ..tensor.wholes import from_first_rank, keep_own_part, on_any_rank, split_like, widest_mesh
 from .adapters import is_adapter, original_name, without_peft
 from .blanks import blank_buffer, holds_poison, is_blank, listed, named_tensors, note_blanks, poisoned
 from .checkpoint import Checkpoint
@@ -156,7 +157,7 @@ class _Allocation:
 
 
 def _parameter_like(old: torch.Tensor, device: str, is_loaded: bool) -> nn.Parameter:
-    local = torch.empty_like(local_part(old), device=device, requires_grad=False)
+    local = torch.empty_like(shard_of(old), device=device, requires_grad=False)
     local = local if is_loaded else poisoned(local)
     new = nn.Parameter(split_like(local, old) if isinstance(old, DTensor) else local, old.requires_grad)
     vars(new).update(vars(old))

@@ -7,10 +7,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...torch_internals import memory_of
+from ...torch_internals.dtensors import shard_of
 from ..tensor.base import name_of
 from ..tensor.gathering import targets_of
 from ..tensor.views import GlobalView
-from ..tensor.wholes import local_part
 
 
 class Sparing(TorchFunctionMode):
@@ -28,4 +28,4 @@ class Sparing(TorchFunctionMode):
 
 
 def _memory(t: torch.Tensor) -> Any:
-    return memory_of(local_part(t.window.base if isinstance(t, GlobalView) else t))
+    return memory_of(shard_of(t.window.base if isinstance(t, GlobalView) else t))

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from ...runtime.boundary import meeting_outside_graphs
 from ...runtime.mesh import axes_of
 from ...torch_internals import tags_of
-from ...torch_internals.dtensors import layout_of, local_tensor, spec_of
+from ...torch_internals.dtensors import layout_of, local_tensor, shard_of, spec_of
 from .base import (
     GlobalTensor,
     Handler,
@@ -24,7 +24,7 @@ from .base import (
 )
 from .gathering import ASSIGNMENTS, OPERATORS, on_wholes
 from .views import GlobalView
-from .wholes import local_part, refuse_anothers_shard, widest_mesh
+from .wholes import refuse_anothers_shard, widest_mesh
 
 _UNTAGGED = {
     *("zero", "fill", "copy"),
@@ -160,7 +160,7 @@ def _usual_list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
 
 
 def _local_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: local_part(x) for key, x in kwargs.items()}
+    return {key: shard_of(x) for key, x in kwargs.items()}
 
 
 def _one_by_one(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -198,7 +198,7 @@ def _convert(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of any other tensor among the arguments, only the type and the device matter."""
     if not args or isinstance(x := args[0], GlobalView):
         return on_wholes(func, args, kwargs)
-    others = map(local_part, args[1:])
+    others = map(shard_of, args[1:])
     if not isinstance(x, DTensor):
         return func(x, *others, **kwargs)
     result = func(shard := shard_for_ops(x), *others, **kwargs)
@@ -207,7 +207,7 @@ def _convert(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handles("new", "new_tensor", "new_empty_strided")
 def _new(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return func(local_part(args[0]), *args[1:], **kwargs)
+    return func(shard_of(args[0]), *args[1:], **kwargs)
 
 
 @handles("new_empty", "new_zeros", "new_ones", "new_full")
@@ -223,7 +223,7 @@ def _new_of_a_size(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _unscale(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """`GradScaler` skips a step on all ranks if any has an overflow."""
     gradients, found_inf, inverse_scale = args
-    func(list(map(local_part, gradients)), found_inf, inverse_scale)
+    func(list(map(shard_of, gradients)), found_inf, inverse_scale)
     if mesh := widest_mesh(gradients):
         with meeting_outside_graphs(axes_of(mesh), "a check for overflows"):
             flag = found_inf.to(mesh.device_type)

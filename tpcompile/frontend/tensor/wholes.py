@@ -16,13 +16,9 @@ from ...runtime.checks.fingerprints import checksum
 from ...runtime.checks.meeting import boards_along
 from ...runtime.mesh import MeshAxis, axes_of
 from ...torch_internals import process_group_named
-from ...torch_internals.dtensors import local_tensor, new_spec, spec_of
+from ...torch_internals.dtensors import local_tensor, new_spec, shard_of, spec_of
 from ..specs import cuts_from_placements
 from .base import as_global, shard_for_ops, wrap
-
-
-def local_part(t: Any) -> Any:
-    return local_tensor(t) if isinstance(t, DTensor) else t
 
 
 def is_split(t: DTensor) -> bool:
@@ -78,7 +74,7 @@ def own_part(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def keep_own_part(target: torch.Tensor, whole: torch.Tensor) -> None:
-    local_part(target).detach().copy_(own_part(whole, target))
+    shard_of(target).detach().copy_(own_part(whole, target))
 
 
 def split_like(local: torch.Tensor, like: DTensor) -> Any:
