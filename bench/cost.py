@@ -18,12 +18,12 @@ from unittest import mock
 import torch
 
 import tpcompile
-from bench import families
+from tpcompile.api.options import Options
 from tpcompile.backend import compile_graph
-from tpcompile.debug.explain.rehearsal import fake_mesh, rehearse
-from tpcompile.demo.model import LanguageModel
-from tpcompile.options import Options
-from tpcompile.torch_internals import seconds_in_inductor
+from tpcompile.compat import seconds_in_inductor
+from tpcompile.testing import families
+from tpcompile.tools.demo.model import LanguageModel
+from tpcompile.tools.explain.dry_run import fake_mesh, rehearse
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]

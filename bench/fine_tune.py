@@ -19,7 +19,7 @@ import tpcompile
 from bench.launcher import run_or_exit
 from bench.machine import describe_machine
 from bench.text import aligned
-from tpcompile.runtime.local_ranks import Site, device_type_for
+from tpcompile.tools.local_ranks import Site, device_type_for
 from tpcompile_cli.values import positive
 
 FORMAT_VERSION = 1

@@ -15,12 +15,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import tpcompile
 from bench.launcher import run_or_exit
-from tpcompile.debug.explain.hardware import HARDWARE
-from tpcompile.debug.explain.rehearsal import fake_mesh, rehearse
-from tpcompile.debug.explain.tally import Time, tally_of
-from tpcompile.demo.model import Block
-from tpcompile.options import Options
-from tpcompile.runtime.local_ranks import Site
+from tpcompile.api.options import Options
+from tpcompile.tools.demo.model import Block
+from tpcompile.tools.explain.dry_run import fake_mesh, rehearse
+from tpcompile.tools.explain.hardware import HARDWARE
+from tpcompile.tools.explain.tally import Time, tally_of
+from tpcompile.tools.local_ranks import Site
 
 PLAN = {
     **{f"*.{name}": "colwise" for name in ("query", "key", "value", "gate", "up")},

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile.runtime.local_ranks import run_processes
+from tpcompile.tools.local_ranks import run_processes
 from tpcompile_kernels.collective import Peers
 
 

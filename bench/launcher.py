@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tpcompile.errors import ShardingError
-from tpcompile.runtime.local_ranks import RankFailure, Result, Site, run_on_ranks
+from tpcompile.tools.local_ranks import RankFailure, Result, Site, run_on_ranks
 
 
 def run_or_exit(

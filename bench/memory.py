@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import tpcompile
-from bench.families import hugging_face
 from bench.launcher import run_or_exit
 from bench.machine import describe_machine
-from tpcompile.runtime.local_ranks import Site
+from tpcompile.testing.families import hugging_face
+from tpcompile.tools.local_ranks import Site
 
 FORMAT_VERSION = 1
 MIB = 1 << 20

@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import tpcompile
-from bench.families import batch_for, hugging_face
 from bench.launcher import run_or_exit
 from bench.text import aligned
-from tpcompile.runtime.local_ranks import Site, device_type_for
+from tpcompile.testing.families import batch_for, hugging_face
+from tpcompile.tools.local_ranks import Site, device_type_for
 from tpcompile_cli.values import positive
 
 Parameters = list[nn.Parameter]

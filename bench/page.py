@@ -16,10 +16,11 @@ from playwright.sync_api import Page
 from torch.distributed.device_mesh import init_device_mesh
 
 import tpcompile
-from bench import browser, families
+from bench import browser
 from bench.machine import describe_machine
 from tpcompile.backend import compile_graph
-from tpcompile.torch_internals import join_fake_world
+from tpcompile.compat import join_fake_world
+from tpcompile.testing import families
 
 FORMAT_VERSION = 1
 LAYERS = 80

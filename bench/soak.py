@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import tpcompile
-from bench.families import batch_for, hugging_face
 from bench.footprint import Footprint, footprint, leaks
 from bench.launcher import run_or_exit
 from bench.machine import describe_machine
 from bench.text import aligned
-from tpcompile.runtime.local_ranks import Site, device_type_for
+from tpcompile.testing.families import batch_for, hugging_face
+from tpcompile.tools.local_ranks import Site, device_type_for
 from tpcompile_cli.values import positive
 
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from .pool import RARE_COLLECTIONS, close_pools
+from .support.pool import RARE_COLLECTIONS, close_pools
 
 settings.register_profile(
     "seeded",

@@ -3,32 +3,33 @@
 import ast
 import functools
 import graphlib
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
+
 KERNELS, COMMAND = "tpcompile_kernels", "tpcompile_cli"
 PACKAGES = {"tpcompile": ROOT, COMMAND: ROOT, KERNELS: ROOT / "kernels"}
 
 # A part may import only those in earlier rows. All but the first row lie in `tpcompile`.
 LAYERS = [
-    [KERNELS, COMMAND],
-    ["errors", "layout", "report", "requirements", "source"],
-    ["options", "shards", "torch_internals"],
+    [KERNELS],
+    ["errors", "layout", "requirements"],
+    ["shards", "compat"],
     ["rules", "runtime"],
-    ["passes"],
-    ["frontend", "first_run", "specialize"],
+    ["compiler", "model", "integrations", "api"],
     ["backend", "__init__"],
-    ["debug", "demo"],
-    ["cli", "__main__"],
+    ["testing"],
+    ["tools"],
+    [COMMAND],
+    ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 # Inside a function, so only once a dump is asked for or a command runs.
 ON_DEMAND = {
-    ("tpcompile.backend", "tpcompile.debug.dump"),
-    (COMMAND, "tpcompile.cli"),
+    ("tpcompile.backend", "tpcompile.tools.dump"),
+    (COMMAND, "tpcompile.tools.commands"),
     (COMMAND, "tpcompile.requirements"),
 }
 
@@ -128,7 +129,7 @@ def test_private_torch_names_are_in_one_place():
         used += [(module, x) for x in spelt if x.startswith(("torch.", "dist.")) and ".ops." not in x]
     private = [(module, name) for module, name in used if any(map(is_private, name.split(".")))]
     assert private
-    homes = ("tpcompile.torch_internals", f"{KERNELS}.runtime.torch_private")  # one for each package
+    homes = ("tpcompile.compat", f"{KERNELS}.runtime.torch_private")  # one for each package
     assert not [(module, name) for module, name in private if not module.startswith(homes)]
 
 

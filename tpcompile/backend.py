@@ -11,39 +11,39 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
 
-from . import torch_internals
+from . import compat
+from .api.marks import MARK_ATTRIBUTE
+from .api.options import Options
+from .api.report import Report, publish
+from .compat.adoption import guard_condition, with_uncompiled_backward
+from .compat.checks import dynamo_recovers_from
+from .compat.cuda_graphs import captures
+from .compat.patches import tracing_dynamic_dtensors
+from .compat.static import at_fixed_sizes
+from .compat.toolchain import missing_tool
+from .compiler.dynamo.compile_regions import inline_regions
+from .compiler.dynamo.consistency.calls import CallChecks
+from .compiler.dynamo.consistency.failures import failing, groups_that_may_wait, refusing
+from .compiler.dynamo.cuda_graphs import capture_only_steps
+from .compiler.dynamo.custom_functions import separate_function_outputs
+from .compiler.dynamo.dropout import expose_attention_dropout
+from .compiler.dynamo.dtensor_info import survey
+from .compiler.dynamo.graph import example_of
+from .compiler.dynamo.in_flight import await_inputs
+from .compiler.dynamo.lazy_peer_setup import connecting_first
+from .compiler.dynamo.parameter_inputs import as_traced
+from .compiler.dynamo.shared_views import return_bases
+from .compiler.dynamo.specialize import specializing
+from .compiler.dynamo.unread_outputs import watching_gathered
+from .compiler.dynamo.unused_outputs import filling_gradients
+from .compiler.dynamo.unwrap_parameters import shorten_calls
+from .compiler.pipeline import Pipeline
 from .errors import ShardingError, suggestion
-from .first_run import connecting_first
-from .frontend.captures import capture_only_steps
-from .frontend.checks.calls import CallChecks
-from .frontend.checks.failures import failing, groups_that_may_wait, refusing
-from .frontend.compile_regions import inline_regions
-from .frontend.custom_functions import separate_function_outputs
-from .frontend.dropout import expose_attention_dropout
-from .frontend.dynamo_graph import example_of
-from .frontend.gathered import refuse_traced_writes, watch_weights
-from .frontend.in_flight import await_inputs
-from .frontend.marks import MARK_ATTRIBUTE
-from .frontend.shared_views import return_bases
-from .frontend.shortcuts import shorten_calls
-from .frontend.survey import survey
-from .frontend.tensor.inputs import as_traced
-from .frontend.unread_outputs import watching_gathered
-from .frontend.unused_outputs import filling_gradients
-from .frontend.xla import lower_xla_marks
-from .options import Options
-from .passes.pipeline import Pipeline
-from .report import Report, publish
+from .integrations.xla import lower_xla_marks
+from .model.gathered import refuse_traced_writes, watch_weights
 from .runtime.boundary import MARK
-from .runtime.checks.meeting import announce_failure
+from .runtime.consistency.compare import announce_failure
 from .runtime.late_groups import with_stand_ins
-from .specialize import specializing
-from .torch_internals.adoption import guard_condition, with_uncompiled_backward
-from .torch_internals.checks import dynamo_recovers_from
-from .torch_internals.cuda_graphs import captures
-from .torch_internals.patches import tracing_dynamic_dtensors
-from .torch_internals.static import at_fixed_sizes
-from .torch_internals.toolchain import missing_tool
 
 Run = Callable[..., Any]
 
@@ -137,9 +137,9 @@ def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settin
     stages = (module, inputs, pipeline.run_joint, pipeline.run_half)
     with with_stand_ins(), tracing_dynamic_dtensors() if pipeline.survey.axes else contextlib.nullcontext():
         if pipeline.options.codegen == "eager":
-            run = torch_internals.compile_op_by_op(*stages, torch_internals.select_decomp_table())
+            run = compat.compile_op_by_op(*stages, compat.select_decomp_table())
         else:
-            run = torch_internals.compile_with_inductor(*stages, settings)
+            run = compat.compile_with_inductor(*stages, settings)
     wraps_gradients = pipeline.has_backward and any(isinstance(x, DTensor) for x in inputs)
     return with_uncompiled_backward(run) if wraps_gradients else run
 
@@ -147,13 +147,13 @@ def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settin
 def _dumping(pipeline: Pipeline, module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
     if pipeline.options.dump is None:
         return contextlib.nullcontext()
-    from .debug.dump import dumping
+    from .tools.dump import dumping
 
     return dumping(pipeline, module, pipeline.options.dump)
 
 
 def _inductor_settings(mode: str | None) -> dict[str, Any]:
-    modes = torch_internals.inductor_modes()
+    modes = compat.inductor_modes()
     if (mode or "default") not in modes:
         raise ShardingError(f"There is no mode {mode!r}. {suggestion(mode, modes)}")
     return modes[mode or "default"]
@@ -166,7 +166,7 @@ def _apply_recorded_marks(module: fx.GraphModule, inputs: list[Any]) -> None:
     for node, value in zip(placeholders, inputs, strict=True):
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             text = getattr(value, MARK_ATTRIBUTE, None)
-            torch_internals.guard_attribute(node, MARK_ATTRIBUTE, text)
+            compat.guard_attribute(node, MARK_ATTRIBUTE, text)
             if text is not None:
                 with module.graph.inserting_before(first):
                     module.graph.call_function(MARK, (node, text))

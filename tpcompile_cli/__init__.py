@@ -11,8 +11,8 @@ from .parser import parse
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     try:
-        from tpcompile.cli import run
         from tpcompile.requirements import naming_versions
+        from tpcompile.tools.commands import run
 
         with naming_versions():
             status = run(arguments)

@@ -6,7 +6,9 @@ import reprlib
 from argparse import ArgumentTypeError
 from pathlib import Path
 
-from . import limits
+from .library import read_library_file
+
+limits = read_library_file("api/limits.py")
 
 _MESH_FORM = "Write it as tp=8 or dp=4,tp=8"
 _DTYPES = {

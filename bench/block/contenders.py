@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import tpcompile
 from bench.block.settings import CHECKS, OVERLAPS, Settings
 from tpcompile.backend import compile_graph
-from tpcompile.demo.model import Block
+from tpcompile.tools.demo.model import Block
 
 PEER, UNTUNED, ALONE = "tuned DTensor", "untuned DTensor", "no communication"
 ADOPTED = "DTensor, tpcompile"

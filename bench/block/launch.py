@@ -15,7 +15,7 @@ import torch.distributed as dist
 from bench.block.measure import measure, publish
 from bench.block.settings import Settings
 from bench.launcher import run_or_exit
-from tpcompile.runtime.local_ranks import Site
+from tpcompile.tools.local_ranks import Site
 
 # Runs inside the new namespace, whose only device is its own loopback. $0 is the rate.
 _THROTTLE = """

@@ -24,7 +24,7 @@ def run_tests(family: str, setting: Setting) -> Outcome:
     """The stub computes nothing, so a rehearsal ends at the first comparison that fails."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        command = [sys.executable, "-m", "pytest", f"tests/triton_kernels/test_{family}.py", "-k", "cuda"]
+        command = [sys.executable, "-m", "pytest", f"tests/kernels/test_{family}.py", "-k", "cuda"]
         command += [f"--junitxml={report}", "-p", "no:cacheprovider", *["--exitfirst"] * setting.rehearsal]
         run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         output = (run.stdout + run.stderr)[-4000:]

@@ -18,7 +18,7 @@ import tpcompile
 from bench.kernels.cases import Case
 from bench.kernels.setting import Setting
 from tpcompile.backend import compile_graph
-from tpcompile.runtime.local_ranks import Site, run_on_ranks
+from tpcompile.tools.local_ranks import Site, run_on_ranks
 from tpcompile_kernels.tuning.worker import Outcome
 
 STEPS = 3  # under capture: one to warm up, one that is recorded, and a replay

@@ -21,7 +21,7 @@ from bench.kernels.cases import DECODING_BATCH, TRAINING_TOKENS, Case, labels_of
 from bench.kernels.llama import HEAD_SIZE, Rank
 from bench.kernels.setting import Setting
 from tpcompile.backend import compile_graph
-from tpcompile.torch_internals import join_fake_world
+from tpcompile.compat import join_fake_world
 from tpcompile_kernels.tuning.contest import OURS
 from tpcompile_kernels.tuning.measure import start_afresh
 from tpcompile_kernels.tuning.worker import Outcome

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from ..pool import RARE_COLLECTIONS, close_pools
+from tests.support.pool import RARE_COLLECTIONS, close_pools
+
 from .generate import generate
 from .outcome import FAULTY, outcome_of, reproducer
 from .real import run_on_processes

@@ -1,10 +1,10 @@
 """What the front end would put in a rank's graph, made with no process group."""
 
-from tpcompile.frontend.specs import cuts_from_placements, cuts_from_spec, placements_from_cuts
+from tpcompile.api.specs import cuts_from_placements, cuts_from_spec, placements_from_cuts
 from tpcompile.runtime.annotation import Annotation, text_of
 from tpcompile.runtime.boundary import MARK, from_shards, to_shards
+from tpcompile.runtime.collectives import Group
 from tpcompile.runtime.mesh import MeshAxis
-from tpcompile.runtime.transport import Group
 
 
 class Annotator:

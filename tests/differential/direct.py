@@ -8,13 +8,13 @@ from unittest import mock
 import torch
 from torch import fx
 
-from tpcompile.passes.dataflow import reads_only_a_size
-from tpcompile.passes.overlap.rewrite import add_parts, join_parts, take_part
-from tpcompile.passes.program import constrain, is_tensor, mutates, value_of
-from tpcompile.passes.recorder import laid_out_like
-from tpcompile.passes.reshard import move
+from tpcompile.compiler.ir.program import constrain, is_tensor, mutates, value_of
+from tpcompile.compiler.ir.recorder import laid_out_like
+from tpcompile.compiler.lowering.reshard import move
+from tpcompile.compiler.overlap.chunking.rewrite import add_parts, join_parts, take_part
+from tpcompile.compiler.sharding.dataflow import reads_only_a_size
 from tpcompile.rules import Call, run_local
-from tpcompile.runtime import transport
+from tpcompile.runtime import collectives
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 from tpcompile.runtime.exchange import run_step
 
@@ -80,12 +80,12 @@ def _together(steps, groups):
     """The transport cannot be paused at its collective. So it runs once to ask, and once more to finish."""
     steps = list(map(_Begun, steps))
     try:
-        with mock.patch.object(transport, "collectives", _Wire(None)):
-            return transport.run_together(steps, groups)
+        with mock.patch.object(collectives, "collectives", _Wire(None)):
+            return collectives.run_together(steps, groups)
     except _Asked as asked:
         (request,) = asked.args
-    with mock.patch.object(transport, "collectives", _Wire((yield request))):
-        return transport.run_together(steps, groups)
+    with mock.patch.object(collectives, "collectives", _Wire((yield request))):
+        return collectives.run_together(steps, groups)
 
 
 class _Asked(Exception):

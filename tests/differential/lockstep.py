@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from tpcompile.compat import collectives
 from tpcompile.runtime.exchange import COMBINE
-from tpcompile.torch_internals import collectives
 
 
 class Hang(AssertionError):

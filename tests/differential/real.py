@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import tpcompile
+from tests.support.checks import compiled
+from tests.support.pool import on_ranks
 
-from ..checks import compiled
-from ..pool import on_ranks
 from .reference import references
 
 

@@ -5,8 +5,8 @@ import warnings
 
 import torch
 
-from tpcompile.debug.verify.rounding import compare
-from tpcompile.torch_internals import TorchDispatchMode, write_count
+from tpcompile.compat import TorchDispatchMode, write_count
+from tpcompile.tools.verify.rounding import compare
 
 from .program import SCOPE
 

@@ -8,15 +8,15 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
-from tpcompile.options import Options
-from tpcompile.passes import program as state
-from tpcompile.passes.fuse import fuse
-from tpcompile.passes.fusions.fuser import Fuser
-from tpcompile.passes.localize import localize
-from tpcompile.passes.pipeline import READING, SHARDING, Pipeline
-from tpcompile.report import Report
+from tpcompile.api.options import Options
+from tpcompile.api.report import Report
+from tpcompile.compat.compilers import _staging
+from tpcompile.compiler.fusion.fuser import Fuser
+from tpcompile.compiler.fusion.passes import fuse
+from tpcompile.compiler.ir import program as state
+from tpcompile.compiler.lowering.localize import localize
+from tpcompile.compiler.pipeline import READING, SHARDING, Pipeline
 from tpcompile.shards import Rank
-from tpcompile.torch_internals.compilers import _staging
 
 from .annotations import Annotator
 from .direct import run_directly

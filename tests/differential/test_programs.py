@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 
+from tests.support.pool import extended
 from tpcompile import shards
-from tpcompile.passes import localize
+from tpcompile.compiler.lowering import localize
 from tpcompile.rules import local
 from tpcompile.runtime import exchange
 
-from ..pool import extended
 from . import direct
 from .__main__ import main
 from .generate import generate

@@ -14,11 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from tpcompile.passes.recorder import Recorder
-from tpcompile.runtime import boundary
-from tpcompile.runtime.annotation import annotation_of
-from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
-from tpcompile.torch_internals import (
+from tpcompile.compat import (
     TorchDispatchMode,
     aten,
     collectives,
@@ -26,6 +22,10 @@ from tpcompile.torch_internals import (
     select_decomp_table,
     tree_map_only,
 )
+from tpcompile.compiler.ir.recorder import Recorder
+from tpcompile.runtime import boundary
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 
 
 class Blanks(TorchDispatchMode):

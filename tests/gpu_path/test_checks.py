@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import tpcompile
-from tests.checks import compiled
-from tests.pool import on_stub
+from tests.support.checks import compiled
+from tests.support.pool import on_stub
 
 from .test_collectives import own_mesh
 

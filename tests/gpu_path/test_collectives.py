@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
-from tests.checks import assert_same_on_all_ranks
-from tests.pool import extended, on_stub, on_stub_as_rank_0_of_8
 from tests.stub_gpu.device import activity_of, listening
-from tpcompile.frontend.checks import calls
-from tpcompile.passes.fusions.collectives import carriers
+from tests.support.checks import assert_same_on_all_ranks
+from tests.support.pool import extended, on_stub, on_stub_as_rank_0_of_8
+from tpcompile.compiler.dynamo.consistency import calls
+from tpcompile.compiler.fusion.collectives import carriers
 from tpcompile.runtime import votes
 from tpcompile.runtime.mesh import backend_of
 from tpcompile.runtime.peer import connection, kernel_group, race

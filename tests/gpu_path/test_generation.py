@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tpcompile
-from tests.pool import extended, on_stub, on_stub_as_rank_0_of_8
 from tests.stub_gpu.device import activity_of
+from tests.support.pool import extended, on_stub, on_stub_as_rank_0_of_8
 
 from .support import SMALL, batch_of, last_kernels, sharded, verdicts
 

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.pool import on_stub_as_rank_0_of_8
 from tests.stub_gpu.device import activity_of, listening
+from tests.support.pool import on_stub_as_rank_0_of_8
 from tpcompile_kernels import collective
 from tpcompile_kernels.mlp.workloads import MlpWorkload
 from tpcompile_kernels.norm import norm_forward

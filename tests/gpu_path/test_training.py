@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.pool import extended, on_stub, on_stub_as_rank_0_of_8
 from tests.stub_gpu.device import activity_of
+from tests.support.pool import extended, on_stub, on_stub_as_rank_0_of_8
 from tpcompile_kernels.attention.workloads import AttentionWorkload
 from tpcompile_kernels.loss.together import CHUNKS
 

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.pool import on_stub_as_rank_0_of_8
 from tests.stub_gpu.device import variable
+from tests.support.pool import on_stub_as_rank_0_of_8
 from tpcompile_kernels.norm.workloads import NormWorkload
 from tpcompile_kernels.tuning import Tuner, job, tuner
 

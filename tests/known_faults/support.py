@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import tpcompile
-from tests.checks import compiled, line, planned
+from tests.support.checks import compiled, line, planned
 
 
 def run_marked(function, *inputs, mesh=None, **options):

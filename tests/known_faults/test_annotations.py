@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.checks import assert_close, compiled, last_report, planned, sharded_copy
-from tests.models import PLAN, Tower
-from tests.pool import on_ranks
+from tests.support.checks import assert_close, compiled, last_report, planned, sharded_copy
+from tests.support.models import PLAN, Tower
+from tests.support.pool import on_ranks
 
 from .support import check_owners, run_marked
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor import Partial, Replicate
 from torch.distributed.tensor.parallel import RowwiseParallel
 
 import tpcompile
-from tests.checks import assert_close, assert_gradients_close, compiled, grid, line, sharded_copy
-from tests.dtensor_support import ON_A_GRID, ON_A_LINE, SHAPE, Block, placed
-from tests.pool import extended, on_ranks
+from tests.support.checks import assert_close, assert_gradients_close, compiled, grid, line, sharded_copy
+from tests.support.dtensors import ON_A_GRID, ON_A_LINE, SHAPE, Block, placed
+from tests.support.pool import extended, on_ranks
 
 
 def check_gradients(mesh, spec, all_placements, compile_it):

@@ -6,10 +6,10 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 from torch.nn import functional as F
 
-from tests.checks import assert_close, compiled, last_report, planned
-from tests.fusions.support import kernels
-from tests.pool import extended, on_ranks
-from tests.triton_kernels.support import far_apart
+from tests.compiler.fusion.support import kernels
+from tests.kernels.support import far_apart
+from tests.support.checks import assert_close, compiled, last_report, planned
+from tests.support.pool import extended, on_ranks
 
 from .support import run_marked
 

@@ -10,10 +10,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import tpcompile
-from tests.checks import assert_trains_alike, compiled, grid, line, planned
-from tests.pool import on_ranks
-from tests.state_support import assert_same_values, five_rows, on_meta
-from tpcompile.torch_internals import StridedShard
+from tests.support.checks import assert_trains_alike, compiled, grid, line, planned
+from tests.support.pool import on_ranks
+from tests.support.state import assert_same_values, five_rows, on_meta
+from tpcompile.compat import StridedShard
 
 from .support import check_owners, run_marked
 

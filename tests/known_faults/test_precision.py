@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.checks import last_report, planned
-from tests.pool import extended, on_ranks
-from tests.triton_kernels.support import assert_same_bits, runner_at
+from tests.kernels.support import assert_same_bits, runner_at
+from tests.support.checks import last_report, planned
+from tests.support.pool import extended, on_ranks
 from tpcompile_kernels.loss.running_sum import RunningSum
 
 from .support import run_marked

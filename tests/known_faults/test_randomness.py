@@ -7,9 +7,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional as F
 
 import tpcompile
-from tests.checks import assert_same_on_all_ranks, compiled, grid, last_report, line, sharded_copy, train_step
-from tests.models import PLAN, Tower
-from tests.pool import extended, on_ranks
+from tests.support.checks import (
+    assert_same_on_all_ranks,
+    compiled,
+    grid,
+    last_report,
+    line,
+    sharded_copy,
+    train_step,
+)
+from tests.support.models import PLAN, Tower
+from tests.support.pool import extended, on_ranks
 
 
 @pytest.mark.parametrize("shape", [(8, 8), extended((8, 7))], ids=str)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.checks import compiled, line, planned, sharded_copy
-from tests.pool import extended, on_ranks
+from tests.support.checks import compiled, line, planned, sharded_copy
+from tests.support.pool import extended, on_ranks
 
 from .support import run_marked
 

@@ -1,10 +1,10 @@
-"""Ranks whose shards differ run the same collectives. tests/test_caches.py has ranks whose caches differ."""
+"""Ranks whose shards differ run the same collectives."""
 
 import pytest
 
-from tests.checks import check_model
-from tests.models import PLAN, Checkpointed
-from tests.pool import extended, on_ranks
+from tests.support.checks import check_model
+from tests.support.models import PLAN, Checkpointed
+from tests.support.pool import extended, on_ranks
 
 
 @pytest.mark.parametrize("sequence_parallel", [extended(False), True])

@@ -2,7 +2,8 @@
 
 import torch
 
-from ..torch_internals import OpOverload, schema_of
+from tpcompile.compat import OpOverload, schema_of
+
 from . import (  # noqa: F401
     attention,
     convolution,

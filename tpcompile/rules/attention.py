@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from ..layout.sizes import divide
-from ..torch_internals import ATTENTION_OPS
+from tpcompile.compat import ATTENTION_OPS
+from tpcompile.layout.sizes import divide
+
 from .call import Call, shape_of, size_of
 from .local import Local
 from .rule import Labels, Rule, rule, trailing

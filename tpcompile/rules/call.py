@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from ..layout import Shape, Size
-from ..layout.sizes import plain
-from ..torch_internals import OpOverload, schema_of
+from tpcompile.compat import OpOverload, schema_of
+from tpcompile.layout import Shape, Size
+from tpcompile.layout.sizes import plain
 
 
 def size_of(size: int | torch.SymInt) -> Size:

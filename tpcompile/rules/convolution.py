@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..layout.sizes import divide
+from tpcompile.layout.sizes import divide
+
 from .call import Call, shape_of
 from .local import Local
 from .rule import Rule, rule

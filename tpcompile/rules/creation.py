@@ -2,8 +2,9 @@
 
 import torch
 
-from ..shards import global_indices
-from ..torch_internals import prims
+from tpcompile.compat import prims
+from tpcompile.shards import global_indices
+
 from .call import Call
 from .local import Local
 from .rule import Rule, numbered, rule

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..shards import local_indices, pad_end
+from tpcompile.shards import local_indices, pad_end
+
 from .call import Call, shape_of
 from .local import Local, is_split
 from .rule import Rule, numbered, relabel, rule, trailing

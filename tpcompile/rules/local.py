@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from ..layout import Layout
-from ..shards import Rank, identity, real_rows
+from tpcompile.layout import Layout
+from tpcompile.shards import Rank, identity, real_rows
+
 from .call import Call
 from .rule import Rule
 from .strategy import Strategy

@@ -2,7 +2,8 @@
 
 import torch
 
-from ..shards import pad_end
+from tpcompile.shards import pad_end
+
 from .call import Call
 from .local import Local
 from .rule import Rule, rule, trailing

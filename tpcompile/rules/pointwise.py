@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from ..torch_internals import prims
+from tpcompile.compat import prims
+
 from .call import Call
 from .rule import Rule, numbered, rule, trailing
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..shards import accumulator_type, global_indices
+from tpcompile.shards import accumulator_type, global_indices
+
 from .call import Call
 from .local import Local
 from .rule import Rule, numbered, rule

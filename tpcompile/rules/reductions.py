@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from ..layout import Reduction
-from ..layout.sizes import product
-from ..torch_internals import prims
+from tpcompile.compat import prims
+from tpcompile.layout import Reduction
+from tpcompile.layout.sizes import product
+
 from .call import Call
 from .local import Local
 from .rule import Rule, numbered, rule

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 
-from ..layout import Reduction, Shape, Size
-from ..layout.sizes import product
-from ..torch_internals import OpOverload
+from tpcompile.compat import OpOverload
+from tpcompile.layout import Reduction, Shape, Size
+from tpcompile.layout.sizes import product
+
 from .call import Call, shape_of
 
 if TYPE_CHECKING:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..layout import Axis, Digit, Inexpressible, Layout, Reduction, Split, coordinates
-from ..layout import ranges as sets
-from ..layout.sizes import divide, exact
+from tpcompile.layout import Axis, Digit, Inexpressible, Layout, Reduction, Split, coordinates
+from tpcompile.layout import ranges as sets
+from tpcompile.layout.sizes import divide, exact
+
 from .rule import Dim, Port, Rule
 
 _NO_FACTORS = Layout(())

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from ..layout import Shape, Size
-from ..layout.sizes import divide, exact, same
+from tpcompile.layout import Shape, Size
+from tpcompile.layout.sizes import divide, exact, same
+
 from .call import Call, shape_of
 from .local import Local
 from .rule import Rule, numbered, rule, trailing

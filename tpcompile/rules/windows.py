@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ..layout import Digit, Layout
-from ..layout import ranges as sets
-from ..shards import Rank, join
+from tpcompile.layout import Digit, Layout
+from tpcompile.layout import ranges as sets
+from tpcompile.shards import Rank, join
+
 from .call import Call, shape_of
 from .local import Local, is_split
 from .rule import Rule, Window, numbered, relabel, rule

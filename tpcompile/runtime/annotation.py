@@ -5,10 +5,11 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from ..errors import ShardingError
-from ..layout import Axis, Coordinate, Digit, Layout, Shape, Size, Split
-from ..layout import ranges as sets
-from ..layout.ranges import Ranges
+from tpcompile.errors import ShardingError
+from tpcompile.layout import Axis, Coordinate, Digit, Layout, Shape, Size, Split
+from tpcompile.layout import ranges as sets
+from tpcompile.layout.ranges import Ranges
+
 from .mesh import MeshAxis
 
 # Weights and caches are large and long-lived: the compiler moves other values to them.

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from ..layout import Layout
-from ..shards import Rank
-from ..torch_internals import below_autograd
+from tpcompile.compat import below_autograd
+from tpcompile.layout import Layout
+from tpcompile.shards import Rank
+
 from .annotation import Annotation, annotation_of
-from .checks.facts import Claim, call_fact, cuts_text, tensor_text
-from .checks.meeting import Meeting, Visit, boards_along
+from .collectives import reshard
+from .consistency.compare import Meeting, Visit, boards_along
+from .consistency.facts import Claim, call_fact, cuts_text, tensor_text
 from .mesh import Mesh, MeshAxis
-from .transport import reshard
 
 SAVE_SECONDS = 20.0  # that the first rank waits at a save, where nothing shows whether the others will come
 _EVERY_RANK = "Read and write sharded tensors on every rank, and only then print or log on one."

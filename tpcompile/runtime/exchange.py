@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..layout import Axis, Layout, Reduction, Size, Step
-from ..layout import ranges as sets
-from ..layout.planner import Kind, deliveries, differing_digits
-from ..layout.ranges import Box
-from ..shards import Rank, accumulator_type, identity, join, pad_end, take
+from tpcompile.layout import Axis, Layout, Reduction, Size, Step
+from tpcompile.layout import ranges as sets
+from tpcompile.layout.planner import Kind, deliveries, differing_digits
+from tpcompile.layout.ranges import Box
+from tpcompile.shards import Rank, accumulator_type, identity, join, pad_end, take
 
 
 @dataclass(frozen=True)

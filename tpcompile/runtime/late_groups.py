@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from ..torch_internals.late_groups import mesh_groups, open_group, stand_in_for_group
-from ..torch_internals.patches import Scope, listing_groups
+from tpcompile.compat.late_groups import mesh_groups, open_group, stand_in_for_group
+from tpcompile.compat.patches import Scope, listing_groups
+
+from .collectives import Group, places_in
 from .mesh import MeshAxis
-from .transport import Group, places_in
 
 
 @dataclass

@@ -6,13 +6,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tpcompile_cli.limits import mesh_excess
+from tpcompile.api.limits import mesh_excess
+from tpcompile.compat import process_group_named
+from tpcompile.errors import ShardingError, brief
+from tpcompile.layout import Axis, Coordinate, Layout, Split
+from tpcompile.layout.ranges import Ranges
 
-from ..errors import ShardingError, brief
-from ..layout import Axis, Coordinate, Layout, Split
-from ..layout.ranges import Ranges
-from ..torch_internals import process_group_named
-from .transport import Group, places_in
+from .collectives import Group, places_in
 
 
 @dataclass(frozen=True)

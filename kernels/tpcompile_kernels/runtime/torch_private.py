@@ -1,4 +1,4 @@
-"""Every private torch name that the kernels use. They cannot import the compiler's `torch_internals`."""
+"""Every private torch name that the kernels use. They cannot import the compiler's `compat`."""
 
 from typing import Any
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...errors import ShardingError
+from tpcompile.errors import ShardingError
+
 from .agreement import Unavailable, gathered, together
 from .build import load_library, source_digest
 from .memory import SharedMemory

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...torch_internals import is_profiling
-from ...torch_internals.profiling import profiled
+from tpcompile.compat import is_profiling
+from tpcompile.compat.profiling import profiled
+
 from .channel import CODES, Channel
 
 CHANNELS: dict[str, Channel] = {}

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ... import torch_internals
+from tpcompile import compat
+
 from . import collectives
 from .agreement import CHECK_SECONDS, Unavailable, together
 from .channel import Channel
@@ -35,18 +36,18 @@ def connect(mesh: DeviceMesh) -> None:
 
 def connect_group(group: dist.ProcessGroup, device_type: str) -> None:
     if group.size() > 1 and group not in _OBSTACLES:
-        with torch_internals.on_real_tensors(), torch.device("cpu"):
+        with compat.on_real_tensors(), torch.device("cpu"):
             _OBSTACLES[group] = _connect(group, device_type)
 
 
 def is_connected(group_name: str) -> bool:
     """Whether the set-up has been tried, with whatever result."""
-    return torch_internals.process_group_named(group_name) in _OBSTACLES
+    return compat.process_group_named(group_name) in _OBSTACLES
 
 
 def obstacles_to_peer_memory(group_name: str, device_type: str = "cpu") -> Obstacles:
     """Found without communication. Before the set-up, they are only those that are certain."""
-    group = torch_internals.process_group_named(group_name)
+    group = compat.process_group_named(group_name)
     return _OBSTACLES.get(group) or _certain_obstacles(group, device_type)
 
 
@@ -80,7 +81,7 @@ def _obstacle_to(step: Callable[..., None], *arguments: Any) -> str | None:
 
 
 def _open_channel(group: dist.ProcessGroup) -> None:
-    name, timeout = group.group_name, torch_internals.timeout_of(group, torch.device("cpu"))
+    name, timeout = group.group_name, compat.timeout_of(group, torch.device("cpu"))
     collectives.CHANNELS[name] = channel = Channel(group, lambda: CHECK_SECONDS)
     try:
         _self_check(group)
@@ -110,7 +111,7 @@ def _self_check(group: dist.ProcessGroup) -> None:
         ("all_gather_into_tensor", small, ranks, name),
         ("all_to_all_single", large.flatten()[: sum(outgoing)], incoming, outgoing, name),
     ]
-    together(group, functools.partial(_compare, calls, _run(torch_internals.collectives, calls)))
+    together(group, functools.partial(_compare, calls, _run(compat.collectives, calls)))
 
 
 def _run(transport: Any, calls: list[tuple[Any, ...]]) -> list[torch.Tensor]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import tpcompile_kernels.collective  # noqa: F401  # registers the ops
+from tpcompile.compat import collectives, tree_leaves
 from tpcompile_kernels.runtime.ops import CALL_SITES
 
-from ...torch_internals import collectives, tree_leaves
 from . import symmetric
 
 PROCESS_GROUP, KERNELS, SYMMETRIC = "the process group", "our kernels", "PyTorch's symmetric memory"

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from ... import torch_internals
+from tpcompile import compat
+
 from .agreement import CHECK_SECONDS, Unavailable, together
 from .memory import PeerMemory, allocate
 
@@ -35,7 +36,7 @@ def reserve(group: dist.ProcessGroup, device: torch.device) -> None:
     """All ranks call this together. It loads no kernels, which most CPU runs never need."""
     together(group, lambda: _require_kernels(device))
     memory = allocate(group, device, BUFFER_BYTES[device.type])
-    _RESERVED[group] = _Reservation(memory, torch_internals.timeout_of(group, device))
+    _RESERVED[group] = _Reservation(memory, compat.timeout_of(group, device))
 
 
 def release(group: dist.ProcessGroup) -> None:
@@ -54,7 +55,7 @@ def peers_of(group_name: str) -> "Peers":
     """Lets the kernels find the group by its name. It does not communicate."""
     from tpcompile_kernels import collective
 
-    reserved = _RESERVED[torch_internals.process_group_named(group_name)]
+    reserved = _RESERVED[compat.process_group_named(group_name)]
     if reserved.peers is None:
         memory, timeout = reserved.memory, reserved.timeout()
         reserved.peers = collective.Peers(memory.rank, memory.buffers, timeout, has_left=memory.has_left)

@@ -12,7 +12,8 @@ from typing import Any, BinaryIO
 import torch
 import torch.distributed as dist
 
-from ... import torch_internals
+from tpcompile import compat
+
 from .agreement import CHECK_SECONDS, Unavailable, gathered, together
 
 
@@ -107,7 +108,7 @@ class SymmetricMemory(PeerMemory):
     """GPU memory that PyTorch maps into every rank. Its signal pads are left alone."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int) -> None:
-        provider = torch_internals.symmetric_memory()
+        provider = compat.symmetric_memory()
         # The rendezvous is a collective, so whatever can stop one rank alone comes before it.
         facts = socket.gethostname(), device, _identity_of(device)
         hosts, devices, gpus = zip(*gathered(group, facts), strict=True)

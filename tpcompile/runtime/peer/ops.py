@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ... import torch_internals
+from tpcompile import compat
+
 from . import collectives
 
 _library = torch.library.Library("tpcompile_peer", "DEF")
@@ -14,10 +15,10 @@ def _define(name: str, arguments: str, fake: Any = None) -> Any:
     function = getattr(collectives, name)
     _library.define(f"{name}({arguments}) -> Tensor")
     _library.impl(name, function, "CPU")
-    _library.impl(name, fake or getattr(torch_internals.collectives, name), "Meta")
+    _library.impl(name, fake or getattr(compat.collectives, name), "Meta")
     # Peers need this rank's part even where its own result is empty or unused.
     op: Any = torch.fx.node.has_side_effect(getattr(torch.ops.tpcompile_peer, name).default)
-    torch_internals.lower_as_collective(op, function, is_wait=name == "wait_tensor")
+    compat.lower_as_collective(op, function, is_wait=name == "wait_tensor")
     return op
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tpcompile import compat
 from tpcompile_kernels.collective import outputs
 
-from ... import torch_internals
 from .agreement import together
 from .memory import note_rendezvous, require_equal_rendezvous
 
@@ -19,12 +19,12 @@ _outgrown: list[Tensor | None] = []  # workspaces whose addresses captured graph
 
 def reserve(group: dist.ProcessGroup, device: torch.device, kind: str, size: int) -> None:
     """Makes room for `size` bytes now, since a CUDA graph cannot. All ranks call this together."""
-    provider, name = torch_internals.symmetric_memory(), group.group_name
+    provider, name = compat.symmetric_memory(), group.group_name
     require_equal_rendezvous(group)
     if kind != "all_reduce":
-        before = torch_internals.symmetric_workspace(name)
+        before = compat.symmetric_workspace(name)
         together(group, lambda: provider.get_symm_mem_workspace(name, size))
-        if torch_internals.symmetric_workspace(name) is not before:
+        if compat.symmetric_workspace(name) is not before:
             note_rendezvous(group)
             _outgrown.append(before)
     elif name not in _staging:

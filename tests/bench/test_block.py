@@ -1,0 +1,90 @@
+"""`python -m bench block`, at a tiny size. Its figures are checked for their arithmetic, not for speed."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from bench import block
+from bench.block import contenders, measure
+from tests.support.pool import on_ranks
+
+TINY = "--width 16 --heads 2 --kv-heads 2 --hidden 8 --layers 1 --length 3"
+TINY += " --rounds 2 --codegen eager --device cpu"
+
+
+def settings_of(line):
+    block.add_arguments(parser := argparse.ArgumentParser())
+    with mock.patch.object(block, "launch", lambda settings: settings):
+        return block.run(parser.parse_args(f"{TINY} {line}".split()))
+
+
+@pytest.mark.extended
+@on_ranks(2)
+def test_the_tuned_peer_has_as_few_all_reduces_as_tpcompile():
+    with tempfile.TemporaryDirectory() as folder:
+        settings = settings_of(f"--work training --trace {folder} --json {folder}/results.json")
+        measure.publish(settings, measure.measure(settings))
+        document = json.loads(Path(folder, "results.json").read_text())
+        assert (
+            "tpcompile_peer::all_reduce" in Path(folder, f"training-rank{dist.get_rank()}.json").read_text()
+        )
+    ours, peer, alone = document["results"]["training"].values()
+    assert document["version"] == 1
+    assert [row["collectives"] for row in (ours, peer, alone)] == [
+        {"tpcompile_peer::all_reduce": 4},
+        {"c10d::allreduce_": 4},
+        {},
+    ]
+    assert 0 < ours["error"] < 1e-5
+    assert ours["speedup"] == pytest.approx(peer["median_ms"] / ours["median_ms"])
+
+
+@pytest.mark.extended
+@on_ranks(2)
+def test_the_untuned_model_is_timed_under_both_compilers():
+    results = measure.measure(settings := settings_of("--work training --dtensor"))
+    measure.publish(settings, results)
+    _, adopted, untuned, *_ = results["training"].values()
+    assert adopted["collectives"] == {"tpcompile_peer::all_reduce": 2 + 2}
+    assert untuned["collectives"] == {"c10d::allreduce_": 2 + 5}
+    assert adopted["over_untuned"]["speedup"] == pytest.approx(untuned["median_ms"] / adopted["median_ms"])
+
+
+def test_the_share_hidden_runs_from_the_peer_to_no_communication():
+    samples = {"ours": [5.0, 5.0], contenders.PEER: [8.0, 8.0], contenders.ALONE: [4.0, 4.0]}
+    assert [measure._summary(name, samples)["hidden"] for name in samples] == [0.75, 0, 1]
+
+
+def test_a_shape_that_the_peer_cannot_split_is_refused():
+    with pytest.raises(SystemExit, match="multiples of the 4 ranks"):
+        settings_of("--ranks 4")
+
+
+@pytest.mark.extended
+@on_ranks(2)
+def test_a_wrong_result_is_not_timed():
+    def spoiled(model, mesh):
+        model.blocks[0].mlp_norm.weight.data *= 2
+        return model
+
+    with mock.patch.object(contenders, "_tuned", spoiled), pytest.raises(SystemExit, match="DTensor differs"):
+        measure.measure(settings_of("--work token"))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("start", ["torchrun", "link"])
+def test_the_command_runs_under_torchrun_and_behind_a_slow_link(start, tmp_path):
+    if start == "link" and subprocess.run("unshare -rn true", shell=True).returncode:
+        pytest.skip("network namespaces are not allowed here")
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port 29641"
+    line = f"{torchrun} -m bench block {TINY}" if start == "torchrun" else f"-m bench block {TINY} --link"
+    subprocess.run([sys.executable, *line.split(), "--work", "token", "--json", tmp_path / "out"], check=True)
+    ours, *_ = json.loads((tmp_path / "out").read_text())["results"]["token"].values()
+    assert ours["collectives"] == {"c10d::allreduce_" if start == "link" else "tpcompile_peer::all_reduce": 2}

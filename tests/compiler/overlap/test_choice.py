@@ -1,0 +1,118 @@
+"""The cost model, its calibration, and the pipeline that Inductor is left with."""
+
+import functools
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from bench import forecast
+from tests.support.checks import (
+    assert_same_on_all_ranks,
+    check_model,
+    last_report,
+    line,
+    observed,
+    train_step,
+)
+from tests.support.pool import on_ranks
+from tpcompile.compiler.cost import machine
+from tpcompile.runtime import calibration
+
+from .test_chunks import ALWAYS, Mlps, cut_collectives
+
+SLOW_DEVICE = machine.Device(flops_16=1e6, flops_32=1e6, bandwidth=1e9, launch=1e-6)
+
+
+def uncalibrated(test):
+    """The ranks live on, and other tests must not see this one's figures."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        with mock.patch.dict(machine._known, clear=True), mock.patch.object(calibration, "_measured", {}):
+            test(**arguments)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "link, reason",
+    [
+        (machine.gloo(machine.Line(1e-5, 1e5), launch=1e-5, load=0.05), None),
+        (machine.gloo(machine.Line(1e-5, 1e9), launch=1e-5, load=0.05), "ms in parts"),
+        (machine.LOOPBACK, "keep the cores busy"),
+    ],
+)
+@on_ranks(2)
+@uncalibrated
+def test_tokens_are_cut_only_where_the_link_makes_it_pay(link, reason):
+    mesh, reference = line(), Mlps()
+    calibration.assume(mesh, "a test", SLOW_DEVICE, link)
+    check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"})
+    notes = [note.reason for note in last_report().declined if note.name == "overlap"]
+    assert bool(cut_collectives()) == (reason is None)
+    assert [reason in note for note in notes] == [True] * (reason is not None)
+
+
+@on_ranks(2)
+@uncalibrated
+def test_calibration_runs_once_and_all_ranks_share_it():
+    mesh, state = line(), torch.get_rng_state()
+    calibration.calibrate(mesh)
+    (figures,) = machine._known.values()
+    assert_same_on_all_ranks(figures)
+    assert torch.equal(state, torch.get_rng_state())
+    assert not observed(lambda: calibration.calibrate(mesh))
+    reference = Mlps(depth=1)
+    check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"})
+    assert not cut_collectives()
+    assert "by the calibration" in last_report().declined[0].reason
+
+
+@on_ranks(2)
+@uncalibrated
+def test_calibration_sees_a_link_that_leaves_the_cores_idle():
+    mesh, all_reduce = line(), dist.all_reduce
+
+    def throttled(x, *args, **kwargs):
+        time.sleep(x.nbytes / 10e6 * dist.get_rank())
+        return all_reduce(x, *args, **kwargs)
+
+    with mock.patch.object(dist, "all_reduce", throttled):
+        calibration.calibrate(mesh)
+    (link,) = (link for figures in machine._known.values() for link in figures.links.values())
+    assert link.load < 0.5
+    assert link.all_reduce.bandwidth < 25e6
+
+
+@on_ranks(2)
+def test_the_pipeline_survives_inductor():
+    reference = Mlps()
+    inputs = reference.inputs()
+    run = check_model(reference, inputs, dict(Mlps.PLAN), ALWAYS | {"codegen": "inductor"})
+    with torch.profiler.profile() as profile:
+        train_step(run, inputs)
+    letters = {
+        "c10d::allreduce_": "(",
+        "_c10d_functional::wait_tensor": ")",
+        "aten::mm": "m",
+        "aten::addmm": "m",
+    }
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    trace = "".join(letters.get(event.name, "") for event in events)
+    # Each part is waited for only once the other part's products and collective have started.
+    assert trace.startswith("mm(mm()mm()mm())" + "mm(mm("), trace
+    assert trace.count("(") == trace.count(")") == 8
+
+
+@pytest.mark.extended
+@on_ranks(2)
+@uncalibrated
+def test_the_projection_shows_a_gain_within_its_limit():
+    link = machine.gloo(machine.Line(1e-5, 1e5), launch=1e-5, load=0.05)
+    calibration.assume(line(), "a test", SLOW_DEVICE, link)
+    row = forecast.project("tiny", forecast.Case((16, 2, 2, 8, 24), (2, 4), depth=1), line())
+    *_, gain, limit, _ = (cell.strip(" x") for cell in row.split("|"))
+    assert 1.1 < float(gain) < float(limit)

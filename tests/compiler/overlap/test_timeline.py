@@ -1,0 +1,62 @@
+"""The scheduler, on tasks with known durations."""
+
+import pytest
+
+from tpcompile.compiler.overlap.timeline import Limits, Task, arrange, peak_memory
+from tpcompile.errors import CompilerError
+
+ROOMY = Limits(delay=100, memory=1e9)
+
+
+class Tasks(list):
+    def __init__(self):
+        self.starts = []
+
+    def add(self, *needs, seconds=1.0, allocates=0.0):
+        self.append(Task(list(needs), seconds, allocates=allocates, reads=list(needs)))
+        return len(self) - 1
+
+    def reduce(self, term, seconds=1.0):
+        self.starts.append(len(self))
+        self.append(Task([term], link="tp", link_seconds=seconds))
+        self.append(Task([len(self) - 1], waits_for=len(self) - 1))
+        return len(self) - 1
+
+
+def test_two_parts_hide_all_but_the_last_collective():
+    tasks = Tasks()
+    parts = [tasks.add(seconds=0)] * 2
+    for _ in range(5):
+        parts = [tasks.reduce(term) for term in [tasks.add(part) for part in parts]]
+    assert arrange(tasks, tasks.starts, ROOMY)[1] == (11, 10, 10)
+    order, serial = arrange(tasks, tasks.starts, None)
+    assert serial.total == 20
+    assert all(order[order.index(start) + 1] == start + 1 for start in tasks.starts)
+
+
+def test_spare_work_is_kept_for_the_waits_that_need_it():
+    tasks = Tasks()
+    first = tasks.add()
+    for _ in range(8):
+        tasks.add(first)
+    tasks.reduce(tasks.add(tasks.reduce(first, seconds=1.5)), seconds=6)
+    assert arrange(tasks, tasks.starts, ROOMY)[1].total == 10
+
+
+@pytest.mark.parametrize("room", [0, 25, 1000])
+def test_work_runs_ahead_only_as_far_as_memory_allows(room):
+    """As with checkpoints, every block could be recomputed during the first wait."""
+    tasks = Tasks()
+    gradient = tasks.add()
+    for _ in range(6):
+        arrived = tasks.reduce(gradient, seconds=50)
+        gradient = tasks.add(arrived, tasks.add(allocates=10))
+    order, _ = arrange(tasks, tasks.starts, Limits(delay=100, memory=room))
+    assert peak_memory(tasks, order) == min(60, 10 + room // 10 * 10)
+
+
+def test_an_impossible_order_of_collectives_is_an_error():
+    tasks = Tasks()
+    tasks.reduce(tasks.reduce(tasks.add()))
+    with pytest.raises(CompilerError, match="contradicts"):
+        arrange(tasks, tasks.starts[::-1], ROOMY)

@@ -1,0 +1,109 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.random_layouts import LENGTH, MESHES, layouts
+from tpcompile.layout import Axis, Digit, Layout, Split, plan_reshard
+from tpcompile.layout import ranges as sets
+from tpcompile.shards import global_indices, local_indices, real_rows
+from tpcompile.testing.simulation import World
+
+pytestmark = pytest.mark.quick
+TP, DP = Axis("tp", 2), Axis("dp", 2)
+STATIC = [1, 2, 3, 4, 5, 6, 7, 8, 12]
+
+
+@st.composite
+def settings_of(draw, sizes):
+    mesh = draw(st.sampled_from(MESHES))
+    shape = tuple(draw(st.lists(st.sampled_from(sizes), max_size=3)))
+    return World(mesh, {LENGTH: draw(st.integers(2, 9))}), shape
+
+
+@pytest.mark.parametrize("sizes", [STATIC, [3, 4, LENGTH, 2 * LENGTH, 6 * LENGTH]], ids=["static", "dynamic"])
+@given(data=st.data())
+def test_resharding_keeps_every_element(sizes, data):
+    world, shape = data.draw(settings_of(sizes))
+    source, target = (data.draw(layouts(shape, world.axes)) for _ in range(2))
+    sizes = [world.size(size) for size in shape]
+    whole = torch.randperm(torch.Size(sizes).numel()).double().view(sizes)
+    shards = world.distribute(whole, source)
+    world.assert_holds(shards, source, whole, atol=0, rtol=0)
+    world.assert_holds(world.reshard(shards, source, target), target, whole, atol=0, rtol=0)
+
+
+@given(data=st.data())
+def test_index_maps_agree_with_ownership(data):
+    world = World(data.draw(st.sampled_from(MESHES)), {LENGTH: data.draw(st.integers(2, 9))})
+    size = data.draw(st.sampled_from([*STATIC, 24, LENGTH, 6 * LENGTH]))
+    layout = data.draw(layouts((size,), world.axes, reductions=()))
+    for rank in world.ranks:
+        want = world.indices(layout, 0, rank)
+        real = real_rows(layout, 0, rank, "cpu")
+        assert (want >= 0).all() if real is None else torch.equal(real, want >= 0)
+        assert torch.equal(global_indices(layout, 0, rank, "cpu")[want >= 0], want[want >= 0])
+        local, mine = local_indices(torch.arange(world.size(size)), layout, 0, rank)
+        assert torch.equal(mine.nonzero().flatten(), want[want >= 0])
+        assert torch.equal(want[local[mine]], want[want >= 0])
+
+
+def chunked(shape, dim, *axes):
+    return Layout.of(shape, [Split.chunked(dim, shape[dim], axes)])
+
+
+WHOLE, PENDING = Layout((8, 7)), Layout.of((8, 7), pending=[TP])
+
+
+@pytest.mark.parametrize(
+    "source, target, kinds",
+    [
+        (WHOLE, WHOLE, []),
+        (WHOLE, chunked((8, 7), 1, TP), ["slice"]),
+        (chunked((8, 7), 1, TP), WHOLE, ["all_gather"]),
+        (PENDING, WHOLE, ["all_reduce"]),
+        (PENDING, chunked((8, 7), 1, TP), ["reduce_scatter"]),
+        (chunked((8, 7), 0, TP), chunked((8, 7), 1, TP), ["all_to_all"]),
+        (WHOLE, PENDING, ["keep_once"]),
+        (PENDING, chunked((8, 7), 0, DP), ["slice", "all_reduce"]),
+        (chunked((8, 7), 0, TP, DP), chunked((8, 7), 0, TP), ["all_gather"]),
+        (chunked((8, 7), 1, TP, DP), chunked((8, 7), 1, TP), ["all_gather"]),
+    ],
+)
+def test_the_cheapest_collective_is_named(source, target, kinds):
+    assert [step.kind for step in plan_reshard(source, target)] == kinds
+
+
+def owning(*shares):
+    """Four elements over tp, or with four shares over dp and tp."""
+    ranges = tuple(sets.union((i, i + 1) for i in share) for share in shares)
+    return Layout.of((4,), [Split(0, Digit(1, 4), (DP, TP) if len(shares) == 4 else (TP,), ranges)])
+
+
+@pytest.mark.parametrize(
+    "source, target",
+    [
+        (owning([0], [2, 3], [1], [0, 2, 3]), owning([0, 1, 3], [1, 2, 3])),
+        (owning([0, 3], [1, 2]), Layout((4,))),
+    ],
+    ids=["groups that need different collectives", "equal shares that are out of order"],
+)
+def test_irregular_shares(source, target):
+    world, whole = World([DP, TP]), torch.arange(1.0, 5).double()
+    world.assert_holds(world.reshard(world.distribute(whole, source), source, target), target, whole)
+
+
+def test_equal_ownership_compares_equal():
+    by_hand = Split(0, Digit(1, 8), (TP,), (((0, 2), (4, 6)), ((2, 4), (6, 8))))
+    assert Layout.of((8,), [by_hand]) == Layout.of((8,), [Split.chunked(0, 2, [TP]).moved(0, 2)])
+    nested = [Split.chunked(0, 8, [TP]), Split.chunked(0, 2, [DP]).moved(0, 2)]
+    assert Layout.of((8,), nested) == chunked((8,), 0, TP, DP) != chunked((8,), 0, DP, TP)
+
+
+def test_terms_between_layouts_are_summed_in_fp32():
+    axis = Axis("tp", 4)
+    world, shape = World([axis]), (2, 2)
+    source = Layout.of(shape, pending=[axis])
+    target = Layout.of(shape, [Split(0, Digit(1, 2), (axis,), (((0, 1),),) * 2 + (((1, 2),),) * 2)])
+    terms = [torch.full(shape, value, dtype=torch.bfloat16) for value in (256, 1, 1, 2)]
+    assert all(shard.eq(260).all() for shard in world.reshard(terms, source, target))

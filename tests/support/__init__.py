@@ -1,0 +1,5 @@
+"""What tests in several folders share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]

@@ -1,0 +1,240 @@
+"""`tpcompile verify` names the op that is wrong, and no other."""
+
+import json
+import operator
+import re
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tpcompile_cli
+from tests.support import ROOT
+from tests.support.checks import grid, line
+from tests.support.pool import on_ranks
+from tpcompile.rules.rule import RULES
+from tpcompile.tools.setting import Setting
+from tpcompile.tools.verify.rounding import compare, jittered
+from tpcompile.tools.verify.shrinking import with_fewer_layers
+from tpcompile.tools.verify.trial import Trial, run_trial
+
+MODELS = ROOT / "tests" / "verify_models.py"
+KERNELS, IN_PARTS = {"kernels": "triton"}, {"overlap": "always"}
+extended = pytest.mark.extended
+
+
+def trial_of(model, options=None, dynamic=False, loss_only=False, layers=None, **setting):
+    model = f"{MODELS}:{model}" if model.isidentifier() else model
+    return Trial(Setting(model, **{"mesh": {"tp": 2}} | setting), options or {}, dynamic, loss_only, layers)
+
+
+def judge(trial, folder):
+    with mock.patch.dict(RULES):
+        verdict = run_trial(trial, line() if len(trial.setting.mesh) == 1 else grid(), folder)
+    if verdict:
+        (folder / "verdict.json").write_text(json.dumps(verdict))
+    dist.barrier()
+
+
+@on_ranks(2)
+def on_two_ranks(trial, folder):
+    judge(trial, folder)
+
+
+@on_ranks(4)
+def on_four_ranks(trial, folder):
+    judge(trial, folder)
+
+
+def verdict(folder, trial, agrees):
+    (on_two_ranks if trial.setting.ranks == 2 else on_four_ranks)(trial=trial, folder=folder)
+    found, text = json.loads((folder / "verdict.json").read_text())
+    assert found == agrees, text
+    assert "fails on whole tensors" not in text, text
+    return text
+
+
+def place_of(code):
+    (number,) = (i for i, text in enumerate(MODELS.read_text().splitlines(), 1) if code in text)
+    return f"verify_models.py:{number}\n"
+
+
+def case(name, trial, shows, marks=extended):
+    return pytest.param(trial, shows, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    "trial, shows",
+    [
+        case("amplified rounding", trial_of("amplifier"), "all_reduce", marks=()),
+        case("bf16 in parts", trial_of("centred", IN_PARTS, dtype="bfloat16"), "all_reduce", marks=()),
+        case(
+            "bf16, uneven heads, sequence and parts",
+            trial_of("uneven_heads", IN_PARTS, dtype="bfloat16", sequence_parallel=True),
+            "8 all_to_all",
+        ),
+        case("dropout and padding", trial_of("centred_with_dropout", dynamic=True), "without dropout"),
+        case("DTensors in and out", trial_of("on_shards"), "1 output and 5 gradients"),
+        case("one graph called thrice", trial_of("several_graphs"), "3 calls"),
+        case("fewer layers", trial_of("deep", layers=1, inference=True), "2 all_reduce"),
+        case(
+            "padded tokens", trial_of("with_dropout", dynamic=True, sequence_parallel=True), "reduce_scatter"
+        ),
+        case("kernels", trial_of("tower", KERNELS), "attention_backward"),
+        case("kernels in bf16", trial_of("uneven_heads", KERNELS, dtype="bfloat16"), "swiglu_backward"),
+        case("kernels in fp16", trial_of("tower", KERNELS, dtype="float16"), "norm_backward"),
+        case(
+            "collectives in kernels",
+            trial_of("tower", KERNELS | {"transport": "peer"}, sequence_parallel=True),
+            "gemm_reduce_scatter",
+        ),
+        case("inductor", trial_of("centred", {"codegen": "inductor"}), "from Inductor's code"),
+        case("two axes", trial_of("tower", mesh={"dp": 2, "tp": 2}, sequence_parallel=True), "all_gather"),
+        case("shared keys", trial_of("tower", KERNELS, mesh={"tp": 4}, dtype="bfloat16"), "all_to_all"),
+        case("a rank with no head", trial_of("uneven_heads", KERNELS, mesh={"tp": 4}), "attention_forward"),
+    ],
+)
+def test_a_right_model_raises_no_alarm(trial, shows, tmp_path):
+    text = verdict(tmp_path, trial, agrees=True)
+    assert shows in text
+    assert int(re.search(r"(\d+) in forward", text)[1]) >= 15
+
+
+@extended
+@pytest.mark.parametrize("family, dtype", [("llama", "float32"), ("mixtral", "bfloat16")])
+def test_hugging_face_models_raise_no_alarm(family, dtype, tmp_path):
+    sizes = {"vocab_size": 131, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 96, "bos_token_id": 1, "eos_token_id": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **sizes}))
+    trial = trial_of(str(tmp_path), KERNELS, loss_only=True, dtype=dtype, batch=2, length=9)
+    assert "head_loss_forward_backward" in verdict(tmp_path, trial, agrees=True)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=extended)])
+def test_a_wrong_rule_is_named_and_the_ops_after_it_are_not(dtype, tmp_path):
+    text = verdict(tmp_path, trial_of("wrong_rule_before_an_amplifier", dtype=dtype), agrees=False)
+    assert "First difference: aten.mean.dim, in forward" in text
+    assert place_of("hidden.mean(") in text
+    assert re.search(rf"operand +{dtype}\[2, 6, 48\]  \[tp: dim 2\]", text)
+    assert re.search(r"result +float32\[2, 6, 1\]  \[tp: pending sum\]", text)
+    assert "1.0e+00 of the norm" in text  # each rank's mean is twice its term
+    assert "Later differences" not in text
+
+
+def test_a_rule_that_is_slightly_wrong_in_backward_on_one_rank(tmp_path):
+    text = verdict(tmp_path, trial_of("wrong_backward_rule"), agrees=False)
+    assert "First difference: aten.where.self, in backward" in text
+    assert place_of("F.relu(") in text
+    assert "on rank 1\n" in text
+    assert "Later differences" not in text
+
+
+@extended
+def test_a_wrong_rule_on_a_part_of_the_tokens(tmp_path):
+    text = verdict(tmp_path, trial_of("wrong_backward_rule", IN_PARTS), agrees=False)
+    assert "First difference: aten.where.self, in backward" in text
+
+
+@extended
+def test_a_difference_that_no_op_shows(tmp_path):
+    text = verdict(tmp_path, trial_of("two_faced"), agrees=False)
+    assert "First difference: output, against the plain model" in text
+    assert "1.0e-03 of the norm" in text
+
+
+def start(model, *flags):
+    command = [sys.executable, "-m", "tpcompile", "verify", f"{MODELS}:{model}", "--mesh", "tp=2", *flags]
+    return subprocess.Popen(command, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def test_the_command_names_a_wrong_kernel():
+    process = start("wrong_kernel", "--kernels", "triton", "--transport", "process_group")
+    out, errors = process.communicate(timeout=600)
+    assert process.returncode == 1, errors
+    assert "First difference: the kernel swiglu_forward, in forward" in out
+    assert place_of("F.silu(") in out
+    assert "on rank 1\n" in out
+    assert "1 of 576 are wrong; [0, 2, 27] is" in out
+    assert "Later differences" not in out
+
+
+@extended
+def test_the_command_passes_a_right_model():
+    process = start("centred")
+    out, errors = process.communicate(timeout=600)
+    assert (process.returncode, errors) == (0, "")
+    assert "1 output and 4 gradients" in out
+
+
+@extended
+def test_a_rank_that_crashes_gets_one_line():
+    process = start("dying")
+    _, errors = process.communicate(timeout=300)
+    assert (process.returncode, errors) == (1, "Rank 1 died of a signal (Segmentation fault).\n")
+
+
+@extended
+def test_a_model_that_fails_by_itself_gets_one_line():
+    process = start("ill_fed")
+    _, errors = process.communicate(timeout=300)
+    assert process.returncode == 2
+    assert "fails before it is sharded" in errors
+    assert errors.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "flags, mend",
+    [
+        (["--mesh", "dp=64,tp=8"], "Shorten the axes"),
+        (
+            ["--mesh", "tp=2", "--config", "vocab_size=16777216", "--config", "hidden_size=65536"],
+            "--layers 1",
+        ),
+        (["--mesh", "tp=2", "--config", "vocab=9"], "'vocab_size'"),
+    ],
+)
+def test_what_cannot_run_is_refused_in_one_line(flags, mend, tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
+    assert tpcompile_cli.main(["verify", str(tmp_path), *flags]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert mend in message
+
+
+@pytest.mark.parametrize(
+    "family, counts",
+    [
+        ("gemma2", ["num_hidden_layers"]),
+        ("gpt2", ["n_layer"]),
+        ("t5", ["num_layers", "num_decoder_layers"]),
+        ("llava", ["text_config.num_hidden_layers", "vision_config.num_hidden_layers"]),
+    ],
+)
+def test_layers_shortens_every_stack_of_a_config(family, counts, tmp_path):
+    import transformers  # here, so that the ranks need not
+
+    (config := transformers.AutoConfig.for_model(family)).save_pretrained(tmp_path)
+    shrunk = transformers.AutoConfig.from_pretrained(tmp_path, **with_fewer_layers(config, 2))
+    assert [operator.attrgetter(name)(shrunk) for name in counts] == [2] * len(counts)
+
+
+def mismatch(got, exact):
+    generator = torch.Generator().manual_seed(0)
+    samples = (jittered(exact, got.dtype, generator) for _ in range(8))
+    return compare(got, exact, exact.to(got.dtype), samples)
+
+
+@pytest.mark.parametrize("dtype, error", [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
+def test_one_wrong_element_shows_among_many_and_beside_huge_ones(dtype, error):
+    exact = torch.randn(100, 1000, dtype=torch.float64)
+    exact[::2], exact[1, 0], exact[1, 1], exact[3, 4] = torch.finfo(dtype).min, torch.inf, torch.nan, 1
+    got = exact.to(dtype)
+    got[5] = got[5].nextafter(torch.zeros_like(got[5]))
+    assert mismatch(got, exact) is None
+    for wrong in (1 + error, torch.nan, torch.inf):
+        got[3, 4] = wrong
+        found = mismatch(got, exact)
+        assert (found.worst, found.wrong.sum()) == ((3, 4), 1)

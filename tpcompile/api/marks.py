@@ -1,0 +1,169 @@
+"""`mark_sharding`, `shard`, and reading a DTensor as the whole tensor that it stands for.
+
+Dynamo traces these functions. What it cannot trace is in constant functions that return plain values.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from tpcompile.compat import real_object
+from tpcompile.errors import ShardingError
+from tpcompile.runtime.annotation import Annotation, Role, annotation_of, is_refusal, refusal, text_of
+from tpcompile.runtime.boundary import MARK, from_shards, to_shards
+from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
+
+from .specs import SPLITS, Spec, cuts_from_placements, cuts_from_spec, placements_from_cuts
+
+MARK_ATTRIBUTE = "_tpcompile_mark"
+
+
+def mark_sharding(t: torch.Tensor, mesh: DeviceMesh, spec: Spec) -> torch.Tensor:
+    """Returns `t`, and says where it and its gradient live. The value never changes.
+
+    `spec` has one entry per dimension: None, an axis name or index, or a tuple of them, major first.
+    Inside compiled code, later uses of `t` read this layout. Outside, the mark is recorded on `t` for
+    `parallelize`, and for compiled code that takes `t` as an input.
+    """
+    text = _describe_mark(mesh, _pinned(spec), _facts(t))
+    if torch.compiler.is_dynamo_compiling():
+        MARK(torch.empty(0) if _is_refusal(text) else t, text)
+    else:
+        record_mark(t, text)
+    return t
+
+
+def record_mark(t: torch.Tensor, text: str) -> None:
+    new, old = annotation_of(text), recorded_mark(t)
+    if old is not None and old != new and isinstance(t, torch.nn.Parameter):
+        raise ShardingError(
+            f"A parameter of shape {tuple(t.shape)} is marked twice, as {_summary(text_of(old))} and as "
+            f"{_summary(text)}. Keep one mark."
+        )
+    setattr(t, MARK_ATTRIBUTE, text)
+
+
+def recorded_mark(t: torch.Tensor) -> Annotation | None:
+    text = getattr(t, MARK_ATTRIBUTE, None)
+    return None if text is None else annotation_of(text)
+
+
+def _summary(text: str) -> str:
+    return repr(text.partition(": ")[2].rpartition(" #")[0])
+
+
+def shard(t: torch.Tensor, mesh: DeviceMesh, spec: Spec) -> DTensor:
+    """`t`, which is equal on all ranks, as a DTensor of which each rank keeps its part."""
+    if isinstance(t, DTensor):
+        t = read_whole(t, "value", None)
+    text = _describe_mark(mesh, _pinned(spec), _facts(t), True)
+    if _is_refusal(text):
+        MARK(torch.empty(0), text)
+        return t  # type: ignore[return-value]  # the mark raises when it runs
+    placements = _placements(text)
+    local = to_shards(t, _describe_shards(mesh, placements, t.ndim, _cut_sizes(t, placements), "value", None))
+    stride = t.new_empty(t.shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=t.shape, stride=stride)
+
+
+def read_whole(t: DTensor, role: Role, sequence_axis: str | None) -> torch.Tensor:
+    """The plain tensor that `t` stands for. In compiled code this moves nothing."""
+    if any(placement.is_partial() for placement in t.placements):
+        t = t.redistribute(placements=[Replicate() if p.is_partial() else p for p in t.placements])
+    sizes = _cut_sizes(t, t.placements)
+    is_ragged = any(dim > 0 and size % t.device_mesh.size() for dim, size in sizes)
+    local = _to_local(t) if is_ragged else t.to_local()
+    text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, role, sequence_axis)
+    if sizes:
+        return from_shards(local, text)
+    if torch.compiler.is_dynamo_compiling():
+        MARK(local, text, False)  # tells the compiler which ranks run this graph together
+    return local
+
+
+class _ToLocal(torch.autograd.Function):
+    """`to_local` in torch 2.11 gives an uneven gradient wrong strides, and autograd then gathers it."""
+
+    @staticmethod
+    def forward(ctx: Any, t: DTensor) -> torch.Tensor:
+        ctx.like = {
+            "device_mesh": t.device_mesh,
+            "placements": t.placements,
+            "shape": t.shape,
+            "stride": t.stride(),
+        }
+        return t.to_local().view_as(t.to_local())
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> DTensor:
+        return DTensor.from_local(grad, run_check=False, **ctx.like)
+
+
+@torch.compiler.allow_in_graph
+def _to_local(t: DTensor) -> torch.Tensor:
+    return _ToLocal.apply(t)
+
+
+def _cut_sizes(t: torch.Tensor, placements: Any) -> tuple[tuple[int, int], ...]:
+    """Pins the lengths that a DTensor cuts, because each rank's share depends on them."""
+    dims = [operator.index(p.dim) % t.ndim for p in placements if isinstance(p, SPLITS)]
+    return tuple((dim, operator.index(t.shape[dim])) for dim in dims)
+
+
+def _pinned(spec: Any, levels: int = 2) -> Any:
+    """Dynamo turns an int that changes between calls into a symbol."""
+    if levels and isinstance(spec, (tuple, list)):
+        return tuple(_pinned(entry, levels - 1) for entry in spec)
+    return operator.index(spec) if isinstance(spec, int) and not isinstance(spec, bool) else spec
+
+
+def _facts(t: Any) -> tuple[Any, ...]:
+    if not isinstance(t, torch.Tensor):
+        return (f"a {type(t).__name__}", 0, False)
+    problem = "a DTensor, which has its placements already" if isinstance(t, DTensor) else None
+    return (problem, t.ndim, isinstance(t, torch.nn.Parameter))
+
+
+def role_of(t: torch.Tensor) -> Role:
+    """Of a mark on `t`."""
+    return _role(_facts(t))
+
+
+def _role(facts: tuple[Any, ...]) -> Role:
+    problem, _, is_weight = facts
+    if problem:
+        raise ShardingError(f"Cannot annotate {problem}. Pass a plain tensor.")
+    return "weight" if is_weight else "value"
+
+
+@torch.compiler.assume_constant_result
+def _describe_mark(mesh: DeviceMesh, spec: Spec, facts: tuple[Any, ...], makes_dtensor: bool = False) -> str:
+    try:
+        role, axes = _role(facts), axes_of(real_object(mesh))
+        refuse_reordered_ranks(axes if makes_dtensor else ())
+        return text_of(Annotation(axes, cuts_from_spec(spec, axes, facts[1]), role=role))
+    except ShardingError as error:
+        return refusal(error)
+
+
+@torch.compiler.assume_constant_result
+def _is_refusal(text: str) -> bool:
+    return is_refusal(text)
+
+
+@torch.compiler.assume_constant_result
+def _placements(text: str) -> Any:
+    annotation = annotation_of(text)
+    return placements_from_cuts(annotation.cuts, annotation.mesh)
+
+
+@torch.compiler.assume_constant_result
+def _describe_shards(
+    mesh: DeviceMesh, placements: Any, ndim: int, sizes: Any, role: Role, sequence_axis: str | None
+) -> str:
+    axes = axes_of(real_object(mesh))
+    cuts = cuts_from_placements(placements, axes, ndim)
+    return text_of(Annotation(axes, cuts, tuple(sorted(set(sizes))), role, sequence_axis))

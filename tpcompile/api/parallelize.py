@@ -1,0 +1,169 @@
+"""`parallelize`: decide where each parameter lives, and only then change the model."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tpcompile.compat import on_real_tensors
+from tpcompile.compiler.sharding.infer import choose_split_dimensions
+from tpcompile.errors import ShardingError
+from tpcompile.integrations.peft import adapter_cuts, plan_behind_adapters
+from tpcompile.model.aliasing import refuse_shared_memory
+from tpcompile.model.consistency.models import agree_on_plan, sharing_failures
+from tpcompile.model.distribute import distribute, stored_cuts, update_holders, was_parallelized
+from tpcompile.runtime.annotation import Cut
+from tpcompile.runtime.calibration import calibrate
+from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
+from tpcompile.runtime.peer.connection import connect
+
+from .plan import Plan, folded
+from .resolve import Resolution, tensor_parallel_axis
+from .specs import Axes, cuts_from_placements, placements_from_cuts, spec_from_cuts
+from .tracing import ExampleInputs, trace
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(
+    model: Model,
+    mesh: DeviceMesh,
+    plan: Mapping[str, Any] | None = None,
+    *,
+    example_inputs: ExampleInputs | None = None,
+    sequence_parallel: bool = False,
+) -> Model:
+    """Shards `model`'s parameters in place, with the values of the mesh's first rank, and returns it.
+
+    plan: globs over module or parameter names, each with a style, DTensor placements or a spec.
+    example_inputs: a tuple or dict of arguments. The plan is completed from a trace with them.
+    sequence_parallel: split the tokens wherever the features are not split.
+    """
+    with sharing_failures(mesh):
+        if not isinstance(sequence_parallel, bool):
+            raise ShardingError(f"sequence_parallel is {sequence_parallel!r}. Pass True or False.")
+        resolution = _resolve(model, mesh, plan, example_inputs)
+        refuse_shared_memory(model)
+        refuse_reordered_ranks(resolution.mesh)
+        layouts = resolution.layouts.bind(mesh)
+    sequence_parallel |= resolution.sequence_parallel
+    # Here the ranks are together, whereas one may compile alone.
+    with on_real_tensors(), torch.device("cpu"):
+        agree_on_plan(resolution, mesh, sequence_parallel, layouts)
+        connect(mesh)
+        calibrate(mesh)
+    axis = resolution.mesh[tensor_parallel_axis(resolution.mesh)]
+    replaced = distribute(model, mesh, resolution.cuts, axis.name if sequence_parallel else None, layouts)
+    del resolution  # it holds the old parameters too
+    update_holders(replaced)
+    return model
+
+
+def infer_plan(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    plan: Mapping[str, Any] | None = None,
+    *,
+    example_inputs: ExampleInputs,
+) -> Plan:
+    """The plan that `parallelize` would follow with these arguments. The model stays as it is."""
+    resolution = _resolve(model, mesh, plan, example_inputs)
+    parameters = model.named_parameters()
+    return folded(
+        {name: _entry(resolution.cuts.get(p, ()), resolution.mesh, p.ndim) for name, p in parameters}
+    )
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """How the parameters of a parallelized model are stored."""
+    entries = {}
+    for name, parameter in _uncompiled(model).named_parameters():
+        if not isinstance(parameter, DTensor):
+            raise ShardingError(f"{name} is not sharded. Call parallelize first, or use infer_plan.")
+        mesh = axes_of(parameter.device_mesh)
+        entries[name] = _entry(
+            cuts_from_placements(parameter.placements, mesh, parameter.ndim), mesh, parameter.ndim
+        )
+    return folded(entries)
+
+
+def _entry(cuts: tuple[Cut, ...], mesh: Axes, ndim: int) -> Any:
+    placements = placements_from_cuts(cuts, mesh)
+    ordered = sorted(cuts, key=lambda cut: cut.stripes)
+    plain = tuple(cut._replace(stripes=1) for cut in ordered)
+    return (
+        spec_from_cuts(plain, mesh, ndim) if placements_from_cuts(plain, mesh) == placements else placements
+    )
+
+
+def _uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def _resolve(
+    model: nn.Module, mesh: DeviceMesh, plan: Any, example_inputs: ExampleInputs | None
+) -> Resolution:
+    _check_model(model, mesh)
+    resolution = Resolution(model, axes_of(mesh))
+    resolution.add_marks()
+    if plan is not None:
+        resolution.add_plan(plan_behind_adapters(model, plan))
+    elif example_inputs is None and not was_parallelized(model):
+        resolution.add_plan(plan_behind_adapters(model, getattr(model, "tp_plan", None) or {}), strict=False)
+        if not resolution.cuts:
+            raise ShardingError(
+                "parallelize has nothing to go by. Pass example_inputs=... to have a plan inferred, "
+                "or plan={...}, or mark parameters with mark_sharding first."
+            )
+    _keep_stored_cuts(resolution)
+    given = dict(resolution.cuts)
+    if example_inputs is not None:
+        _complete(resolution, example_inputs)
+    resolution.cuts |= adapter_cuts(model, resolution.cuts) | given
+    return resolution
+
+
+def _keep_stored_cuts(resolution: Resolution) -> None:
+    """A later call places new parameters, and may split those that an earlier one left whole."""
+    stored, parameters = stored_cuts(resolution.model), dict(resolution.model.named_parameters())
+    for name, parameter in parameters.items():
+        if parameter in stored:
+            cuts = resolution.cuts.setdefault(parameter, stored[parameter])
+            if stored[parameter] and cuts != stored[parameter]:
+                raise ShardingError(
+                    f"{name} is a DTensor already, and split otherwise. Leave it out of the plan."
+                )
+    if stored and len(stored) == len(parameters) and resolution.cuts == stored and not resolution.layouts:
+        raise ShardingError(
+            f"{next(iter(parameters))} is a DTensor already, and this call would change nothing. Remove it."
+        )
+
+
+def _check_model(model: Any, mesh: DeviceMesh) -> None:
+    if not isinstance(model, nn.Module):
+        raise ShardingError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if _uncompiled(model) is not model:
+        raise ShardingError("The model is compiled already. Call parallelize first, and torch.compile after.")
+    is_ours = was_parallelized(model)
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor) and not (is_ours and parameter.device_mesh == mesh):
+            raise ShardingError(
+                f"{name} is a DTensor already. Call parallelize on one mesh, and before fully_shard."
+            )
+        if nn.parameter.is_lazy(parameter):
+            raise ShardingError(f"{name} has no shape yet. Run the model once before parallelize.")
+
+
+def _complete(resolution: Resolution, example_inputs: ExampleInputs) -> None:
+    axis = tensor_parallel_axis(resolution.mesh)
+    module, weights = trace(resolution.model, example_inputs)
+    given = {
+        node: next((cut.dim for cut in resolution.cuts[parameter] if cut.axis == axis), None)
+        for node, parameter in weights.items()
+        if parameter in resolution.cuts
+    }
+    chosen = choose_split_dimensions(module.graph, list(weights), given, len(resolution.mesh[axis].ranks))
+    resolution.cuts |= {weights[node]: (Cut(axis, dim),) for node, dim in chosen.items()}

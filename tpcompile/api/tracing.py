@@ -1,0 +1,130 @@
+"""Traces a model's forward on fake tensors: no memory is used, and the model stays as it was."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
+
+from tpcompile.compat import (
+    FakeTensorMode,
+    as_if_compiling,
+    own_buffers,
+    own_parameters,
+    select_decomp_table,
+    tree_leaves,
+    tree_map_only,
+)
+from tpcompile.errors import ShardingError
+
+from .python_state import Snapshot
+
+ExampleInputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | torch.Tensor
+_WRITING_OPERATOR = re.compile(r"__(set|setitem|i(add|sub|mul|\w*div|mod|pow|and|or|xor|[lr]shift))__")
+
+
+def trace(
+    model: nn.Module, example_inputs: ExampleInputs
+) -> tuple[fx.GraphModule, dict[fx.Node, nn.Parameter]]:
+    """The graph in ATen ops, and the input node of each parameter."""
+    arguments = _arguments(example_inputs)
+    parameters, buffers = list(model.parameters()), list(model.buffers())
+    given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    real = list(dict.fromkeys([*parameters, *buffers, *given]))
+    # The model and its inputs may be on `meta`, or not moved yet.
+    devices = {tensor.device for tensor in real}
+    device = devices.pop() if len(devices) == 1 and not real[0].is_meta else torch.device("cpu")
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    snapshot = Snapshot(model, arguments)
+
+    def forward(*fakes: torch.Tensor) -> list[torch.Tensor]:
+        stand_ins = dict(zip(real, fakes, strict=True))
+        args, kwargs = tree_map_only(torch.Tensor, stand_ins.__getitem__, arguments)
+        for module in model.modules():
+            for table in (own_parameters(module), own_buffers(module)):
+                table.update({name: stand_ins[t] for name, t in table.items() if t is not None})
+        with _StandingIn(stand_ins, snapshot.tensors), _without_fused_layers():
+            return _tensors_in(model(*args, **kwargs))
+
+    try:
+        with mode, as_if_compiling(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            fakes = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in real]
+            module = make_fx(forward, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*fakes)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ShardingError(
+            f"The model cannot be traced with example_inputs: {type(error).__name__}: {reason}\n"
+            "Check that the model runs on these inputs. "
+            "If it branches on the values of tensors, pass a plan instead."
+        ) from error
+    finally:
+        snapshot.restore()
+    return module, dict(zip(module.graph.find_nodes(op="placeholder"), parameters, strict=False))
+
+
+def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    if isinstance(example_inputs, torch.Tensor):
+        return (example_inputs,), {}
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    raise ShardingError(
+        f"example_inputs is a {type(example_inputs).__name__}. "
+        "Pass a tuple of the model's arguments, or a dict of its keyword arguments."
+    )
+
+
+class _StandingIn(TorchFunctionMode):
+    """Swaps in stand-ins wherever a tensor is held, and gives one to each `real` tensor that is written.
+
+    The fake mode alone would run `steps += 1` on the real tensor, since no operand is fake.
+    """
+
+    def __init__(self, stand_ins: dict[torch.Tensor, torch.Tensor], real: set[torch.Tensor]) -> None:
+        super().__init__()
+        self.stand_ins, self.real = dict(stand_ins), real
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for t in tree_leaves(_written(func, args, kwargs)):
+            if isinstance(t, torch.Tensor) and t in self.real and t not in self.stand_ins:
+                self.stand_ins[t] = t.clone()
+        if any(isinstance(t, torch.Tensor) and t in self.stand_ins for t in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: self.stand_ins.get(t, t), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _written(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "").partition(".")[0]  # an ATen op's name ends with its overload
+    is_in_place = _WRITING_OPERATOR.fullmatch(name) or (name.endswith("_") and not name.endswith("__"))
+    return args[:1] if is_in_place or kwargs.get("inplace") else kwargs.get("out")
+
+
+@contextlib.contextmanager
+def _without_fused_layers() -> Iterator[None]:
+    """With no gradients, `nn.MultiheadAttention` would be one op that hides its heads."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _tensors_in(output: Any) -> list[torch.Tensor]:
+    found = []
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif dataclasses.is_dataclass(leaf):
+            found += _tensors_in(vars(leaf))
+    return found

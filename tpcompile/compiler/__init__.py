@@ -1,0 +1,1 @@
+"""The compiler. `pipeline.py` lists its stages in order."""

@@ -1,0 +1,1 @@
+"""Rewrites of Dynamo's graph, and wrappers of the compiled call."""

@@ -1,0 +1,1 @@
+"""What the ranks compare at each call of a graph."""

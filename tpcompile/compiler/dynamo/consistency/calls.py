@@ -1,0 +1,266 @@
+"""Before each call of a graph and of its backward, the ranks make sure that all are making that call."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx, nn
+from torch.distributed.tensor import DTensor
+
+from tpcompile.api.options import Options
+from tpcompile.compat import tags_of, write_count
+from tpcompile.compat.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
+from tpcompile.compat.dry_run import graph_break_of
+from tpcompile.compiler.dynamo.graph import all_nodes, example_of, outputs_of, parts_of
+from tpcompile.compiler.ir.schedule import Outline
+from tpcompile.compiler.pipeline import Pipeline
+from tpcompile.model.consistency.saved_weights import SavedWeights
+from tpcompile.model.consistency.uncompiled import passes_own_rows
+from tpcompile.runtime.annotation import annotation_of, is_refusal
+from tpcompile.runtime.boundary import ENTER, FROM_SHARDS, MARK, TO_SHARDS
+from tpcompile.runtime.consistency.compare import Meeting, Visit, agree, board_of, groups_along
+from tpcompile.runtime.consistency.digest_exchange import Board
+from tpcompile.runtime.consistency.facts import HOLE, Claim, Fact, call_fact
+from tpcompile.runtime.consistency.fingerprints import Fingerprints
+from tpcompile.runtime.consistency.writes import writes_among
+from tpcompile.runtime.mesh import MeshAxis, backend_of
+
+from .inputs import Input, Ranks, input_facts, inputs_of, own_parts, placements_of, size_reader, whole_inputs
+from .operations import operation_facts
+from .values import Compared, ValueReader, fingerprints_of_all
+
+Run = Callable[..., Any]
+
+_CALL = call_fact("a call of a compiled graph")
+_TURN = sympy.Symbol("turn")
+_BACKWARD = Claim([call_fact(f"the backward of call {HOLE}", (_TURN,))], [_TURN])
+_REPLICAS_BACKWARD = Claim([call_fact("a backward that trains replicated weights")])
+
+
+def annotated_lines(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAxis]]:
+    """The axes that split a tensor of Dynamo's graph, and those of the meshes that its marks name."""
+    splitting, marked = list[MeshAxis](), list[MeshAxis]()
+    for node in all_nodes(module):
+        if node.target in (FROM_SHARDS, TO_SHARDS, MARK) and not is_refusal(text := str(node.args[1])):
+            annotation = annotation_of(text)
+            splitting += (annotation.mesh[cut.axis] for cut in annotation.cuts)
+            marked += annotation.mesh if node.target is MARK and node.args[2:] != (False,) else ()
+    return splitting, marked
+
+
+def _take_entries(module: fx.GraphModule) -> list[MeshAxis]:
+    """Removes the ops that say which models the graph enters. Returns their axes if more code follows it."""
+    lines = list[MeshAxis]()
+    for part in parts_of(module):
+        if entries := part.graph.find_nodes(op="call_function", target=ENTER):
+            for node in entries:
+                lines += annotation_of(node.args[0]).mesh
+                part.graph.erase_node(node)
+            part.recompile()
+    return lines if graph_break_of(module) else []
+
+
+def _training_lines(module: fx.GraphModule) -> list[MeshAxis]:
+    """All axes of the meshes of the weights that the graph trains."""
+    reads = (node for node in all_nodes(module) if node.target in (FROM_SHARDS, MARK))
+    trained = (node.args[1] for node in reads if getattr(example_of(node.args[0]), "requires_grad", False))
+    annotations = (annotation_of(text) for text in dict.fromkeys(map(str, trained)) if not is_refusal(text))
+    return [line for annotation in annotations if annotation.role == "weight" for line in annotation.mesh]
+
+
+class _Peers(NamedTuple):
+    """The other ranks of one group. A graph must not keep their board open once the group is destroyed."""
+
+    board: weakref.ref[Board]
+    claim: Claim | None  # None for replicas, which meet only in backward
+    reader: ValueReader
+    shares_generators: bool
+
+
+class _Call(NamedTuple):
+    """What backward needs to know of its forward, in one group."""
+
+    board: Board
+    turn: int | None
+    inputs: list[Fingerprints]
+
+
+class CallChecks:
+    """Made before the backend changes Dynamo's graph, and told the result of each compile by `expect`."""
+
+    def __init__(self, module: fx.GraphModule, options: Options, mode: str | None) -> None:
+        self._entered = _take_entries(module)
+        self._module, self._level, self._inputs = module, options.checks, inputs_of(module)
+        self._overwritten = {x.position for x in self._inputs if write_count(x.value)}
+        self._weights = {x.position: x.name for x in self._inputs if isinstance(x.value, nn.Parameter)}
+        parts, outputs = own_parts(module), outputs_of(module)
+        self._whole_outputs = [i for i, x in enumerate(outputs) if x not in parts] if parts else None
+        self._traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
+        arguments = options.shared | {"mode": mode or "default", "dynamic": dynamic_argument()}
+        self._options = [Fact("the options", name, repr(value)) for name, value in arguments.items()]
+        self._autocasts = {
+            kind: torch.get_autocast_dtype(kind)
+            for kind in ("cpu", "cuda")
+            if torch.is_autocast_enabled(kind)
+        }
+        self._claims: dict[str, Claim] = {}
+        self._readers: dict[str, ValueReader] = {}
+
+    def expect(self, pipeline: Pipeline, is_captured: bool) -> None:
+        """A graph with no collective and no mark is not checked, so one rank may run its forward alone."""
+        outline, (splitting, marked) = pipeline.outline, annotated_lines(self._module)
+        lines = [turn.line for turn in outline.turns] + (marked + self._entered if self._level else [])
+        groups = groups_along(lines and lines + splitting)
+        facts = {
+            name: [_CALL, *self._options, *(self._facts(pipeline, name, ranks) if self._level else ())]
+            for name, ranks in groups.items()
+        }
+        sizes = (size for own in facts.values() for fact in own for size in fact.sizes)
+        variables = list(dict.fromkeys(size for size in sizes if not isinstance(size, int)))
+        self._claims = {name: Claim(own, variables) for name, own in facts.items()}
+        self._undated = {name for name in facts if is_captured and self._level and _uses_nccl(name)}
+        self._read_sizes = size_reader(self._traced, variables)
+        self._has_backward = pipeline.has_backward
+        # A model that calls collectives itself may give its ranks different values on purpose.
+        self._is_one_program = not outline.has_own_collectives
+        self._shares_generators = self._is_one_program or (
+            pipeline.draws and _draws_replicas(self._module, outline, groups)
+        )
+        self._device_type = lines[0].device_type if lines else "cpu"
+        self._peers: list[_Peers] | None = None  # known from the first call on
+        # Replicas may differ while they infer. They meet in backward, where a difference would spoil them.
+        compares_replicas = self._level and self._has_backward and self._is_one_program
+        trained = _training_lines(self._module) if compares_replicas else []
+        groups = groups_along([*(lines and lines + splitting), *trained])
+        self._readers = {name: self._reader(outline, ranks) for name, ranks in groups.items()}
+
+    def _alike(self, outline: Outline, ranks: Ranks) -> list[Input]:
+        """The inputs that have one shape on these ranks."""
+        whole = whole_inputs(self._module, outline, ranks)
+
+        def is_alike(x: Input) -> bool:
+            return ranks in placements_of(x.value) if isinstance(x.value, DTensor) else x.node in whole
+
+        return list(filter(is_alike, self._inputs))
+
+    def _reader(self, outline: Outline, ranks: Ranks) -> ValueReader:
+        def is_equal(x: Input) -> bool:
+            return not isinstance(x.value, DTensor) or placements_of(x.value)[ranks].is_replicate()
+
+        alike = self._alike(outline, ranks)
+        keys = {node: fact.subject for node, fact in input_facts(alike, False).items()}
+        inputs = (
+            Compared(i, keys.get(node, name), name, isinstance(x, nn.Parameter), i in self._overwritten)
+            for i, node, x, name, _ in filter(is_equal, alike)
+        )
+        return ValueReader(inputs, self._has_backward, self._level == "values")
+
+    def _facts(self, pipeline: Pipeline, group: str, ranks: Ranks) -> list[Fact]:
+        outline = pipeline.outline
+        inputs = input_facts(self._alike(outline, ranks), pipeline.has_backward)
+        return [
+            Fact("the modes", "the recording of gradients", "on" if pipeline.has_backward else "off"),
+            Fact("the modes", "autocast", str(self._autocasts or "off")),
+            *inputs.values(),
+            *outline.facts(group),
+            *_protocol_facts(pipeline, group),
+            *operation_facts(self._module, outline.origins, {x: fact.subject for x, fact in inputs.items()}),
+        ]
+
+    def before(self, run: Run) -> Run:
+        if not self._readers:
+            return run
+
+        def unchecked(*args: Any) -> Any:
+            # The ranks still agree to stop checking, or one that did not would wait for ever.
+            visits = [Visit(board_of(name), claim) for name, claim in self._claims.items()]
+            if visits := [visit for visit in visits if not visit.board.is_off]:
+                agree(visits)
+                for visit in visits:
+                    visit.board.is_off = True
+            return run(*args)
+
+        def checked(*args: Any) -> Any:
+            if self._peers is None:
+                self._peers = list(self._connect(args))
+            sizes, visits, calls = self._read_sizes(args), [], []
+            for board_ref, claim, reader, shares_generators in self._peers:
+                if (board := board_ref()) is None:
+                    continue  # its process group has been destroyed
+                board.is_off, values = False, reader.read(args, writes_among(board.members))
+                if self._has_backward:
+                    calls.append(_Call(board, None if claim is None else board.turn + 1, values))
+                if claim is not None:
+                    generators = self._device_type if shares_generators and not board.has_own_rows else None
+                    visits.append(Visit(board, claim, sizes, values, generators))
+            with Meeting(visits):
+                return self._with_checked_backward(run, args, calls) if self._has_backward else run(*args)
+
+        return checked if self._level else unchecked
+
+    def _connect(self, args: Sequence[Any]) -> Iterator[_Peers]:
+        for name, reader in self._readers.items():
+            board, claim = board_of(name), self._claims.get(name)
+            if claim is not None and name in self._undated:
+                # NCCL has all ranks capture a collective together, so none may change graphs alone.
+                first = f"one that first ran in call {board.turn + 1}"
+                claim = claim.with_fact(Fact("the CUDA graphs", "the graph", first))
+            shares = self._shares_generators and not passes_own_rows(board, args)
+            yield _Peers(weakref.ref(board), claim, reader, shares)
+
+    def _with_checked_backward(self, run: Run, args: Sequence[Any], calls: list[_Call]) -> Any:
+        first_number = next_autograd_number()
+        results = run(*args)
+        behind = compiled_backward_behind  # a graph may only write to its inputs
+        if node := behind(results, first_number) or behind(args, first_number):
+            saved = SavedWeights(node, [args[i] for i in self._weights], list(self._weights.values()))
+            node.register_prehook(saved.check)
+            node.register_prehook(
+                functools.partial(self._check_backward, calls, self._compared(node, results))
+            )
+        return results
+
+    def _compared(self, node: Any, results: Sequence[Any]) -> Container[int]:
+        """The numbers of the gradients that must be equal, among those that `node` will be given."""
+        if not self._is_one_program:
+            return ()
+        if self._whole_outputs is None:
+            return range(sys.maxsize)
+        wholes = (results[i] for i in self._whole_outputs)
+        return {x.output_nr for x in wholes if getattr(x, "grad_fn", None) is node}
+
+    @torch.compiler.disable
+    def _check_backward(self, calls: list[_Call], compared: Container[int], gradients: Sequence[Any]) -> None:
+        named = ((f"the gradient of output {i}", x) for i, x in enumerate(gradients) if i in compared)
+        values = fingerprints_of_all(named, self._level == "values")
+        agree(
+            [
+                Visit(board, _BACKWARD, (turn,), values)
+                if turn is not None
+                else Visit(board, _REPLICAS_BACKWARD, (), values, earlier_values=inputs)
+                for board, turn, inputs in calls
+            ]
+        )
+
+
+def _draws_replicas(module: fx.GraphModule, outline: Outline, groups: dict[str, Ranks]) -> bool:
+    """Whether one rank's code draws a value that it goes on to call replicated, as a residual's dropout."""
+    if not outline.is_adopted:
+        return False
+    nodes = set().union(*(whole_inputs(module, outline, ranks) for ranks in groups.values()))
+    names = (getattr(x.target, "__name__", str(x.target)) for x in nodes if x.op.startswith("call"))
+    return any(torch.Tag.nondeterministic_seeded in tags_of(name) for name in names)
+
+
+def _protocol_facts(pipeline: Pipeline, group: str) -> list[Fact]:
+    """Ranks that carry one collective in different ways would wait for each other for ever."""
+    ways = pipeline.protocols.get(group, {}).items()
+    return [Fact("the transports", f"collective {number + 1}", way) for number, way in sorted(ways)]
+
+
+def _uses_nccl(group: str) -> bool:
+    return (backend_of(group, "cuda") or "").startswith("nccl")  # also "nccl2" and "nccl-lazy"

@@ -1,0 +1,49 @@
+"""A rank that cannot compile a graph tells its peers, which would otherwise wait for it."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import fx
+from torch.distributed.tensor import DTensor
+
+from tpcompile.compat.adoption import group_names_of, guard_condition
+from tpcompile.compiler.dynamo.graph import example_of
+from tpcompile.errors import ShardingError
+from tpcompile.runtime.consistency.compare import announce_failure, in_order
+from tpcompile.runtime.late_groups import lacks_its_group
+
+from .calls import annotated_lines
+from .inputs import ranks_of
+
+
+def groups_that_may_wait(module: fx.GraphModule) -> list[str]:
+    """Judged by Dynamo's graph alone."""
+    splitting, marked = annotated_lines(module)
+    names = {line.group.name for line in splitting + marked if not lacks_its_group(line)}
+    for x in map(example_of, () if names else module.graph.nodes):
+        if isinstance(x, DTensor):
+            axes = zip(group_names_of(x.device_mesh), x.placements, strict=False)
+            names |= {name for name, placement in axes if not placement.is_replicate()}
+    return list(in_order((name, ranks_of(name)) for name in names))
+
+
+def refusing(groups: list[str], message: str) -> Callable[..., NoReturn]:
+    """Stands in for a graph with a mistake of the user's."""
+
+    def refuse(*args: Any) -> NoReturn:
+        announce_failure(groups, "compile", error := ShardingError(message))
+        raise error
+
+    return refuse
+
+
+def failing(groups: list[str], error: Exception) -> Callable[..., NoReturn]:
+    """Stands in for a graph once, since the cause may pass, as a full disk does."""
+    errors = [error]
+    guard_condition(lambda: bool(errors), "the failed compile has yet to be reported")
+
+    def fail(*args: Any) -> NoReturn:
+        announce_failure(groups, "compile", error := errors.pop())
+        raise error
+
+    return fail

@@ -1,0 +1,108 @@
+"""Chooses which of a call's tensors the ranks compare, so that it costs a token next to nothing."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tpcompile.compat import write_count
+from tpcompile.compat.checks import has_storage
+from tpcompile.compat.dtensors import shard_of
+from tpcompile.runtime.consistency.fingerprints import (
+    SMALL_BYTES,
+    Fingerprints,
+    Named,
+    checksum_of_memory,
+    fingerprints_of,
+    is_plain_memory,
+)
+
+_SAMPLED = 256  # elements
+
+
+class Compared(NamedTuple):
+    """An argument of a graph that must be equal on a group's ranks."""
+
+    position: int
+    key: str
+    name: str
+    is_parameter: bool
+    is_overwritten: bool  # by the graph, as a cache is
+
+
+def has_values(x: Any) -> bool:
+    """Not a fake, a sparse tensor, or one inside `vmap`."""
+    return type(x) in _PLAIN and not x.is_meta and has_storage(x) and x.numel() > 0
+
+
+_PLAIN = (torch.Tensor, nn.Parameter)
+
+
+def _sample(key: str, name: str, x: torch.Tensor) -> Named:
+    """Evenly spread elements."""
+    steps = max(2, round(_SAMPLED ** (1 / x.ndim)))
+    return Named(f"a sample of {key}", name, x.detach()[tuple(slice(0, n, -(-n // steps)) for n in x.shape)])
+
+
+class ValueReader:
+    """Data is read in full at every call. What stays between calls is read less:
+
+    Parameters are read in training, and otherwise only after a write. Of a large parameter, or a
+    large tensor that the last call had too, a sample is enough: those differ all over if at all.
+    """
+
+    def __init__(self, inputs: Iterable[Compared], is_training: bool, is_thorough: bool) -> None:
+        self._inputs, self._is_thorough = list(inputs), is_thorough
+        self._always_reads_all = is_training or is_thorough
+        self._data = [x for x in self._inputs if not x.is_parameter]
+        self._plain_parameters: list[int] | None = None  # their positions
+        self._is_plain_memory = False  # all the data; Dynamo's guards keep that, apart from dynamic strides
+        self._last: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._stamp: object = None
+
+    def read(self, args: Sequence[Any], writes: int) -> list[Fingerprints]:
+        """`writes` counts those to sharded weights. A plain one, as of an added layer, counts its own."""
+        if self._plain_parameters is None:
+            self._plain_parameters = [
+                x.position for x in self._inputs if type(args[x.position]) is nn.Parameter
+            ]
+            data = (args[x.position] for x in self._data)
+            self._is_plain_memory = all(has_values(x) and is_plain_memory(x) for x in data)
+        stamp = [writes]
+        for i in self._plain_parameters:
+            stamp += id(args[i]), write_count(args[i])
+        if self._always_reads_all or stamp != self._stamp:
+            self._stamp = stamp
+            return self._read(self._inputs, args)
+        return (self._is_plain_memory and self._read_small(args)) or self._read(self._data, args)
+
+    def _read_small(self, args: Sequence[Any]) -> list[Fingerprints] | None:
+        """As `_read`, for a token. The weights have just emptied the CPU's caches, so each call counts."""
+        table = {}
+        for position, key, name, _, _ in self._data:
+            if not 0 < (x := args[position]).nbytes <= SMALL_BYTES or not x.is_contiguous():
+                return None
+            table[key] = name, checksum_of_memory(x)
+        return [Fingerprints(table)]
+
+    def _read(self, inputs: list[Compared], args: Sequence[Any]) -> list[Fingerprints]:
+        named = []
+        for each in inputs:
+            if not has_values(x := shard_of(args[each.position])):
+                continue
+            if is_large := x.nbytes > SMALL_BYTES and not self._is_thorough:
+                named.append(_sample(each.key, each.name, x))
+            if not is_large or not (each.is_parameter or self._was_read(each, x)):
+                named.append(Named(each.key, each.name, x))
+        return fingerprints_of(named, self._is_thorough)
+
+    def _was_read(self, each: Compared, x: torch.Tensor) -> bool:
+        last, version = self._last.get(each.position), 0 if each.is_overwritten else write_count(x)
+        self._last[each.position] = weakref.ref(x), version
+        return last is not None and last[0]() is x and last[1] == version
+
+
+def fingerprints_of_all(tensors: Iterable[tuple[str, Any]], is_thorough: bool = False) -> list[Fingerprints]:
+    return fingerprints_of([Named(name, name, x) for name, x in tensors if has_values(x)], is_thorough)

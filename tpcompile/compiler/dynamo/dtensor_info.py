@@ -1,0 +1,32 @@
+"""Reads what Dynamo's graph knows of its DTensors. AOTAutograd's graph has only their shards."""
+
+from torch import fx
+from torch.distributed.tensor import DTensor
+
+from tpcompile.api.specs import SPLITS
+from tpcompile.compat import tree_leaves
+from tpcompile.compat.adoption import group_names_of
+from tpcompile.compiler.ir.program import Survey
+from tpcompile.layout.sizes import divide
+from tpcompile.rules import shape_of
+
+from .graph import all_nodes, example_of
+
+
+def survey(module: fx.GraphModule) -> Survey:
+    values = tree_leaves([example_of(node) for node in all_nodes(module)])
+    tensors = [x for x in values if isinstance(x, DTensor)]
+    axes: dict[str, str] = {}
+    for mesh in {id(x.device_mesh): x.device_mesh for x in tensors}.values():
+        names = mesh.mesh_dim_names or map(str, range(mesh.ndim))
+        axes = dict(zip(group_names_of(mesh), names, strict=False)) | axes
+    return Survey(axes, ranks_are_alike=bool(tensors) and all(map(_is_even, tensors)))
+
+
+def _is_even(x: DTensor) -> bool:
+    """Judged by the whole shape, so that all ranks find the same."""
+    parts = [1] * x.ndim
+    for axis, placement in enumerate(x.placements):
+        if isinstance(placement, SPLITS):
+            parts[placement.dim] *= x.device_mesh.size(axis)
+    return all(divide(size, count) is not None for size, count in zip(shape_of(x), parts, strict=True))

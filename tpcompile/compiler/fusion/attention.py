@@ -1,0 +1,134 @@
+"""Attention becomes the flash kernels, or the decode kernel if it has a few queries and no backward."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tpcompile.compat import ATTENTION_OPS, aten
+from tpcompile.compiler.ir.program import arg, value_of
+from tpcompile.compiler.ir.recorder import traced_size
+from tpcompile_kernels import attention as kernels
+from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
+
+from .attention_sites import Backward, Site, backend_site, skip_idle_permutes, softmax_site
+from .fuser import Fuser
+from .matching import RESHAPES, last_spelling, only_reader, origin, reduced_dims, same, same_sizes, shape
+
+
+def fuse(fuser: Fuser) -> None:
+    for node in fuser.find(*ATTENTION_OPS):
+        with fuser.attempt("attention", node):
+            _replace(fuser, with_grouped_heads(fuser, backend_site(node)))
+            fuser.erase(node)
+    skip_idle_permutes(fuser)
+    for node in fuser.find(aten.amax.default):
+        with fuser.attempt("attention", node):
+            if site := softmax_site(fuser, node):
+                _replace(fuser, with_grouped_heads(fuser, site))
+
+
+def _is_rearranged(node: fx.Node) -> bool:
+    return node.target in RESHAPES or node.target is aten.clone.default
+
+
+def _repeat_of(node: fx.Node) -> fx.Node | None:
+    """The `expand` that repeats each head of `node`, as `[batch, heads, copies, length, head size]`."""
+    repeat = origin(node, _is_rearranged)
+    if repeat.target is not aten.expand.default or len(shape(repeat)) != 5:
+        return None
+    batch, heads, _, length, head_size = shape(repeat)
+    is_repeat = same_sizes(shape(arg(repeat, 0)), (batch, heads, 1, length, head_size))
+    return (
+        repeat
+        if is_repeat and same_sizes((shape(node)[0], *shape(node)[2:]), (batch, length, head_size))
+        else None
+    )
+
+
+def _summed_over_copies(gradient: fx.Node, repeat: fx.Node) -> fx.Node | None:
+    grouped = last_spelling(gradient, _is_rearranged)
+    total = only_reader(grouped)
+    if (
+        total is None
+        or total.target is not aten.sum.dim_IntList
+        or not same_sizes(shape(grouped), shape(repeat))
+    ):
+        return None
+    return total if reduced_dims(total) == {2} else None
+
+
+def with_grouped_heads(fuser: Fuser, site: Site) -> Site:
+    """The kernels read each key once for all its query heads, so copies that the model makes are skipped."""
+    q, *others = site.inputs
+    repeats = [repeat for x in others if (repeat := _repeat_of(x))]
+    if len(repeats) < 2 or not same(shape(repeats[0])[1], shape(repeats[1])[1]):
+        return site
+    if site.backward:
+        dq, *repeated = site.backward.gradients
+        totals = [x and _summed_over_copies(x, repeat) for x, repeat in zip(repeated, repeats, strict=True)]
+        if site.backward.transposes_keys or totals.count(None) > repeated.count(None):
+            return site
+        site = site._replace(backward=Backward(site.backward.grad_out, [dq, *totals]))
+    k, v = (fuser.emit(repeat, lambda x: x.squeeze(2), arg(repeat, 0)) for repeat in repeats)
+    return site._replace(inputs=[q, k, v])
+
+
+def _mask_tensor(fuser: Fuser, site: Site) -> fx.Node | None:
+    mask, keys = site.mask, shape(site.inputs[1])[2]
+    if not mask.nodes:
+        return None
+    make = functools.partial(fuser.emit, site.out, functools.partial(mask.as_tensor, keys), *mask.nodes)
+    return fuser.share((mask.conditions, mask.biases, str(keys)), make)
+
+
+def _replace(fuser: Fuser, site: Site) -> None:
+    q, k, v = map(value_of, site.inputs)
+    batch, heads, q_length, head_size = q.shape
+    mask, (lowest, highest), fill = _mask_tensor(fuser, site), site.mask.band, site.mask.fill
+    is_decode = site.backward is None and statically_known_true(q_length <= kernels.MAX_DECODE_QUERIES)
+    fuser.require(
+        site.inputs[0],
+        kernels.attention_declines(q, k, v, value_of(mask)),
+        DecodeWorkload if is_decode else AttentionWorkload,
+        training=site.backward is not None,
+        batch=batch,
+        heads=heads,
+        kv_heads=k.shape[1],
+        q_length=q_length,
+        kv_length=k.shape[2],
+        head_size=head_size,
+        causal=highest is not None,
+        window=0 if lowest is None or highest is None else traced_size(highest - lowest + 1),
+        mask=site.mask.kind,
+        softcap=site.softcap,
+    )
+    settings = (float(site.scale), float(site.softcap), lowest, highest, fill)
+    if is_decode:
+        fuser.insert(
+            "attention_decode",
+            lambda *xs: [kernels.attention_decode(*xs, *settings)],
+            [*site.inputs, mask],
+            [site.out],
+        )
+        return
+
+    def summarise(mask: Tensor) -> Tensor:
+        return kernels.attention_mask_summary(mask, q_length, lowest, highest, fill)
+
+    def backward(grad_out: Tensor, *others: Any) -> Any:
+        dq, dk, dv = kernels.attention_backward(grad_out.reshape(q.shape), *others, *settings)
+        return dq, dk.mT if site.backward and site.backward.transposes_keys else dk, dv
+
+    key = (mask, str((q_length, lowest, highest, fill)))
+    summary = mask and fuser.share(key, lambda: fuser.emit(site.out, summarise, mask))
+    out, lse = fuser.insert(
+        "attention_forward",
+        lambda *xs: kernels.attention_forward(*xs, *settings),
+        [*site.inputs, mask, summary],
+        [site.out, None],
+    )
+    if site.backward:
+        operands = [site.backward.grad_out, *site.inputs, out, lse, mask, summary]
+        fuser.insert("attention_backward", backward, operands, site.backward.gradients)

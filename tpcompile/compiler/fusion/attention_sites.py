@@ -1,0 +1,183 @@
+"""Finds attention in a graph: a call of one of PyTorch's backends, or two products around a softmax."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from tpcompile.compat import ATTENTION_OPS, BOTTOM_RIGHT_CAUSAL_OPS, aten
+from tpcompile.compiler.ir.program import arg, named_arguments, results_of, value_of
+
+from .bands import Band
+from .fuser import Fuser
+from .masks import Fill, Mask, combine
+from .matching import (
+    RESHAPES,
+    SYMBOLIC_FLOATS,
+    Unaccounted,
+    is_forward,
+    is_transpose,
+    last_spelling,
+    only_reader,
+    origin,
+    outlives,
+    products_of,
+    readers,
+    reduces_columns,
+    same,
+    same_sizes,
+    shape,
+    spellings,
+)
+from .probe import SOFTMAX, Probe
+from .scores import Scores, read_scores
+
+
+class Backward(NamedTuple):
+    grad_out: fx.Node
+    gradients: list[fx.Node | None]  # of q, k and v
+    transposes_keys: bool = False  # the second is that of `k.mT`
+
+
+class Site(NamedTuple):
+    """`inputs` are q, k and v as `[batch, heads, length, head size]`. The others may be flatter."""
+
+    inputs: list[fx.Node]
+    out: fx.Node
+    scale: float
+    softcap: float
+    mask: Mask
+    backward: Backward | None
+
+
+def backend_site(node: fx.Node) -> Site:
+    arguments, results = named_arguments(node), results_of(node)
+    inputs = [arguments[name] for name in ("query", "key", "value")]
+    *_, queries, head_size = shape(inputs[0])
+    keys, scale = shape(inputs[1])[-2], arguments["scale"]
+    if arguments["dropout_p"]:
+        raise Unaccounted("it has dropout")
+    if isinstance(scale, fx.Node) or not isinstance(head_size, int):
+        raise Unaccounted("its scale is not a constant")
+    calls = readers(results[1], ATTENTION_OPS[node.target]) if 1 in results else []
+    if 0 not in results or len(calls) > 1 or outlives([x for i, x in results.items() if i], calls):
+        raise Unaccounted("other ops read its softmax statistics")
+    if calls and max(results_of(calls[0]), default=0) > 2:
+        raise Unaccounted("its bias needs a gradient")
+    band = Band()
+    if arguments["is_causal"]:
+        band = Band(highest=keys - queries if node.target in BOTTOM_RIGHT_CAUSAL_OPS else 0)
+    biases = [x for name in ("attn_mask", "attn_bias") if (x := arguments.get(name)) is not None]
+    backward = Backward(arg(calls[0], 0), [results_of(calls[0]).get(i) for i in range(3)]) if calls else None
+    scale = 1 / math.sqrt(head_size) if scale is None else scale
+    return Site(inputs, results[0], scale, 0.0, combine(biases, band, queries, keys), backward)
+
+
+def softmax_site(fuser: Fuser, peak: fx.Node) -> Site | None:
+    """`peak` is the row maximum that a softmax subtracts. None if that softmax mixes no values."""
+    logits = arg(peak, 0)
+    if not reduces_columns(peak) or len(shape(logits)) < 3:
+        return None
+    probe = Probe(logits, SOFTMAX)
+    weights = next(
+        (x for x in probe.explore([logits], "forward") if probe.equals(x, probe.x.softmax(1))), None
+    )
+    if weights is None:
+        return None
+    scores = read_scores(logits, (aten.bmm.default,))
+    mixes = [x for x in readers(weights, aten.bmm.default) if is_forward(x) and origin(arg(x, 0)) is weights]
+    if scores is None and not mixes:
+        return None
+    if scores is None:
+        raise Unaccounted(
+            f"its scores are not a product with a constant scale, cap and masks; {SYMBOLIC_FLOATS}"
+        )
+    if len(mixes) != 1:
+        raise Unaccounted("other ops, such as dropout, lie between its softmax and its second product")
+    product, out = scores.product, mixes[0]
+    sizes = scores.sizes or shape(logits)
+    if len(sizes) > 4 or not all(
+        same_sizes(x[-2:], shape(product)[-2:]) for x in (sizes, shape(arg(out, 0)))
+    ):
+        raise Unaccounted("its scores are not laid out as [batch, heads, queries, keys]")
+    mask = combine(list(scores.masks), Band(), *sizes[-2:])
+    backward = _softmax_backward(scores, weights, out)
+    leading = (1, 1, *sizes)[-4:-2]
+    q, k, v = (_unflattened(fuser, x, leading, out) for x in (arg(product, 0), arg(product, 1), arg(out, 1)))
+    k = arg(k, 0) if is_transpose(k) else fuser.emit(out, lambda x: x.mT, k)
+    return Site([q, k, v], out, scores.scale, scores.softcap, mask, backward)
+
+
+def _unflattened(fuser: Fuser, node: fx.Node, leading: Sequence[Any], reader: fx.Node) -> fx.Node:
+    """The operand of a batched product as it was before it was copied for that."""
+    sizes, earliest, step = (*leading, *shape(node)[-2:]), None, node
+    while step.target in RESHAPES or step.target is aten.clone.default:
+        step = arg(step, 0)
+        earliest = step if same_sizes(shape(step), sizes) else earliest
+    return earliest or fuser.emit(reader, lambda x: x.reshape(sizes), node)
+
+
+def _only(nodes: list[fx.Node]) -> fx.Node | None:
+    if len(nodes) > 1:
+        raise Unaccounted("its backward is not just attention's")
+    return nodes[0] if nodes else None
+
+
+def _softmax_backward(scores: Scores, weights: fx.Node, out: fx.Node) -> Backward | None:
+    product = scores.product
+    probe = Probe(product, SOFTMAX)
+    masks = [mask.seen.node if isinstance(mask, Fill) else mask for mask in scores.masks]
+    if any(map(probe.depends_on_x, masks)):
+        raise Unaccounted("a mask is computed from its scores")
+    for mask in masks:
+        probe.assume(mask)
+    if probe.value(weights) is None:
+        raise Unaccounted("it does not compute in bfloat16, float16 or float32")
+    grad_weights, found = probe.gradients(weights, [product])
+    dv = _only(products_of(weights, 0, transposed=True))
+    grad_outs = [arg(dv, 1)] if dv else []
+    dq = dk = None
+    if grad_weights in products_of(arg(out, 1), 1, transposed=True) and not found[product].addends:
+        assert grad_weights is not None
+        grad_scores = found[product].node
+        grad_outs.append(arg(grad_weights, 0))
+        dq = _only([x for x in products_of(grad_scores, 0) if x in products_of(arg(product, 1), 1, True)])
+        dk = _only([x for x in products_of(grad_scores, 1) if x in products_of(arg(product, 0), 0, True)])
+    if outlives([product], [out, dq, dk, dv]) or len(set(map(origin, grad_outs))) > 1:
+        raise Unaccounted("other ops read its scores or weights, or a mask needs a gradient")
+    dk_by_row = dk and _transposed_back(dk)
+    gradients = [dq, dk_by_row or dk, dv]
+    return Backward(grad_outs[0], gradients, dk_by_row is None and dk is not None) if grad_outs else None
+
+
+def _transposed_back(node: fx.Node) -> fx.Node | None:
+    """Autograd computes the gradient of the transposed keys."""
+    user = only_reader(last_spelling(node))
+    return user if user is not None and is_transpose(user) else None
+
+
+def skip_idle_permutes(fuser: Fuser) -> None:
+    """`einsum` wraps its product in permutes that only move dimensions of size 1, or undo each other."""
+    products = fuser.graph.find_nodes(op="call_function", target=aten.bmm.default)
+    for product in products:
+        for node in sorted([*spellings(product, _is_view), *product.all_input_nodes], reverse=True):
+            views = [node]
+            while _is_view(views[-1]):
+                views.append(arg(views[-1], 0))
+            while views and not _is_dense(views[-1]):
+                views.pop()
+            if node.target in RESHAPES and _is_dense(node) and any(len(shape(x)) > 4 for x in views[1:-1]):
+                view = fuser.emit(node, lambda x, like=node: x.view(shape(like)), views[-1])
+                node.replace_all_uses_with(view)
+    if products:
+        fuser.graph.eliminate_dead_code()
+
+
+def _is_view(node: fx.Node) -> bool:
+    return node.target in RESHAPES or node.target is aten.permute.default
+
+
+def _is_dense(node: fx.Node) -> bool:
+    sizes, strides = shape(node), value_of(node).stride()
+    return all(same(size, 1) or same(strides[i], math.prod(sizes[i + 1 :])) for i, size in enumerate(sizes))

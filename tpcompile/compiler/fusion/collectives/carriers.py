@@ -1,0 +1,200 @@
+"""Decides what carries each collective that a kernel could: `meta["carrier"]`, or else the process group.
+
+Under "auto" the ranks race the candidates, once for each model and call site. The results are kept for the
+job, and a dynamic graph guards on its range of tokens. So a rank that later compiles alone chooses as its
+peers did.
+"""
+
+import itertools
+import math
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx
+from tqdm import tqdm
+
+from tpcompile.api.report import Note
+from tpcompile.compat import collectives, on_real_tensors, process_group_named
+from tpcompile.compat.cuda_graphs import captures
+from tpcompile.compiler.fusion.matching import readers, shape
+from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projection_at, terms_of
+from tpcompile.compiler.fusion.shared_tuning import shared_name
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    has_data_dependent_size,
+    is_wait,
+    named_arguments,
+    phase_of,
+    value_of,
+)
+from tpcompile.compiler.ir.recorder import traced_size
+from tpcompile.layout import Axis
+from tpcompile.runtime.late_groups import lacks_its_group
+from tpcompile.runtime.peer.agreement import gathered
+from tpcompile.runtime.peer.connection import connect_group, obstacles_to_peer_memory
+from tpcompile.runtime.peer.contenders import KERNELS, PROCESS_GROUP, Site
+from tpcompile.runtime.peer.kernel_group import BUFFER_BYTES
+from tpcompile.runtime.peer.race import Result, race
+from tpcompile.runtime.votes import unanimous
+from tpcompile_kernels import collective as kernels
+from tpcompile_kernels.domain import DTYPES
+from tpcompile_kernels.norm.tiles import MAX_WIDTH
+
+from .rows import moves_rows, sources_of
+
+KINDS: dict[fx.node.Target, str] = {
+    collectives.all_reduce.default: "all_reduce",
+    collectives.all_gather_into_tensor.default: "all_gather",
+    collectives.reduce_scatter_tensor.default: "reduce_scatter",
+}
+NARROWEST_ROW = 16
+
+# By a collective's number: the width that was raced, and the results.
+Table = dict[int, tuple[int, list[Result]]]
+
+
+class _Races:
+    """Of one group."""
+
+    def __init__(self) -> None:
+        self.by_graph: dict[str, Table | None] = {}  # None if the ranks did not meet
+        self.by_sites: dict[Any, list[Result]] = {}
+
+
+_races: weakref.WeakKeyDictionary[dist.ProcessGroup, _Races] = weakref.WeakKeyDictionary()
+
+
+def choose_carriers(program: Program) -> None:
+    # The mesh's order is the same on all ranks.
+    for axis in [axis for axis in program.mesh.axes if axis in program.kernel_axes]:
+        starts = (
+            node for node in program.graph.nodes if "collective" in node.meta and node.meta["axis"] == axis
+        )
+        able = sorted(filter(_suits_a_kernel, starts), key=lambda start: start.meta["collective"])
+        if program.options.transport == "peer":
+            for start in able:
+                start.meta["carrier"] = KERNELS
+            continue
+        if raced := [start for start in able if _may_gain(program, start, axis)]:
+            _follow(program, axis, raced, _table_for(program, axis, raced))
+        if not any("carrier" in start.meta for start in raced):
+            program.raced_axes.add(axis)
+            program.kernel_axes.remove(axis)
+
+
+def _suits_a_kernel(start: fx.Node) -> bool:
+    x: torch.Tensor = value_of(arg(start, 0))
+    if (
+        start.target not in KINDS
+        or named_arguments(start).get("reduce_op", "sum") != "sum"
+        or x.dtype not in DTYPES
+    ):
+        return False
+    if KINDS[start.target] == "all_reduce":
+        return True
+    if x.ndim < 3 or not isinstance(width := x.shape[-1], int) or width < NARROWEST_ROW:
+        return False
+    return (
+        kernels.rows_buffer_bytes(start.meta["axis"].size, 1, width, x.dtype) <= BUFFER_BYTES[x.device.type]
+    )
+
+
+def _may_gain(program: Program, start: fx.Node, axis: Axis) -> bool:
+    """Activations. In backward, a process group's all-reduce is hidden under the weights' gradients."""
+    x = value_of(arg(start, 0))
+    if (
+        x.ndim < 2
+        or not isinstance(x.shape[-1], int)
+        or x.shape[-1] < NARROWEST_ROW
+        or has_data_dependent_size(x)
+    ):
+        return False
+    if KINDS[start.target] == "all_reduce":
+        return phase_of(start) == "forward" or not program.options.overlap
+    return axis in program.sequence_axes
+
+
+def _tokens_of(start: fx.Node) -> Any:
+    whole = value_of(start if KINDS[start.target] == "all_gather" else arg(start, 0))
+    return math.prod(whole.shape[:-1])
+
+
+def _site_of(program: Program, start: fx.Node) -> Site:
+    kind, x, is_forward = KINDS[start.target], value_of(arg(start, 0)), phase_of(start) == "forward"
+    site = Site(kind, x.dtype, x.shape[-1], 0)
+    if kind == "all_reduce":
+        return site._replace(has_norm=is_forward and site.width <= MAX_WIDTH)
+    if kind == "all_gather":
+        (wait,) = filter(is_wait, start.users)
+        found = filter(None, map(projection_at, readers(wait, *PRODUCTS, through=moves_rows)))
+        sizes = [each.features for each in found if sources_of(each.x) == {wait}]
+    else:
+        terms = [term for source in sources_of(arg(start, 0)) for term in terms_of(source)]
+        sizes = [traced_size(shape(each.x)[-1]) for each in filter(None, map(projection_at, terms))]
+    has_shadow = kind == "reduce_scatter" and not is_forward and bool(program.options.overlap and sizes)
+    return site._replace(features=sum(sizes[:MAX_TOGETHER]), has_shadow=has_shadow)
+
+
+def _table_for(program: Program, axis: Axis, starts: list[fx.Node]) -> Table | None:
+    line = program.mesh.axes[axis]
+    group = process_group_named(line.group.name)
+    if dist.get_backend(group) == "fake" or lacks_its_group(line):
+        return None
+    races, graph = _races.setdefault(group, _Races()), f"{shared_name(program)}, captured: {captures()}"
+    if graph not in races.by_graph:
+        # Collectives may run only if all ranks are compiling this graph now.
+        are_together = unanimous(group, f"race for {graph}", True)
+        races.by_graph[graph] = _race_all(program, group, starts, races) if are_together else None
+    return races.by_graph[graph]
+
+
+def _race_all(program: Program, group: dist.ProcessGroup, starts: list[fx.Node], races: _Races) -> Table:
+    own = {start.meta["collective"]: _site_of(program, start) for start in starts}
+    tokens = {start.meta["collective"]: traced_size(_tokens_of(start)) for start in starts}
+    with on_real_tensors(), torch.no_grad():
+        connect_group(group, "cuda")
+        if obstacles_to_peer_memory(group.group_name, "cuda").kernels:
+            return {}
+        everyones = gathered(group, own)  # shards, and so products, may differ
+        keys = {
+            i: (*(sites[i] for sites in everyones), captures()) for i in own if all(i in x for x in everyones)
+        }
+        new = {key: i for i, key in keys.items() if key not in races.by_sites}
+        for key, i in tqdm(
+            new.items(), "tpcompile: timing collectives", disable=dist.get_rank() != 0 or not new
+        ):
+            races.by_sites[key] = race(group, own[i], tokens[i], captures())
+    return {i: (own[i].width, races.by_sites[key]) for i, key in keys.items()}
+
+
+def _follow(program: Program, axis: Axis, starts: list[fx.Node], table: Table | None) -> None:
+    line = program.mesh.axes[axis]
+    for start in starts:
+        width, results = (table or {}).get(start.meta["collective"], (None, []))
+        if width == shape(start)[-1]:
+            winner, reason = _result_for(_tokens_of(start), results)
+        else:
+            obstacle = obstacles_to_peer_memory(line.group.name, line.device_type).kernels
+            winner, reason = PROCESS_GROUP, obstacle or "the ranks have not timed it together"
+        if winner != PROCESS_GROUP:
+            start.meta["carrier"] = winner
+        note = Note(
+            f"{KINDS[start.target]} in a kernel",
+            reason,
+            program.report.collectives[start.meta["collective"]].source,
+        )
+        if winner != KERNELS and note not in program.report.declined:
+            program.report.declined.append(note)
+
+
+def _result_for(tokens: Any, results: list[Result]) -> tuple[str, str]:
+    """Comparing a dynamic count adds a guard, so it is compared only where the winner changes."""
+    beyond = Result(0, PROCESS_GROUP, f"it was timed up to {results[-1].limit} tokens")
+    own = next((result for result in results if traced_size(tokens) <= result.limit), beyond)
+    for result, following in itertools.pairwise([*results, beyond]):
+        if result.winner != following.winner and tokens <= result.limit:
+            break
+    return own.winner, own.reason

@@ -1,0 +1,73 @@
+"""A reduce-scatter, with the products whose sum it takes."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tpcompile.compiler.fusion.fuser import Fuser
+from tpcompile.compiler.fusion.matching import constant_of, outlives
+from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projection_at, terms_of
+from tpcompile.compiler.ir.program import arg, value_of
+from tpcompile_kernels import collective as kernels
+
+from .chain import Chain, Place
+from .rows import moved_alike, sources_of
+
+_SUM_OF_PRODUCTS = torch.ops.tpcompile_kernels.projection_backward_input.default
+_SKINNY = torch.ops.tpcompile_kernels.skinny_forward.default
+
+Pair = tuple[fx.Node, fx.Node]  # `x @ weight`
+
+
+def _pairs(fuser: Fuser, term: fx.Node, start: fx.Node) -> list[Pair] | None:
+    if term.target is _SUM_OF_PRODUCTS:
+        return list(zip(arg(term, 0), arg(term, 1), strict=True))
+    if term.target is _SKINNY:
+        x, weight, bias = arg(term, 0), fuser.emit(start, torch.t, arg(term, 1)), arg(term, 2)
+    elif term.target in PRODUCTS and (found := projection_at(term)):
+        x, weight, bias = found.x, found.weight, found.bias
+    else:
+        return None
+    if bias is None or constant_of(bias) == 0:
+        return [(x, weight)]
+    # One rank adds the bias, as one more product.
+    return [
+        (x, weight),
+        fuser.emit(start, lambda x, b: (x.new_ones((x.shape[0], 1)), b.reshape(1, -1)), x, bias),
+    ]
+
+
+def _by_rank(ranks: int, x: Tensor) -> Tensor:
+    return x.reshape(ranks, *x.shape[1:]).flatten(1, -2)
+
+
+def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: Place) -> None:
+    fuser, stacked = chain.fuser, arg(start, 0)
+    by_rank = functools.partial(_by_rank, place.ranks)
+
+    def fused(xs: list[Tensor], weights: list[Tensor], after: Any) -> Any:
+        return place.ops.gemm_reduce_scatter(xs, [weight.t() for weight in weights], *place[:2], after)
+
+    if len(sources := sources_of(stacked)) == 1:
+        terms = terms_of(total := sources.pop())
+        found = [_pairs(fuser, term, start) for term in terms]
+        pairs = [pair for each in found for pair in each or ()]
+        same_dtype = all(value_of(x).dtype == value_of(stacked).dtype for x, _ in pairs)
+        if all(found) and len(pairs) <= MAX_TOGETHER and same_dtype and not outlives(terms, [start]):
+            xs = [fuser.emit(start, by_rank, moved_alike(fuser, stacked, total, x, start)) for x, _ in pairs]
+            weights = [weight for _, weight in pairs]
+            values = [value_of(x) for x in xs], [value_of(weight).t() for weight in weights]
+            if not kernels.gemm_reduce_scatter_declines(*values, place.ranks):
+                chain.insert(place.name("gemm_reduce_scatter"), start, fused, [xs, weights], [wait])
+                for term in terms:
+                    fuser.withdraw(term)
+                return
+    chain.insert(
+        place.name("reduce_scatter"),
+        start,
+        lambda x, after: place.ops.reduce_scatter(by_rank(x), *place[:2], after),
+        [stacked],
+        [wait],
+    )

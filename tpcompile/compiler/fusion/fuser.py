@@ -1,0 +1,238 @@
+"""What all fusions share: whether to use a kernel, putting it in, and reporting either way."""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from tpcompile.api.report import Kernel, Note
+from tpcompile.compat import aten, process_group_named, select_decomp_table
+from tpcompile.compiler.ir.program import (
+    Program,
+    hand_on_labels,
+    has_data_dependent_size,
+    is_wait,
+    mutates,
+    named_arguments,
+    phase_of,
+    provenance,
+    value_of,
+)
+from tpcompile.compiler.ir.recorder import Recorder, laid_out_like, same_place, traced_size
+from tpcompile.compiler.ir.source import source_line
+from tpcompile.runtime.late_groups import lacks_its_group
+from tpcompile.runtime.votes import unanimous
+from tpcompile_kernels.runtime.table import bucket
+from tpcompile_kernels.tuning import Tuner, Verdict
+from tpcompile_kernels.workload import Workload
+
+from .matching import Unaccounted, is_forward, same_sizes
+from .shared_tuning import shared_name, tuner_for
+
+Shared = TypeVar("Shared")
+_answers: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, bool]] = weakref.WeakKeyDictionary()
+
+
+class Fuser:
+    """`upcoming` lists the workloads that the fusions will ask about, for the ranks to share out."""
+
+    def __init__(
+        self, program: Program, graph: fx.Graph, upcoming: Callable[[], Iterable[Workload]] = tuple
+    ) -> None:
+        self.program, self.graph, self.report, self._upcoming = program, graph, program.report, upcoming
+        self._is_forced = program.options.kernels == "triton"
+        self._recorder = Recorder(graph, program.fake_mode, select_decomp_table())
+        self._writes = [node for node in graph.nodes if mutates(node)]
+        self._shared: dict[Hashable, Any] = {}
+        self._tuners: dict[torch.device, Tuner] = {}
+        self._cleanup = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def find(self, *targets: Any) -> list[fx.Node]:
+        """In forward, and in order."""
+        found = (node for op in targets for node in self.graph.find_nodes(op="call_function", target=op))
+        return sorted(filter(is_forward, found))
+
+    @contextlib.contextmanager
+    def attempt(self, name: str, node: fx.Node) -> Iterator[None]:
+        """Reports an `Unaccounted` as the reason why `name` was not fused, and goes on."""
+        try:
+            yield
+        except Unaccounted as reason:
+            self.report.declined.append(Note(name, str(reason), source_line(node)))
+
+    def require(self, x: fx.Node, declines: str | None, kind: type[Workload], **fields: Any) -> None:
+        """Raises unless the kernel takes this call and, if there is a choice, is known to be quick enough."""
+        value = value_of(x)
+        if has_data_dependent_size(value):
+            raise Unaccounted("a size depends on data")
+        if declines:
+            raise Unaccounted(declines)
+        if not self._is_forced:
+            sizes: dict[str, Any] = {
+                name: traced_size(n) if isinstance(n, torch.SymInt) else n for name, n in fields.items()
+            }
+            workload = kind(dtype=str(value.dtype).removeprefix("torch."), **sizes)
+            if not (verdict := self.verdict(value.device, workload)).use:
+                raise Unaccounted(verdict.reason)
+
+    def verdict(self, device: torch.device, workload: Workload) -> Verdict:
+        if device not in self._tuners:
+            self._tuners[device] = self._cleanup.enter_context(
+                tuner_for(device, self.program, self._upcoming)
+            )
+        return self._tuners[device].verdict(workload)
+
+    def all_vote(self, start: fx.Node, vote: bool) -> bool:
+        """For a fusion that adds collectives beside `start`, which all its ranks must then make."""
+        group = process_group_named(named_arguments(start)["group_name"])
+        if dist.get_backend(group) == "fake":
+            return vote
+        if lacks_its_group(self.program.mesh.axes[start.meta["axis"]]):
+            return False
+        site, size = (
+            f"{self._name}, collective {start.meta['collective']}",
+            traced_size(value_of(start).numel()),
+        )
+        # A rank that compiles alone does what its peers' dynamic graph is likely to do.
+        earlier = _answers.setdefault(group, {})
+        earlier[site] = unanimous(group, f"{site}, {bucket(size)} elements", vote, earlier.get(site, False))
+        return earlier[site] and vote
+
+    @functools.cached_property
+    def _name(self) -> str:
+        return shared_name(self.program)
+
+    def emit(self, before: fx.Node, function: Callable[..., Any], *operands: Any) -> Any:
+        """Records `function` of `operands` just before `before`."""
+        with self.graph.inserting_before(before):
+            return self._recorder.call(function, *operands, meta=provenance(before))
+
+    def share(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
+        """What several layers need, such as RoPE's tables, is computed for the first."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def bring_before(self, anchor: fx.Node, operands: Any, replaced: Iterable[fx.Node | None] = ()) -> None:
+        """Moves up what `operands` need. That must leave the order of collectives and writes as it is."""
+        late: set[fx.Node] = set()
+        stack: list[fx.Node] = []
+        fx.map_arg(operands, stack.append)
+        while stack:
+            if (node := stack.pop()) >= anchor and node not in late:
+                late.add(node)
+                stack += node.all_input_nodes
+        if anchor in late or not late.isdisjoint(replaced):
+            raise Unaccounted("one of its inputs is computed from one of its results")
+        if any(map(is_wait, late)):
+            raise Unaccounted("a collective lies between its parts")
+        if late and any(anchor < write <= max(late) for write in self._writes):
+            raise Unaccounted("a write in place lies between its parts")
+        for node in sorted(late):
+            anchor.prepend(node)
+
+    def insert(
+        self,
+        name: str,
+        kernel: Callable[..., Sequence[torch.Tensor]],
+        operands: Sequence[Any],
+        replaces: Sequence[fx.Node | None],
+        before: fx.Node | None = None,
+    ) -> list[fx.Node]:
+        """`replace`, for one of our kernels, which is reported."""
+        anchor = min(node for node in (*replaces, before) if node is not None)
+        entry = Kernel(name, phase_of(anchor), source_line(anchor))
+        results = self.replace(kernel, operands, replaces, before, {"kernel": entry})
+        self.report.kernels.append(entry)
+        return results
+
+    def replace(
+        self,
+        function: Callable[..., Sequence[torch.Tensor]],
+        operands: Sequence[Any],
+        replaces: Sequence[fx.Node | None],
+        before: fx.Node | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> list[fx.Node]:
+        """Calls `function` where the first of `replaces` was, and lets its results stand in for them."""
+        anchor = min(node for node in (*replaces, before) if node is not None)
+        self.bring_before(anchor, operands, replaces)
+        results = self.emit(anchor, lambda *values: list(function(*values)), *operands)
+        for node in self._recorder.created:
+            node.meta.update(meta or {})
+        for new, old in zip(results, replaces, strict=True):
+            if old is not None:
+                self.substitute(old, new)
+        return results
+
+    def withdraw(self, node: fx.Node) -> None:
+        """Takes out of the report a kernel that another has absorbed."""
+        if node.meta.get("kernel") in self.report.kernels and not node.meta.get("recompute"):
+            self.report.kernels.remove(node.meta["kernel"])
+
+    def erase(self, node: fx.Node) -> None:
+        """With all that reads it. This is for ops that count as impure, which nothing else removes."""
+        while node.users:
+            self.erase(next(iter(node.users)))
+        self.graph.erase_node(node)
+
+    def substitute(self, old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:
+        """`new` has the elements of `old`. It is copied only for users that may rely on their strides."""
+        like, chosen = value_of(old), sorted(old.users if users is None else users)
+        if not chosen:
+            return
+        meta = provenance(new)
+
+        def after_new(function: Callable[[torch.Tensor], torch.Tensor]) -> fx.Node:
+            with self.graph.inserting_before(new.next):
+                return self._recorder.call(function, new, meta=meta)
+
+        new = after_new(
+            lambda x: (x if same_sizes(x.shape, like.shape) else x.reshape(like.shape)).to(like.dtype)
+        )
+        hand_on_labels(old, new)
+        if not same_place(value_of(new), like):
+            for user in [user for user in chosen if _takes_any_strides(user)]:
+                chosen.remove(user)
+                self.substitute(user, self.emit(user, functools.partial(_again, user), new))
+            is_output = any(user.op == "output" or user.target is aten.as_strided.default for user in chosen)
+            new = after_new(lambda x: laid_out_like(x, like, same_offset=is_output))
+        if "shard_of" in old.meta:
+            new.meta["shard_of"] = old.meta["shard_of"]
+        for user in chosen:
+            user.replace_input_with(old, new)
+
+
+class DryRun(Fuser):
+    """Fuses a copy of the graph as if every verdict were good, to list the `workloads`."""
+
+    def __init__(self, program: Program) -> None:
+        graph = fx.Graph(program.module)
+        graph.output(graph.graph_copy(program.graph, {}))
+        super().__init__(program, graph)
+        self.report, self.workloads = copy.deepcopy(program.report), list[Workload]()
+
+    def verdict(self, device: torch.device, workload: Workload) -> Verdict:
+        self.workloads.append(workload)
+        return Verdict(True, "")
+
+    def all_vote(self, start: fx.Node, vote: bool) -> bool:
+        return vote
+
+
+def _takes_any_strides(user: fx.Node) -> bool:
+    is_dense_copy = user.target is aten.clone.default and "memory_format" in user.kwargs
+    return is_dense_copy or user.target is aten.permute.default
+
+
+def _again(user: Any, x: torch.Tensor) -> torch.Tensor:
+    return user.target(x, *user.args[1:], **user.kwargs)

@@ -1,0 +1,97 @@
+"""The loss kernel that also makes the gradients: three products, where recomputing the logits takes four."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tpcompile.api.report import Collective
+from tpcompile.compat import collectives
+from tpcompile.compiler.ir.program import arg, is_wait, named_arguments, value_of
+from tpcompile.compiler.ir.recorder import traced_size
+from tpcompile_kernels import loss as kernels
+
+from .loss_sites import Backward, LogSoftmax, Loss, collectives_between, needed_since, row_sums
+from .matching import Unaccounted, shape
+from .unit_gradient import at_unit_gradient
+
+
+def with_gradients(site: Loss, backward: Backward, require: Callable[[], None]) -> list[fx.Node]:
+    """A forward that also makes the gradients. Returns the statistics."""
+    fuser, softmax, head, softcap, pick = site
+    if value_of(head.x).dtype == torch.float16:
+        raise Unaccounted("in float16 the gradients need the loss's scale, which only backward knows")
+    if softmax.peak.meta.get("recompute") is not None:
+        raise Unaccounted("it is checkpointed, and so is to keep nothing for backward")
+    start = _merging_collective(softmax)
+    after = start and _collective_before(fuser.graph, start, softmax.peak, head.x)
+    fuser.bring_before(softmax.peak, [head.bias, arg(pick, 2)])
+    equal = {node: row_sums(fuser, node, matrix) for node, matrix in backward.sums.items()}
+    factor, columns = at_unit_gradient(fuser, softmax.peak, [*backward.one_hot, backward.total], equal)
+    try:
+        require()
+    except Unaccounted:
+        if start:
+            fuser.all_vote(start, False)
+        raise
+    if start and not fuser.all_vote(start, True):
+        raise Unaccounted("another rank does not make its gradients in forward")
+    place = (named_arguments(start)["group_name"], start.meta["axis"].size) if start else (None, 1)
+
+    def kernel(x: Tensor, weight: Tensor, bias: Tensor | None, after: Any, *columns: Tensor) -> Any:
+        picks, target, scale, uniform, total = (column.flatten() for column in columns)
+        factors = x, head.own_weight(weight), head.own_bias(bias)
+        vectors = picks.long(), target, -total, scale, uniform
+        return kernels.head_loss_forward_backward(
+            *factors, *vectors, softcap, backward.needs_weight, *place, after
+        )
+
+    def scaled(factor: Tensor, *gradients: Tensor) -> Any:
+        return backward.as_stored(*(gradient.float() * factor.reshape(()) for gradient in gradients))
+
+    operands = [head.x, head.weight, head.bias, after, arg(pick, 2), *columns]
+    results = fuser.insert("head_loss_forward_backward", kernel, operands, [softmax.peak, *[None] * 6])
+    call = arg(results[0], 0)
+    call.meta["partitioner_tag"] = "must_be_in_forward"
+    if start:
+        start.meta["follows_gathers"] = True
+        call.meta["inner_collectives"] = _gathers(
+            fuser.report.collectives[start.meta["collective"]], head.x, place[1]
+        )
+    fuser.replace(scaled, [factor, *results[4:]], backward.gradients)
+    return results[:4]
+
+
+def _merging_collective(softmax: LogSoftmax) -> fx.Node | None:
+    """The all-reduce of the peaks, or None if this rank has all the words."""
+    of_peaks = collectives_between(softmax.peak, softmax.shift)
+    of_totals = collectives_between(softmax.total, softmax.log_total)
+    starts = [*of_peaks, *of_totals]
+    are_ours = all(x.target is collectives.all_reduce.default and "collective" in x.meta for x in starts)
+    is_one_sum = (
+        len(of_peaks) == len(of_totals) <= 1 and are_ours and len({x.meta["axis"] for x in starts}) <= 1
+    )
+    if not is_one_sum or str(softmax.result.meta.get("original_aten")) != "aten._log_softmax.default":
+        raise Unaccounted("its softmax is not PyTorch's, over words that at most one axis splits")
+    return next(iter(of_peaks), None)
+
+
+def _collective_before(graph: fx.Graph, start: fx.Node, peak: fx.Node, x: fx.Node) -> fx.Node | None:
+    """Its result, unless `x` follows from it. Reading it orders the kernel's gathers alike on all ranks."""
+    previous = (node for node in graph.nodes if node.meta.get("collective") == start.meta["collective"] - 1)
+    wait = next((wait for node in previous for wait in node.users if is_wait(wait)), None)
+    if wait is None or wait in needed_since(wait, x):
+        return None
+    if wait > peak:
+        raise Unaccounted("a collective lies between its parts")
+    return wait
+
+
+def _gathers(beside: Collective, x: fx.Node, ranks: int) -> list[Collective]:
+    tokens = traced_size(shape(x)[0])
+    step = kernels.chunk_tokens(tokens, value_of(x).device)
+    cause = "the loss makes its gradients in forward, so each chunk of tokens needs all ranks' log-sum-exp"
+    sizes = (4 * ranks * min(step, tokens - first) for first in range(0, tokens, step))
+    return [dataclasses.replace(beside, kind="all_gather", bytes=size, cause=cause) for size in sizes]

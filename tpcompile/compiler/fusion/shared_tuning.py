@@ -1,0 +1,68 @@
+"""Sets the tuner up for a graph, and lets the ranks share what they measure, through the store."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.distributed as dist
+
+from tpcompile.compat import default_store, process_group_named, timeout_of
+from tpcompile.compat.cuda_graphs import captures
+from tpcompile.compiler.cost.machine import machine_of
+from tpcompile.compiler.cost.ops import tasks_of
+from tpcompile.compiler.ir.program import Program, value_of
+from tpcompile.compiler.overlap.schedule import items_of
+from tpcompile_kernels.tuning import Tuner
+from tpcompile_kernels.workload import Workload
+
+_SHARE_OF_TIMEOUT = 0.5  # the rest is left for compiling
+_NCCL_TIMEOUT = 600.0  # its default, for a graph that has no collective of ours
+_HOST_SECONDS_PER_PRODUCT = 15e-6  # assumed: a call of cuBLAS, and one of Inductor's kernels beside it
+
+
+def tuner_for(device: torch.device, program: Program, upcoming: Callable[[], Iterable[Workload]]) -> Tuner:
+    tuner = functools.partial(Tuner, device, upcoming=upcoming, is_launch_bound=is_launch_bound(program))
+    if device.type != "cuda" or not dist.is_initialized() or dist.get_backend() == "fake":
+        return tuner()
+    groups = [process_group_named(group.name) for group in program.mesh.groups.values()]
+    timeout = min((timeout_of(group, device)() for group in groups), default=_NCCL_TIMEOUT)
+    seconds, is_first = _SHARE_OF_TIMEOUT * timeout, dist.get_rank() == 0
+    return tuner(first_proposal, is_agreed=is_proposed, seconds=seconds, shows_progress=is_first)
+
+
+def is_launch_bound(program: Program) -> bool:
+    """Whether, by the cost model, the device would wait for the host. A CUDA graph needs no host."""
+    if captures():
+        return False
+    machine = machine_of(program)
+    items = items_of(list(program.graph.nodes), machine)
+    launching = _HOST_SECONDS_PER_PRODUCT * sum(item.kind in ("heavy", "start") for item in items)
+    return launching > sum(task.seconds for task in tasks_of(items, machine.device))
+
+
+def shared_name(program: Program) -> str:
+    """The same on all ranks for one model and one call site, at any batch and length, static or dynamic."""
+    inputs = (node for node in program.graph.find_nodes(op="placeholder") if "shard_of" in node.meta)
+    split = [x for x in inputs if x.meta["shard_of"].splits and value_of(x).is_floating_point()]
+    weights = sorted(str(x.meta["shard_of"].shape) for x in split if value_of(x).ndim == 2)
+    starts = {
+        node.meta["collective"]: value_of(node).dtype
+        for node in program.graph.nodes
+        if "collective" in node.meta
+    }
+    reported = program.report.collectives
+    sites = [(reported[i].kind, reported[i].phase, reported[i].source, starts[i]) for i in sorted(starts)]
+    return hashlib.sha256(repr((weights, sites)).encode()).hexdigest()[:16]
+
+
+def first_proposal(key: str, proposal: str) -> str:
+    return default_store().compare_set(_stored(key), "", proposal).decode()
+
+
+def is_proposed(key: str) -> bool:
+    return default_store().check([_stored(key)])
+
+
+def _stored(key: str) -> str:
+    return f"tpcompile/tuning/{key}"

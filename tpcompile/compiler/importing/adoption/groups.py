@@ -1,0 +1,104 @@
+"""Finds the process groups over which the model is split, and makes a mesh axis of each."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from tpcompile.compat import aten, collectives, prims, process_group_named
+from tpcompile.compiler.cost.ops import PRODUCTS, kind_of
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    has_data_dependent_size,
+    is_wait,
+    named_arguments,
+    phase_of,
+    value_of,
+)
+from tpcompile.layout import Axis
+from tpcompile.rules import shape_of
+from tpcompile.runtime.collectives import Group
+from tpcompile.runtime.mesh import MeshAxis
+
+ALL_REDUCE = collectives.all_reduce.default
+ALL_GATHER = collectives.all_gather_into_tensor.default
+REDUCE_SCATTER = collectives.reduce_scatter_tensor.default
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32)
+_COPIES = (
+    aten.cat.default,
+    aten.constant_pad_nd.default,
+    aten.copy.default,
+    prims.convert_element_type.default,
+)
+
+
+def adopt_groups(program: Program) -> None:
+    """Other groups, such as one over which a metric is summed, are left alone."""
+    for start in _understood(program.graph):
+        name = group_of(start)
+        if name not in axes_by_group(program) and (name in program.survey.axes or _sends_a_product(start)):
+            _add_axis(program, name, value_of(start).device.type)
+    program.is_adopted, axes = True, axes_by_group(program)
+    scatters = (x for x in adopted(program) if x.target is REDUCE_SCATTER and _sends_a_product(x))
+    program.sequence_axes |= {axes[group_of(x)] for x in scatters if phase_of(x) == "forward"}
+
+
+def adopted(program: Program) -> list[fx.Node]:
+    """The starts of the collectives that are taken over."""
+    axes = axes_by_group(program)
+    return [start for start in _understood(program.graph) if group_of(start) in axes]
+
+
+def axes_by_group(program: Program) -> dict[str, Axis]:
+    return {group.name: axis for axis, group in program.mesh.groups.items()}
+
+
+def group_of(start: fx.Node) -> str:
+    return named_arguments(start)["group_name"]
+
+
+def reduction_of(start: fx.Node) -> str:
+    return named_arguments(start).get("reduce_op", "sum")
+
+
+def _understood(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Judged by the collective's own arguments, which all ranks share."""
+    for node in graph.nodes:
+        if node.target in (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER) and isinstance(group_of(node), str):
+            x = value_of(arg(node, 0))
+            is_plain = x.dtype in _DTYPES and not has_data_dependent_size(x) and 0 not in shape_of(x)
+            is_awaited = bool(node.users) and all(map(is_wait, node.users))
+            has_peers = process_group_named(group_of(node)).size() > 1
+            if is_plain and is_awaited and has_peers and reduction_of(node) in ("sum", "max", "min"):
+                yield node
+
+
+def _sends_a_product(start: fx.Node) -> bool:
+    """Through all element-wise ops, since ranks may differ in those: often one alone adds the bias."""
+    seen, stack = set[fx.Node](), [arg(start, 0)]
+    while stack:
+        if (node := stack.pop()).target in PRODUCTS:
+            return True
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if node not in seen and (is_pointwise or node.target in _COPIES or kind_of(node.target) == "alias"):
+            seen.add(node)
+            stack += node.all_input_nodes
+    return False
+
+
+def _add_axis(program: Program, group_name: str, device_type: str) -> None:
+    """The axes need not form a grid, since no tensor is given a layout over two of them."""
+    group, name = process_group_named(group_name), axis_name(program, group_name)
+    while any(axis.name == name for axis in program.mesh.axes):
+        name += "'"
+    ranks = tuple(dist.get_process_group_ranks(group))
+    line = MeshAxis(name, ranks, group.rank(), Group(group_name, tuple(range(len(ranks)))), device_type)
+    program.mesh.axes[Axis(name, len(ranks))] = line
+
+
+def axis_name(program: Program, group_name: str) -> str:
+    if axis := axes_by_group(program).get(group_name):
+        return axis.name
+    return program.survey.axes.get(group_name, f"group {group_name}")

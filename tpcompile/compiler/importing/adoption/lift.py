@@ -1,0 +1,128 @@
+"""Rewrites each collective as a move between layouts.
+
+Every tensor of the rank's graph counts as whole. Only for the length of a collective does it become what it
+is to the mesh: a term of a sum, or this rank's entry in a stack of all ranks' tensors.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from tpcompile.compat import aten, on_fake_tensors, select_decomp_table
+from tpcompile.compiler.cost.ops import kind_of
+from tpcompile.compiler.ir.program import Program, arg, call_of, insert_before, provenance, value_of
+from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
+from tpcompile.compiler.ir.source import source_line
+from tpcompile.compiler.lowering.reshard import Move, move
+from tpcompile.compiler.sharding.dataflow import read_dataflow
+from tpcompile.layout import Axis, Layout, Split, plan_reshard
+from tpcompile.rules import Rule, rule_for, shape_of
+from tpcompile.rules.strategy import choices_for, realize
+
+from .groups import ALL_GATHER, ALL_REDUCE, adopted, axes_by_group, group_of, reduction_of
+
+_ACTIONS = {"all_reduce": "reduces", "all_gather": "gathers", "reduce_scatter": "reduces and scatters"}
+
+
+def lift(program: Program) -> None:
+    recorder, axes = Recorder(program.graph, program.fake_mode, select_decomp_table()), axes_by_group(program)
+    for start in adopted(program):
+        result = _Lifting(recorder, start, axes[group_of(start)]).result()
+        for wait in list(start.users):
+            wait.replace_all_uses_with(result)
+            program.graph.erase_node(wait)
+        program.graph.erase_node(start)
+    flow = read_dataflow(program.graph, program)
+    for op in flow.ops:
+        if op.node.target is not move and "layout" not in op.node.meta:
+            op.node.meta.update(rule=op.rule, strategy=realize(op.rule, ()) if op.rule else op.fixed)
+    for node, value in flow.values.items():
+        if "layout" not in node.meta:
+            node.meta["layout"] = value.producer.node.meta["strategy"].results[value.number]
+
+
+def _whole(node: fx.Node) -> Layout:
+    return Layout.of(shape_of(value_of(node)))
+
+
+class _Lifting:
+    def __init__(self, recorder: Recorder, start: fx.Node, axis: Axis) -> None:
+        self.recorder, self.start, self.axis = recorder, start, axis
+        self.like = value_of(next(iter(start.users)))
+
+    def result(self) -> fx.Node:
+        x, like, ranks = arg(self.start, 0), self.like, self.axis.size
+        if self.start.target is ALL_REDUCE:
+            return self._move(self._as_term(x), _whole(x), like)
+        if self.start.target is ALL_GATHER:
+            entry = self._as_entry(x)
+            return self._emit(
+                lambda y: laid_out_like(y.reshape(like.shape), like), self._move(entry, _whole(entry))
+            )
+        stacked = self._emit(lambda y: y.reshape(ranks, *like.shape), x)
+        return self._own_entry(self._move(self._as_term(stacked), self._by_rank(stacked)))
+
+    def _emit(self, function: Callable[[torch.Tensor], torch.Tensor], x: fx.Node) -> fx.Node:
+        with self.start.graph.inserting_before(self.start):
+            return self.recorder.call(function, x, meta=provenance(self.start))
+
+    def _by_rank(self, stacked: fx.Node) -> Layout:
+        return Layout.of(_whole(stacked).shape, [Split.chunked(0, self.axis.size, [self.axis])])
+
+    def _as_term(self, x: fx.Node) -> fx.Node:
+        term = self._emit(aten.alias.default, x)
+        reduction: Any = reduction_of(self.start)
+        return _declare(
+            term, rule_for(call_of(term)), 0, _whole(x), _whole(x).with_pending([self.axis], reduction)
+        )
+
+    def _as_entry(self, x: fx.Node) -> fx.Node:
+        stacked = self._emit(lambda y: y.expand(self.axis.size, *y.shape), x)
+        layout = self._by_rank(stacked)
+        return _declare(stacked, rule_for(call_of(stacked)), 1, layout, layout)
+
+    def _own_entry(self, stacked: fx.Node) -> fx.Node:
+        entry = insert_before(self.start, aten.select.int, (stacked, 0, 0), self.like)
+        labels = range(self.like.ndim + 1)
+        rule = Rule.of(call_of(entry), [labels], [labels[1:]], local=_only_entry, is_view=True)
+        return _declare(entry, rule, 0, self._by_rank(stacked), _whole(entry))
+
+    def _move(self, x: fx.Node, target: Layout, value: torch.Tensor | None = None) -> fx.Node:
+        if value is None:
+            with on_fake_tensors(self.recorder.fake_mode):
+                value = value_of(x).new_empty(value_of(x).shape)
+        (step,) = plan_reshard(x.meta["layout"], target)
+        moved = insert_before(self.start, move, ([x],), None)
+        picked = insert_before(self.start, operator.getitem, (moved, 0), None)
+        meta = provenance(self.start, recomputable=False)
+        moved.meta = meta | {
+            "val": [value],
+            "moves": [Move(step, self._cause(step.kind), source_line(self.start))],
+        }
+        picked.meta = meta | {"val": value, "layout": target}
+        return picked
+
+    def _cause(self, kind: str) -> str:
+        maker = arg(self.start, 0)
+        while kind_of(maker.target) == "alias" or maker.target is aten.clone.default:
+            maker = arg(maker, 0)
+        name = getattr(maker.target, "__name__", "").partition(".")[0]
+        cause = f"the model {_ACTIONS[kind]} " + (f"the result of {name}" if name else "an input")
+        count = self.start.meta.get("stands_for", 1)
+        return cause + (f", merged from {count} collectives" if count > 1 else "")
+
+
+def _only_entry(local: Any) -> torch.Tensor:
+    return local.x.reshape(local.shape())
+
+
+def _declare(node: fx.Node, rule: Rule | None, port: int, layout: Layout, result: Layout) -> fx.Node:
+    """`node` runs so that its `port` has `layout`, and its result is then taken to be in `result`."""
+    strategy = realize(rule, choices_for(rule, port, layout)) if rule else None
+    assert strategy is not None
+    node.meta.update(rule=rule, strategy=dataclasses.replace(strategy, results=(result,)), layout=result)
+    return node

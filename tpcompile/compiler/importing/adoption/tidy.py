@@ -1,0 +1,112 @@
+"""Takes DTensor's and `torch.distributed`'s bookkeeping out from around the collectives."""
+
+import functools
+import operator
+
+import torch
+from torch import fx
+
+from tpcompile.compat import aten, select_decomp_table
+from tpcompile.compiler.importing.canonicalize import deduplicate, rewrite_as
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    call_of,
+    is_wait,
+    mutates,
+    phase_of,
+    starts_collective,
+    value_of,
+)
+from tpcompile.compiler.ir.recorder import Recorder, same_place
+from tpcompile.rules import shape_of
+
+from .groups import adopted
+
+
+def tidy(program: Program) -> None:
+    for node in program.graph.nodes:
+        if (same := _same_tensor(node)) is not None:
+            node.replace_all_uses_with(same, functools.partial(_only_reads, node))
+    deduplicate(program)
+    if _drop_repeats(program):
+        deduplicate(program)
+    graph = program.graph
+    recorder = Recorder(graph, program.fake_mode, select_decomp_table())
+    for node in list(graph.nodes):
+        if is_wait(node):
+            _drop_second_wait(node)
+        elif node.target is aten.cat.default:
+            _as_permutation(recorder, node)
+    graph.eliminate_dead_code()
+
+
+def _same_tensor(node: fx.Node) -> fx.Node | None:
+    if node.target not in (aten.view.default, aten.alias.default, aten.copy.default):
+        return None
+    operand = arg(node, node.target is aten.copy.default)
+    new, old = value_of(node), value_of(operand)
+    if node.target is aten.copy.default and not (isinstance(operand, fx.Node) and is_wait(operand)):
+        return None  # only an in-place collective's copy is idle, since nothing else holds its source
+    is_alike = (shape_of(new), new.dtype, new.device) == (shape_of(old), old.dtype, old.device)
+    return operand if is_alike and same_place(new, old) else None
+
+
+def _only_reads(node: fx.Node, user: fx.Node) -> bool:
+    return user.op != "output" and not (mutates(user) and arg(user, 0) is node)
+
+
+def _drop_repeats(program: Program) -> bool:
+    """As where each of q, k and v gathers their one input. A constant may stand in for different tensors."""
+    variables: set[fx.Node] = set()
+    for node in program.graph.nodes:
+        if node.op == "placeholder" or not variables.isdisjoint(node.all_input_nodes):
+            variables.update([node] if isinstance(value_of(node), torch.Tensor | list | tuple) else [])
+    firsts: dict[object, fx.Node] = {}
+    starts = [start for start in adopted(program) if start in variables]
+    for start in starts:
+        first = firsts.setdefault((start.target, start.args, phase_of(start)), start)
+        if first is not start:
+            first.meta["stands_for"] = first.meta.get("stands_for", 1) + 1
+            for wait in list(start.users):
+                wait.replace_all_uses_with(min(first.users))
+                program.graph.erase_node(wait)
+            program.graph.erase_node(start)
+    return len(firsts) < len(starts)
+
+
+def _drop_second_wait(wait: fx.Node) -> None:
+    awaited = arg(wait, 0)
+    first = awaited if is_wait(awaited) else min(filter(is_wait, awaited.users))
+    if first is not wait and phase_of(first) in ("forward", phase_of(wait)):
+        wait.replace_all_uses_with(first)
+        wait.graph.erase_node(wait)
+
+
+def _as_permutation(recorder: Recorder, cat: fx.Node) -> None:
+    """`cat(x.chunk(n, a), b)` is how a collective gets at a dimension other than the first.
+
+    As views and one copy, it lets sums, token parts and fusions see through it.
+    """
+    pieces = arg(cat, 0)
+    if any(piece.target is not operator.getitem for piece in pieces):
+        return
+    split, count = arg(pieces[0], 0), len(pieces)
+    if split.target not in (aten.split.Tensor, aten.split_with_sizes.default):
+        return
+    if [piece.args for piece in pieces] != [(split, i) for i in range(len(value_of(split)))]:
+        return
+    cut, joined, piece = call_of(split).dim(), call_of(cat).dim(), value_of(pieces[0])
+
+    def permuted(x: torch.Tensor) -> torch.Tensor:
+        stacked = x.unflatten(cut, (count, piece.shape[cut])).movedim(cut, joined)
+        return stacked.reshape(value_of(cat).shape)
+
+    if cut != joined and len(set(map(shape_of, value_of(split)))) == 1 and _is_internal(cat):
+        rewrite_as(recorder, cat, permuted, arg(split, 0))
+
+
+def _is_internal(cat: fx.Node) -> bool:
+    """The views may share memory with their operand, where `cat` did not."""
+    source = arg(arg(arg(cat, 0)[0], 0), 0)
+    return is_wait(source) or all(map(starts_collective, cat.users))

@@ -1,0 +1,218 @@
+"""Rewrites of the one-device graph that keep its meaning and make its sharded form cheaper or more exact."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from tpcompile.compat import aten, fx_graph_cse, prims, select_decomp_table
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    call_of,
+    has_data_dependent_size,
+    is_foreign_collective,
+    is_tensor,
+    phase_of,
+    provenance,
+    region_of,
+    tensor_operands,
+    value_of,
+)
+from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
+from tpcompile.rules import shape_of
+from tpcompile.shards import accumulator_type
+
+from .packing import as_concatenation, merge_slices
+
+_SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+_MAY_LEAVE_TERMS = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten._grouped_mm.default)
+_CAST = prims.convert_element_type.default
+_CARRIERS = (aten.view.default, aten.permute.default, aten.alias.default, _CAST)
+_DISTINCT = "tpcompile_number"
+
+
+def deduplicate(program: Program) -> None:
+    """Done here, where all ranks have one graph, and not by the partitioner.
+
+    The model's own collectives stay apart: two that send the same from this rank may not from another.
+    """
+    program.graph.eliminate_dead_code()
+    for number, node in enumerate(filter(is_foreign_collective, program.graph.nodes)):
+        node.update_kwarg(_DISTINCT, number)
+    program.module.graph = fx_graph_cse(program.graph)
+    for node in program.graph.nodes:
+        if _DISTINCT in node.kwargs:
+            node.kwargs = {name: value for name, value in node.kwargs.items() if name != _DISTINCT}
+
+
+def canonicalize(program: Program) -> None:
+    recorder = Recorder(program.graph, program.fake_mode, select_decomp_table())
+    for node in list(program.graph.nodes):
+        _bypass_empty(recorder, node)
+    program.graph.eliminate_dead_code()
+    for node in list(program.graph.nodes):
+        merge_slices(node)
+        if one_hot := _summed_one_hot(node):
+            rewrite_as(recorder, node, torch.mul, *one_hot)
+        elif node.target in _SUMS:
+            _sum_in_fp32(recorder, node)
+        elif terms := terms_of_sum(node):
+            _regroup(recorder, node, terms)
+    program.graph.eliminate_dead_code()
+    for node in program.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        _put_off_reduction(node)
+
+
+def _summed_one_hot(node: fx.Node) -> tuple[fx.Node, float] | None:
+    """The two factors of each row's only entry, where `node` sums the rows of `nll_loss`'s gradient.
+
+    As a sum it looks like much work, which propagation would split at the price of a collective.
+    """
+    if node.target is not aten.sum.dim_IntList or (product := arg(node, 0)).target is not aten.mul.Tensor:
+        return None
+    scatter, scale = product.args
+    if scatter.target is not aten.scatter.value or not is_tensor(scale):
+        return None
+    zeros, dim, index, value = scatter.args
+    is_one_hot = zeros.target is aten.full.default and arg(zeros, 1) == 0 and value_of(zeros).ndim == 2
+    if not (is_one_hot and dim == 1 and node.args[1:] in (([1], True), ([-1], True))):
+        return None
+    column = value_of(node).shape
+    are_columns = all(statically_known_true(sym_eq(value_of(x).shape, column)) for x in (index, scale))
+    return (scale, value) if are_columns and value_of(scale).dtype == value_of(node).dtype else None
+
+
+def rewrite_as(
+    recorder: Recorder, node: fx.Node, function: Callable[..., torch.Tensor], *operands: object
+) -> None:
+    def emit(*values: object) -> torch.Tensor:
+        return laid_out_like(function(*values), value_of(node))
+
+    with node.graph.inserting_before(node):
+        new = recorder.call(emit, *operands, meta=provenance(node))
+    new.meta.update({key: node.meta[key] for key in ["shares_memory"] if key in node.meta})
+    node.replace_all_uses_with(new)
+
+
+def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
+    """An empty slice has no layout, and would make its neighbours whole."""
+    like = value_of(node)
+    if node.target is aten.slice_scatter.default and _is_empty(value_of(arg(node, 1))):
+        rewrite_as(recorder, node, torch.clone, arg(node, 0))
+    elif node.target is aten.slice.Tensor and _is_empty(like) and not node.meta.get("pinned"):
+        rewrite_as(recorder, node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+
+
+def _is_empty(x: torch.Tensor) -> bool:
+    return 0 in shape_of(x) and not has_data_dependent_size(x)
+
+
+def _sum_in_fp32(recorder: Recorder, node: fx.Node) -> None:
+    """The ranks' terms then meet in fp32, and the total is rounded once, as on one device."""
+    call = call_of(node)
+    dtype = call.result.dtype
+
+    def widened(x: torch.Tensor) -> torch.Tensor:
+        # Given a narrower dtype, a sum rounds its elements first, and a mean does not.
+        x = x.to(dtype) if call.op.overloadpacket is aten.sum else x
+        return call.with_operands([x]).run(dtype=torch.float32).to(dtype)
+
+    if accumulator_type(dtype) != dtype:
+        rewrite_as(recorder, node, widened, arg(node, 0))
+
+
+def _is_plain_sum(node: fx.Node) -> bool:
+    if (
+        node.target is not aten.add.Tensor
+        or node.kwargs.get("alpha", 1) != 1
+        or not all(map(is_tensor, node.args))
+    ):
+        return False
+    return len({(str(x.shape), x.dtype, x.device) for x in map(value_of, (node, *node.args))}) == 1
+
+
+def _is_partial_sum(node: fx.Node) -> bool:
+    """Whether this sum is only a step towards a larger one."""
+    if len(node.users) != 1 or not _is_plain_sum(node):
+        return False
+    (user,) = node.users
+    return _is_plain_sum(user) and region_of(user) == region_of(node) and arg(user, 0) is not arg(user, 1)
+
+
+def terms_of_sum(root: fx.Node) -> list[fx.Node]:
+    """None at all, unless `root` is the last of a chain of additions."""
+    terms: list[fx.Node] = []
+    stack = tensor_operands(root) if _is_plain_sum(root) and not _is_partial_sum(root) else []
+    while stack:
+        node = stack.pop()
+        if _is_partial_sum(node):
+            stack += tensor_operands(node)
+        else:
+            terms.append(node)
+    return terms[::-1]
+
+
+def _regroup(recorder: Recorder, root: fx.Node, terms: list[fx.Node]) -> None:
+    """Adds first the terms that may be pending, so that one reduction serves them all."""
+    pending = [term for term in terms if _may_be_pending(term)]
+    if concatenation := as_concatenation(terms):
+        rewrite_as(recorder, root, torch.cat, *concatenation)
+    elif 1 < len(pending) < len(terms) or (len(pending) > 1 and _widened_from(pending)):
+        # Each addition stays beside its later operand, so that no term lives longer than before.
+        pending.sort()
+        total = pending[0]
+        for term in pending[1:]:
+            with root.graph.inserting_before(max(term, total).next):
+                total = recorder.call(torch.add, total, term, meta=provenance(root))
+        if dtype := _widened_from(pending):  # as under autocast. Their sum then travels in 16 bits too.
+            with root.graph.inserting_before(total.next):
+                total = recorder.call(lambda x: x.to(dtype).to(x.dtype), total, meta=provenance(root))
+            arg(total, 0).meta["rounds_terms"] = True
+        others = [term for term in terms if term not in pending]
+        rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
+
+
+def _may_be_pending(node: fx.Node) -> bool:
+    while node.target in _CARRIERS and len(node.users) == 1:
+        node = arg(node, 0)
+    return node.target in _MAY_LEAVE_TERMS
+
+
+def _product_dtype(node: fx.Node) -> torch.dtype | None:
+    """That of the product whose rows `node` has, perhaps rearranged or cast."""
+    while node.target in (*_CARRIERS, aten.index.Tensor, aten.index_put.default):
+        node = arg(node, 2 if node.target is aten.index_put.default else 0)
+    return value_of(node).dtype if node.target in _PRODUCTS else None
+
+
+def _widened_from(terms: list[fx.Node]) -> torch.dtype | None:
+    """The 16-bit dtype of the products behind fp32 terms."""
+    dtype, *others = set(map(_product_dtype, terms))
+    is_widened = dtype and not others and dtype != value_of(terms[0]).dtype == accumulator_type(dtype)
+    return dtype if is_widened else None
+
+
+def _put_off_reduction(total: fx.Node) -> None:
+    """Lets the ranks exchange a weighted sum of a product's rows, as of a token's experts, and not the rows.
+
+    Backward reads the rows too, which would otherwise have them reduced at once. And a product that is split
+    along its inner dimension rounds each rank's term. This sum is one more product, so its terms may be too.
+    """
+    weighted, ndim = arg(total, 0), value_of(arg(total, 0)).ndim
+    if ndim < 3 or not arg(total, 1) or any(dim % ndim in (0, ndim - 1) for dim in arg(total, 1)):
+        return
+    while weighted.target in _CARRIERS:
+        weighted = arg(weighted, 0)
+    for rows in tensor_operands(weighted) if weighted.target is aten.mul.Tensor else ():
+        if (dtype := _product_dtype(rows)) and sum(
+            phase_of(user) == phase_of(rows) for user in rows.users
+        ) == 1:
+            rows.meta["fans_out_as_terms"] = True
+            for cast in (
+                user for user in total.users if user.target is _CAST and value_of(user).dtype == dtype
+            ):
+                cast.meta["rounds_terms"] = True

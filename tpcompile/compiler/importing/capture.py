@@ -1,0 +1,147 @@
+"""Reads the annotations in the traced graph: finds the mesh, and turns marks into constraints."""
+
+from collections import Counter
+
+import torch
+from torch import fx
+
+from tpcompile.api.report import Note
+from tpcompile.compat import aten, forward_outputs, on_fake_tensors, tree_leaves
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    constrain,
+    has_data_dependent_size,
+    insert_before,
+    mutates,
+    nodes_inside,
+    phase_of,
+    storage_of,
+    value_of,
+)
+from tpcompile.compiler.ir.source import source_line
+from tpcompile.errors import ShardingError
+from tpcompile.rules import shape_of
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
+
+from .gradient_sums import place_gradient_sums
+
+
+def capture(program: Program) -> None:
+    graph = program.graph
+    _tag_phases(graph)
+    place_gradient_sums(graph)
+    for node in graph.nodes:
+        if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
+            _adopt_mesh(program, node)
+        if node.target is TO_SHARDS:
+            _pin_cut_sizes(program, node)
+        for inner in nodes_inside(node):
+            _check_annotation_in_body(program, node, inner)
+    if program.mesh.axes:
+        for x in filter(torch.is_tensor, tree_leaves([value_of(node) for node in graph.nodes])):
+            shape_of(x)  # this may fix a dynamic length, which must not happen between layouts
+        _pin_aliases(graph)
+        position = {node: i for i, node in enumerate(graph.nodes)}
+        for mark in graph.find_nodes(op="call_function", target=MARK):
+            _apply_mark(program, mark, position)
+
+
+def _tag_phases(graph: fx.Graph) -> None:
+    """AOTAutograd's tags miss custom backward functions, and put writes in a backward that may not exist."""
+    tags = {node: node.meta.pop("partitioner_tag", None) for node in graph.nodes}
+    if "is_forward" in tags.values():
+        forward = {node for node in forward_outputs(graph) if isinstance(node, fx.Node)}
+        for node, tag in reversed(tags.items()):
+            if node in forward or tag in ("is_forward", "must_be_in_forward"):
+                forward.update([node, *node.all_input_nodes])
+            found = "is_forward" if node in forward else "is_backward"
+            node.meta["partitioner_tag"] = tag if tag and tag.startswith("must_be") else found
+
+
+def _adopt_mesh(program: Program, node: fx.Node) -> None:
+    annotation, device = annotation_of(arg(node, 1)), value_of(arg(node, 0)).device
+    if device.type != annotation.mesh[0].device_type:
+        raise ShardingError(
+            f"A tensor on {device} is annotated with a mesh of {annotation.mesh[0].device_type} devices "
+            f"({source_line(node)}). Move the tensor to the mesh's device first."
+        )
+    axes = zip(annotation.mesh, program.mesh.adopt(annotation.mesh), strict=True)
+    program.sequence_axes |= {axis for line, axis in axes if line.name == annotation.sequence_axis}
+
+
+def _pin_cut_sizes(program: Program, node: fx.Node) -> None:
+    """A gradient may be traced with a formula for a fixed size, and would then be cut as a dynamic one."""
+    whole, sizes = arg(node, 0), dict(annotation_of(arg(node, 1)).sizes)
+    like = value_of(whole)
+    if not all(isinstance(shape_of(like)[dim], int) for dim in sizes):
+        with on_fake_tensors(program.fake_mode):
+            pinned = like.new_empty([sizes.get(dim, size) for dim, size in enumerate(like.shape)])
+        shape = [sizes.get(dim, -1) for dim in range(like.ndim)]
+        node.update_arg(0, insert_before(node, aten.expand.default, (whole, shape), pinned))
+
+
+def _check_annotation_in_body(program: Program, op: fx.Node, inner: fx.Node) -> None:
+    """No pass enters a body, so it runs on whole tensors."""
+    if inner.target in (FROM_SHARDS, TO_SHARDS):
+        raise ShardingError(
+            f"The body of {op.target} reads or makes a DTensor or a split KV cache ({source_line(inner)}). "
+            "Do that outside the body, and pass plain tensors in and out."
+        )
+    if inner.target is MARK:
+        _adopt_mesh(program, inner)
+        note = Note("mark_sharding", f"the body of {op.target} runs on whole tensors", source_line(inner))
+        if annotation_of(arg(inner, 1)).cuts and phase_of(op) == "forward":
+            program.report.fallbacks.append(note)
+
+
+def _apply_mark(program: Program, mark: fx.Node, position: dict[fx.Node, int]) -> None:
+    marked, text, *on_gradient = mark.args
+    assert isinstance(marked, fx.Node)
+    if has_data_dependent_size(value_of(marked)):
+        reason = "its tensor's size depends on data, so it stays whole"
+        program.report.fallbacks.append(Note("mark_sharding", reason, source_line(mark)))
+    elif on_gradient != [False]:
+        constraint = insert_before(mark, constrain, (marked, text), value_of(marked))
+        position[constraint] = position[mark]
+        for user in [user for user in marked.users if position[user] > position[mark]]:
+            if not _needs_the_same_memory(user, marked):
+                user.replace_input_with(marked, constraint)
+    program.graph.erase_node(mark)
+
+
+def _needs_the_same_memory(user: fx.Node, node: fx.Node) -> bool:
+    if user.op == "output":
+        return node.meta.get("shares_memory", False)
+    return user.meta.get("pinned", False) or (mutates(user) and arg(user, 0) is node)
+
+
+def _pin_aliases(graph: fx.Graph) -> None:
+    """Pins the views whose place in memory matters. They run on the whole tensor, laid out as traced."""
+    outputs = graph.output_node().all_input_nodes
+    holders = Counter(storage_of(node) for node in {*outputs, *graph.find_nodes(op="placeholder")})
+    shared = [
+        node
+        for node in outputs
+        if storage_of(node) and (node.op == "placeholder" or holders[storage_of(node)] > 1)
+    ]
+    strided = [
+        node
+        for op in (aten.as_strided, aten.as_strided_scatter)
+        for node in graph.find_nodes(op="call_function", target=op.default)
+    ]
+    for node in strided:
+        node.meta["pinned"] = True
+    for node in (*shared, *(arg(node, 0) for node in strided)):
+        node.meta["shares_memory"] = True
+        storage = storage_of(node)
+        while node.args and isinstance(base := arg(node, 0), fx.Node) and _holds(base, storage):
+            node.meta["pinned"], node = True, base
+
+
+def _holds(node: fx.Node, storage: object) -> bool:
+    value = value_of(node)
+    if isinstance(value, list | tuple):  # a view only if the op that made the list was one
+        return bool(node.args) and _holds(arg(node, 0), storage)
+    return storage_of(node) == storage

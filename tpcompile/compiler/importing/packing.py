@@ -1,0 +1,58 @@
+"""A fused projection is cut by several slices, and its gradient is a sum of padded pieces.
+
+As one `split` and one `cat`, the pieces change layout together, in one collective.
+"""
+
+import itertools
+import operator
+from typing import Any
+
+from torch import fx
+
+from tpcompile.compat import aten
+from tpcompile.compiler.ir.program import arg, call_of, insert_before, region_of, value_of
+from tpcompile.rules.windows import static_window
+
+
+def _tiling(nodes: list[fx.Node]) -> tuple[int, list[fx.Node], list[int]] | None:
+    """If the slices cover one dimension exactly: that dimension, the slices in order, and their lengths."""
+    calls = [call_of(node) for node in nodes]
+    windows: list[Any] = [static_window(call) for call in calls]
+    if len(nodes) < 2 or None in windows or len({call.dim() for call in calls}) > 1:
+        return None
+    ordered = sorted(zip(windows, nodes, strict=True), key=lambda pair: pair[0])
+    lengths = [stop - start for (start, stop), _ in ordered]
+    edges = list(itertools.accumulate(lengths, initial=0))
+    dim = calls[0].dim()
+    if [window for window, _ in ordered] != list(itertools.pairwise(edges)) or edges[-1] != calls[0].operands[
+        0
+    ].shape[dim]:
+        return None
+    return dim, [node for _, node in ordered], lengths
+
+
+def merge_slices(whole: fx.Node) -> None:
+    slices = [
+        user for user in whole.users if user.target is aten.slice.Tensor and not user.meta.get("pinned")
+    ]
+    if len({region_of(node) for node in slices}) == 1 and (tiling := _tiling(slices)):
+        dim, slices, lengths = tiling
+        first = min(slices)
+        parts = insert_before(
+            first, aten.split_with_sizes.default, (whole, lengths, dim), list(map(value_of, slices))
+        )
+        for i, node in enumerate(slices):
+            node.target, node.args, node.kwargs = operator.getitem, (parts, i), {}
+
+
+def as_concatenation(terms: list[fx.Node]) -> tuple[list[fx.Node], int] | None:
+    """The pieces and the dimension, if the sum of `terms` only lays pieces side by side."""
+    if not all(term.target is aten.slice_scatter.default and _is_zero(arg(term, 0)) for term in terms):
+        return None
+    if (tiling := _tiling(terms)) and all(value_of(arg(t, 1)).dtype == value_of(t).dtype for t in terms):
+        return [arg(term, 1) for term in tiling[1]], tiling[0]
+    return None
+
+
+def _is_zero(node: fx.Node) -> bool:
+    return node.target is aten.full.default and arg(node, 1) == 0

@@ -1,0 +1,198 @@
+"""The state that the passes share, and helpers for reading FX nodes."""
+
+import heapq
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tpcompile.api.options import Options
+from tpcompile.api.report import Phase, Report
+from tpcompile.compat import FakeTensorMode, OpOverload, collectives, memory_of, schema_of
+from tpcompile.layout import Axis, Layout
+from tpcompile.rules import Call, shape_of
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the DTensors of a model that was sharded already reveal."""
+
+    axes: Mapping[str, str] = field(default_factory=dict)  # their names, by those of the process groups
+    ranks_are_alike: bool = False  # all shards are known to be equally large
+
+
+@dataclass
+class Program:
+    module: fx.GraphModule
+    options: Options
+    report: Report
+    fake_mode: FakeTensorMode
+    survey: Survey = field(default_factory=Survey)
+    is_adopted: bool = False  # the graph was traced as one rank's, with the collectives in it
+    mesh: Mesh = field(default_factory=Mesh)
+    sequence_axes: set[Axis] = field(default_factory=set)
+    peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
+    kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
+    raced_axes: set[Axis] = field(default_factory=set)  # that could have, but stay with the process group
+    gathered_outputs: dict[int, tuple[int, str]] = field(default_factory=dict)  # their bytes and sources
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    def annotated_layout(self, text: str, whole: torch.Tensor) -> Layout:
+        annotation = annotation_of(text)
+        return annotation.layout(shape_of(whole), self.mesh.adopt(annotation.mesh))
+
+
+def constrain(x: torch.Tensor, annotation: str) -> torch.Tensor:
+    """The node that a mark becomes: `x`, in the annotation's layout."""
+    return x
+
+
+def arg(node: fx.Node, number: int) -> Any:
+    """`node.args[number]`, without FX's union of every type that an argument can have."""
+    return node.args[number]
+
+
+def value_of(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value_of(node), torch.Tensor)
+
+
+def tensor_operands(node: fx.Node) -> list[fx.Node]:
+    """In the order of `Call.operands`, repeats included."""
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return [operand for operand in found if is_tensor(operand)]
+
+
+def call_of(node: fx.Node) -> Call:
+    assert isinstance(node.target, OpOverload)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+    return Call(node.target, tuple(args), dict(kwargs), value_of(node))
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """The nodes and constants that an op is called with, by their names in its schema."""
+    assert isinstance(node.target, OpOverload)
+    return Call(node.target, node.args, dict(node.kwargs)).named
+
+
+def results_of(node: fx.Node) -> dict[int, fx.Node]:
+    """The nodes that pick out the results of an op with several."""
+    return {user.args[1]: user for user in node.users if user.target is operator.getitem}  # type: ignore[misc]
+
+
+def phase_of(node: fx.Node) -> Phase:
+    return (
+        "backward"
+        if node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+        else "forward"
+    )
+
+
+def region_of(node: fx.Node) -> tuple[Phase, int | None]:
+    """Nodes of different phases or checkpoints must not be merged."""
+    return phase_of(node), node.meta.get("ac_graph_id")
+
+
+def storage_of(node: Any) -> StorageWeakRef | None:
+    return memory_of(value_of(node))
+
+
+def has_data_dependent_size(tensor: Any) -> bool:
+    sizes = tensor.shape if isinstance(tensor, torch.Tensor) else ()
+    return any(not isinstance(size, int) and free_unbacked_symbols(size) for size in sizes)
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
+
+
+def is_wait(node: fx.Node) -> bool:
+    return node.target is collectives.wait_tensor.default
+
+
+def starts_collective(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == collectives.name and any(map(is_wait, node.users))
+
+
+def nodes_inside(node: fx.Node) -> Iterator[fx.Node]:
+    """Those in the bodies of a higher-order op, such as the branches of `cond`, at any depth."""
+    if getattr(node.target, "namespace", None) == "higher_order":
+        for attribute in (x for x in node.all_input_nodes if x.op == "get_attr"):
+            body = operator.attrgetter(str(attribute.target))(node.graph.owning_module)
+            for inner in body.graph.nodes if isinstance(body, fx.GraphModule) else ():
+                yield inner
+                yield from nodes_inside(inner)
+
+
+def is_foreign_collective(node: fx.Node) -> bool:
+    """One that the model brought with it and that no pass has taken over, or an op whose body has one."""
+    return is_foreign_call(node) or any(map(is_foreign_call, nodes_inside(node)))
+
+
+def is_foreign_call(node: fx.Node) -> bool:
+    if getattr(node.target, "namespace", None) not in _COMMUNICATING or "collective" in node.meta:
+        return False
+    return bool(tensor_operands(node)) and "group_name" in named_arguments(node)
+
+
+_COMMUNICATING = (collectives.name, "_c10d_functional_autograd", "_dtensor", "symm_mem")
+
+# What describes where a node came from, as opposed to what it computes.
+_PROVENANCE = (
+    "stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "fwd_source_fn_stack",
+    "original_aten", "from_node", "seq_nr", "custom", "partitioner_tag", "recompute", "ac_graph_id",
+)  # fmt: skip
+
+
+def provenance(node: fx.Node, recomputable: bool = True) -> dict[str, Any]:
+    meta = {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
+    if not recomputable:
+        meta.pop("recompute", None)
+        meta.pop("ac_graph_id", None)
+    return meta
+
+
+def hand_on_labels(old: fx.Node, new: fx.Node) -> None:
+    """`new` has the elements of `old`. By these labels, `tpcompile verify` finds a value's shards."""
+    if "holds" in old.meta:
+        new.meta["holds"] = new.meta.get("holds", frozenset()) | old.meta["holds"]
+
+
+def insert_before(
+    anchor: fx.Node, target: Any, args: tuple[Any, ...], value: Any, like: fx.Node | None = None
+) -> fx.Node:
+    with anchor.graph.inserting_before(anchor):
+        node = anchor.graph.call_function(target, args)
+    node.meta.update(provenance(like or anchor), val=value)
+    return node
+
+
+def restore_order(graph: fx.Graph) -> None:
+    """Puts off each node until its operands are there, and otherwise keeps the order."""
+    nodes = list(graph.nodes)
+    position = {node: i for i, node in enumerate(nodes)}
+    missing = {node: len(node.all_input_nodes) for node in nodes}
+    ready = [i for i, node in enumerate(nodes) if not missing[node]]
+    output = nodes[-1]
+    while ready:
+        node = nodes[heapq.heappop(ready)]
+        if node is not output:
+            output.prepend(node)
+        for user in node.users:
+            missing[user] -= 1
+            if not missing[user]:
+                heapq.heappush(ready, position[user])

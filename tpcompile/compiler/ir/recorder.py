@@ -1,0 +1,181 @@
+"""Records plain torch code as graph nodes, so that a pass is written as the code that it emits."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_aggregate
+
+from tpcompile.compat import (
+    FakeTensorMode,
+    FloorDiv,
+    Max,
+    TorchDispatchMode,
+    interpret_size,
+    is_only_composite,
+    on_fake_tensors,
+    schema_of,
+    tree_leaves,
+)
+from tpcompile.errors import CompilerError
+from tpcompile.layout import Size
+from tpcompile.layout.sizes import SlotRows
+
+from .program import value_of
+
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Recorder(TorchDispatchMode):
+    """Adds nodes at `graph`'s insertion point. Far quicker than `make_fx` for many small pieces."""
+
+    def __init__(self, graph: fx.Graph, fake_mode: FakeTensorMode, decompositions: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self.graph, self.fake_mode, self.decompositions = graph, fake_mode, decompositions
+        self.sizes = Sizes(graph)
+        self.created: list[fx.Node] = []
+        self._nodes: dict[int, fx.Node] = {}
+        self._meta: Mapping[str, Any] = {}
+
+    def call(self, function: Callable[..., Any], *args: Any, meta: Mapping[str, Any]) -> Any:
+        """Runs `function` on the values of the nodes in `args`, and returns its tensors as nodes."""
+        self._nodes, self._meta, self.created = {}, meta, []
+        values = fx.map_arg(args, self._bind)
+        with on_fake_tensors(self.fake_mode), self:
+            result = function(*values)
+        return map_aggregate(result, self._argument)
+
+    def _bind(self, node: fx.Node) -> Any:
+        self._nodes[id(value := value_of(node))] = node
+        return value
+
+    def _argument(self, value: Any) -> Any:
+        if not isinstance(value, _TRACED):
+            return value
+        if id(value) in self._nodes:
+            return self._nodes[id(value)]
+        if isinstance(value, torch.Tensor):
+            raise CompilerError("A pass used a tensor that is not in the graph.")
+        scalars = (node for node in self._nodes.values() if type(value_of(node)) is type(value))
+        same = (node for node in scalars if value_of(node).node.expr == value.node.expr)
+        return next(same, None) or self.sizes.node(value.node.expr)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        if func in self.decompositions or is_only_composite(func):
+            with self:
+                result = self.decompositions.get(func, func.decompose)(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if schema_of(func).is_mutable:
+            raise CompilerError(f"A pass used {func}, which writes in place, in a functional graph.")
+        result = func(*args, **kwargs)
+        if any(isinstance(part, torch.Tensor) for part in tree_leaves(result)):
+            self._add(func, *map_aggregate((args, kwargs), self._argument), result)
+        return result
+
+    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
+        node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta.update(self._meta, val=value)
+        self._nodes[id(value)] = node
+        self.created.append(node)
+        for i, part in enumerate(value if isinstance(value, list | tuple) else ()):
+            if isinstance(part, torch.Tensor | list):
+                self._add(operator.getitem, (node, i), {}, part)
+        return node
+
+
+class Sizes:
+    """Symbolic sizes as values and as nodes. The nodes follow the inputs, so they precede every use."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self._inputs = graph.find_nodes(op="placeholder")
+        self._last = self._inputs[-1] if self._inputs else None
+        self._nodes: dict[sympy.Expr, fx.Node] = {}
+        self._values: dict[Size, Any] = {}
+        self._symbols: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}
+        for node in self._inputs:
+            if isinstance(value := value_of(node), torch.SymInt):
+                self._symbols.setdefault(value.node.expr, (node, None))
+        for node in self._inputs:
+            for dim, size in enumerate(getattr(value_of(node), "shape", ())):
+                if isinstance(size, torch.SymInt):
+                    self._symbols.setdefault(size.node.expr, (node, dim))
+
+    def value(self, size: Size) -> Any:
+        if isinstance(size, int):
+            return size
+        if size not in self._values:
+            expression = size.replace(SlotRows, lambda rows, slots: Max(2, FloorDiv(rows + slots - 1, slots)))
+            self._values[size] = interpret_size(
+                expression, {s: self._symbol_value(s) for s in size.free_symbols}
+            )
+        return self._values[size]
+
+    def _symbol_value(self, symbol: sympy.Symbol) -> torch.SymInt:
+        node, dim = self._symbols[symbol]
+        return value_of(node) if dim is None else value_of(node).shape[dim]
+
+    def node(self, size: sympy.Expr) -> fx.Node | float:
+        if size.is_number:
+            return int(size) if size.is_Integer else float(size)
+        if size not in self._nodes:
+            assert self._last is not None
+            end = self._last.next
+            with self.graph.inserting_before(end):
+                self._nodes[size] = self._build(size)
+            while self._last.next is not end:
+                self._last = new = self._last.next
+                new.meta["val"] = new.target(*fx.map_arg(new.args, value_of))
+        return self._nodes[size]
+
+    def _build(self, size: sympy.Expr) -> fx.Node:
+        tracer, proxies = fx.proxy.GraphAppendingTracer(self.graph), {}
+        for symbol in sorted(size.free_symbols, key=str):
+            node, dim = self._symbols[symbol]
+            if dim is not None:
+                node = self.graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
+                self._symbols[symbol] = (node, None)
+            proxies[symbol] = fx.Proxy(node, tracer)
+        return interpret_size(size, proxies).node
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return statically_known_true(a == b)
+
+
+def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    steps = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(_equal(size, 1) or _equal(x, y) for size, x, y in steps)
+
+
+def same_place(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return same_strides(a, b) and _equal(a.storage_offset(), b.storage_offset())
+
+
+def laid_out_like(x: torch.Tensor, like: torch.Tensor, same_offset: bool = False) -> torch.Tensor:
+    """`x` with its dimensions in the memory order of `like`, which later views may rely on."""
+    return x if (same_place if same_offset else same_strides)(x, like) else copied_like(x, like)
+
+
+def copied_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    strides = [traced_size(stride) for stride in like.stride()]
+    order = (
+        sorted(range(like.ndim), key=lambda dim: -strides[dim]) if all(strides) else list(range(like.ndim))
+    )
+    if order == sorted(order):
+        return x.clone(memory_format=torch.contiguous_format)
+    dense = x.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([order.index(dim) for dim in range(like.ndim)])
+
+
+def traced_size(size: int | torch.SymInt) -> int:
+    """The value that a size had while tracing, read without a guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)

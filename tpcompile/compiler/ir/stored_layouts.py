@@ -1,0 +1,28 @@
+"""The layouts that a reader expects to see on the shards at a graph's boundary."""
+
+from torch import fx
+
+from tpcompile.layout import Layout
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+
+from .program import arg
+
+
+def stored_layouts(graph: fx.Graph) -> dict[fx.Node, Layout]:
+    """To the passes, a shard that comes in or goes out is a replicated value, since none may cut it."""
+    layouts = {}
+    for whole in graph.find_nodes(op="call_function", target=FROM_SHARDS):
+        shard = arg(whole, 0) if "layout" in whole.meta else None
+        while shard is not None:
+            layouts[shard] = whole.meta["layout"]
+            shard = arg(shard, 0) if _is_view(shard) else None
+    for first in graph.find_nodes(op="call_function", target=TO_SHARDS):
+        shards = [first] if "strategy" in first.meta else []
+        for shard in shards:
+            layouts[shard] = first.meta["strategy"].operands[0]
+            shards += filter(_is_view, shard.users)
+    return layouts
+
+
+def _is_view(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False)

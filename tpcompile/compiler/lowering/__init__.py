@@ -1,0 +1,1 @@
+"""From one device's graph with layouts to one rank's graph with collectives."""

@@ -1,0 +1,55 @@
+"""Merges small collectives that do not depend on each other, such as the sums of the norms' gradients."""
+
+from collections.abc import Hashable
+
+from torch import fx
+
+from tpcompile.compiler.ir.program import Program, arg, mutates, phase_of, restore_order, value_of
+
+from .reshard import communicates
+
+SMALL_BYTES = 4 << 20
+BUCKET_BYTES = 32 << 20
+
+
+def bucket(program: Program) -> None:
+    buckets = [nodes for nodes in _buckets(program.graph) if len(nodes) > 1]
+    for *others, last in buckets:
+        for node in others:
+            (picked,) = node.users
+            picked.args = (last, len(last.meta["moves"]))
+            last.args = ([*arg(last, 0), *arg(node, 0)],)
+            last.meta.update(
+                moves=last.meta["moves"] + node.meta["moves"], val=value_of(last) + value_of(node)
+            )
+            program.graph.erase_node(node)
+    if buckets:
+        restore_order(program.graph)
+
+
+def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
+    # Two collectives with equally long chains of collectives after them cannot feed one another.
+    chain: dict[fx.Node, int] = {}
+    for node in reversed(graph.nodes):
+        chain[node] = max((chain[user] + communicates(user) for user in node.users), default=0)
+    buckets: list[list[fx.Node]] = []
+    filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
+    for node in graph.nodes:
+        if mutates(node):
+            filling.clear()  # no read may be put off past a write
+        elif communicates(node):
+            step, dtype = node.meta["moves"][0].step, value_of(node)[0].dtype
+            size = (
+                round(step.source.nominal_elements * step.source.gathered(step.axis).largest_share)
+                * dtype.itemsize
+            )
+            if size <= SMALL_BYTES:
+                place = (phase_of(node), chain[node], node.meta.get("part"))
+                key = (place, step.kind, step.axis, step.source.reduction, dtype)
+                members, held = filling.get(key, ([], BUCKET_BYTES))
+                if held + size > BUCKET_BYTES:
+                    buckets.append(members := [])
+                    held = 0
+                members.append(node)
+                filling[key] = (members, held + size)
+    return buckets

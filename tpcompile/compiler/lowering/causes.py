@@ -1,0 +1,91 @@
+"""Says in the user's terms why a tensor changes its layout."""
+
+import operator
+from collections.abc import Sequence
+
+from torch import fx
+
+from tpcompile.compat import aten, prims
+from tpcompile.compiler.ir.program import arg, constrain, phase_of
+from tpcompile.compiler.ir.source import module_of
+from tpcompile.layout import Axis, Layout, Step
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+
+# What each role is called when it is read, and when it is written.
+_STORED = {
+    "weight": ("a weight", "a weight's gradient"),
+    "cache": ("the cache", "the cache"),
+    "value": ("a sharded input", "a sharded output"),
+}
+_COPIES = (operator.getitem, aten.clone.default, prims.convert_element_type.default)
+
+
+def cause_of(step: Step, value: fx.Node, users: Sequence[fx.Node]) -> str:
+    """Such as `mm in layers.0.down is a pending sum, and add needs it whole`, along the step's axis."""
+    made, read = maker_of(value, step.axis), reader_of(users)
+    before, after = (_state(layout, step.axis) for layout in (step.source, step.target))
+    after = "as its terms" if step.kind == "keep_once" else "split otherwise" if before == after else after
+    name, place = _name(made), module_of(made) or _op(made.meta.get("original_aten"))
+    subject = f"{name} in {place}" if place not in ("", name) else name
+    is_gradient = read.op == "output" and phase_of(value) == "backward"
+    return f"{subject} is {before}, and {'a gradient' if is_gradient else _name(read)} needs it {after}"
+
+
+def maker_of(node: fx.Node, axis: Axis | None) -> fx.Node:
+    """The op behind views and casts or, for a pending sum, the first one that left terms."""
+    while True:
+        inputs = node.all_input_nodes
+        if _only_renames(node):
+            node = inputs[0]
+        elif _is_pending(node, axis) and (terms := [x for x in inputs if _is_pending(x, axis)]):
+            node = terms[0]
+        else:
+            return node
+
+
+def reader_of(users: Sequence[fx.Node]) -> fx.Node:
+    """The first op past views and casts. But the output comes first: the others could have adapted."""
+    stack, readers = list(reversed(users)), []
+    while stack:
+        if _only_renames(node := stack.pop()) and node.users:
+            stack += reversed(node.users)
+        else:
+            readers.append(node)
+    return next((node for node in readers if node.op == "output"), readers[0])
+
+
+def _only_renames(node: fx.Node) -> bool:
+    rule = node.meta.get("rule")
+    return node.target in _COPIES or "moves" in node.meta or (rule is not None and rule.is_view)
+
+
+def _is_pending(node: fx.Node, axis: Axis | None) -> bool:
+    return "layout" in node.meta and axis in node.meta["layout"].pending and not _follows_a_move(node)
+
+
+def _follows_a_move(node: fx.Node) -> bool:
+    """Such terms are copies that one rank keeps, as of a bias."""
+    return node.target is operator.getitem and "moves" in arg(node, 0).meta
+
+
+def _state(layout: Layout, axis: Axis | None) -> str:
+    if axis in layout.pending:
+        return f"a pending {layout.reduction}"
+    dims = dict.fromkeys(str(split.dim) for split in layout.splits if axis is None or axis in split.axes)
+    return f"split on dim {' and '.join(dims)}" if dims else "whole"
+
+
+def _name(node: fx.Node) -> str:
+    if node.op != "call_function":
+        return "the output" if node.op == "output" else "an input"
+    if node.target in (FROM_SHARDS, TO_SHARDS):
+        return _STORED[annotation_of(arg(node, 1)).role][node.target is TO_SHARDS]
+    if node.target is constrain:
+        return "a mark"
+    is_internal = getattr(node.target, "__name__", "").startswith("_")
+    return _op(node.meta.get("original_aten", node.target) if is_internal else node.target) or "an op"
+
+
+def _op(target: object) -> str:
+    return getattr(target, "__name__", "").partition(".")[0].strip("_")

@@ -1,0 +1,51 @@
+"""Has a process group add 16-bit terms in fp32. By itself it rounds after each rank's term."""
+
+import dataclasses
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from tpcompile.compat import on_fake_tensors, prims
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    hand_on_labels,
+    insert_before,
+    is_wait,
+    named_arguments,
+    value_of,
+)
+from tpcompile.layout import Axis
+from tpcompile.shards import accumulator_type
+
+_CONVERT = prims.convert_element_type.default
+
+
+def widen_sum(program: Program, start: fx.Node, axis: Axis) -> None:
+    """`start` is a collective that stays with the process group."""
+    arguments, result = named_arguments(start), value_of(start)
+    if arguments.get("reduce_op") != "sum" or not _needs_fp32(result, axis.size):
+        return
+    (wait,), terms = filter(is_wait, start.users), arg(start, 0)
+    with on_fake_tensors(program.fake_mode):
+        wide_terms, start.meta["val"] = value_of(terms).float(), result.float()
+    start.update_arg(0, insert_before(start, _CONVERT, (terms, torch.float32), wide_terms))
+    total = insert_before(wait.next, _CONVERT, (wait, result.dtype), value_of(wait), like=wait)
+    wait.replace_all_uses_with(total, lambda user: user is not total)
+    hand_on_labels(wait, total)
+    wait.meta["val"] = value_of(start)
+    collectives, number = program.report.collectives, start.meta["collective"]
+    collectives[number] = dataclasses.replace(collectives[number], bytes=2 * collectives[number].bytes)
+
+
+def _needs_fp32(x: torch.Tensor, ranks: int) -> bool:
+    if accumulator_type(x.dtype) == x.dtype or ranks < 3:  # two terms are rounded once anyway
+        return False
+    if dist.is_initialized() and dist.get_backend() == "fake":  # it stands for GPUs
+        return False
+    if x.device.type == "cpu":
+        return True
+    # Twice the traffic, so it is left to the switch with which one GPU's products may do the same.
+    name = "bf16" if x.dtype == torch.bfloat16 else "fp16"
+    return not getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction")

@@ -1,0 +1,146 @@
+"""Keeps replicas equal on GPUs, where two runs of the same ops need not give the same bits.
+
+Inductor's deterministic mode has every rank add in the same order. Two risks remain, and for both the ranks
+take the first rank's result:
+
+- A choice among floats, such as a router's top-k, on which split work depends. One differing bit could flip
+  it on one rank, and the ranks would then sum rows that belong to different tokens.
+- A result behind which lies a sum by atomic additions, such as a whole embedding's gradient. The replicas of
+  that weight would drift apart.
+"""
+
+import operator
+from collections.abc import Iterable
+
+from torch import fx
+
+from tpcompile.compat import OpOverload, aten, schema_of
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    has_data_dependent_size,
+    is_foreign_collective,
+    is_tensor,
+    named_arguments,
+    phase_of,
+    results_of,
+    value_of,
+)
+from tpcompile.compiler.ir.source import source_line
+from tpcompile.layout import Axis, plan_reshard
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+
+from .reshard import Move, communicates, insert_move
+
+Axes = frozenset[Axis]
+
+_CHOICES = ("topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "mode")
+_ATOMIC_SUMS = ("scatter_add", "scatter_reduce", "index_add", "index_reduce", "cumsum", "bincount")
+_PUTS = ("index_put", "_unsafe_index_put", "put", "_unsafe_masked_index_put_accumulate")
+_NO_AXES: Axes = frozenset()
+
+
+def equalize_replicas(program: Program) -> None:
+    nodes = list(program.graph.nodes)
+    # With collectives of its own, a model may give its ranks different values on purpose.
+    if not may_differ(program) or any(map(is_foreign_collective, nodes)):
+        return
+    feeds, in_use = _axes_downstream(nodes), _NO_AXES.union(*map(_axes_of, nodes))
+    is_local: dict[fx.Node, bool] = {}  # as a cache's shard is, which looks whole
+    unsteady: dict[fx.Node, Axes] = {}  # the axes along which copies of the value may differ
+    keys = _keys_of_floats(nodes)
+    for node in nodes:
+        inputs = node.all_input_nodes
+        is_local[node] = node.target is TO_SHARDS or (
+            node.target is not FROM_SHARDS and any(is_local.get(x) for x in inputs)
+        )
+        if node.op == "output" or node.target is TO_SHARDS:
+            for result in (x for x in inputs if unsteady.get(x)):
+                _take_first_ranks(result, unsteady[result], [node], "it follows from a sum in no fixed order")
+        if is_local[node]:
+            continue
+        axes = _NO_AXES.union(*(unsteady.get(x, ()) for x in inputs)) - _exchanged_along(node)
+        if _sums_in_any_order(node):
+            axes |= feeds[node] if phase_of(node) == "forward" else in_use
+        unsteady[node] = axes - _axes_of(node)
+        if (choice := _choice_made_by(node, keys)) and (axes := feeds[choice] - _axes_of(choice)):
+            _take_first_ranks(choice, axes, list(choice.users), "split work depends on its choice")
+
+
+def may_differ(program: Program) -> bool:
+    """On CPUs, equal ops on equal values give equal bits."""
+    return program.mesh.device_type != "cpu"
+
+
+def _axes_of(node: fx.Node) -> Axes:
+    """Those along which ranks hold different parts of it."""
+    return frozenset(node.meta["layout"].axes) if "layout" in node.meta else _NO_AXES
+
+
+def _exchanged_along(node: fx.Node) -> Axes:
+    return frozenset([node.meta["moves"][0].step.axis]) if communicates(node) else _NO_AXES
+
+
+def _axes_downstream(nodes: list[fx.Node]) -> dict[fx.Node, Axes]:
+    """For each node, the axes that split something computed from it. Other code may differ by rank."""
+    feeds: dict[fx.Node, Axes] = {}
+    for node in reversed(nodes):
+        users = (user for user in node.users if user.target is not FROM_SHARDS)
+        feeds[node] = _axes_of(node).union(*map(feeds.__getitem__, users))
+    return feeds
+
+
+def _name_of(node: fx.Node) -> str:
+    is_aten = isinstance(node.target, OpOverload) and node.target.namespace == aten.name
+    return schema_of(node.target).name.partition("::")[2] if is_aten else ""  # type: ignore[arg-type]
+
+
+def _reads_floats(node: fx.Node) -> bool:
+    return is_tensor(arg(node, 0)) and value_of(arg(node, 0)).is_floating_point()
+
+
+def _sums_in_any_order(node: fx.Node) -> bool:
+    """Backward ops that nothing decomposes are kernels of libraries, and many of those add atomically."""
+    name = _name_of(node)
+    adds = name in _ATOMIC_SUMS or (name in _PUTS and named_arguments(node).get("accumulate", True))
+    return (adds or name.endswith("_backward")) and _reads_floats(node)
+
+
+def _keys_of_floats(nodes: list[fx.Node]) -> set[fx.Node]:
+    """Integers made from the bits of floats. Torch 2.16 turns a small top-k into argmaxes of such keys."""
+    keys: set[fx.Node] = set()
+    for node in nodes:
+        if not is_tensor(node) or value_of(node).is_floating_point() or _name_of(node) in _CHOICES:
+            continue
+        is_bit_cast = node.target is aten.view.dtype and _reads_floats(node)
+        if is_bit_cast or not keys.isdisjoint(node.all_input_nodes):
+            keys.add(node)
+    return keys
+
+
+def _choice_made_by(node: fx.Node, keys: set[fx.Node]) -> fx.Node | None:
+    """The indices that it picks, unless its operand has the same bits everywhere by construction."""
+    name = _name_of(node)
+    if name not in _CHOICES or not (_reads_floats(node) or arg(node, 0) in keys) or _is_given(arg(node, 0)):
+        return None
+    return node if name.startswith("arg") else results_of(node).get(1)
+
+
+def _is_given(node: fx.Node) -> bool:
+    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        node = arg(node, 0)
+    return node.op == "placeholder" or communicates(node)
+
+
+def _take_first_ranks(node: fx.Node, axes: Iterable[Axis], users: list[fx.Node], why: str) -> None:
+    """The others' copies become zeros, and all are summed."""
+    layout = node.meta.get("layout")
+    if layout is None or layout.reduction != "sum" or has_data_dependent_size(value_of(node)):
+        return
+    terms, agreed = layout.with_pending([*layout.pending, *axes], "sum"), node
+    maker = arg(node, 0) if node.target is operator.getitem else node
+    cause = f"{_name_of(maker) or 'a result'} is taken from the first rank, since {why}"
+    for step in (*plan_reshard(layout, terms), *plan_reshard(terms, layout)):
+        agreed = insert_move(agreed.next, agreed, Move(step, cause, source_line(node)), node, phase_of(node))
+    for user in users:
+        user.replace_input_with(node, agreed)

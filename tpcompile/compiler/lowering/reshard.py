@@ -1,0 +1,99 @@
+"""Inserts a move wherever an op reads a tensor in another layout than it was made in."""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from tpcompile.api.report import Phase
+from tpcompile.compiler.cost.reshard import cheapest_routes
+from tpcompile.compiler.ir.program import Program, is_tensor, phase_of, provenance, tensor_operands, value_of
+from tpcompile.compiler.ir.source import source_line
+from tpcompile.layout import Layout, Step
+
+from .causes import cause_of
+
+
+class Move(NamedTuple):
+    step: Step
+    cause: str
+    source: str
+
+
+def move(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The node that takes each tensor through its entry of `meta["moves"]`, with one collective for all."""
+    return list(tensors)
+
+
+def communicates(node: fx.Node) -> bool:
+    return node.target is move and node.meta["moves"][0].step.communicates
+
+
+def insert_moves(program: Program) -> None:
+    users = [node for node in program.graph.nodes if "strategy" in node.meta]
+    uses: dict[fx.Node, list[tuple[fx.Node, Layout]]] = {}
+    for user in users:
+        for node, layout in _reads(user):
+            uses.setdefault(node, []).append((user, layout))
+    copies = {node: _Copies(node, reads) for node, reads in uses.items()}
+    for user in users:
+        _swap_operands(user, [copies[node].get(layout, user) for node, layout in _reads(user)])
+
+
+def _reads(user: fx.Node) -> list[tuple[fx.Node, Layout]]:
+    return list(zip(tensor_operands(user), user.meta["strategy"].operands, strict=True))
+
+
+def _swap_operands(user: fx.Node, operands: list[fx.Node]) -> None:
+    if operands != tensor_operands(user):
+        queue = iter(operands)
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda n: next(queue) if is_tensor(n) else n
+        )
+
+
+class _Copies:
+    """One tensor in each layout that some op reads. A copy is made just before its first reader."""
+
+    def __init__(self, node: fx.Node, reads: list[tuple[fx.Node, Layout]]) -> None:
+        self.origin, start = node, node.meta["layout"]
+        self.nodes = {start: node}
+        self.steps = cheapest_routes(node.meta["tariff"], start, tuple(dict.fromkeys(x for _, x in reads)))[1]
+        self.in_forward: set[Layout] = set()
+        self.users: dict[Layout, list[fx.Node]] = {}  # of each copy, and of those made from it
+        for user, layout in reads:
+            while layout != start:
+                self.users.setdefault(layout, []).append(user)
+                if phase_of(node if user.op == "output" else user) == "forward":
+                    self.in_forward.add(layout)
+                layout = self.steps[layout].source
+
+    def get(self, layout: Layout, user: fx.Node) -> fx.Node:
+        if layout not in self.nodes:
+            step = self.steps[layout]
+            self.nodes[layout] = self._insert(self.get(step.source, user), step, user)
+        return self.nodes[layout]
+
+    def _insert(self, operand: fx.Node, step: Step, user: fx.Node) -> fx.Node:
+        origin = self.origin
+        source = source_line(origin)
+        source = source_line(user) if source == "unknown" else source
+        each = Move(step, cause_of(step, origin, self.users[step.target]), source)
+        phase: Phase = "forward" if step.target in self.in_forward else "backward"
+        return insert_move(operand.next if user.op == "output" else user, operand, each, origin, phase)
+
+
+def insert_move(before: fx.Node, operand: fx.Node, each: Move, origin: fx.Node, phase: Phase) -> fx.Node:
+    """Returns the moved value. `operand` is `origin`, or a copy of it in another layout."""
+    meta, whole = (
+        provenance(origin, recomputable=False) | {"partitioner_tag": f"is_{phase}"},
+        value_of(origin),
+    )
+    with before.graph.inserting_before(before):
+        moved = before.graph.call_function(move, ([operand],))
+        picked = before.graph.call_function(operator.getitem, (moved, 0))
+    moved.meta.update(meta, val=[whole], moves=[each])
+    picked.meta.update(meta, val=whole, layout=each.step.target)
+    return picked

@@ -1,0 +1,118 @@
+"""Decides what carries each mesh axis's collectives, and lowers them to it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from tpcompile import compat
+from tpcompile.api.report import Note, Phase
+from tpcompile.compiler.ir.program import Program, arg, is_wait, named_arguments, value_of
+from tpcompile.layout import Axis
+from tpcompile.runtime.peer import collectives
+from tpcompile.runtime.peer.channel import CODES
+from tpcompile.runtime.peer.connection import Obstacles, is_connected, obstacles_to_peer_memory
+
+from .precision import widen_sum
+
+_KINDS = {
+    compat.collectives.all_reduce.default: "all_reduce",
+    compat.collectives.reduce_scatter_tensor.default: "reduce_scatter",
+    compat.collectives.all_gather_into_tensor.default: "all_gather",
+    compat.collectives.all_to_all_single.default: "all_to_all",
+}
+
+
+class Presumption(NamedTuple):
+    """The ways in which a graph uses the peer memory of a group that has yet to be set up."""
+
+    group: str
+    device_type: str
+    native: bool
+    kernels: bool
+
+
+def choose_transport(program: Program) -> None:
+    options = program.options
+    if options.transport == "process_group":
+        return
+    program.peer_axes |= {axis for axis in program.mesh.axes if _obstacle(program, axis) is None}
+    # On a CPU the kernels are interpreted, and the native transport is far quicker.
+    is_asked_for = (options.kernels, options.transport) == ("triton", "peer")
+    if is_asked_for or (options.kernels != "torch" and program.mesh.device_type != "cpu"):
+        program.kernel_axes |= {axis for axis in program.mesh.axes if not _obstacles(program, axis).kernels}
+
+
+def presumptions_of(program: Program) -> list[Presumption]:
+    """For the axes that have collectives, since only there are all ranks sure to run the graph."""
+    used = {collective.axis for collective in program.report.collectives}
+    found = [
+        Presumption(line.group.name, line.device_type, axis in program.peer_axes, axis in program.kernel_axes)
+        for axis, line in program.mesh.axes.items()
+        if axis.name in used and not is_connected(line.group.name)
+    ]
+    return [each for each in found if each.native or each.kernels]
+
+
+def protocols_of(program: Program) -> dict[str, dict[int, str]]:
+    """For each group, how its collectives are carried where the ranks had a choice."""
+    found: dict[str, dict[int, str]] = {}
+    for start in (node for node in program.graph.nodes if "collective" in node.meta):
+        ways = [f"carried by {start.meta.get('carrier')}"] * ("carrier" in start.meta)
+        ways += ["preceded by the gathers of a loss"] * start.meta.get("follows_gathers", False)
+        if ways:
+            found.setdefault(named_arguments(start)["group_name"], {})[start.meta["collective"]] = (
+                " and ".join(ways)
+            )
+    return found
+
+
+def _obstacles(program: Program, axis: Axis) -> Obstacles:
+    line = program.mesh.axes[axis]
+    return obstacles_to_peer_memory(line.group.name, line.device_type)
+
+
+def _obstacle(program: Program, axis: Axis) -> str | None:
+    native = _obstacles(program, axis).native
+    if not native and program.options.codegen == "inductor" and not compat.inductor_wrapper_is_python():
+        return "peer memory needs Inductor's Python wrapper"
+    return native
+
+
+def lower_transport(program: Program, half: fx.Graph, phase: Phase) -> None:
+    """Runs last, on a half whose collectives are in their final order."""
+    axes = {group.name: axis for axis, group in program.mesh.groups.items()}
+    report = program.report
+    for start in [node for node in half.nodes if "collective" in node.meta and node.target in _KINDS]:
+        arguments, dtype, kind = named_arguments(start), value_of(start).dtype, _KINDS[start.target]
+        axis = axes[arguments["group_name"]]
+        if axis not in program.peer_axes:
+            # Along a kernel axis, the process group was the better choice.
+            if (
+                program.options.transport != "process_group"
+                and axis not in program.kernel_axes | program.raced_axes
+            ):
+                _note(program, axis, _obstacle(program, axis))
+            widen_sum(program, start, axis)
+        elif (kind, arguments.get("reduce_op"), dtype) not in CODES:
+            _note(program, axis, f"peer memory has no {kind} of {dtype}")
+        else:
+            (wait,), number = filter(is_wait, start.users), start.meta["collective"]
+            start.target, wait.target = _twin(program, start), _twin(program, wait)
+            wait.args = (start, arg(start, 0))
+            report.collectives[number] = dataclasses.replace(report.collectives[number], transport="peer")
+
+
+def _twin(program: Program, node: fx.Node) -> Any:
+    name = compat.schema_of(node.target).name.partition("::")[2]  # type: ignore[arg-type]
+    if program.options.codegen == "eager":
+        return getattr(collectives, name)
+    from tpcompile.runtime.peer.ops import OPS  # loads Inductor's lowerings, which is slow
+
+    return OPS[name]
+
+
+def _note(program: Program, axis: Axis, reason: str | None) -> None:
+    note = Note("transport", f"the process group is used over {axis.name}: {reason}")
+    if note not in program.report.fallbacks:
+        program.report.fallbacks.append(note)

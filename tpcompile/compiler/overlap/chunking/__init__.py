@@ -1,0 +1,1 @@
+"""Cuts the tokens into parts, so that one part's collective overlaps another's compute."""

@@ -1,0 +1,211 @@
+"""How tokens are cut into parts: each part's layout, and taking and joining parts on one rank.
+
+A part is a tensor of its own with fewer tokens. Where the mesh splits the tokens, a part has a piece of every
+rank's share, so taking and joining never communicate. The parts of a dynamic length are equally long, and
+filled up with repeated rows that joining drops.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from tpcompile.layout import Digit, Inexpressible, Layout, Size, Split
+from tpcompile.layout import ranges as sets
+from tpcompile.layout.sizes import SlotRows, divide, exact, nominal, plain, same
+from tpcompile.shards import Rank, join, take
+
+Span = tuple[int, int]
+
+
+class Place(NamedTuple):
+    """The token of an element is `index // block % tokens`, where `index` runs along `dim`."""
+
+    dim: int
+    block: Size
+
+
+@lru_cache(maxsize=8192)
+def sort_splits(layout: Layout, place: Place, tokens: Size) -> Layout:
+    """The layout of `place.dim` as `[outer, tokens, inner]`. Raises `Inexpressible` if there is none."""
+    period, splits = plain(place.block * tokens), []
+    for split in (split for split in layout.splits if split.dim == place.dim):
+        block = split.digit.block
+        if divide(place.block, split.digit.period) is not None:
+            splits.append(split.moved(2, block))
+        elif (outer := divide(block, period)) is not None:
+            splits.append(split.moved(0, outer))
+        elif same(split.digit.period, period) and (inner := divide(block, place.block)) is not None:
+            splits.append(split.moved(1, inner))
+        else:
+            raise Inexpressible
+    if sum(split.dim == 1 for split in splits) > 1:
+        raise Inexpressible
+    return Layout((exact(layout.shape[place.dim], period), tokens, place.block), tuple(splits))
+
+
+def owners_of(layout: Layout, place: Place, tokens: Size) -> Split | None:
+    """How the mesh splits the tokens."""
+    return next((split for split in sort_splits(layout, place, tokens).splits if split.dim == 1), None)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`count` tokens, which in each tensor are either whole or split as `owners` says."""
+
+    count: Size
+    owners: Split | None
+
+    @property
+    def is_dynamic(self) -> bool:
+        return not isinstance(self.count, int)
+
+    @cached_property
+    def shares(self) -> list[Span]:
+        owned = self.owners.onto(Digit(1, self.count)).ranges if self.owners else [sets.whole(self.count)]
+        return sorted({span for ranges in owned for span in ranges})
+
+    @cached_property
+    def most_parts(self) -> int:
+        if self.is_dynamic:
+            return nominal(self.count) if not self.owners or self.owners.digit.length is not None else 1
+        edges = [0, *(edge for span in self.shares for edge in span), self.count]
+        is_tiling = edges[::2] == edges[1::2] and not (self.owners and max(map(len, self.owners.ranges)) > 1)
+        return max(stop - start for start, stop in self.shares) if is_tiling else 1
+
+    def admits(self, layout: Layout, place: Place) -> bool:
+        try:
+            return owners_of(layout, place, self.count) in (None, self.owners)
+        except Inexpressible:
+            return False
+
+
+def _piece(share: Span, part: int, parts: int) -> Span:
+    start, stop = share
+    return start - (start - stop) * part // parts, start - (start - stop) * (part + 1) // parts
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One tensor's tokens in `parts` parts."""
+
+    place: Place
+    tokens: Tokens
+    parts: int
+
+    @property
+    def _slots(self) -> int:
+        return self.tokens.owners.digit.extent if self.tokens.owners else 1
+
+    @property
+    def _slot_rows(self) -> Size:
+        return self.tokens.owners.digit.slot_rows if self.tokens.owners else self.tokens.count
+
+    @property
+    def _part_rows(self) -> Size:
+        return SlotRows(self._slot_rows, self.parts)
+
+    def _pieces(self, part: int, shares: Sequence[Span] | None = None) -> list[Span]:
+        return [
+            _piece(share, part, self.parts) for share in (self.tokens.shares if shares is None else shares)
+        ]
+
+    def length(self, part: int) -> Size:
+        return (
+            self._slots * self._part_rows if self.tokens.is_dynamic else sets.count(tuple(self._pieces(part)))
+        )
+
+    @cached_property
+    def fractions(self) -> list[float]:
+        """Of the tokens, in each part."""
+        return [nominal(self.length(part)) / nominal(self.tokens.count) for part in range(self.parts)]
+
+    def layout(self, whole: Layout, part: int) -> Layout:
+        return _part_layout(self, whole, part)
+
+    def owners(self, part: int) -> Split:
+        """How the mesh splits a part's tokens."""
+        owners = self.tokens.owners
+        assert owners is not None
+        if self.tokens.is_dynamic:
+            return replace(owners, digit=Digit(self._part_rows, self._slots))
+        edges = itertools.accumulate((stop - start for start, stop in self._pieces(part)), initial=0)
+        moved = dict(zip(self.tokens.shares, itertools.pairwise(edges), strict=True))
+        owned = owners.onto(Digit(1, self.tokens.count)).ranges
+        ranges = tuple(sets.union(moved[span] for span in spans) for spans in owned)
+        return replace(owners, digit=Digit(1, self.length(part)), ranges=ranges)
+
+    def take(self, x: torch.Tensor, whole: Layout, part: int, rank: Rank) -> torch.Tensor:
+        """This rank's shard of a part, from its shard `x` of the whole."""
+        shape, dim = rank.shape(self.layout(whole, part)), self.place.dim
+        if 0 in self.layout(whole, part).local_shape(rank.coordinate):
+            return x.new_zeros(shape)
+        if self.tokens.is_dynamic:
+            slots, held = self._held_slots(whole, rank)
+            rows, slot_rows = rank.sizes([self._part_rows, self._slot_rows])
+            index = torch.arange(slots * rows, device=x.device)
+            index = index // rows * slot_rows + index % rows + part * rows
+            return (
+                self._framed(x, whole, [held], rank)
+                .index_select(dim + 1, index.clamp(max=held - 1))
+                .reshape(shape)
+            )
+        slots, shares = self._held_shares(whole, rank)
+        framed = self._framed(x, whole, [slots, shares[-1][1]], rank)
+        return take(framed, dim + 2, tuple(self._pieces(part, shares))).reshape(shape)
+
+    def join(self, xs: Sequence[torch.Tensor], whole: Layout, rank: Rank) -> torch.Tensor:
+        shape, dim = rank.shape(whole), self.place.dim
+        if 0 in whole.local_shape(rank.coordinate):
+            return xs[0].new_zeros(shape)
+        if self.tokens.is_dynamic:
+            slots, held = self._held_slots(whole, rank)
+            rows, slot_rows = rank.sizes([self._part_rows, self._slot_rows])
+            stacked = torch.cat([self._framed(x, whole, [slots, rows], rank) for x in xs], dim + 2)
+            index = torch.arange(held, device=stacked.device)
+            if slots > 1:
+                index = index // slot_rows * (self.parts * rows) + index % slot_rows
+            return stacked.flatten(dim + 1, dim + 2).index_select(dim + 1, index).reshape(shape)
+        slots, shares = self._held_shares(whole, rank)
+        if slots == len(shares) == 1 and sort_splits(whole, self.place, self.tokens.count).shape[0] == 1:
+            return torch.cat(list(xs), dim)
+        runs = []
+        for part, x in enumerate(xs):
+            lengths = [stop - start for start, stop in self._pieces(part, shares)]
+            framed = self._framed(x, whole, [slots, sum(lengths)], rank)
+            runs.append(framed.split(lengths, dim + 2) if len(lengths) > 1 else [framed])
+        return join([run for share in zip(*runs, strict=True) for run in share], dim + 2).reshape(shape)
+
+    def _held_slots(self, whole: Layout, rank: Rank) -> tuple[int, Any]:
+        """The number of slots on a rank, and its rows in all of them."""
+        if owners_of(whole, self.place, self.tokens.count):
+            return 1, rank.size(self._slot_rows)
+        return self._slots, rank.size(self.tokens.count)
+
+    def _held_shares(self, whole: Layout, rank: Rank) -> tuple[int, list[Span]]:
+        """A rank's tokens as some equal runs of shares, counted from the start of a run."""
+        shares = self.tokens.shares
+        if owners_of(whole, self.place, self.tokens.count):
+            return 1, [(0, sort_splits(whole, self.place, self.tokens.count).local_shape(rank.coordinate)[1])]
+        return (len(shares), shares[:1]) if len({b - a for a, b in shares}) == 1 else (1, shares)
+
+    def _framed(self, x: torch.Tensor, whole: Layout, tokens: list[Any], rank: Rank) -> torch.Tensor:
+        outer, _, inner = rank.shape(sort_splits(whole, self.place, self.tokens.count))
+        return x.reshape(*x.shape[: self.place.dim], outer, *tokens, inner, *x.shape[self.place.dim + 1 :])
+
+
+@lru_cache(maxsize=8192)
+def _part_layout(cut: Cut, whole: Layout, part: int) -> Layout:
+    (dim, block), length = cut.place, cut.length(part)
+    framed = sort_splits(whole, cut.place, cut.tokens.count)
+    shape = [*whole.shape]
+    shape[dim] = plain(math.prod([framed.shape[0], length, block]))
+    splits = [split for split in whole.splits if split.dim != dim]
+    for split in framed.splits:
+        within = cut.owners(part) if split.dim == 1 else split
+        splits.append(within.moved(dim, within.digit.block * (length * block, block, 1)[split.dim]))
+    return Layout.of(shape, splits, whole.pending, whole.reduction)

@@ -1,0 +1,52 @@
+"""A capture fails if it ends while a collective is in flight, and Inductor ends one wherever it must."""
+
+from torch import fx
+
+from tpcompile.api.report import Note, Report
+from tpcompile.compat import OpOverload
+from tpcompile.compat.cuda_graphs import captures, is_uncapturable
+from tpcompile.compiler.ir.program import (
+    is_tensor,
+    named_arguments,
+    starts_collective,
+    tensor_operands,
+    value_of,
+)
+from tpcompile.compiler.ir.source import source_line
+from tpcompile.runtime.mesh import backend_of
+
+
+def can_overlap(half: fx.Graph, report: Report) -> bool:
+    ops = [node for node in half.nodes if node.op == "call_function"] if captures() else []
+    if not any(starts_collective(node) and not _touches_the_host(node) for node in ops):
+        return True
+    if cut := next(
+        (node for node in ops if _touches_the_host(node) or is_uncapturable(node) or waits_on_the_host(node)),
+        None,
+    ):
+        reason = f"a CUDA graph ends at {cut.target}, so no collective may be left in flight"
+        report.declined.append(Note("overlap", reason, source_line(cut)))
+    return cut is None
+
+
+def _touches_the_host(node: fx.Node) -> bool:
+    return any(is_tensor(x) and value_of(x).device.type == "cpu" for x in (node, *node.all_input_nodes))
+
+
+def waits_on_the_host(node: fx.Node) -> bool:
+    """Whether it sends GPU memory through gloo, as ranks that share a GPU do."""
+    is_inner = "inner_collectives" in node.meta
+    if not (is_inner or (starts_collective(node) and "carrier" not in node.meta)):
+        return False
+    if not any(value_of(x).is_cuda for x in tensor_operands(node)):
+        return False
+    return backend_of(named_arguments(node)["group" if is_inner else "group_name"], "cuda") == "gloo"
+
+
+def ops_on_the_host(half: fx.Graph, report: Report) -> set[OpOverload]:
+    """No part of a half with any is captured: gloo's streams would hold on to a CUDA graph's memory."""
+    nodes = [node for node in half.nodes if captures() and waits_on_the_host(node)]
+    if nodes:
+        reason = f'{nodes[0].target} goes through gloo. Use transport="peer", or a GPU for each rank'
+        report.declined.append(Note("CUDA graphs", reason, source_line(nodes[0])))
+    return {node.target for node in nodes}

@@ -1,0 +1,201 @@
+"""The graph as propagation sees it: ops with rules, and the tensors between them."""
+
+import contextlib
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import fx
+
+from tpcompile.compat import OpOverload, aten
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    call_of,
+    constrain,
+    has_data_dependent_size,
+    is_tensor,
+    mutates,
+    tensor_operands,
+    value_of,
+)
+from tpcompile.layout import Axis, Inexpressible, Layout
+from tpcompile.rules import Rule, Strategy, has_rule, rule_for, shape_of
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+
+_SIZE_QUERIES = (
+    aten.sym_size.int,
+    aten.sym_numel.default,
+    aten.sym_stride.int,
+    aten.sym_storage_offset.default,
+)
+
+
+@dataclass(eq=False)
+class Value:
+    producer: "Op"
+    number: int
+    itemsize: int
+    uses: list[tuple["Op", int]] = field(default_factory=list)
+    # The axes along which this is a split weight, the gradient of one, or a cache.
+    anchored: frozenset[Axis] = frozenset()
+    is_activation: bool = False
+    # A product with a weight, past its views: batch and sequence are apart again.
+    is_projection: bool = False
+    is_rank_local: bool = False
+
+
+@dataclass(frozen=True)
+class Constraint(Strategy):
+    """A mark's layout. It speaks of its own mesh's `axes`, and any others may split the other dimensions."""
+
+    axes: tuple[Axis, ...] = ()
+
+    def variants(self, proposals: Iterable[Layout]) -> list[Strategy]:
+        (marked,) = self.results
+        layouts, taken = {marked: None}, {split.dim for split in marked.splits}
+        for proposal in proposals:
+            free = [s for s in proposal.splits if s.dim not in taken and set(s.axes).isdisjoint(self.axes)]
+            with contextlib.suppress(Inexpressible):
+                layouts[Layout.of(marked.shape, (*marked.splits, *free), marked.pending)] = None
+        return [Strategy((layout,), (layout,)) for layout in layouts]
+
+
+@dataclass(eq=False)
+class Op:
+    """An op has a rule, or else one `fixed` strategy."""
+
+    node: fx.Node
+    operands: list[Value]
+    rule: Rule | None = None
+    fixed: Strategy | None = None
+    why_whole: str | None = None
+    results: list[Value] = field(default_factory=list)
+
+
+@dataclass
+class Dataflow:
+    ops: list[Op] = field(default_factory=list)
+    values: dict[fx.Node, Value] = field(default_factory=dict)
+
+
+def reads_only_a_size(node: fx.Node) -> bool:
+    return node.target in _SIZE_QUERIES and not has_data_dependent_size(value_of(arg(node, 0)))
+
+
+def read_dataflow(graph: fx.Graph, program: Program | None = None) -> Dataflow:
+    flow, ops, rules = Dataflow(), dict[fx.Node, Op](), dict[Rule, Rule]()
+    for node in graph.nodes:
+        if node.target is operator.getitem and (parent := ops.get(arg(node, 0))) and parent.rule:
+            if is_tensor(node):
+                flow.values[node] = parent.results[arg(node, 1)]
+            continue
+        operands = [] if reads_only_a_size(node) else tensor_operands(node)
+        if not operands and not is_tensor(node):
+            continue
+        ops[node] = op = Op(node, [flow.values[operand] for operand in operands])
+        if node.target in (FROM_SHARDS, TO_SHARDS, constrain):
+            assert program is not None
+            op.fixed = _boundary_strategy(program, node)
+        elif (rule := _usable_rule(op, program)) is not None:
+            op.rule = rules.setdefault(rule, rule)
+        else:
+            op.fixed = Strategy(tuple(map(_whole, operands)), (_whole(node),) if is_tensor(node) else ())
+        results = call_of(node).results if op.rule else [value_of(node)] if is_tensor(node) else []
+        op.results = [
+            Value(op, i, x.element_size() if torch.is_tensor(x) else 0) for i, x in enumerate(results)
+        ]
+        if is_tensor(node):
+            flow.values[node] = op.results[0]
+        for port, value in enumerate(op.operands):
+            value.uses.append((op, port))
+        _classify_results(op)
+        flow.ops.append(op)
+    for op in reversed(flow.ops):
+        _anchor_gradients(op)
+    return flow
+
+
+def _whole(node: fx.Node) -> Layout:
+    return Layout.of(shape_of(value_of(node)))
+
+
+def _boundary_strategy(program: Program, node: fx.Node) -> Strategy:
+    operand, text = arg(node, 0), arg(node, 1)
+    whole, lines = value_of(operand if node.target is TO_SHARDS else node), annotation_of(text).mesh
+    annotated = program.mesh.arranged(program.annotated_layout(text, whole), lines)
+    if node.target is constrain:
+        return Constraint((annotated,), (annotated,), axes=program.mesh.adopt(lines))
+    return Strategy(
+        (_whole(operand) if node.target is FROM_SHARDS else annotated,),
+        (_whole(node) if node.target is TO_SHARDS else annotated,),
+    )
+
+
+def _usable_rule(op: Op, program: Program | None) -> Rule | None:
+    """Also records why an op has none, where that can make it fall back."""
+    node = op.node
+    if node.op != "call_function" or mutates(node) or any(value.is_rank_local for value in op.operands):
+        return None
+    if not has_rule(node.target) or node.meta.get("pinned"):
+        returns_tensors = not isinstance(node.target, OpOverload) or any(
+            map(torch.is_tensor, call_of(node).results)
+        )
+        op.why_whole = "it has no sharding rule" if returns_tensors and not has_rule(node.target) else None
+        return None
+    call = call_of(node)
+    tensors = [x for x in (*call.operands, *call.results) if isinstance(x, torch.Tensor)]
+    if any(has_data_dependent_size(x) or x.layout != torch.strided for x in tensors):
+        op.why_whole = "a size depends on data"
+    elif program and any(x.ndim and x.device.type != program.mesh.device_type for x in tensors):
+        op.why_whole = "it leaves the mesh's device"
+    elif (rule := rule_for(call)) is None:
+        op.why_whole = "its rule does not cover this form"
+    else:
+        return replace(rule, linear=((0,),)) if node.meta.get("rounds_terms") else rule
+    return None
+
+
+def _annotated_axes(op: Op, layout: Layout, roles: tuple[str, ...]) -> frozenset[Axis]:
+    return frozenset(layout.axes if annotation_of(arg(op.node, 1)).role in roles else ())
+
+
+def _classify_results(op: Op) -> None:
+    target, operands = op.node.target, op.operands
+    anchored: frozenset[Axis] = frozenset()
+    is_projection = False
+    is_activation = target is constrain and operands[0].is_activation
+    if op.fixed and target in (FROM_SHARDS, constrain):
+        anchored = _annotated_axes(op, op.fixed.results[0], ("weight", "cache"))
+    elif op.rule and operands:
+        anchored = frozenset.intersection(*(value.anchored for value in operands))
+        if op.rule.is_contraction or target is aten.embedding.default:
+            is_projection = is_activation = any(value.anchored for value in operands) and not anchored
+        elif not op.rule.reduced:
+            is_activation = any(value.is_activation for value in operands)
+            if op.rule.is_view and operands[0].is_projection:
+                is_projection, operands[0].is_projection = True, False
+    # Between to_shards and from_shards, values differ by rank though they look whole.
+    is_local = target is TO_SHARDS or (
+        target is not FROM_SHARDS and any(value.is_rank_local for value in operands)
+    )
+    for value in op.results:
+        value.anchored, value.is_rank_local = anchored, is_local
+        value.is_activation, value.is_projection = is_activation, is_projection
+
+
+def _anchor_gradients(op: Op) -> None:
+    anchored: frozenset[Axis] = frozenset()
+    if op.fixed and op.node.target in (TO_SHARDS, constrain):
+        anchored = _annotated_axes(op, op.fixed.operands[0], ("weight",)) if _is_gradient(op) else anchored
+    elif op.rule and not op.rule.reduced and len(op.results) == 1 and _is_gradient(op):
+        anchored = op.results[0].anchored
+    for value in op.operands:
+        if len(value.uses) == 1:
+            value.anchored |= anchored
+
+
+def _is_gradient(op: Op) -> bool:
+    return op.node.meta.get("partitioner_tag") == "is_backward"

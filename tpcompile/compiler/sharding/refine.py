@@ -1,0 +1,127 @@
+"""Repairs a choice of strategies by its exact cost.
+
+Prices count a cost once for each path that leads to it, so where branches meet again they can put a
+collective in the wrong place. Here each one is pushed downstream, then upstream, through a few ops,
+and left wherever the whole graph is cheapest.
+"""
+
+import heapq
+from collections import Counter
+from functools import lru_cache
+
+from tpcompile.compiler.cost.reshard import LATENCY, Tariff, cheapest_routes, compute_cost
+from tpcompile.layout import Layout
+from tpcompile.rules import Rule, Strategy
+from tpcompile.rules.strategy import Choice, choices_for, packed_choices, strategies
+
+from .dataflow import Op, Value
+
+REACH = 48  # ops that one push may change: a norm's backward has about 20
+DETOUR = 3  # a push does not enter an op where that costs more than this many of the collective
+SWEEPS = 2
+
+
+class Refinement:
+    def __init__(self, chosen: dict[Op, Strategy], tariffs: dict[Value, Tariff]) -> None:
+        self.chosen, self.tariffs = chosen, tariffs
+        self.ops = list(chosen)
+        self.position = {op: i for i, op in enumerate(self.ops)}
+        self.wanted = {v: Counter(chosen[op].operands[port] for op, port in v.uses) for v in tariffs}
+
+    def run(self) -> None:
+        for _ in range(SWEEPS):
+            moved = [value for value in self.tariffs if self._moving(value) > LATENCY]
+            if not sum(self._push(value, downstream) for value in moved for downstream in (True, False)):
+                break
+
+    def _made(self, value: Value) -> Layout:
+        return self.chosen[value.producer].results[value.number]
+
+    def _moving(self, value: Value) -> int:
+        return cheapest_routes(self.tariffs[value], self._made(value), tuple(self.wanted[value]))[0]
+
+    def _cost_around(self, op: Op) -> int:
+        assert op.rule is not None
+        values = (*op.operands, *op.results)
+        own = compute_cost(op.rule, self.chosen[op], tuple(value.itemsize for value in values))
+        return own + sum(map(self._moving, dict.fromkeys(values)))
+
+    def _assign(self, op: Op, strategy: Strategy) -> None:
+        for value, old, new in zip(op.operands, self.chosen[op].operands, strategy.operands, strict=True):
+            wanted = self.wanted[value]
+            wanted[new] += 1
+            wanted[old] -= 1
+            if not wanted[old]:
+                del wanted[old]
+        self.chosen[op] = strategy
+
+    def _push(self, seed: Value, downstream: bool) -> bool:
+        limit, sign = DETOUR * self._moving(seed), 1 if downstream else -1
+        targets: dict[Op, dict[int, Layout]] = {}
+        queue: list[int] = []
+
+        def ask(op: Op, port: int, layout: Layout) -> None:
+            ports = (*self.chosen[op].operands, *self.chosen[op].results)
+            if op.rule is not None and ports[port] != layout:
+                if op not in targets:
+                    heapq.heappush(queue, sign * self.position[op])
+                targets.setdefault(op, {}).setdefault(port, layout)
+
+        def spread(value: Value, wanted: Layout) -> None:
+            if downstream:
+                for user, port in value.uses:
+                    ask(user, port, self._made(value))
+            else:
+                ask(value.producer, len(value.producer.operands) + value.number, wanted)
+
+        spread(seed, max(self.wanted[seed], key=lambda x: self.tariffs[seed].move(self._made(seed), x)))
+        undo: list[tuple[Op, Strategy]] = []
+        change = best = keep = 0
+        while queue and len(undo) < REACH:
+            op = self.ops[sign * heapq.heappop(queue)]
+            old = self.chosen[op]
+            if (step := self._adapt(op, targets[op], limit)) is not None:
+                undo.append((op, old))
+                if (change := change + step) < best:
+                    best, keep = change, len(undo)
+                new = self.chosen[op]
+                sides = (
+                    (op.results, old.results, new.results)
+                    if downstream
+                    else (op.operands, old.operands, new.operands)
+                )
+                for value, before, after in zip(*sides, strict=True):
+                    if before != after:
+                        spread(value, after)
+        for op, old in reversed(undo[keep:]):
+            self._assign(op, old)
+        return keep > 0
+
+    def _adapt(self, op: Op, targets: dict[int, Layout], limit: int) -> int | None:
+        """Switches to the cheapest strategy that has the target layouts, and returns the change in cost."""
+        assert op.rule is not None
+        old, before = self.chosen[op], self._cost_around(op)
+        best, lowest = old, limit
+        for strategy in _strategies_with(op.rule, old, tuple(targets.items())):
+            self._assign(op, strategy)
+            if (step := self._cost_around(op) - before) < lowest:
+                best, lowest = strategy, step
+        self._assign(op, best)
+        return None if best is old else lowest
+
+
+@lru_cache(maxsize=65536)
+def _strategies_with(
+    rule: Rule, current: Strategy, targets: tuple[tuple[int, Layout], ...]
+) -> list[Strategy]:
+    """Those that meet the most targets, and at least one."""
+    layouts = dict(enumerate((*current.operands, *current.results)))
+    choices: list[Choice] = [
+        c for port, x in (*targets, *layouts.items()) for c in choices_for(rule, port, x)
+    ]
+    choices += packed_choices(rule, dict(targets))
+    met = {
+        s: sum((*s.operands, *s.results)[port] == x for port, x in targets) for s in strategies(rule, choices)
+    }
+    most = max(1, *met.values())
+    return [strategy for strategy in met if met[strategy] == most]

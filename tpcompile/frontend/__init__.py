@@ -1,1 +1,0 @@
-"""What users call before and inside a model: plans, marks, and the model's boundary."""

@@ -1,1 +1,0 @@
-"""What the ranks compare at `parallelize`, and at each call of a graph."""

@@ -1,0 +1,1 @@
+"""Hugging Face's transformers: `generate()`, the KV cache and checkpoints."""

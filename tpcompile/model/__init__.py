@@ -1,0 +1,1 @@
+"""A parallelized model: its parameters' type, its modules, and its state."""

@@ -1,0 +1,1 @@
+"""What the ranks compare at `parallelize`, and where a model runs uncompiled."""

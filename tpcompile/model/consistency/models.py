@@ -1,0 +1,62 @@
+"""The ranks compare their models and plans, before `parallelize` sends anything."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpcompile.api.resolve import Resolution
+from tpcompile.model.activations import Activations
+from tpcompile.runtime.consistency.compare import Visit, agree, announce_failure, boards_along, groups_along
+from tpcompile.runtime.consistency.facts import Claim, Fact, call_fact, cuts_text, tensor_text
+from tpcompile.runtime.mesh import axes_of
+
+
+@contextlib.contextmanager
+def sharing_failures(mesh: DeviceMesh) -> Iterator[None]:
+    """The other ranks hear of an error in the block, as they come to `agree_on_plan`."""
+    groups = groups_along(axes_of(mesh))
+    try:
+        yield
+    except Exception as error:
+        announce_failure(groups, "parallelize", error)
+        raise
+
+
+def agree_on_plan(
+    resolution: Resolution,
+    mesh: DeviceMesh,
+    sequence_parallel: bool,
+    layouts: Mapping[nn.Module, Activations],
+) -> None:
+    facts = [
+        call_fact("parallelize"),
+        Fact("the plan", "the mesh", f"{mesh.mesh.tolist()} with the axes {mesh.mesh_dim_names}"),
+        Fact("the plan", "sequence_parallel", str(sequence_parallel)),
+        *_tensor_facts(resolution),
+    ]
+    for name, module in resolution.model.named_modules():
+        if module in layouts:
+            _, inputs, outputs, exits = layouts[module]
+            routes = ", ".join(map(str, [hold.route for hold in inputs + outputs] + list(exits)))
+            facts.append(Fact("the plan", f"the layout around {name or 'the model'}", routes))
+    claim = Claim(facts)
+    boards = boards_along(axes_of(mesh))
+    agree([Visit(board, claim) for board in boards])
+    for board in boards:
+        board.has_own_rows = False  # that was another model's data
+
+
+def _tensor_facts(resolution: Resolution) -> Iterator[Fact]:
+    model, first_names = resolution.model, dict[torch.Tensor, str]()
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    for number, (name, t) in enumerate(tensors, 1):
+        first = first_names.setdefault(t, name)
+        traits = ["tied to " + first] * (first != name) + ["on meta"] * t.is_meta
+        traits += ["frozen"] * (isinstance(t, nn.Parameter) and not t.requires_grad)
+        yield Fact("the model", name, ", ".join([tensor_text(t.dtype, t.ndim), *traits]), tuple(t.shape))
+        yield Fact("the order of the model's tensors", f"number {number}", name)
+        if isinstance(t, nn.Parameter):
+            yield Fact("the plan", name, cuts_text(resolution.cuts.get(t, ()), resolution.mesh))

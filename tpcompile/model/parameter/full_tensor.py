@@ -1,0 +1,150 @@
+"""Between a DTensor and the whole tensor that it stands for, outside compiled code."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from tpcompile.api.specs import cuts_from_placements
+from tpcompile.compat import process_group_named
+from tpcompile.compat.dtensors import local_tensor, new_spec, shard_of, spec_of
+from tpcompile.errors import ShardingError
+from tpcompile.runtime.annotation import Annotation, text_of
+from tpcompile.runtime.boundary import from_shards, meeting_outside_graphs, to_shards
+from tpcompile.runtime.consistency.compare import boards_along
+from tpcompile.runtime.consistency.facts import tensor_text
+from tpcompile.runtime.consistency.fingerprints import checksum
+from tpcompile.runtime.mesh import MeshAxis, axes_of
+
+from .base import as_global, shard_for_ops, wrap
+
+
+def is_split(t: DTensor) -> bool:
+    return not all(placement.is_replicate() for placement in spec_of(t).placements)
+
+
+def splitting_axes(t: DTensor) -> list[MeshAxis]:
+    return [
+        axis for axis, p in zip(axes_of(t.device_mesh), t.placements, strict=True) if not p.is_replicate()
+    ]
+
+
+def owner_of(t: DTensor) -> int | None:
+    """The rank whose shard `t` holds. One that was pickled remembers its rank's place in the mesh."""
+    place = t.device_mesh.get_coordinate()
+    return None if place is None else int(t.device_mesh.mesh[tuple(place)])
+
+
+def refuse_anothers_shard(t: DTensor, name: str = "A tensor") -> None:
+    if is_split(t) and (owner := owner_of(t)) not in (None, dist.get_rank()):
+        raise ShardingError(
+            f"{name} is the shard that rank {owner} saved, and this is rank {dist.get_rank()}. Load each "
+            "rank's own file, or save with torch.distributed.checkpoint, which loads on any mesh."
+        )
+
+
+def whole_of(t: DTensor) -> torch.Tensor:
+    """A copy if `t` is split, and else its own memory. Gradients flow back to `t`."""
+    if type(t) is DTensor:
+        refuse_anothers_shard(t)
+        if any(placement.is_partial() for placement in t.placements):
+            return t.full_tensor()
+    local = shard_for_ops(t)
+    if not is_split(t):
+        return local
+    sent = local if local.is_meta else local.to(t.device_mesh.device_type)
+    return from_shards(sent, text_of(annotation_like(t))).to(local.device)
+
+
+@torch.no_grad()
+def gathered(t: torch.Tensor) -> torch.Tensor:
+    return whole_of(t) if isinstance(t, DTensor) else t
+
+
+def whole_copy(t: Any) -> torch.Tensor:
+    """Detached, and with memory of its own."""
+    return t.detach().full_tensor().clone()
+
+
+def own_part(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """What this rank would hold of `whole`, if it were split as `like` is. Nothing is sent."""
+    return to_shards(whole.detach(), text_of(annotation_like(like))) if isinstance(like, DTensor) else whole
+
+
+def keep_own_part(target: torch.Tensor, whole: torch.Tensor) -> None:
+    shard_of(target).detach().copy_(own_part(whole, target))
+
+
+def split_like(local: torch.Tensor, like: DTensor) -> Any:
+    return wrap(local, spec_of(like))
+
+
+def split_as(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Any:
+    """`whole` is the same on all ranks, so nothing is sent."""
+    annotation = _annotation(whole.shape, mesh, placements)
+    local = to_shards(whole, text_of(annotation)) if annotation.cuts else whole
+    stride = torch.empty(whole.shape, device="meta").stride() if annotation.cuts else whole.stride()
+    return wrap(local, new_spec(mesh, placements, whole.shape, stride, whole.dtype))
+
+
+def laid_out_as(value: torch.Tensor, like: DTensor) -> Any:
+    """Any tensor, on the mesh of `like` and with its placements. A plain one is the first rank's."""
+    mesh, placements = like.device_mesh, like.placements
+    if not isinstance(value, DTensor):
+        return split_as(from_first_rank(value, mesh), mesh, placements)
+    if type(value) is DTensor:
+        refuse_anothers_shard(value)
+    if value.placements == placements and value.device_mesh.mesh.tolist() == mesh.mesh.tolist():
+        spec = new_spec(mesh, placements, value.shape, value.stride(), value.dtype)
+        if value.shape == like.shape and local_tensor(value).shape != local_tensor(like).shape:
+            raise ShardingError(
+                f"A DTensor of the shape {list(value.shape)} is cut otherwise than the parameter, as "
+                "distribute_tensor cuts some uneven sizes. Pass the whole tensor, or use tpcompile.shard."
+            )
+        return wrap(local_tensor(value).detach(), spec)
+    return split_as(whole_copy(value), mesh, placements)
+
+
+def settled(x: Any) -> Any:
+    """A result of PyTorch's own code, such as a gradient, as a `GlobalTensor`."""
+    return as_global(x) if isinstance(x, DTensor) else x
+
+
+def annotation_like(t: DTensor) -> Annotation:
+    return _annotation(t.shape, t.device_mesh, t.placements)
+
+
+def _annotation(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Annotation:
+    axes = axes_of(mesh)
+    cuts = cuts_from_placements(placements, axes, len(shape))
+    return Annotation(axes, cuts, tuple(sorted({(cut.dim, shape[cut.dim]) for cut in cuts})))
+
+
+def from_first_rank(t: torch.Tensor, axes: DeviceMesh | Sequence[MeshAxis]) -> torch.Tensor:
+    """The first rank's `t`, detached. It is sent only where the ranks differ, and `t` stays as it is."""
+    t, axes = t.detach(), axes_of(axes) if isinstance(axes, DeviceMesh) else axes
+    if t.is_meta:
+        return t
+    with meeting_outside_graphs(axes, f"a write of {tensor_text(t.dtype, t.ndim)}", t.shape):
+        for axis in axes:
+            if any(board.exchange(checksum(t)) for board in boards_along([axis])):
+                sent = t.to(axis.device_type, copy=True, memory_format=torch.contiguous_format)
+                group = process_group_named(axis.group.name)
+                dist.broadcast(sent.view(-1).view(torch.uint8), axis.ranks[0], group)
+                t = torch.empty_like(t).copy_(sent)
+    return t
+
+
+def on_any_rank(flags: list[bool], mesh: DeviceMesh) -> list[bool]:
+    votes = torch.tensor(flags, dtype=torch.int32, device=mesh.device_type)
+    for number in range(mesh.ndim):
+        dist.all_reduce(votes, group=mesh.get_group(number))
+    return votes.bool().tolist()
+
+
+def widest_mesh(tensors: Iterable[torch.Tensor]) -> DeviceMesh | None:
+    meshes = (t.device_mesh for t in tensors if isinstance(t, DTensor))
+    return max(meshes, key=lambda mesh: mesh.size(), default=None)

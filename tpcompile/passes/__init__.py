@@ -1,1 +1,0 @@
-"""The compiler's passes. `pipeline.py` lists them in order."""

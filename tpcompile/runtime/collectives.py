@@ -1,0 +1,161 @@
+"""Runs exchanges over a process group, as functional collectives that Inductor understands."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tpcompile.compat import collectives
+from tpcompile.layout import Axis, Layout, Reduction, plan_reshard
+from tpcompile.shards import Rank, identity, join
+
+from .exchange import Exchange, Resharding, run_step
+
+
+def places_in(line: Sequence[int], ranks: Iterable[int]) -> tuple[int, ...]:
+    """Where each of `ranks` stands in `line`."""
+    places = {rank: place for place, rank in enumerate(line)}
+    return tuple(places[rank] for rank in ranks)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The process group along one axis. `places[i]` is the mesh coordinate of its rank `i`."""
+
+    name: str
+    places: tuple[int, ...]
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted(range(len(self.places)), key=self.places.__getitem__)
+
+
+def reshard(
+    x: torch.Tensor, source: Layout, target: Layout, rank: Rank, groups: Mapping[Axis, Group]
+) -> torch.Tensor:
+    for step in plan_reshard(source, target):
+        (x,) = run_together([run_step(x, step, rank)], groups)
+    return x
+
+
+def run_together(steps: Sequence[Resharding], groups: Mapping[Axis, Group]) -> list[torch.Tensor]:
+    """Runs steps of one kind, axis and dtype with a single collective between them."""
+    results: dict[int, torch.Tensor] = {}
+    waiting: dict[int, Exchange] = {}
+    for i, step in enumerate(steps):
+        try:
+            waiting[i] = next(step)
+        except StopIteration as done:
+            results[i] = done.value
+    if exchanges := list(waiting.values()):
+        answers = _COLLECTIVES[exchanges[0].kind](exchanges, groups[exchanges[0].axis])
+        for i, answer in zip(waiting, answers, strict=True):
+            try:
+                steps[i].send(answer)
+            except StopIteration as done:
+                results[i] = done.value
+    return [results[i] for i in range(len(steps))]
+
+
+def _all_reduce(exchanges: list[Exchange], group: Group) -> list[list[torch.Tensor]]:
+    terms, reduction = [exchange.data[0] for exchange in exchanges], exchanges[0].reduction
+    packed = _pack(terms, 0)
+    total = collectives.all_reduce(_encode(packed, reduction), _wire_reduction(packed, reduction), group.name)
+    return _unpack(_decode(collectives.wait_tensor(total), packed, reduction), terms, 0)
+
+
+def _reduce_scatter(exchanges: list[Exchange], group: Group) -> list[list[torch.Tensor]]:
+    terms, reduction = [exchange.data[0] for exchange in exchanges], exchanges[0].reduction
+    packed = _reorder(_pack(terms, 1), group.places)
+    total = collectives.reduce_scatter_tensor(
+        _encode(packed, reduction), _wire_reduction(packed, reduction), len(group.places), group.name
+    )
+    totals = _unpack(_decode(collectives.wait_tensor(total), packed, reduction), terms, 1)
+    return [[total[0]] for (total,) in totals]
+
+
+def _all_gather(exchanges: list[Exchange], group: Group) -> list[list[torch.Tensor]]:
+    parts = [exchange.data[0].unsqueeze(0) for exchange in exchanges]
+    packed = _pack(parts, 1)
+    stacked = collectives.all_gather_into_tensor(_encode(packed), len(group.places), group.name)
+    return _unpack(_reorder(_decode(collectives.wait_tensor(stacked), packed), group.ranks), parts, 1)
+
+
+def _all_to_all(exchanges: list[Exchange], group: Group) -> list[list[torch.Tensor]]:
+    packed = torch.cat([exchange.data[place] for place in group.places for exchange in exchanges])
+    outgoing = [sum(exchange.data[place].shape[0] for exchange in exchanges) for place in group.places]
+    incoming = [sum(exchange.incoming[place] for exchange in exchanges) for place in group.places]
+    received = collectives.all_to_all_single(_encode(packed), incoming, outgoing, group.name)
+    lengths = [exchange.incoming[place] for place in group.places for exchange in exchanges]
+    parts = _decode(collectives.wait_tensor(received), packed).split(lengths)
+    return [[parts[rank * len(exchanges) + i] for rank in group.ranks] for i in range(len(exchanges))]
+
+
+_COLLECTIVES = {
+    "all_reduce": _all_reduce,
+    "reduce_scatter": _reduce_scatter,
+    "all_gather": _all_gather,
+    "all_to_all": _all_to_all,
+}
+
+
+def _pack(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    if len(tensors) == 1:
+        return tensors[0]
+    return torch.cat([t.reshape(*t.shape[:dim], math.prod(t.shape[dim:])) for t in tensors], dim)
+
+
+def _unpack(packed: torch.Tensor, like: list[torch.Tensor], dim: int) -> list[list[torch.Tensor]]:
+    if len(like) == 1:
+        return [[packed]]
+    parts = packed.split([math.prod(t.shape[dim:]) for t in like], dim)
+    return [[part.reshape((*part.shape[:dim], *t.shape[dim:]))] for part, t in zip(parts, like, strict=True)]
+
+
+def _reorder(stacked: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    if list(order) == sorted(order):
+        return stacked
+    return join([stacked[i : i + 1] for i in order], 0)
+
+
+def _wire_reduction(x: torch.Tensor, reduction: Reduction) -> str:
+    return "max" if x.dtype == torch.bool and reduction == "sum" else reduction
+
+
+def _carries_nan_flag(x: torch.Tensor, reduction: Reduction) -> bool:
+    """The backends' max and min may drop a NaN, where torch's keep it."""
+    return reduction != "sum" and x.dtype.is_floating_point
+
+
+def _encode(x: torch.Tensor, reduction: Reduction = "sum") -> torch.Tensor:
+    """`x` as a dense tensor of a type that every backend takes."""
+    if _carries_nan_flag(x, reduction):
+        neutral = identity(reduction, x.dtype)
+        flag = torch.zeros_like(x).masked_fill(x.isnan(), -neutral)
+        x = torch.stack([x.masked_fill(x.isnan(), neutral), flag], -1)
+    elif x.dtype.is_complex:
+        x = torch.view_as_real(x)
+    elif x.dtype in _WIRE_TYPES:
+        x = x.to(_WIRE_TYPES[x.dtype])
+    return x.contiguous()
+
+
+def _decode(wire: torch.Tensor, like: torch.Tensor, reduction: Reduction = "sum") -> torch.Tensor:
+    if _carries_nan_flag(like, reduction):
+        return wire[..., 0].masked_fill(wire[..., 1] != 0, float("nan"))
+    return torch.view_as_complex(wire) if like.dtype.is_complex else wire.to(like.dtype)
+
+
+_WIRE_TYPES = {
+    torch.bool: torch.uint8,
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+    torch.float8_e4m3fn: torch.float16,
+    torch.float8_e4m3fnuz: torch.float16,
+    torch.float8_e5m2: torch.float16,
+    torch.float8_e5m2fnuz: torch.float32,
+    torch.float8_e8m0fnu: torch.float32,
+}

@@ -1,0 +1,181 @@
+"""A few numbers for each tensor, by which ranks tell whether they hold the same values."""
+
+import ctypes
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from tpcompile.compat.checks import flatten_tensors
+
+SMALL_BYTES = 1 << 15  # up to this size, all of a tensor is its summary
+_WIDTH = 1021  # a prime, so that rows of the tensor that changed places fall on other columns
+# A GPU's kernels may add in any order, and the difference grows through 16-bit layers.
+_ROUNDING = 2**-4
+
+
+class Named(NamedTuple):
+    key: str  # the same on all ranks
+    name: str  # this rank's, for a message
+    tensor: torch.Tensor
+
+
+def is_deferred(x: torch.Tensor) -> bool:
+    """Whether reading `x` now would make the host wait for a device."""
+    return x.is_cuda
+
+
+def is_capturing() -> bool:
+    """In the user's own CUDA graph. Its replays run no Python, and a capture may not wait for the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _bytes_of(x: torch.Tensor) -> torch.Tensor:
+    flat = x.resolve_conj().resolve_neg().reshape(-1)
+    dense = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.uint8)
+
+
+def _as_matrix(flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also the elements that fill no row."""
+    size = len(flat) // _WIDTH * _WIDTH
+    return flat[:size].view(-1, _WIDTH), flat[size:]
+
+
+def _exact_summary(x: torch.Tensor) -> torch.Tensor:
+    """The sums of the rows and of the columns of its bits, which are made at the memory's speed."""
+    data = _bytes_of(x)
+    if len(data) <= SMALL_BYTES:
+        return data
+    size = len(data) // 8 * 8
+    aligned = data[:size].clone() if data.storage_offset() % 8 else data[:size]
+    matrix, rest = _as_matrix(aligned.view(torch.int64))
+    return torch.cat([torch.cat([matrix.sum(0), matrix.sum(1), rest]).view(torch.uint8), data[size:]])
+
+
+def _is_rounded(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and x.element_size() > 1
+
+
+def _rounded_summary(x: torch.Tensor) -> torch.Tensor:
+    """Unlike sums of bits, means stay close where the values do."""
+    matrix, rest = _as_matrix(x.reshape(-1))
+    means = [matrix.mean(dim, dtype=torch.float32) for dim in (0, 1)]
+    return torch.cat([*means, rest.sum(0, keepdim=True, dtype=torch.float32) / _WIDTH])
+
+
+def is_plain_memory(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.is_contiguous() and not x.is_conj() and not x.is_neg() and not is_deferred(x)
+
+
+def checksum_of_memory(x: torch.Tensor) -> int:
+    """Of a contiguous tensor on the host. `numpy()` would fix the size of its memory, which FSDP2 changes."""
+    return zlib.crc32(ctypes.string_at(x.data_ptr(), x.nbytes))
+
+
+def checksum(x: torch.Tensor) -> int:
+    """Of the bits of `x`. It waits for the device."""
+    is_ready = x.nbytes <= SMALL_BYTES and is_plain_memory(x)
+    return checksum_of_memory(x if is_ready else _exact_summary(x.detach()).cpu())
+
+
+def thorough_checksum(x: torch.Tensor) -> int:
+    """Of every bit, on the host, with all NaNs as one."""
+    x = x.detach().cpu()
+    if _is_rounded(x):
+        x = x.masked_fill(x.isnan(), torch.nan)
+    return zlib.crc32(_bytes_of(x).clone().numpy().data)
+
+
+class Fingerprints:
+    """Of tensors as they were when this was made. `table` maps each key to a name and a checksum."""
+
+    is_deferred = False
+    occasion = ""  # for a message
+
+    def __init__(self, table: dict[str, tuple[str, int]]) -> None:
+        self.table = table
+
+    def digest(self) -> int:
+        digest = 0
+        for _, number in self.table.values():
+            digest = hash((digest, number))
+        return digest
+
+    def reference(self) -> dict[str, Any]:
+        """What the first rank sends the others if their digests differ."""
+        return {key: (number, None) for key, (_, number) in self.table.items()}
+
+    def compared(self, reference: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+        """The table, with the first rank's checksum wherever the values differ only by rounding."""
+        return self.table
+
+
+class DeferredFingerprints(Fingerprints):
+    """The device makes them in its own time, and copies them to the host, where a later call reads them."""
+
+    is_deferred = True
+    occasion = "in the previous call"
+
+    def __init__(self, tensors: Iterable[Named]) -> None:
+        # A token has a few small tensors for each layer. Those of one type are joined by a single kernel.
+        batches: dict[torch.dtype, list[Named]] = defaultdict(list)
+        for key, name, x in tensors:
+            if x.nbytes > SMALL_BYTES:
+                x = (_rounded_summary if _is_rounded(x) else _exact_summary)(x.detach())
+            batches[x.dtype].append(Named(key, name, x))
+        with torch.no_grad():
+            joined = [flatten_tensors([each.tensor for each in batch]) for batch in batches.values()]
+            data = torch.cat([_bytes_of(x.float() if _is_rounded(x) else x) for x in joined])
+        self._entries = [
+            (key, name, x.numel() * (4 if is_rounded else x.itemsize), is_rounded)
+            for batch, is_rounded in zip(batches.values(), map(_is_rounded, joined), strict=True)
+            for key, name, x in batch
+        ]
+        self._data = data.to("cpu", non_blocking=True)  # into pinned memory
+        self._copied = torch.cuda.current_stream(data.device).record_event() if data.is_cuda else None
+
+    def digest(self) -> int:
+        if self._copied is not None:
+            self._copied.synchronize()  # the call that these belong to is queued behind it
+            self._copied = None
+        return checksum_of_memory(self._data)
+
+    def _parts(self) -> Iterator[tuple[str, str, int, list[float] | None]]:
+        """Each key, name and checksum, with the summary if it may be rounded."""
+        parts = self._data.split([size for _, _, size, _ in self._entries])
+        for (key, name, _, is_rounded), part in zip(self._entries, parts, strict=True):
+            numbers = part.clone().view(torch.float32).tolist() if is_rounded else None
+            yield key, name, checksum_of_memory(part), numbers
+
+    def reference(self) -> dict[str, Any]:
+        return {key: (number, numbers) for key, _, number, numbers in self._parts()}
+
+    def compared(self, reference: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+        table = {}
+        for key, name, number, numbers in self._parts():
+            first, theirs = reference.get(key, (None, None))
+            table[key] = name, first if _is_close(numbers, theirs) else number
+        return table
+
+
+def _is_close(own: list[float] | None, theirs: list[float] | None) -> bool:
+    if own is None or theirs is None or len(own) != len(theirs):
+        return False
+    a, b = torch.tensor(own, device="cpu"), torch.tensor(theirs, device="cpu")
+    if not torch.equal(finite := a.isfinite(), b.isfinite()):
+        return False
+    a, b = a[finite].double(), b[finite].double()
+    # Against the spread, since the means of any two images, say, are near each other.
+    return bool((a - b).norm() <= _ROUNDING * (b - b.mean()).norm() + _ROUNDING**2 * b.norm())
+
+
+def fingerprints_of(tensors: list[Named], is_thorough: bool = False) -> list[Fingerprints]:
+    of = thorough_checksum if is_thorough else checksum
+    table = {key: (name, of(x)) for key, name, x in tensors if is_thorough or not is_deferred(x)}
+    later = [each for each in tensors if each.key not in table]
+    if not later or is_capturing():
+        return [Fingerprints(table)]
+    return [Fingerprints(table), DeferredFingerprints(later)]

@@ -1,0 +1,1 @@
+"""Test support: a simulated mesh, the rule validator and sample models."""

@@ -1,0 +1,1 @@
+"""The commands, and the dumps and the page that show what the compiler did."""

@@ -1,0 +1,104 @@
+"""Writes the graph after every pass, the report and the page."""
+
+import contextlib
+import itertools
+import shutil
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.distributed as dist
+from torch import fx
+
+from tpcompile.api.report import Phase
+from tpcompile.compat.provenance import is_restart, listening_to_inductor
+from tpcompile.compiler.pipeline import Pipeline
+from tpcompile.errors import ShardingError
+
+from .page import write_page
+from .recording import Generated, Recording, Stage
+
+
+@contextlib.contextmanager
+def dumping(pipeline: Pipeline, traced: fx.GraphModule, root: Path) -> Iterator[None]:
+    """Dumps the compile of Dynamo's graph `traced` that runs inside, however it ends."""
+    dump = _Dump(_new_folder(root), Recording(pipeline, traced))
+    pipeline.observers.append(dump.write_stage)
+    uses_inductor = pipeline.options.codegen == "inductor"
+    try:
+        with listening_to_inductor(dump.write_code) if uses_inductor else contextlib.nullcontext():
+            yield
+    except BaseException as error:
+        if is_restart(error):
+            shutil.rmtree(dump.folder, ignore_errors=True)
+        else:
+            dump.write_failure(error, traced.graph)
+            dump.finish()
+        raise
+    dump.finish()
+
+
+class _Dump:
+    """Each pass is written as it ends, so that a process that is killed leaves what it got to."""
+
+    def __init__(self, folder: Path, recording: Recording) -> None:
+        self.folder, self.recording = folder, recording
+
+    def write_stage(self, name: str, _: fx.Graph) -> None:
+        stages = self.recording.stages
+        self._write(f"{len(stages) - 1:02}_{name}.txt", _text(stages[-1], self.recording.inputs))
+
+    def write_code(self, is_backward: bool, code: str, origins: dict[str, list[str]]) -> None:
+        phase: Phase = "backward" if is_backward else "forward"
+        self.recording.generated[phase] = Generated(code, origins)
+        self._write(f"inductor_{phase}.py", code)
+
+    def write_failure(self, error: BaseException, traced: fx.Graph) -> None:
+        if not self.recording.stages:  # no pass was reached, so there is only Dynamo's graph to show
+            self.recording.observe("trace", traced)
+            self.write_stage("trace", traced)
+        self.recording.error = "".join(traceback.format_exception(error))
+        self._write("error.txt", self.recording.error)
+
+    def finish(self) -> None:
+        self._write("report.json", self.recording.report.to_json() + "\n")
+        with self._tolerating_the_disk():
+            write_page(self.folder / "page.html", [self.recording], "/".join(self.folder.parts[-2:]))
+
+    def _write(self, name: str, text: str) -> None:
+        with self._tolerating_the_disk():
+            (self.folder / name).write_text(text, "utf-8", "backslashreplace")
+
+    @contextlib.contextmanager
+    def _tolerating_the_disk(self) -> Iterator[None]:
+        """One rank that stopped for its full disk would leave the others waiting."""
+        try:
+            yield
+        except OSError as error:
+            warnings.warn(f"The dump in {self.folder} is incomplete: {error.strerror}.", stacklevel=1)
+
+
+def _new_folder(root: Path) -> Path:
+    """`rank<R>/graph<N>`. Making it is what claims it, so jobs may share `root`."""
+    parent = root / f"rank{dist.get_rank() if dist.is_initialized() else 0}"
+    folders = (parent / f"graph{number}" for number in itertools.count())
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (folder := next(folders)).mkdir()
+                return folder
+    except OSError as error:
+        raise ShardingError(
+            f"Cannot write the dump: {error}. Give `dump` a folder that can be written."
+        ) from None
+
+
+def _text(stage: Stage, inputs: dict[str, str]) -> str:
+    lines, place = [], "unknown"
+    for node in stage.nodes:
+        if node.source not in (place, "unknown"):
+            lines.append(f"\n# {(place := node.source)}")
+        lines.append(str(node._replace(arguments=inputs[node.name]) if node.name in inputs else node))
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,147 @@
+"""Compiles and calls a model as the first rank of a mesh would, on tensors that hold no data."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from tpcompile.api.marks import MARK_ATTRIBUTE
+from tpcompile.api.options import Options
+from tpcompile.backend import compile_with
+from tpcompile.compat import FakeTensorMode, join_fake_world, own_buffers, own_parameters, tree_map_only
+from tpcompile.compat.dry_run import graph_break_of, input_number
+from tpcompile.compat.dtensors import shard_of
+from tpcompile.compiler.pipeline import Pipeline
+from tpcompile.errors import ShardingError
+from tpcompile.model.state.uninitialized import note_blanks
+from tpcompile.tools.loading.calling import Inputs, loss_of
+from tpcompile.tools.recording import Recording
+
+from .transfers import Input, Transfer, transfers_in
+
+# The stages that an explanation reads. The others are recorded only for a page.
+_NEEDED = ("capture", "reshard", "overlap_forward", "overlap_backward")
+
+
+@contextlib.contextmanager
+def fake_mesh(sizes: Mapping[str, int]) -> Iterator[DeviceMesh]:
+    """As its first rank sees it. That is the fullest, and compiling needs no other."""
+    if dist.is_initialized():
+        if dist.get_backend() != "fake":
+            raise ShardingError("This process is a rank of a real job. Explain a model in one of its own.")
+        dist.destroy_process_group()
+    join_fake_world(0, math.prod(sizes.values()))
+    try:
+        yield init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    finally:
+        dist.destroy_process_group()
+
+
+class Graph:
+    """What is kept of one compiled graph."""
+
+    def __init__(
+        self, pipeline: Pipeline, traced: fx.GraphModule, inputs: list[Input | None], records_all: bool
+    ) -> None:
+        self.report, self.recording = pipeline.report, Recording(pipeline, traced)
+        self.parameters: dict[str, Input] = {}  # by the names of their nodes
+        self.transfers: list[Transfer] = []
+        self.halves: dict[str, fx.Graph] = {}
+        self.graph_break = graph_break_of(traced)
+        self._inputs, self._records_all = inputs, records_all
+        pipeline.observers[:] = [self._observe]
+
+    def _observe(self, stage: str, graph: fx.Graph) -> None:
+        if self._records_all or stage in _NEEDED:
+            self.recording.observe(stage, graph)
+        if stage not in self.report.pass_seconds:  # it failed
+            return
+        if stage == "capture":
+            numbers = {node.name: input_number(node) for node in graph.find_nodes(op="placeholder")}
+            names = {node: self._inputs[i] for node, i in numbers.items() if i is not None}
+            self.parameters = {node: name for node, name in names.items() if name is not None}
+        elif stage == "reshard":
+            self.transfers = list(transfers_in(graph, self.parameters))
+        elif stage.startswith("overlap_"):
+            self.halves[stage.removeprefix("overlap_")] = graph
+
+
+def rehearse(
+    model: nn.Module, inputs: Inputs, options: Options, *, loss_only: bool = False, records_all: bool = False
+) -> tuple[list[Graph], Any]:
+    """The graphs that forward calls, in order and with repeats, and its result. `model` stays as it is."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    stand_in = _StandIns(mode)
+    names = {id(stand_in(p)): Input(name, p.requires_grad) for name, p in model.named_parameters()}
+    args, kwargs = tree_map_only(torch.Tensor, stand_in, inputs)
+    calls: list[Graph] = []
+
+    def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+        pipeline = Pipeline(options)
+        graph = Graph(pipeline, module, [names.get(id(x)) for x in examples], records_all)
+        run = compile_with(pipeline, module, examples, None)
+
+        def counted(*arguments: Any) -> Any:
+            calls.append(graph)
+            return run(*arguments)
+
+        return counted
+
+    torch.compiler.reset()
+    try:
+        with stand_in.within(model), mode:
+            if loss_only:
+                return calls, torch.compile(loss_of, backend=backend, dynamic=False)(model, args, kwargs)
+            return calls, torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
+    finally:
+        torch.compiler.reset()
+
+
+class _StandIns:
+    """A fake CPU tensor for each given one, so that tied weights stay tied."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode = mode
+        self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if id(x) not in self._made:
+            with self._mode:
+                self._made[id(x)] = x, self._make(x)
+        return self._made[id(x)][1]
+
+    @contextlib.contextmanager
+    def within(self, model: nn.Module) -> Iterator[None]:
+        tables = [
+            t
+            for module in model.modules()
+            for t in (own_parameters(module), own_buffers(module), vars(module))
+        ]
+        own = [{key: x for key, x in table.items() if isinstance(x, torch.Tensor)} for table in tables]
+        try:
+            for table, tensors in zip(tables, own, strict=True):
+                table.update({key: self(x) for key, x in tensors.items()})
+            note_blanks(model)  # a model on `meta` refuses to run
+            yield
+        finally:
+            for table, tensors in zip(tables, own, strict=True):
+                table.update(tensors)
+            note_blanks(model)
+
+    @staticmethod
+    def _make(x: torch.Tensor) -> torch.Tensor:
+        local = shard_of(x)
+        new = torch.empty_strided(local.shape, local.stride(), dtype=x.dtype, device="cpu")
+        if isinstance(x, DTensor):
+            new = DTensor.from_local(new, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+        new = nn.Parameter(new, x.requires_grad) if isinstance(x, nn.Parameter) else new
+        if mark := getattr(x, MARK_ATTRIBUTE, None):
+            setattr(new, MARK_ATTRIBUTE, mark)
+        return new.requires_grad_(x.requires_grad)

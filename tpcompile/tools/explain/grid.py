@@ -1,0 +1,74 @@
+"""Draws which ranks hold which part of a tensor."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy
+
+from tpcompile.layout import Digit, Layout, Split
+
+from .text import table
+from .values import Value
+
+Part = TypeVar("Part")
+Piece = tuple[int, int, int]  # a dimension, and a range of its indices
+MOST_ROWS, MOST_COLUMNS, MOST_RANKS = 10, 4, 4
+
+
+def grid(mesh: Mapping[str, int], value: Value) -> str:
+    """The last dimension that is split runs across, if it is the tensor's last or there are several."""
+    layout = value.node.layout
+    assert layout is not None
+    lines = [f"{value.title}: {value.node.type}, by the ranks that hold each part"]
+    dims = sorted({split.dim for split in layout.splits})
+    pieces = [_pieces(layout, dim) for dim in dims]
+    is_wide = len(dims) > 1 or (dims == [len(layout.shape) - 1] and len(pieces[0]) <= MOST_COLUMNS)
+    columns = _ends([(piece,) for piece in pieces.pop()] if is_wide else [()], MOST_COLUMNS)
+    rows = _ends(list(itertools.product(*(_some(each) for each in pieces))), MOST_ROWS)
+    cells = [["", *(_label(column) for column in columns)]] if is_wide else []
+    for row in rows:
+        held = ("..." if row is None or x is None else _ranks(mesh, layout, row + x) for x in columns)
+        cells.append([_label(row), *(f"| {ranks}" for ranks in held)])
+    lines += table(cells)
+    if layout.pending:
+        axes = " and ".join(axis.name for axis in layout.pending)
+        lines.append(f"  Along {axes} each rank holds a term, and the value is their {layout.reduction}.")
+    return "\n".join(lines)
+
+
+def _pieces(layout: Layout, dim: int) -> list[Piece]:
+    splits = [split.onto(Digit(1, int(layout.shape[dim]))) for split in layout.splits if split.dim == dim]
+    edges = sorted({edge for split in splits for ranges in split.ranges for pair in ranges for edge in pair})
+    return [(dim, start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def _some(pieces: list[Piece]) -> list[Piece]:
+    """Enough of each end for `_ends` to choose from."""
+    return pieces if len(pieces) <= 4 * MOST_ROWS else pieces[: 2 * MOST_ROWS] + pieces[-2 * MOST_ROWS :]
+
+
+def _ends(parts: Sequence[Part], most: int) -> list[Part | None]:
+    return [*parts] if len(parts) <= most else [*parts[: most - 2], None, parts[-1]]
+
+
+def _label(pieces: tuple[Piece, ...] | None) -> str:
+    if pieces is None:
+        return "..."
+    return ", ".join(f"dim {dim} {start}:{stop}" for dim, start, stop in pieces) or "all"
+
+
+def _ranks(mesh: Mapping[str, int], layout: Layout, pieces: tuple[Piece, ...]) -> str:
+    index = {dim: start for dim, start, _ in pieces}
+    places = dict(zip(mesh, numpy.indices(tuple(mesh.values()), sparse=True), strict=True))
+    holds = numpy.ones(tuple(mesh.values()), dtype=bool)
+    for split in layout.splits:
+        holds &= _holders(split, index[split.dim])[tuple(places[axis.name] for axis in split.axes)]
+    ranks = _ends(numpy.flatnonzero(holds).tolist(), MOST_RANKS)
+    return " ".join("..." if rank is None else str(rank) for rank in ranks)
+
+
+def _holders(split: Split, index: int) -> numpy.ndarray:
+    digit = index // int(split.digit.block) % split.digit.extent
+    owns = [any(start <= digit < stop for start, stop in ranges) for ranges in split.ranges]
+    return numpy.reshape(owns, [axis.size for axis in split.axes])

@@ -1,0 +1,62 @@
+"""What each planned collective carries, before any is cut into parts or shares a bucket."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from torch import fx
+
+from tpcompile.compiler.ir.program import arg, phase_of, value_of
+from tpcompile.compiler.ir.source import module_of, source_line
+from tpcompile.compiler.lowering.causes import maker_of, reader_of
+from tpcompile.compiler.lowering.reshard import communicates
+from tpcompile.layout import Step
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+
+Cargo = Literal["weight", "gradient", "output", "activation"]
+
+
+class Input(NamedTuple):
+    """A parameter that a graph reads."""
+
+    name: str
+    is_trained: bool
+
+
+class Transfer(NamedTuple):
+    kind: str
+    axis: str
+    bytes: int
+    cargo: Cargo
+    name: str  # of the parameter, or of the module that made the value
+    source: str
+    reader: tuple[str, str]  # its op and source line, as a `Note` has them
+
+
+def transfers_in(graph: fx.Graph, parameters: Mapping[str, Input]) -> Iterator[Transfer]:
+    for node in filter(communicates, graph.nodes):
+        ((step, _, source),) = node.meta["moves"]
+        made, read = maker_of(node, step.axis), reader_of([node])
+        cargo, name = _cargo(node, made, read), module_of(made)
+        if cargo == "weight" and (parameter := parameters.get(maker_of(arg(made, 0), None).name)):
+            name = parameter.name
+        size = round(_share(step) * step.source.nominal_elements) * value_of(node)[0].element_size()
+        yield Transfer(
+            step.kind, step.axis.name, size, cargo, name, source, (str(read.target), source_line(read))
+        )
+
+
+def _share(step: Step) -> float:
+    return max(step.source.largest_share, step.target.largest_share)
+
+
+def _cargo(node: fx.Node, made: fx.Node, read: fx.Node) -> Cargo:
+    if _is_weight(made, FROM_SHARDS):
+        return "weight"
+    if read.op == "output" and phase_of(node) == "forward":
+        return "output"
+    return "gradient" if read.op == "output" or _is_weight(read, TO_SHARDS) else "activation"
+
+
+def _is_weight(node: fx.Node, boundary: object) -> bool:
+    return node.target is boundary and annotation_of(arg(node, 1)).role == "weight"

@@ -1,0 +1,173 @@
+"""The terminal's view of an explanation."""
+
+import json
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tpcompile.api.report import Collective, Note
+
+from .explanation import Explanation
+from .surprises import surprises_of
+from .tally import starred
+from .text import WIDTH, amount, duration, place, size, table
+
+# The rows of each section that fit a screen.
+ROWS = {"surprises": 3, "plan": 4, "collectives": 9, "notes": 2}
+PLAN_LINES = 2
+
+
+def view(e: Explanation, everything: bool = False) -> str:
+    rows = {section: None if everything else count for section, count in ROWS.items()}
+    sections = [
+        _heading(e),
+        surprise_lines(e, rows["surprises"]),
+        _estimates(e),
+        ["Plan", *_first(_plan(e, everything), rows["plan"])],
+        _collectives(e.step.collectives, rows["collectives"]),
+        [
+            *_kernels(e),
+            *_notes("Fallbacks", e.step.fallbacks, rows["notes"]),
+            *_notes("Declined", e.step.declined, rows["notes"]),
+        ],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _wrapped(text: str, indent: str = "  ", further: str = "    ", most: int | None = None) -> list[str]:
+    return textwrap.wrap(
+        text,
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=further,
+        break_long_words=False,
+        break_on_hyphens=False,
+        max_lines=most,
+        placeholder=" ...",
+    )
+
+
+def _first(entries: Sequence[list[str]], count: int | None) -> list[str]:
+    shown = entries if count is None or len(entries) <= count + 1 else entries[:count]
+    rest = [f"  and {len(entries) - len(shown)} more, which --all shows"] * (len(shown) < len(entries))
+    return [line for entry in shown for line in entry] + rest
+
+
+def mesh_of(e: Explanation) -> str:
+    return ",".join(f"{name}={count}" for name, count in e.setting.mesh.items())
+
+
+def work_of(e: Explanation) -> str:
+    setting = e.setting
+    batch = f"{setting.batch} x {setting.length} tokens" if setting.length else f"a batch of {setting.batch}"
+    return f"{'training' if e.memory.gradients else 'inference'} on {batch} in {setting.dtype}"
+
+
+def _heading(e: Explanation) -> list[str]:
+    parameters = amount(sum(weight.elements for weight in e.weights))
+    text = f"{e.setting.model}: {parameters} parameters on {mesh_of(e)}, {work_of(e)}"
+    text += ", sequence parallel" * e.setting.sequence_parallel
+    note = f"Compiled with {e.repeats}, and carried on to all. --every-layer compiles each."
+    return _wrapped(text, "") + [note] * bool(e.repeats)
+
+
+def surprise_lines(e: Explanation, count: int | None) -> list[str]:
+    entries = []
+    for number, each in enumerate(surprises_of(e), 1):
+        cost = f" Estimated at {duration(each.seconds)}." if each.seconds else ""
+        entries.append(
+            _wrapped(f"{number}. {each.text}{cost}", "  ", " " * 5)
+            + _wrapped(f"Mend: {each.mend}", " " * 5, " " * 11)
+        )
+    return ["Surprises, costliest first" if entries else "Surprises: none", *_first(entries, count)]
+
+
+def _estimates(e: Explanation) -> list[str]:
+    memory, time, room = e.memory, e.time, e.hardware.memory
+    parts = zip(("parameters", "gradients", "optimizer", "saved activations"), memory, strict=False)
+    return [
+        f"Estimates for a rank, by the {e.hardware.name} preset. Nothing was measured.",
+        f"  Memory  peak {size(memory.peak)}{f' of {size(room)}' if room else ''}: "
+        + ", ".join(f"{name} {size(count)}" for name, count in parts if count),
+        f"  Time    step {duration(time.step)}: compute {duration(time.compute)}, exposed communication "
+        f"{duration(time.exposed)} (the links are busy for {duration(time.communication)})",
+    ]
+
+
+def spec_text(entry: Any) -> str:
+    return "replicate" if not any(entry) else json.dumps(entry, default=repr).replace('"', "")
+
+
+def _plan(e: Explanation, everything: bool) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, entry in sorted(e.plan.items(), key=lambda item: not any(item[1])):
+        groups.setdefault(spec_text(entry), []).append(name)
+    width = max(map(len, groups), default=0)
+    lines = None if everything else PLAN_LINES
+    return [
+        _wrapped(", ".join(_short(names)), f"  {entry:<{width}}  ", " " * (width + 4), lines)
+        for entry, names in groups.items()
+    ]
+
+
+def _short(names: Iterable[str]) -> Iterator[str]:
+    """`layers.*.mlp.up.weight` and `layers.*.mlp.gate.weight` are `layers.*.{mlp.up, mlp.gate}`."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        stack, star, rest = name.removesuffix(".weight").rpartition("*.")
+        groups.setdefault(stack + star, []).append(rest)
+    for stack, rests in groups.items():
+        yield (
+            f"{stack}{{{', '.join(rests)}}}"
+            if stack and len(rests) > 1
+            else ", ".join(stack + x for x in rests)
+        )
+
+
+def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
+    groups: dict[tuple[str, ...], list[Collective]] = {}
+    for each in collectives:
+        key = each.phase, each.kind, each.axis, *_folded(each, is_brief=count is not None)
+        groups.setdefault(key, []).append(each)
+    rows, causes = [], []
+    for (*what, _, cause), members in sorted(groups.items(), key=lambda item: -total_bytes(item[1])):
+        mean = "~" * (len({x.bytes for x in members}) > 1) + size(total_bytes(members) / len(members))
+        sources = Counter(place(each.source) for each in members)
+        rows.append([f"{len(members)} x", mean, *what, sources.most_common(1)[0][0], "|"])
+        causes.append(cause)
+    lines = [line[:-1] for line in table(rows, right=(0, 1), gap=" ")]
+    entries = [_wrapped(cause, line, " " * len(line)) for cause, line in zip(causes, lines, strict=True)]
+    title = f"Collectives: {len(collectives):,}, of {size(total_bytes(collectives))} in all"
+    return [title if collectives else "Collectives: none", *_first(entries, count)]
+
+
+def _folded(collective: Collective, is_brief: bool) -> tuple[str, str]:
+    """A source and a cause that equal layers share, and in brief all gradients too."""
+    if is_brief and "gradient needs it" in collective.cause:
+        return "", "gradients are pending sums" if "reduce" in collective.kind else "gradients change layout"
+    cause = re.sub(r"part \d+ of (\d+)", r"in \1 parts", starred(collective.cause))
+    if is_brief:  # the source line says the rest
+        cause = re.sub(r"(?<= in )\S*\.(?=\S*[a-z]\S* is )", "", cause)
+    return collective.source, re.sub(r"bucket with \d+ more", "bucket", cause)
+
+
+def total_bytes(collectives: Iterable[Collective]) -> int:
+    return sum(each.bytes for each in collectives)
+
+
+def _kernels(e: Explanation) -> list[str]:
+    counts = Counter(kernel.name for kernel in e.step.kernels)
+    if not counts:
+        return ["Kernels: none" + ", as on any CPU" * (not e.hardware.is_gpu)]
+    return [
+        'Kernels that apply. On a GPU, kernels="auto" keeps those that it measures to be better.',
+        *_wrapped(", ".join(f"{name}({count})" for name, count in counts.items()), further="  "),
+    ]
+
+
+def _notes(title: str, notes: list[Note], count: int | None) -> list[str]:
+    counts = Counter(str(Note(note.name, note.reason, place(note.source))) for note in notes)
+    entries = [_wrapped(f"{times} x {text}") for text, times in counts.most_common()]
+    return [title if notes else f"{title}: none", *_first(entries, count)]

@@ -1,0 +1,54 @@
+"""How the commands shard and call a loaded model, so that all of them look at the same program."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tpcompile.api.marks import shard
+from tpcompile.api.parallelize import parallelize
+from tpcompile.compat import tree_leaves, tree_map_only
+from tpcompile.tools.setting import Setting
+
+from .loader import Loaded
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+def shard_model(loaded: Loaded, mesh: DeviceMesh, setting: Setting) -> None:
+    """A plan is followed as it stands. Without one, it is inferred."""
+    examples = loaded.example_inputs if loaded.plan is None else None
+    parallelize(
+        loaded.model, mesh, loaded.plan, example_inputs=examples, sequence_parallel=setting.sequence_parallel
+    )
+
+
+def split_batch(inputs: Inputs, mesh: DeviceMesh, setting: Setting) -> Inputs:
+    """The batch is the first dimension of the first tensor, and of every other that begins alike."""
+    batch = next((x.shape[:1] for x in tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.ndim), None)
+
+    def split(x: torch.Tensor) -> torch.Tensor:
+        if not setting.batch_axes or isinstance(x, DTensor) or x.shape[:1] != batch:
+            return x
+        return shard(x, mesh, (setting.batch_axes, *[None] * (x.ndim - 1)))
+
+    return tree_map_only(torch.Tensor, split, inputs)
+
+
+def loss_of(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """With the model called `self`, its modules get their own names in the graph."""
+    return loss_in(self(*args, **kwargs))
+
+
+def loss_in(output: Any) -> torch.Tensor | None:
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    parts = output if isinstance(output, tuple | list) else [getattr(output, "loss", output)]
+    return next((x for x in parts if isinstance(x, torch.Tensor) and x.ndim == 0), None)

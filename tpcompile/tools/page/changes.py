@@ -1,0 +1,59 @@
+"""What a pass did to a graph."""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tpcompile.tools.snapshot import Node
+
+_COMPARED = ("op", "arguments", "type", "layout", "moves")
+
+
+class Changes(NamedTuple):
+    """By the names of the nodes. A node is in one of these at most."""
+
+    added: set[str]
+    removed: list[Node]
+    changed: dict[str, dict[str, object]]  # with the earlier value of each field that differs
+    moved: set[str]
+
+
+def changes_between(before: Sequence[Node], after: Sequence[Node]) -> Changes:
+    places = {_identity(node): place for place, node in enumerate(before)}
+    changes, kept = Changes(set(), [], {}, set()), {}
+    for node in after:
+        if (place := places.pop(_identity(node), None)) is None:
+            changes.added.add(node.name)
+            continue
+        kept[place] = node.name
+        if (old := before[place]) is not node:
+            was = {
+                field: getattr(old, field)
+                for field in _COMPARED
+                if getattr(old, field) != getattr(node, field)
+            }
+            if was:
+                changes.changed[node.name] = was
+    changes.removed.extend(before[place] for place in places.values())
+    changes.moved.update({kept[place] for place in _out_of_order(list(kept))} - changes.changed.keys())
+    return changes
+
+
+def _identity(node: Node) -> tuple[str, str, str]:
+    """A pass that builds a new graph may give an old name to an unrelated node."""
+    return node.name, node.module, node.source
+
+
+def _out_of_order(places: list[int]) -> set[int]:
+    """The fewest that have to go for the rest to ascend."""
+    ends: list[int] = []  # the least end of an ascending run of each length
+    previous: dict[int, int | None] = {}
+    for place in places:
+        length = bisect.bisect(ends, place)
+        previous[place] = ends[length - 1] if length else None
+        ends[length : length + 1] = [place]
+    left, last = set(places), ends[-1] if ends else None
+    while last is not None:
+        left.remove(last)
+        last = previous[last]
+    return left

@@ -1,0 +1,139 @@
+"""The data of the page. Each pass's graph is packed apart, so that opening it unpacks only one."""
+
+import base64
+import json
+import zlib
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from tpcompile.api.report import Phase
+from tpcompile.layout import Layout
+from tpcompile.tools.recording import PHASES, Recording
+from tpcompile.tools.snapshot import Node
+
+from .changes import Changes, changes_between
+from .code import excerpt, inductor_kernels, triton_kernels
+
+FORMAT_VERSION = 1
+LONGEST_ARGUMENTS = 400
+Json = dict[str, Any]
+Key = TypeVar("Key", bound=Hashable)
+
+
+def document_of(recordings: Sequence[Recording], title: str, summary: str) -> Json:
+    graphs = [_Writer(recording).graph() for recording in recordings]
+    return {"version": FORMAT_VERSION, "title": title, "summary": summary, "graphs": graphs}
+
+
+class _Table(dict[Key, int], Generic[Key]):
+    """Numbers its keys as they are first asked for."""
+
+    def __missing__(self, key: Key) -> int:
+        return self.setdefault(key, len(self))
+
+
+class _Writer:
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self.packs = recording, list[str]()
+        self.ops, self.modules, self.sources = _Table[str](), _Table[str](), _Table[str]()
+        self.layouts = _Table[Layout | None]()
+
+    def graph(self) -> Json:
+        recording = self.recording
+        steps: dict[str, Json] = {}
+        for phase in PHASES:
+            for name, view in self._views(phase):
+                steps.setdefault(name, {"name": name})[phase] = view
+        return {
+            "report": json.loads(recording.report.to_json())["graphs"][0],
+            "error": recording.error,
+            "machine": recording.machine and recording.machine.origin,
+            "steps": list(steps.values()),
+            "timelines": {phase: self._pack(spans) for phase, spans in recording.timelines.items()},
+            "generated": {phase: self._pack(inductor_kernels(x)) for phase, x in recording.generated.items()},
+            "triton": {op: kernels for op in self.ops if (kernels := triton_kernels(op))},
+            "inputs": recording.inputs,
+            "ops": list(self.ops),
+            "modules": list(self.modules),
+            "sources": [{"place": place, "listing": excerpt(place)} for place in self.sources],
+            "layouts": [layout and _layout(layout) for layout in self.layouts],
+            "packs": self.packs,
+        }
+
+    def _views(self, phase: Phase) -> Iterator[tuple[str, Json]]:
+        """One phase after each pass. The two halves' runs of a pass make one step of the page."""
+        before: list[Node] | None = None
+        births: dict[str, int] = {}
+        stages = [stage for stage in self.recording.stages if stage.half in (None, phase)]
+        for number, stage in enumerate(stages):
+            nodes = [node for node in stage.nodes if node.phase == phase]
+            changes = changes_between(nodes if before is None else before, nodes)
+            births |= dict.fromkeys(changes.added, number)
+            if before is None or any(changes):
+                rows = [self._row(node, births.get(node.name, 0), changes) for node in nodes]
+                removed = [self._row(node, 0, changes) for node in changes.removed]
+                self._pack({"nodes": rows, "removed": removed})
+            view = {
+                "pack": len(self.packs) - 1,
+                "nodes": len(nodes),
+                "changes": {kind: len(found) for kind, found in changes._asdict().items()},
+                "seconds": self.recording.report.pass_seconds.get(stage.name),  # None if it failed
+            }
+            yield stage.name.removesuffix(f"_{stage.half}"), view
+            before = nodes
+
+    def _row(self, node: Node, birth: int, changes: Changes) -> list[Any]:
+        """`nodeOf` in data.js reads it."""
+        rare: Json = {}
+        if node.moves:
+            rare["moves"] = [
+                {
+                    "kind": move.step.kind,
+                    "axis": move.step.axis.name if move.step.axis and move.step.communicates else None,
+                    "cause": move.cause,
+                }
+                for move in node.moves
+            ]
+        if node.collective is not None:
+            rare["collective"] = node.collective
+        if node.kernel:
+            rare["kernel"] = node.kernel
+        if node.name in changes.added:
+            rare["change"] = "added"
+        elif node.name in changes.moved:
+            rare["change"] = "moved"
+        elif was := changes.changed.get(node.name):
+            rare |= {"change": "changed", "was": {field: _earlier(field, x) for field, x in was.items()}}
+        return [
+            node.name, self.ops[node.op], node.inputs, _clipped(node.arguments), node.type,
+            self.layouts[node.layout], self.modules[node.module], self.sources[node.source],
+            int(node.is_view), birth, rare,
+        ]  # fmt: skip
+
+    def _pack(self, value: object) -> int:
+        packed = zlib.compress(json.dumps(value, separators=(",", ":")).encode(), level=4)
+        self.packs.append(base64.b64encode(packed).decode())
+        return len(self.packs) - 1
+
+
+def _earlier(field: str, value: Any) -> str:
+    if field == "moves":
+        return ", ".join(move.step.kind for move in value)
+    return "" if value is None else _clipped(str(value))
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= LONGEST_ARGUMENTS else text[:LONGEST_ARGUMENTS] + "…"
+
+
+def _layout(layout: Layout) -> Json:
+    """Layouts of one `family` get one colour."""
+    split = ", ".join(sorted({axis.name for each in layout.splits for axis in each.axes}))
+    pending = ", ".join(axis.name for axis in layout.pending)
+    parts = [f"{what} over {axes}" for what, axes in (("split", split), ("pending", pending)) if axes]
+    return {
+        "text": str(layout),
+        "whole": str(list(layout.shape)),
+        "family": "; ".join(parts) or "replicated",
+        "kind": "pending" if pending else "split" if split else "replicated",
+    }

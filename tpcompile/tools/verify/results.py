@@ -1,0 +1,137 @@
+"""One step's outputs and gradients, and their comparison with those of the plain model."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tpcompile.compat import tree_map_only
+from tpcompile.errors import ShardingError
+from tpcompile.tools.loading.calling import Inputs, loss_in, loss_of
+
+from .rounding import Mismatch, compare, is_inexact, relative_error, unit_of, widened
+
+SAMPLES = 16
+Results: TypeAlias = dict[str, torch.Tensor]  # by what they are, as in "the gradient of head.weight"
+
+
+@dataclass(frozen=True)
+class Step:
+    """Backward starts from the loss, or else from random gradients of all outputs."""
+
+    inputs: Inputs
+    trains: bool
+    loss_only: bool
+
+    def run(
+        self,
+        model: nn.Module,
+        compiled: Callable[[Any], Any] = lambda function: function,
+        placed: Callable[[Inputs], Inputs] = lambda inputs: tree_map_only(DTensor, _whole, inputs),
+    ) -> Results:
+        inputs = tree_map_only(torch.Tensor, copy.deepcopy, self.inputs)
+        model.zero_grad()
+        with torch.set_grad_enabled(self.trains):
+            args, kwargs = placed(inputs)
+            output = (
+                compiled(loss_of)(model, args, kwargs) if self.loss_only else compiled(model)(*args, **kwargs)
+            )
+            if self.loss_only and output is None:
+                raise ShardingError("The model returns no loss here. Leave out --loss-only.")
+            outputs = {name: _whole(x) for name, x in _tensors_in(output, "output")}
+            if self.trains:
+                _backward([_whole(loss)] if (loss := loss_in(output)) is not None else [*outputs.values()])
+        leaves = (*_tensors_in(inputs[0] or inputs[1], "input"), *model.named_parameters())
+        gradients = {f"the gradient of {name}": _whole(x.grad) for name, x in leaves if x.grad is not None}
+        return {name: x.detach() for name, x in (outputs | gradients).items()}
+
+
+def _backward(outputs: list[torch.Tensor]) -> None:
+    generator, roots = torch.Generator().manual_seed(0), [x for x in outputs if x.requires_grad]
+    seeds = [torch.randn(x.shape, generator=generator).to(x) if x.ndim else torch.ones_like(x) for x in roots]
+    if roots:
+        torch.autograd.backward(roots, seeds)
+
+
+def _whole(x: torch.Tensor) -> torch.Tensor:
+    x = x.full_tensor() if isinstance(x, DTensor) else x
+    return x.to_dense()
+
+
+def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, list | tuple):
+        for i, item in enumerate(value):
+            yield from _tensors_in(item, f"{name}[{i}]")
+    elif isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+        for key, item in (value if isinstance(value, Mapping) else vars(value)).items():
+            yield from _tensors_in(item, f"{name}.{key}")
+
+
+@dataclass
+class Comparison:
+    errors: dict[str, float] = field(default_factory=dict)  # relative, of each result that was compared
+    mismatches: dict[str, Mismatch | str] = field(default_factory=dict)
+    undefined: list[str] = field(default_factory=list)  # the results with a NaN in the plain model too
+    is_random: bool = False  # and so was not compared
+
+
+def compare_results(got: Results, model: nn.Module, step: Step, on_any: Callable[[bool], bool]) -> Comparison:
+    """The yardstick is how far `model`'s own results move when its weights move by one rounding.
+
+    `on_any` says whether a condition holds on any of the ranks that call this, which must stay in step.
+    """
+    states = _generator_states()
+    wanted = step.run(copy.deepcopy(model))
+    if not all(map(torch.equal, states, _generator_states())):
+        return Comparison(is_random=True)
+    comparison, doubtful = Comparison(), dict[str, tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]]()
+    for name in dict.fromkeys(itertools.chain(wanted, got)):
+        ours, theirs = _or_zeros(got, wanted, name), _or_zeros(wanted, got, name)
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            comparison.mismatches[name] = f"{type_of(ours)}, where the plain model gives {type_of(theirs)}"
+            continue
+        comparison.errors[name], doubtful[name] = relative_error(ours, theirs), (ours, theirs, [])
+        if theirs.isnan().any():
+            comparison.undefined.append(name)
+    generator = torch.Generator().manual_seed(0)
+    for drawn in itertools.count():
+        found = {name: compare(x, widened(y), y, samples) for name, (x, y, samples) in doubtful.items()}
+        doubtful = {name: doubtful[name] for name, mismatch in found.items() if mismatch}
+        if drawn == SAMPLES or not on_any(bool(doubtful)):
+            break
+        nudged = step.run(_nudged(model, generator))
+        for name, (_, theirs, samples) in doubtful.items():
+            if name in nudged and nudged[name].shape == theirs.shape:
+                samples.append(nudged[name])
+    comparison.mismatches |= {name: mismatch for name, mismatch in found.items() if mismatch}
+    return comparison
+
+
+def _generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def _or_zeros(results: Results, others: Results, name: str) -> torch.Tensor:
+    """Compiled code gives zeros for some gradients that autograd leaves out."""
+    return results[name] if name in results else torch.zeros_like(others[name])
+
+
+def _nudged(model: nn.Module, generator: torch.Generator) -> nn.Module:
+    """By up to two units, since less than one would be rounded away."""
+    model = copy.deepcopy(model)
+    for weight in (parameter.detach() for parameter in model.parameters() if is_inexact(parameter)):
+        noise = 4 * torch.rand(weight.shape, generator=generator).to(weight.device) - 2
+        weight.copy_(weight + weight * (noise * unit_of(weight.dtype)))
+    return model
+
+
+def type_of(x: torch.Tensor) -> str:
+    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"

@@ -1,0 +1,192 @@
+"""Keeps the graph of whole tensors, and this rank's shard of each of its values as the final graphs run."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tpcompile.api.report import Phase
+from tpcompile.backend import compile_graph
+from tpcompile.compat import aten, memory_of, write_count
+from tpcompile.compiler.importing.randomness import is_random
+from tpcompile.compiler.ir.program import arg, is_tensor, value_of
+from tpcompile.compiler.overlap.chunking.parts import Cut
+from tpcompile.compiler.overlap.chunking.rewrite import add_parts, join_parts
+from tpcompile.compiler.pipeline import READING, Pipeline
+from tpcompile.layout import Axis
+from tpcompile.runtime.boundary import TO_SHARDS
+
+UNINITIALIZED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
+
+
+class Label(NamedTuple):
+    """What a node of a rank's graph holds. The passes hand these on in `meta["holds"]`."""
+
+    value: int  # its place in the graph of whole tensors
+    part: int | None = None  # of the tokens
+
+
+class Sighting(NamedTuple):
+    shard: torch.Tensor
+    kernels: tuple[str, ...]  # that made it from the labelled values before it
+    phase: Phase
+    time: int  # counts the halves that have run
+
+
+@dataclass
+class Run:
+    """One rank's call of one graph, forward and backward. A recomputed value is seen twice."""
+
+    graph: int
+    coordinate: dict[Axis, int]
+    sizes: dict[Any, int] = field(default_factory=dict)  # of the symbols
+    scalars: dict[int, Any] = field(default_factory=dict)  # the inputs that are not tensors, by place
+    seen: dict[Label, list[Sighting]] = field(default_factory=dict)
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self.time = 0
+        self.graphs: list[WatchedGraph] = []
+        self.runs: list[Run] = []
+
+    def backend(self, module: fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+        """The real backend, op by op, with a tap on every labelled node of its final graphs."""
+        return compile_graph(module, inputs, options=options | {"codegen": "eager"}, watch=self._watch)
+
+    def _watch(self, pipeline: Pipeline) -> None:
+        self.graphs.append(WatchedGraph(self, pipeline))
+
+
+class WatchedGraph:
+    """`whole` is the graph after `reshard`: one device's program, in which every value has one layout."""
+
+    def __init__(self, watcher: Watcher, pipeline: Pipeline) -> None:
+        pipeline.observers.append(self._observe)
+        self.pipeline, self.report = pipeline, pipeline.report
+        self.whole: list[fx.Node] = []
+        self.cuts: dict[int, Cut] = {}  # of the values that are computed in parts
+        self._watcher, self._number = watcher, len(watcher.graphs)
+        self._awaiting_backward: list[tuple[Run, set[StorageWeakRef]]] = []
+        self._copies: dict[tuple[StorageWeakRef, torch.dtype, int], torch.UntypedStorage] = {}
+
+    @property
+    def draws(self) -> bool:
+        return any(map(is_random, self.whole))
+
+    def _observe(self, stage: str, graph: fx.Graph) -> None:
+        if stage not in self.report.pass_seconds:  # it failed
+            return
+        is_unsharded = stage == READING[-1].__name__ and not self.pipeline.mesh.axes
+        if stage == "reshard" or is_unsharded:
+            self._keep_whole(graph)
+        if stage == "verify_layouts" or is_unsharded:
+            self._label(graph)
+        if stage.startswith("transport_"):
+            self._tap(graph, "backward" if stage.endswith("backward") else "forward")
+
+    def _keep_whole(self, graph: fx.Graph) -> None:
+        self.constants, copies = graph.owning_module, dict[fx.Node, fx.Node]()
+        kept = fx.Graph(self.constants)
+        for place, node in enumerate(graph.nodes):
+            node.meta["place"] = place
+            copies[node] = kept.node_copy(node, copies.__getitem__)
+        self.whole = list(copies.values())
+
+    def _label(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            meta = node.meta
+            if node.target in (join_parts, add_parts):
+                meta["holds"] = frozenset([Label(arg(node, 0)[0].meta["place"])])
+            elif "place" in meta and _stands_for_a_whole(node) and ("cut" in meta or "part" not in meta):
+                meta["holds"] = frozenset([Label(meta["place"], meta.get("part"))])
+                if "cut" in meta:
+                    self.cuts[meta["place"]] = meta["cut"]
+
+    def _tap(self, half: fx.Graph, phase: Phase) -> None:
+        inputs, output = half.find_nodes(op="placeholder"), half.output_node()
+        start = next(node for node in half.nodes if node.op != "placeholder")
+        with half.inserting_before(start):
+            begin = self._resume if phase == "backward" else self._begin
+            run = half.call_function(_as_function(begin, inputs), (inputs,))
+        for node in [node for node in half.nodes if "holds" in node.meta]:
+            with half.inserting_before(start if node.op == "placeholder" else node.next):
+                see = _as_function(self._see, node, tuple(_kernels_behind(node)), phase)
+                half.call_function(see, (run, node))
+        with half.inserting_before(output):
+            half.call_function(_as_function(self._end, phase), (run, output.all_input_nodes))
+
+    def _begin(self, nodes: list[fx.Node], values: list[Any]) -> Run:
+        self._watcher.runs.append(run := Run(self._number, self.pipeline.mesh.coordinate))
+        for node, value in zip(nodes, values, strict=True):
+            traced = value_of(node)
+            sizes = zip(traced.shape, value.shape, strict=True) if is_tensor(node) else [(traced, value)]
+            run.sizes |= {x.node.expr: n for x, n in sizes if isinstance(x, torch.SymInt)}
+            if isinstance(value, int | float):
+                run.scalars[node.meta["place"]] = value
+        return run
+
+    def _resume(self, nodes: list[fx.Node], values: list[Any]) -> Run:
+        """A graph may be called many times. Backward belongs to the last call that saved its inputs."""
+        given = _storages(values)
+        return max(reversed(self._awaiting_backward), key=lambda call: len(call[1] & given))[0]
+
+    def _see(
+        self, node: fx.Node, kernels: tuple[str, ...], phase: Phase, run: Run, shard: torch.Tensor
+    ) -> None:
+        labels = [x for x in node.meta["holds"] if node.op != "placeholder" or x not in run.seen]
+        if node.target in UNINITIALIZED:
+            shard.zero_()  # so that ranks can be compared
+        if labels:
+            sighting = Sighting(self._copy(shard), kernels, phase, self._watcher.time)
+            for label in labels:
+                run.seen.setdefault(label, []).append(sighting)
+
+    def _end(self, phase: Phase, run: Run, results: list[Any]) -> None:
+        self._copies.clear()
+        self._watcher.time += 1
+        if phase == "forward":
+            self._awaiting_backward.append((run, _storages(results)))
+
+    def _copy(self, x: torch.Tensor) -> torch.Tensor:
+        """It may be written to later. Views, such as those of a weight, share one copy."""
+        x = x.detach().resolve_conj().resolve_neg()
+        key = (StorageWeakRef(x.untyped_storage()), x.dtype, write_count(x))
+        if key not in self._copies:
+            self._copies[key] = x.untyped_storage().clone()
+        return x.new_empty(0).set_(self._copies[key], x.storage_offset(), x.shape, x.stride())
+
+
+def _as_function(method: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
+    """FX calls only what has a name of its own."""
+
+    def tap(*values: Any) -> Any:
+        return method(*fixed, *values)
+
+    return tap
+
+
+def _stands_for_a_whole(node: fx.Node) -> bool:
+    """Not a stored shard, nor a result that only its own rank can read, such as attention's seeds."""
+    if not is_tensor(node) or value_of(node).layout != torch.strided or node.target is TO_SHARDS:
+        return False
+    rule = arg(node, 0).meta.get("rule") if node.target is operator.getitem else None
+    return rule is None or rule.results[arg(node, 1)].dims is not None
+
+
+def _kernels_behind(node: fx.Node) -> Iterator[str]:
+    stack, visited = [node], {node}
+    while stack:
+        if "kernel" in (node := stack.pop()).meta:
+            yield node.meta["kernel"].name
+        else:
+            stack += (new := [x for x in node.all_input_nodes if x not in visited and "holds" not in x.meta])
+            visited.update(new)
+
+
+def _storages(values: list[Any]) -> set[StorageWeakRef]:
+    return set(filter(None, map(memory_of, values)))
