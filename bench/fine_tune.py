@@ -19,7 +19,7 @@ import tpcompile
 from bench.launcher import run_or_exit
 from bench.machine import describe_machine
 from bench.text import aligned
-from tpcompile.tools.local_ranks import Site, device_type_for
+from tpcompile.tools.local_ranks import RankPlace, device_type_for
 from tpcompile_cli.values import positive
 
 FORMAT_VERSION = 1
@@ -73,7 +73,7 @@ def largest_difference(losses: list[float], expected: list[float]) -> float:
     return ((ours - theirs) / theirs).abs().max().item()
 
 
-def _train_sharded(arguments: argparse.Namespace, tokens: list[Any], site: Site) -> list[float]:
+def _train_sharded(arguments: argparse.Namespace, tokens: list[Any], site: RankPlace) -> list[float]:
     batches = torch.tensor(tokens, device=site.device_type)
     model = tpcompile.parallelize(
         _load(arguments.model, site.device_type),

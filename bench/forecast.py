@@ -20,7 +20,7 @@ from tpcompile.tools.demo.model import Block
 from tpcompile.tools.explain.dry_run import fake_mesh, rehearse
 from tpcompile.tools.explain.hardware import HARDWARE
 from tpcompile.tools.explain.tally import Time, tally_of
-from tpcompile.tools.local_ranks import Site
+from tpcompile.tools.local_ranks import RankPlace
 
 PLAN = {
     **{f"*.{name}": "colwise" for name in ("query", "key", "value", "gate", "up")},
@@ -96,7 +96,7 @@ def _training_step(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> Ca
     return seconds
 
 
-def _compare_on_rank(arguments: argparse.Namespace, site: Site) -> None:
+def _compare_on_rank(arguments: argparse.Namespace, site: RankPlace) -> None:
     torch.set_num_threads(1)
     mesh = init_device_mesh(site.device_type, (2,), mesh_dim_names=("tp",))
     rows = [

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tpcompile.errors import ShardingError
-from tpcompile.tools.local_ranks import RankFailure, Result, Site, run_on_ranks
+from tpcompile.tools.local_ranks import RankFailure, RankPlace, Result, run_on_ranks
 
 
 def run_or_exit(
-    function: Callable[[Site], Result], ranks: int, device_type: str, within: Path | None = None
+    function: Callable[[RankPlace], Result], ranks: int, device_type: str, within: Path | None = None
 ) -> Result:
     """The first rank's result. A failure or Ctrl-C ends the command, without this process's traceback."""
     try:

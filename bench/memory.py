@@ -18,7 +18,7 @@ import tpcompile
 from bench.launcher import run_or_exit
 from bench.machine import describe_machine
 from tpcompile.testing.families import hugging_face
-from tpcompile.tools.local_ranks import Site
+from tpcompile.tools.local_ranks import RankPlace
 
 FORMAT_VERSION = 1
 MIB = 1 << 20
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run_rank(arguments: argparse.Namespace, site: Site) -> None:
+def _run_rank(arguments: argparse.Namespace, site: RankPlace) -> None:
     torch.set_num_threads(1)
     mesh = init_device_mesh("cpu", (arguments.ranks,), mesh_dim_names=("tp",))
     results = measure(mesh, LARGE | {"num_hidden_layers": arguments.layers}, site.folder)

@@ -17,7 +17,7 @@ import tpcompile
 from bench.launcher import run_or_exit
 from bench.text import aligned
 from tpcompile.testing.families import batch_for, hugging_face
-from tpcompile.tools.local_ranks import Site, device_type_for
+from tpcompile.tools.local_ranks import RankPlace, device_type_for
 from tpcompile_cli.values import positive
 
 Parameters = list[nn.Parameter]
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run_rank(arguments: argparse.Namespace, device: str, site: Site) -> list[list[str]]:
+def _run_rank(arguments: argparse.Namespace, device: str, site: RankPlace) -> list[list[str]]:
     torch.set_num_threads(1)
     mesh, rows = init_device_mesh(device, (arguments.ranks,), mesh_dim_names=("tp",)), []
     for width in arguments.widths:

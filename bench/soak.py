@@ -19,7 +19,7 @@ from bench.launcher import run_or_exit
 from bench.machine import describe_machine
 from bench.text import aligned
 from tpcompile.testing.families import batch_for, hugging_face
-from tpcompile.tools.local_ranks import Site, device_type_for
+from tpcompile.tools.local_ranks import RankPlace, device_type_for
 from tpcompile_cli.values import positive
 
 FORMAT_VERSION = 1
@@ -87,7 +87,7 @@ def leaks_in(history: History) -> dict[str, int]:
     return leaks(first, history[last], last)
 
 
-def _run_rank(arguments: argparse.Namespace, work: str, site: Site) -> list[History]:
+def _run_rank(arguments: argparse.Namespace, work: str, site: RankPlace) -> list[History]:
     torch.manual_seed(0)
     model = hugging_face(_FAMILY, num_hidden_layers=arguments.layers).to(site.device_type)
     mesh = init_device_mesh(site.device_type, (arguments.ranks,), mesh_dim_names=("tp",))

@@ -14,8 +14,8 @@ PACKAGES = {"tpcompile": ROOT, COMMAND: ROOT, KERNELS: ROOT / "kernels"}
 
 # A part may import only those in earlier rows. All but the first row lie in `tpcompile`.
 LAYERS = [
-    [KERNELS],
-    ["errors", "layout", "requirements"],
+    [KERNELS, "errors"],
+    ["layout", "requirements"],
     ["shards", "compat"],
     ["rules", "runtime"],
     ["compiler", "model", "integrations", "api"],
@@ -29,8 +29,6 @@ LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 # Inside a function, so only once a dump is asked for or a command runs.
 ON_DEMAND = {
     ("tpcompile.backend", "tpcompile.tools.dump"),
-    (COMMAND, "tpcompile.tools.commands"),
-    (COMMAND, "tpcompile.requirements"),
 }
 
 

@@ -27,7 +27,7 @@ from .compiler.dynamo.consistency.failures import failing, groups_that_may_wait,
 from .compiler.dynamo.cuda_graphs import capture_only_steps
 from .compiler.dynamo.custom_functions import separate_function_outputs
 from .compiler.dynamo.dropout import expose_attention_dropout
-from .compiler.dynamo.dtensor_info import survey
+from .compiler.dynamo.dtensor_info import read_dtensor_info
 from .compiler.dynamo.graph import example_of
 from .compiler.dynamo.in_flight import await_inputs
 from .compiler.dynamo.lazy_peer_setup import connecting_first
@@ -86,13 +86,17 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
         _apply_recorded_marks(module, inputs)
         converting = as_traced(module, inputs)
         with_groups = lower_xla_marks(module)
-        pipeline.survey = survey(module)
+        pipeline.survey = read_dtensor_info(module)
         inputs, shortened = shorten_calls(module, inputs)
         inputs, awaiting = await_inputs(inputs)
         pipeline.report.declined += expose_attention_dropout(module)
         settings, marking = capture_only_steps(module, settings, pipeline.report)
         taking_views = return_bases(module)
-        options, surveyed, declined = pipeline.options, pipeline.survey, list(pipeline.report.declined)
+        options, surveyed, declined = (
+            pipeline.options,
+            pipeline.survey,
+            list(pipeline.report.declined),
+        )
         run = _lower(pipeline, module, inputs, settings)
     with with_stand_ins():
         checks.expect(pipeline, captures(settings))
@@ -135,7 +139,10 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
 
 def _lower(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], settings: Mapping[str, Any]) -> Run:
     stages = (module, inputs, pipeline.run_joint, pipeline.run_half)
-    with with_stand_ins(), tracing_dynamic_dtensors() if pipeline.survey.axes else contextlib.nullcontext():
+    with (
+        with_stand_ins(),
+        tracing_dynamic_dtensors() if pipeline.survey.axes else contextlib.nullcontext(),
+    ):
         if pipeline.options.codegen == "eager":
             run = compat.compile_op_by_op(*stages, compat.select_decomp_table())
         else:

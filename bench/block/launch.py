@@ -15,7 +15,7 @@ import torch.distributed as dist
 from bench.block.measure import measure, publish
 from bench.block.settings import Settings
 from bench.launcher import run_or_exit
-from tpcompile.tools.local_ranks import Site
+from tpcompile.tools.local_ranks import RankPlace
 
 # Runs inside the new namespace, whose only device is its own loopback. $0 is the rate.
 _THROTTLE = """
@@ -66,7 +66,7 @@ def _join_torchrun(settings: Settings) -> int:
     return 0
 
 
-def _run_rank(settings: Settings, site: Site | None = None) -> None:
+def _run_rank(settings: Settings, site: RankPlace | None = None) -> None:
     if settings.device == "cpu":
         torch.set_num_threads(settings.threads)
     results = measure(settings)

@@ -18,7 +18,7 @@ import tpcompile
 from bench.kernels.cases import Case
 from bench.kernels.setting import Setting
 from tpcompile.backend import compile_graph
-from tpcompile.tools.local_ranks import Site, run_on_ranks
+from tpcompile.tools.local_ranks import RankPlace, run_on_ranks
 from tpcompile_kernels.tuning.worker import Outcome
 
 STEPS = 3  # under capture: one to warm up, one that is recorded, and a replay
@@ -69,7 +69,7 @@ def _launch(job: Job, setting: Setting) -> Outcome:
     return run_on_ranks(partial(_on_rank, job), job.ranks, setting.device.type)
 
 
-def _on_rank(job: Job, site: Site) -> Outcome:
+def _on_rank(job: Job, site: RankPlace) -> Outcome:
     options = {"kernels": "triton", "transport": "peer"}
     variants = {"uncaptured": partial(whole_loss, options), "captured": partial(captured_logits, options)}
     return compare(job, site.device_type, variants)

@@ -1,4 +1,4 @@
-"""What comes into a graph from outside is read as what it is: split, pending, missing or still in flight."""
+"""What comes into a graph from outside is read as what it is: split, partial, missing or still in flight."""
 
 import functools
 import time
@@ -59,8 +59,8 @@ def late(collective):
 def test_an_unwaited_collective_is_waited_for(as_dtensor, codegen):
     def unfinished(x):
         if as_dtensor:
-            pending = placed(x, line(), [Partial()])
-            return late(functools.partial(pending.redistribute, placements=[Replicate()], async_op=True))
+            partial = placed(x, line(), [Partial()])
+            return late(functools.partial(partial.redistribute, placements=[Replicate()], async_op=True))
         return late(functools.partial(unwaited.all_reduce, x / 2, "sum", line()))
 
     reference = Block()

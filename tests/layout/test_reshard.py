@@ -52,7 +52,7 @@ def chunked(shape, dim, *axes):
     return Layout.of(shape, [Split.chunked(dim, shape[dim], axes)])
 
 
-WHOLE, PENDING = Layout((8, 7)), Layout.of((8, 7), pending=[TP])
+WHOLE, PARTIAL = Layout((8, 7)), Layout.of((8, 7), partial=[TP])
 
 
 @pytest.mark.parametrize(
@@ -61,11 +61,11 @@ WHOLE, PENDING = Layout((8, 7)), Layout.of((8, 7), pending=[TP])
         (WHOLE, WHOLE, []),
         (WHOLE, chunked((8, 7), 1, TP), ["slice"]),
         (chunked((8, 7), 1, TP), WHOLE, ["all_gather"]),
-        (PENDING, WHOLE, ["all_reduce"]),
-        (PENDING, chunked((8, 7), 1, TP), ["reduce_scatter"]),
+        (PARTIAL, WHOLE, ["all_reduce"]),
+        (PARTIAL, chunked((8, 7), 1, TP), ["reduce_scatter"]),
         (chunked((8, 7), 0, TP), chunked((8, 7), 1, TP), ["all_to_all"]),
-        (WHOLE, PENDING, ["keep_once"]),
-        (PENDING, chunked((8, 7), 0, DP), ["slice", "all_reduce"]),
+        (WHOLE, PARTIAL, ["keep_once"]),
+        (PARTIAL, chunked((8, 7), 0, DP), ["slice", "all_reduce"]),
         (chunked((8, 7), 0, TP, DP), chunked((8, 7), 0, TP), ["all_gather"]),
         (chunked((8, 7), 1, TP, DP), chunked((8, 7), 1, TP), ["all_gather"]),
     ],
@@ -103,7 +103,7 @@ def test_equal_ownership_compares_equal():
 def test_terms_between_layouts_are_summed_in_fp32():
     axis = Axis("tp", 4)
     world, shape = World([axis]), (2, 2)
-    source = Layout.of(shape, pending=[axis])
+    source = Layout.of(shape, partial=[axis])
     target = Layout.of(shape, [Split(0, Digit(1, 2), (axis,), (((0, 1),),) * 2 + (((1, 2),),) * 2)])
     terms = [torch.full(shape, value, dtype=torch.bfloat16) for value in (256, 1, 1, 2)]
     assert all(shard.eq(260).all() for shard in world.reshard(terms, source, target))

@@ -13,7 +13,7 @@ from tpcompile.rules.strategy import choices_for, packed_choices, strategies
 from tpcompile.testing.rule_samples import DYNAMIC, SAMPLES
 from tpcompile.testing.simulation import World
 from tpcompile.testing.validate import LENGTH, check_strategy, dynamic_rule, validate
-from tpcompile.tools.commands import main
+from tpcompile_cli import main
 
 aten = torch.ops.aten
 
@@ -74,8 +74,8 @@ def test_a_view_keeps_a_split_sequence_split():
 )
 def test_terms_do_not_pass_through_what_is_not_linear(op, args):
     x = torch.ones(3)
-    pending = Layout.of((3,), pending=[Axis("tp", 2)])
-    assert strategy_for(Call(op, (x, *args), {}, op(x, *args)), pending).operands[0].is_replicated
+    partial = Layout.of((3,), partial=[Axis("tp", 2)])
+    assert strategy_for(Call(op, (x, *args), {}, op(x, *args)), partial).operands[0].is_replicated
 
 
 @pytest.mark.parametrize("token", [6, -1])
@@ -134,5 +134,5 @@ def test_rule_agrees_with_the_whole_op(name, data, dynamic):
     drawn = {i: data.draw(layouts(ports[i].shape, world.axes, reductions=("sum",))) for i in numbers}
     choices = [choice for i, layout in drawn.items() for choice in choices_for(rule, i, layout)]
     for strategy in strategies(rule, choices + packed_choices(rule, drawn)):
-        if strategy.factors.splits or any(layout.pending for layout in strategy.operands):
+        if strategy.factors.splits or any(layout.partial for layout in strategy.operands):
             check_strategy(call, rule, strategy, world)

@@ -30,7 +30,7 @@ class Block(nn.Module):
 
 
 def placed(x, mesh, placements):
-    """`x` as a DTensor, of which no rank holds the value where it is pending."""
+    """`x` as a DTensor, of which no rank holds the value where it is partial."""
     local, steps = x, list(zip(placements, mesh.get_coordinate(), strict=True))
     for placement, place in steps[::-1] if STRIPES in placements else steps:  # on a grid, stripes cut last
         if isinstance(placement, Shard | StridedShard):

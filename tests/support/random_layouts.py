@@ -46,13 +46,13 @@ def splits(draw, shape, axes):
 def layouts(draw, shape, mesh, reductions=("sum", "max", "min")):
     axes = draw(st.permutations(mesh))
     cuts = [0, *(i for i in range(1, len(axes)) if draw(st.integers(0, 3))), len(axes)]
-    chosen, pending = [], []
+    chosen, partial = [], []
     for group in (axes[a:b] for a, b in itertools.pairwise(cuts)):
         if shape and draw(st.integers(0, 3)):
             chosen.append(draw(splits(shape, group)))
         if reductions and len(group) == 1 and not draw(st.integers(0, 2)):
-            pending += group
+            partial += group
     try:
-        return Layout.of(shape, chosen, pending, draw(st.sampled_from(reductions or ("sum",))))
+        return Layout.of(shape, chosen, partial, draw(st.sampled_from(reductions or ("sum",))))
     except Inexpressible:
         assume(False)

@@ -9,7 +9,7 @@ from tpcompile.compat.opinfo import op_infos
 from tpcompile.rules import RULES, Rule
 from tpcompile.testing import opinfo
 from tpcompile.testing.opinfo import Census
-from tpcompile.tools.commands import main
+from tpcompile_cli import main
 
 aten = torch.ops.aten
 

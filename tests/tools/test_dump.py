@@ -47,14 +47,14 @@ def test_each_rank_dumps_every_pass_the_report_and_the_page(tmp_path):
     assert list(passes) == list(last_report().pass_seconds)
     for name in ("propagate", "transport_forward"):
         assert "float32[32, 64] = placeholder(blocks.0.q.weight)  # tp: dim 0\n" in passes[name]
-        assert "# tp: pending sum\n" in passes[name]
+        assert "# tp: partial sum\n" in passes[name]
     (graph,) = document["graphs"]
     assert document["version"] == 1
     assert {collective["transport"] for collective in graph["collectives"]} == {"peer"}
     for collective in graph["collectives"]:
         assert collective["bytes"] == 2 * 10 * 64 * 4
         assert "models.py:" in collective["source"]
-        assert "pending sum" in collective["cause"]
+        assert "partial sum" in collective["cause"]
 
 
 @on_ranks(2)

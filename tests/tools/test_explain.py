@@ -56,7 +56,7 @@ def test_the_view_fits_a_screen_and_folds_equal_layers(llama):
     assert max(map(len, text.splitlines())) <= 120
     # A replica has 16 tokens of 64 floats.
     assert re.search(
-        r"2 x +4.1 kB forward +all_reduce tp modeling_llama.py:\d+ +mm in o_proj is a pending sum", text
+        r"2 x +4.1 kB forward +all_reduce tp modeling_llama.py:\d+ +mm in o_proj is a partial sum", text
     )
     assert re.search(r"\[null, tp\] +model.layers.\*.{self_attn.o_proj, mlp.down_proj}", text)
     assert "attention_forward(2)" in text
@@ -82,7 +82,7 @@ def test_the_json_extends_the_reports_format(llama):
 def test_why_leads_back_to_the_annotation(llama):
     by_batch, by_weight = why(llama, find_value(llama, "layers.1.mlp")).split("Along tp:")
     assert by_batch.rstrip().endswith("an input, which is given split.")
-    assert re.search(r"all_reduce.*whole.*\n.*mm.*pending sum", by_weight)
+    assert re.search(r"all_reduce.*whole.*\n.*mm.*partial sum", by_weight)
     assert by_weight.endswith("model.layers.1.mlp.down_proj.weight, split by the inferred plan.")
     line = llama.step.collectives[1].source.rpartition("/")[2]
     assert find_value(llama, line).node.module == "model.layers.0.self_attn.o_proj"

@@ -106,7 +106,7 @@ def test_modules_fold_and_nodes_have_the_colours_of_the_legend(tower):
     def tint(selector):
         return tower[selector].first.evaluate("(x) => x.style.getPropertyValue('--tint')")
 
-    legend = [tint(f'#legend span:has-text("{name}") i') for name in ("split over tp", "pending over tp")]
+    legend = [tint(f'#legend span:has-text("{name}") i') for name in ("split over tp", "partial over tp")]
     inside = '[data-group="blocks.0.out"] .node'
     assert [tint(f"{inside}.input"), tint(f'{inside}:has-text("mm")')] == legend
     assert len(set(legend)) == 2

@@ -120,7 +120,7 @@ def test_a_wrong_rule_is_named_and_the_ops_after_it_are_not(dtype, tmp_path):
     assert "First difference: aten.mean.dim, in forward" in text
     assert place_of("hidden.mean(") in text
     assert re.search(rf"operand +{dtype}\[2, 6, 48\]  \[tp: dim 2\]", text)
-    assert re.search(r"result +float32\[2, 6, 1\]  \[tp: pending sum\]", text)
+    assert re.search(r"result +float32\[2, 6, 1\]  \[tp: partial sum\]", text)
     assert "1.0e+00 of the norm" in text  # each rank's mean is twice its term
     assert "Later differences" not in text
 

@@ -15,7 +15,7 @@ from tpcompile.integrations.peft import adapter_cuts, plan_behind_adapters
 from tpcompile.model.aliasing import refuse_shared_memory
 from tpcompile.model.consistency.models import agree_on_plan, sharing_failures
 from tpcompile.model.distribute import distribute, stored_cuts, update_holders, was_parallelized
-from tpcompile.runtime.annotation import Cut
+from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
 from tpcompile.runtime.peer.connection import connect
@@ -90,7 +90,7 @@ def plan_of(model: nn.Module) -> Plan:
     return folded(entries)
 
 
-def _entry(cuts: tuple[Cut, ...], mesh: Axes, ndim: int) -> Any:
+def _entry(cuts: tuple[AxisShard, ...], mesh: Axes, ndim: int) -> Any:
     placements = placements_from_cuts(cuts, mesh)
     ordered = sorted(cuts, key=lambda cut: cut.stripes)
     plain = tuple(cut._replace(stripes=1) for cut in ordered)
@@ -166,4 +166,4 @@ def _complete(resolution: Resolution, example_inputs: ExampleInputs) -> None:
         if parameter in resolution.cuts
     }
     chosen = choose_split_dimensions(module.graph, list(weights), given, len(resolution.mesh[axis].ranks))
-    resolution.cuts |= {weights[node]: (Cut(axis, dim),) for node, dim in chosen.items()}
+    resolution.cuts |= {weights[node]: (AxisShard(axis, dim),) for node, dim in chosen.items()}

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import Placement, parallel
 
 from tpcompile.errors import ShardingError, brief, suggestion
-from tpcompile.runtime.annotation import Cut
+from tpcompile.runtime.annotation import AxisShard
 
 from .limits import MAX_CHARACTERS, MAX_PLAN_DEPTH, tensor_axis_excess
 from .marks import recorded_mark
@@ -38,7 +38,7 @@ class Resolution:
 
     model: nn.Module
     mesh: Axes
-    cuts: dict[nn.Parameter, tuple[Cut, ...]] = field(default_factory=dict)
+    cuts: dict[nn.Parameter, tuple[AxisShard, ...]] = field(default_factory=dict)
     sequence_parallel: bool = False
     _origins: dict[nn.Parameter, str] = field(default_factory=dict)
 
@@ -91,14 +91,16 @@ class Resolution:
         for name in cuts:
             self._assign(name, cuts[name], f"the plan key {key!r}")
 
-    def _style_cuts(self, style: Style, modules: list[str], names: list[str]) -> dict[str, tuple[Cut, ...]]:
-        cuts = dict[str, tuple[Cut, ...]]()
+    def _style_cuts(
+        self, style: Style, modules: list[str], names: list[str]
+    ) -> dict[str, tuple[AxisShard, ...]]:
+        cuts = dict[str, tuple[AxisShard, ...]]()
         self.sequence_parallel |= style.sequence_parallel
         if style.splits is None:
             names = names + [name for m in modules for name, _ in self._modules[m].named_parameters(m)]
         for name in names if style.stores_parameters else ():
             dim = split_dimension(style, self._modules[name.rpartition(".")[0]], self._parameters[name].ndim)
-            cuts[name] = () if dim is None else (Cut(axis_for_weights(self.mesh), dim),)
+            cuts[name] = () if dim is None else (AxisShard(axis_for_weights(self.mesh), dim),)
         return cuts
 
     def _add_layouts(self, key: str, kind: str, style: Style, modules: list[str], names: list[str]) -> None:
@@ -109,7 +111,7 @@ class Resolution:
         for name in dict.fromkeys(outermost if style.splits is None and modules else owners):
             self.layouts.add(self._modules[name], kind, style)
 
-    def _spec_cuts(self, entry: Any, names: list[str]) -> dict[str, tuple[Cut, ...]]:
+    def _spec_cuts(self, entry: Any, names: list[str]) -> dict[str, tuple[AxisShard, ...]]:
         entry = (entry,) if isinstance(entry, Placement) else entry
         if not isinstance(entry, list | tuple):
             raise ShardingError(
@@ -125,7 +127,7 @@ class Resolution:
                 raise ShardingError(f"for {name}: {error}") from None
         return cuts
 
-    def _assign(self, name: str, cuts: tuple[Cut, ...], origin: str) -> None:
+    def _assign(self, name: str, cuts: tuple[AxisShard, ...], origin: str) -> None:
         parameter = self._parameters[name]
         old, new = (placements_from_cuts(c, self.mesh) for c in (self.cuts.get(parameter, cuts), cuts))
         if old != new:

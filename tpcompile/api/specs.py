@@ -10,7 +10,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from tpcompile.compat import StridedShard
 from tpcompile.errors import ShardingError, brief, suggestion
-from tpcompile.runtime.annotation import Cut
+from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import MeshAxis
 
 from .limits import split_excess
@@ -20,7 +20,7 @@ Axes: TypeAlias = tuple[MeshAxis, ...]
 SPLITS = (Shard, StridedShard)
 
 
-def cuts_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[Cut, ...]:
+def cuts_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[AxisShard, ...]:
     if not isinstance(spec, tuple | list):
         raise ShardingError(
             f"The spec {brief(spec)} is not a tuple. "
@@ -31,7 +31,7 @@ def cuts_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[Cut, ...]:
             f"The spec {brief(spec)} has {len(spec)} entries for a tensor of {ndim} dimensions. "
             "Give one entry per dimension, with None where it is not split."
         )
-    cuts: list[Cut] = []
+    cuts: list[AxisShard] = []
     for dim, entry in enumerate(spec):
         for name in entry if isinstance(entry, tuple | list) else () if entry is None else (entry,):
             axis = _axis_number(name, mesh, spec)
@@ -40,12 +40,12 @@ def cuts_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[Cut, ...]:
                     f"The spec {brief(spec)} uses the axis {mesh[axis].name!r} twice. "
                     "An axis splits one dimension: remove one use."
                 )
-            cuts.append(Cut(axis, dim))
+            cuts.append(AxisShard(axis, dim))
     _check_ranks(cuts, mesh)
     return tuple(cuts)
 
 
-def _check_ranks(cuts: list[Cut], mesh: Axes) -> None:
+def _check_ranks(cuts: list[AxisShard], mesh: Axes) -> None:
     for dim in {cut.dim for cut in cuts}:
         if excess := split_excess([len(mesh[cut.axis].ranks) for cut in cuts if cut.dim == dim]):
             raise ShardingError(f"Dimension {dim} {excess}.")
@@ -63,7 +63,7 @@ def _axis_number(name: Any, mesh: Axes, spec: Any) -> int:
     )
 
 
-def cuts_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: int) -> tuple[Cut, ...]:
+def cuts_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: int) -> tuple[AxisShard, ...]:
     if len(placements) != len(mesh):
         raise ShardingError(
             f"The placements {brief(tuple(placements))} have {len(placements)} entries for a mesh of "
@@ -76,19 +76,19 @@ def cuts_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: int)
                 raise ShardingError(
                     f"{placement!r} does not fit a tensor of {ndim} dimensions. Name a dimension that it has."
                 )
-            cuts.append(Cut(axis, placement.dim % ndim, int(getattr(placement, "split_factor", 1))))
+            cuts.append(AxisShard(axis, placement.dim % ndim, int(getattr(placement, "split_factor", 1))))
         elif not isinstance(placement, Replicate):
             raise ShardingError(f"A tensor cannot be stored as {brief(placement)}. Use Shard or Replicate.")
     _check_ranks(cuts, mesh)
     return _without_stripes(cuts, mesh)
 
 
-def _without_stripes(cuts: list[Cut], mesh: Axes) -> tuple[Cut, ...]:
+def _without_stripes(cuts: list[AxisShard], mesh: Axes) -> tuple[AxisShard, ...]:
     """Stripes that stand for later axes mean that those cut first, as FSDP2 and `full_tensor` read them.
 
     Cutting the stripes themselves gives other shards at some uneven sizes, such as 9 rows on 4 x 2 ranks.
     """
-    ordered: list[Cut] = []
+    ordered: list[AxisShard] = []
     for cut in reversed(cuts):
         sizes = (len(mesh[other.axis].ranks) if other.dim == cut.dim else 1 for other in ordered)
         pieces = list(itertools.accumulate(sizes, operator.mul, initial=1))  # of the dimension, at each place
@@ -98,7 +98,7 @@ def _without_stripes(cuts: list[Cut], mesh: Axes) -> tuple[Cut, ...]:
     return tuple(ordered)
 
 
-def placements_from_cuts(cuts: Sequence[Cut], mesh: Axes) -> tuple[Placement, ...]:
+def placements_from_cuts(cuts: Sequence[AxisShard], mesh: Axes) -> tuple[Placement, ...]:
     """DTensor cuts in the order of the mesh, so an axis that comes too early there cuts stripes."""
     placements: list[Placement] = [Replicate()] * len(mesh)
     for i, cut in enumerate(cuts):
@@ -108,6 +108,6 @@ def placements_from_cuts(cuts: Sequence[Cut], mesh: Axes) -> tuple[Placement, ..
     return tuple(placements)
 
 
-def spec_from_cuts(cuts: Sequence[Cut], mesh: Axes, ndim: int) -> tuple[Any, ...]:
+def spec_from_cuts(cuts: Sequence[AxisShard], mesh: Axes, ndim: int) -> tuple[Any, ...]:
     entries = [tuple(mesh[cut.axis].name for cut in cuts if cut.dim == dim) for dim in range(ndim)]
     return tuple(None if not names else names[0] if len(names) == 1 else names for names in entries)

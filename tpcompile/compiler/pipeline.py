@@ -22,8 +22,8 @@ from .importing.adoption.tidy import tidy
 from .importing.canonicalize import canonicalize, deduplicate
 from .importing.capture import capture
 from .importing.randomness import is_random, share_randomness
-from .ir.program import Program, Survey, is_foreign_collective, value_of
-from .ir.schedule import Outline, outline_of
+from .ir.program import DTensorInfo, Program, is_foreign_collective, value_of
+from .ir.schedule import CollectiveSchedule, schedule_of
 from .lowering.bucket import bucket
 from .lowering.direct_calls import shorten_op_calls
 from .lowering.gathered_outputs import find_gathered_outputs
@@ -32,7 +32,13 @@ from .lowering.localize import localize
 from .lowering.overwrites import keep_old_values
 from .lowering.replicas import equalize_replicas
 from .lowering.reshard import insert_moves
-from .lowering.transport import Presumption, choose_transport, lower_transport, presumptions_of, protocols_of
+from .lowering.transport import (
+    AssumedPeerAccess,
+    assumed_peer_access,
+    choose_transport,
+    lower_transport,
+    protocols_of,
+)
 from .lowering.unused_collectives import anchor_backward, drop_anchor
 from .overlap.chunking.choice import chunk
 from .overlap.cuda_graphs import can_overlap, ops_on_the_host
@@ -85,8 +91,8 @@ class Pipeline:
     def __init__(self, options: Options, *observers: Observer) -> None:
         self.options, self.report = options, Report()
         self.observers = list(observers)  # each sees the graph after every pass, one that fails included
-        self.survey = Survey()
-        self.outline = Outline()
+        self.survey = DTensorInfo()
+        self.outline = CollectiveSchedule()
         self.has_backward = False
         self.draws = False  # random values
         self.protocols: dict[str, dict[int, str]] = {}  # by group and number, unless just the process group's
@@ -103,8 +109,8 @@ class Pipeline:
         return machine_of(self._program)
 
     @property
-    def presumptions(self) -> list[Presumption]:
-        return presumptions_of(self._program) if hasattr(self, "_program") else []
+    def presumptions(self) -> list[AssumedPeerAccess]:
+        return assumed_peer_access(self._program) if hasattr(self, "_program") else []
 
     @property
     def gathered_outputs(self) -> dict[int, tuple[int, str]]:
@@ -123,7 +129,7 @@ class Pipeline:
         if program.mesh.axes:
             for each in ADOPTING if program.is_adopted else SHARDING:
                 self._run(program, each)
-            self.outline = outline_of(program)
+            self.outline = schedule_of(program)
             self._run(program, localize)
         for each in LOWERING:
             self._run(program, each)

@@ -10,7 +10,7 @@ from torch import nn
 
 from tpcompile.api.plan import matching
 from tpcompile.api.styles import parse_style, split_dimension
-from tpcompile.runtime.annotation import Cut
+from tpcompile.runtime.annotation import AxisShard
 
 # The halves of a LoRA that share a dimension with the layer's weight: the style that splits it, and theirs.
 _SHARED = {
@@ -57,7 +57,9 @@ def plan_behind_adapters(model: nn.Module, plan: Any) -> Any:
     return renamed
 
 
-def adapter_cuts(model: nn.Module, cuts: Mapping[Any, tuple[Cut, ...]]) -> dict[Any, tuple[Cut, ...]]:
+def adapter_cuts(
+    model: nn.Module, cuts: Mapping[Any, tuple[AxisShard, ...]]
+) -> dict[Any, tuple[AxisShard, ...]]:
     """Each LoRA is split as its layer's weight is, and so shares the layer's collective."""
     found = {}
     for _, wrapper in _wrappers(model):

@@ -17,35 +17,35 @@ Reduction: TypeAlias = Literal["sum", "max", "min"]
 class Layout:
     """A rank owns the elements that all of `splits` give it, and stores them in ascending order.
 
-    Ranks that own the same element hold terms of a `reduction` if they differ along a `pending`
+    Ranks that own the same element hold terms of a `reduction` if they differ along a `partial`
     axis, and copies otherwise. Build one with `Layout.of`, which makes equal layouts compare equal.
     """
 
     shape: Shape
     splits: tuple[Split, ...] = ()
-    pending: tuple[Axis, ...] = ()
+    partial: tuple[Axis, ...] = ()
     reduction: Reduction = "sum"
 
     @staticmethod
     def of(
         shape: Iterable[Size],
         splits: Iterable[Split] = (),
-        pending: Iterable[Axis] = (),
+        partial: Iterable[Axis] = (),
         reduction: Reduction = "sum",
     ) -> "Layout":
-        return _canonical_layout(tuple(shape), tuple(splits), tuple(sorted(set(pending))), reduction)
+        return _canonical_layout(tuple(shape), tuple(splits), tuple(sorted(set(partial))), reduction)
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.shape, self.splits, self.pending, self.reduction))
+        return hash((self.shape, self.splits, self.partial, self.reduction))
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
         """The axes along which ranks hold different data."""
-        return tuple(sorted({*self.pending, *(axis for split in self.splits for axis in split.axes)}))
+        return tuple(sorted({*self.partial, *(axis for split in self.splits for axis in split.axes)}))
 
     @property
     def is_replicated(self) -> bool:
@@ -78,29 +78,29 @@ class Layout:
         """This layout made whole along `axis`."""
         return _gathered(self, axis)
 
-    def with_pending(self, axes: Iterable[Axis], reduction: Reduction) -> "Layout":
+    def with_partial(self, axes: Iterable[Axis], reduction: Reduction) -> "Layout":
         return Layout.of(self.shape, self.splits, axes, reduction)
 
     def __str__(self) -> str:
         parts = [_describe(split, self.shape[split.dim]) for split in self.splits]
-        parts += [f"{axis.name}: pending {self.reduction}" for axis in self.pending]
+        parts += [f"{axis.name}: partial {self.reduction}" for axis in self.partial]
         return "; ".join(parts) or "replicated"
 
 
 @lru_cache(maxsize=65536)
 def _canonical_layout(
-    shape: Shape, splits: tuple[Split, ...], pending: tuple[Axis, ...], reduction: Reduction
+    shape: Shape, splits: tuple[Split, ...], partial: tuple[Axis, ...], reduction: Reduction
 ) -> Layout:
     splits = canonical(splits) if 0 not in shape else ()
-    pending = tuple(a for a in pending if not _is_disjoint(tuple(s for s in splits if a in s.axes), a))
-    uses = [*pending, *(axis for split in splits for axis in split.axes)]
+    partial = tuple(a for a in partial if not _is_disjoint(tuple(s for s in splits if a in s.axes), a))
+    uses = [*partial, *(axis for split in splits for axis in split.axes)]
     for split in splits:
         if divide(shape[split.dim], split.digit.period) is None:
             raise Inexpressible
         # Resharding goes one axis at a time, and each stage must again be a layout.
         if len(split.axes) > 1 and any(uses.count(axis) > 1 for axis in split.axes):
             raise Inexpressible
-    return _interned(Layout(shape, splits, pending, reduction if pending else "sum"))
+    return _interned(Layout(shape, splits, partial, reduction if partial else "sum"))
 
 
 @lru_cache(maxsize=65536)
@@ -113,7 +113,7 @@ def _interned(layout: Layout) -> Layout:
 def _gathered(layout: Layout, axis: Axis) -> Layout:
     kept = [split for split in layout.splits if split.axes != (axis,)]
     splits = (split.gathered(axis) if axis in split.axes else split for split in kept)
-    return Layout.of(layout.shape, splits, (a for a in layout.pending if a != axis), layout.reduction)
+    return Layout.of(layout.shape, splits, (a for a in layout.partial if a != axis), layout.reduction)
 
 
 @lru_cache(maxsize=8192)

@@ -35,7 +35,7 @@ class Step:
 
     @property
     def reduces(self) -> bool:
-        return self.axis in self.source.pending
+        return self.axis in self.source.partial
 
     @property
     def frame(self) -> Frame:
@@ -76,16 +76,16 @@ def plan_reshard(source: Layout, target: Layout) -> tuple[Step, ...]:
             steps.append(min(ranked, key=lambda move: (move[0], _ORDER.index(move[1].kind)))[1])
         elif current.splits != target.splits:
             steps.append(
-                Step("slice", None, current, target.with_pending(current.pending, current.reduction))
+                Step("slice", None, current, target.with_partial(current.partial, current.reduction))
             )
         else:
-            axis = next(axis for axis in target.pending if axis not in current.pending)
+            axis = next(axis for axis in target.partial if axis not in current.partial)
             steps.append(
                 Step(
                     "keep_once",
                     axis,
                     current,
-                    current.with_pending((*current.pending, axis), target.reduction),
+                    current.with_partial((*current.partial, axis), target.reduction),
                 )
             )
         current = steps[-1].target
@@ -95,8 +95,8 @@ def plan_reshard(source: Layout, target: Layout) -> tuple[Step, ...]:
 def _move(current: Layout, target: Layout, axis: Axis) -> tuple[bool, Step] | None:
     """The next step along `axis`, and whether it is a detour through the whole tensor."""
     held, wanted = current.splits_on(axis), target.splits_on(axis)
-    stays_pending = axis in target.pending and current.reduction == target.reduction
-    if held == wanted and (axis not in current.pending or stays_pending):
+    stays_partial = axis in target.partial and current.reduction == target.reduction
+    if held == wanted and (axis not in current.partial or stays_partial):
         return None
     free = current.gathered(axis)
     direct = all(len(split.axes) == 1 for split in held + wanted) and all(
@@ -104,7 +104,7 @@ def _move(current: Layout, target: Layout, axis: Axis) -> tuple[bool, Step] | No
     )
     if direct:
         try:
-            goal = Layout.of(current.shape, free.splits + wanted, free.pending, free.reduction)
+            goal = Layout.of(current.shape, free.splits + wanted, free.partial, free.reduction)
             return False, _step(current, goal, axis)
         except Inexpressible:
             pass

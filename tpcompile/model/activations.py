@@ -136,7 +136,7 @@ def _marker(hold: Hold, axis: MeshAxis, place: str) -> Function:
 
 def _annotation(placement: Placement, axis: MeshAxis, ndim: int) -> Annotation:
     if placement.is_partial():
-        return Annotation((axis,), pending=(0,))
+        return Annotation((axis,), partial=(0,))
     return Annotation((axis,), cuts_from_placements([placement], (axis,), ndim))
 
 
@@ -145,7 +145,7 @@ def _leaver(exits: tuple[Exit, ...], axis: MeshAxis) -> Function:
 
     @torch.compiler.assume_constant_result
     def spec_of(number: int, ndim: int) -> tuple[str | None, ...] | None:
-        """A pending sum leaves finished."""
+        """A partial sum leaves finished."""
         way = exits[number]
         if way.placement is None or (way.position is None and ndim < 2):  # such as a loss
             return None

@@ -18,7 +18,7 @@ from tpcompile.errors import ShardingError
 from tpcompile.integrations.peft import adapter_cuts, without_peft
 from tpcompile.integrations.transformers.kv_cache import cache_class, split_weight_of
 from tpcompile.integrations.transformers.weight_names import is_pretrained_model
-from tpcompile.runtime.annotation import Cut
+from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import MeshAxis, axes_of
 
 from .activations import Activations
@@ -75,7 +75,7 @@ def was_parallelized(model: nn.Module) -> bool:
     return any(adaptation_of(module) is not None for module in model.modules())
 
 
-def stored_cuts(model: nn.Module) -> dict[Any, tuple[Cut, ...]]:
+def stored_cuts(model: nn.Module) -> dict[Any, tuple[AxisShard, ...]]:
     split = (p for p in model.parameters() if isinstance(p, DTensor))
     return {p: cuts_from_placements(p.placements, axes_of(p.device_mesh), p.ndim) for p in split}
 

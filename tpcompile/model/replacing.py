@@ -13,13 +13,13 @@ from tpcompile.api.specs import placements_from_cuts
 from tpcompile.compat import own_buffers, own_parameters
 from tpcompile.compat.dtensors import rebind, shard_of
 from tpcompile.compat.hooks import gradient_hooks, share_accumulation_hooks
-from tpcompile.runtime.annotation import Cut
+from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import axes_of
 
 from .parameter.full_tensor import from_first_rank, gathered, is_split, split_as
 from .references import forward_to
 
-Cuts = Mapping[Any, tuple[Cut, ...]]  # by parameter
+Cuts = Mapping[Any, tuple[AxisShard, ...]]  # by parameter
 
 
 def replace_tensors(model: nn.Module, mesh: DeviceMesh, cuts: Cuts) -> list[nn.Parameter]:

@@ -40,7 +40,7 @@ def _mean_locally(local: Local) -> torch.Tensor:
 
 @rule(*_MERGEABLE)
 def mergeable(call: Call) -> Rule | None:
-    """Each rank reduces what it has, and the result stays pending."""
+    """Each rank reduces what it has, and the result stays partial."""
     x, packet = call.operands[0], call.op.overloadpacket
     if packet is aten.any and (x.dtype != torch.bool or call.named.get("dim") == []):
         return None

@@ -76,7 +76,7 @@ class Rule:
 
     @cached_property
     def reduced(self) -> frozenset[int]:
-        """The factors whose splitting leaves a pending result."""
+        """The factors whose splitting leaves a partial result."""
         factors = frozenset(range(len(self.sizes))) - self.whole
         return frozenset().union(*(factors - port.factors for port in self.results if port.dims is not None))
 

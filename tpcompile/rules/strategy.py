@@ -40,13 +40,13 @@ def choices_for(rule: Rule, port_number: int, layout: Layout) -> tuple[Choice, .
     if port.dims is None:
         return ()
     found: list[Choice] = []
-    for axes in dict.fromkeys([*(split.axes for split in layout.splits), *((a,) for a in layout.pending)]):
+    for axes in dict.fromkeys([*(split.axes for split in layout.splits), *((a,) for a in layout.partial)]):
         options = [_lift(rule, port.dims[split.dim], split) for split in layout.splits if split.axes == axes]
         for parts in itertools.product(*options):
             splits = tuple(split for part in parts for split in part if split.dim not in rule.whole)
             if splits:
                 found.append(Choice(axes, splits))
-            if axes[0] in layout.pending and layout.reduction == "sum":
+            if axes[0] in layout.partial and layout.reduction == "sum":
                 is_result = port_number >= len(rule.operands)
                 found += [
                     Choice(axes, splits, group) for group in rule.linear if is_result or port_number in group
@@ -85,22 +85,22 @@ def realize(rule: Rule, choices: tuple[Choice, ...]) -> Strategy | None:
         factors = Layout.of(rule.sizes, (split for choice in choices for split in choice.splits))
         carried = {choice.axes[0]: choice.carried for choice in choices if choice.carried}
         reduced = [_reduced_axes(factors, port) for port in rule.results]
-        pending: list[set[Axis]] = [set() for _ in rule.operands]
+        partial: list[set[Axis]] = [set() for _ in rule.operands]
         for axis, group in carried.items():
             for i in group:
-                pending[i].add(axis)
+                partial[i].add(axis)
         for axes in reduced:
             if not _counts_once(factors, axes - carried.keys()):
                 return None
             if rule.addend is not None:
-                pending[rule.addend] |= axes
-        for i, (port, axes) in enumerate(zip(rule.operands, pending, strict=True)):
+                partial[rule.addend] |= axes
+        for i, (port, axes) in enumerate(zip(rule.operands, partial, strict=True)):
             # Terms must pair off with the result's: the operand is split wherever the result is.
             kept = port.factors | (rule.reduced if i == rule.addend else frozenset())
             if any(split.dim not in kept for axis in axes for split in factors.splits_on(axis)):
                 return None
         return Strategy(
-            tuple(_project(factors, port, axes) for port, axes in zip(rule.operands, pending, strict=True)),
+            tuple(_project(factors, port, axes) for port, axes in zip(rule.operands, partial, strict=True)),
             tuple(
                 _project(factors, port, axes | carried.keys(), rule.reduction)
                 for port, axes in zip(rule.results, reduced, strict=True)
@@ -123,7 +123,7 @@ def _counts_once(factors: Layout, axes: set[Axis]) -> bool:
     return done == sets.volume(tuple(sets.whole(split.digit.extent) for split in splits))
 
 
-def _project(factors: Layout, port: Port, pending: Iterable[Axis], reduction: Reduction = "sum") -> Layout:
+def _project(factors: Layout, port: Port, partial: Iterable[Axis], reduction: Reduction = "sum") -> Layout:
     if port.dims is None:
         return Layout(port.shape)
     splits = []
@@ -137,7 +137,7 @@ def _project(factors: Layout, port: Port, pending: Iterable[Axis], reduction: Re
                     splits.append(Split(number, Digit(1, stop - start), split.axes, inside))
                 else:
                     splits.append(split.moved(number, split.digit.block * stride))
-    return Layout.of(port.shape, splits, pending, reduction)
+    return Layout.of(port.shape, splits, partial, reduction)
 
 
 def _lift(rule: Rule, dim: Dim, split: Split) -> list[tuple[Split, ...]]:

@@ -16,7 +16,7 @@ from .mesh import MeshAxis
 Role: TypeAlias = Literal["value", "weight", "cache"]
 
 
-class Cut(NamedTuple):
+class AxisShard(NamedTuple):
     """One mesh axis cuts what earlier cuts left of a dimension, as `torch.chunk` does."""
 
     axis: int
@@ -28,18 +28,18 @@ class Cut(NamedTuple):
 @dataclass(frozen=True)
 class Annotation:
     mesh: tuple[MeshAxis, ...]
-    cuts: tuple[Cut, ...] = ()
+    cuts: tuple[AxisShard, ...] = ()
     sizes: tuple[tuple[int, int], ...] = ()  # (dimension, whole size), which a shard does not reveal
     role: Role = "value"
     sequence_axis: str | None = None  # the axis that splits tokens between the split layers
-    pending: tuple[int, ...] = ()  # the axes along which the ranks hold terms of a sum
+    partial: tuple[int, ...] = ()  # the axes along which the ranks hold terms of a sum
 
     def layout(self, shape: Shape, axes: tuple[Axis, ...]) -> Layout:
         """`axes` stands for `self.mesh`."""
         cuts = [cut for cut in self.cuts if axes[cut.axis].size > 1 and 0 not in shape]
         dims = sorted({cut.dim for cut in cuts})
         splits = (_split(shape[d], [c for c in cuts if c.dim == d], axes) for d in dims)
-        return Layout.of(shape, splits, (axes[i] for i in self.pending if axes[i].size > 1))
+        return Layout.of(shape, splits, (axes[i] for i in self.partial if axes[i].size > 1))
 
     def held(self, dim: int) -> int:
         return sets.count(self.indices(dim))
@@ -52,7 +52,7 @@ class Annotation:
         return held
 
 
-def _split(size: Size, cuts: list[Cut], axes: tuple[Axis, ...]) -> Split:
+def _split(size: Size, cuts: list[AxisShard], axes: tuple[Axis, ...]) -> Split:
     used = [axes[cut.axis] for cut in cuts]
     if not isinstance(size, int):
         return Split.chunked(cuts[0].dim, size, used)
@@ -66,7 +66,7 @@ def _split(size: Size, cuts: list[Cut], axes: tuple[Axis, ...]) -> Split:
     return Split.of(cuts[0].dim, Digit(1, size), used, owned)
 
 
-def _share(held: Ranges, cut: Cut, ranks: int, place: int) -> Ranges:
+def _share(held: Ranges, cut: AxisShard, ranks: int, place: int) -> Ranges:
     count = sets.count(held)
     if cut.never_empty and count < ranks:
         return sets.select(held, ((place * count // ranks, place * count // ranks + 1),))
@@ -85,7 +85,7 @@ _REFUSAL = "refused: "
 def text_of(annotation: Annotation) -> str:
     cuts = ", ".join(f"{annotation.mesh[cut.axis].name} on dim {cut.dim}" for cut in annotation.cuts)
     digest = hashlib.sha256(repr(annotation).encode()).hexdigest()[:16]
-    uncut = "pending" if annotation.pending else "replicated"
+    uncut = "partial" if annotation.partial else "replicated"
     _BY_TEXT[text := f"{annotation.role}: {cuts or uncut} #{digest}"] = annotation
     return text
 

@@ -15,7 +15,7 @@ from tpcompile.shards import Rank
 from .annotation import Annotation, annotation_of
 from .collectives import reshard
 from .consistency.compare import Meeting, Visit, boards_along
-from .consistency.facts import Claim, call_fact, cuts_text, tensor_text
+from .consistency.facts import CallSignature, call_fact, cuts_text, tensor_text
 from .mesh import Mesh, MeshAxis
 
 SAVE_SECONDS = 20.0  # that the first rank waits at a save, where nothing shows whether the others will come
@@ -52,7 +52,7 @@ def meeting_outside_graphs(
 ) -> Meeting:
     """For uncompiled code that needs the other ranks, and that a script may run on one alone."""
     advice = _EVERY_RANK_SAVES if is_save else _EVERY_RANK
-    claim = Claim([call_fact(text, tuple(sizes), advice[0].lower() + advice[1:-1])])
+    claim = CallSignature([call_fact(text, tuple(sizes), advice[0].lower() + advice[1:-1])])
     # The first rank is also the one that is late, after logging or evaluating, so the others wait in full.
     patience = SAVE_SECONDS if is_save and torch.distributed.get_rank() == 0 else None
     return Meeting([Visit(board, claim, advice=advice, patience=patience) for board in boards_along(lines)])

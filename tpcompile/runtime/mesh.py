@@ -122,7 +122,7 @@ class Mesh:
 
             return Split.of(split.dim, split.digit, split.axes, owned)
 
-        return Layout.of(layout.shape, map(rearranged, layout.splits), layout.pending) if places else layout
+        return Layout.of(layout.shape, map(rearranged, layout.splits), layout.partial) if places else layout
 
     @property
     def device_type(self) -> str | None:

@@ -56,17 +56,17 @@ class World:
         poison = torch.tensor([float("nan") if whole.is_floating_point() else 99]).to(whole.dtype)
         terms = {place: torch.cat([term, poison]) for place, term in self._terms(whole.flatten(), layout)}
         return [
-            terms[tuple(rank.coordinate[axis] for axis in layout.pending)][numbers]
+            terms[tuple(rank.coordinate[axis] for axis in layout.partial)][numbers]
             for rank, numbers in zip(self.ranks, self._numbers(layout), strict=True)
         ]
 
     def _terms(self, flat: torch.Tensor, layout: Layout) -> Iterable[tuple[tuple[int, ...], torch.Tensor]]:
-        """For each place on the pending axes. One owner of each element makes up for the others' noise."""
-        places = list(coordinates(layout.pending))
+        """For each place on the partial axes. One owner of each element makes up for the others' noise."""
+        places = list(coordinates(layout.partial))
         if len(places) == 1:
             return [(tuple(places[0].values()), flat)]
         owned = torch.ones(len(places), len(flat), dtype=torch.bool)
-        if shared := tuple(s for s in layout.splits if set(s.axes) & set(layout.pending)):
+        if shared := tuple(s for s in layout.splits if set(s.axes) & set(layout.partial)):
             for row, place in zip(owned, places, strict=True):
                 rank = Rank(dict.fromkeys(self.axes, 0) | place)
                 numbers = self.element_numbers(Layout(layout.shape, shared), rank)
@@ -103,7 +103,7 @@ class World:
         placed, held = placed[:, :size], held[:, :size]
         assert held.any(0).all(), "no rank holds some of the elements"
         total, seen = placed, torch.zeros_like(held)
-        for peers in zip(*(self.peers(rank, layout.pending) for rank in self.ranks), strict=True):
+        for peers in zip(*(self.peers(rank, layout.partial) for rank in self.ranks), strict=True):
             term, has = placed[list(peers)], held[list(peers)]
             combined = torch.where(seen, COMBINE[layout.reduction](total, term), term)
             total, seen = torch.where(has, combined, total), seen | has

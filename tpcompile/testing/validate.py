@@ -101,7 +101,7 @@ def _strategies(rule: Rule, axis: Axis) -> Iterator[Strategy]:
             for d, size in enumerate(port.shape)
             if size
         ]
-        for layout in (*split, Layout.of(port.shape, pending=[axis])):
+        for layout in (*split, Layout.of(port.shape, partial=[axis])):
             yield from list(strategies(rule, choices_for(rule, number, layout)))[1:]
 
 

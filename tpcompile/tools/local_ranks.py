@@ -40,7 +40,7 @@ class RankKilled(RankFailure):
     """By SIGKILL, as when the machine is out of memory."""
 
 
-class Site(NamedTuple):
+class RankPlace(NamedTuple):
     """Where a rank runs. All ranks share the folder, which ends with them."""
 
     device_type: str
@@ -74,7 +74,7 @@ def join_group(rank: int, ranks: int, device_type: str, store: Path, timeout: ti
 
 
 def run_on_ranks(
-    function: Callable[[Site], Result], ranks: int, device_type: str, within: Path | None = None
+    function: Callable[[RankPlace], Result], ranks: int, device_type: str, within: Path | None = None
 ) -> Result:
     """The first rank's result. `function` runs in a process group, and its folder is made in `within`.
 
@@ -83,7 +83,7 @@ def run_on_ranks(
     # A fork need not import torch again, which takes longer than a small job. CUDA does not survive one.
     method = "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
     with _unwinding_on_signals(), tempfile.TemporaryDirectory(prefix="tpcompile-", dir=within) as name:
-        site = Site(device_type, Path(name).resolve())
+        site = RankPlace(device_type, Path(name).resolve())
         body = functools.partial(_run_in_group, function, site, ranks)
         return run_processes(body, ranks, method, site.folder)[0]
 
@@ -183,7 +183,7 @@ def _serve(body: Callable[[int], Any], rank: int, scratch: Path | None, pipe: Co
     threading.Event().wait()  # a peer may still be reading this rank's memory
 
 
-def _run_in_group(function: Callable[[Site], Result], site: Site, ranks: int, rank: int) -> Result:
+def _run_in_group(function: Callable[[RankPlace], Result], site: RankPlace, ranks: int, rank: int) -> Result:
     if site.device_type == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     join_group(rank, ranks, site.device_type, site.folder / "store")

@@ -15,7 +15,13 @@ from tpcompile_kernels.collective.ops import (
     reduce_scatter,
     retire,
 )
-from tpcompile_kernels.collective.peers import Link, MissingRankError, Peers, register_group, unregister_group
+from tpcompile_kernels.collective.peers import (
+    Interconnect,
+    MissingRankError,
+    Peers,
+    register_group,
+    unregister_group,
+)
 from tpcompile_kernels.collective.plans import all_reduce_buffer_bytes, rows_buffer_bytes
 from tpcompile_kernels.collective.twins import (
     all_gather_gemm_twin,
@@ -26,7 +32,7 @@ from tpcompile_kernels.collective.twins import (
 )
 
 __all__ = [
-    "Link",
+    "Interconnect",
     "MissingRankError",
     "Peers",
     "all_gather_gemm",

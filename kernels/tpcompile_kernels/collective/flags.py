@@ -38,7 +38,7 @@ _LANES = tl.constexpr(32)  # flags read at a time
 _ALL_RANKS = tl.constexpr(MAX_RANKS)
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     words: tl.tensor  # this rank's buffer
     table: tl.tensor
     rank: tl.tensor
@@ -53,23 +53,23 @@ def slot_of(epoch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def enter(group: tl.tuple) -> Call:
+def enter(group: tl.tuple) -> KernelCall:
     """The epoch comes from device memory, so each replay of a CUDA graph is a new call."""
     words, table, slot_bytes, signature = group
     epoch = tl.load(words + EPOCH)
     slot = slot_of(epoch)
     data = HEADER_BYTES + slot.to(tl.int64) * slot_bytes
     stamp = (epoch << SIGNATURE_BITS) + signature
-    return Call(words, table, tl.load(table + RANK).to(tl.int32), slot, data, stamp)
+    return KernelCall(words, table, tl.load(table + RANK).to(tl.int32), slot, data, stamp)
 
 
 @triton.jit
-def take_ticket(call: Call, QUEUE: tl.constexpr) -> tl.tensor:
+def take_ticket(call: KernelCall, QUEUE: tl.constexpr) -> tl.tensor:
     return tl.atomic_add(call.words + (TICKETS + QUEUE * LINE), 1, sem="relaxed", scope="gpu").to(tl.int32)
 
 
 @triton.jit
-def _raise_flag(call: Call, ranks: tl.tensor, flag: tl.tensor, wanted: tl.tensor) -> None:
+def _raise_flag(call: KernelCall, ranks: tl.tensor, flag: tl.tensor, wanted: tl.tensor) -> None:
     tl.debug_barrier()  # the release below then covers the stores of every thread
     # After a wait that gave up, what this rank sends is not to be trusted.
     healthy = tl.load(call.words + FAILURE, volatile=True) == 0
@@ -79,20 +79,20 @@ def _raise_flag(call: Call, ranks: tl.tensor, flag: tl.tensor, wanted: tl.tensor
 
 
 @triton.jit
-def signal(call: Call, rank: tl.tensor, flag: tl.tensor) -> None:
+def signal(call: KernelCall, rank: tl.tensor, flag: tl.tensor) -> None:
     """Tells `rank` that everything this program has stored is there."""
     _raise_flag(call, rank, flag, rank >= 0)
 
 
 @triton.jit
-def signal_all(call: Call, flag: tl.tensor, RANKS: tl.constexpr) -> None:
+def signal_all(call: KernelCall, flag: tl.tensor, RANKS: tl.constexpr) -> None:
     ranks = tl.arange(0, _ALL_RANKS)
     _raise_flag(call, ranks, flag, ranks < RANKS)
 
 
 @triton.jit
 def wait(
-    call: Call,
+    call: KernelCall,
     first: tl.tensor,
     end: tl.tensor,
     run: tl.tensor,
@@ -139,7 +139,7 @@ def _complaint(rank: int) -> str:
 
 
 @triton.jit
-def leave(call: Call, RANKS: tl.constexpr) -> None:
+def leave(call: KernelCall, RANKS: tl.constexpr) -> None:
     """Ends a call, in every program of its last launch. The last to leave readies the next call."""
     tl.debug_barrier()
     if tl.atomic_add(call.words + DEPARTED, 1, sem="acq_rel", scope="gpu") == tl.num_programs(0) - 1:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tpcompile_kernels.collective import tiles
 from tpcompile_kernels.collective.flags import (
     ASSERTING,
-    Call,
+    KernelCall,
     enter,
     fence_copy_engine,
     leave,
@@ -45,7 +45,7 @@ _COURIER_SHARE = 6  # one program in this many is expected to fill the link
 
 @triton.jit
 def _deliver(
-    call: Call,
+    call: KernelCall,
     x: tl.tensor,
     elements: tl.tensor,
     chunk: tl.tensor,

@@ -12,7 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.collective.flags import ASSERTING, Call, enter, leave, signal_all, take_ticket, wait
+from tpcompile_kernels.collective.flags import (
+    ASSERTING,
+    KernelCall,
+    enter,
+    leave,
+    signal_all,
+    take_ticket,
+    wait,
+)
 from tpcompile_kernels.collective.outputs import norm_outputs
 from tpcompile_kernels.collective.peers import Peers
 from tpcompile_kernels.collective.plans import Reduction, plan_reduction
@@ -27,7 +35,7 @@ from tpcompile_kernels.runtime import Runner
 
 @triton.jit
 def _exchange(
-    call: Call,
+    call: KernelCall,
     x: tl.tensor,
     plan: tl.tuple,
     TWO_SHOT: tl.constexpr,
@@ -66,7 +74,7 @@ def _exchange(
 
 @triton.jit
 def _reduced(
-    call: Call,
+    call: KernelCall,
     x: tl.tensor,
     plan: tl.tuple,
     start: tl.tensor,

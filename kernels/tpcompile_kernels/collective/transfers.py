@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 from tpcompile_kernels.collective.buffer import ADDRESSES
-from tpcompile_kernels.collective.flags import Call, signal
+from tpcompile_kernels.collective.flags import KernelCall, signal
 
 
 @triton.jit
-def slot_at(call: Call, ranks: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def slot_at(call: KernelCall, ranks: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """This call's slot in the buffer of one rank, or of each in a vector."""
     addresses = tl.load(call.table + ADDRESSES + ranks) + call.data
     return tl.multiple_of(addresses.to(tl.pointer_type(DTYPE)), 16)
@@ -27,7 +27,7 @@ def copy(source: tl.tensor, destination: tl.tensor, count: tl.tensor, BLOCK: tl.
 
 @triton.jit
 def send(
-    call: Call,
+    call: KernelCall,
     source: tl.tensor,
     count: tl.tensor,
     rank: tl.tensor,

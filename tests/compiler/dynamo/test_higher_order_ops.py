@@ -24,7 +24,7 @@ from tests.support.checks import (
     train_step,
 )
 from tests.support.pool import extended, on_ranks
-from tpcompile.runtime.annotation import Annotation, Cut, text_of
+from tpcompile.runtime.annotation import Annotation, AxisShard, text_of
 from tpcompile.runtime.boundary import from_shards, to_shards
 from tpcompile.runtime.mesh import axes_of
 
@@ -176,7 +176,7 @@ def test_collectives_in_a_body_are_reported():
 @pytest.mark.extended
 @on_ranks(2)
 def test_a_body_that_splits_a_cache_is_refused():
-    heads = text_of(Annotation(axes_of(line()), (Cut(0, 0),), ((0, 4),), "cache"))
+    heads = text_of(Annotation(axes_of(line()), (AxisShard(0, 0),), ((0, 4),), "cache"))
 
     def branch(x):
         return from_shards(to_shards(x, heads) + 1, heads)

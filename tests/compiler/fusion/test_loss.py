@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.checks import check_function, last_report, observed, planned
 from tests.support.pool import extended, on_ranks
 from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.fusion.matching import Unaccounted
+from tpcompile.compiler.fusion.matching import FusionDeclined
 from tpcompile.runtime import votes
 from tpcompile_kernels.loss.workloads import MeanLossWorkload
 
@@ -126,7 +126,7 @@ def test_no_rank_makes_gradients_in_forward_unless_all_do(words, declining):
 
     def require(fuser, x, declines, kind, **sizes):
         if kind is MeanLossWorkload and dist.get_rank() == declining:
-            raise Unaccounted("planted")
+            raise FusionDeclined("planted")
 
     with mock.patch.object(Fuser, "require", require), mock.patch.object(votes, "PATIENCE", math.inf):
         check_function(

@@ -1,4 +1,4 @@
-"""Sums are regrouped so that pending terms meet first."""
+"""Sums are regrouped so that partial terms meet first."""
 
 import torch
 

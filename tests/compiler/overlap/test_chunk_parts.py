@@ -5,7 +5,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tpcompile.compiler.overlap.chunking.parts import Cut, Place, Tokens, owners_of
+from tpcompile.compiler.overlap.chunking.parts import TokenChunks, TokenIndex, Tokens, owners_of
 from tpcompile.layout import Axis, Layout, Split
 from tpcompile.testing.simulation import World
 
@@ -18,7 +18,11 @@ def test_a_rank_takes_its_shard_of_a_part_and_joins_its_shard_of_the_whole(
     data, length, is_dynamic, outer, inner
 ):
     tp, dp = Axis("tp", data.draw(st.integers(2, 4))), Axis("dp", 2)
-    count, place, world = LENGTH if is_dynamic else length, Place(0, inner), World([dp, tp], {LENGTH: length})
+    count, place, world = (
+        LENGTH if is_dynamic else length,
+        TokenIndex(0, inner),
+        World([dp, tp], {LENGTH: length}),
+    )
     shape = (outer * count * inner, 2)
     others = [Split.chunked(0, outer, [dp]).moved(0, count * inner)] * (outer > 1 and not is_dynamic)
     whole = Layout.of(shape, others)
@@ -26,7 +30,7 @@ def test_a_rank_takes_its_shard_of_a_part_and_joins_its_shard_of_the_whole(
     layouts = [whole, scattered][: data.draw(st.integers(1, 2))]
     tokens = Tokens(count, owners_of(layouts[-1], place, count))
     assume(tokens.most_parts > 1)
-    cut = Cut(place, tokens, data.draw(st.integers(2, min(4, tokens.most_parts))))
+    cut = TokenChunks(place, tokens, data.draw(st.integers(2, min(4, tokens.most_parts))))
     values = torch.arange(outer * length * inner * 2.0).view(-1, 2)
     nobody = World([], world.lengths).ranks[0]
     parts = [cut.take(values, Layout.of(shape), part, nobody) for part in range(cut.parts)]

@@ -21,7 +21,7 @@ ANCHOR = 1000  # moving a weight, its gradient or a cache is the last resort
 DISCOUNT = 32  # but along a data axis it is the first: a real batch is far larger than a test's
 
 
-class Tariff(NamedTuple):
+class ReshardCost(NamedTuple):
     """What it costs to move one value."""
 
     itemsize: int
@@ -35,29 +35,29 @@ class Tariff(NamedTuple):
 
 
 @lru_cache(maxsize=65536)
-def _move(tariff: Tariff, source: Layout, target: Layout) -> int:
-    return sum(_step(tariff, step) for step in plan_reshard(source, target))
+def _move(reshard_cost: ReshardCost, source: Layout, target: Layout) -> int:
+    return sum(_step(reshard_cost, step) for step in plan_reshard(source, target))
 
 
-def _step(tariff: Tariff, step: Step) -> int:
-    size = step.source.nominal_elements * tariff.itemsize
+def _step(reshard_cost: ReshardCost, step: Step) -> int:
+    size = step.source.nominal_elements * reshard_cost.itemsize
     if not step.communicates:
         return 2 + (round(size * step.source.largest_share) if step.kind == "keep_once" else 0)
     assert step.axis is not None
     in_group = step.source.gathered(step.axis).largest_share
     cost = round(LINK * size * (step.traffic + SYNC * in_group)) + LATENCY
-    if step.axis in tariff.discounted:
+    if step.axis in reshard_cost.discounted:
         return cost // DISCOUNT
-    if step.axis in tariff.anchored:
+    if step.axis in reshard_cost.anchored:
         return cost * ANCHOR
     # Dearer than a scatter and a gather, even when a single token makes those lopsided.
-    unwanted = step.kind == "all_reduce" and step.axis in tariff.scattered
+    unwanted = step.kind == "all_reduce" and step.axis in reshard_cost.scattered
     return cost * (step.axis.size + 1) if unwanted else cost
 
 
 @lru_cache(maxsize=65536)
 def cheapest_routes(
-    tariff: Tariff, start: Layout, wanted: tuple[Layout, ...]
+    reshard_cost: ReshardCost, start: Layout, wanted: tuple[Layout, ...]
 ) -> tuple[int, dict[Layout, Step]]:
     """The cost of having a value in all the `wanted` layouts, and the last step to each.
 
@@ -69,10 +69,10 @@ def cheapest_routes(
         total, steps = 0, dict[Layout, Step]()
         edges = [(start, first)]
         while edges:
-            for step in plan_reshard(*min(edges, key=lambda edge: tariff.move(*edge))):
+            for step in plan_reshard(*min(edges, key=lambda edge: reshard_cost.move(*edge))):
                 if step.target != start and step.target not in steps:
                     steps[step.target] = step
-                    total += _step(tariff, step)
+                    total += _step(reshard_cost, step)
             edges = [(have, goal) for goal in goals if goal not in steps for have in (start, *steps)]
         routes.append((total, steps))
     return min(routes, key=lambda route: route[0], default=(0, {}))
@@ -82,7 +82,7 @@ def cheapest_routes(
 def compute_cost(rule: Rule, strategy: Strategy, itemsizes: tuple[int, ...]) -> int:
     """The work of the fullest rank. Carrying terms costs 1, so that a tie reduces them early."""
     layouts = (*strategy.operands, *strategy.results)
-    carried = sum(len(layout.pending) for layout in strategy.operands)
+    carried = sum(len(layout.partial) for layout in strategy.operands)
     if rule.is_view:
         return carried
     sizes = [layout.nominal_elements * itemsize for layout, itemsize in zip(layouts, itemsizes, strict=True)]

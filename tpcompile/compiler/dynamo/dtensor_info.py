@@ -6,21 +6,21 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import tree_leaves
 from tpcompile.compat.adoption import group_names_of
-from tpcompile.compiler.ir.program import Survey
+from tpcompile.compiler.ir.program import DTensorInfo
 from tpcompile.layout.sizes import divide
 from tpcompile.rules import shape_of
 
 from .graph import all_nodes, example_of
 
 
-def survey(module: fx.GraphModule) -> Survey:
+def read_dtensor_info(module: fx.GraphModule) -> DTensorInfo:
     values = tree_leaves([example_of(node) for node in all_nodes(module)])
     tensors = [x for x in values if isinstance(x, DTensor)]
     axes: dict[str, str] = {}
     for mesh in {id(x.device_mesh): x.device_mesh for x in tensors}.values():
         names = mesh.mesh_dim_names or map(str, range(mesh.ndim))
         axes = dict(zip(group_names_of(mesh), names, strict=False)) | axes
-    return Survey(axes, ranks_are_alike=bool(tensors) and all(map(_is_even, tensors)))
+    return DTensorInfo(axes, ranks_are_alike=bool(tensors) and all(map(_is_even, tensors)))
 
 
 def _is_even(x: DTensor) -> bool:

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.compat import on_real_tensors, process_group_named
 from tpcompile.compat.adoption import guard_condition
-from tpcompile.compiler.lowering.transport import Presumption
+from tpcompile.compiler.lowering.transport import AssumedPeerAccess
 from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.peer.connection import connect_group, is_connected, obstacles_to_peer_memory
 from tpcompile.runtime.peer.kernel_group import peers_of
@@ -22,7 +22,10 @@ Run = Callable[..., Any]
 
 
 def connecting_first(
-    run: Run, presumptions: Sequence[Presumption], is_dynamic: bool, compile_again: Callable[[list[Any]], Run]
+    run: Run,
+    presumptions: Sequence[AssumedPeerAccess],
+    is_dynamic: bool,
+    compile_again: Callable[[list[Any]], Run],
 ) -> Run:
     """`compile_again` compiles the graph again, for arguments of the given sizes only."""
     if not presumptions:
@@ -41,14 +44,14 @@ def connecting_first(
     return lambda *args: current(*args)
 
 
-def _stands(presumption: Presumption) -> bool:
+def _stands(presumption: AssumedPeerAccess) -> bool:
     if not is_connected(presumption.group):
         return True
     found = obstacles_to_peer_memory(presumption.group, presumption.device_type)
     return not (presumption.native and found.native) and not (presumption.kernels and found.kernels)
 
 
-def _connect(presumptions: Sequence[Presumption]) -> bool:
+def _connect(presumptions: Sequence[AssumedPeerAccess]) -> bool:
     """Returns whether they all stand."""
     with on_real_tensors(), torch.device("cpu"):
         for each in presumptions:

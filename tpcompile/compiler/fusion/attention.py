@@ -12,7 +12,7 @@ from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile_kernels import attention as kernels
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
 
-from .attention_sites import Backward, Site, backend_site, skip_idle_permutes, softmax_site
+from .attention_sites import AttentionBackward, AttentionMatch, backend_site, skip_idle_permutes, softmax_site
 from .fuser import Fuser
 from .matching import RESHAPES, last_spelling, only_reader, origin, reduced_dims, same, same_sizes, shape
 
@@ -59,7 +59,7 @@ def _summed_over_copies(gradient: fx.Node, repeat: fx.Node) -> fx.Node | None:
     return total if reduced_dims(total) == {2} else None
 
 
-def with_grouped_heads(fuser: Fuser, site: Site) -> Site:
+def with_grouped_heads(fuser: Fuser, site: AttentionMatch) -> AttentionMatch:
     """The kernels read each key once for all its query heads, so copies that the model makes are skipped."""
     q, *others = site.inputs
     repeats = [repeat for x in others if (repeat := _repeat_of(x))]
@@ -70,12 +70,12 @@ def with_grouped_heads(fuser: Fuser, site: Site) -> Site:
         totals = [x and _summed_over_copies(x, repeat) for x, repeat in zip(repeated, repeats, strict=True)]
         if site.backward.transposes_keys or totals.count(None) > repeated.count(None):
             return site
-        site = site._replace(backward=Backward(site.backward.grad_out, [dq, *totals]))
+        site = site._replace(backward=AttentionBackward(site.backward.grad_out, [dq, *totals]))
     k, v = (fuser.emit(repeat, lambda x: x.squeeze(2), arg(repeat, 0)) for repeat in repeats)
     return site._replace(inputs=[q, k, v])
 
 
-def _mask_tensor(fuser: Fuser, site: Site) -> fx.Node | None:
+def _mask_tensor(fuser: Fuser, site: AttentionMatch) -> fx.Node | None:
     mask, keys = site.mask, shape(site.inputs[1])[2]
     if not mask.nodes:
         return None
@@ -83,7 +83,7 @@ def _mask_tensor(fuser: Fuser, site: Site) -> fx.Node | None:
     return fuser.share((mask.conditions, mask.biases, str(keys)), make)
 
 
-def _replace(fuser: Fuser, site: Site) -> None:
+def _replace(fuser: Fuser, site: AttentionMatch) -> None:
     q, k, v = map(value_of, site.inputs)
     batch, heads, q_length, head_size = q.shape
     mask, (lowest, highest), fill = _mask_tensor(fuser, site), site.mask.band, site.mask.fill

@@ -9,13 +9,13 @@ from torch import fx
 from tpcompile.compat import ATTENTION_OPS, BOTTOM_RIGHT_CAUSAL_OPS, aten
 from tpcompile.compiler.ir.program import arg, named_arguments, results_of, value_of
 
-from .bands import Band
+from .bands import WindowBounds
 from .fuser import Fuser
-from .masks import Fill, Mask, combine
+from .masks import Fill, ScoreMask, combine
 from .matching import (
     RESHAPES,
     SYMBOLIC_FLOATS,
-    Unaccounted,
+    FusionDeclined,
     is_forward,
     is_transpose,
     last_spelling,
@@ -34,47 +34,51 @@ from .probe import SOFTMAX, Probe
 from .scores import Scores, read_scores
 
 
-class Backward(NamedTuple):
+class AttentionBackward(NamedTuple):
     grad_out: fx.Node
     gradients: list[fx.Node | None]  # of q, k and v
     transposes_keys: bool = False  # the second is that of `k.mT`
 
 
-class Site(NamedTuple):
+class AttentionMatch(NamedTuple):
     """`inputs` are q, k and v as `[batch, heads, length, head size]`. The others may be flatter."""
 
     inputs: list[fx.Node]
     out: fx.Node
     scale: float
     softcap: float
-    mask: Mask
-    backward: Backward | None
+    mask: ScoreMask
+    backward: AttentionBackward | None
 
 
-def backend_site(node: fx.Node) -> Site:
+def backend_site(node: fx.Node) -> AttentionMatch:
     arguments, results = named_arguments(node), results_of(node)
     inputs = [arguments[name] for name in ("query", "key", "value")]
     *_, queries, head_size = shape(inputs[0])
     keys, scale = shape(inputs[1])[-2], arguments["scale"]
     if arguments["dropout_p"]:
-        raise Unaccounted("it has dropout")
+        raise FusionDeclined("it has dropout")
     if isinstance(scale, fx.Node) or not isinstance(head_size, int):
-        raise Unaccounted("its scale is not a constant")
+        raise FusionDeclined("its scale is not a constant")
     calls = readers(results[1], ATTENTION_OPS[node.target]) if 1 in results else []
     if 0 not in results or len(calls) > 1 or outlives([x for i, x in results.items() if i], calls):
-        raise Unaccounted("other ops read its softmax statistics")
+        raise FusionDeclined("other ops read its softmax statistics")
     if calls and max(results_of(calls[0]), default=0) > 2:
-        raise Unaccounted("its bias needs a gradient")
-    band = Band()
+        raise FusionDeclined("its bias needs a gradient")
+    band = WindowBounds()
     if arguments["is_causal"]:
-        band = Band(highest=keys - queries if node.target in BOTTOM_RIGHT_CAUSAL_OPS else 0)
+        band = WindowBounds(highest=keys - queries if node.target in BOTTOM_RIGHT_CAUSAL_OPS else 0)
     biases = [x for name in ("attn_mask", "attn_bias") if (x := arguments.get(name)) is not None]
-    backward = Backward(arg(calls[0], 0), [results_of(calls[0]).get(i) for i in range(3)]) if calls else None
+    backward = (
+        AttentionBackward(arg(calls[0], 0), [results_of(calls[0]).get(i) for i in range(3)])
+        if calls
+        else None
+    )
     scale = 1 / math.sqrt(head_size) if scale is None else scale
-    return Site(inputs, results[0], scale, 0.0, combine(biases, band, queries, keys), backward)
+    return AttentionMatch(inputs, results[0], scale, 0.0, combine(biases, band, queries, keys), backward)
 
 
-def softmax_site(fuser: Fuser, peak: fx.Node) -> Site | None:
+def softmax_site(fuser: Fuser, peak: fx.Node) -> AttentionMatch | None:
     """`peak` is the row maximum that a softmax subtracts. None if that softmax mixes no values."""
     logits = arg(peak, 0)
     if not reduces_columns(peak) or len(shape(logits)) < 3:
@@ -90,23 +94,23 @@ def softmax_site(fuser: Fuser, peak: fx.Node) -> Site | None:
     if scores is None and not mixes:
         return None
     if scores is None:
-        raise Unaccounted(
+        raise FusionDeclined(
             f"its scores are not a product with a constant scale, cap and masks; {SYMBOLIC_FLOATS}"
         )
     if len(mixes) != 1:
-        raise Unaccounted("other ops, such as dropout, lie between its softmax and its second product")
+        raise FusionDeclined("other ops, such as dropout, lie between its softmax and its second product")
     product, out = scores.product, mixes[0]
     sizes = scores.sizes or shape(logits)
     if len(sizes) > 4 or not all(
         same_sizes(x[-2:], shape(product)[-2:]) for x in (sizes, shape(arg(out, 0)))
     ):
-        raise Unaccounted("its scores are not laid out as [batch, heads, queries, keys]")
-    mask = combine(list(scores.masks), Band(), *sizes[-2:])
+        raise FusionDeclined("its scores are not laid out as [batch, heads, queries, keys]")
+    mask = combine(list(scores.masks), WindowBounds(), *sizes[-2:])
     backward = _softmax_backward(scores, weights, out)
     leading = (1, 1, *sizes)[-4:-2]
     q, k, v = (_unflattened(fuser, x, leading, out) for x in (arg(product, 0), arg(product, 1), arg(out, 1)))
     k = arg(k, 0) if is_transpose(k) else fuser.emit(out, lambda x: x.mT, k)
-    return Site([q, k, v], out, scores.scale, scores.softcap, mask, backward)
+    return AttentionMatch([q, k, v], out, scores.scale, scores.softcap, mask, backward)
 
 
 def _unflattened(fuser: Fuser, node: fx.Node, leading: Sequence[Any], reader: fx.Node) -> fx.Node:
@@ -120,20 +124,20 @@ def _unflattened(fuser: Fuser, node: fx.Node, leading: Sequence[Any], reader: fx
 
 def _only(nodes: list[fx.Node]) -> fx.Node | None:
     if len(nodes) > 1:
-        raise Unaccounted("its backward is not just attention's")
+        raise FusionDeclined("its backward is not just attention's")
     return nodes[0] if nodes else None
 
 
-def _softmax_backward(scores: Scores, weights: fx.Node, out: fx.Node) -> Backward | None:
+def _softmax_backward(scores: Scores, weights: fx.Node, out: fx.Node) -> AttentionBackward | None:
     product = scores.product
     probe = Probe(product, SOFTMAX)
     masks = [mask.seen.node if isinstance(mask, Fill) else mask for mask in scores.masks]
     if any(map(probe.depends_on_x, masks)):
-        raise Unaccounted("a mask is computed from its scores")
+        raise FusionDeclined("a mask is computed from its scores")
     for mask in masks:
         probe.assume(mask)
     if probe.value(weights) is None:
-        raise Unaccounted("it does not compute in bfloat16, float16 or float32")
+        raise FusionDeclined("it does not compute in bfloat16, float16 or float32")
     grad_weights, found = probe.gradients(weights, [product])
     dv = _only(products_of(weights, 0, transposed=True))
     grad_outs = [arg(dv, 1)] if dv else []
@@ -145,10 +149,14 @@ def _softmax_backward(scores: Scores, weights: fx.Node, out: fx.Node) -> Backwar
         dq = _only([x for x in products_of(grad_scores, 0) if x in products_of(arg(product, 1), 1, True)])
         dk = _only([x for x in products_of(grad_scores, 1) if x in products_of(arg(product, 0), 0, True)])
     if outlives([product], [out, dq, dk, dv]) or len(set(map(origin, grad_outs))) > 1:
-        raise Unaccounted("other ops read its scores or weights, or a mask needs a gradient")
+        raise FusionDeclined("other ops read its scores or weights, or a mask needs a gradient")
     dk_by_row = dk and _transposed_back(dk)
     gradients = [dq, dk_by_row or dk, dv]
-    return Backward(grad_outs[0], gradients, dk_by_row is None and dk is not None) if grad_outs else None
+    return (
+        AttentionBackward(grad_outs[0], gradients, dk_by_row is None and dk is not None)
+        if grad_outs
+        else None
+    )
 
 
 def _transposed_back(node: fx.Node) -> fx.Node | None:

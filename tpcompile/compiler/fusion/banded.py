@@ -14,9 +14,9 @@ from tpcompile.compiler.ir.program import named_arguments, results_of, value_of
 from tpcompile_kernels.attention.flash import flash_takes_window, window_backward, window_forward
 
 from .attention import with_grouped_heads
-from .attention_sites import Site, backend_site
+from .attention_sites import AttentionMatch, backend_site
 from .fuser import Fuser
-from .matching import Unaccounted, readers, same, shape
+from .matching import FusionDeclined, readers, same, shape
 
 _MASKS = ("attn_mask", "attn_bias")
 
@@ -24,11 +24,11 @@ _MASKS = ("attn_mask", "attn_bias")
 def fuse(fuser: Fuser) -> None:
     for node in fuser.find(*ATTENTION_OPS):
         if any(map(named_arguments(node).get, _MASKS)):
-            with contextlib.suppress(Unaccounted):  # the attention fusion has reported why
+            with contextlib.suppress(FusionDeclined):  # the attention fusion has reported why
                 _drop_mask(fuser, node, backend_site(node))
 
 
-def _drop_mask(fuser: Fuser, node: fx.Node, site: Site) -> None:
+def _drop_mask(fuser: Fuser, node: fx.Node, site: AttentionMatch) -> None:
     (lowest, highest), queries, keys = site.mask.band, shape(site.inputs[0])[2], shape(site.inputs[1])[2]
     sees_back = lowest is None or statically_known_true(lowest <= 1 - queries)
     sees_ahead = highest is None or statically_known_true(highest >= keys - 1)
@@ -57,7 +57,7 @@ def _set_arguments(node: fx.Node, **values: Any) -> None:
             node.update_kwarg(parameter.name, values[parameter.name])
 
 
-def _slide(fuser: Fuser, site: Site, window: int) -> None:
+def _slide(fuser: Fuser, site: AttentionMatch, window: int) -> None:
     def forward(q: Tensor, k: Tensor, v: Tensor) -> Any:
         return window_forward(q, k, v, window, site.scale)
 

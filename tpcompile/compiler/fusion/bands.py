@@ -24,17 +24,19 @@ _ANDS = (aten.bitwise_and.Tensor, aten.logical_and.default)
 _ORS = (aten.bitwise_or.Tensor, aten.logical_or.default)
 
 
-class Band(NamedTuple):
+class WindowBounds(NamedTuple):
     """Bounds on a key's index minus a query's."""
 
     lowest: Any = None
     highest: Any = None
 
-    def __and__(self, other: "Band") -> "Band":
+    def __and__(self, other: "WindowBounds") -> "WindowBounds":
         def tighter(choose: Callable[..., Any], a: Any, b: Any) -> Any:
             return b if a is None else a if b is None else choose(a, b)
 
-        return Band(tighter(torch.sym_max, self[0], other[0]), tighter(torch.sym_min, self[1], other[1]))
+        return WindowBounds(
+            tighter(torch.sym_max, self[0], other[0]), tighter(torch.sym_min, self[1], other[1])
+        )
 
 
 class Condition(NamedTuple):
@@ -54,16 +56,16 @@ class _Affine(NamedTuple):
         return _Affine({dim: n for dim, n in sums.items() if n}, self.offset + factor * other.offset)
 
 
-def split_off_band(condition: Condition, queries: Any) -> tuple[Band, list[Condition]]:
+def split_off_band(condition: Condition, queries: Any) -> tuple[WindowBounds, list[Condition]]:
     """A band and other conditions that together say what `condition` says."""
     node, holds = condition
     if (constant := _truth_of(node)) is not None and constant == holds:
-        return Band(), []
+        return WindowBounds(), []
     if parts := _conjuncts(condition):
         found = [split_off_band(part, queries) for part in parts]
         return found[0][0] & found[-1][0], [rest for _, others in found for rest in others]
     band = _band_of(condition, queries)
-    return (Band(), [condition]) if band is None else (band, [])
+    return (WindowBounds(), [condition]) if band is None else (band, [])
 
 
 def _truth_of(node: fx.Node) -> bool | None:
@@ -108,7 +110,7 @@ def _has_the_same_truth(node: fx.Node) -> bool:
     return is_truth or node.target in (aten.expand.default, aten.clone.default)
 
 
-def _band_of(condition: Condition, queries: Any) -> Band | None:
+def _band_of(condition: Condition, queries: Any) -> WindowBounds | None:
     node, holds = condition
     if (comparison := _COMPARISONS.get(getattr(node.target, "overloadpacket", None))) is None:
         return None
@@ -120,7 +122,7 @@ def _band_of(condition: Condition, queries: Any) -> Band | None:
     slope = coefficients.get(_KEY, 0)
     if abs(slope) != 1 or coefficients != {_KEY: slope} | ({} if same(queries, 1) else {_QUERY: -slope}):
         return None
-    return Band(highest=-offset) if slope > 0 else Band(lowest=offset)
+    return WindowBounds(highest=-offset) if slope > 0 else WindowBounds(lowest=offset)
 
 
 def _affine(node: Any) -> _Affine | None:

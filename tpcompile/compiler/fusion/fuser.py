@@ -32,7 +32,7 @@ from tpcompile_kernels.runtime.table import bucket
 from tpcompile_kernels.tuning import Tuner, Verdict
 from tpcompile_kernels.workload import Workload
 
-from .matching import Unaccounted, is_forward, same_sizes
+from .matching import FusionDeclined, is_forward, same_sizes
 from .shared_tuning import shared_name, tuner_for
 
 Shared = TypeVar("Shared")
@@ -63,26 +63,26 @@ class Fuser:
 
     @contextlib.contextmanager
     def attempt(self, name: str, node: fx.Node) -> Iterator[None]:
-        """Reports an `Unaccounted` as the reason why `name` was not fused, and goes on."""
+        """Reports an `FusionDeclined` as the reason why `name` was not fused, and goes on."""
         try:
             yield
-        except Unaccounted as reason:
+        except FusionDeclined as reason:
             self.report.declined.append(Note(name, str(reason), source_line(node)))
 
     def require(self, x: fx.Node, declines: str | None, kind: type[Workload], **fields: Any) -> None:
         """Raises unless the kernel takes this call and, if there is a choice, is known to be quick enough."""
         value = value_of(x)
         if has_data_dependent_size(value):
-            raise Unaccounted("a size depends on data")
+            raise FusionDeclined("a size depends on data")
         if declines:
-            raise Unaccounted(declines)
+            raise FusionDeclined(declines)
         if not self._is_forced:
             sizes: dict[str, Any] = {
                 name: traced_size(n) if isinstance(n, torch.SymInt) else n for name, n in fields.items()
             }
             workload = kind(dtype=str(value.dtype).removeprefix("torch."), **sizes)
             if not (verdict := self.verdict(value.device, workload)).use:
-                raise Unaccounted(verdict.reason)
+                raise FusionDeclined(verdict.reason)
 
     def verdict(self, device: torch.device, workload: Workload) -> Verdict:
         if device not in self._tuners:
@@ -132,11 +132,11 @@ class Fuser:
                 late.add(node)
                 stack += node.all_input_nodes
         if anchor in late or not late.isdisjoint(replaced):
-            raise Unaccounted("one of its inputs is computed from one of its results")
+            raise FusionDeclined("one of its inputs is computed from one of its results")
         if any(map(is_wait, late)):
-            raise Unaccounted("a collective lies between its parts")
+            raise FusionDeclined("a collective lies between its parts")
         if late and any(anchor < write <= max(late) for write in self._writes):
-            raise Unaccounted("a write in place lies between its parts")
+            raise FusionDeclined("a write in place lies between its parts")
         for node in sorted(late):
             anchor.prepend(node)
 

@@ -19,9 +19,9 @@ from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 from .fuser import Fuser
 from .loss_in_forward import with_gradients
 from .loss_sites import (
-    Backward,
     LogSoftmax,
     Loss,
+    LossBackward,
     collectives_between,
     column_sums,
     is_column,
@@ -30,7 +30,7 @@ from .loss_sites import (
     read_backward,
     row_sums,
 )
-from .matching import Unaccounted, is_forward, origin, outlives, readers, shape
+from .matching import FusionDeclined, is_forward, origin, outlives, readers, shape
 from .projections import PRODUCTS, projection_at
 from .scores import read_scores
 
@@ -51,21 +51,21 @@ def fuse(fuser: Fuser) -> None:
 
 def _replace(fuser: Fuser, softmax: LogSoftmax, pick: fx.Node, is_alone: bool) -> None:
     if origin(arg(pick, 0)) is not softmax.result:
-        raise Unaccounted("it has class weights")
+        raise FusionDeclined("it has class weights")
     scores = read_scores(arg(softmax.peak, 0), PRODUCTS)
     head = projection_at(scores.product) if scores else None
     if scores is None or head is None or scores.masks or not math.isclose(scores.scale, 1, rel_tol=1e-12):
-        raise Unaccounted("its logits are gathered, or are not just a projection and perhaps a soft cap")
+        raise FusionDeclined("its logits are gathered, or are not just a projection and perhaps a soft cap")
     if (
         len(shape(arg(pick, 0))) != 2
         or arg(pick, 1) not in (1, -1)
         or not is_column(arg(pick, 2), arg(pick, 0))
     ):
-        raise Unaccounted("it does not pick one target for each token")
+        raise FusionDeclined("it does not pick one target for each token")
     backward = read_backward(fuser, softmax, head)
     forward = [softmax.peak, softmax.total, pick, *filter(is_forward, column_sums(softmax.result))]
     if outlives([head.product], [*forward, *(backward.gradients if backward else ())]):
-        raise Unaccounted(
+        raise FusionDeclined(
             "the logits are returned, or read by other ops; compile a function of the loss alone"
         )
     tokens, width = shape(head.x)
@@ -85,7 +85,9 @@ def _replace(fuser: Fuser, softmax: LogSoftmax, pick: fx.Node, is_alone: bool) -
     if backward:
         with fuser.attempt("head_loss_forward_backward", softmax.result):
             if not is_alone:
-                raise Unaccounted("the graph has several losses, and each would keep a gradient of its head")
+                raise FusionDeclined(
+                    "the graph has several losses, and each would keep a gradient of its head"
+                )
             statistics = with_gradients(site, backward, functools.partial(require, MeanLossWorkload))
     if statistics is None:
         require(HeadLossWorkload)
@@ -95,7 +97,7 @@ def _replace(fuser: Fuser, softmax: LogSoftmax, pick: fx.Node, is_alone: bool) -
         fuser.substitute(node, row_sums(fuser, node, matrix))
 
 
-def _alone(site: Loss, backward: Backward | None) -> list[fx.Node]:
+def _alone(site: Loss, backward: LossBackward | None) -> list[fx.Node]:
     """A forward that only reads off the statistics, which it returns, and a backward that starts anew."""
     fuser, softmax, head, softcap, pick = site
 

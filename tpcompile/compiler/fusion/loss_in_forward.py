@@ -13,18 +13,18 @@ from tpcompile.compiler.ir.program import arg, is_wait, named_arguments, value_o
 from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile_kernels import loss as kernels
 
-from .loss_sites import Backward, LogSoftmax, Loss, collectives_between, needed_since, row_sums
-from .matching import Unaccounted, shape
+from .loss_sites import LogSoftmax, Loss, LossBackward, collectives_between, needed_since, row_sums
+from .matching import FusionDeclined, shape
 from .unit_gradient import at_unit_gradient
 
 
-def with_gradients(site: Loss, backward: Backward, require: Callable[[], None]) -> list[fx.Node]:
+def with_gradients(site: Loss, backward: LossBackward, require: Callable[[], None]) -> list[fx.Node]:
     """A forward that also makes the gradients. Returns the statistics."""
     fuser, softmax, head, softcap, pick = site
     if value_of(head.x).dtype == torch.float16:
-        raise Unaccounted("in float16 the gradients need the loss's scale, which only backward knows")
+        raise FusionDeclined("in float16 the gradients need the loss's scale, which only backward knows")
     if softmax.peak.meta.get("recompute") is not None:
-        raise Unaccounted("it is checkpointed, and so is to keep nothing for backward")
+        raise FusionDeclined("it is checkpointed, and so is to keep nothing for backward")
     start = _merging_collective(softmax)
     after = start and _collective_before(fuser.graph, start, softmax.peak, head.x)
     fuser.bring_before(softmax.peak, [head.bias, arg(pick, 2)])
@@ -32,12 +32,12 @@ def with_gradients(site: Loss, backward: Backward, require: Callable[[], None]) 
     factor, columns = at_unit_gradient(fuser, softmax.peak, [*backward.one_hot, backward.total], equal)
     try:
         require()
-    except Unaccounted:
+    except FusionDeclined:
         if start:
             fuser.all_vote(start, False)
         raise
     if start and not fuser.all_vote(start, True):
-        raise Unaccounted("another rank does not make its gradients in forward")
+        raise FusionDeclined("another rank does not make its gradients in forward")
     place = (named_arguments(start)["group_name"], start.meta["axis"].size) if start else (None, 1)
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None, after: Any, *columns: Tensor) -> Any:
@@ -74,7 +74,7 @@ def _merging_collective(softmax: LogSoftmax) -> fx.Node | None:
         len(of_peaks) == len(of_totals) <= 1 and are_ours and len({x.meta["axis"] for x in starts}) <= 1
     )
     if not is_one_sum or str(softmax.result.meta.get("original_aten")) != "aten._log_softmax.default":
-        raise Unaccounted("its softmax is not PyTorch's, over words that at most one axis splits")
+        raise FusionDeclined("its softmax is not PyTorch's, over words that at most one axis splits")
     return next(iter(of_peaks), None)
 
 
@@ -85,7 +85,7 @@ def _collective_before(graph: fx.Graph, start: fx.Node, peak: fx.Node, x: fx.Nod
     if wait is None or wait in needed_since(wait, x):
         return None
     if wait > peak:
-        raise Unaccounted("a collective lies between its parts")
+        raise FusionDeclined("a collective lies between its parts")
     return wait
 
 

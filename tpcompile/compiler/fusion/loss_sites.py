@@ -9,7 +9,7 @@ from tpcompile.compiler.ir.program import arg, is_tensor, starts_collective
 
 from .fuser import Fuser
 from .matching import (
-    Unaccounted,
+    FusionDeclined,
     is_forward,
     keeps_rows,
     origin,
@@ -44,7 +44,7 @@ class LogSoftmax(NamedTuple):
         return arg(self.result, 1)
 
 
-class Backward(NamedTuple):
+class LossBackward(NamedTuple):
     """The gradient of the capped logits is `one_hot - softmax * total`."""
 
     one_hot: OneHot
@@ -112,7 +112,7 @@ def log_softmax_at(peak: fx.Node) -> LogSoftmax | None:
     return LogSoftmax(peak, shifted, totals[0], result) if totals else None
 
 
-def read_backward(fuser: Fuser, softmax: LogSoftmax, head: Projection) -> Backward | None:
+def read_backward(fuser: Fuser, softmax: LogSoftmax, head: Projection) -> LossBackward | None:
     """As PyTorch decomposes that of `log_softmax`: `grad - exp(result) * sum(grad)`."""
     weights = [x for x in readers(softmax.result, aten.exp.default) if not is_forward(x)]
     if not weights:
@@ -120,15 +120,15 @@ def read_backward(fuser: Fuser, softmax: LogSoftmax, head: Projection) -> Backwa
     logits, scaled = arg(softmax.peak, 0), readers(weights[0], aten.mul.Tensor)
     differences = [x for each in scaled for x in readers(each, aten.sub.Tensor) if not x.kwargs]
     if len(differences) != 1 or origin(arg(differences[0], 1)) is not scaled[0]:
-        raise Unaccounted(_OTHER_BACKWARD)
+        raise FusionDeclined(_OTHER_BACKWARD)
     grad = grad_product = differences[0]
     if origin(logits) is not head.result:
         _, found = Probe(head.result).gradients(logits, [head.result], grad)
         if not found or found[head.result].addends:
-            raise Unaccounted(_OTHER_BACKWARD)
+            raise FusionDeclined(_OTHER_BACKWARD)
         grad_product = origin(found[head.result].node)
     if not is_column(total := arg(scaled[0], 1), logits):
-        raise Unaccounted(_OTHER_BACKWARD)
+        raise FusionDeclined(_OTHER_BACKWARD)
     parts = read_one_hot(fuser, arg(grad, 0))
     sums = {each: part for node, part in parts.items() for each in column_sums(node)}
     dx = set(products_of(grad_product, 0)) & set(products_of(head.weight, 1, transposed=True))
@@ -136,7 +136,7 @@ def read_backward(fuser: Fuser, softmax: LogSoftmax, head: Projection) -> Backwa
     dw_transposed = set(products_of(grad_product, 1)) & set(products_of(head.x, 0, transposed=True))
     db = [x for x in readers(grad_product, aten.sum.dim_IntList) if head.bias and reduces_rows(x)]
     gradients = [min(each, default=None) for each in (dx, dw_transposed or dw, db)]
-    return Backward(parts[origin(arg(grad, 0))], total, sums, gradients, bool(dw_transposed))
+    return LossBackward(parts[origin(arg(grad, 0))], total, sums, gradients, bool(dw_transposed))
 
 
 def row_sums(fuser: Fuser, node: fx.Node, matrix: OneHot) -> fx.Node:

@@ -12,8 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from tpcompile.compat import aten
 from tpcompile.compiler.ir.program import arg, named_arguments, value_of
 
-from .bands import Band, Condition, split_off_band
-from .matching import Unaccounted, constant_of, origin, same_sizes, shape
+from .bands import Condition, WindowBounds, split_off_band
+from .matching import FusionDeclined, constant_of, origin, same_sizes, shape
 
 _NEGLIGIBLE = -1e9  # beside a key that is seen, a score this low gets the weight 0 in fp32
 
@@ -25,10 +25,10 @@ class Fill(NamedTuple):
     value: float
 
 
-class Mask(NamedTuple):
+class ScoreMask(NamedTuple):
     """The sum of `biases` is added to the scores. Those where one of `conditions` fails become `fill`."""
 
-    band: Band
+    band: WindowBounds
     conditions: tuple[Condition, ...]
     biases: tuple[fx.Node, ...]
     fill: float
@@ -59,13 +59,13 @@ class Mask(NamedTuple):
         return mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, keys)
 
 
-def combine(steps: list[Fill | fx.Node], band: Band, queries: Any, keys: Any) -> Mask:
+def combine(steps: list[Fill | fx.Node], band: WindowBounds, queries: Any, keys: Any) -> ScoreMask:
     """Each step is a fill, or a tensor that is added."""
     conditions: list[Condition] = []
     biases, finite = [], []
     for step in steps:
         fill = step if isinstance(step, Fill) else _as_fill(step)
-        own_band, others = split_off_band(fill.seen, queries) if fill else (Band(), [])
+        own_band, others = split_off_band(fill.seen, queries) if fill else (WindowBounds(), [])
         # With a finite value, a query that sees no key would take the mean of them all.
         is_alone = (
             len(steps) == 1 and not others and _leaves_every_query_a_key(band & own_band, queries, keys)
@@ -78,13 +78,13 @@ def combine(steps: list[Fill | fx.Node], band: Band, queries: Any, keys: Any) ->
         else:
             biases.append(_unpadded(step))
     if not finite:
-        return Mask(band, tuple(dict.fromkeys(conditions)), tuple(biases), -math.inf)
+        return ScoreMask(band, tuple(dict.fromkeys(conditions)), tuple(biases), -math.inf)
     if len(steps) > 1:
-        raise Unaccounted("it fills scores with a finite value, beside another mask")
-    return Mask(band, (finite[0].seen,), (), float(finite[0].value))
+        raise FusionDeclined("it fills scores with a finite value, beside another mask")
+    return ScoreMask(band, (finite[0].seen,), (), float(finite[0].value))
 
 
-def _leaves_every_query_a_key(band: Band, queries: Any, keys: Any) -> bool:
+def _leaves_every_query_a_key(band: WindowBounds, queries: Any, keys: Any) -> bool:
     lowest, highest = band
     facts = [keys > 0] if highest is None else [highest >= 0]
     if lowest is not None:

@@ -33,7 +33,7 @@ SYMBOLIC_FLOATS = "under dynamic=True, set torch._dynamo.config.specialize_float
 _LARGEST_PATTERN = 200  # nodes
 
 
-class Unaccounted(Exception):
+class FusionDeclined(Exception):
     """The pattern is there, with something in it that the kernel does not do. The message says what."""
 
 

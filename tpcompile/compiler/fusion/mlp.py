@@ -11,7 +11,7 @@ from tpcompile_kernels.mlp.workloads import MlpWorkload
 
 from .fuser import Fuser
 from .matching import (
-    Unaccounted,
+    FusionDeclined,
     as_rows,
     constant_of,
     is_copy,
@@ -91,7 +91,7 @@ def _activation_of(gate: fx.Node) -> Activation | None:
 def _replace(fuser: Fuser, activation: Activation) -> None:
     projections = [found for x in activation.inputs if (found := projection_at(x))]
     if len(projections) < len(activation.inputs) or not share_an_input(projections):
-        raise Unaccounted("its gate and up values are not two projections of one input on this rank")
+        raise FusionDeclined("its gate and up values are not two projections of one input on this rank")
     # Read now: the probe knows the graph as it was.
     incoming, gradients = activation.probe.gradients(activation.hidden, activation.inputs)
     hidden, *saved = _replace_forward(fuser, activation, projections)
@@ -99,7 +99,7 @@ def _replace(fuser: Fuser, activation: Activation) -> None:
         with fuser.attempt(f"{activation.name}_backward", activation.hidden):
             exact = [gradient.node for gradient in gradients.values() if not gradient.addends]
             if incoming is None or len(exact) < len(saved):
-                raise Unaccounted("its backward is not just the activation's gradient")
+                raise FusionDeclined("its backward is not just the activation's gradient")
             _replace_backward(fuser, activation, incoming, saved, hidden, exact)
     fuse_gradients(fuser, activation.name, projections)
 
@@ -145,12 +145,12 @@ def _replace_backward(
     gradients: list[fx.Node],
 ) -> None:
     if incoming.target is not aten.mm.default:
-        raise Unaccounted("its result's gradient does not come straight from one projection")
+        raise FusionDeclined("its result's gradient does not come straight from one projection")
     grad_out, w_down = arg(incoming, 0), arg(incoming, 1)
     if reason := kernels.mlp_backward_declines(
         value_of(grad_out), value_of(w_down), *_padded([as_rows(value_of(x)) for x in inputs])
     ):
-        raise Unaccounted(reason)
+        raise FusionDeclined(reason)
 
     def backward(grad_out: Tensor, w_down: Tensor, *saved: Tensor) -> Any:
         return kernels.mlp_backward(

@@ -18,7 +18,7 @@ from .matching import (
     ADDS,
     CAST,
     SYMBOLIC_FLOATS,
-    Unaccounted,
+    FusionDeclined,
     as_rows,
     constant_of,
     is_copy,
@@ -75,7 +75,7 @@ def fuse(fuser: Fuser) -> None:
 
 def unfused_norms(fuser: Fuser) -> Iterator[Norm]:
     for root, statistic in _candidates(fuser):
-        with contextlib.suppress(Unaccounted):
+        with contextlib.suppress(FusionDeclined):
             yield _read(root, statistic)
 
 
@@ -91,7 +91,7 @@ def _read(root: fx.Node, statistic: fx.Node) -> Norm:
     for vector in filter(None, dict.fromkeys((norm.weight, norm.bias))):
         norm.probe.assume(vector, rows=1)
     if norm.probe.value(norm.result) is None:
-        raise Unaccounted("it does not compute in bfloat16, float16 or float32")
+        raise FusionDeclined("it does not compute in bfloat16, float16 or float32")
     return norm
 
 
@@ -119,7 +119,7 @@ def _normalisation(root: fx.Node, statistic: fx.Node) -> Norm:
     eps = next((number for number in constants if number is not None), None)
     width = shape(arg(statistic, 0))[-1]
     if eps is None or not isinstance(width, int):
-        raise Unaccounted(f"its epsilon or its width is not a constant; {SYMBOLIC_FLOATS}")
+        raise FusionDeclined(f"its epsilon or its width is not a constant; {SYMBOLIC_FLOATS}")
     # A LayerNorm is also the RMSNorm of its centred input, so it is tried first.
     for centered in (True, False):
         for x in _ancestors(statistic):
@@ -134,7 +134,7 @@ def _normalisation(root: fx.Node, statistic: fx.Node) -> Norm:
                     if probe.equals(node, rows * variance.rsqrt()):
                         return Norm(x, root, last_spelling(node, is_copy), eps, centered, probe)
                     node = only_reader(node)
-    raise Unaccounted("it computes neither RMSNorm nor LayerNorm")
+    raise FusionDeclined("it computes neither RMSNorm nor LayerNorm")
 
 
 def _vector_step(norm: Norm, op: Any) -> tuple[fx.Node, fx.Node] | None:
@@ -208,7 +208,7 @@ def _replace(fuser: Fuser, norm: Norm) -> None:
 
     with fuser.attempt("norm_backward", norm.result):
         if norm.x not in gradients:
-            raise Unaccounted("the gradient of its input is not needed, or is not just the norm's")
+            raise FusionDeclined("the gradient of its input is not needed, or is not just the norm's")
         own = [
             gradients.get(x) if x and norm.weight is not norm.bias else None for x in (norm.weight, norm.bias)
         ]

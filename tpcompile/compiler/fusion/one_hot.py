@@ -14,7 +14,7 @@ from .fuser import Fuser
 from .matching import (
     DIVIDES,
     MULTIPLIES,
-    Unaccounted,
+    FusionDeclined,
     constant_of,
     is_plain_sum,
     origin,
@@ -57,7 +57,7 @@ def read_one_hot(fuser: Fuser, node: fx.Node) -> dict[fx.Node, OneHot]:
 
     read(node)
     if len(scatters) != 1:
-        raise Unaccounted("its backward does not have one target in each row")
+        raise FusionDeclined("its backward does not have one target in each row")
     return found
 
 
@@ -72,7 +72,7 @@ def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
         return (lambda x: x._replace(target=x.target - first)), [matrix], []
     op, is_matrix = node.target, is_tensor(node) and len(shape(node)) == 2
     if not is_matrix:
-        raise Unaccounted("its backward is not just cross-entropy's")
+        raise FusionDeclined("its backward is not just cross-entropy's")
     if op is aten.scatter.value and constant_of(arg(node, 0)) == 0 and arg(node, 1) in (1, -1):
         if _is_narrow(index := arg(node, 2)) and same(shape(index)[0], shape(node)[0]):
             return _scattered, [], [index, arg(node, 3)]
@@ -87,7 +87,7 @@ def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
         )
     elif is_plain_sum(node):
         return _added, [arg(node, 0), arg(node, 1)], []
-    raise Unaccounted("its backward is not just cross-entropy's")
+    raise FusionDeclined("its backward is not just cross-entropy's")
 
 
 def _taken_columns(node: fx.Node) -> tuple[fx.Node, int] | None:

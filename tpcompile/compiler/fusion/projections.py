@@ -14,7 +14,7 @@ from tpcompile_kernels import projection as kernels
 from .fuser import Fuser
 from .matching import (
     SPLITS,
-    Unaccounted,
+    FusionDeclined,
     as_rows,
     is_plain_sum,
     is_transpose,
@@ -154,7 +154,7 @@ def require_all_columns(projections: Sequence[Projection]) -> None:
     """A product that had to stay for its other columns would be computed twice."""
     for product in {each.product for each in projections}:
         if sum(each.features for each in projections if each.product is product) != shape(product)[1]:
-            raise Unaccounted("other ops read the rest of its projection's columns")
+            raise FusionDeclined("other ops read the rest of its projection's columns")
 
 
 def described(projections: Sequence[Projection]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from .fuser import Fuser
 from .matching import (
     RESHAPES,
     SPLITS,
-    Unaccounted,
+    FusionDeclined,
     is_copy,
     origin,
     outlives,
@@ -62,11 +62,11 @@ def _source(embedding: Embedding) -> Projection:
     heads = embedding.heads
     source = projection_at(origin(heads, lambda node: node.target in RESHAPES or is_copy(node)))
     if source is None or not same(row_count(source.result), shape(heads)[0] * shape(heads)[1]):
-        raise Unaccounted("other ops, such as a norm or a collective, lie between it and its projection")
+        raise FusionDeclined("other ops, such as a norm or a collective, lie between it and its projection")
     if not all(same(table.sizes[table.order.index(2)], 1) for table in embedding.rotation.tables):
-        raise Unaccounted("its angles differ from head to head")
+        raise FusionDeclined("its angles differ from head to head")
     if outlives([source.result], [embedding.result]):
-        raise Unaccounted("other ops read its input, or its tables need a gradient")
+        raise FusionDeclined("other ops read its input, or its tables need a gradient")
     return source
 
 
@@ -106,7 +106,7 @@ def _replace(fuser: Fuser, projections: list[Projection], rotated: list[Embeddin
     if rotated:
         with fuser.attempt("rope", rotated[0].result):
             if len({(each.rotation, str(shape(each.heads)[:2])) for each in rotated}) > 1:
-                raise Unaccounted("the projections of one input are rotated differently")
+                raise FusionDeclined("the projections of one input are rotated differently")
             rotation, found = rotated[0].rotation, _tables(fuser, rotated[0], anchor)
             wanted: dict[str, Any] = {
                 "rotated": len(rotated),
@@ -114,7 +114,7 @@ def _replace(fuser: Fuser, projections: list[Projection], rotated: list[Embeddin
                 "interleaved": rotation.interleaved,
             }
             if reason := declines(value_of(found[0]), **wanted):
-                raise Unaccounted(reason)
+                raise FusionDeclined(reason)
             tables, settings = found, wanted
     rotated = rotated[: settings["rotated"]]
     fuser.require(

@@ -26,7 +26,7 @@ _IN_PLACE = (operator.getitem, aten.neg.default, aten.view_as_complex.default, a
 _MAX_HEAD_SIZE, _REACH = 1024, 48
 
 
-class Table(NamedTuple):
+class RotaryTable(NamedTuple):
     """A tensor that multiplies the heads. `order` says which of their leading dimensions its own are."""
 
     node: fx.Node
@@ -38,10 +38,10 @@ class Table(NamedTuple):
         return (1,) * (self.ndim - len(shape(self.node))) + tuple(shape(self.node))
 
 
-class Run(NamedTuple):
+class ColumnRange(NamedTuple):
     """Evenly spaced columns of a table."""
 
-    table: Table
+    table: RotaryTable
     start: int
     step: int
     sign: int
@@ -53,11 +53,11 @@ class Rotation(NamedTuple):
     head_size: int
     size: int
     interleaved: bool
-    cos: tuple[Run, Run]  # for the first of each pair of columns, and for the second
-    sin: tuple[Run, Run]
+    cos: tuple[ColumnRange, ColumnRange]  # for the first of each pair of columns, and for the second
+    sin: tuple[ColumnRange, ColumnRange]
 
     @property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[RotaryTable]:
         return [run.table for run in (*self.cos, *self.sin)]
 
 
@@ -112,8 +112,8 @@ class _Tracer:
         self._values: dict[fx.Node, Any] = {heads: identity[:, None, None]}
         self._orders = {heads: tuple(range(_LEADING))}
         self._generator = torch.Generator().manual_seed(0)
-        self._tables: dict[Table, Tensor] = {}
-        self._columns: dict[float, tuple[Table, int]] = {}
+        self._tables: dict[RotaryTable, Tensor] = {}
+        self._columns: dict[float, tuple[RotaryTable, int]] = {}
 
     def search(self) -> Embedding | None:
         queue, seen = sorted(self._heads.users), set(self._heads.users)
@@ -155,7 +155,7 @@ class _Tracer:
         return result is not None
 
     def _table(self, node: fx.Node, heads: fx.Node, order: tuple[int, ...]) -> Tensor | None:
-        table = Table(node, len(shape(heads)), order)
+        table = RotaryTable(node, len(shape(heads)), order)
         sizes = table.sizes
         fits = len(sizes) == table.ndim and all(isinstance(size, int) for size in sizes[_LEADING:])
         pairs = zip(sizes[:_LEADING], shape(heads), strict=False)
@@ -183,7 +183,7 @@ class _Tracer:
                 return Rotation(self._size, size, interleaved, (runs[0], runs[1]), (runs[2], runs[3]))
         return None
 
-    def _as_run(self, codes: list[float]) -> Run | None:
+    def _as_run(self, codes: list[float]) -> ColumnRange | None:
         sign = 1 if codes[0] > 0 else -1
         entries = [self._columns.get(sign * code) for code in codes]
         if entries[0] is None or (second := entries[:2][-1]) is None:
@@ -191,7 +191,7 @@ class _Tracer:
         table, start = entries[0]
         step = max(1, second[1] - start)
         is_even = entries == [(table, start + i * step) for i in range(len(codes))]
-        return Run(table, start, step, sign) if is_even else None
+        return ColumnRange(table, start, step, sign) if is_even else None
 
 
 def _adds_heads(node: fx.Node) -> bool:

@@ -9,7 +9,7 @@ from tpcompile.compiler.ir.program import arg, is_tensor
 
 from .bands import Condition
 from .masks import Fill
-from .matching import DIVIDES, MULTIPLIES, Unaccounted, constant_of, origin, same_sizes, shape
+from .matching import DIVIDES, MULTIPLIES, FusionDeclined, constant_of, origin, same_sizes, shape
 
 _DEPTH = 12
 
@@ -25,17 +25,17 @@ class Scores(NamedTuple):
 
     def times(self, factor: float) -> "Scores":
         if factor <= 0 or self.masks:
-            raise Unaccounted("its scores are scaled after a mask, or by a number that is not positive")
+            raise FusionDeclined("its scores are scaled after a mask, or by a number that is not positive")
         return self._replace(scale=self.scale * factor, softcap=self.softcap * factor)
 
     def capped(self) -> "Scores":
         if self.masks or self.softcap:
-            raise Unaccounted("its scores are capped after a mask, or twice")
+            raise FusionDeclined("its scores are capped after a mask, or twice")
         return self._replace(softcap=1.0)
 
     def masked(self, mask: Fill | fx.Node, node: fx.Node) -> "Scores":
         if self.masks and not same_sizes(self.sizes, shape(node)):
-            raise Unaccounted("its scores are reshaped between two masks")
+            raise FusionDeclined("its scores are reshaped between two masks")
         return self._replace(masks=(*self.masks, mask), sizes=tuple(shape(node)))
 
 

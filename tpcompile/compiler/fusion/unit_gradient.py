@@ -15,7 +15,7 @@ from tpcompile.compat import OpOverload, aten
 from tpcompile.compiler.ir.program import arg, is_tensor, is_wait, value_of
 
 from .fuser import Fuser
-from .matching import ADDS, CAST, DIVIDES, MULTIPLIES, RESHAPES, Unaccounted, constant_of, is_forward, same
+from .matching import ADDS, CAST, DIVIDES, MULTIPLIES, RESHAPES, FusionDeclined, constant_of, is_forward, same
 
 _LINEAR = (*RESHAPES, CAST, aten.expand.default, aten.clone.default, aten.alias.default, aten.neg.default)
 _MOST_OPS = 100
@@ -30,9 +30,9 @@ def at_unit_gradient(
     """
     for factor in _ancestors(wanted, equal, None):
         if _is_scalar(factor):
-            with contextlib.suppress(Unaccounted):
+            with contextlib.suppress(FusionDeclined):
                 return factor, _redone(fuser, before, wanted, equal, factor)
-    raise Unaccounted("its tokens' gradients are not known in forward, as those of a mean or a sum are")
+    raise FusionDeclined("its tokens' gradients are not known in forward, as those of a mean or a sum are")
 
 
 def _ancestors(
@@ -62,13 +62,13 @@ def _redone(
     steps, scaled = [node for node in _ancestors(wanted, equal, factor) if node is not factor], {factor}
     for node in steps:
         if not isinstance(node.target, OpOverload) or is_wait(node):
-            raise Unaccounted
+            raise FusionDeclined
         if not scaled.isdisjoint(_inputs(node, equal)):
             _require_linear(node, scaled, equal)
             scaled.add(node)
     floats = [equal.get(node, node) for node in wanted if value_of(node).is_floating_point()]
     if not steps or not all(node in scaled or constant_of(node) == 0 for node in floats):
-        raise Unaccounted
+        raise FusionDeclined
     read = (x for node in steps for x in _inputs(node, equal))
     leaves = list(dict.fromkeys(x for x in (*read, *wanted) if is_tensor(x) and is_forward(x)))
     fuser.bring_before(before, leaves)
@@ -105,4 +105,4 @@ def _require_linear(node: fx.Node, scaled: set[fx.Node], equal: Mapping[fx.Node,
         or (node.target is aten.where.self and all(are_terms[1:]))
     )
     if not is_linear or not value_of(node).is_floating_point():
-        raise Unaccounted
+        raise FusionDeclined

@@ -157,26 +157,26 @@ def terms_of_sum(root: fx.Node) -> list[fx.Node]:
 
 
 def _regroup(recorder: Recorder, root: fx.Node, terms: list[fx.Node]) -> None:
-    """Adds first the terms that may be pending, so that one reduction serves them all."""
-    pending = [term for term in terms if _may_be_pending(term)]
+    """Adds first the terms that may be partial, so that one reduction serves them all."""
+    partial = [term for term in terms if _may_be_partial(term)]
     if concatenation := as_concatenation(terms):
         rewrite_as(recorder, root, torch.cat, *concatenation)
-    elif 1 < len(pending) < len(terms) or (len(pending) > 1 and _widened_from(pending)):
+    elif 1 < len(partial) < len(terms) or (len(partial) > 1 and _widened_from(partial)):
         # Each addition stays beside its later operand, so that no term lives longer than before.
-        pending.sort()
-        total = pending[0]
-        for term in pending[1:]:
+        partial.sort()
+        total = partial[0]
+        for term in partial[1:]:
             with root.graph.inserting_before(max(term, total).next):
                 total = recorder.call(torch.add, total, term, meta=provenance(root))
-        if dtype := _widened_from(pending):  # as under autocast. Their sum then travels in 16 bits too.
+        if dtype := _widened_from(partial):  # as under autocast. Their sum then travels in 16 bits too.
             with root.graph.inserting_before(total.next):
                 total = recorder.call(lambda x: x.to(dtype).to(x.dtype), total, meta=provenance(root))
             arg(total, 0).meta["rounds_terms"] = True
-        others = [term for term in terms if term not in pending]
+        others = [term for term in terms if term not in partial]
         rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
 
 
-def _may_be_pending(node: fx.Node) -> bool:
+def _may_be_partial(node: fx.Node) -> bool:
     while node.target in _CARRIERS and len(node.users) == 1:
         node = arg(node, 0)
     return node.target in _MAY_LEAVE_TERMS

@@ -25,7 +25,7 @@ from tpcompile.compiler.ir.program import (
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.rules.random import KEY_WORDS, WORD, keyed_uniform
-from tpcompile.runtime.annotation import Annotation, Cut, text_of
+from tpcompile.runtime.annotation import Annotation, AxisShard, text_of
 from tpcompile.runtime.boundary import from_shards
 
 
@@ -61,7 +61,7 @@ def _can_share(program: Program, node: fx.Node) -> bool:
 def _first_ranks(program: Program, x: torch.Tensor) -> torch.Tensor:
     lines = tuple(program.mesh.axes.values())
     ranks = math.prod(len(line.ranks) for line in lines)
-    stacked = Annotation(lines, tuple(Cut(axis, 0) for axis in range(len(lines))), ((0, ranks),))
+    stacked = Annotation(lines, tuple(AxisShard(axis, 0) for axis in range(len(lines))), ((0, ranks),))
     return from_shards(x.unsqueeze(0), text_of(stacked))[0]
 
 

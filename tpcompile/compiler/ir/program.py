@@ -21,7 +21,7 @@ from tpcompile.runtime.mesh import Mesh
 
 
 @dataclass(frozen=True)
-class Survey:
+class DTensorInfo:
     """What the DTensors of a model that was sharded already reveal."""
 
     axes: Mapping[str, str] = field(default_factory=dict)  # their names, by those of the process groups
@@ -34,7 +34,7 @@ class Program:
     options: Options
     report: Report
     fake_mode: FakeTensorMode
-    survey: Survey = field(default_factory=Survey)
+    survey: DTensorInfo = field(default_factory=DTensorInfo)
     is_adopted: bool = False  # the graph was traced as one rank's, with the collectives in it
     mesh: Mesh = field(default_factory=Mesh)
     sequence_axes: set[Axis] = field(default_factory=set)

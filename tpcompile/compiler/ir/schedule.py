@@ -22,7 +22,7 @@ from .program import Program, is_foreign_collective, named_arguments, phase_of, 
 from .source import source_line
 
 
-class Turn(NamedTuple):
+class CollectiveRecord(NamedTuple):
     """A collective."""
 
     line: MeshAxis
@@ -33,8 +33,8 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outline:
-    turns: list[Turn] = field(default_factory=list)
+class CollectiveSchedule:
+    turns: list[CollectiveRecord] = field(default_factory=list)
     is_adopted: bool = False
     # The names of the nodes in Dynamo's graph from which split values are computed. Other code may differ.
     origins: frozenset[str] = frozenset()
@@ -51,7 +51,7 @@ class Outline:
                 yield Fact("the transports", subject, text, (checksum,), note=turn.note)
 
 
-def outline_of(program: Program) -> Outline:
+def schedule_of(program: Program) -> CollectiveSchedule:
     moves = sorted(filter(communicates, program.graph.nodes), key=lambda node: node.meta["turn"])
     foreign = list(filter(is_foreign_collective, program.graph.nodes))
     turns = [_turn(program, node) for node in moves]
@@ -59,17 +59,17 @@ def outline_of(program: Program) -> Outline:
         lines = {line.group.name: line for line in program.mesh.axes.values()}
         groups = ((node, str(named_arguments(node)["group_name"])) for node in foreign)
         turns += [_foreign_turn(node, lines[name]) for node, name in groups if name in lines]
-        return Outline(turns, is_adopted=True, has_own_collectives=True)
+        return CollectiveSchedule(turns, is_adopted=True, has_own_collectives=True)
     lineages = _lineages(program.graph)
     sent = (tuple(lineages[x] for x in tensor_operands(node)) for node in moves)
     turns = turns if foreign else [turn._replace(lineages=own) for turn, own in zip(turns, sent, strict=True)]
     sources = _behind_split_values(program.graph)
     names = (origin.name for node in sources for origin in node.meta.get("from_node", ()))
     origins = frozenset(names if sources.isdisjoint(foreign) else ())
-    return Outline(turns, origins=origins, has_own_collectives=bool(foreign))
+    return CollectiveSchedule(turns, origins=origins, has_own_collectives=bool(foreign))
 
 
-def _turn(program: Program, node: fx.Node) -> Turn:
+def _turn(program: Program, node: fx.Node) -> CollectiveRecord:
     moves = node.meta["moves"]
     step, tensors, sizes = moves[0].step, [], list[Size]()
     for each, value in zip(moves, value_of(node), strict=True):
@@ -81,7 +81,7 @@ def _turn(program: Program, node: fx.Node) -> Turn:
     axis = "" if program.is_adopted else f" over {step.axis.name}"
     text = f"a {phase_of(node)} {step.kind}{reduction}{axis} of {' and '.join(tensors)}"
     layouts = "" if program.is_adopted else f", from [{step.source}] to [{step.target}]"
-    return Turn(program.mesh.axes[step.axis], text, tuple(sizes), moves[0].source + layouts)
+    return CollectiveRecord(program.mesh.axes[step.axis], text, tuple(sizes), moves[0].source + layouts)
 
 
 def _numbers_of(layout: Layout, step: Step) -> Iterator[Size]:
@@ -126,15 +126,17 @@ def _lineages(graph: fx.Graph) -> dict[fx.Node, int]:
     return found
 
 
-def _foreign_turn(node: fx.Node, line: MeshAxis) -> Turn:
+def _foreign_turn(node: fx.Node, line: MeshAxis) -> CollectiveRecord:
     """Without its sizes, which in an all-to-all differ by rank."""
     name = getattr(node.target, "__name__", "").partition(".")[0]
     dtypes = " and ".join(str(value_of(x).dtype) for x in tensor_operands(node))
-    return Turn(line, f"the model's own {phase_of(node)} {name} of {dtypes}", (), source_line(node))
+    return CollectiveRecord(
+        line, f"the model's own {phase_of(node)} {name} of {dtypes}", (), source_line(node)
+    )
 
 
 def _behind_split_values(graph: fx.Graph) -> set[fx.Node]:
-    """The forward ops that make values which are split or pending, and all that those are computed from."""
+    """The forward ops that make values which are split or partial, and all that those are computed from."""
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         is_split = node.target is move or ("layout" in node.meta and not node.meta["layout"].is_replicated)

@@ -22,7 +22,7 @@ _COPIES = (operator.getitem, aten.clone.default, prims.convert_element_type.defa
 
 
 def cause_of(step: Step, value: fx.Node, users: Sequence[fx.Node]) -> str:
-    """Such as `mm in layers.0.down is a pending sum, and add needs it whole`, along the step's axis."""
+    """Such as `mm in layers.0.down is a partial sum, and add needs it whole`, along the step's axis."""
     made, read = maker_of(value, step.axis), reader_of(users)
     before, after = (_state(layout, step.axis) for layout in (step.source, step.target))
     after = "as its terms" if step.kind == "keep_once" else "split otherwise" if before == after else after
@@ -33,12 +33,12 @@ def cause_of(step: Step, value: fx.Node, users: Sequence[fx.Node]) -> str:
 
 
 def maker_of(node: fx.Node, axis: Axis | None) -> fx.Node:
-    """The op behind views and casts or, for a pending sum, the first one that left terms."""
+    """The op behind views and casts or, for a partial sum, the first one that left terms."""
     while True:
         inputs = node.all_input_nodes
         if _only_renames(node):
             node = inputs[0]
-        elif _is_pending(node, axis) and (terms := [x for x in inputs if _is_pending(x, axis)]):
+        elif _is_partial(node, axis) and (terms := [x for x in inputs if _is_partial(x, axis)]):
             node = terms[0]
         else:
             return node
@@ -60,8 +60,8 @@ def _only_renames(node: fx.Node) -> bool:
     return node.target in _COPIES or "moves" in node.meta or (rule is not None and rule.is_view)
 
 
-def _is_pending(node: fx.Node, axis: Axis | None) -> bool:
-    return "layout" in node.meta and axis in node.meta["layout"].pending and not _follows_a_move(node)
+def _is_partial(node: fx.Node, axis: Axis | None) -> bool:
+    return "layout" in node.meta and axis in node.meta["layout"].partial and not _follows_a_move(node)
 
 
 def _follows_a_move(node: fx.Node) -> bool:
@@ -70,8 +70,8 @@ def _follows_a_move(node: fx.Node) -> bool:
 
 
 def _state(layout: Layout, axis: Axis | None) -> str:
-    if axis in layout.pending:
-        return f"a pending {layout.reduction}"
+    if axis in layout.partial:
+        return f"a partial {layout.reduction}"
     dims = dict.fromkeys(str(split.dim) for split in layout.splits if axis is None or axis in split.axes)
     return f"split on dim {' and '.join(dims)}" if dims else "whole"
 

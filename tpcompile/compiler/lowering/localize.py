@@ -44,7 +44,7 @@ from tpcompile.shards import Rank
 
 from .reshard import move
 
-_GLOBAL_FACTS = ("strategy", "rule", "layout", "tariff", "pinned", "shares_memory", "tensor_meta")
+_GLOBAL_FACTS = ("strategy", "rule", "layout", "reshard_cost", "pinned", "shares_memory", "tensor_meta")
 
 
 def localize(program: Program) -> None:

@@ -137,7 +137,7 @@ def _take_first_ranks(node: fx.Node, axes: Iterable[Axis], users: list[fx.Node],
     layout = node.meta.get("layout")
     if layout is None or layout.reduction != "sum" or has_data_dependent_size(value_of(node)):
         return
-    terms, agreed = layout.with_pending([*layout.pending, *axes], "sum"), node
+    terms, agreed = layout.with_partial([*layout.partial, *axes], "sum"), node
     maker = arg(node, 0) if node.target is operator.getitem else node
     cause = f"{_name_of(maker) or 'a result'} is taken from the first rank, since {why}"
     for step in (*plan_reshard(layout, terms), *plan_reshard(terms, layout)):

@@ -60,7 +60,9 @@ class _Copies:
     def __init__(self, node: fx.Node, reads: list[tuple[fx.Node, Layout]]) -> None:
         self.origin, start = node, node.meta["layout"]
         self.nodes = {start: node}
-        self.steps = cheapest_routes(node.meta["tariff"], start, tuple(dict.fromkeys(x for _, x in reads)))[1]
+        self.steps = cheapest_routes(
+            node.meta["reshard_cost"], start, tuple(dict.fromkeys(x for _, x in reads))
+        )[1]
         self.in_forward: set[Layout] = set()
         self.users: dict[Layout, list[fx.Node]] = {}  # of each copy, and of those made from it
         for user, layout in reads:

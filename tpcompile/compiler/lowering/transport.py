@@ -23,7 +23,7 @@ _KINDS = {
 }
 
 
-class Presumption(NamedTuple):
+class AssumedPeerAccess(NamedTuple):
     """The ways in which a graph uses the peer memory of a group that has yet to be set up."""
 
     group: str
@@ -43,11 +43,13 @@ def choose_transport(program: Program) -> None:
         program.kernel_axes |= {axis for axis in program.mesh.axes if not _obstacles(program, axis).kernels}
 
 
-def presumptions_of(program: Program) -> list[Presumption]:
+def assumed_peer_access(program: Program) -> list[AssumedPeerAccess]:
     """For the axes that have collectives, since only there are all ranks sure to run the graph."""
     used = {collective.axis for collective in program.report.collectives}
     found = [
-        Presumption(line.group.name, line.device_type, axis in program.peer_axes, axis in program.kernel_axes)
+        AssumedPeerAccess(
+            line.group.name, line.device_type, axis in program.peer_axes, axis in program.kernel_axes
+        )
         for axis, line in program.mesh.axes.items()
         if axis.name in used and not is_connected(line.group.name)
     ]

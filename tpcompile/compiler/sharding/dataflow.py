@@ -59,7 +59,7 @@ class Constraint(Strategy):
         for proposal in proposals:
             free = [s for s in proposal.splits if s.dim not in taken and set(s.axes).isdisjoint(self.axes)]
             with contextlib.suppress(Inexpressible):
-                layouts[Layout.of(marked.shape, (*marked.splits, *free), marked.pending)] = None
+                layouts[Layout.of(marked.shape, (*marked.splits, *free), marked.partial)] = None
         return [Strategy((layout,), (layout,)) for layout in layouts]
 
 

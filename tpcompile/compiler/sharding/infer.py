@@ -27,7 +27,7 @@ SMALL_WEIGHT_BYTES = 16 << 20
 GATHER, ALL_REDUCE = 1, 2
 
 
-class Strand(NamedTuple):
+class DimRef(NamedTuple):
     """The outermost digit within each `period` of a value's dimension."""
 
     value: Value
@@ -58,7 +58,7 @@ def choose_split_dimensions(
             chosen = family.dims | chosen
     allowance = REPLICATED_ALLOWANCE * sum(map(_bytes, nodes)) / ranks
     # The weights that only their own collective could split, smallest first.
-    loners = {
+    ungrouped_weights = {
         next(iter(f.dims)): f
         for f in sorted(families, key=lambda f: -f.price)
         if f.is_usable and len(f.dims) == 1
@@ -66,7 +66,11 @@ def choose_split_dimensions(
     for weight in sorted((weight for weight in nodes if weight not in chosen), key=_bytes):
         allowance -= _bytes(weight) * Fraction(ranks - 1, ranks)
         if (allowance < 0 or _bytes(weight) > SMALL_WEIGHT_BYTES) and len(_shape(weight)) > 1:
-            chosen[weight] = loners[weight].dims[weight] if weight in loners else _cheapest_dimension(weight)
+            chosen[weight] = (
+                ungrouped_weights[weight].dims[weight]
+                if weight in ungrouped_weights
+                else _cheapest_dimension(weight)
+            )
     return {
         nodes[weight]: dim for weight, dim in chosen.items() if dim is not None and nodes[weight] not in given
     }
@@ -86,15 +90,15 @@ def _bytes(value: Value) -> int:
 
 
 def _families(weights: list[Value]) -> list[Family]:
-    seen: set[Strand] = set()
+    seen: set[DimRef] = set()
     seeds = (
-        Strand(w, dim, size) for w in weights if len(_shape(w)) > 1 for dim, size in enumerate(_shape(w))
+        DimRef(w, dim, size) for w in weights if len(_shape(w)) > 1 for dim, size in enumerate(_shape(w))
     )
     is_weight = set(weights)
     return [_follow(seed, is_weight, seen) for seed in seeds if seed.period > 1 and seed not in seen]
 
 
-def _follow(seed: Strand, weights: set[Value], seen: set[Strand]) -> Family:
+def _follow(seed: DimRef, weights: set[Value], seen: set[DimRef]) -> Family:
     family, stack, priced = Family(), [seed], set()
     seen.add(seed)
 
@@ -123,7 +127,7 @@ def _follow(seed: Strand, weights: set[Value], seen: set[Strand]) -> Family:
     return family
 
 
-def _factor_of(op: Op, port: int, strand: Strand) -> tuple[int, Size] | None:
+def _factor_of(op: Op, port: int, strand: DimRef) -> tuple[int, Size] | None:
     """The factor that a strand is to an op, and the strand's period within it."""
     dims = (*op.rule.operands, *op.rule.results)[port].dims if op.rule else None
     if op.rule is None or dims is None:
@@ -138,13 +142,13 @@ def _factor_of(op: Op, port: int, strand: Strand) -> tuple[int, Size] | None:
     return None
 
 
-def _strands_of(op: Op, factor: int, period: Size) -> Iterator[Strand]:
+def _strands_of(op: Op, factor: int, period: Size) -> Iterator[DimRef]:
     assert op.rule is not None
     for value, port in zip((*op.operands, *op.results), (*op.rule.operands, *op.rule.results), strict=True):
         for number, dim in enumerate(port.dims or ()):
             for stride in (stride for found, stride in dim.strides(op.rule.sizes) if found == factor):
                 spans_windows = dim.window and period == op.rule.sizes[factor]
-                yield Strand(value, number, port.shape[number] if spans_windows else period * stride)
+                yield DimRef(value, number, port.shape[number] if spans_windows else period * stride)
 
 
 def _behind_views(value: Value) -> Value:
@@ -157,10 +161,10 @@ def _cheapest_dimension(weight: Value) -> int:
     """For a weight that is split alone: by what its first use then costs, and then the longest."""
     shape = _shape(weight)
     dims = [dim for dim, size in enumerate(shape) if size > 1] or [0]
-    return min(dims, key=lambda dim: (_first_price(Strand(weight, dim, shape[dim])), -shape[dim]))
+    return min(dims, key=lambda dim: (_first_price(DimRef(weight, dim, shape[dim])), -shape[dim]))
 
 
-def _first_price(strand: Strand) -> int:
+def _first_price(strand: DimRef) -> int:
     prices = [GATHER]
     for op, port in strand.value.uses:
         found = _factor_of(op, port, strand)

@@ -5,7 +5,7 @@ each layout costs to make, and users what it costs to go on from. A third sweep 
 """
 
 from tpcompile.api.report import Note
-from tpcompile.compiler.cost.reshard import Tariff
+from tpcompile.compiler.cost.reshard import ReshardCost
 from tpcompile.compiler.ir.program import Program, constrain
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Axis, Layout
@@ -14,18 +14,20 @@ from tpcompile.runtime.boundary import FROM_SHARDS
 
 from .dataflow import Op, Value, read_dataflow
 from .refine import Refinement
-from .search import Demand, Outcome, Quote, Search, Site
+from .search import ConsumerCosts, LayoutCosts, OpSignature, Outcome, Search
 
 
 def propagate(program: Program) -> None:
     flow = read_dataflow(program.graph, program)
     data_axes = _data_axes(program, flow.ops)
-    tariffs = {value: _tariff(program, value, data_axes) for op in flow.ops for value in op.results}
-    sweeps = _Sweeps(flow.ops, tariffs)
+    reshard_costs = {
+        value: _reshard_cost(program, value, data_axes) for op in flow.ops for value in op.results
+    }
+    sweeps = _Sweeps(flow.ops, reshard_costs)
     sweeps.quote_offers()
     sweeps.quote_needs()
     chosen = sweeps.commit()
-    Refinement(chosen, tariffs).run()
+    Refinement(chosen, reshard_costs).run()
     for op, strategy in chosen.items():
         op.node.meta.update(strategy=strategy, rule=op.rule)
         # Judged by the offers, since the gather may have moved upstream of the op.
@@ -33,7 +35,9 @@ def propagate(program: Program) -> None:
             reason = f"{op.why_whole}, so it runs on gathered inputs"
             program.report.fallbacks.append(Note(str(op.node.target), reason, source_line(op.node)))
     for node, value in flow.values.items():
-        node.meta.update(layout=chosen[value.producer].results[value.number], tariff=tariffs[value])
+        node.meta.update(
+            layout=chosen[value.producer].results[value.number], reshard_cost=reshard_costs[value]
+        )
 
 
 def _data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
@@ -50,28 +54,30 @@ def _data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
     return frozenset(batch_axes).difference(ranked[-1:])
 
 
-def _tariff(program: Program, value: Value, data_axes: frozenset[Axis]) -> Tariff:
+def _reshard_cost(program: Program, value: Value, data_axes: frozenset[Axis]) -> ReshardCost:
     scattered = frozenset(program.sequence_axes if value.is_activation else ())
     starts_scatter = bool(scattered) and value.is_projection
     discounted = data_axes if value.anchored else frozenset()
-    return Tariff(value.itemsize, value.anchored, scattered, starts_scatter, discounted)
+    return ReshardCost(value.itemsize, value.anchored, scattered, starts_scatter, discounted)
 
 
 class _Sweeps:
-    def __init__(self, ops: list[Op], tariffs: dict[Value, Tariff]) -> None:
-        self.ops, self.tariffs, self.search = ops, tariffs, Search()
+    def __init__(self, ops: list[Op], reshard_costs: dict[Value, ReshardCost]) -> None:
+        self.ops, self.reshard_costs, self.search = ops, reshard_costs, Search()
         self.sites = {op: self._site(op) for op in ops}
-        self.offers: dict[Value, Quote] = {}
-        self.demands: dict[Value, Demand] = {v: self.search.demand(t, ()) for v, t in tariffs.items()}
+        self.offers: dict[Value, LayoutCosts] = {}
+        self.demands: dict[Value, ConsumerCosts] = {
+            v: self.search.demand(t, ()) for v, t in reshard_costs.items()
+        }
 
-    def _site(self, op: Op) -> Site:
-        tariffs = tuple(self.tariffs[value] for value in (*op.operands, *op.results))
+    def _site(self, op: Op) -> OpSignature:
+        reshard_costs = tuple(self.reshard_costs[value] for value in (*op.operands, *op.results))
         shared = frozenset(
             port
             for port, value in enumerate(op.operands)
             if len(value.uses) > 1 and not value.producer.node.meta.get("fans_out_as_terms")
         )
-        return Site(op.rule, op.fixed, tariffs, shared)
+        return OpSignature(op.rule, op.fixed, reshard_costs, shared)
 
     def quote_offers(self) -> None:
         for op in self.ops:
@@ -79,18 +85,20 @@ class _Sweeps:
             self.offers.update(zip(op.results, outcome.offers, strict=True))
 
     def quote_needs(self) -> None:
-        needs: dict[Op, tuple[Quote, ...]] = {}
+        needs: dict[Op, tuple[LayoutCosts, ...]] = {}
         for op in reversed(self.ops):
             for value in op.results:
                 quotes = tuple(needs[user][port] for user, port in value.uses)
-                self.demands[value] = self.search.demand(self.tariffs[value], quotes)
+                self.demands[value] = self.search.demand(self.reshard_costs[value], quotes)
             needs[op] = self._visit(op, [self.offers[value] for value in op.operands]).needs
 
     def commit(self) -> dict[Op, Strategy]:
         chosen: dict[Op, Strategy] = {}
         at_hand: dict[Value, dict[Layout, None]] = {}
         for op in self.ops:
-            supplies = [self.search.at_hand(self.tariffs[value], at_hand[value]) for value in op.operands]
+            supplies = [
+                self.search.at_hand(self.reshard_costs[value], at_hand[value]) for value in op.operands
+            ]
             chosen[op] = strategy = self._visit(op, supplies).best
             for value, layout in zip(op.operands, strategy.operands, strict=True):
                 at_hand[value][layout] = None
@@ -98,5 +106,5 @@ class _Sweeps:
                 at_hand[value] = dict.fromkeys([layout, self.demands[value].route(layout)[1]])
         return chosen
 
-    def _visit(self, op: Op, supplies: list[Quote]) -> Outcome:
+    def _visit(self, op: Op, supplies: list[LayoutCosts]) -> Outcome:
         return self.search.visit(self.sites[op], tuple(supplies), tuple(self.demands[v] for v in op.results))

@@ -9,7 +9,7 @@ import heapq
 from collections import Counter
 from functools import lru_cache
 
-from tpcompile.compiler.cost.reshard import LATENCY, Tariff, cheapest_routes, compute_cost
+from tpcompile.compiler.cost.reshard import LATENCY, ReshardCost, cheapest_routes, compute_cost
 from tpcompile.layout import Layout
 from tpcompile.rules import Rule, Strategy
 from tpcompile.rules.strategy import Choice, choices_for, packed_choices, strategies
@@ -22,15 +22,15 @@ SWEEPS = 2
 
 
 class Refinement:
-    def __init__(self, chosen: dict[Op, Strategy], tariffs: dict[Value, Tariff]) -> None:
-        self.chosen, self.tariffs = chosen, tariffs
+    def __init__(self, chosen: dict[Op, Strategy], reshard_costs: dict[Value, ReshardCost]) -> None:
+        self.chosen, self.reshard_costs = chosen, reshard_costs
         self.ops = list(chosen)
         self.position = {op: i for i, op in enumerate(self.ops)}
-        self.wanted = {v: Counter(chosen[op].operands[port] for op, port in v.uses) for v in tariffs}
+        self.wanted = {v: Counter(chosen[op].operands[port] for op, port in v.uses) for v in reshard_costs}
 
     def run(self) -> None:
         for _ in range(SWEEPS):
-            moved = [value for value in self.tariffs if self._moving(value) > LATENCY]
+            moved = [value for value in self.reshard_costs if self._moving(value) > LATENCY]
             if not sum(self._push(value, downstream) for value in moved for downstream in (True, False)):
                 break
 
@@ -38,7 +38,7 @@ class Refinement:
         return self.chosen[value.producer].results[value.number]
 
     def _moving(self, value: Value) -> int:
-        return cheapest_routes(self.tariffs[value], self._made(value), tuple(self.wanted[value]))[0]
+        return cheapest_routes(self.reshard_costs[value], self._made(value), tuple(self.wanted[value]))[0]
 
     def _cost_around(self, op: Op) -> int:
         assert op.rule is not None
@@ -74,7 +74,7 @@ class Refinement:
             else:
                 ask(value.producer, len(value.producer.operands) + value.number, wanted)
 
-        spread(seed, max(self.wanted[seed], key=lambda x: self.tariffs[seed].move(self._made(seed), x)))
+        spread(seed, max(self.wanted[seed], key=lambda x: self.reshard_costs[seed].move(self._made(seed), x)))
         undo: list[tuple[Op, Strategy]] = []
         change = best = keep = 0
         while queue and len(undo) < REACH:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from tpcompile.compiler.cost.reshard import Tariff, compute_cost
+from tpcompile.compiler.cost.reshard import ReshardCost, compute_cost
 from tpcompile.layout import Inexpressible, Layout, Split
 from tpcompile.layout.sizes import nominal
 from tpcompile.rules import Rule, Strategy
@@ -28,16 +28,16 @@ def _prices(offers: Iterable[tuple[Layout, int]]) -> Prices:
     return tuple((layout, cost - floor) for layout, cost in best.items())[:BEAM]
 
 
-class Quote:
+class LayoutCosts:
     """What one side of a value charges to have it in any layout, from its prices for a few."""
 
-    def __init__(self, tariff: Tariff, prices: Prices, is_supply: bool) -> None:
-        self.tariff, self.prices, self.is_supply = tariff, prices, is_supply
+    def __init__(self, reshard_cost: ReshardCost, prices: Prices, is_supply: bool) -> None:
+        self.reshard_cost, self.prices, self.is_supply = reshard_cost, prices, is_supply
         self._known: dict[Layout, int] = {}
 
     def at(self, layout: Layout) -> int:
         if (cost := self._known.get(layout)) is None:
-            move = self.tariff.move
+            move = self.reshard_cost.move
             self._known[layout] = cost = min(
                 price + (move(quoted, layout) if self.is_supply else move(layout, quoted))
                 for quoted, price in self.prices
@@ -45,11 +45,11 @@ class Quote:
         return cost
 
 
-class Demand:
+class ConsumerCosts:
     """What all the users of a value charge. They may share one move, to a hub."""
 
-    def __init__(self, tariff: Tariff, needs: tuple[tuple[Quote, int], ...]) -> None:
-        self.tariff, self.needs = tariff, needs
+    def __init__(self, reshard_cost: ReshardCost, needs: tuple[tuple[LayoutCosts, int], ...]) -> None:
+        self.reshard_cost, self.needs = reshard_cost, needs
         wanted = dict.fromkeys(layout for need, _ in needs for layout, _ in need.prices)
         hubs = sorted(((layout, self.unshared(layout)) for layout in wanted), key=lambda hub: hub[1])
         self.hubs = hubs[:BEAM]
@@ -61,49 +61,57 @@ class Demand:
     def route(self, layout: Layout) -> tuple[int, Layout]:
         """The cost of serving all users from `layout`, and the hub to go through."""
         if layout not in self._known:
-            routes = [(self.tariff.move(layout, hub) + cost, hub) for hub, cost in self.hubs]
+            routes = [(self.reshard_cost.move(layout, hub) + cost, hub) for hub, cost in self.hubs]
             self._known[layout] = min([(self.unshared(layout), layout), *routes], key=lambda route: route[0])
         return self._known[layout]
 
 
-class Site(NamedTuple):
+class OpSignature(NamedTuple):
     rule: Rule | None
     fixed: Strategy | None
-    tariffs: tuple[Tariff, ...]  # operands, then results
+    reshard_costs: tuple[ReshardCost, ...]  # operands, then results
     shared: frozenset[int]  # the operands that other ops read too
 
 
 class Outcome(NamedTuple):
     best: Strategy
-    needs: tuple[Quote, ...]
-    offers: tuple[Quote, ...]
+    needs: tuple[LayoutCosts, ...]
+    offers: tuple[LayoutCosts, ...]
 
 
 class Search:
     def __init__(self) -> None:
-        self._quotes: dict[tuple[Tariff, Prices, bool], Quote] = {}
-        self._demands: dict[tuple[Tariff, tuple[Quote, ...]], Demand] = {}
-        self._outcomes: dict[tuple[Site, tuple[Quote, ...], tuple[Demand, ...]], Outcome] = {}
+        self._quotes: dict[tuple[ReshardCost, Prices, bool], LayoutCosts] = {}
+        self._demands: dict[tuple[ReshardCost, tuple[LayoutCosts, ...]], ConsumerCosts] = {}
+        self._outcomes: dict[
+            tuple[OpSignature, tuple[LayoutCosts, ...], tuple[ConsumerCosts, ...]], Outcome
+        ] = {}
 
-    def quote(self, tariff: Tariff, offers: Iterable[tuple[Layout, int]], is_supply: bool) -> Quote:
-        key = (tariff, _prices(offers), is_supply)
-        return self._quotes.get(key) or self._quotes.setdefault(key, Quote(*key))
+    def quote(
+        self, reshard_cost: ReshardCost, offers: Iterable[tuple[Layout, int]], is_supply: bool
+    ) -> LayoutCosts:
+        key = (reshard_cost, _prices(offers), is_supply)
+        return self._quotes.get(key) or self._quotes.setdefault(key, LayoutCosts(*key))
 
-    def at_hand(self, tariff: Tariff, layouts: Iterable[Layout]) -> Quote:
-        return self.quote(tariff, ((layout, 0) for layout in layouts), is_supply=True)
+    def at_hand(self, reshard_cost: ReshardCost, layouts: Iterable[Layout]) -> LayoutCosts:
+        return self.quote(reshard_cost, ((layout, 0) for layout in layouts), is_supply=True)
 
-    def demand(self, tariff: Tariff, needs: tuple[Quote, ...]) -> Demand:
-        if (key := (tariff, needs)) not in self._demands:
-            self._demands[key] = Demand(tariff, tuple(Counter(needs).items()))
+    def demand(self, reshard_cost: ReshardCost, needs: tuple[LayoutCosts, ...]) -> ConsumerCosts:
+        if (key := (reshard_cost, needs)) not in self._demands:
+            self._demands[key] = ConsumerCosts(reshard_cost, tuple(Counter(needs).items()))
         return self._demands[key]
 
-    def visit(self, site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, ...]) -> Outcome:
+    def visit(
+        self, site: OpSignature, supplies: tuple[LayoutCosts, ...], demands: tuple[ConsumerCosts, ...]
+    ) -> Outcome:
         if (key := (site, supplies, demands)) not in self._outcomes:
             self._outcomes[key] = self._visit(site, supplies, demands)
         return self._outcomes[key]
 
-    def _visit(self, site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, ...]) -> Outcome:
-        itemsizes = tuple(tariff.itemsize for tariff in site.tariffs)
+    def _visit(
+        self, site: OpSignature, supplies: tuple[LayoutCosts, ...], demands: tuple[ConsumerCosts, ...]
+    ) -> Outcome:
+        itemsizes = tuple(reshard_cost.itemsize for reshard_cost in site.reshard_costs)
         rows = []
         for strategy in _candidates(site, supplies, demands):
             charges = [supply.at(layout) for supply, layout in zip(supplies, strategy.operands, strict=True)]
@@ -114,17 +122,19 @@ class Search:
             rows.append((own + sum(charges), strategy, (*strategy.operands, *strategy.results), charges))
         rows.sort(key=lambda row: row[0])
         quotes = []
-        for port, tariff in enumerate(site.tariffs):
+        for port, reshard_cost in enumerate(site.reshard_costs):
             # A neighbour hears of the layouts that are best overall, less its own charge for them.
             offers: dict[Layout, int] = {}
             for total, _, layouts, charges in rows:
                 if len(offers) < BEAM:
                     offers.setdefault(layouts[port], total - charges[port])
-            quotes.append(self.quote(tariff, offers.items(), is_supply=port >= len(supplies)))
+            quotes.append(self.quote(reshard_cost, offers.items(), is_supply=port >= len(supplies)))
         return Outcome(rows[0][1], tuple(quotes[: len(supplies)]), tuple(quotes[len(supplies) :]))
 
 
-def _candidates(site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, ...]) -> list[Strategy]:
+def _candidates(
+    site: OpSignature, supplies: tuple[LayoutCosts, ...], demands: tuple[ConsumerCosts, ...]
+) -> list[Strategy]:
     if isinstance(site.fixed, Constraint):
         return site.fixed.variants(layout for layout, _ in (*supplies[0].prices, *demands[0].hubs))
     if site.fixed:
@@ -132,7 +142,7 @@ def _candidates(site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, 
     assert site.rule is not None
     proposals = [[layout for layout, _ in supply.prices] for supply in supplies]
     for layouts, supply in zip(proposals, supplies, strict=True):
-        layouts += [split for layout in layouts for split in _with_tokens_split(layout, supply.tariff)]
+        layouts += [split for layout in layouts for split in _with_tokens_split(layout, supply.reshard_cost)]
     proposals += [[layout for layout, _ in demand.hubs] for demand in demands]
     choices = [
         c for port, layouts in enumerate(proposals) for x in layouts for c in choices_for(site.rule, port, x)
@@ -146,17 +156,17 @@ def _candidates(site: Site, supplies: tuple[Quote, ...], demands: tuple[Demand, 
     return list(dict.fromkeys(strategies(site.rule, choices)))
 
 
-def _with_tokens_split(layout: Layout, tariff: Tariff) -> list[Layout]:
-    """Where sequence parallelism starts: a pending projection, scattered along its longest token axis."""
-    axes = [axis for axis in layout.pending if axis in tariff.scattered]
+def _with_tokens_split(layout: Layout, reshard_cost: ReshardCost) -> list[Layout]:
+    """Where sequence parallelism starts: a partial projection, scattered along its longest token axis."""
+    axes = [axis for axis in layout.partial if axis in reshard_cost.scattered]
     free = [dim for dim in range(len(layout.shape) - 1) if all(split.dim != dim for split in layout.splits)]
-    if axes and free and tariff.starts_scatter:
+    if axes and free and reshard_cost.starts_scatter:
         dim = max(reversed(free), key=lambda dim: nominal(layout.shape[dim]))
         with contextlib.suppress(Inexpressible):
-            pending = [axis for axis in layout.pending if axis not in axes]
+            partial = [axis for axis in layout.partial if axis not in axes]
             return [
                 Layout.of(
-                    layout.shape, (*layout.splits, Split.chunked(dim, layout.shape[dim], axes)), pending
+                    layout.shape, (*layout.splits, Split.chunked(dim, layout.shape[dim], axes)), partial
                 )
             ]
     return []

@@ -15,7 +15,7 @@ from tpcompile.errors import ShardingError
 from tpcompile.model.parameter import GlobalTensor
 from tpcompile.model.parameter.base import replicated, shard_for_ops, wrap
 from tpcompile.model.parameter.full_tensor import from_first_rank, whole_of
-from tpcompile.model.parameter.views import GlobalView, Window
+from tpcompile.model.parameter.views import GlobalView, RowView
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import from_shards, to_shards
 
@@ -81,7 +81,7 @@ class _Outdated(GlobalTensor):
         )
 
 
-class _AllHeads(Window):
+class _AllHeads(RowView):
     """For heads that no DTensor can place, as 2 on 4 ranks. Nothing counts the cache's writes."""
 
     def __init__(self, heads: OwnHeads, whole: torch.Tensor, mesh: DeviceMesh) -> None:

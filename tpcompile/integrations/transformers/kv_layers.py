@@ -18,7 +18,7 @@ from tpcompile.compat.cuda_graphs import mark_static_address
 from tpcompile.errors import ShardingError
 from tpcompile.model.containers import mapped
 from tpcompile.model.parameter import GlobalTensor
-from tpcompile.runtime.annotation import Annotation, Cut, annotation_of, refusal, text_of
+from tpcompile.runtime.annotation import Annotation, AxisShard, annotation_of, refusal, text_of
 from tpcompile.runtime.boundary import MARK, from_shards, to_shards
 from tpcompile.runtime.mesh import axes_of
 
@@ -211,5 +211,5 @@ def _has_heads(x: Any) -> bool:
 def _describe_heads(mesh: DeviceMesh, placements: Any, heads: int) -> str:
     axis = max(i for i, placement in enumerate(placements) if isinstance(placement, SPLITS))
     # A cache reads an empty tensor as "no tokens yet", so every rank gets a head.
-    cut = Cut(axis, HEADS, never_empty=True)
+    cut = AxisShard(axis, HEADS, never_empty=True)
     return text_of(Annotation(axes_of(real_object(mesh)), (cut,), ((HEADS, heads),), "cache"))

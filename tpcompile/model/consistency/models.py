@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpcompile.api.resolve import Resolution
 from tpcompile.model.activations import Activations
 from tpcompile.runtime.consistency.compare import Visit, agree, announce_failure, boards_along, groups_along
-from tpcompile.runtime.consistency.facts import Claim, Fact, call_fact, cuts_text, tensor_text
+from tpcompile.runtime.consistency.facts import CallSignature, Fact, call_fact, cuts_text, tensor_text
 from tpcompile.runtime.mesh import axes_of
 
 
@@ -42,7 +42,7 @@ def agree_on_plan(
             _, inputs, outputs, exits = layouts[module]
             routes = ", ".join(map(str, [hold.route for hold in inputs + outputs] + list(exits)))
             facts.append(Fact("the plan", f"the layout around {name or 'the model'}", routes))
-    claim = Claim(facts)
+    claim = CallSignature(facts)
     boards = boards_along(axes_of(mesh))
     agree([Visit(board, claim) for board in boards])
     for board in boards:

@@ -12,15 +12,15 @@ from tpcompile.compat.dtensors import is_tracing
 from tpcompile.compiler.dynamo.consistency.inputs import placements_of
 from tpcompile.compiler.dynamo.consistency.values import fingerprints_of_all
 from tpcompile.runtime.consistency.compare import Visit, agree, boards_along
-from tpcompile.runtime.consistency.digest_exchange import Board
-from tpcompile.runtime.consistency.facts import Claim, call_fact
+from tpcompile.runtime.consistency.digest_exchange import DigestExchange
+from tpcompile.runtime.consistency.facts import CallSignature, call_fact
 from tpcompile.runtime.mesh import MeshAxis, axes_of
 
-_CALL = Claim([call_fact("an uncompiled call of the model")])
-_GRADIENT = Claim([call_fact("the backward of an uncompiled layer")])
+_CALL = CallSignature([call_fact("an uncompiled call of the model")])
+_GRADIENT = CallSignature([call_fact("the backward of an uncompiled layer")])
 
 
-def passes_own_rows(board: Board, inputs: Sequence[Any]) -> bool:
+def passes_own_rows(board: DigestExchange, inputs: Sequence[Any]) -> bool:
     """Such ranks may also draw their rows, and must then not draw alike, in this call or any later one."""
     data = (x for x in inputs if type(x) is DTensor and not isinstance(x, nn.Parameter))
     found = any(not placements_of(x).get(board.members, Replicate()).is_replicate() for x in data)

@@ -27,7 +27,7 @@ from .base import (
 )
 from .full_tensor import from_first_rank, is_split, keep_own_part, split_as, whole_of
 from .optimizers import split_state_after_this_step
-from .views import GlobalView, Window
+from .views import GlobalView, RowView
 
 OPERATORS = (
     *("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"),
@@ -109,11 +109,11 @@ class _Operand:
         if result.layout != torch.strided or memory_of(result) != self._memory:
             return None
         if self._window is None and is_split(self.x):
-            self._window = Window(self.x, 0, len(self.x), self.whole)
+            self._window = RowView(self.x, 0, len(self.x), self.whole)
         return _view_through(self._window, result, self.x)
 
 
-def _view_through(window: Window | None, memory: torch.Tensor, x: DTensor) -> Any:
+def _view_through(window: RowView | None, memory: torch.Tensor, x: DTensor) -> Any:
     view = replicated(memory, x.device_mesh, GlobalView if window else GlobalTensor)
     vars(view).update({"window": window} if window else {"is_weight_alias": is_weight(x)})
     return view
@@ -191,7 +191,7 @@ def _on_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         rows = range(0)
     if not rows or not x.numel():
         return on_wholes(func, args, kwargs)
-    window = Window(x, rows.start, rows.stop)
+    window = RowView(x, rows.start, rows.stop)
     return on_wholes(func, (_view_through(window, window.copy, x), (first, *others), *value), kwargs)
 
 

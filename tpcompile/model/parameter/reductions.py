@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat.dtensors import foreach_norm, layout_of, local_tensor
-from tpcompile.runtime.annotation import Annotation, Cut, text_of
+from tpcompile.runtime.annotation import Annotation, AxisShard, text_of
 from tpcompile.runtime.boundary import from_shards, meeting_outside_graphs
 from tpcompile.runtime.consistency.facts import tensor_text
 from tpcompile.runtime.mesh import MeshAxis
@@ -39,7 +39,10 @@ def _from_all_ranks(part: torch.Tensor, axes: list[MeshAxis]) -> torch.Tensor:
         # Gloo's latency would be most of a small model's gradient clipping.
         with meeting_outside_graphs(axes, f"a gather of {tensor_text(part.dtype, part.ndim)}", part.shape):
             return peer.wait_tensor(peer.all_gather_into_tensor(part.unsqueeze(0), len(axes[0].ranks), group))
-    cuts, ranks = tuple(Cut(i, 0) for i in range(len(axes))), math.prod(len(axis.ranks) for axis in axes)
+    cuts, ranks = (
+        tuple(AxisShard(i, 0) for i in range(len(axes))),
+        math.prod(len(axis.ranks) for axis in axes),
+    )
     sent = part if part.is_meta else part.to(axes[0].device_type)
     return from_shards(sent.unsqueeze(0), text_of(Annotation(tuple(axes), cuts, ((0, ranks),)))).to(
         part.device

@@ -21,7 +21,7 @@ from .base import GlobalTensor, is_weight, note_writes, wrap, writes_on
 from .full_tensor import annotation_like, from_first_rank
 
 
-class Window:
+class RowView:
     """The rows `start` to `stop` of a split tensor, whole on every rank."""
 
     def __init__(self, x: DTensor, start: int, stop: int, copy: torch.Tensor | None = None) -> None:
@@ -83,7 +83,7 @@ class Window:
 class GlobalView(GlobalTensor):
     """It is replicated, and its memory is part of its window's copy."""
 
-    window: Window
+    window: RowView
 
     def to_local(self, **options: Any) -> torch.Tensor:
         return DTensor.to_local(renewed(self), **options)

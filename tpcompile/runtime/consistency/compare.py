@@ -14,15 +14,15 @@ from tpcompile.errors import ShardingError
 from tpcompile.runtime.mesh import MeshAxis
 from tpcompile.runtime.peer.agreement import CHECK_SECONDS
 
-from .digest_exchange import Absence, Board, Deadlock, open_board
-from .facts import DIGEST_BITS, FAILURE, Claim, Fact, difference, shown
+from .digest_exchange import Absence, Deadlock, DigestExchange, open_board
+from .facts import DIGEST_BITS, FAILURE, CallSignature, Fact, difference, shown
 from .fingerprints import Fingerprints, is_capturing
 from .generators import generator_digest, generator_states, set_generator_states
 from .writes import writes_among
 
 _VERDICT = "verdict"
 _DIGEST_MASK = (1 << DIGEST_BITS) - 1
-_BOARDS: weakref.WeakKeyDictionary[dist.ProcessGroup, Board] = weakref.WeakKeyDictionary()
+_BOARDS: weakref.WeakKeyDictionary[dist.ProcessGroup, DigestExchange] = weakref.WeakKeyDictionary()
 _THREADS = (
     "Two threads called a sharded model at once, and the ranks might have paired different calls. "
     "Make all calls from one thread, in the same order on every rank."
@@ -33,8 +33,8 @@ _THREADS = (
 class Visit:
     """What a rank brings to the other ranks of one group."""
 
-    board: Board
-    claim: Claim
+    board: DigestExchange
+    claim: CallSignature
     sizes: Sequence[int] = ()
     values: Sequence[Fingerprints] = ()
     generators: str | None = None  # the ranks take the first one's random state, for this type of device
@@ -43,7 +43,7 @@ class Visit:
     patience: float | None = None  # seconds, if less than the process group's timeout
 
 
-def board_of(name: str) -> Board:
+def board_of(name: str) -> DigestExchange:
     """All ranks make the first call for a group together."""
     group = process_group_named(name)
     try:
@@ -70,7 +70,7 @@ def groups_along(lines: Iterable[MeshAxis]) -> dict[str, frozenset[int]]:
     return in_order((line.group.name, line.ranks) for line in lines)
 
 
-def boards_along(lines: Iterable[MeshAxis]) -> list[Board]:
+def boards_along(lines: Iterable[MeshAxis]) -> list[DigestExchange]:
     return list(map(board_of, groups_along(lines)))
 
 
@@ -85,7 +85,7 @@ class Meeting:
 
     def __init__(self, visits: list[Visit], is_failing: bool = False) -> None:
         self._visits, self._is_failing = visits, is_failing
-        self._held: list[Board] = []
+        self._held: list[DigestExchange] = []
 
     def __enter__(self) -> None:
         verdict = None
@@ -120,7 +120,7 @@ def agree(visits: list[Visit]) -> None:
 def announce_failure(groups: Iterable[str], action: str, error: BaseException) -> None:
     """Takes the place of a call that this rank cannot make. It returns if the others cannot either."""
     reason = f"{type(error).__name__}: {error}".strip()
-    claim = Claim([Fact(FAILURE, "", action, note=reason[:1000])])
+    claim = CallSignature([Fact(FAILURE, "", action, note=reason[:1000])])
     try:
         with Meeting([Visit(board_of(name), claim) for name in groups], is_failing=True):
             pass
@@ -130,7 +130,7 @@ def announce_failure(groups: Iterable[str], action: str, error: BaseException) -
 
 def _tell(visit: Visit, verdict: str | None) -> str | None:
     """With an error of its own to raise, a rank waits only so long."""
-    visit = Visit(visit.board, Claim([Fact(_VERDICT, "", verdict)])) if verdict else visit
+    visit = Visit(visit.board, CallSignature([Fact(_VERDICT, "", verdict)])) if verdict else visit
     try:
         return _compare(replace(visit, patience=CHECK_SECONDS)) or verdict
     except Absence:
@@ -159,12 +159,12 @@ def _compare(visit: Visit) -> str | None:
     if visit.generators and board.exchange(random & _DIGEST_MASK):
         set_generator_states(visit.generators, _from_first_rank(board, generator_states(visit.generators)))
     written = Fact("the writes to weights", "the number of writes since the last call", str(new_writes))
-    if verdict := _judge(board, Claim([written])):
+    if verdict := _judge(board, CallSignature([written])):
         return verdict
     return _judge_values(board, due) if board.exchange(values & _DIGEST_MASK) else None
 
 
-def _judge_values(board: Board, due: list[Fingerprints]) -> str | None:
+def _judge_values(board: DigestExchange, due: list[Fingerprints]) -> str | None:
     """A rank that has recompiled alone has more fingerprints than its peers, so only shared keys count."""
     references = _from_first_rank(board, _merged(due, lambda each: each.reference()))
     tables = _merged(due, lambda each: each.compared(references.get(each.occasion, {})))
@@ -174,7 +174,7 @@ def _judge_values(board: Board, due: list[Fingerprints]) -> str | None:
             name, checksum = tables.get(occasion, {}).get(key, (key, first))
             text = f"a tensor with the checksum {checksum:08x}"
             facts.append(Fact("the values", f"{key} {occasion}", text, name=f"{name} {occasion}".strip()))
-    return _judge(board, Claim(facts))
+    return _judge(board, CallSignature(facts))
 
 
 def _merged(due: list[Fingerprints], table_of: Callable[[Fingerprints], Any]) -> dict[str, dict[str, Any]]:
@@ -184,11 +184,11 @@ def _merged(due: list[Fingerprints], table_of: Callable[[Fingerprints], Any]) ->
     return merged
 
 
-def _from_first_rank(board: Board, value: Any) -> Any:
+def _from_first_rank(board: DigestExchange, value: Any) -> Any:
     return _read_all(board, {"first": value} if board.place == 0 else {}, ["first"])[0]
 
 
-def _judge(board: Board, claim: Claim, sizes: Sequence[int] = ()) -> str | None:
+def _judge(board: DigestExchange, claim: CallSignature, sizes: Sequence[int] = ()) -> str | None:
     if not (digests := board.exchange(claim.digest(sizes))):
         return None
     holders: dict[int, list[int]] = {}
@@ -202,7 +202,7 @@ def _judge(board: Board, claim: Claim, sizes: Sequence[int] = ()) -> str | None:
     return next(heard, None) or difference(facts)
 
 
-def _read_all(board: Board, posted: dict[str, Any], keys: list[str]) -> list[Any]:
+def _read_all(board: DigestExchange, posted: dict[str, Any], keys: list[str]) -> list[Any]:
     """Through the store, since the group itself may have an unmatched collective in it."""
     turn = board.turn
     for key, value in posted.items():

@@ -31,7 +31,7 @@ class Deadlock(Absence):
     """A rank will never come, since it is waiting for this one elsewhere."""
 
 
-class Board(abc.ABC):
+class DigestExchange(abc.ABC):
     """It does not keep its group alive."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -62,7 +62,7 @@ class Board(abc.ABC):
             raise Deadlock(f"rank {peer}, which has gone on to a barrier or another collective")
 
 
-def open_board(group: dist.ProcessGroup) -> Board:
+def open_board(group: dist.ProcessGroup) -> DigestExchange:
     """All ranks call this together, and get the same kind."""
     with on_real_tensors(), torch.device("cpu"):
         try:
@@ -81,7 +81,7 @@ def open_board(group: dist.ProcessGroup) -> Board:
     return StoreBoard(group)
 
 
-class SharedBoard(Board):
+class SharedBoard(DigestExchange):
     """A rank writes its digest and the turn's number as one word, so no order of writes matters.
 
     It has two words, used in turns: a peer may still be reading the last, and never the one before.
@@ -129,7 +129,7 @@ class SharedBoard(Board):
         self._give_up_if_in_vain([self.ranks[i] for i in missing], waited, patience)
 
 
-class GlooBoard(Board):
+class GlooBoard(DigestExchange):
     """For ranks on several hosts. Its own connections keep it apart from the group's collectives."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -165,7 +165,7 @@ class GlooBoard(Board):
         return None if digests.count(digest) == len(digests) else digests
 
 
-class StoreBoard(Board):
+class StoreBoard(DigestExchange):
     """The last resort, since every job has a store."""
 
     def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:

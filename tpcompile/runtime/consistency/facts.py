@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tpcompile.layout import Size
-from tpcompile.runtime.annotation import Cut
+from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import MeshAxis
 
 DIGEST_BITS = 56
@@ -63,7 +63,7 @@ def tensor_text(dtype: object, ndim: int) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{', '.join(HOLE * ndim)}]"
 
 
-def cuts_text(cuts: Sequence[Cut], mesh: Sequence[MeshAxis]) -> str:
+def cuts_text(cuts: Sequence[AxisShard], mesh: Sequence[MeshAxis]) -> str:
     parts = (
         f"{mesh[cut.axis].name} on dim {cut.dim}" + f" in {cut.stripes} stripes" * (cut.stripes > 1)
         for cut in cuts
@@ -71,7 +71,7 @@ def cuts_text(cuts: Sequence[Cut], mesh: Sequence[MeshAxis]) -> str:
     return f"split by {', '.join(parts)}" if cuts else "replicated"
 
 
-class Claim:
+class CallSignature:
     """Facts whose dynamic sizes are among `variables`.
 
     The digest is linear in the sizes. So a call pays one product for each variable, and a static graph has
@@ -92,8 +92,8 @@ class Claim:
                 totals[size] += weight
         self._weights = list(totals.values())
 
-    def with_fact(self, fact: Fact) -> "Claim":
-        return Claim([*self.facts, fact], self._variables)
+    def with_fact(self, fact: Fact) -> "CallSignature":
+        return CallSignature([*self.facts, fact], self._variables)
 
     def digest(self, values: Sequence[int]) -> int:
         return sum(map(operator.mul, self._weights, values), self._base) % (1 << DIGEST_BITS)

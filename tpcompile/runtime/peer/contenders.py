@@ -19,7 +19,7 @@ _TERMS = 8  # in each row of a weight. Over 16 ranks, sums of as many ones are s
 Contender = Callable[[str], Sequence[Tensor]]
 
 
-class Site(NamedTuple):
+class RacedCollective(NamedTuple):
     """A collective of a graph, at any number of tokens."""
 
     kind: str
@@ -33,7 +33,7 @@ class Site(NamedTuple):
         return f"{self.kind} of width {self.width}"
 
 
-def contenders(site: Site, tokens: int, group: str, ranks: int, seed: int) -> dict[str, Contender]:
+def contenders(site: RacedCollective, tokens: int, group: str, ranks: int, seed: int) -> dict[str, Contender]:
     generator = torch.Generator("cuda").manual_seed(seed)
 
     def signs(*shape: int) -> Tensor:
@@ -59,7 +59,7 @@ def _kernel(name: str, *arguments: object) -> Sequence[Any]:
     return CALL_SITES[name, (), key](*arguments)
 
 
-def _all_reduces(site: Site, x: Tensor, group: str, ranks: int) -> dict[str, Contender]:
+def _all_reduces(site: RacedCollective, x: Tensor, group: str, ranks: int) -> dict[str, Contender]:
     norming = (torch.ones_like(x), torch.ones_like(x[0]), None, 1e-5, False, 0.0, x.dtype)
 
     def finished(total: Tensor) -> Sequence[Tensor]:
@@ -100,7 +100,9 @@ def _gathers(x: Tensor, weight: Tensor, group: str, ranks: int) -> dict[str, Con
     }
 
 
-def _scatters(site: Site, x: Tensor, weight: Tensor, group: str, ranks: int) -> dict[str, Contender]:
+def _scatters(
+    site: RacedCollective, x: Tensor, weight: Tensor, group: str, ranks: int
+) -> dict[str, Contender]:
     inputs = x.new_ones((ranks * x.shape[1], site.width * site.has_shadow))
 
     def beside(total: Tensor) -> Tensor:

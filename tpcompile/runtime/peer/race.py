@@ -17,7 +17,7 @@ from tpcompile_kernels.tuning.timing import GpuClock, Timing, margin_between, ta
 
 from . import symmetric
 from .agreement import Unavailable, gathered, together
-from .contenders import KERNELS, PROCESS_GROUP, SYMMETRIC, Contender, Site, contenders
+from .contenders import KERNELS, PROCESS_GROUP, SYMMETRIC, Contender, RacedCollective, contenders
 from .kernel_group import on_trial
 
 # The tokens at which each range is measured. The last is its limit.
@@ -36,7 +36,7 @@ class Result(NamedTuple):
     reason: str
 
 
-def race(group: dist.ProcessGroup, site: Site, tokens: int, is_captured: bool) -> list[Result]:
+def race(group: dist.ProcessGroup, site: RacedCollective, tokens: int, is_captured: bool) -> list[Result]:
     """`tokens` is the graph's own count, which is measured too. Only the process group wins unchecked."""
     tokens, results, least = max(gathered(group, tokens)), list[Result](), 1
     ranges = [*RANGES, (tokens,)] if tokens > RANGES[-1][-1] else RANGES
@@ -73,7 +73,7 @@ def winner_of(
 
 
 def _measure(
-    group: dist.ProcessGroup, site: Site, tokens: int, troubles: dict[str, str]
+    group: dist.ProcessGroup, site: RacedCollective, tokens: int, troubles: dict[str, str]
 ) -> dict[str, Timing]:
     """By the slowest rank."""
     name, ranks, device = group.group_name, group.size(), torch.device("cuda", torch.cuda.current_device())
@@ -108,7 +108,9 @@ def _require_memory(device: torch.device, needed: int) -> None:
         raise Unavailable(f"the race needs {needed / 2**30:.1f} GiB of free memory")
 
 
-def _check(group: dist.ProcessGroup, site: Site, contender: Contender, wanted: Sequence[Tensor]) -> None:
+def _check(
+    group: dist.ProcessGroup, site: RacedCollective, contender: Contender, wanted: Sequence[Tensor]
+) -> None:
     def compare(peers: str) -> Tensor:
         exact, *others = contender(peers)
         is_close = all(torch.allclose(x, y, rtol=2**-6) for x, y in zip(others, wanted[1:], strict=True))

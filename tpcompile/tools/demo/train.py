@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from tpcompile import Plan, Report, parallelize, plan_of, reports
 from tpcompile.backend import compile_graph
-from tpcompile.tools.local_ranks import Site
+from tpcompile.tools.local_ranks import RankPlace
 
 from .model import LanguageModel
 
@@ -24,7 +24,7 @@ PLAN = {
 }
 
 
-def run_rank(steps: int, site: Site) -> None:
+def run_rank(steps: int, site: RankPlace) -> None:
     error = _train(torch.device(site.device_type), steps)
     if not error <= TOLERANCE:
         raise SystemExit(

@@ -24,7 +24,7 @@ from tpcompile.model.state.uninitialized import note_blanks
 from tpcompile.tools.loading.calling import Inputs, loss_of
 from tpcompile.tools.recording import Recording
 
-from .transfers import Input, Transfer, transfers_in
+from .transfers import ParameterInput, Transfer, transfers_in
 
 # The stages that an explanation reads. The others are recorded only for a page.
 _NEEDED = ("capture", "reshard", "overlap_forward", "overlap_backward")
@@ -48,10 +48,14 @@ class Graph:
     """What is kept of one compiled graph."""
 
     def __init__(
-        self, pipeline: Pipeline, traced: fx.GraphModule, inputs: list[Input | None], records_all: bool
+        self,
+        pipeline: Pipeline,
+        traced: fx.GraphModule,
+        inputs: list[ParameterInput | None],
+        records_all: bool,
     ) -> None:
         self.report, self.recording = pipeline.report, Recording(pipeline, traced)
-        self.parameters: dict[str, Input] = {}  # by the names of their nodes
+        self.parameters: dict[str, ParameterInput] = {}  # by the names of their nodes
         self.transfers: list[Transfer] = []
         self.halves: dict[str, fx.Graph] = {}
         self.graph_break = graph_break_of(traced)
@@ -79,7 +83,7 @@ def rehearse(
     """The graphs that forward calls, in order and with repeats, and its result. `model` stays as it is."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
     stand_in = _StandIns(mode)
-    names = {id(stand_in(p)): Input(name, p.requires_grad) for name, p in model.named_parameters()}
+    names = {id(stand_in(p)): ParameterInput(name, p.requires_grad) for name, p in model.named_parameters()}
     args, kwargs = tree_map_only(torch.Tensor, stand_in, inputs)
     calls: list[Graph] = []
 

@@ -9,14 +9,14 @@ import numpy
 from tpcompile.layout import Digit, Layout, Split
 
 from .text import table
-from .values import Value
+from .values import NamedValue
 
 Part = TypeVar("Part")
 Piece = tuple[int, int, int]  # a dimension, and a range of its indices
 MOST_ROWS, MOST_COLUMNS, MOST_RANKS = 10, 4, 4
 
 
-def grid(mesh: Mapping[str, int], value: Value) -> str:
+def grid(mesh: Mapping[str, int], value: NamedValue) -> str:
     """The last dimension that is split runs across, if it is the tensor's last or there are several."""
     layout = value.node.layout
     assert layout is not None
@@ -31,8 +31,8 @@ def grid(mesh: Mapping[str, int], value: Value) -> str:
         held = ("..." if row is None or x is None else _ranks(mesh, layout, row + x) for x in columns)
         cells.append([_label(row), *(f"| {ranks}" for ranks in held)])
     lines += table(cells)
-    if layout.pending:
-        axes = " and ".join(axis.name for axis in layout.pending)
+    if layout.partial:
+        axes = " and ".join(axis.name for axis in layout.partial)
         lines.append(f"  Along {axes} each rank holds a term, and the value is their {layout.reduction}.")
     return "\n".join(lines)
 

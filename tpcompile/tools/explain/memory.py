@@ -15,7 +15,7 @@ from tpcompile.compiler.cost.ops import kind_of
 from tpcompile.compiler.ir.program import arg, is_tensor, is_wait, mutates, starts_collective, value_of
 from tpcompile.compiler.ir.recorder import traced_size
 
-from .transfers import Input
+from .transfers import ParameterInput
 
 OPTIMIZER_STATES = 2  # AdamW's, in the parameter's dtype
 _CAST = prims.convert_element_type.default
@@ -67,7 +67,7 @@ def in_sequence(uses: Sequence[Use]) -> Use:
 
 
 def use_of(
-    halves: Mapping[str, fx.Graph], parameters: Mapping[str, Input], fuses: bool, follows: bool
+    halves: Mapping[str, fx.Graph], parameters: Mapping[str, ParameterInput], fuses: bool, follows: bool
 ) -> Use:
     """With `fuses`, as under Inductor, values that only pass between element-wise ops take no memory.
 

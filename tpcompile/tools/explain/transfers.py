@@ -16,7 +16,7 @@ from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 Cargo = Literal["weight", "gradient", "output", "activation"]
 
 
-class Input(NamedTuple):
+class ParameterInput(NamedTuple):
     """A parameter that a graph reads."""
 
     name: str
@@ -33,7 +33,7 @@ class Transfer(NamedTuple):
     reader: tuple[str, str]  # its op and source line, as a `Note` has them
 
 
-def transfers_in(graph: fx.Graph, parameters: Mapping[str, Input]) -> Iterator[Transfer]:
+def transfers_in(graph: fx.Graph, parameters: Mapping[str, ParameterInput]) -> Iterator[Transfer]:
     for node in filter(communicates, graph.nodes):
         ((step, _, source),) = node.meta["moves"]
         made, read = maker_of(node, step.axis), reader_of([node])

@@ -40,20 +40,20 @@ def is_annotation(node: Node) -> bool:
     return node.op == "constrain" or node.op.startswith(("tpcompile.from_shards", "tpcompile.to_shards"))
 
 
-class Value(NamedTuple):
+class NamedValue(NamedTuple):
     flow: Flow
     node: Node
     title: str
 
 
-def find_value(e: Explanation, name: str) -> Value:
+def find_value(e: Explanation, name: str) -> NamedValue:
     """A parameter, a module's result, a line's result, or a node of the graph."""
     flows, name = [Flow(graph) for graph in e.graphs], name.strip()
     wanted = e.repeats.stand_in(name) if e.repeats else name
     for flow in flows:
         if found := _find(flow, wanted):
             like = f", as for {name}" if wanted != name else ""
-            return Value(flow, found[0], found[1] + like)
+            return NamedValue(flow, found[0], found[1] + like)
     known = {
         x for flow in flows for x in (*flow.parameters.values(), *(n.module for n in flow.nodes.values()))
     }

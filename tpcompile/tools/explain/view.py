@@ -146,7 +146,7 @@ def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
 def _folded(collective: Collective, is_brief: bool) -> tuple[str, str]:
     """A source and a cause that equal layers share, and in brief all gradients too."""
     if is_brief and "gradient needs it" in collective.cause:
-        return "", "gradients are pending sums" if "reduce" in collective.kind else "gradients change layout"
+        return "", "gradients are partial sums" if "reduce" in collective.kind else "gradients change layout"
     cause = re.sub(r"part \d+ of (\d+)", r"in \1 parts", starred(collective.cause))
     if is_brief:  # the source line says the rest
         cause = re.sub(r"(?<= in )\S*\.(?=\S*[a-z]\S* is )", "", cause)

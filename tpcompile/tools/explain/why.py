@@ -8,14 +8,14 @@ from tpcompile.tools.snapshot import Node
 
 from .explanation import Explanation
 from .text import place, table
-from .values import Flow, Value, is_annotation
+from .values import Flow, NamedValue, is_annotation
 
 LATER = 1000  # a value is explained by what it is made from, before by what reads it
 ENDS = 5  # the steps shown at each end of a long chain
 _OPS = {"constrain": "mark", "from_shards": "stored", "to_shards": "stored", "placeholder": "input"}
 
 
-def why(e: Explanation, value: Value) -> str:
+def why(e: Explanation, value: NamedValue) -> str:
     flow, node, title = value
     lines = [f"{title}: {node.type}, {_layout(node)}"]
     for axis in (name for name, count in e.setting.mesh.items() if count > 1):
@@ -80,8 +80,8 @@ def _layout(node: Node, axis: str | None = None) -> str:
         if (names := [each.name for each in split.axes if axis in (None, each.name)])
     ]
     parts += [
-        f"pending {node.layout.reduction}" + (f" over {each.name}" if axis is None else "")
-        for each in node.layout.pending
+        f"partial {node.layout.reduction}" + (f" over {each.name}" if axis is None else "")
+        for each in node.layout.partial
         if axis in (None, each.name)
     ]
     return ", ".join(dict.fromkeys(parts)) or "whole"

@@ -129,11 +129,11 @@ def _clipped(text: str) -> str:
 def _layout(layout: Layout) -> Json:
     """Layouts of one `family` get one colour."""
     split = ", ".join(sorted({axis.name for each in layout.splits for axis in each.axes}))
-    pending = ", ".join(axis.name for axis in layout.pending)
-    parts = [f"{what} over {axes}" for what, axes in (("split", split), ("pending", pending)) if axes]
+    partial = ", ".join(axis.name for axis in layout.partial)
+    parts = [f"{what} over {axes}" for what, axes in (("split", split), ("partial", partial)) if axes]
     return {
         "text": str(layout),
         "whole": str(list(layout.shape)),
         "family": "; ".join(parts) or "replicated",
-        "kind": "pending" if pending else "split" if split else "replicated",
+        "kind": "partial" if partial else "split" if split else "replicated",
     }

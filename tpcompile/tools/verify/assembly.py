@@ -25,8 +25,8 @@ def assemble(world: World, layout: Layout | None, shards: Sequence[torch.Tensor]
     """One whole, and a further one for each copy that is not exactly the first's."""
     if layout is None or layout.is_replicated:
         return _distinct([Whole(shard, None, (i,)) for i, shard in enumerate(shards)])
-    groups = list(dict.fromkeys(tuple(world.peers(rank, layout.pending)) for rank in world.ranks))
-    is_sum = bool(layout.pending) and layout.reduction == "sum" and is_inexact(shards[0])
+    groups = list(dict.fromkeys(tuple(world.peers(rank, layout.partial)) for rank in world.ranks))
+    is_sum = bool(layout.partial) and layout.reduction == "sum" and is_inexact(shards[0])
     terms = [widened(shard) for shard in shards] if is_sum else shards
     windows = [_window(world, layout, rank) for rank in world.ranks]
     shape = [world.size(size) for size in layout.shape]
@@ -37,14 +37,14 @@ def assemble(world: World, layout: Layout | None, shards: Sequence[torch.Tensor]
                 whole[windows[i].whole] = identity(layout.reduction, whole.dtype)
             for i in group:
                 place, term = windows[i].whole, terms[i][windows[i].local]
-                whole[place] = COMBINE[layout.reduction](whole[place], term) if layout.pending else term
+                whole[place] = COMBINE[layout.reduction](whole[place], term) if layout.partial else term
         return whole
 
     first, scale = lay(terms[0].new_zeros(shape), terms, *reversed(groups)), None
     if is_sum:
         sizes = [term.abs() for term in terms]
         scale = lay(sizes[0].new_zeros(shape), sizes, *reversed(groups))
-    if all(axis in layout.pending or layout.is_disjoint_along(axis) for axis in world.axes):
+    if all(axis in layout.partial or layout.is_disjoint_along(axis) for axis in world.axes):
         return [Whole(first, scale, tuple(range(len(shards))))]
     return _distinct([Whole(lay(first.clone(), terms, group), scale, group) for group in groups])
 

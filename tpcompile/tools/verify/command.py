@@ -16,7 +16,7 @@ from tpcompile.tools.loading import load
 from tpcompile.tools.local_ranks import (
     RankFailure,
     RankKilled,
-    Site,
+    RankPlace,
     device_type_for,
     devices_text,
     run_on_ranks,
@@ -24,7 +24,7 @@ from tpcompile.tools.local_ranks import (
 from tpcompile.tools.setting import Setting
 
 from .shrinking import with_fewer_layers
-from .text import Verdict
+from .text import Conclusion
 from .trial import DEFAULT_LENGTH, Trial, run_trial
 
 MAX_RANKS = 64
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if verdict.agrees else 1
 
 
-def _run_rank(trial: Trial, site: Site) -> Verdict | None:
+def _run_rank(trial: Trial, site: RankPlace) -> Conclusion | None:
     logging.disable(logging.WARNING)  # every rank would repeat torch's remarks
     warnings.simplefilter("ignore")
     sizes = trial.setting.mesh

@@ -22,9 +22,9 @@ from tpcompile.shards import Rank
 from tpcompile.testing.simulation import World
 
 from .assembly import Whole, assemble, holders_of
-from .reference import Region, is_given, maker_of
+from .reference import OpGroup, is_given, maker_of
 from .rounding import Mismatch, compare, same, widened
-from .watch import Label, Run, Sighting, WatchedGraph
+from .watch import Label, Sighting, WatchedCall, WatchedGraph
 
 SAMPLES = 8
 _VALUES_KEPT = 32
@@ -34,7 +34,7 @@ _time = operator.attrgetter("time")
 class Difference(NamedTuple):
     time: int
     phase: Phase
-    region: Region
+    region: OpGroup
     kernels: tuple[str, ...]
     ranks: list[int]
     mismatch: Mismatch
@@ -48,7 +48,7 @@ class Findings:
     unchecked: dict[str, str] = field(default_factory=dict)  # ops, and why
 
 
-def check_ops(graphs: list[WatchedGraph], runs: Mapping[int, list[Run]]) -> Findings:
+def check_ops(graphs: list[WatchedGraph], runs: Mapping[int, list[WatchedCall]]) -> Findings:
     """`graphs` are one rank's, and `runs` all ranks', by rank."""
     findings = Findings()
     with torch.no_grad():
@@ -64,7 +64,7 @@ class _Version(NamedTuple):
 
 
 class _Checker:
-    def __init__(self, graph: WatchedGraph, runs: dict[int, Run], findings: Findings) -> None:
+    def __init__(self, graph: WatchedGraph, runs: dict[int, WatchedCall], findings: Findings) -> None:
         first = next(iter(runs.values()))
         self.graph, self.findings, self.scalars = graph, findings, first.scalars
         self.world = World(first.coordinate, first.sizes)
@@ -85,7 +85,7 @@ class _Checker:
 
     def _check(self, node: fx.Node, versions: list[_Version]) -> Difference | None:
         given = is_given(node)
-        region = Region([node], {}) if given else Region.ending_in(node, self._known)
+        region = OpGroup([node], {}) if given else OpGroup.ending_in(node, self._known)
         try:
             plain = versions[0].whole.value if given else region.plain()
         except Exception as error:
@@ -107,7 +107,7 @@ class _Checker:
                     return Difference(last.time, last.phase, region, kernels, ranks, mismatch)
         return None
 
-    def _samples(self, region: Region) -> Iterator[torch.Tensor]:
+    def _samples(self, region: OpGroup) -> Iterator[torch.Tensor]:
         for _ in range(SAMPLES):
             try:
                 yield region.rounded_afresh(self.generator)

@@ -22,14 +22,14 @@ from .watch import UNINITIALIZED
 _READ_MEMORY = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
-class Region(NamedTuple):
+class OpGroup(NamedTuple):
     """`ops` lead from `inputs` to the last of them. They are several where a kernel fused them."""
 
     ops: list[fx.Node]
     inputs: dict[fx.Node, Any]  # tensors as `Whole`s
 
     @staticmethod
-    def ending_in(last: fx.Node, known: Callable[[fx.Node], Any]) -> "Region":
+    def ending_in(last: fx.Node, known: Callable[[fx.Node], Any]) -> "OpGroup":
         """`known` gives a node's value, or None if it must be computed."""
         ops, inputs, stack = {last}, {}, list(last.all_input_nodes)
         while stack:
@@ -40,7 +40,7 @@ class Region(NamedTuple):
             else:
                 ops.add(node)
                 stack += node.all_input_nodes
-        return Region(sorted(ops), dict(sorted(inputs.items(), key=operator.itemgetter(0))))
+        return OpGroup(sorted(ops), dict(sorted(inputs.items(), key=operator.itemgetter(0))))
 
     def plain(self) -> torch.Tensor:
         """As one device computes it."""

@@ -22,7 +22,7 @@ Results: TypeAlias = dict[str, torch.Tensor]  # by what they are, as in "the gra
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResults:
     """Backward starts from the loss, or else from random gradients of all outputs."""
 
     inputs: Inputs
@@ -83,7 +83,9 @@ class Comparison:
     is_random: bool = False  # and so was not compared
 
 
-def compare_results(got: Results, model: nn.Module, step: Step, on_any: Callable[[bool], bool]) -> Comparison:
+def compare_results(
+    got: Results, model: nn.Module, step: StepResults, on_any: Callable[[bool], bool]
+) -> Comparison:
     """The yardstick is how far `model`'s own results move when its weights move by one rounding.
 
     `on_any` says whether a condition holds on any of the ranks that call this, which must stay in step.

@@ -22,7 +22,7 @@ from .rounding import Mismatch
 _MOST_LISTED = 5
 
 
-class Verdict(NamedTuple):
+class Conclusion(NamedTuple):
     agrees: bool
     text: str
 
@@ -33,7 +33,7 @@ def verdict_of(
     comparison: Comparison,
     options: Mapping[str, Any],
     without_dropout: bool,
-) -> Verdict:
+) -> Conclusion:
     by_inductor = options.get("codegen") == "inductor"
     faults = list(_faults(findings, comparison, by_inductor))
     lines = [
@@ -43,7 +43,7 @@ def verdict_of(
         "",
         *(faults or ["No difference beyond rounding."]),
     ]
-    return Verdict(not faults, "\n".join(lines))
+    return Conclusion(not faults, "\n".join(lines))
 
 
 def _faults(findings: Findings, comparison: Comparison, by_inductor: bool) -> Iterator[str]:
@@ -166,7 +166,7 @@ def _described(node: fx.Node) -> str:
 def _ranks(ranks: list[int], result: fx.Node) -> str:
     text = f"rank{'s' * (len(ranks) > 1)} {_listed(map(str, ranks), 8)}"
     layout = result.meta.get("layout")
-    return f"in the {layout.reduction} of the terms on {text}" if layout and layout.pending else f"on {text}"
+    return f"in the {layout.reduction} of the terms on {text}" if layout and layout.partial else f"on {text}"
 
 
 def _sizes(mismatch: Mismatch) -> list[tuple[str, str]]:

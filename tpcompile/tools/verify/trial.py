@@ -22,9 +22,9 @@ from tpcompile.tools.loading.loader import summary
 from tpcompile.tools.setting import Setting
 
 from .ops import check_ops
-from .results import Results, Step, compare_results
+from .results import Results, StepResults, compare_results
 from .shrinking import drop_layers
-from .text import Verdict, verdict_of
+from .text import Conclusion, verdict_of
 from .watch import Watcher
 
 DEFAULT_LENGTH = 32
@@ -40,10 +40,10 @@ class Trial:
     config_changes: Mapping[str, Any] = field(default_factory=dict)
 
 
-def run_trial(trial: Trial, mesh: DeviceMesh, folder: Path) -> Verdict | None:
+def run_trial(trial: Trial, mesh: DeviceMesh, folder: Path) -> Conclusion | None:
     """Every rank calls this, with a folder that all share. The first gets the verdict."""
     loaded, rank, setting = _load(trial, mesh), dist.get_rank(), trial.setting
-    step = Step((loaded.args, loaded.kwargs), not setting.inference, trial.loss_only)
+    step = StepResults((loaded.args, loaded.kwargs), not setting.inference, trial.loss_only)
     # A function was offered the mesh, so its plain model may communicate. Others run on the first rank alone.
     plain = copy.deepcopy(loaded.model) if rank == 0 or setting.is_function else None
     if plain is not None:
@@ -69,7 +69,7 @@ def run_trial(trial: Trial, mesh: DeviceMesh, folder: Path) -> Verdict | None:
 
 
 def _run_sharded(
-    trial: Trial, model: nn.Module, step: Step, mesh: DeviceMesh
+    trial: Trial, model: nn.Module, step: StepResults, mesh: DeviceMesh
 ) -> tuple[Watcher, Results, bool]:
     """A watched step, the results to compare with the plain model's, and whether those are of `eval()`."""
     buffers, options = [buffer.clone() for buffer in model.buffers()], {"codegen": "eager", **trial.options}
@@ -123,7 +123,7 @@ def _load(trial: Trial, mesh: DeviceMesh) -> Loaded:
     return Loaded(loaded.model.to(_device(mesh)), args, kwargs, loaded.plan)
 
 
-def _try_plainly(model: nn.Module, step: Step, setting: Setting) -> None:
+def _try_plainly(model: nn.Module, step: StepResults, setting: Setting) -> None:
     """So that a mistake in the model is not taken for the compiler's."""
     try:
         step.run(copy.deepcopy(model))

@@ -14,7 +14,7 @@ from tpcompile.backend import compile_graph
 from tpcompile.compat import aten, memory_of, write_count
 from tpcompile.compiler.importing.randomness import is_random
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
-from tpcompile.compiler.overlap.chunking.parts import Cut
+from tpcompile.compiler.overlap.chunking.parts import TokenChunks
 from tpcompile.compiler.overlap.chunking.rewrite import add_parts, join_parts
 from tpcompile.compiler.pipeline import READING, Pipeline
 from tpcompile.layout import Axis
@@ -38,7 +38,7 @@ class Sighting(NamedTuple):
 
 
 @dataclass
-class Run:
+class WatchedCall:
     """One rank's call of one graph, forward and backward. A recomputed value is seen twice."""
 
     graph: int
@@ -52,7 +52,7 @@ class Watcher:
     def __init__(self) -> None:
         self.time = 0
         self.graphs: list[WatchedGraph] = []
-        self.runs: list[Run] = []
+        self.runs: list[WatchedCall] = []
 
     def backend(self, module: fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
         """The real backend, op by op, with a tap on every labelled node of its final graphs."""
@@ -69,9 +69,9 @@ class WatchedGraph:
         pipeline.observers.append(self._observe)
         self.pipeline, self.report = pipeline, pipeline.report
         self.whole: list[fx.Node] = []
-        self.cuts: dict[int, Cut] = {}  # of the values that are computed in parts
+        self.cuts: dict[int, TokenChunks] = {}  # of the values that are computed in parts
         self._watcher, self._number = watcher, len(watcher.graphs)
-        self._awaiting_backward: list[tuple[Run, set[StorageWeakRef]]] = []
+        self._awaiting_backward: list[tuple[WatchedCall, set[StorageWeakRef]]] = []
         self._copies: dict[tuple[StorageWeakRef, torch.dtype, int], torch.UntypedStorage] = {}
 
     @property
@@ -120,8 +120,8 @@ class WatchedGraph:
         with half.inserting_before(output):
             half.call_function(_as_function(self._end, phase), (run, output.all_input_nodes))
 
-    def _begin(self, nodes: list[fx.Node], values: list[Any]) -> Run:
-        self._watcher.runs.append(run := Run(self._number, self.pipeline.mesh.coordinate))
+    def _begin(self, nodes: list[fx.Node], values: list[Any]) -> WatchedCall:
+        self._watcher.runs.append(run := WatchedCall(self._number, self.pipeline.mesh.coordinate))
         for node, value in zip(nodes, values, strict=True):
             traced = value_of(node)
             sizes = zip(traced.shape, value.shape, strict=True) if is_tensor(node) else [(traced, value)]
@@ -130,13 +130,13 @@ class WatchedGraph:
                 run.scalars[node.meta["place"]] = value
         return run
 
-    def _resume(self, nodes: list[fx.Node], values: list[Any]) -> Run:
+    def _resume(self, nodes: list[fx.Node], values: list[Any]) -> WatchedCall:
         """A graph may be called many times. Backward belongs to the last call that saved its inputs."""
         given = _storages(values)
         return max(reversed(self._awaiting_backward), key=lambda call: len(call[1] & given))[0]
 
     def _see(
-        self, node: fx.Node, kernels: tuple[str, ...], phase: Phase, run: Run, shard: torch.Tensor
+        self, node: fx.Node, kernels: tuple[str, ...], phase: Phase, run: WatchedCall, shard: torch.Tensor
     ) -> None:
         labels = [x for x in node.meta["holds"] if node.op != "placeholder" or x not in run.seen]
         if node.target in UNINITIALIZED:
@@ -146,7 +146,7 @@ class WatchedGraph:
             for label in labels:
                 run.seen.setdefault(label, []).append(sighting)
 
-    def _end(self, phase: Phase, run: Run, results: list[Any]) -> None:
+    def _end(self, phase: Phase, run: WatchedCall, results: list[Any]) -> None:
         self._copies.clear()
         self._watcher.time += 1
         if phase == "forward":

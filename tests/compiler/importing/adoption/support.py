@@ -118,7 +118,7 @@ def step(run, batch):
 
 
 def assert_same_gradients(model, reference, tolerance=2e-5):
-    """DTensor leaves some gradients pending, so their placements are not compared."""
+    """DTensor leaves some gradients partial, so their placements are not compared."""
     for (name, got), want in zip(model.named_parameters(), reference.parameters(), strict=True):
         assert_close(whole(got.grad), want.grad, f"gradient of {name}", tolerance)
 

@@ -16,20 +16,29 @@ from tpcompile.compat import tags_of, write_count
 from tpcompile.compat.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
 from tpcompile.compat.dry_run import graph_break_of
 from tpcompile.compiler.dynamo.graph import all_nodes, example_of, outputs_of, parts_of
-from tpcompile.compiler.ir.schedule import Outline
+from tpcompile.compiler.ir.schedule import CollectiveSchedule
 from tpcompile.compiler.pipeline import Pipeline
 from tpcompile.model.consistency.saved_weights import SavedWeights
 from tpcompile.model.consistency.uncompiled import passes_own_rows
 from tpcompile.runtime.annotation import annotation_of, is_refusal
 from tpcompile.runtime.boundary import ENTER, FROM_SHARDS, MARK, TO_SHARDS
 from tpcompile.runtime.consistency.compare import Meeting, Visit, agree, board_of, groups_along
-from tpcompile.runtime.consistency.digest_exchange import Board
-from tpcompile.runtime.consistency.facts import HOLE, Claim, Fact, call_fact
+from tpcompile.runtime.consistency.digest_exchange import DigestExchange
+from tpcompile.runtime.consistency.facts import HOLE, CallSignature, Fact, call_fact
 from tpcompile.runtime.consistency.fingerprints import Fingerprints
 from tpcompile.runtime.consistency.writes import writes_among
 from tpcompile.runtime.mesh import MeshAxis, backend_of
 
-from .inputs import Input, Ranks, input_facts, inputs_of, own_parts, placements_of, size_reader, whole_inputs
+from .inputs import (
+    GraphInput,
+    Ranks,
+    input_facts,
+    inputs_of,
+    own_parts,
+    placements_of,
+    size_reader,
+    whole_inputs,
+)
 from .operations import operation_facts
 from .values import Compared, ValueReader, fingerprints_of_all
 
@@ -37,8 +46,8 @@ Run = Callable[..., Any]
 
 _CALL = call_fact("a call of a compiled graph")
 _TURN = sympy.Symbol("turn")
-_BACKWARD = Claim([call_fact(f"the backward of call {HOLE}", (_TURN,))], [_TURN])
-_REPLICAS_BACKWARD = Claim([call_fact("a backward that trains replicated weights")])
+_BACKWARD = CallSignature([call_fact(f"the backward of call {HOLE}", (_TURN,))], [_TURN])
+_REPLICAS_BACKWARD = CallSignature([call_fact("a backward that trains replicated weights")])
 
 
 def annotated_lines(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAxis]]:
@@ -75,8 +84,8 @@ def _training_lines(module: fx.GraphModule) -> list[MeshAxis]:
 class _Peers(NamedTuple):
     """The other ranks of one group. A graph must not keep their board open once the group is destroyed."""
 
-    board: weakref.ref[Board]
-    claim: Claim | None  # None for replicas, which meet only in backward
+    board: weakref.ref[DigestExchange]
+    claim: CallSignature | None  # None for replicas, which meet only in backward
     reader: ValueReader
     shares_generators: bool
 
@@ -84,7 +93,7 @@ class _Peers(NamedTuple):
 class _Call(NamedTuple):
     """What backward needs to know of its forward, in one group."""
 
-    board: Board
+    board: DigestExchange
     turn: int | None
     inputs: list[Fingerprints]
 
@@ -107,7 +116,7 @@ class CallChecks:
             for kind in ("cpu", "cuda")
             if torch.is_autocast_enabled(kind)
         }
-        self._claims: dict[str, Claim] = {}
+        self._claims: dict[str, CallSignature] = {}
         self._readers: dict[str, ValueReader] = {}
 
     def expect(self, pipeline: Pipeline, is_captured: bool) -> None:
@@ -121,7 +130,7 @@ class CallChecks:
         }
         sizes = (size for own in facts.values() for fact in own for size in fact.sizes)
         variables = list(dict.fromkeys(size for size in sizes if not isinstance(size, int)))
-        self._claims = {name: Claim(own, variables) for name, own in facts.items()}
+        self._claims = {name: CallSignature(own, variables) for name, own in facts.items()}
         self._undated = {name for name in facts if is_captured and self._level and _uses_nccl(name)}
         self._read_sizes = size_reader(self._traced, variables)
         self._has_backward = pipeline.has_backward
@@ -138,17 +147,17 @@ class CallChecks:
         groups = groups_along([*(lines and lines + splitting), *trained])
         self._readers = {name: self._reader(outline, ranks) for name, ranks in groups.items()}
 
-    def _alike(self, outline: Outline, ranks: Ranks) -> list[Input]:
+    def _alike(self, outline: CollectiveSchedule, ranks: Ranks) -> list[GraphInput]:
         """The inputs that have one shape on these ranks."""
         whole = whole_inputs(self._module, outline, ranks)
 
-        def is_alike(x: Input) -> bool:
+        def is_alike(x: GraphInput) -> bool:
             return ranks in placements_of(x.value) if isinstance(x.value, DTensor) else x.node in whole
 
         return list(filter(is_alike, self._inputs))
 
-    def _reader(self, outline: Outline, ranks: Ranks) -> ValueReader:
-        def is_equal(x: Input) -> bool:
+    def _reader(self, outline: CollectiveSchedule, ranks: Ranks) -> ValueReader:
+        def is_equal(x: GraphInput) -> bool:
             return not isinstance(x.value, DTensor) or placements_of(x.value)[ranks].is_replicate()
 
         alike = self._alike(outline, ranks)
@@ -247,7 +256,7 @@ class CallChecks:
         )
 
 
-def _draws_replicas(module: fx.GraphModule, outline: Outline, groups: dict[str, Ranks]) -> bool:
+def _draws_replicas(module: fx.GraphModule, outline: CollectiveSchedule, groups: dict[str, Ranks]) -> bool:
     """Whether one rank's code draws a value that it goes on to call replicated, as a residual's dropout."""
     if not outline.is_adopted:
         return False

@@ -16,7 +16,7 @@ from tpcompile.compat.adoption import group_names_of
 from tpcompile.compat.checks import is_python_number, source_of
 from tpcompile.compat.static import float_in
 from tpcompile.compiler.dynamo.graph import all_nodes, example_of
-from tpcompile.compiler.ir.schedule import Outline
+from tpcompile.compiler.ir.schedule import CollectiveSchedule
 from tpcompile.compiler.ir.source import module_path
 from tpcompile.layout import Size
 from tpcompile.layout.sizes import SlotRows
@@ -30,7 +30,7 @@ Ranks = frozenset[int]
 _OF_THIS_PROCESS = re.compile(r"_\d{6,}(_c\d+)?")  # Dynamo names some globals by their address
 
 
-class Input(NamedTuple):
+class GraphInput(NamedTuple):
     position: int
     node: fx.Node
     value: Any  # as it was traced, before the backend changed the graph
@@ -38,13 +38,13 @@ class Input(NamedTuple):
     is_python_number: bool
 
 
-def inputs_of(module: fx.GraphModule) -> list[Input]:
+def inputs_of(module: fx.GraphModule) -> list[GraphInput]:
     """The tensors, in the order of their first uses."""
     positions = {node: i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     users = (node for node in module.graph.nodes if not is_number(node) or node.target == "item")
     used = dict.fromkeys(x for node in users for x in node.all_input_nodes if x in positions)
     return [
-        Input(positions[x], x, example_of(x), _name(source_of(x)), is_python_number(x))
+        GraphInput(positions[x], x, example_of(x), _name(source_of(x)), is_python_number(x))
         for x in used
         if isinstance(example_of(x), torch.Tensor)
     ]
@@ -63,7 +63,7 @@ def placements_of(x: DTensor) -> dict[Ranks, Placement]:
     return dict(zip(map(ranks_of, group_names_of(x.device_mesh)), x.placements, strict=False))
 
 
-def whole_inputs(module: fx.GraphModule, outline: Outline, ranks: Ranks) -> set[fx.Node]:
+def whole_inputs(module: fx.GraphModule, outline: CollectiveSchedule, ranks: Ranks) -> set[fx.Node]:
     """Holds the plain inputs that are meant to be equal on these ranks."""
     if outline.is_adopted:
         return _behind_replicas(module, ranks)
@@ -112,7 +112,7 @@ def _behind_replicas(module: fx.GraphModule, ranks: Ranks) -> set[fx.Node]:
     )
 
 
-def input_facts(inputs: Iterable[Input], has_backward: bool) -> dict[fx.Node, Fact]:
+def input_facts(inputs: Iterable[GraphInput], has_backward: bool) -> dict[fx.Node, Fact]:
     """Ranks may hold their data under different names, and must use the same parameters."""
     facts, count = {}, 0
     for _, node, x, name, _ in (each for each in inputs if not each.is_python_number):

@@ -20,7 +20,7 @@ from tpcompile_kernels import collective as kernels
 
 from . import gather, reduce, scatter
 from .carriers import KINDS
-from .chain import Chain, Place
+from .chain import Chain, KernelGroup
 
 _LOWERINGS = {"all_reduce": reduce.lower, "all_gather": gather.lower, "reduce_scatter": scatter.lower}
 
@@ -38,7 +38,9 @@ def run_in_kernels(program: Program, half: fx.Graph) -> None:
             if is_connected(group := named_arguments(start)["group_name"]):  # else the first run does this
                 peers_of(group)
             ops = kernels if start.meta["carrier"] == KERNELS else symmetric
-            _LOWERINGS[KINDS[start.target]](chain, start, wait, Place(group, start.meta["axis"].size, ops))
+            _LOWERINGS[KINDS[start.target]](
+                chain, start, wait, KernelGroup(group, start.meta["axis"].size, ops)
+            )
             fuser.erase(start)
             report.collectives[number] = dataclasses.replace(report.collectives[number], transport="peer")
         chain.finish()

@@ -35,7 +35,7 @@ from tpcompile.layout import Axis
 from tpcompile.runtime.late_groups import lacks_its_group
 from tpcompile.runtime.peer.agreement import gathered
 from tpcompile.runtime.peer.connection import connect_group, obstacles_to_peer_memory
-from tpcompile.runtime.peer.contenders import KERNELS, PROCESS_GROUP, Site
+from tpcompile.runtime.peer.contenders import KERNELS, PROCESS_GROUP, RacedCollective
 from tpcompile.runtime.peer.kernel_group import BUFFER_BYTES
 from tpcompile.runtime.peer.race import Result, race
 from tpcompile.runtime.votes import unanimous
@@ -122,9 +122,9 @@ def _tokens_of(start: fx.Node) -> Any:
     return math.prod(whole.shape[:-1])
 
 
-def _site_of(program: Program, start: fx.Node) -> Site:
+def _site_of(program: Program, start: fx.Node) -> RacedCollective:
     kind, x, is_forward = KINDS[start.target], value_of(arg(start, 0)), phase_of(start) == "forward"
-    site = Site(kind, x.dtype, x.shape[-1], 0)
+    site = RacedCollective(kind, x.dtype, x.shape[-1], 0)
     if kind == "all_reduce":
         return site._replace(has_norm=is_forward and site.width <= MAX_WIDTH)
     if kind == "all_gather":

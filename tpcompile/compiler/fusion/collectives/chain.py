@@ -17,7 +17,7 @@ from tpcompile.compiler.overlap.fence import insert_fence
 from tpcompile_kernels import collective as kernels
 
 
-class Place(NamedTuple):
+class KernelGroup(NamedTuple):
     group: str
     ranks: int
     ops: Any  # our kernels' module, or the one that gives PyTorch's ops the same names

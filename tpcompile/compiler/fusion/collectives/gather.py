@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.fusion.matching import Unaccounted, as_rows, outlives, readers
+from tpcompile.compiler.fusion.matching import FusionDeclined, as_rows, outlives, readers
 from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projection_at
 from tpcompile.compiler.ir.program import arg, is_tensor, results_of, value_of
 from tpcompile_kernels import collective as kernels
 from tpcompile_kernels.mlp.twins import activate, activation_gradients
 from tpcompile_kernels.projection.twins import rotate_some
 
-from .chain import Chain, Place
+from .chain import Chain, KernelGroup
 from .rows import has_padding, moved_alike, moves_rows, sources_of
 
 _OPS = torch.ops.tpcompile_kernels
@@ -67,7 +67,7 @@ def _readers(chain: Chain, start: fx.Node, wait: fx.Node, ranks: int) -> list[Re
         fits = sum(len(each.weights) for each in (*chosen, reader)) <= MAX_TOGETHER
         if fits and sources_of(reader.x) == {wait} and not has_padding(reader.x):
             weights, biases = _kernel_operands([*chosen, reader], lambda x: fx.map_arg(x, value_of))
-            with contextlib.suppress(Unaccounted):
+            with contextlib.suppress(FusionDeclined):
                 if not kernels.all_gather_gemm_declines(value_of(reader.x), weights, biases, ranks):
                     chain.fuser.bring_before(start, [reader.weights, reader.biases])
                     chosen.append(reader)
@@ -80,7 +80,7 @@ def _kernel_operands(chosen: list[Reader], values: Callable[[Any], Any]) -> tupl
     return weights, biases
 
 
-def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: Place) -> None:
+def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup) -> None:
     fuser, chosen = chain.fuser, _readers(chain, start, wait, place.ranks)
     keep = outlives(wait.users, [each.node for each in chosen])
     factors: list[fx.Node] = []

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.fusion.matching import CAST, Unaccounted, keeps_rows, origin, outlives, readers
+from tpcompile.compiler.fusion.matching import CAST, FusionDeclined, keeps_rows, origin, outlives, readers
 from tpcompile.compiler.fusion.norm import as_taken, unfused_norms
 from tpcompile.compiler.ir.program import arg, results_of, value_of
 from tpcompile_kernels import collective as kernels
 
-from .chain import Chain, Place
+from .chain import Chain, KernelGroup
 
 _NORM = torch.ops.tpcompile_kernels.norm_forward.default
 
@@ -26,7 +26,7 @@ class _Norm(NamedTuple):
     reader: fx.Node  # of x
 
 
-def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: Place) -> None:
+def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup) -> None:
     for norm in _norms_after(chain.fuser, wait)[:1] if place.is_ours else ():
         with chain.fuser.attempt("all_reduce_norm", norm.reader):
             return _with_norm(chain, start, wait, place, norm)
@@ -58,17 +58,17 @@ def _norms_after(fuser: Fuser, wait: fx.Node) -> list[_Norm]:
     ]
 
 
-def _with_norm(chain: Chain, start: fx.Node, wait: fx.Node, place: Place, norm: _Norm) -> None:
+def _with_norm(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup, norm: _Norm) -> None:
     terms = [x for x in norm.operands[:2] if x is not None]
     others = [x for x in terms if origin(x, _is_same_matrix) is not wait]
     if len(others) != len(terms) - 1 or (others and outlives(wait.users, [norm.reader])):
-        raise Unaccounted("other ops read the sum before the residual is added")
+        raise FusionDeclined("other ops read the sum before the residual is added")
     operands = [arg(start, 0), next(iter(others), None), *norm.operands[2:]]
     total = next(x for x in terms if x not in others)
     if reason := kernels.all_reduce_norm_declines(
         *as_taken(*map(value_of, (total, *operands[1:]))), place.ranks
     ):
-        raise Unaccounted(reason)
+        raise FusionDeclined(reason)
 
     def kernel(*values: Any) -> Any:
         *tensors, after = values

@@ -12,7 +12,7 @@ from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projec
 from tpcompile.compiler.ir.program import arg, value_of
 from tpcompile_kernels import collective as kernels
 
-from .chain import Chain, Place
+from .chain import Chain, KernelGroup
 from .rows import moved_alike, sources_of
 
 _SUM_OF_PRODUCTS = torch.ops.tpcompile_kernels.projection_backward_input.default
@@ -43,7 +43,7 @@ def _by_rank(ranks: int, x: Tensor) -> Tensor:
     return x.reshape(ranks, *x.shape[1:]).flatten(1, -2)
 
 
-def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: Place) -> None:
+def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup) -> None:
     fuser, stacked = chain.fuser, arg(start, 0)
     by_rank = functools.partial(_by_rank, place.ranks)
 

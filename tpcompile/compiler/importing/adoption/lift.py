@@ -77,7 +77,7 @@ class _Lifting:
         term = self._emit(aten.alias.default, x)
         reduction: Any = reduction_of(self.start)
         return _declare(
-            term, rule_for(call_of(term)), 0, _whole(x), _whole(x).with_pending([self.axis], reduction)
+            term, rule_for(call_of(term)), 0, _whole(x), _whole(x).with_partial([self.axis], reduction)
         )
 
     def _as_entry(self, x: fx.Node) -> fx.Node:

@@ -22,7 +22,7 @@ from tpcompile.shards import Rank, join, take
 Span = tuple[int, int]
 
 
-class Place(NamedTuple):
+class TokenIndex(NamedTuple):
     """The token of an element is `index // block % tokens`, where `index` runs along `dim`."""
 
     dim: int
@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 @lru_cache(maxsize=8192)
-def sort_splits(layout: Layout, place: Place, tokens: Size) -> Layout:
+def sort_splits(layout: Layout, place: TokenIndex, tokens: Size) -> Layout:
     """The layout of `place.dim` as `[outer, tokens, inner]`. Raises `Inexpressible` if there is none."""
     period, splits = plain(place.block * tokens), []
     for split in (split for split in layout.splits if split.dim == place.dim):
@@ -48,7 +48,7 @@ def sort_splits(layout: Layout, place: Place, tokens: Size) -> Layout:
     return Layout((exact(layout.shape[place.dim], period), tokens, place.block), tuple(splits))
 
 
-def owners_of(layout: Layout, place: Place, tokens: Size) -> Split | None:
+def owners_of(layout: Layout, place: TokenIndex, tokens: Size) -> Split | None:
     """How the mesh splits the tokens."""
     return next((split for split in sort_splits(layout, place, tokens).splits if split.dim == 1), None)
 
@@ -77,7 +77,7 @@ class Tokens:
         is_tiling = edges[::2] == edges[1::2] and not (self.owners and max(map(len, self.owners.ranges)) > 1)
         return max(stop - start for start, stop in self.shares) if is_tiling else 1
 
-    def admits(self, layout: Layout, place: Place) -> bool:
+    def admits(self, layout: Layout, place: TokenIndex) -> bool:
         try:
             return owners_of(layout, place, self.count) in (None, self.owners)
         except Inexpressible:
@@ -90,10 +90,10 @@ def _piece(share: Span, part: int, parts: int) -> Span:
 
 
 @dataclass(frozen=True)
-class Cut:
+class TokenChunks:
     """One tensor's tokens in `parts` parts."""
 
-    place: Place
+    place: TokenIndex
     tokens: Tokens
     parts: int
 
@@ -199,7 +199,7 @@ class Cut:
 
 
 @lru_cache(maxsize=8192)
-def _part_layout(cut: Cut, whole: Layout, part: int) -> Layout:
+def _part_layout(cut: TokenChunks, whole: Layout, part: int) -> Layout:
     (dim, block), length = cut.place, cut.length(part)
     framed = sort_splits(whole, cut.place, cut.tokens.count)
     shape = [*whole.shape]
@@ -208,4 +208,4 @@ def _part_layout(cut: Cut, whole: Layout, part: int) -> Layout:
     for split in framed.splits:
         within = cut.owners(part) if split.dim == 1 else split
         splits.append(within.moved(dim, within.digit.block * (length * block, block, 1)[split.dim]))
-    return Layout.of(shape, splits, whole.pending, whole.reduction)
+    return Layout.of(shape, splits, whole.partial, whole.reduction)

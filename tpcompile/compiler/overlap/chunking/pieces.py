@@ -10,7 +10,7 @@ from torch import fx
 from tpcompile.api.report import Phase
 from tpcompile.compiler.ir.program import arg, constrain, is_tensor, phase_of
 
-from .parts import Cut, Place
+from .parts import TokenChunks, TokenIndex
 from .regions import SUMS, Region
 
 
@@ -22,7 +22,7 @@ class Piece:
     node: fx.Node
     inputs: list["Piece"]
     phase: Phase
-    cut: Cut | None = None  # of the value
+    cut: TokenChunks | None = None  # of the value
     part: int | None = None
     region: Region | None = None
     parts: int = 1
@@ -45,10 +45,10 @@ class _Expansion:
     def __init__(self, regions: Sequence[Region], parts: int) -> None:
         self.regions = {op: region for region in regions for op in region.ops}
         self.counts = {region: min(parts, region.tokens.most_parts) for region in regions}
-        self.cuts: dict[tuple[Region, Place], Cut] = {}
+        self.cuts: dict[tuple[Region, TokenIndex], TokenChunks] = {}
         self.pieces: list[Piece] = []
         self.in_parts: dict[fx.Node, list[Piece]] = {}
-        self.made: dict[tuple[fx.Node, Cut | None, int | None], list[Piece]] = {}
+        self.made: dict[tuple[fx.Node, TokenChunks | None, int | None], list[Piece]] = {}
 
     def add(self, node: fx.Node) -> None:
         phase = phase_of(node)
@@ -70,9 +70,9 @@ class _Expansion:
         self.pieces.append(piece)
         return piece
 
-    def _cut(self, region: Region, place: Place | None) -> Cut | None:
+    def _cut(self, region: Region, place: TokenIndex | None) -> TokenChunks | None:
         if place and (region, place) not in self.cuts:
-            self.cuts[region, place] = Cut(place, region.tokens, self.counts[region])
+            self.cuts[region, place] = TokenChunks(place, region.tokens, self.counts[region])
         return self.cuts[region, place] if place else None
 
     def _run_parts(self, node: fx.Node, region: Region) -> list[Piece]:
@@ -85,13 +85,13 @@ class _Expansion:
             pieces.append(self._new(Piece("run", node, inputs, phase, result, part, region, count)))
         return pieces
 
-    def _found(self, node: fx.Node, cut: Cut | None, part: int | None, phase: Phase) -> Piece | None:
+    def _found(self, node: fx.Node, cut: TokenChunks | None, part: int | None, phase: Phase) -> Piece | None:
         """Backward can use what forward made, but not the other way round."""
         made = self.made.setdefault((node, cut, part), [])
         is_original = cut is None and node not in self.in_parts
         return next((piece for piece in made if is_original or piece.phase in (phase, "forward")), None)
 
-    def _part(self, node: fx.Node, cut: Cut, part: int, phase: Phase) -> Piece:
+    def _part(self, node: fx.Node, cut: TokenChunks, part: int, phase: Phase) -> Piece:
         if node in self.in_parts and self.in_parts[node][0].cut is cut:
             return self.in_parts[node][part]
         if (piece := self._found(node, cut, part, phase)) is None:

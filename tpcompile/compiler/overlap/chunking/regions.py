@@ -31,7 +31,7 @@ from tpcompile.rules.rule import Port
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
 
-from .parts import Place, Tokens, owners_of
+from .parts import TokenIndex, Tokens, owners_of
 
 # A rule with code of its own may depend on where a row is, as `iota` and `scatter` do. These do not.
 _BLIND_TO_POSITION = (
@@ -47,9 +47,9 @@ SUMS = (aten.sum.default, aten.sum.dim_IntList)
 class Passage(NamedTuple):
     """Where the tokens are in one op's factors, operands and results. None stands for nowhere."""
 
-    factor: Place | None
-    operands: tuple[Place | None, ...]
-    results: tuple[Place | None, ...]
+    factor: TokenIndex | None
+    operands: tuple[TokenIndex | None, ...]
+    results: tuple[TokenIndex | None, ...]
 
 
 @dataclass(eq=False)
@@ -75,14 +75,14 @@ def _elements(node: fx.Node) -> int:
 
 
 def _moves_activations(node: fx.Node) -> bool:
-    if not communicates(node) or getattr(arg(node, 0)[0].meta.get("tariff"), "anchored", None):
+    if not communicates(node) or getattr(arg(node, 0)[0].meta.get("reshard_cost"), "anchored", None):
         return False
     while len(node.users) == 1 and len(node.all_input_nodes) == 1 and node.target is not TO_SHARDS:
         (node,) = node.users
     return node.target is not TO_SHARDS or annotation_of(arg(node, 1)).role != "weight"
 
 
-def _token_dimensions(seed: fx.Node) -> Iterator[tuple[Place, Tokens]]:
+def _token_dimensions(seed: fx.Node) -> Iterator[tuple[TokenIndex, Tokens]]:
     """All but the last dimension, in the neighbouring view where batch and sequence are apart."""
     (before,), (after,) = arg(seed, 0), seed.users
     shape = after.meta["layout"].shape
@@ -94,14 +94,14 @@ def _token_dimensions(seed: fx.Node) -> Iterator[tuple[Place, Tokens]]:
         inner = product(counts[dim + 1 :])
         # A dynamic batch is often tiny, and its parts would mostly be padding.
         if isinstance(count, int) or inner == 1:
-            place = Place(0, inner) if len(shape) == 2 else Place(dim, 1)
+            place = TokenIndex(0, inner) if len(shape) == 2 else TokenIndex(dim, 1)
             with contextlib.suppress(Inexpressible):
                 held, wanted = (owners_of(x.meta["layout"], place, count) for x in (before, after))
                 if (tokens := Tokens(count, held or wanted)).most_parts > 1:
                     yield place, tokens
 
 
-def _grow(seed: fx.Node, place: Place, tokens: Tokens, taken: set[fx.Node]) -> Region:
+def _grow(seed: fx.Node, place: TokenIndex, tokens: Tokens, taken: set[fx.Node]) -> Region:
     region, stack = Region(tokens), [(seed, 0, place)]
     while stack:
         op, port, place = stack.pop()
@@ -122,7 +122,7 @@ def _maker(tensor: fx.Node) -> tuple[fx.Node, int]:
     return op, len(tensor_operands(op)) + number
 
 
-def _passage(op: fx.Node, port: int, place: Place, tokens: Tokens) -> Passage | None:
+def _passage(op: fx.Node, port: int, place: TokenIndex, tokens: Tokens) -> Passage | None:
     if op.meta.get("shares_memory") or op.op != "call_function":
         return None
     if op.target in (move, constrain):
@@ -160,19 +160,19 @@ def _adds_up_exactly(op: fx.Node, tokens: Tokens) -> bool:
     )
 
 
-def _factor_at(rule: Rule, port: Port, place: Place, count: Size) -> Place | None:
+def _factor_at(rule: Rule, port: Port, place: TokenIndex, count: Size) -> TokenIndex | None:
     for factor, stride in port.dims[place.dim].strides(rule.sizes) if port.dims else ():
         block = divide(place.block, stride)
         if block is not None and divide(rule.sizes[factor], block * count) is not None:
-            return Place(factor, block)
+            return TokenIndex(factor, block)
     return None
 
 
-def _place_of(rule: Rule, port: Port, factor: Place) -> Place | None:
+def _place_of(rule: Rule, port: Port, factor: TokenIndex) -> TokenIndex | None:
     for number, dim in enumerate(port.dims or ()):
         for each, stride in dim.strides(rule.sizes):
             if each == factor.dim:
-                return Place(number, factor.block * stride)
+                return TokenIndex(number, factor.block * stride)
     return None
 
 

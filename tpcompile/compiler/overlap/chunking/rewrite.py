@@ -16,7 +16,7 @@ from tpcompile.errors import CompilerError
 from tpcompile.layout import Layout, Shape
 from tpcompile.rules import Strategy
 
-from .parts import Cut, Place
+from .parts import TokenChunks, TokenIndex
 from .pieces import Piece
 
 _UNLOWERED = "A graph in parts runs only after `localize`."
@@ -77,8 +77,8 @@ class _Builder:
         assert piece.region is not None
         tokens, passage, part = piece.region.tokens, piece.region.ops[piece.node], new.meta["part"]
 
-        def narrowed(layout: Layout, place: Place | None) -> Layout:
-            return Cut(place, tokens, piece.parts).layout(layout, part) if place else layout
+        def narrowed(layout: Layout, place: TokenIndex | None) -> Layout:
+            return TokenChunks(place, tokens, piece.parts).layout(layout, part) if place else layout
 
         if new.target is move:
             ((step, cause, source),) = (moves := new.meta["moves"])

@@ -6,7 +6,7 @@ const CHANGES = { added: "+", removed: "−", changed: "~", moved: "↕" };
 const PALETTES = {
   replicated: ["#75849b"],
   split: ["#2f7de1", "#12a594", "#5aa832", "#00a2c7", "#5753c6", "#7c8a1e"],
-  pending: ["#f0a018", "#e8681c", "#b8892f", "#a35829"],
+  partial: ["#f0a018", "#e8681c", "#b8892f", "#a35829"],
 };
 
 async function unpack(graph, number) {
