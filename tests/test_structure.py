@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import ROOT
+from .support import ROOT
 
 KERNELS, COMMAND = "tpcompile_kernels", "tpcompile_cli"
 PACKAGES = {"tpcompile": ROOT, COMMAND: ROOT, KERNELS: ROOT / "kernels"}

@@ -28,7 +28,6 @@ from .compiler.dynamo.cuda_graphs import capture_only_steps
 from .compiler.dynamo.custom_functions import separate_function_outputs
 from .compiler.dynamo.dropout import expose_attention_dropout
 from .compiler.dynamo.dtensor_info import read_dtensor_info
-from .compiler.dynamo.graph import example_of
 from .compiler.dynamo.in_flight import await_inputs
 from .compiler.dynamo.lazy_peer_setup import connecting_first
 from .compiler.dynamo.parameter_inputs import as_traced
@@ -37,6 +36,7 @@ from .compiler.dynamo.specialize import specializing
 from .compiler.dynamo.unread_outputs import watching_gathered
 from .compiler.dynamo.unused_outputs import filling_gradients
 from .compiler.dynamo.unwrap_parameters import shorten_calls
+from .compiler.ir.dynamo_graph import example_of
 from .compiler.pipeline import Pipeline
 from .errors import ShardingError, suggestion
 from .integrations.xla import lower_xla_marks

@@ -15,7 +15,7 @@ from tpcompile.compat import (
     without_subclass_overrides,
     write_count,
 )
-from tpcompile.compiler.dynamo.graph import all_nodes, example_of, outputs_of
+from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of, outputs_of
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.annotation import annotation_of

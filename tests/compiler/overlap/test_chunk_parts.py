@@ -5,7 +5,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tpcompile.compiler.overlap.chunking.parts import TokenChunks, TokenIndex, Tokens, owners_of
+from tpcompile.compiler.ir.parts import TokenChunks, TokenIndex, Tokens, owners_of
 from tpcompile.layout import Axis, Layout, Split
 from tpcompile.testing.simulation import World
 

@@ -6,11 +6,10 @@ import torch
 from torch import fx
 
 from tpcompile.api.report import Note
+from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of, outputs_of, parts_of
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK
-
-from .graph import all_nodes, example_of, outputs_of, parts_of
 
 
 def inline_regions(module: fx.GraphModule) -> list[Note]:

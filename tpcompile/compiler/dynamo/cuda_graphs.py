@@ -12,10 +12,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tpcompile.api.report import Note, Report
 from tpcompile.compat.adoption import guard_condition
 from tpcompile.compat.cuda_graphs import CAPTURE, NO_CAPTURE, captures, mark_static_address
+from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
-
-from .graph import example_of, outputs_of
 
 Run = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from .graph import example_of, parts_of
+from tpcompile.compiler.ir.dynamo_graph import example_of, parts_of
 
 
 def separate_function_outputs(module: fx.GraphModule) -> None:

@@ -6,11 +6,10 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import tree_leaves
 from tpcompile.compat.adoption import group_names_of
+from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
 from tpcompile.compiler.ir.program import DTensorInfo
 from tpcompile.layout.sizes import divide
 from tpcompile.rules import shape_of
-
-from .graph import all_nodes, example_of
 
 
 def read_dtensor_info(module: fx.GraphModule) -> DTensorInfo:

@@ -8,12 +8,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.compat import real_object, tree_leaves
 from tpcompile.compat.dtensors import spec_of
+from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
 from tpcompile.errors import ShardingError
 from tpcompile.model.parameter.base import GlobalTensor, shard_for_ops, wrap, writes_on
 from tpcompile.model.parameter.gathering import ASSIGNMENTS
 from tpcompile.model.parameter.views import GlobalView, renewed
-
-from .graph import all_nodes, example_of
 
 Run = Callable[..., Any]
 

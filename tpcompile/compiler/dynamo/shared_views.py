@@ -14,8 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import memory_of
 from tpcompile.compat.views import base_of
-
-from .graph import example_of, outputs_of
+from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 
 Run = Callable[..., Any]
 

@@ -10,8 +10,7 @@ from torch import fx
 
 from tpcompile.compat import skip_code, tree_leaves, without_subclass_overrides
 from tpcompile.compat.dry_run import graph_break_of
-
-from .graph import example_of, outputs_of
+from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 
 Run = Callable[..., Any]
 

@@ -13,9 +13,8 @@ from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat import memory_of
+from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 from tpcompile.model.parameter import GlobalTensor
-
-from .graph import example_of, outputs_of
 
 
 class _FillGradients(torch.autograd.Function):

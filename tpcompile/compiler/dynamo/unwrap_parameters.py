@@ -8,8 +8,7 @@ from torch import fx
 from torch.distributed.tensor import DTensor
 
 from tpcompile import compat
-
-from .graph import example_of
+from tpcompile.compiler.ir.dynamo_graph import example_of
 
 
 def shorten_calls(module: fx.GraphModule, inputs: list[Any]) -> tuple[list[Any], Callable[[Any], Any]]:

@@ -13,8 +13,8 @@ from tpcompile.api.report import Phase
 from tpcompile.backend import compile_graph
 from tpcompile.compat import aten, memory_of, write_count
 from tpcompile.compiler.importing.randomness import is_random
+from tpcompile.compiler.ir.parts import TokenChunks
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
-from tpcompile.compiler.overlap.chunking.parts import TokenChunks
 from tpcompile.compiler.overlap.chunking.rewrite import add_parts, join_parts
 from tpcompile.compiler.pipeline import READING, Pipeline
 from tpcompile.layout import Axis

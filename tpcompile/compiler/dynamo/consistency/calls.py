@@ -15,7 +15,7 @@ from tpcompile.api.options import Options
 from tpcompile.compat import tags_of, write_count
 from tpcompile.compat.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
 from tpcompile.compat.dry_run import graph_break_of
-from tpcompile.compiler.dynamo.graph import all_nodes, example_of, outputs_of, parts_of
+from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of, outputs_of, parts_of
 from tpcompile.compiler.ir.schedule import CollectiveSchedule
 from tpcompile.compiler.pipeline import Pipeline
 from tpcompile.model.consistency.saved_weights import SavedWeights

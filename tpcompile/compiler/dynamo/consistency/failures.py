@@ -7,7 +7,7 @@ from torch import fx
 from torch.distributed.tensor import DTensor
 
 from tpcompile.compat.adoption import group_names_of, guard_condition
-from tpcompile.compiler.dynamo.graph import example_of
+from tpcompile.compiler.ir.dynamo_graph import example_of
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.consistency.compare import announce_failure, in_order
 from tpcompile.runtime.late_groups import lacks_its_group

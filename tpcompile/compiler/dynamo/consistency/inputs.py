@@ -15,7 +15,7 @@ from tpcompile.compat import FloorDiv, Max, interpret_size, process_group_named
 from tpcompile.compat.adoption import group_names_of
 from tpcompile.compat.checks import is_python_number, source_of
 from tpcompile.compat.static import float_in
-from tpcompile.compiler.dynamo.graph import all_nodes, example_of
+from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
 from tpcompile.compiler.ir.schedule import CollectiveSchedule
 from tpcompile.compiler.ir.source import module_path
 from tpcompile.layout import Size

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import fx
 
-from tpcompile.compiler.dynamo.graph import example_of
+from tpcompile.compiler.ir.dynamo_graph import example_of
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Size
 from tpcompile.rules.call import size_of

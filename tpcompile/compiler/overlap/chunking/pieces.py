@@ -8,9 +8,9 @@ from typing import Literal
 from torch import fx
 
 from tpcompile.api.report import Phase
+from tpcompile.compiler.ir.parts import TokenChunks, TokenIndex
 from tpcompile.compiler.ir.program import arg, constrain, is_tensor, phase_of
 
-from .parts import TokenChunks, TokenIndex
 from .regions import SUMS, Region
 
 

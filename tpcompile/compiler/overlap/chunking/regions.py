@@ -14,6 +14,7 @@ from torch import fx
 
 from tpcompile.compat import aten
 from tpcompile.compiler.cost.ops import PRODUCTS
+from tpcompile.compiler.ir.parts import TokenIndex, Tokens, owners_of
 from tpcompile.compiler.ir.program import (
     arg,
     constrain,
@@ -30,8 +31,6 @@ from tpcompile.rules import Rule
 from tpcompile.rules.rule import Port
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
-
-from .parts import TokenIndex, Tokens, owners_of
 
 # A rule with code of its own may depend on where a row is, as `iota` and `scatter` do. These do not.
 _BLIND_TO_POSITION = (

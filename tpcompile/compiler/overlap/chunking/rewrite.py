@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from tpcompile.compat import on_fake_tensors
+from tpcompile.compiler.ir.parts import TokenChunks, TokenIndex
 from tpcompile.compiler.ir.program import Program, phase_of, provenance, value_of
 from tpcompile.compiler.ir.recorder import Sizes
 from tpcompile.compiler.lowering.reshard import move
@@ -16,7 +17,6 @@ from tpcompile.errors import CompilerError
 from tpcompile.layout import Layout, Shape
 from tpcompile.rules import Strategy
 
-from .parts import TokenChunks, TokenIndex
 from .pieces import Piece
 
 _UNLOWERED = "A graph in parts runs only after `localize`."
