@@ -1,5 +1,5 @@
-"""What each axis of a mesh is for. The command reads this file before it imports torch, so it imports only the
-standard library."""
+"""What each axis of a mesh is for. The command reads this file before it imports torch, so it imports only
+the standard library."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
