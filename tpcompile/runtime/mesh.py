@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tpcompile.api.limits import mesh_excess
 from tpcompile.compat import process_group_named
@@ -13,6 +12,7 @@ from tpcompile.layout import Axis, Coordinate, Layout, Split
 from tpcompile.layout.ranges import Ranges
 
 from .collectives import Group, places_in
+from .context import PROCESS, mesh_context
 
 
 @dataclass(frozen=True)
@@ -26,25 +26,32 @@ class MeshAxis:
     device_type: str
 
 
-_AXES = WeakIdKeyDictionary()
-
-
 def axes_of(mesh: DeviceMesh) -> tuple[MeshAxis, ...]:
     if not isinstance(mesh, DeviceMesh):
         raise ShardingError(
             f"The mesh is a {type(mesh).__name__}. Pass a DeviceMesh, as made by "
             "torch.distributed.device_mesh.init_device_mesh."
         )
-    if mesh not in _AXES:
+    if not (context := mesh_context(mesh)).axes:
         if excess := mesh_excess(mesh.shape):
             raise ShardingError(f"The mesh {excess}.")
-        _AXES[mesh] = tuple(_axis_of(mesh, number) for number in range(mesh.ndim))
-    return _AXES[mesh]
+        context.axes = tuple(_axis_of(mesh, number) for number in range(mesh.ndim))
+    return context.axes
 
 
 def meshes_in_use() -> list[DeviceMesh]:
     """The latest first."""
-    return list(_AXES)[::-1] if dist.is_initialized() else []
+    meshes = [context.mesh() for context in list(PROCESS.meshes.values()) if context.axes]
+    return [mesh for mesh in reversed(meshes) if mesh is not None] if dist.is_initialized() else []
+
+
+def mesh_along(axis: MeshAxis) -> DeviceMesh:
+    """A 1-D mesh of `axis`. It holds the process group, so it is kept with a mesh that holds it anyway."""
+    made = next((each.axis_meshes for each in list(PROCESS.meshes.values()) if axis in each.axes), {})
+    if axis not in made:
+        group = process_group_named(axis.group.name)
+        made[axis] = DeviceMesh.from_group(group, axis.device_type, mesh_dim_names=(axis.name,))
+    return made[axis]
 
 
 def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from tpcompile.compat import process_group_named
 from tpcompile.errors import ShardingError
+from tpcompile.runtime.context import writes_among
 from tpcompile.runtime.mesh import MeshAxis
 from tpcompile.runtime.peer.agreement import CHECK_SECONDS
 
@@ -18,7 +19,6 @@ from .digest_exchange import Absence, Deadlock, DigestExchange, open_board
 from .facts import DIGEST_BITS, FAILURE, CallSignature, Fact, difference, shown
 from .fingerprints import Fingerprints, is_capturing
 from .generators import generator_digest, generator_states, set_generator_states
-from .writes import writes_among
 
 _VERDICT = "verdict"
 _DIGEST_MASK = (1 << DIGEST_BITS) - 1

@@ -12,13 +12,13 @@ import torch.distributed as dist
 
 from tpcompile.compat import on_real_tensors
 from tpcompile.compat.checks import timeout_of_any_device
+from tpcompile.runtime.context import writes_among
 from tpcompile.runtime.peer.agreement import CHECK_SECONDS, Unavailable, together
 from tpcompile.runtime.peer.memory import SharedMemory
 
 from .deadlocks import PERIOD, start_reporting, waits_for_this_rank
 from .facts import DIGEST_BITS, named
 from .fingerprints import Fingerprints
-from .writes import writes_among
 
 _YIELDING, _LONGEST_SLEEP, _SLICE = 1e-3, 0.01, 0.1  # seconds
 
