@@ -79,7 +79,7 @@ def compile_graph(
 def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], mode: str | None) -> Any:
     settings: Mapping[str, Any] = _inductor_settings(mode)
     with _dumping(pipeline, module):
-        pipeline.report.declined += inline_regions(module)
+        pipeline.result.declined += inline_regions(module)
         separate_function_outputs(module)
         checks = CallChecks(module, pipeline.options, mode)
         weight_outputs = refuse_traced_writes(module, inputs)
@@ -89,13 +89,13 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
         pipeline.survey = read_dtensor_info(module)
         inputs, shortened = shorten_calls(module, inputs)
         inputs, awaiting = await_inputs(inputs)
-        pipeline.report.declined += expose_attention_dropout(module)
-        settings, marking = capture_only_steps(module, settings, pipeline.report)
+        pipeline.result.declined += expose_attention_dropout(module)
+        settings, marking = capture_only_steps(module, settings, pipeline.result)
         taking_views = return_bases(module)
         options, surveyed, declined = (
             pipeline.options,
             pipeline.survey,
-            list(pipeline.report.declined),
+            list(pipeline.result.declined),
         )
         run = _lower(pipeline, module, inputs, settings)
     with with_stand_ins():
@@ -103,7 +103,7 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
 
     def lower_again(graph: fx.GraphModule, examples: list[Any], checks: CallChecks) -> tuple[Pipeline, Run]:
         again = Pipeline(options)
-        again.survey, again.report.declined = surveyed, list(declined)
+        again.survey, again.result.declined = surveyed, list(declined)
         with _dumping(again, graph):
             compiled = _lower(again, graph, examples, settings)
         checks.expect(again, captures(settings))
@@ -111,7 +111,7 @@ def compile_with(pipeline: Pipeline, module: fx.GraphModule, inputs: list[Any], 
 
     def compile_again(checks: CallChecks, report: Report, arguments: list[Any]) -> Run:
         again, compiled = lower_again(module, arguments, checks)
-        vars(report).update(vars(again.report))  # the first graph never ran
+        publish(again.report)
         return compiled
 
     def checked(run: Run, of: Pipeline, checks: CallChecks, is_dynamic: bool) -> Run:

@@ -8,10 +8,10 @@ from unittest import mock
 import torch
 from torch import fx
 
-from tpcompile.compiler.ir.program import constrain, is_tensor, mutates, value_of
+from tpcompile.compiler.ir.node import info, layout_of
+from tpcompile.compiler.ir.ops import add_parts, constrain, join_parts, move, take_part
+from tpcompile.compiler.ir.program import is_tensor, mutates, value_of
 from tpcompile.compiler.ir.recorder import laid_out_like
-from tpcompile.compiler.lowering.reshard import move
-from tpcompile.compiler.overlap.chunking.rewrite import add_parts, join_parts, take_part
 from tpcompile.compiler.sharding.dataflow import reads_only_a_size
 from tpcompile.rules import Call, run_local
 from tpcompile.runtime import collectives
@@ -33,29 +33,29 @@ def run_directly(graph, root, inputs, rank, groups):
         elif node.op == "output":
             return args[0]
         elif node.target is move:
-            moves = zip(args[0], node.meta["moves"], strict=True)
+            moves = zip(args[0], info(node).moves, strict=True)
             values[node] = yield from _together([run_step(x, each.step, rank) for x, each in moves], groups)
         else:
             values[node] = _compute(node, args, kwargs, rank, values)
 
 
 def _compute(node, args, kwargs, rank, values):
-    op, meta = node.target, node.meta
-    if op is FROM_SHARDS and 0 in meta["layout"].shape:
-        return args[0].new_zeros([rank.size(size) for size in meta["layout"].shape])
+    op, known = node.target, info(node)
+    if op is FROM_SHARDS and 0 in known.layout.shape:
+        return args[0].new_zeros([rank.size(size) for size in known.layout.shape])
     if op in (FROM_SHARDS, TO_SHARDS, constrain):
         return args[0]
     if op is take_part:
-        return meta["cut"].take(args[0], node.args[0].meta["layout"], meta["part"], rank)
+        return known.chunks.take(args[0], layout_of(node.args[0]), known.part, rank)
     if op is join_parts:
-        return meta["cut"].join(args[0], meta["layout"], rank)
+        return known.chunks.join(args[0], known.layout, rank)
     if op is add_parts:
         return functools.reduce(torch.add, args[0])
     if reads_only_a_size(node):
         return _number(value_of(node), rank)
-    if meta.get("rule") is not None:
+    if known.rule is not None:
         return run_local(
-            Call(op, tuple(args), dict(kwargs), value_of(node)), meta["rule"], meta["strategy"], rank
+            Call(op, tuple(args), dict(kwargs), value_of(node)), known.rule, known.strategy, rank
         )
 
     def as_traced(operand):

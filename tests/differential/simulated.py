@@ -9,11 +9,11 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from tpcompile.api.options import Options
-from tpcompile.api.report import Report
 from tpcompile.compat.compilers import _staging
 from tpcompile.compiler.fusion.fuser import Fuser
 from tpcompile.compiler.fusion.passes import fuse
 from tpcompile.compiler.ir import program as state
+from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.lowering.localize import localize
 from tpcompile.compiler.pipeline import READING, SHARDING, Pipeline
 from tpcompile.shards import Rank
@@ -46,7 +46,7 @@ def simulate(program):
         with torch.no_grad():
             for results, each in zip(run_in_lockstep(runs, members), annotators, strict=True):
                 reference.assert_matches(results, each.place)
-    return next(iter(compiled.values())).report
+    return next(iter(compiled.values())).result.report()
 
 
 def _has_shards_of_nothing(reference):
@@ -72,7 +72,7 @@ class _Own:
     def __init__(self, reference, annotator, options):
         self.joint, pipeline = Joint(reference, annotator, fake=True), Pipeline(options)
         pipeline.run_joint(self.joint.module)
-        self.halves, self.report = [self.joint.module], pipeline.report
+        self.halves, self.result = [self.joint.module], pipeline.result
         self.count = sum(not name.startswith("gradient") for name in self.joint.results)
         if self.count < len(self.joint.results):
             with _staging():
@@ -95,8 +95,8 @@ class _Shared:
 
     def __init__(self, reference, annotator, options):
         self.joint = Joint(reference, annotator, fake=bool(reference.lengths))
-        self.annotator, self.report = annotator, Report()
-        self.program = state.Program(self.joint.module, options, self.report, self.joint.mode)
+        self.annotator, self.result = annotator, CompileResult()
+        self.program = state.Program(self.joint.module, options, self.result, self.joint.mode)
         for each in READING:
             each(self.program)
         if self.program.mesh.axes:

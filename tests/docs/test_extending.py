@@ -13,6 +13,7 @@ from tests.compiler.fusion.support import check, kernels, reason_against
 from tests.support import ROOT
 from tests.support.checks import compiled, last_report
 from tpcompile.compiler import fusion
+from tpcompile.compiler.fusion import registry
 from tpcompile_kernels.tuning.measure import measure
 
 *BLOCKS, CHECK = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
@@ -31,6 +32,8 @@ def example(tmp_path_factory):
             folder = tmp_path_factory.mktemp("example")
             (folder / Path(path).name).write_text(FILES[path])
             patch.setattr(package, "__path__", [*package.__path__, str(folder)])
+        squared_relu = importlib.import_module("tpcompile.compiler.fusion.squared_relu")
+        patch.setattr(registry, "FUSIONS", [*registry.FUSIONS, squared_relu.fuse])
         yield importlib.import_module("tpcompile_kernels.squared_relu")
     sys.modules.pop("tpcompile.compiler.fusion.squared_relu", None)
 

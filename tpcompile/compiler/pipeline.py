@@ -22,7 +22,9 @@ from .importing.adoption.tidy import tidy
 from .importing.canonicalize import canonicalize, deduplicate
 from .importing.capture import capture
 from .importing.randomness import is_random, share_randomness
+from .ir.plan import AssumedPeerAccess
 from .ir.program import DTensorInfo, Program, is_foreign_collective, value_of
+from .ir.result import CompileResult
 from .ir.schedule import CollectiveSchedule, schedule_of
 from .lowering.bucket import bucket
 from .lowering.direct_calls import shorten_op_calls
@@ -32,13 +34,7 @@ from .lowering.localize import localize
 from .lowering.overwrites import keep_old_values
 from .lowering.replicas import equalize_replicas
 from .lowering.reshard import insert_moves
-from .lowering.transport import (
-    AssumedPeerAccess,
-    assumed_peer_access,
-    choose_transport,
-    lower_transport,
-    protocols_of,
-)
+from .lowering.transport import assumed_peer_access, choose_transport, lower_transport, protocols_of
 from .lowering.unused_collectives import anchor_backward, drop_anchor
 from .overlap.chunking.choice import chunk
 from .overlap.cuda_graphs import can_overlap, ops_on_the_host
@@ -89,7 +85,7 @@ class Pipeline:
     """Compiles one graph: `run_joint` before the cut into forward and backward, `run_half` after."""
 
     def __init__(self, options: Options, *observers: Observer) -> None:
-        self.options, self.report = options, Report()
+        self.options, self.result = options, CompileResult()
         self.observers = list(observers)  # each sees the graph after every pass, one that fails included
         self.survey = DTensorInfo()
         self.outline = CollectiveSchedule()
@@ -97,6 +93,10 @@ class Pipeline:
         self.draws = False  # random values
         self.protocols: dict[str, dict[int, str]] = {}  # by group and number, unless just the process group's
         self.forecast = Forecast()  # the cost model's, for the halves with collectives so far
+
+    @property
+    def report(self) -> Report:
+        return self.result.report()
 
     @property
     def mesh(self) -> Mesh:
@@ -119,7 +119,7 @@ class Pipeline:
 
     def run_joint(self, module: fx.GraphModule) -> None:
         fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])
-        program = Program(module, self.options, self.report, fake_mode or FakeTensorMode(), self.survey)
+        program = Program(module, self.options, self.result, fake_mode or FakeTensorMode(), self.survey)
         self._program = program
         for each in READING:
             self._run(program, each)
@@ -142,20 +142,18 @@ class Pipeline:
         with self._stage(f"cut_{phase}", module):
             drop_anchor(module.graph)
         with self._stage(f"overlap_{phase}", module):
-            overlaps = bool(self.options.overlap) and can_overlap(module.graph, self.report)
+            overlaps = bool(self.options.overlap) and can_overlap(module.graph, self.result)
             forecast = schedule(module.graph, self.machine, overlaps)
             self.forecast = self.forecast.then(forecast)
-            verify_half(module.graph, self.report, phase)
-            for node in module.graph.nodes:  # those inside a kernel
-                self.report.collectives += node.meta.get("inner_collectives", ())
+            verify_half(module.graph, self.result.plan, phase)
             report_foreign(self._program, module.graph, phase)
         with self._stage(f"transport_{phase}", module):
             fuse_collectives(self._program, module.graph)
-            lower_transport(self._program, module.graph, phase)
+            lower_transport(self._program, module.graph)
             if self.options.codegen == "inductor":
                 fence_waits(module.graph)
                 shorten_op_calls(module.graph)
-                module.meta[NOT_CAPTURED] = ops_on_the_host(module.graph, self.report)
+                module.meta[NOT_CAPTURED] = ops_on_the_host(module.graph, self.result)
         module.recompile()
 
     def _run(self, program: Program, each: Pass) -> None:
@@ -167,7 +165,7 @@ class Pipeline:
         began = time.perf_counter()
         try:
             yield
-            self.report.pass_seconds[name] = time.perf_counter() - began
+            self.result.stage_seconds[name] = time.perf_counter() - began
         finally:
             for observer in self.observers:
                 observer(name, module.graph)

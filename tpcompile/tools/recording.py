@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import fx
 
-from tpcompile.api.report import Phase
+from tpcompile.api.report import Phase, Report
 from tpcompile.compat.provenance import input_sources
 from tpcompile.compiler.cost.machine import Machine
 from tpcompile.compiler.cost.ops import tasks_of
@@ -54,7 +54,7 @@ class Recording:
     """Follows `pipeline` from now on. With `traced`, Dynamo's graph, the inputs get the user's names."""
 
     def __init__(self, pipeline: Pipeline, traced: fx.GraphModule | None = None) -> None:
-        self.report, self.options = pipeline.report, pipeline.options
+        self.result, self.options = pipeline.result, pipeline.options
         self.stages: list[Stage] = []
         self.timelines: dict[Phase, list[Span]] = {}
         self.machine: Machine | None = None  # for which the timelines are estimated
@@ -64,13 +64,17 @@ class Recording:
         self._pipeline, self._traced, self._snapshots = pipeline, traced, Snapshots()
         pipeline.observers.append(self.observe)
 
+    @property
+    def report(self) -> Report:
+        return self.result.report()
+
     def observe(self, name: str, graph: fx.Graph) -> None:
         half = _HALVES.get(name)
         if self._traced is not None and not self.stages:
             sources = input_sources(self._traced.graph, graph)
             self.inputs = {node: _STORES.sub("", module_path(text)) for node, text in sources.items()}
         self.stages.append(Stage(name, half, self._snapshots.take(graph, half)))
-        if half and name == f"overlap_{half}" and name in self.report.pass_seconds:
+        if half and name == f"overlap_{half}" and name in self.result.stage_seconds:
             self.machine = self._pipeline.machine
             self.timelines[half] = list(_spans(list(graph.nodes), self.machine))
 

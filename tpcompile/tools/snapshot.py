@@ -8,10 +8,10 @@ from torch import fx
 
 from tpcompile.api.report import Phase
 from tpcompile.compiler.cost.ops import kind_of
+from tpcompile.compiler.ir.node import Move, info
 from tpcompile.compiler.ir.program import is_wait, phase_of, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
 from tpcompile.compiler.ir.stored_layouts import stored_layouts
-from tpcompile.compiler.lowering.reshard import Move
 from tpcompile.layout import Layout
 
 
@@ -37,9 +37,6 @@ class Node(NamedTuple):
         return f"{line}  # {' | '.join(notes)}" if notes else line
 
 
-_WATCHED = ("val", "moves", "collective", "kernel", "partitioner_tag")
-
-
 class Snapshots:
     """A node that no pass has touched since the last snapshot is described once, and shared."""
 
@@ -50,8 +47,8 @@ class Snapshots:
         """`phase` is that of a whole half, which may recompute nodes of the other."""
         seen, stored = {}, stored_layouts(graph)
         for node in graph.nodes:
-            layout = stored.get(node) or node.meta.get("layout") or node.meta.get("shard_of")
-            facts = (node.target, node.args, node.kwargs, layout, *map(node.meta.get, _WATCHED))
+            layout = stored.get(node) or info(node).layout or info(node).shard_of
+            facts = (node.target, node.args, node.kwargs, layout, info(node), value_of(node), phase_of(node))
             if (known := self._last.get(node)) and all(map(operator.is_, known[0], facts)):
                 seen[node] = known
             else:
@@ -61,7 +58,7 @@ class Snapshots:
 
 
 def _describe(node: fx.Node, layout: Layout | None, phase: Phase) -> Node:
-    meta = node.meta
+    meta, known, is_call = node.meta, info(node), node.op == "call_function"
     arguments = [*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())]
     return Node(
         name=node.name,
@@ -73,9 +70,9 @@ def _describe(node: fx.Node, layout: Layout | None, phase: Phase) -> Node:
         module=module_of(node),
         phase=phase,
         source=source_line(node),
-        moves=tuple(meta.get("moves", ())),
-        collective=meta.get("collective") if node.op == "call_function" else None,
-        kernel=meta["kernel"].name if "kernel" in meta and node.op == "call_function" else None,
+        moves=known.moves,
+        collective=known.collective.number if known.collective and is_call else None,
+        kernel=known.kernel.name if known.kernel and is_call else None,
         is_view=kind_of(node.target) == "alias" or is_wait(node) or isinstance(value_of(node), torch.SymInt),
     )
 

@@ -11,8 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tpcompile
 from tests.support.checks import assert_close, compiled, sharded_copy
 from tests.support.pool import extended, on_ranks
-from tpcompile.api.report import Report
 from tpcompile.compat import collectives
+from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.overlap.cuda_graphs import can_overlap
 from tpcompile.integrations.transformers import generation
 from tpcompile.testing.families import batch_for, hugging_face
@@ -27,7 +27,7 @@ def test_nothing_is_in_flight_where_a_capture_ends(captured, on_host):
         return collectives.wait_tensor(collectives.all_reduce(x, "sum", "group")), scale.sin()
 
     inputs = torch.empty(4, device="meta"), torch.empty((), device="cpu" if on_host else "meta")
-    graph, report = make_fx(step, tracing_mode="fake")(*inputs).graph, Report()
+    graph, report = make_fx(step, tracing_mode="fake")(*inputs).graph, CompileResult()
     with torch._inductor.config.patch({"triton.cudagraphs": captured}):
         assert can_overlap(graph, report) == (not (captured and on_host))
     assert ["ends at aten.sin" in note.reason for note in report.declined] == [True] * (captured and on_host)

@@ -7,12 +7,14 @@ from torch import fx
 from tests.support.checks import check_model, train_step
 from tests.support.models import PLAN, Tower
 from tests.support.pool import extended, on_ranks
-from tpcompile.api.report import Collective, Report
 from tpcompile.compat import aten, collectives
-from tpcompile.compiler.cost.machine import CPU_CORE, Machine
+from tpcompile.compiler.cost.machine import CPU_CORE, LOOPBACK, Machine
+from tpcompile.compiler.ir.node import set_info
+from tpcompile.compiler.ir.plan import CollectivePlan, PlannedCollective
 from tpcompile.compiler.lowering.invariants import verify_half
 from tpcompile.compiler.overlap.schedule import schedule
 from tpcompile.errors import CompilerError
+from tpcompile.layout import Axis
 
 
 @pytest.mark.parametrize(
@@ -33,35 +35,39 @@ def test_weight_gradients_run_while_the_input_gradient_is_reduced(codegen, overl
     assert hidden == [0] * 4 + ([3, 4, 3, 4] if overlap else [0] * 4)
 
 
-def two_reductions(write_between=False):
+TP = Axis("tp", 2)
+MACHINE = Machine("a test", CPU_CORE, {TP: LOOPBACK})
+
+
+def two_reductions(numbers, write_between=False):
+    plan = CollectivePlan(
+        [PlannedCollective(i, "all_reduce", "forward", TP, "group", 8, "", "", 1) for i in (0, 1)]
+    )
     graph = fx.Graph()
     x = graph.placeholder("x")
     x.meta["val"] = torch.ones(2)
     before, waits = graph.call_function(aten.neg.default, (x,)), []
-    for number in (1, 0):
+    for number in numbers:
         start = graph.call_function(collectives.all_reduce.default, (x, "sum", "group"))
-        start.meta["collective"] = number
+        set_info(start, collective=plan.collectives[number])
         if write_between:
             graph.call_function(aten.copy_.default, (x, before))
         waits.append(graph.call_function(collectives.wait_tensor.default, (start,)))
     graph.output((before, *waits))
-    return graph, Report([Collective("all_reduce", "forward", 8, "tp", "", "")] * 2)
+    return graph, plan
 
 
 def test_the_planned_order_is_restored_and_checked():
-    graph, report = two_reductions()
+    graph, plan = two_reductions((1, 0))
     with pytest.raises(CompilerError, match="the plan says"):
-        verify_half(graph, report, "forward")
-    schedule(graph, Machine("a test", CPU_CORE, {}), overlap=True)
-    verify_half(graph, report, "forward")
+        verify_half(graph, plan, "forward")
+    schedule(graph, MACHINE, overlap=True)
+    verify_half(graph, plan, "forward")
 
 
 def test_a_write_to_a_buffer_in_flight_is_caught():
-    graph, report = two_reductions(write_between=True)
-    for node in graph.nodes:
-        if "collective" in node.meta:
-            node.meta["collective"] = 1 - node.meta["collective"]
+    graph, plan = two_reductions((0, 1), write_between=True)
     with pytest.raises(CompilerError, match="writes to a buffer"):
-        verify_half(graph, report, "forward")
-    schedule(graph, Machine("a test", CPU_CORE, {}), overlap=True)
-    verify_half(graph, report, "forward")
+        verify_half(graph, plan, "forward")
+    schedule(graph, MACHINE, overlap=True)
+    verify_half(graph, plan, "forward")

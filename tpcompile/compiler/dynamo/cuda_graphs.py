@@ -9,10 +9,11 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile.api.report import Note, Report
+from tpcompile.api.report import Note
 from tpcompile.compat.adoption import guard_condition
 from tpcompile.compat.cuda_graphs import CAPTURE, NO_CAPTURE, captures, mark_static_address
 from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
+from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
 
@@ -23,7 +24,7 @@ is_decoding = contextvars.ContextVar("is_decoding", default=False)  # in one of 
 
 
 def capture_only_steps(
-    module: fx.GraphModule, settings: Mapping[str, Any], report: Report
+    module: fx.GraphModule, settings: Mapping[str, Any], result: CompileResult
 ) -> tuple[Mapping[str, Any], Callable[[Run], Run]]:
     """Returns Inductor's settings for Dynamo's graph, and a decorator for the code compiled from it.
 
@@ -39,7 +40,7 @@ def capture_only_steps(
         return settings, lambda run: run
     if captures(settings):
         reason = "it makes a KV cache's tensors, which the next replay would overwrite"
-        report.declined.append(Note("cuda_graphs", reason))
+        result.declined.append(Note("cuda_graphs", reason))
 
     def marking(run: Run, *args: Any) -> Any:
         results = run(*args)

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.compat import on_real_tensors, process_group_named
 from tpcompile.compat.adoption import guard_condition
-from tpcompile.compiler.lowering.transport import AssumedPeerAccess
+from tpcompile.compiler.ir.plan import AssumedPeerAccess
 from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.peer.connection import connect_group, is_connected, obstacles_to_peer_memory
 from tpcompile.runtime.peer.kernel_group import peers_of

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from tpcompile.compat import ATTENTION_OPS, BOTTOM_RIGHT_CAUSAL_OPS, aten
+from tpcompile.compiler.ir.node import replace_node
 from tpcompile.compiler.ir.program import arg, named_arguments, results_of, value_of
 
 from .bands import WindowBounds
@@ -177,7 +178,7 @@ def skip_idle_permutes(fuser: Fuser) -> None:
                 views.pop()
             if node.target in RESHAPES and _is_dense(node) and any(len(shape(x)) > 4 for x in views[1:-1]):
                 view = fuser.emit(node, lambda x, like=node: x.view(shape(like)), views[-1])
-                node.replace_all_uses_with(view)
+                replace_node(node, view)
     if products:
         fuser.graph.eliminate_dead_code()
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,18 +13,18 @@ from torch import fx
 
 from tpcompile.api.report import Kernel, Note
 from tpcompile.compat import aten, process_group_named, select_decomp_table
+from tpcompile.compiler.ir.node import collective_of, info, replace_node, set_info
 from tpcompile.compiler.ir.program import (
     Program,
-    hand_on_labels,
     has_data_dependent_size,
     is_wait,
     mutates,
-    named_arguments,
     phase_of,
     provenance,
     value_of,
 )
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like, same_place, traced_size
+from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.runtime.late_groups import lacks_its_group
 from tpcompile.runtime.votes import unanimous
@@ -45,7 +45,7 @@ class Fuser:
     def __init__(
         self, program: Program, graph: fx.Graph, upcoming: Callable[[], Iterable[Workload]] = tuple
     ) -> None:
-        self.program, self.graph, self.report, self._upcoming = program, graph, program.report, upcoming
+        self.program, self.graph, self.result, self._upcoming = program, graph, program.result, upcoming
         self._is_forced = program.options.kernels == "triton"
         self._recorder = Recorder(graph, program.fake_mode, select_decomp_table())
         self._writes = [node for node in graph.nodes if mutates(node)]
@@ -63,11 +63,11 @@ class Fuser:
 
     @contextlib.contextmanager
     def attempt(self, name: str, node: fx.Node) -> Iterator[None]:
-        """Reports an `FusionDeclined` as the reason why `name` was not fused, and goes on."""
+        """Reports a `FusionDeclined` as the reason why `name` was not fused, and goes on."""
         try:
             yield
         except FusionDeclined as reason:
-            self.report.declined.append(Note(name, str(reason), source_line(node)))
+            self.result.declined.append(Note(name, str(reason), source_line(node)))
 
     def require(self, x: fx.Node, declines: str | None, kind: type[Workload], **fields: Any) -> None:
         """Raises unless the kernel takes this call and, if there is a choice, is known to be quick enough."""
@@ -93,15 +93,13 @@ class Fuser:
 
     def all_vote(self, start: fx.Node, vote: bool) -> bool:
         """For a fusion that adds collectives beside `start`, which all its ranks must then make."""
-        group = process_group_named(named_arguments(start)["group_name"])
+        planned = collective_of(start)
+        group = process_group_named(planned.group)
         if dist.get_backend(group) == "fake":
             return vote
-        if lacks_its_group(self.program.mesh.axes[start.meta["axis"]]):
+        if lacks_its_group(self.program.mesh.axes[planned.axis]):
             return False
-        site, size = (
-            f"{self._name}, collective {start.meta['collective']}",
-            traced_size(value_of(start).numel()),
-        )
+        site, size = f"{self._name}, collective {planned.number}", traced_size(value_of(start).numel())
         # A rank that compiles alone does what its peers' dynamic graph is likely to do.
         earlier = _answers.setdefault(group, {})
         earlier[site] = unanimous(group, f"{site}, {bucket(size)} elements", vote, earlier.get(site, False))
@@ -151,8 +149,8 @@ class Fuser:
         """`replace`, for one of our kernels, which is reported."""
         anchor = min(node for node in (*replaces, before) if node is not None)
         entry = Kernel(name, phase_of(anchor), source_line(anchor))
-        results = self.replace(kernel, operands, replaces, before, {"kernel": entry})
-        self.report.kernels.append(entry)
+        results = self.replace(kernel, operands, replaces, before, entry)
+        self.result.kernels.append(entry)
         return results
 
     def replace(
@@ -161,14 +159,14 @@ class Fuser:
         operands: Sequence[Any],
         replaces: Sequence[fx.Node | None],
         before: fx.Node | None = None,
-        meta: Mapping[str, Any] | None = None,
+        kernel: Kernel | None = None,
     ) -> list[fx.Node]:
         """Calls `function` where the first of `replaces` was, and lets its results stand in for them."""
         anchor = min(node for node in (*replaces, before) if node is not None)
         self.bring_before(anchor, operands, replaces)
         results = self.emit(anchor, lambda *values: list(function(*values)), *operands)
-        for node in self._recorder.created:
-            node.meta.update(meta or {})
+        for node in self._recorder.created if kernel else ():
+            set_info(node, kernel=kernel)
         for new, old in zip(results, replaces, strict=True):
             if old is not None:
                 self.substitute(old, new)
@@ -176,8 +174,8 @@ class Fuser:
 
     def withdraw(self, node: fx.Node) -> None:
         """Takes out of the report a kernel that another has absorbed."""
-        if node.meta.get("kernel") in self.report.kernels and not node.meta.get("recompute"):
-            self.report.kernels.remove(node.meta["kernel"])
+        if (kernel := info(node).kernel) and kernel in self.result.kernels and not node.meta.get("recompute"):
+            self.result.kernels.remove(kernel)
 
     def erase(self, node: fx.Node) -> None:
         """With all that reads it. This is for ops that count as impure, which nothing else removes."""
@@ -199,17 +197,14 @@ class Fuser:
         new = after_new(
             lambda x: (x if same_sizes(x.shape, like.shape) else x.reshape(like.shape)).to(like.dtype)
         )
-        hand_on_labels(old, new)
+        replace_node(old, new, users=())  # the views below may leave no user for the copy
         if not same_place(value_of(new), like):
             for user in [user for user in chosen if _takes_any_strides(user)]:
                 chosen.remove(user)
                 self.substitute(user, self.emit(user, functools.partial(_again, user), new))
             is_output = any(user.op == "output" or user.target is aten.as_strided.default for user in chosen)
             new = after_new(lambda x: laid_out_like(x, like, same_offset=is_output))
-        if "shard_of" in old.meta:
-            new.meta["shard_of"] = old.meta["shard_of"]
-        for user in chosen:
-            user.replace_input_with(old, new)
+        replace_node(old, new, chosen)
 
 
 class DryRun(Fuser):
@@ -219,7 +214,10 @@ class DryRun(Fuser):
         graph = fx.Graph(program.module)
         graph.output(graph.graph_copy(program.graph, {}))
         super().__init__(program, graph)
-        self.report, self.workloads = copy.deepcopy(program.report), list[Workload]()
+        self.result, self.workloads = CompileResult(kernels=[*self.result.kernels]), list[Workload]()
+        for node in graph.nodes:  # so that its decisions stay out of the real plan
+            if planned := info(node).collective:
+                set_info(node, collective=copy.copy(planned))
 
     def verdict(self, device: torch.device, workload: Workload) -> Verdict:
         self.workloads.append(workload)

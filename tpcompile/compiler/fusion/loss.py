@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from tpcompile.compat import aten, collectives
+from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import arg, value_of
 from tpcompile_kernels import loss as kernels
 from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
@@ -42,7 +43,7 @@ def fuse(fuser: Fuser) -> None:
     ]
     shared = {start for softmax, _ in losses for start in collectives_between(softmax.peak, softmax.shift)}
     for start in fuser.find(collectives.all_reduce.default):
-        if arg(start, 1) == "max" and "collective" in start.meta and start not in shared:
+        if arg(start, 1) == "max" and info(start).collective and start not in shared:
             fuser.all_vote(start, False)  # with no words, this rank has no loss. Its peers need not wait.
     for softmax, pick in losses:
         with fuser.attempt("head_loss", softmax.result):

@@ -1,15 +1,14 @@
 """The loss kernel that also makes the gradients: three products, where recomputing the logits takes four."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tpcompile.api.report import Collective
 from tpcompile.compat import collectives
-from tpcompile.compiler.ir.program import arg, is_wait, named_arguments, value_of
+from tpcompile.compiler.ir.node import collective_of, info, set_info
+from tpcompile.compiler.ir.program import arg, is_wait, value_of
 from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile_kernels import loss as kernels
 
@@ -38,7 +37,7 @@ def with_gradients(site: Loss, backward: LossBackward, require: Callable[[], Non
         raise
     if start and not fuser.all_vote(start, True):
         raise FusionDeclined("another rank does not make its gradients in forward")
-    place = (named_arguments(start)["group_name"], start.meta["axis"].size) if start else (None, 1)
+    place = (collective_of(start).group, collective_of(start).axis.size) if start else (None, 1)
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None, after: Any, *columns: Tensor) -> Any:
         picks, target, scale, uniform, total = (column.flatten() for column in columns)
@@ -56,10 +55,8 @@ def with_gradients(site: Loss, backward: LossBackward, require: Callable[[], Non
     call = arg(results[0], 0)
     call.meta["partitioner_tag"] = "must_be_in_forward"
     if start:
-        start.meta["follows_gathers"] = True
-        call.meta["inner_collectives"] = _gathers(
-            fuser.report.collectives[start.meta["collective"]], head.x, place[1]
-        )
+        collective_of(start).loss_gathers = _gathered_bytes(head.x, place[1])
+        set_info(call, communicates_inside=True)
     fuser.replace(scaled, [factor, *results[4:]], backward.gradients)
     return results[:4]
 
@@ -69,9 +66,11 @@ def _merging_collective(softmax: LogSoftmax) -> fx.Node | None:
     of_peaks = collectives_between(softmax.peak, softmax.shift)
     of_totals = collectives_between(softmax.total, softmax.log_total)
     starts = [*of_peaks, *of_totals]
-    are_ours = all(x.target is collectives.all_reduce.default and "collective" in x.meta for x in starts)
+    are_ours = all(x.target is collectives.all_reduce.default and info(x).collective for x in starts)
     is_one_sum = (
-        len(of_peaks) == len(of_totals) <= 1 and are_ours and len({x.meta["axis"] for x in starts}) <= 1
+        len(of_peaks) == len(of_totals) <= 1
+        and are_ours
+        and len({collective_of(x).axis for x in starts}) <= 1
     )
     if not is_one_sum or str(softmax.result.meta.get("original_aten")) != "aten._log_softmax.default":
         raise FusionDeclined("its softmax is not PyTorch's, over words that at most one axis splits")
@@ -80,7 +79,8 @@ def _merging_collective(softmax: LogSoftmax) -> fx.Node | None:
 
 def _collective_before(graph: fx.Graph, start: fx.Node, peak: fx.Node, x: fx.Node) -> fx.Node | None:
     """Its result, unless `x` follows from it. Reading it orders the kernel's gathers alike on all ranks."""
-    previous = (node for node in graph.nodes if node.meta.get("collective") == start.meta["collective"] - 1)
+    number = collective_of(start).number - 1
+    previous = (x for x in graph.nodes if (each := info(x).collective) and each.number == number)
     wait = next((wait for node in previous for wait in node.users if is_wait(wait)), None)
     if wait is None or wait in needed_since(wait, x):
         return None
@@ -89,9 +89,8 @@ def _collective_before(graph: fx.Graph, start: fx.Node, peak: fx.Node, x: fx.Nod
     return wait
 
 
-def _gathers(beside: Collective, x: fx.Node, ranks: int) -> list[Collective]:
+def _gathered_bytes(x: fx.Node, ranks: int) -> tuple[int, ...]:
+    """The kernel gathers one fp32 log-sum-exp for each token, chunk by chunk."""
     tokens = traced_size(shape(x)[0])
     step = kernels.chunk_tokens(tokens, value_of(x).device)
-    cause = "the loss makes its gradients in forward, so each chunk of tokens needs all ranks' log-sum-exp"
-    sizes = (4 * ranks * min(step, tokens - first) for first in range(0, tokens, step))
-    return [dataclasses.replace(beside, kind="all_gather", bytes=size, cause=cause) for size in sizes]
+    return tuple(4 * ranks * min(step, tokens - first) for first in range(0, tokens, step))

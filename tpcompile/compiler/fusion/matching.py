@@ -9,9 +9,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat import aten, prims
+from tpcompile.compiler.ir.node import replace_node
 from tpcompile.compiler.ir.program import (
     arg,
-    hand_on_labels,
     is_tensor,
     mutates,
     named_arguments,
@@ -64,8 +64,7 @@ def is_forward(node: fx.Node) -> bool:
 def drop_idle_views(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in _MAY_BE_IDLE and same_sizes(shape(node), shape(arg(node, 0))):
-            node.replace_all_uses_with(arg(node, 0), lambda user: user.op != "output" and not mutates(user))
-            hand_on_labels(node, arg(node, 0))
+            replace_node(node, arg(node, 0), (x for x in node.users if x.op != "output" and not mutates(x)))
 
 
 def is_copy(node: fx.Node) -> bool:

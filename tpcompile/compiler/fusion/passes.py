@@ -14,24 +14,25 @@ def fuse(program: Program) -> None:
     if is_on_cpu and program.options.kernels != "triton":
         return
     if importlib.util.find_spec("triton") is None:
-        program.report.declined += [Note("kernels", "Triton is not installed")] * (
+        program.result.declined += [Note("kernels", "Triton is not installed")] * (
             program.options.kernels != "torch"
         )
         return
-    from . import run_fusions  # imports Triton
+    from .registry import run_fusions  # imports Triton
 
     run_fusions(program)
 
 
 def choose_carriers(program: Program) -> None:
-    if program.kernel_axes:
+    # A kernel waits for its collective at once, so nothing would run beside that of a part.
+    if program.kernel_axes and not (program.is_chunked and program.options.transport == "auto"):
         from .collectives import carriers
 
         carriers.choose_carriers(program)
 
 
 def fuse_collectives(program: Program, half: fx.Graph) -> None:
-    if program.kernel_axes:
+    if program.result.plan.uses_kernels():
         from .collectives import run_in_kernels
 
         run_in_kernels(program, half)

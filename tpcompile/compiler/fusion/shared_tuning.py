@@ -11,6 +11,7 @@ from tpcompile.compat import default_store, process_group_named, timeout_of
 from tpcompile.compat.cuda_graphs import captures
 from tpcompile.compiler.cost.machine import machine_of
 from tpcompile.compiler.cost.ops import tasks_of
+from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import Program, value_of
 from tpcompile.compiler.overlap.schedule import items_of
 from tpcompile_kernels.tuning import Tuner
@@ -43,16 +44,11 @@ def is_launch_bound(program: Program) -> bool:
 
 def shared_name(program: Program) -> str:
     """The same on all ranks for one model and one call site, at any batch and length, static or dynamic."""
-    inputs = (node for node in program.graph.find_nodes(op="placeholder") if "shard_of" in node.meta)
-    split = [x for x in inputs if x.meta["shard_of"].splits and value_of(x).is_floating_point()]
-    weights = sorted(str(x.meta["shard_of"].shape) for x in split if value_of(x).ndim == 2)
-    starts = {
-        node.meta["collective"]: value_of(node).dtype
-        for node in program.graph.nodes
-        if "collective" in node.meta
-    }
-    reported = program.report.collectives
-    sites = [(reported[i].kind, reported[i].phase, reported[i].source, starts[i]) for i in sorted(starts)]
+    inputs = ((value_of(x), info(x).shard_of) for x in program.graph.find_nodes(op="placeholder"))
+    split = ((x, layout) for x, layout in inputs if layout and layout.splits)
+    weights = sorted(str(layout.shape) for x, layout in split if x.is_floating_point() and x.ndim == 2)
+    starts = ((each, value_of(x).dtype) for x in program.graph.nodes if (each := info(x).collective))
+    sites = sorted((each.number, each.kind, each.phase, each.source, str(dtype)) for each, dtype in starts)
     return hashlib.sha256(repr((weights, sites)).encode()).hexdigest()[:16]
 
 

@@ -8,6 +8,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tpcompile.compat import aten, fx_graph_cse, prims, select_decomp_table
+from tpcompile.compiler.ir.node import info, replace_node, set_info
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -94,8 +95,7 @@ def rewrite_as(
 
     with node.graph.inserting_before(node):
         new = recorder.call(emit, *operands, meta=provenance(node))
-    new.meta.update({key: node.meta[key] for key in ["shares_memory"] if key in node.meta})
-    node.replace_all_uses_with(new)
+    replace_node(node, new)
 
 
 def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
@@ -103,7 +103,7 @@ def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
     like = value_of(node)
     if node.target is aten.slice_scatter.default and _is_empty(value_of(arg(node, 1))):
         rewrite_as(recorder, node, torch.clone, arg(node, 0))
-    elif node.target is aten.slice.Tensor and _is_empty(like) and not node.meta.get("pinned"):
+    elif node.target is aten.slice.Tensor and _is_empty(like) and not info(node).is_pinned:
         rewrite_as(recorder, node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
 
 
@@ -171,7 +171,7 @@ def _regroup(recorder: Recorder, root: fx.Node, terms: list[fx.Node]) -> None:
         if dtype := _widened_from(partial):  # as under autocast. Their sum then travels in 16 bits too.
             with root.graph.inserting_before(total.next):
                 total = recorder.call(lambda x: x.to(dtype).to(x.dtype), total, meta=provenance(root))
-            arg(total, 0).meta["rounds_terms"] = True
+            set_info(arg(total, 0), rounds_partial=True)
         others = [term for term in terms if term not in partial]
         rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
 
@@ -211,8 +211,8 @@ def _put_off_reduction(total: fx.Node) -> None:
         if (dtype := _product_dtype(rows)) and sum(
             phase_of(user) == phase_of(rows) for user in rows.users
         ) == 1:
-            rows.meta["fans_out_as_terms"] = True
+            set_info(rows, fans_out_partial=True)
             for cast in (
                 user for user in total.users if user.target is _CAST and value_of(user).dtype == dtype
             ):
-                cast.meta["rounds_terms"] = True
+                set_info(cast, rounds_partial=True)

@@ -7,10 +7,11 @@ from torch import fx
 
 from tpcompile.api.report import Note
 from tpcompile.compat import aten, forward_outputs, on_fake_tensors, tree_leaves
+from tpcompile.compiler.ir.node import info, set_info
+from tpcompile.compiler.ir.ops import constrain
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
-    constrain,
     has_data_dependent_size,
     insert_before,
     mutates,
@@ -93,7 +94,7 @@ def _check_annotation_in_body(program: Program, op: fx.Node, inner: fx.Node) -> 
         _adopt_mesh(program, inner)
         note = Note("mark_sharding", f"the body of {op.target} runs on whole tensors", source_line(inner))
         if annotation_of(arg(inner, 1)).cuts and phase_of(op) == "forward":
-            program.report.fallbacks.append(note)
+            program.result.fallbacks.append(note)
 
 
 def _apply_mark(program: Program, mark: fx.Node, position: dict[fx.Node, int]) -> None:
@@ -101,7 +102,7 @@ def _apply_mark(program: Program, mark: fx.Node, position: dict[fx.Node, int]) -
     assert isinstance(marked, fx.Node)
     if has_data_dependent_size(value_of(marked)):
         reason = "its tensor's size depends on data, so it stays whole"
-        program.report.fallbacks.append(Note("mark_sharding", reason, source_line(mark)))
+        program.result.fallbacks.append(Note("mark_sharding", reason, source_line(mark)))
     elif on_gradient != [False]:
         constraint = insert_before(mark, constrain, (marked, text), value_of(marked))
         position[constraint] = position[mark]
@@ -113,8 +114,8 @@ def _apply_mark(program: Program, mark: fx.Node, position: dict[fx.Node, int]) -
 
 def _needs_the_same_memory(user: fx.Node, node: fx.Node) -> bool:
     if user.op == "output":
-        return node.meta.get("shares_memory", False)
-    return user.meta.get("pinned", False) or (mutates(user) and arg(user, 0) is node)
+        return info(node).shares_memory
+    return info(user).is_pinned or (mutates(user) and arg(user, 0) is node)
 
 
 def _pin_aliases(graph: fx.Graph) -> None:
@@ -132,12 +133,13 @@ def _pin_aliases(graph: fx.Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=op.default)
     ]
     for node in strided:
-        node.meta["pinned"] = True
+        set_info(node, is_pinned=True)
     for node in (*shared, *(arg(node, 0) for node in strided)):
-        node.meta["shares_memory"] = True
+        set_info(node, shares_memory=True)
         storage = storage_of(node)
         while node.args and isinstance(base := arg(node, 0), fx.Node) and _holds(base, storage):
-            node.meta["pinned"], node = True, base
+            set_info(node, is_pinned=True)
+            node = base
 
 
 def _holds(node: fx.Node, storage: object) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from tpcompile.compat import aten
+from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import arg, call_of, insert_before, region_of, value_of
 from tpcompile.rules.windows import static_window
 
@@ -32,9 +33,7 @@ def _tiling(nodes: list[fx.Node]) -> tuple[int, list[fx.Node], list[int]] | None
 
 
 def merge_slices(whole: fx.Node) -> None:
-    slices = [
-        user for user in whole.users if user.target is aten.slice.Tensor and not user.meta.get("pinned")
-    ]
+    slices = [user for user in whole.users if user.target is aten.slice.Tensor and not info(user).is_pinned]
     if len({region_of(node) for node in slices}) == 1 and (tiling := _tiling(slices)):
         dim, slices, lengths = tiling
         first = min(slices)

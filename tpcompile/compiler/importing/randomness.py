@@ -11,6 +11,7 @@ from torch import fx
 
 from tpcompile.api.report import Note
 from tpcompile.compat import ATTENTION_OPS, OpOverload, aten, select_decomp_table
+from tpcompile.compiler.ir.node import replace_node
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -79,7 +80,7 @@ def _draw_from_shared_keys(program: Program, recorder: Recorder, nodes: list[fx.
     for number, node in enumerate(nodes):
         with program.graph.inserting_before(node):
             emit = functools.partial(draw, number, value_of(node).dtype)
-            node.replace_all_uses_with(recorder.call(emit, keys, arg(node, 0), meta=provenance(node)))
+            replace_node(node, recorder.call(emit, keys, arg(node, 0), meta=provenance(node)))
         program.graph.erase_node(node)
 
 
@@ -97,4 +98,4 @@ def _broadcast(program: Program, recorder: Recorder, op: fx.Node, result: fx.Nod
     for user in users:
         user.replace_input_with(result, shared)
     reason = "drawn whole, and sent from the first rank"
-    program.report.fallbacks.append(Note(str(op.target), reason, source_line(op)))
+    program.result.fallbacks.append(Note(str(op.target), reason, source_line(op)))

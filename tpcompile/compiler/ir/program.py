@@ -12,12 +12,15 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.api.options import Options
-from tpcompile.api.report import Phase, Report
+from tpcompile.api.report import Phase
 from tpcompile.compat import FakeTensorMode, OpOverload, collectives, memory_of, schema_of
 from tpcompile.layout import Axis, Layout
 from tpcompile.rules import Call, shape_of
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.mesh import Mesh
+
+from .node import info
+from .result import CompileResult
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,15 @@ class DTensorInfo:
 class Program:
     module: fx.GraphModule
     options: Options
-    report: Report
+    result: CompileResult
     fake_mode: FakeTensorMode
-    survey: DTensorInfo = field(default_factory=DTensorInfo)
+    dtensors: DTensorInfo = field(default_factory=DTensorInfo)
     is_adopted: bool = False  # the graph was traced as one rank's, with the collectives in it
     mesh: Mesh = field(default_factory=Mesh)
     sequence_axes: set[Axis] = field(default_factory=set)
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
     kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
-    raced_axes: set[Axis] = field(default_factory=set)  # that could have, but stay with the process group
+    is_chunked: bool = False  # the tokens are cut into parts
     gathered_outputs: dict[int, tuple[int, str]] = field(default_factory=dict)  # their bytes and sources
 
     @property
@@ -50,11 +53,6 @@ class Program:
     def annotated_layout(self, text: str, whole: torch.Tensor) -> Layout:
         annotation = annotation_of(text)
         return annotation.layout(shape_of(whole), self.mesh.adopt(annotation.mesh))
-
-
-def constrain(x: torch.Tensor, annotation: str) -> torch.Tensor:
-    """The node that a mark becomes: `x`, in the annotation's layout."""
-    return x
 
 
 def arg(node: fx.Node, number: int) -> Any:
@@ -144,7 +142,7 @@ def is_foreign_collective(node: fx.Node) -> bool:
 
 
 def is_foreign_call(node: fx.Node) -> bool:
-    if getattr(node.target, "namespace", None) not in _COMMUNICATING or "collective" in node.meta:
+    if getattr(node.target, "namespace", None) not in _COMMUNICATING or info(node).collective:
         return False
     return bool(tensor_operands(node)) and "group_name" in named_arguments(node)
 
@@ -164,12 +162,6 @@ def provenance(node: fx.Node, recomputable: bool = True) -> dict[str, Any]:
         meta.pop("recompute", None)
         meta.pop("ac_graph_id", None)
     return meta
-
-
-def hand_on_labels(old: fx.Node, new: fx.Node) -> None:
-    """`new` has the elements of `old`. By these labels, `tpcompile verify` finds a value's shards."""
-    if "holds" in old.meta:
-        new.meta["holds"] = new.meta.get("holds", frozenset()) | old.meta["holds"]
 
 
 def insert_before(

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.lowering.reshard import communicates, move
 from tpcompile.layout import Layout, Size, Split, Step
 from tpcompile.layout.ranges import Ranges, chunks
 from tpcompile.layout.sizes import plain
@@ -18,6 +17,8 @@ from tpcompile.runtime.boundary import FROM_SHARDS
 from tpcompile.runtime.consistency.facts import HOLE, Fact, tensor_text
 from tpcompile.runtime.mesh import MeshAxis
 
+from .node import info, layout_of
+from .ops import communicates, move
 from .program import Program, is_foreign_collective, named_arguments, phase_of, tensor_operands, value_of
 from .source import source_line
 
@@ -52,7 +53,7 @@ class CollectiveSchedule:
 
 
 def schedule_of(program: Program) -> CollectiveSchedule:
-    moves = sorted(filter(communicates, program.graph.nodes), key=lambda node: node.meta["turn"])
+    moves = sorted(filter(communicates, program.graph.nodes), key=lambda node: info(node).order)
     foreign = list(filter(is_foreign_collective, program.graph.nodes))
     turns = [_turn(program, node) for node in moves]
     if program.is_adopted:
@@ -70,7 +71,7 @@ def schedule_of(program: Program) -> CollectiveSchedule:
 
 
 def _turn(program: Program, node: fx.Node) -> CollectiveRecord:
-    moves = node.meta["moves"]
+    moves = info(node).moves
     step, tensors, sizes = moves[0].step, [], list[Size]()
     for each, value in zip(moves, value_of(node), strict=True):
         tensors.append(tensor_text(value.dtype, len(each.step.source.shape)))
@@ -78,10 +79,10 @@ def _turn(program: Program, node: fx.Node) -> CollectiveRecord:
     for each in moves:
         sizes += [*_numbers_of(each.step.source, each.step), *_numbers_of(each.step.target, each.step)]
     reduction = f" ({step.source.reduction})" if step.reduces and step.source.reduction != "sum" else ""
-    axis = "" if program.is_adopted else f" over {step.axis.name}"
+    axis = "" if program.is_adopted else f" over {moves[0].axis.name}"
     text = f"a {phase_of(node)} {step.kind}{reduction}{axis} of {' and '.join(tensors)}"
     layouts = "" if program.is_adopted else f", from [{step.source}] to [{step.target}]"
-    return CollectiveRecord(program.mesh.axes[step.axis], text, tuple(sizes), moves[0].source + layouts)
+    return CollectiveRecord(program.mesh.axes[moves[0].axis], text, tuple(sizes), moves[0].source + layouts)
 
 
 def _numbers_of(layout: Layout, step: Step) -> Iterator[Size]:
@@ -114,13 +115,13 @@ def _lineages(graph: fx.Graph) -> dict[fx.Node, int]:
     """
     found: dict[fx.Node, int] = {}
     for node in graph.nodes:
-        is_whole = "layout" in node.meta and node.meta["layout"].is_replicated
+        is_whole = info(node).layout is not None and layout_of(node).is_replicated
         is_size = isinstance(value_of(node), torch.SymInt)
         if is_whole or is_size or communicates(node) or node.target is FROM_SHARDS:
             found[node] = 0
             continue
         found[node] = sum(found[x] for x in node.all_input_nodes) % 2**32
-        rule, op = node.meta.get("rule"), getattr(node.target, "overloadpacket", None)
+        rule, op = info(node).rule, getattr(node.target, "overloadpacket", None)
         if rule is not None and not rule.is_view and op is not aten.clone:  # strides decide about copies
             found[node] = zlib.crc32(str(op).encode(), found[node])
     return found
@@ -139,7 +140,9 @@ def _behind_split_values(graph: fx.Graph) -> set[fx.Node]:
     """The forward ops that make values which are split or partial, and all that those are computed from."""
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        is_split = node.target is move or ("layout" in node.meta and not node.meta["layout"].is_replicated)
+        is_split = node.target is move or (
+            info(node).layout is not None and not layout_of(node).is_replicated
+        )
         is_read = any(user in found and user.target is not FROM_SHARDS for user in node.users)
         is_size = isinstance(value_of(node), torch.SymInt)
         if (is_split or is_read) and not is_size and phase_of(node) == "forward":

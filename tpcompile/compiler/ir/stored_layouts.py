@@ -5,6 +5,7 @@ from torch import fx
 from tpcompile.layout import Layout
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
+from .node import info, layout_of, strategy_of
 from .program import arg
 
 
@@ -12,14 +13,14 @@ def stored_layouts(graph: fx.Graph) -> dict[fx.Node, Layout]:
     """To the passes, a shard that comes in or goes out is a replicated value, since none may cut it."""
     layouts = {}
     for whole in graph.find_nodes(op="call_function", target=FROM_SHARDS):
-        shard = arg(whole, 0) if "layout" in whole.meta else None
+        shard = arg(whole, 0) if info(whole).layout is not None else None
         while shard is not None:
-            layouts[shard] = whole.meta["layout"]
+            layouts[shard] = layout_of(whole)
             shard = arg(shard, 0) if _is_view(shard) else None
     for first in graph.find_nodes(op="call_function", target=TO_SHARDS):
-        shards = [first] if "strategy" in first.meta else []
+        shards = [first] if info(first).strategy is not None else []
         for shard in shards:
-            layouts[shard] = first.meta["strategy"].operands[0]
+            layouts[shard] = strategy_of(first).operands[0]
             shards += filter(_is_view, shard.users)
     return layouts
 

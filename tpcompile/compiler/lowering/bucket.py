@@ -4,9 +4,9 @@ from collections.abc import Hashable
 
 from torch import fx
 
+from tpcompile.compiler.ir.node import info, move_of, set_info
+from tpcompile.compiler.ir.ops import communicates
 from tpcompile.compiler.ir.program import Program, arg, mutates, phase_of, restore_order, value_of
-
-from .reshard import communicates
 
 SMALL_BYTES = 4 << 20
 BUCKET_BYTES = 32 << 20
@@ -17,11 +17,10 @@ def bucket(program: Program) -> None:
     for *others, last in buckets:
         for node in others:
             (picked,) = node.users
-            picked.args = (last, len(last.meta["moves"]))
+            picked.args = (last, len(info(last).moves))
             last.args = ([*arg(last, 0), *arg(node, 0)],)
-            last.meta.update(
-                moves=last.meta["moves"] + node.meta["moves"], val=value_of(last) + value_of(node)
-            )
+            last.meta["val"] = value_of(last) + value_of(node)
+            set_info(last, moves=info(last).moves + info(node).moves)
             program.graph.erase_node(node)
     if buckets:
         restore_order(program.graph)
@@ -38,13 +37,13 @@ def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
         if mutates(node):
             filling.clear()  # no read may be put off past a write
         elif communicates(node):
-            step, dtype = node.meta["moves"][0].step, value_of(node)[0].dtype
+            step, dtype = move_of(node).step, value_of(node)[0].dtype
             size = (
-                round(step.source.nominal_elements * step.source.gathered(step.axis).largest_share)
+                round(step.source.nominal_elements * step.source.gathered(move_of(node).axis).largest_share)
                 * dtype.itemsize
             )
             if size <= SMALL_BYTES:
-                place = (phase_of(node), chain[node], node.meta.get("part"))
+                place = (phase_of(node), chain[node], info(node).part)
                 key = (place, step.kind, step.axis, step.source.reduction, dtype)
                 members, held = filling.get(key, ([], BUCKET_BYTES))
                 if held + size > BUCKET_BYTES:

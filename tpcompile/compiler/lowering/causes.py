@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from torch import fx
 
 from tpcompile.compat import aten, prims
-from tpcompile.compiler.ir.program import arg, constrain, phase_of
+from tpcompile.compiler.ir.node import info, layout_of
+from tpcompile.compiler.ir.ops import constrain, move
+from tpcompile.compiler.ir.program import arg, phase_of
 from tpcompile.compiler.ir.source import module_of
 from tpcompile.layout import Axis, Layout, Step
 from tpcompile.runtime.annotation import annotation_of
@@ -56,17 +58,17 @@ def reader_of(users: Sequence[fx.Node]) -> fx.Node:
 
 
 def _only_renames(node: fx.Node) -> bool:
-    rule = node.meta.get("rule")
-    return node.target in _COPIES or "moves" in node.meta or (rule is not None and rule.is_view)
+    rule = info(node).rule
+    return node.target in _COPIES or node.target is move or (rule is not None and rule.is_view)
 
 
 def _is_partial(node: fx.Node, axis: Axis | None) -> bool:
-    return "layout" in node.meta and axis in node.meta["layout"].partial and not _follows_a_move(node)
+    return info(node).layout is not None and axis in layout_of(node).partial and not _follows_a_move(node)
 
 
 def _follows_a_move(node: fx.Node) -> bool:
     """Such terms are copies that one rank keeps, as of a bias."""
-    return node.target is operator.getitem and "moves" in arg(node, 0).meta
+    return node.target is operator.getitem and arg(node, 0).target is move
 
 
 def _state(layout: Layout, axis: Axis | None) -> str:

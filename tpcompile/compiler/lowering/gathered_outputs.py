@@ -6,10 +6,10 @@ from torch import fx
 
 from tpcompile.compat import aten, prims
 from tpcompile.compat.compilers import numbered_outputs
+from tpcompile.compiler.ir.node import move_of
+from tpcompile.compiler.ir.ops import communicates, move
 from tpcompile.compiler.ir.program import Program, is_tensor, value_of
 from tpcompile.compiler.ir.recorder import traced_size
-
-from .reshard import communicates, move
 
 _COPIES = (operator.getitem, move, prims.convert_element_type.default, aten.clone.default)
 
@@ -19,11 +19,7 @@ def find_gathered_outputs(program: Program) -> None:
         node = output
         while isinstance(node, fx.Node) and not communicates(node) and _only_copies(node):
             node = node.all_input_nodes[0]
-        if (
-            is_tensor(output)
-            and communicates(node)
-            and (each := node.meta["moves"][0]).step.kind == "all_gather"
-        ):
+        if is_tensor(output) and communicates(node) and (each := move_of(node)).step.kind == "all_gather":
             whole = value_of(node)[0]
             program.gathered_outputs[number] = traced_size(whole.numel()) * whole.element_size(), each.source
 

@@ -4,7 +4,10 @@ import operator
 
 from torch import fx
 
-from tpcompile.api.report import Phase, Report
+from tpcompile.api.report import Phase
+from tpcompile.compiler.ir.node import info, strategy_of
+from tpcompile.compiler.ir.ops import move
+from tpcompile.compiler.ir.plan import CollectivePlan
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -16,20 +19,18 @@ from tpcompile.compiler.ir.program import (
 )
 from tpcompile.errors import CompilerError
 
-from .reshard import move
-
 
 def verify_layouts(program: Program) -> None:
     """Every op reads its operands in the layouts that they have."""
     program.graph.lint()
     for node in program.graph.nodes:
         if node.target is move:
-            wanted = [each.step.source for each in node.meta["moves"]]
+            wanted = tuple(each.step.source for each in info(node).moves)
         elif node.target is operator.getitem and arg(node, 0).target is move:
-            _expect(node, node, arg(node, 0).meta["moves"][arg(node, 1)].step.target)
+            _expect(node, node, info(arg(node, 0)).moves[arg(node, 1)].step.target)
             continue
-        elif "strategy" in node.meta:
-            wanted = node.meta["strategy"].operands
+        elif info(node).strategy is not None:
+            wanted = strategy_of(node).operands
         else:
             continue
         for operand, layout in zip(tensor_operands(node), wanted, strict=True):
@@ -37,22 +38,20 @@ def verify_layouts(program: Program) -> None:
 
 
 def _expect(user: fx.Node, node: fx.Node, layout: object) -> None:
-    if node.meta.get("layout") != layout:
-        raise CompilerError(
-            f"{user.name} takes {node.name} as [{layout}], but it is [{node.meta.get('layout')}]."
-        )
+    if info(node).layout != layout:
+        raise CompilerError(f"{user.name} takes {node.name} as [{layout}], but it is [{info(node).layout}].")
 
 
-def verify_half(graph: fx.Graph, report: Report, phase: Phase) -> None:
+def verify_half(graph: fx.Graph, plan: CollectivePlan, phase: Phase) -> None:
     """The half has the planned collectives in the planned order, and none is disturbed in flight."""
     graph.lint()
-    planned = [i for i, collective in enumerate(report.collectives) if collective.phase == phase]
-    found = [node.meta["collective"] for node in graph.nodes if "collective" in node.meta]
+    planned = [each.number for each in plan.collectives if each.phase == phase]
+    found = [each.number for node in graph.nodes if (each := info(node).collective)]
     if found != planned:
         raise CompilerError(f"The {phase} graph runs the collectives {found}, and the plan says {planned}.")
     in_flight: dict[fx.Node, set[object]] = {}
     for node in graph.nodes:
-        if "collective" in node.meta:
+        if info(node).collective:
             if len(node.users) != 1 or not starts_collective(node):
                 raise CompilerError(f"The result of {node.name} is used without a wait.")
             in_flight[node] = {storage_of(node), storage_of(arg(node, 0))}

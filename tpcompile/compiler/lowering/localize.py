@@ -8,12 +8,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from tpcompile.api.report import Collective
 from tpcompile.compat import OpOverload, select_decomp_table
+from tpcompile.compiler.ir.node import (
+    carry_info,
+    copy_as_local,
+    info,
+    layout_of,
+    move_of,
+    set_info,
+    strategy_of,
+)
+from tpcompile.compiler.ir.ops import add_parts, constrain, join_parts, move, take_part
+from tpcompile.compiler.ir.plan import PlannedCollective
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
-    constrain,
     is_tensor,
     is_wait,
     mutates,
@@ -32,7 +41,6 @@ from tpcompile.compiler.ir.recorder import (
     traced_size,
 )
 from tpcompile.compiler.ir.stored_layouts import stored_layouts
-from tpcompile.compiler.overlap.chunking.rewrite import add_parts, join_parts, take_part
 from tpcompile.compiler.sharding.dataflow import reads_only_a_size
 from tpcompile.errors import CompilerError
 from tpcompile.rules import Call, run_local, shape_of
@@ -42,10 +50,6 @@ from tpcompile.runtime.collectives import run_together
 from tpcompile.runtime.exchange import run_step
 from tpcompile.shards import Rank
 
-from .reshard import move
-
-_GLOBAL_FACTS = ("strategy", "rule", "layout", "reshard_cost", "pinned", "shares_memory", "tensor_meta")
-
 
 def localize(program: Program) -> None:
     localizer = _Localizer(program)
@@ -53,10 +57,8 @@ def localize(program: Program) -> None:
         if node.op != "placeholder":
             localizer.local[node] = localizer.emit(node)
             localizer.check_shape(node)
-            localizer.note_layout(node)
-        elif "layout" in node.meta:
-            localizer.local[node].meta["shard_of"] = localizer.stored.get(node, node.meta["layout"])
-    localizer.number_collectives()
+        localizer.note_layout(node)
+    localizer.plan_collectives()
     program.module.graph = localizer.graph
     localizer.graph.eliminate_dead_code()
 
@@ -73,7 +75,7 @@ class _Localizer:
         self.program, self.graph = program, fx.Graph()
         self.local: dict[fx.Node, Any] = {}
         for node in program.graph.find_nodes(op="placeholder"):
-            self.local[node] = self._copy(node, self.local.__getitem__)
+            self.local[node] = copy_as_local(self.graph, node, self.local.__getitem__)
         self.recorder = Recorder(self.graph, program.fake_mode, select_decomp_table())
         self.rank = Rank(program.mesh.coordinate, self.recorder.sizes.value)
         self.stored = stored_layouts(program.graph)
@@ -99,46 +101,45 @@ class _Localizer:
         if reads_only_a_size(node) and not self._is_unchanged(arg(node, 0)):
             size = value_of(node)
             return size if isinstance(size, int) else self.recorder.sizes.node(size.node.expr)
-        if node.meta.get("rule") is None:
+        if info(node).rule is None:
             return self._run_whole(node)
         # Random values are always written out, so that Inductor can fuse them.
-        needs_rule = node.meta["strategy"].factors.splits or node.target is KEYED_UNIFORM
-        if needs_rule or "part" in node.meta or not all(map(self._is_unchanged, node.all_input_nodes)):
+        needs_rule = strategy_of(node).factors.splits or node.target is KEYED_UNIFORM
+        if (
+            needs_rule
+            or info(node).part is not None
+            or not all(map(self._is_unchanged, node.all_input_nodes))
+        ):
             return self._run_by_rule(node)
-        return self._copy(node, self.local.__getitem__)
+        return copy_as_local(self.graph, node, self.local.__getitem__)
 
     def check_shape(self, node: fx.Node) -> None:
-        if "layout" in node.meta and not self._is_unchanged(node) and node.target is not TO_SHARDS:
-            got, want = value_of(self.local[node]).shape, self.rank.shape(node.meta["layout"])
+        if info(node).layout is not None and not self._is_unchanged(node) and node.target is not TO_SHARDS:
+            got, want = value_of(self.local[node]).shape, self.rank.shape(layout_of(node))
             if list(map(traced_size, got)) != list(map(traced_size, want)) and not self._is_private(node):
                 raise CompilerError(f"{node.format_node()} has the local shape {list(got)}, not {want}.")
 
     def note_layout(self, node: fx.Node) -> None:
-        """For those who read the rank's graph. No pass does."""
-        if "layout" in node.meta and isinstance(local := self.local[node], fx.Node):
-            local.meta.setdefault("shard_of", self.stored.get(node, node.meta["layout"]))
-            if "holds" in node.meta:
-                local.meta["holds"] = local.meta.get("holds", frozenset()) | node.meta["holds"]
+        if (layout := info(node).layout) is not None and isinstance(local := self.local[node], fx.Node):
+            carry_info(node, local)
+            set_info(local, shard_of=info(local).shard_of or self.stored.get(node, layout))
 
     @staticmethod
     def _is_private(node: fx.Node) -> bool:
-        rule = arg(node, 0).meta.get("rule") if node.target is operator.getitem else None
+        rule = info(arg(node, 0)).rule if node.target is operator.getitem else None
         return rule is not None and rule.results[arg(node, 1)].dims is None
 
     def _is_unchanged(self, node: fx.Node) -> bool:
         return not is_tensor(node) or value_of(self.local[node]) is value_of(node)
 
-    def _copy(self, node: fx.Node, operand: Any) -> fx.Node:
-        copy = self.graph.node_copy(node, operand)
-        copy.meta = {key: value for key, value in node.meta.items() if key not in _GLOBAL_FACTS}
-        return copy
-
     def _run_by_rule(self, node: fx.Node) -> Any:
         op: Any = node.target
+        rule = info(node).rule
+        assert rule is not None
 
         def run(args: Any, kwargs: Any) -> Any:
             call = Call(op, tuple(args), dict(kwargs), value_of(node))
-            return run_local(call, node.meta["rule"], node.meta["strategy"], self.rank)
+            return run_local(call, rule, strategy_of(node), self.rank)
 
         return self.recorder.call(
             run, *fx.map_arg((node.args, node.kwargs), self.local.get), meta=provenance(node)
@@ -152,7 +153,7 @@ class _Localizer:
         op: Any = node.target
         can_rerun = isinstance(op, OpOverload) and is_tensor(node) and not mutates(node)
         if as_traced or not can_rerun or "unbacked_bindings" in node.meta:
-            return self._copy(node, operands.get)
+            return copy_as_local(self.graph, node, operands.get)
         arguments = fx.map_arg((node.args, node.kwargs), operands.get)
         return self.recorder.call(lambda args, kwargs: op(*args, **kwargs), *arguments, meta=provenance(node))
 
@@ -176,17 +177,21 @@ class _Localizer:
         )
 
     def _rearrange(self, node: fx.Node) -> fx.Node:
+        chunks, part = info(node).chunks, info(node).part
+
         def run(x: Any) -> torch.Tensor:
-            if node.target is take_part:
-                return node.meta["cut"].take(x, arg(node, 0).meta["layout"], node.meta["part"], self.rank)
+            if node.target is add_parts:
+                return functools.reduce(torch.add, x)
+            assert chunks is not None
             if node.target is join_parts:
-                return node.meta["cut"].join(x, node.meta["layout"], self.rank)
-            return functools.reduce(torch.add, x)
+                return chunks.join(x, layout_of(node), self.rank)
+            assert part is not None
+            return chunks.take(x, layout_of(arg(node, 0)), part, self.rank)
 
         return self.recorder.call(run, fx.map_arg(arg(node, 0), self.local.get), meta=provenance(node))
 
     def _move(self, node: fx.Node) -> Any:
-        moves, phase = node.meta["moves"], phase_of(node)
+        moves, phase = info(node).moves, phase_of(node)
 
         def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             steps = [run_step(x, each.step, self.rank) for x, each in zip(tensors, moves, strict=True)]
@@ -201,26 +206,31 @@ class _Localizer:
                 self.starts.append((new, node))
         for result, each, whole in zip(results, moves, value_of(node), strict=True):
             # With the traced value back in place, the replicated ops after it are simply copied.
-            is_whole = each.step.communicates and each.step.target.is_replicated and "part" not in node.meta
+            is_whole = each.step.communicates and each.step.target.is_replicated and info(node).part is None
             if is_whole and len(moves) == 1 and same_place(value_of(result), whole):
                 result.meta["val"] = whole
         return results
 
-    def number_collectives(self) -> None:
-        for start, node in sorted(self.starts, key=lambda pair: pair[1].meta["turn"]):
-            self._report(start, node)
+    def plan_collectives(self) -> None:
+        planned = self.program.result.plan.collectives
+        for start, node in sorted(self.starts, key=lambda pair: info(pair[1]).order):
+            planned.append(self._planned(len(planned), start, node))
+            set_info(start, collective=planned[-1])
 
-    def _report(self, start: fx.Node, node: fx.Node) -> None:
-        first, *others = node.meta["moves"]
-        size = max(
-            math.prod(map(traced_size, x.shape)) * x.element_size()
-            for x in map(value_of, (start, arg(start, 0)))
-        )
-        cause = first.cause + (f", in a bucket with {len(others)} more" if others else "")
-        collectives = self.program.report.collectives
-        start.meta.update(collective=len(collectives), axis=first.step.axis, parts=node.meta.get("parts", 1))
-        collectives.append(
-            Collective(first.step.kind, phase_of(node), size, first.step.axis.name, first.source, cause)
+    def _planned(self, number: int, start: fx.Node, node: fx.Node) -> PlannedCollective:
+        (step, cause, source), *others = info(node).moves
+        axis = move_of(node).axis
+        ends = map(value_of, (start, arg(start, 0)))
+        return PlannedCollective(
+            number=number,
+            kind=step.kind,
+            phase=phase_of(node),
+            axis=axis,
+            group=self.program.mesh.groups[axis].name,
+            bytes=max(math.prod(map(traced_size, x.shape)) * x.element_size() for x in ends),
+            source=source,
+            cause=cause + (f", in a bucket with {len(others)} more" if others else ""),
+            parts=info(node).parts,
         )
 
     def _output(self, node: fx.Node) -> fx.Node:
@@ -235,4 +245,4 @@ class _Localizer:
             if memory and owners.setdefault(memory, traced) != traced:
                 local = self.recorder.call(lambda x: copied_like(x, x), local, meta=provenance(result))
             outputs[result] = local
-        return self._copy(node, outputs.get)
+        return copy_as_local(self.graph, node, outputs.get)

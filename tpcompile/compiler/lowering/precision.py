@@ -1,21 +1,12 @@
 """Has a process group add 16-bit terms in fp32. By itself it rounds after each rank's term."""
 
-import dataclasses
-
 import torch
 import torch.distributed as dist
 from torch import fx
 
 from tpcompile.compat import on_fake_tensors, prims
-from tpcompile.compiler.ir.program import (
-    Program,
-    arg,
-    hand_on_labels,
-    insert_before,
-    is_wait,
-    named_arguments,
-    value_of,
-)
+from tpcompile.compiler.ir.node import collective_of, replace_node
+from tpcompile.compiler.ir.program import Program, arg, insert_before, is_wait, named_arguments, value_of
 from tpcompile.layout import Axis
 from tpcompile.shards import accumulator_type
 
@@ -32,11 +23,9 @@ def widen_sum(program: Program, start: fx.Node, axis: Axis) -> None:
         wide_terms, start.meta["val"] = value_of(terms).float(), result.float()
     start.update_arg(0, insert_before(start, _CONVERT, (terms, torch.float32), wide_terms))
     total = insert_before(wait.next, _CONVERT, (wait, result.dtype), value_of(wait), like=wait)
-    wait.replace_all_uses_with(total, lambda user: user is not total)
-    hand_on_labels(wait, total)
+    replace_node(wait, total)
     wait.meta["val"] = value_of(start)
-    collectives, number = program.report.collectives, start.meta["collective"]
-    collectives[number] = dataclasses.replace(collectives[number], bytes=2 * collectives[number].bytes)
+    collective_of(start).is_widened = True
 
 
 def _needs_fp32(x: torch.Tensor, ranks: int) -> bool:

@@ -15,6 +15,8 @@ from collections.abc import Iterable
 from torch import fx
 
 from tpcompile.compat import OpOverload, aten, schema_of
+from tpcompile.compiler.ir.node import Move, info, layout_of, move_of
+from tpcompile.compiler.ir.ops import communicates
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -30,7 +32,7 @@ from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Axis, plan_reshard
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
-from .reshard import Move, communicates, insert_move
+from .reshard import insert_move
 
 Axes = frozenset[Axis]
 
@@ -74,11 +76,11 @@ def may_differ(program: Program) -> bool:
 
 def _axes_of(node: fx.Node) -> Axes:
     """Those along which ranks hold different parts of it."""
-    return frozenset(node.meta["layout"].axes) if "layout" in node.meta else _NO_AXES
+    return frozenset(layout_of(node).axes) if info(node).layout is not None else _NO_AXES
 
 
 def _exchanged_along(node: fx.Node) -> Axes:
-    return frozenset([node.meta["moves"][0].step.axis]) if communicates(node) else _NO_AXES
+    return frozenset([move_of(node).axis]) if communicates(node) else _NO_AXES
 
 
 def _axes_downstream(nodes: list[fx.Node]) -> dict[fx.Node, Axes]:
@@ -134,7 +136,7 @@ def _is_given(node: fx.Node) -> bool:
 
 def _take_first_ranks(node: fx.Node, axes: Iterable[Axis], users: list[fx.Node], why: str) -> None:
     """The others' copies become zeros, and all are summed."""
-    layout = node.meta.get("layout")
+    layout = info(node).layout
     if layout is None or layout.reduction != "sum" or has_data_dependent_size(value_of(node)):
         return
     terms, agreed = layout.with_partial([*layout.partial, *axes], "sum"), node

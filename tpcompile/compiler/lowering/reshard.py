@@ -1,14 +1,12 @@
 """Inserts a move wherever an op reads a tensor in another layout than it was made in."""
 
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 from torch import fx
 
 from tpcompile.api.report import Phase
-from tpcompile.compiler.cost.reshard import cheapest_routes
+from tpcompile.compiler.ir.node import Move, info, layout_of, set_info, strategy_of
+from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import Program, is_tensor, phase_of, provenance, tensor_operands, value_of
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Layout, Step
@@ -16,23 +14,8 @@ from tpcompile.layout import Layout, Step
 from .causes import cause_of
 
 
-class Move(NamedTuple):
-    step: Step
-    cause: str
-    source: str
-
-
-def move(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The node that takes each tensor through its entry of `meta["moves"]`, with one collective for all."""
-    return list(tensors)
-
-
-def communicates(node: fx.Node) -> bool:
-    return node.target is move and node.meta["moves"][0].step.communicates
-
-
 def insert_moves(program: Program) -> None:
-    users = [node for node in program.graph.nodes if "strategy" in node.meta]
+    users = [node for node in program.graph.nodes if info(node).strategy is not None]
     uses: dict[fx.Node, list[tuple[fx.Node, Layout]]] = {}
     for user in users:
         for node, layout in _reads(user):
@@ -43,7 +26,7 @@ def insert_moves(program: Program) -> None:
 
 
 def _reads(user: fx.Node) -> list[tuple[fx.Node, Layout]]:
-    return list(zip(tensor_operands(user), user.meta["strategy"].operands, strict=True))
+    return list(zip(tensor_operands(user), strategy_of(user).operands, strict=True))
 
 
 def _swap_operands(user: fx.Node, operands: list[fx.Node]) -> None:
@@ -58,11 +41,9 @@ class _Copies:
     """One tensor in each layout that some op reads. A copy is made just before its first reader."""
 
     def __init__(self, node: fx.Node, reads: list[tuple[fx.Node, Layout]]) -> None:
-        self.origin, start = node, node.meta["layout"]
+        self.origin, start = node, layout_of(node)
         self.nodes = {start: node}
-        self.steps = cheapest_routes(
-            node.meta["reshard_cost"], start, tuple(dict.fromkeys(x for _, x in reads))
-        )[1]
+        self.steps = info(node).routes or {}
         self.in_forward: set[Layout] = set()
         self.users: dict[Layout, list[fx.Node]] = {}  # of each copy, and of those made from it
         for user, layout in reads:
@@ -96,6 +77,8 @@ def insert_move(before: fx.Node, operand: fx.Node, each: Move, origin: fx.Node, 
     with before.graph.inserting_before(before):
         moved = before.graph.call_function(move, ([operand],))
         picked = before.graph.call_function(operator.getitem, (moved, 0))
-    moved.meta.update(meta, val=[whole], moves=[each])
-    picked.meta.update(meta, val=whole, layout=each.step.target)
+    moved.meta.update(meta, val=[whole])
+    picked.meta.update(meta, val=whole)
+    set_info(moved, moves=(each,))
+    set_info(picked, layout=each.step.target)
     return picked

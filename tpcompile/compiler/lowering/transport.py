@@ -1,12 +1,13 @@
 """Decides what carries each mesh axis's collectives, and lowers them to it."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx
 
 from tpcompile import compat
-from tpcompile.api.report import Note, Phase
+from tpcompile.api.report import Note
+from tpcompile.compiler.ir.node import collective_of, info
+from tpcompile.compiler.ir.plan import AssumedPeerAccess
 from tpcompile.compiler.ir.program import Program, arg, is_wait, named_arguments, value_of
 from tpcompile.layout import Axis
 from tpcompile.runtime.peer import collectives
@@ -23,15 +24,6 @@ _KINDS = {
 }
 
 
-class AssumedPeerAccess(NamedTuple):
-    """The ways in which a graph uses the peer memory of a group that has yet to be set up."""
-
-    group: str
-    device_type: str
-    native: bool
-    kernels: bool
-
-
 def choose_transport(program: Program) -> None:
     options = program.options
     if options.transport == "process_group":
@@ -45,10 +37,11 @@ def choose_transport(program: Program) -> None:
 
 def assumed_peer_access(program: Program) -> list[AssumedPeerAccess]:
     """For the axes that have collectives, since only there are all ranks sure to run the graph."""
-    used = {collective.axis for collective in program.report.collectives}
+    plan = program.result.plan
+    used = {collective.axis for collective in plan.reported()}
     found = [
         AssumedPeerAccess(
-            line.group.name, line.device_type, axis in program.peer_axes, axis in program.kernel_axes
+            line.group.name, line.device_type, axis in program.peer_axes, plan.uses_kernels(axis)
         )
         for axis, line in program.mesh.axes.items()
         if axis.name in used and not is_connected(line.group.name)
@@ -59,13 +52,11 @@ def assumed_peer_access(program: Program) -> list[AssumedPeerAccess]:
 def protocols_of(program: Program) -> dict[str, dict[int, str]]:
     """For each group, how its collectives are carried where the ranks had a choice."""
     found: dict[str, dict[int, str]] = {}
-    for start in (node for node in program.graph.nodes if "collective" in node.meta):
-        ways = [f"carried by {start.meta.get('carrier')}"] * ("carrier" in start.meta)
-        ways += ["preceded by the gathers of a loss"] * start.meta.get("follows_gathers", False)
+    for each in program.result.plan.collectives:
+        ways = [f"carried by {each.carrier}"] if each.carrier else []
+        ways += ["preceded by the gathers of a loss"] if each.loss_gathers is not None else []
         if ways:
-            found.setdefault(named_arguments(start)["group_name"], {})[start.meta["collective"]] = (
-                " and ".join(ways)
-            )
+            found.setdefault(each.group, {})[each.number] = " and ".join(ways)
     return found
 
 
@@ -81,31 +72,26 @@ def _obstacle(program: Program, axis: Axis) -> str | None:
     return native
 
 
-def lower_transport(program: Program, half: fx.Graph, phase: Phase) -> None:
+def lower_transport(program: Program, half: fx.Graph) -> None:
     """Runs last, on a half whose collectives are in their final order."""
-    axes = {group.name: axis for axis, group in program.mesh.groups.items()}
-    report = program.report
-    for start in [node for node in half.nodes if "collective" in node.meta and node.target in _KINDS]:
-        arguments, dtype, kind = named_arguments(start), value_of(start).dtype, _KINDS[start.target]
-        axis = axes[arguments["group_name"]]
+    for start in [node for node in half.nodes if info(node).collective and node.target in _KINDS]:
+        planned, dtype, kind = collective_of(start), value_of(start).dtype, _KINDS[start.target]
+        axis = planned.axis
         if axis not in program.peer_axes:
-            # Along a kernel axis, the process group was the better choice.
-            if (
-                program.options.transport != "process_group"
-                and axis not in program.kernel_axes | program.raced_axes
-            ):
+            # Where a kernel could have carried it, the process group was the better choice and no fallback.
+            if program.options.transport != "process_group" and axis not in program.kernel_axes:
                 _note(program, axis, _obstacle(program, axis))
             widen_sum(program, start, axis)
-        elif (kind, arguments.get("reduce_op"), dtype) not in CODES:
+        elif (kind, named_arguments(start).get("reduce_op"), dtype) not in CODES:
             _note(program, axis, f"peer memory has no {kind} of {dtype}")
         else:
-            (wait,), number = filter(is_wait, start.users), start.meta["collective"]
-            start.target, wait.target = _twin(program, start), _twin(program, wait)
+            (wait,) = filter(is_wait, start.users)
+            start.target, wait.target = _native_op(program, start), _native_op(program, wait)
             wait.args = (start, arg(start, 0))
-            report.collectives[number] = dataclasses.replace(report.collectives[number], transport="peer")
+            planned.is_native = True
 
 
-def _twin(program: Program, node: fx.Node) -> Any:
+def _native_op(program: Program, node: fx.Node) -> Any:
     name = compat.schema_of(node.target).name.partition("::")[2]  # type: ignore[arg-type]
     if program.options.codegen == "eager":
         return getattr(collectives, name)
@@ -116,5 +102,5 @@ def _twin(program: Program, node: fx.Node) -> Any:
 
 def _note(program: Program, axis: Axis, reason: str | None) -> None:
     note = Note("transport", f"the process group is used over {axis.name}: {reason}")
-    if note not in program.report.fallbacks:
-        program.report.fallbacks.append(note)
+    if note not in program.result.fallbacks:
+        program.result.fallbacks.append(note)

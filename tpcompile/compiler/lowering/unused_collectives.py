@@ -6,6 +6,7 @@ it only the ones that are used. So a use of a gradient goes in front of them all
 
 from torch import fx
 
+from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import Program, is_tensor, phase_of
 from tpcompile.runtime.boundary import MARK
 
@@ -17,7 +18,7 @@ def anchor_backward(program: Program) -> None:
         for node in graph.find_nodes(op="placeholder")
         if phase_of(node) == "backward" and is_tensor(node)
     ]
-    starts = (node for node in graph.nodes if "collective" in node.meta and phase_of(node) == "backward")
+    starts = (node for node in graph.nodes if info(node).collective and phase_of(node) == "backward")
     if gradients and (first := next(starts, None)):
         with graph.inserting_before(first):
             anchor = graph.call_function(MARK, (gradients[0], "anchor"))

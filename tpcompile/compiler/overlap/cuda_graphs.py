@@ -2,9 +2,10 @@
 
 from torch import fx
 
-from tpcompile.api.report import Note, Report
+from tpcompile.api.report import Note
 from tpcompile.compat import OpOverload
 from tpcompile.compat.cuda_graphs import captures, is_uncapturable
+from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import (
     is_tensor,
     named_arguments,
@@ -12,11 +13,12 @@ from tpcompile.compiler.ir.program import (
     tensor_operands,
     value_of,
 )
+from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.runtime.mesh import backend_of
 
 
-def can_overlap(half: fx.Graph, report: Report) -> bool:
+def can_overlap(half: fx.Graph, result: CompileResult) -> bool:
     ops = [node for node in half.nodes if node.op == "call_function"] if captures() else []
     if not any(starts_collective(node) and not _touches_the_host(node) for node in ops):
         return True
@@ -25,7 +27,7 @@ def can_overlap(half: fx.Graph, report: Report) -> bool:
         None,
     ):
         reason = f"a CUDA graph ends at {cut.target}, so no collective may be left in flight"
-        report.declined.append(Note("overlap", reason, source_line(cut)))
+        result.declined.append(Note("overlap", reason, source_line(cut)))
     return cut is None
 
 
@@ -35,18 +37,19 @@ def _touches_the_host(node: fx.Node) -> bool:
 
 def waits_on_the_host(node: fx.Node) -> bool:
     """Whether it sends GPU memory through gloo, as ranks that share a GPU do."""
-    is_inner = "inner_collectives" in node.meta
-    if not (is_inner or (starts_collective(node) and "carrier" not in node.meta)):
+    is_inner = info(node).communicates_inside
+    is_in_kernel = (planned := info(node).collective) and planned.carrier
+    if not (is_inner or (starts_collective(node) and not is_in_kernel)):
         return False
     if not any(value_of(x).is_cuda for x in tensor_operands(node)):
         return False
     return backend_of(named_arguments(node)["group" if is_inner else "group_name"], "cuda") == "gloo"
 
 
-def ops_on_the_host(half: fx.Graph, report: Report) -> set[OpOverload]:
+def ops_on_the_host(half: fx.Graph, result: CompileResult) -> set[OpOverload]:
     """No part of a half with any is captured: gloo's streams would hold on to a CUDA graph's memory."""
     nodes = [node for node in half.nodes if captures() and waits_on_the_host(node)]
     if nodes:
         reason = f'{nodes[0].target} goes through gloo. Use transport="peer", or a GPU for each rank'
-        report.declined.append(Note("CUDA graphs", reason, source_line(nodes[0])))
+        result.declined.append(Note("CUDA graphs", reason, source_line(nodes[0])))
     return {node.target for node in nodes}

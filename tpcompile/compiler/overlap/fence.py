@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from tpcompile.compiler.cost.ops import is_heavy
+from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import arg, is_tensor, is_wait
 
 _library = torch.library.Library("tpcompile", "FRAGMENT")
@@ -28,7 +29,7 @@ def fence_waits(graph: fx.Graph) -> None:
     in_flight: list[fx.Node] = []
     work: list[fx.Node] = []  # done since the last start or fence
     for node in list(graph.nodes):
-        if "collective" in node.meta and any(map(is_wait, node.users)):
+        if info(node).collective and any(map(is_wait, node.users)):
             in_flight.append(node)
             work = []
         elif is_wait(node) and (start := arg(node, 0)) in in_flight:

@@ -5,10 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from tpcompile.compiler.cost.ops import is_heavy
+from tpcompile.compiler.ir.node import info, set_info
+from tpcompile.compiler.ir.ops import add_parts, communicates, join_parts
 from tpcompile.compiler.ir.program import Program, is_foreign_collective, mutates, phase_of
-from tpcompile.compiler.lowering.reshard import communicates
-
-from .chunking.rewrite import add_parts, join_parts
 
 
 class Slot(NamedTuple):
@@ -37,6 +36,6 @@ def order_collectives(program: Program) -> None:
         writes += mutates(node) or is_foreign_collective(node)
         if communicates(node):
             moves.append(node)
-            slots.append(Slot((phase_of(node), writes, depths[node]), node.meta.get("part")))
+            slots.append(Slot((phase_of(node), writes, depths[node]), info(node).part))
     for turn, number in enumerate(in_turn(slots)):
-        moves[number].meta["turn"] = turn
+        set_info(moves[number], order=turn)

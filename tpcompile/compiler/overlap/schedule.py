@@ -9,6 +9,7 @@ from torch import fx
 from tpcompile.compat import OpOverload, tree_leaves
 from tpcompile.compiler.cost.machine import LOOPBACK, Machine, nvswitch
 from tpcompile.compiler.cost.ops import Extent, Item, kind_of, limits_of, tasks_of
+from tpcompile.compiler.ir.node import collective_of, info
 from tpcompile.compiler.ir.program import (
     is_foreign_collective,
     is_wait,
@@ -33,9 +34,10 @@ def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> Forecast:
     tasks = tasks_of(items, machine.device)
     _keep_effects_in_order(nodes, numbers, tasks)
     # Collectives that the model brought with it keep their places among ours.
-    planned = iter(sorted((n for n in starts if "collective" in n.meta), key=lambda n: n.meta["collective"]))
-    turns = [numbers[next(planned) if "collective" in start.meta else start] for start in starts]
-    parts = max(start.meta.get("parts", 1) for start in starts)
+    ours = [start for start in starts if info(start).collective]
+    planned = iter(sorted(ours, key=lambda start: collective_of(start).number))
+    turns = [numbers[next(planned) if info(start).collective else start] for start in starts]
+    parts = max((collective_of(start).parts for start in ours), default=1)
     order, forecast = arrange(tasks, turns, limits_of(items, parts) if overlap else None)
     for node in map(nodes.__getitem__, order):
         if node.op not in ("placeholder", "output"):
@@ -61,8 +63,8 @@ def _item(node: fx.Node, numbers: dict[fx.Node, int], machine: Machine) -> Item:
     elif starts_collective(node):
         kinds = ("all_reduce", "reduce_scatter")
         item.kind, item.collective = "start", next((k for k in kinds if k in str(node.target)), "all_gather")
-        if axis := node.meta.get("axis"):
-            item.axis, item.link = axis.name, machine.links[axis]
+        if planned := info(node).collective:
+            item.axis, item.link = planned.axis.name, machine.links[planned.axis]
         else:
             item.link = nvswitch(8) if any(x.is_cuda for x in tensors) else LOOPBACK
     elif item.kind == "heavy":

@@ -9,11 +9,12 @@ import torch
 from torch import fx
 
 from tpcompile.compat import OpOverload, aten
+from tpcompile.compiler.ir.node import info
+from tpcompile.compiler.ir.ops import constrain
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
     call_of,
-    constrain,
     has_data_dependent_size,
     is_tensor,
     mutates,
@@ -139,7 +140,7 @@ def _usable_rule(op: Op, program: Program | None) -> Rule | None:
     node = op.node
     if node.op != "call_function" or mutates(node) or any(value.is_rank_local for value in op.operands):
         return None
-    if not has_rule(node.target) or node.meta.get("pinned"):
+    if not has_rule(node.target) or info(node).is_pinned:
         returns_tensors = not isinstance(node.target, OpOverload) or any(
             map(torch.is_tensor, call_of(node).results)
         )
@@ -154,7 +155,7 @@ def _usable_rule(op: Op, program: Program | None) -> Rule | None:
     elif (rule := rule_for(call)) is None:
         op.why_whole = "its rule does not cover this form"
     else:
-        return replace(rule, linear=((0,),)) if node.meta.get("rounds_terms") else rule
+        return replace(rule, linear=((0,),)) if info(node).rounds_partial else rule
     return None
 
 

@@ -5,8 +5,10 @@ each layout costs to make, and users what it costs to go on from. A third sweep 
 """
 
 from tpcompile.api.report import Note
-from tpcompile.compiler.cost.reshard import ReshardCost
-from tpcompile.compiler.ir.program import Program, constrain
+from tpcompile.compiler.cost.reshard import ReshardCost, cheapest_routes
+from tpcompile.compiler.ir.node import info, set_info
+from tpcompile.compiler.ir.ops import constrain
+from tpcompile.compiler.ir.program import Program
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Axis, Layout
 from tpcompile.rules import Strategy
@@ -29,15 +31,16 @@ def propagate(program: Program) -> None:
     chosen = sweeps.commit()
     Refinement(chosen, reshard_costs).run()
     for op, strategy in chosen.items():
-        op.node.meta.update(strategy=strategy, rule=op.rule)
+        set_info(op.node, strategy=strategy, rule=op.rule)
         # Judged by the offers, since the gather may have moved upstream of the op.
         if op.why_whole and any(sweeps.offers[value].prices[0][0].splits for value in op.operands):
             reason = f"{op.why_whole}, so it runs on gathered inputs"
-            program.report.fallbacks.append(Note(str(op.node.target), reason, source_line(op.node)))
+            program.result.fallbacks.append(Note(str(op.node.target), reason, source_line(op.node)))
     for node, value in flow.values.items():
-        node.meta.update(
-            layout=chosen[value.producer].results[value.number], reshard_cost=reshard_costs[value]
-        )
+        layout = chosen[value.producer].results[value.number]
+        wanted = tuple(dict.fromkeys(chosen[user].operands[port] for user, port in value.uses))
+        routes = cheapest_routes(reshard_costs[value], layout, wanted)[1]
+        set_info(node, layout=layout, routes=routes, is_resident=bool(value.anchored))
 
 
 def _data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
@@ -75,7 +78,7 @@ class _Sweeps:
         shared = frozenset(
             port
             for port, value in enumerate(op.operands)
-            if len(value.uses) > 1 and not value.producer.node.meta.get("fans_out_as_terms")
+            if len(value.uses) > 1 and not info(value.producer.node).fans_out_partial
         )
         return OpSignature(op.rule, op.fixed, reshard_costs, shared)
 

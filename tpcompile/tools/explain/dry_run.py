@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tpcompile.api.marks import MARK_ATTRIBUTE
 from tpcompile.api.options import Options
+from tpcompile.api.report import Report
 from tpcompile.backend import compile_with
 from tpcompile.compat import FakeTensorMode, join_fake_world, own_buffers, own_parameters, tree_map_only
 from tpcompile.compat.dry_run import graph_break_of, input_number
@@ -54,7 +55,7 @@ class Graph:
         inputs: list[ParameterInput | None],
         records_all: bool,
     ) -> None:
-        self.report, self.recording = pipeline.report, Recording(pipeline, traced)
+        self.recording = Recording(pipeline, traced)
         self.parameters: dict[str, ParameterInput] = {}  # by the names of their nodes
         self.transfers: list[Transfer] = []
         self.halves: dict[str, fx.Graph] = {}
@@ -62,10 +63,14 @@ class Graph:
         self._inputs, self._records_all = inputs, records_all
         pipeline.observers[:] = [self._observe]
 
+    @property
+    def report(self) -> Report:
+        return self.recording.report
+
     def _observe(self, stage: str, graph: fx.Graph) -> None:
         if self._records_all or stage in _NEEDED:
             self.recording.observe(stage, graph)
-        if stage not in self.report.pass_seconds:  # it failed
+        if stage not in self.recording.result.stage_seconds:  # it failed
             return
         if stage == "capture":
             numbers = {node.name: input_number(node) for node in graph.find_nodes(op="placeholder")}

@@ -5,10 +5,11 @@ from typing import Literal, NamedTuple
 
 from torch import fx
 
+from tpcompile.compiler.ir.node import info, move_of
+from tpcompile.compiler.ir.ops import communicates
 from tpcompile.compiler.ir.program import arg, phase_of, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
 from tpcompile.compiler.lowering.causes import maker_of, reader_of
-from tpcompile.compiler.lowering.reshard import communicates
 from tpcompile.layout import Step
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
@@ -35,14 +36,20 @@ class Transfer(NamedTuple):
 
 def transfers_in(graph: fx.Graph, parameters: Mapping[str, ParameterInput]) -> Iterator[Transfer]:
     for node in filter(communicates, graph.nodes):
-        ((step, _, source),) = node.meta["moves"]
+        ((step, _, source),) = info(node).moves
         made, read = maker_of(node, step.axis), reader_of([node])
         cargo, name = _cargo(node, made, read), module_of(made)
         if cargo == "weight" and (parameter := parameters.get(maker_of(arg(made, 0), None).name)):
             name = parameter.name
         size = round(_share(step) * step.source.nominal_elements) * value_of(node)[0].element_size()
         yield Transfer(
-            step.kind, step.axis.name, size, cargo, name, source, (str(read.target), source_line(read))
+            step.kind,
+            move_of(node).axis.name,
+            size,
+            cargo,
+            name,
+            source,
+            (str(read.target), source_line(read)),
         )
 
 

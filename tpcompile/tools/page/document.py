@@ -77,7 +77,7 @@ class _Writer:
                 "pack": len(self.packs) - 1,
                 "nodes": len(nodes),
                 "changes": {kind: len(found) for kind, found in changes._asdict().items()},
-                "seconds": self.recording.report.pass_seconds.get(stage.name),  # None if it failed
+                "seconds": self.recording.result.stage_seconds.get(stage.name),  # None if it failed
             }
             yield stage.name.removesuffix(f"_{stage.half}"), view
             before = nodes

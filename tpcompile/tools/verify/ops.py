@@ -16,6 +16,7 @@ import torch
 from torch import fx
 
 from tpcompile.api.report import Phase
+from tpcompile.compiler.ir.node import info, layout_of
 from tpcompile.compiler.ir.program import is_tensor, phase_of, value_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 from tpcompile.shards import Rank
@@ -24,7 +25,7 @@ from tpcompile.testing.simulation import World
 from .assembly import Whole, assemble, holders_of
 from .reference import OpGroup, is_given, maker_of
 from .rounding import Mismatch, compare, same, widened
-from .watch import Label, Sighting, WatchedCall, WatchedGraph
+from .watch import Label, Sighting, WatchedCall, WatchedGraph, position_of
 
 SAMPLES = 8
 _VALUES_KEPT = 32
@@ -101,7 +102,7 @@ class _Checker:
                 exact = widened(plain) if given else region.exact()
                 samples = () if given else itertools.chain([plain], self._samples(region))
                 if mismatch := compare(whole.value, exact, plain, samples, whole.scale):
-                    places = holders_of(self.world, node.meta.get("layout"), whole, mismatch.wrong)
+                    places = holders_of(self.world, info(node).layout, whole, mismatch.wrong)
                     ranks, last = [self.ranks[place] for place in places], max(sightings, key=_time)
                     region = region._replace(inputs=dict.fromkeys(region.inputs))
                     return Difference(last.time, last.phase, region, kernels, ranks, mismatch)
@@ -123,11 +124,11 @@ class _Checker:
         size = value_of(node)
         if isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= self.world.lengths.keys():
             return self.world.size(size.node.expr)
-        return self.scalars.get(node.meta["place"])
+        return self.scalars.get(position_of(node))
 
     def _labels(self, node: fx.Node) -> list[list[Label]]:
         """The value may have been seen whole, in parts, or both."""
-        place = node.meta["place"]
+        place = position_of(node)
         cut = self.graph.cuts.get(place)
         return [*([[Label(place, part) for part in range(cut.parts)]] if cut else []), [Label(place)]]
 
@@ -146,21 +147,21 @@ class _Checker:
                     self._shard(node, labels, *pair) for pair in zip(held, self.world.ranks, strict=True)
                 ]
                 if len(complete := [x for x in shards if x is not None]) == len(shards):
-                    wholes = assemble(self.world, node.meta.get("layout"), complete)
+                    wholes = assemble(self.world, info(node).layout, complete)
                     found += [_Version(whole, list(itertools.chain(*held))) for whole in wholes]
         return found
 
     def _shard(
         self, node: fx.Node, labels: list[Label], parts: list[Sighting], rank: Rank
     ) -> torch.Tensor | None:
-        layout, like = node.meta.get("layout"), value_of(node)
+        layout, like = info(node).layout, value_of(node)
         if layout and layout.splits and 0 in rank.shape(layout):
             return torch.empty(rank.shape(layout), dtype=like.dtype, device=like.device)
         if len(parts) < len(labels):
             return None
         if labels[0].part is None:
             return parts[0].shard
-        return self.graph.cuts[labels[0].value].join([x.shard for x in parts], node.meta["layout"], rank)
+        return self.graph.cuts[labels[0].value].join([x.shard for x in parts], layout_of(node), rank)
 
     def _stored_shards(self) -> set[fx.Node]:
         """Before `from_shards` and after `to_shards`, values differ by rank though they look whole."""

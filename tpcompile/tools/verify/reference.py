@@ -10,9 +10,9 @@ from torch.fx.node import map_aggregate
 
 from tpcompile.compat import aten, collectives, tree_map_only
 from tpcompile.compiler.importing.randomness import is_random
-from tpcompile.compiler.ir.program import arg, constrain, is_tensor, mutates, tensor_operands, value_of
+from tpcompile.compiler.ir.ops import constrain, move
+from tpcompile.compiler.ir.program import arg, is_tensor, mutates, tensor_operands, value_of
 from tpcompile.compiler.ir.recorder import laid_out_like
-from tpcompile.compiler.lowering.reshard import move
 from tpcompile.runtime.boundary import FROM_SHARDS
 
 from .assembly import Whole

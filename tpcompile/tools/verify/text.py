@@ -10,9 +10,10 @@ from torch import fx
 
 from tpcompile.api.report import Report
 from tpcompile.compat import OpOverload
+from tpcompile.compiler.ir.node import info, move_of
+from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
-from tpcompile.compiler.lowering.reshard import move
 
 from .ops import Difference, Findings
 from .reference import is_given, maker_of, only_renames
@@ -152,7 +153,7 @@ def _name(node: fx.Node) -> str:
     if node.op != "call_function":
         return "an input"
     if node.target is move:
-        step = node.meta["moves"][0].step
+        step = move_of(node).step
         return f"{step.kind} over {step.axis.name}" if step.axis else step.kind
     if node.target is operator.getitem:
         return _name(arg(node, 0))
@@ -160,12 +161,12 @@ def _name(node: fx.Node) -> str:
 
 
 def _described(node: fx.Node) -> str:
-    return f"{type_of(value_of(node))}  [{node.meta.get('layout', 'replicated')}]"
+    return f"{type_of(value_of(node))}  [{info(node).layout or 'replicated'}]"
 
 
 def _ranks(ranks: list[int], result: fx.Node) -> str:
     text = f"rank{'s' * (len(ranks) > 1)} {_listed(map(str, ranks), 8)}"
-    layout = result.meta.get("layout")
+    layout = info(result).layout
     return f"in the {layout.reduction} of the terms on {text}" if layout and layout.partial else f"on {text}"
 
 

@@ -3,19 +3,20 @@
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile.api.report import Phase
+from tpcompile.api.report import Phase, Report
 from tpcompile.backend import compile_graph
 from tpcompile.compat import aten, memory_of, write_count
 from tpcompile.compiler.importing.randomness import is_random
+from tpcompile.compiler.ir.node import info, set_info
+from tpcompile.compiler.ir.ops import add_parts, join_parts
 from tpcompile.compiler.ir.parts import TokenChunks
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
-from tpcompile.compiler.overlap.chunking.rewrite import add_parts, join_parts
 from tpcompile.compiler.pipeline import READING, Pipeline
 from tpcompile.layout import Axis
 from tpcompile.runtime.boundary import TO_SHARDS
@@ -24,10 +25,19 @@ UNINITIALIZED = (aten.empty.memory_format, aten.empty_strided.default, aten.empt
 
 
 class Label(NamedTuple):
-    """What a node of a rank's graph holds. The passes hand these on in `meta["holds"]`."""
+    """What a node of a rank's graph holds. It travels in `NodeInfo.labels`."""
 
     value: int  # its place in the graph of whole tensors
     part: int | None = None  # of the tokens
+
+
+def position_of(node: fx.Node) -> int:
+    """In the graph of full tensors."""
+    return cast(int, info(node).position)
+
+
+def labels_of(node: fx.Node) -> frozenset[Label]:
+    return cast(frozenset[Label], info(node).labels)
 
 
 class Sighting(NamedTuple):
@@ -67,7 +77,7 @@ class WatchedGraph:
 
     def __init__(self, watcher: Watcher, pipeline: Pipeline) -> None:
         pipeline.observers.append(self._observe)
-        self.pipeline, self.report = pipeline, pipeline.report
+        self.pipeline = pipeline
         self.whole: list[fx.Node] = []
         self.cuts: dict[int, TokenChunks] = {}  # of the values that are computed in parts
         self._watcher, self._number = watcher, len(watcher.graphs)
@@ -75,11 +85,15 @@ class WatchedGraph:
         self._copies: dict[tuple[StorageWeakRef, torch.dtype, int], torch.UntypedStorage] = {}
 
     @property
+    def report(self) -> Report:
+        return self.pipeline.report
+
+    @property
     def draws(self) -> bool:
         return any(map(is_random, self.whole))
 
     def _observe(self, stage: str, graph: fx.Graph) -> None:
-        if stage not in self.report.pass_seconds:  # it failed
+        if stage not in self.pipeline.result.stage_seconds:  # it failed
             return
         is_unsharded = stage == READING[-1].__name__ and not self.pipeline.mesh.axes
         if stage == "reshard" or is_unsharded:
@@ -93,19 +107,23 @@ class WatchedGraph:
         self.constants, copies = graph.owning_module, dict[fx.Node, fx.Node]()
         kept = fx.Graph(self.constants)
         for place, node in enumerate(graph.nodes):
-            node.meta["place"] = place
+            set_info(node, position=place)
             copies[node] = kept.node_copy(node, copies.__getitem__)
         self.whole = list(copies.values())
 
     def _label(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
-            meta = node.meta
+            known = info(node)
             if node.target in (join_parts, add_parts):
-                meta["holds"] = frozenset([Label(arg(node, 0)[0].meta["place"])])
-            elif "place" in meta and _stands_for_a_whole(node) and ("cut" in meta or "part" not in meta):
-                meta["holds"] = frozenset([Label(meta["place"], meta.get("part"))])
-                if "cut" in meta:
-                    self.cuts[meta["place"]] = meta["cut"]
+                set_info(node, labels=frozenset([Label(position_of(arg(node, 0)[0]))]))
+            elif (
+                known.position is not None
+                and _stands_for_a_whole(node)
+                and (known.chunks or known.part is None)
+            ):
+                set_info(node, labels=frozenset([Label(known.position, known.part)]))
+                if known.chunks:
+                    self.cuts[known.position] = known.chunks
 
     def _tap(self, half: fx.Graph, phase: Phase) -> None:
         inputs, output = half.find_nodes(op="placeholder"), half.output_node()
@@ -113,7 +131,7 @@ class WatchedGraph:
         with half.inserting_before(start):
             begin = self._resume if phase == "backward" else self._begin
             run = half.call_function(_as_function(begin, inputs), (inputs,))
-        for node in [node for node in half.nodes if "holds" in node.meta]:
+        for node in [node for node in half.nodes if info(node).labels]:
             with half.inserting_before(start if node.op == "placeholder" else node.next):
                 see = _as_function(self._see, node, tuple(_kernels_behind(node)), phase)
                 half.call_function(see, (run, node))
@@ -127,7 +145,7 @@ class WatchedGraph:
             sizes = zip(traced.shape, value.shape, strict=True) if is_tensor(node) else [(traced, value)]
             run.sizes |= {x.node.expr: n for x, n in sizes if isinstance(x, torch.SymInt)}
             if isinstance(value, int | float):
-                run.scalars[node.meta["place"]] = value
+                run.scalars[position_of(node)] = value
         return run
 
     def _resume(self, nodes: list[fx.Node], values: list[Any]) -> WatchedCall:
@@ -138,7 +156,7 @@ class WatchedGraph:
     def _see(
         self, node: fx.Node, kernels: tuple[str, ...], phase: Phase, run: WatchedCall, shard: torch.Tensor
     ) -> None:
-        labels = [x for x in node.meta["holds"] if node.op != "placeholder" or x not in run.seen]
+        labels = [x for x in labels_of(node) if node.op != "placeholder" or x not in run.seen]
         if node.target in UNINITIALIZED:
             shard.zero_()  # so that ranks can be compared
         if labels:
@@ -174,17 +192,17 @@ def _stands_for_a_whole(node: fx.Node) -> bool:
     """Not a stored shard, nor a result that only its own rank can read, such as attention's seeds."""
     if not is_tensor(node) or value_of(node).layout != torch.strided or node.target is TO_SHARDS:
         return False
-    rule = arg(node, 0).meta.get("rule") if node.target is operator.getitem else None
+    rule = info(arg(node, 0)).rule if node.target is operator.getitem else None
     return rule is None or rule.results[arg(node, 1)].dims is not None
 
 
 def _kernels_behind(node: fx.Node) -> Iterator[str]:
     stack, visited = [node], {node}
     while stack:
-        if "kernel" in (node := stack.pop()).meta:
-            yield node.meta["kernel"].name
+        if kernel := info(node := stack.pop()).kernel:
+            yield kernel.name
         else:
-            stack += (new := [x for x in node.all_input_nodes if x not in visited and "holds" not in x.meta])
+            stack += (new := [x for x in node.all_input_nodes if x not in visited and not info(x).labels])
             visited.update(new)
 
 

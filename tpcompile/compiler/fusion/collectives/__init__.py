@@ -4,14 +4,14 @@ Which collectives move depends only on facts that all ranks share. What a rank t
 own affair, since the fused and the plain kernels speak one protocol.
 """
 
-import dataclasses
 from contextlib import closing
 
 from torch import fx
 
 from tpcompile.compat import on_real_tensors
 from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.ir.program import Program, is_wait, named_arguments
+from tpcompile.compiler.ir.node import collective_of, info
+from tpcompile.compiler.ir.program import Program, is_wait
 from tpcompile.runtime.peer import symmetric
 from tpcompile.runtime.peer.connection import is_connected
 from tpcompile.runtime.peer.contenders import KERNELS
@@ -26,22 +26,21 @@ _LOWERINGS = {"all_reduce": reduce.lower, "all_gather": gather.lower, "reduce_sc
 
 
 def run_in_kernels(program: Program, half: fx.Graph) -> None:
-    report = program.report
     with closing(Fuser(program, half)) as fuser, on_real_tensors():
         chain = Chain(fuser)
-        for start in [node for node in half.nodes if "collective" in node.meta]:
-            if "carrier" not in start.meta:
+        for start in [node for node in half.nodes if info(node).collective]:
+            planned = collective_of(start)
+            if not planned.carrier:
                 chain.leave(start)
                 continue
-            (wait,), number = filter(is_wait, start.users), start.meta["collective"]
+            (wait,) = filter(is_wait, start.users)
             chain.catch_up(start)
-            if is_connected(group := named_arguments(start)["group_name"]):  # else the first run does this
-                peers_of(group)
-            ops = kernels if start.meta["carrier"] == KERNELS else symmetric
+            if is_connected(planned.group):  # else the first run does this
+                peers_of(planned.group)
+            ops = kernels if planned.carrier == KERNELS else symmetric
             _LOWERINGS[KINDS[start.target]](
-                chain, start, wait, KernelGroup(group, start.meta["axis"].size, ops)
+                chain, start, wait, KernelGroup(planned.group, planned.axis.size, ops)
             )
             fuser.erase(start)
-            report.collectives[number] = dataclasses.replace(report.collectives[number], transport="peer")
         chain.finish()
     half.eliminate_dead_code()

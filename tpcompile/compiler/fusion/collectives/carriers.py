@@ -1,4 +1,4 @@
-"""Decides what carries each collective that a kernel could: `meta["carrier"]`, or else the process group.
+"""Decides what carries each collective that a kernel could: its `carrier`, or else the process group.
 
 Under "auto" the ranks race the candidates, once for each model and call site. The results are kept for the
 job, and a dynamic graph guards on its range of tokens. So a rank that later compiles alone chooses as its
@@ -21,6 +21,7 @@ from tpcompile.compat.cuda_graphs import captures
 from tpcompile.compiler.fusion.matching import readers, shape
 from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projection_at, terms_of
 from tpcompile.compiler.fusion.shared_tuning import shared_name
+from tpcompile.compiler.ir.node import collective_of, info
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -70,19 +71,13 @@ _races: weakref.WeakKeyDictionary[dist.ProcessGroup, _Races] = weakref.WeakKeyDi
 def choose_carriers(program: Program) -> None:
     # The mesh's order is the same on all ranks.
     for axis in [axis for axis in program.mesh.axes if axis in program.kernel_axes]:
-        starts = (
-            node for node in program.graph.nodes if "collective" in node.meta and node.meta["axis"] == axis
-        )
-        able = sorted(filter(_suits_a_kernel, starts), key=lambda start: start.meta["collective"])
+        starts = (x for x in program.graph.nodes if (each := info(x).collective) and each.axis == axis)
+        able = sorted(filter(_suits_a_kernel, starts), key=lambda start: collective_of(start).number)
         if program.options.transport == "peer":
             for start in able:
-                start.meta["carrier"] = KERNELS
-            continue
-        if raced := [start for start in able if _may_gain(program, start, axis)]:
+                collective_of(start).carrier = KERNELS
+        elif raced := [start for start in able if _may_gain(program, start, axis)]:
             _follow(program, axis, raced, _table_for(program, axis, raced))
-        if not any("carrier" in start.meta for start in raced):
-            program.raced_axes.add(axis)
-            program.kernel_axes.remove(axis)
 
 
 def _suits_a_kernel(start: fx.Node) -> bool:
@@ -98,7 +93,8 @@ def _suits_a_kernel(start: fx.Node) -> bool:
     if x.ndim < 3 or not isinstance(width := x.shape[-1], int) or width < NARROWEST_ROW:
         return False
     return (
-        kernels.rows_buffer_bytes(start.meta["axis"].size, 1, width, x.dtype) <= BUFFER_BYTES[x.device.type]
+        kernels.rows_buffer_bytes(collective_of(start).axis.size, 1, width, x.dtype)
+        <= BUFFER_BYTES[x.device.type]
     )
 
 
@@ -152,8 +148,8 @@ def _table_for(program: Program, axis: Axis, starts: list[fx.Node]) -> Table | N
 
 
 def _race_all(program: Program, group: dist.ProcessGroup, starts: list[fx.Node], races: _Races) -> Table:
-    own = {start.meta["collective"]: _site_of(program, start) for start in starts}
-    tokens = {start.meta["collective"]: traced_size(_tokens_of(start)) for start in starts}
+    own = {collective_of(start).number: _site_of(program, start) for start in starts}
+    tokens = {collective_of(start).number: traced_size(_tokens_of(start)) for start in starts}
     with on_real_tensors(), torch.no_grad():
         connect_group(group, "cuda")
         if obstacles_to_peer_memory(group.group_name, "cuda").kernels:
@@ -173,21 +169,17 @@ def _race_all(program: Program, group: dist.ProcessGroup, starts: list[fx.Node],
 def _follow(program: Program, axis: Axis, starts: list[fx.Node], table: Table | None) -> None:
     line = program.mesh.axes[axis]
     for start in starts:
-        width, results = (table or {}).get(start.meta["collective"], (None, []))
+        width, results = (table or {}).get(collective_of(start).number, (None, []))
         if width == shape(start)[-1]:
             winner, reason = _result_for(_tokens_of(start), results)
         else:
             obstacle = obstacles_to_peer_memory(line.group.name, line.device_type).kernels
             winner, reason = PROCESS_GROUP, obstacle or "the ranks have not timed it together"
         if winner != PROCESS_GROUP:
-            start.meta["carrier"] = winner
-        note = Note(
-            f"{KINDS[start.target]} in a kernel",
-            reason,
-            program.report.collectives[start.meta["collective"]].source,
-        )
-        if winner != KERNELS and note not in program.report.declined:
-            program.report.declined.append(note)
+            collective_of(start).carrier = winner
+        note = Note(f"{KINDS[start.target]} in a kernel", reason, collective_of(start).source)
+        if winner != KERNELS and note not in program.result.declined:
+            program.result.declined.append(note)
 
 
 def _result_for(tokens: Any, results: list[Result]) -> tuple[str, str]:

@@ -38,7 +38,7 @@ def report_foreign(program: Program, half: fx.Graph, phase: Phase) -> None:
             axis = axis_name(program, str(named_arguments(call).get("group_name")))
             place = "" if call is node else f" in a body of {node.target}"
             cause = f"the model calls it{place}, and it runs as written"
-            program.report.collectives.append(Collective(kind, phase, size, axis, source_line(call), cause))
+            program.result.plan.foreign.append(Collective(kind, phase, size, axis, source_line(call), cause))
 
 
 def _bytes(value: object) -> int:

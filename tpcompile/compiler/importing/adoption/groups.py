@@ -38,7 +38,7 @@ def adopt_groups(program: Program) -> None:
     """Other groups, such as one over which a metric is summed, are left alone."""
     for start in _understood(program.graph):
         name = group_of(start)
-        if name not in axes_by_group(program) and (name in program.survey.axes or _sends_a_product(start)):
+        if name not in axes_by_group(program) and (name in program.dtensors.axes or _sends_a_product(start)):
             _add_axis(program, name, value_of(start).device.type)
     program.is_adopted, axes = True, axes_by_group(program)
     scatters = (x for x in adopted(program) if x.target is REDUCE_SCATTER and _sends_a_product(x))
@@ -101,4 +101,4 @@ def _add_axis(program: Program, group_name: str, device_type: str) -> None:
 def axis_name(program: Program, group_name: str) -> str:
     if axis := axes_by_group(program).get(group_name):
         return axis.name
-    return program.survey.axes.get(group_name, f"group {group_name}")
+    return program.dtensors.axes.get(group_name, f"group {group_name}")

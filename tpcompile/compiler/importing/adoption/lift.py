@@ -14,10 +14,11 @@ from torch import fx
 
 from tpcompile.compat import aten, on_fake_tensors, select_decomp_table
 from tpcompile.compiler.cost.ops import kind_of
+from tpcompile.compiler.ir.node import Move, info, layout_of, replace_node, set_info, strategy_of
+from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import Program, arg, call_of, insert_before, provenance, value_of
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
 from tpcompile.compiler.ir.source import source_line
-from tpcompile.compiler.lowering.reshard import Move, move
 from tpcompile.compiler.sharding.dataflow import read_dataflow
 from tpcompile.layout import Axis, Layout, Split, plan_reshard
 from tpcompile.rules import Rule, rule_for, shape_of
@@ -33,16 +34,16 @@ def lift(program: Program) -> None:
     for start in adopted(program):
         result = _Lifting(recorder, start, axes[group_of(start)]).result()
         for wait in list(start.users):
-            wait.replace_all_uses_with(result)
+            replace_node(wait, result)
             program.graph.erase_node(wait)
         program.graph.erase_node(start)
     flow = read_dataflow(program.graph, program)
     for op in flow.ops:
-        if op.node.target is not move and "layout" not in op.node.meta:
-            op.node.meta.update(rule=op.rule, strategy=realize(op.rule, ()) if op.rule else op.fixed)
+        if op.node.target is not move and info(op.node).layout is None:
+            set_info(op.node, rule=op.rule, strategy=realize(op.rule, ()) if op.rule else op.fixed)
     for node, value in flow.values.items():
-        if "layout" not in node.meta:
-            node.meta["layout"] = value.producer.node.meta["strategy"].results[value.number]
+        if info(node).layout is None:
+            set_info(node, layout=strategy_of(value.producer.node).results[value.number])
 
 
 def _whole(node: fx.Node) -> Layout:
@@ -95,15 +96,13 @@ class _Lifting:
         if value is None:
             with on_fake_tensors(self.recorder.fake_mode):
                 value = value_of(x).new_empty(value_of(x).shape)
-        (step,) = plan_reshard(x.meta["layout"], target)
+        (step,) = plan_reshard(layout_of(x), target)
         moved = insert_before(self.start, move, ([x],), None)
         picked = insert_before(self.start, operator.getitem, (moved, 0), None)
         meta = provenance(self.start, recomputable=False)
-        moved.meta = meta | {
-            "val": [value],
-            "moves": [Move(step, self._cause(step.kind), source_line(self.start))],
-        }
-        picked.meta = meta | {"val": value, "layout": target}
+        moved.meta, picked.meta = meta | {"val": [value]}, meta | {"val": value}
+        set_info(moved, moves=(Move(step, self._cause(step.kind), source_line(self.start)),))
+        set_info(picked, layout=target)
         return picked
 
     def _cause(self, kind: str) -> str:
@@ -112,7 +111,7 @@ class _Lifting:
             maker = arg(maker, 0)
         name = getattr(maker.target, "__name__", "").partition(".")[0]
         cause = f"the model {_ACTIONS[kind]} " + (f"the result of {name}" if name else "an input")
-        count = self.start.meta.get("stands_for", 1)
+        count = info(self.start).merged_count
         return cause + (f", merged from {count} collectives" if count > 1 else "")
 
 
@@ -124,5 +123,5 @@ def _declare(node: fx.Node, rule: Rule | None, port: int, layout: Layout, result
     """`node` runs so that its `port` has `layout`, and its result is then taken to be in `result`."""
     strategy = realize(rule, choices_for(rule, port, layout)) if rule else None
     assert strategy is not None
-    node.meta.update(rule=rule, strategy=dataclasses.replace(strategy, results=(result,)), layout=result)
+    set_info(node, rule=rule, strategy=dataclasses.replace(strategy, results=(result,)), layout=result)
     return node

@@ -12,6 +12,7 @@ from torch import fx
 
 from tpcompile.compat import aten, prims, select_decomp_table
 from tpcompile.compiler.importing.canonicalize import rewrite_as, terms_of_sum
+from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.program import Program, arg, is_wait, phase_of, provenance, restore_order, value_of
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
 from tpcompile.rules import shape_of
@@ -100,7 +101,7 @@ def _merge(recorder: Recorder, group: list[_Reduced]) -> list[_Reduced]:
             with reader.graph.inserting_before(max(term, min(readers)).next):
                 total = recorder.call(add, total, term, meta=provenance(last.start))
         reader.update_arg(0, total)
-        last.start.meta["stands_for"] = sum(each.start.meta.get("stands_for", 1) for each in group)
+        set_info(last.start, merged_count=sum(info(each.start).merged_count for each in group))
     return others
 
 

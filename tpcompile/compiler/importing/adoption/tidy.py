@@ -1,6 +1,5 @@
 """Takes DTensor's and `torch.distributed`'s bookkeeping out from around the collectives."""
 
-import functools
 import operator
 
 import torch
@@ -8,6 +7,7 @@ from torch import fx
 
 from tpcompile.compat import aten, select_decomp_table
 from tpcompile.compiler.importing.canonicalize import deduplicate, rewrite_as
+from tpcompile.compiler.ir.node import info, replace_node, set_info
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -27,7 +27,7 @@ from .groups import adopted
 def tidy(program: Program) -> None:
     for node in program.graph.nodes:
         if (same := _same_tensor(node)) is not None:
-            node.replace_all_uses_with(same, functools.partial(_only_reads, node))
+            replace_node(node, same, (user for user in node.users if _only_reads(node, user)))
     deduplicate(program)
     if _drop_repeats(program):
         deduplicate(program)
@@ -67,9 +67,9 @@ def _drop_repeats(program: Program) -> bool:
     for start in starts:
         first = firsts.setdefault((start.target, start.args, phase_of(start)), start)
         if first is not start:
-            first.meta["stands_for"] = first.meta.get("stands_for", 1) + 1
+            set_info(first, merged_count=info(first).merged_count + 1)
             for wait in list(start.users):
-                wait.replace_all_uses_with(min(first.users))
+                replace_node(wait, min(first.users))
                 program.graph.erase_node(wait)
             program.graph.erase_node(start)
     return len(firsts) < len(starts)
@@ -79,7 +79,7 @@ def _drop_second_wait(wait: fx.Node) -> None:
     awaited = arg(wait, 0)
     first = awaited if is_wait(awaited) else min(filter(is_wait, awaited.users))
     if first is not wait and phase_of(first) in ("forward", phase_of(wait)):
-        wait.replace_all_uses_with(first)
+        replace_node(wait, first)
         wait.graph.erase_node(wait)
 
 

@@ -7,8 +7,9 @@ from torch import fx
 
 from tpcompile.api.report import Note
 from tpcompile.compiler.cost.machine import Machine, machine_of
+from tpcompile.compiler.ir.node import move_of
+from tpcompile.compiler.ir.ops import communicates
 from tpcompile.compiler.ir.program import Program
-from tpcompile.compiler.lowering.reshard import communicates
 
 from .estimate import estimate
 from .pieces import Piece, pieces_of
@@ -28,19 +29,19 @@ class _Candidate(NamedTuple):
 def chunk(program: Program) -> None:
     moves = [node for node in program.graph.nodes if communicates(node)]
     if program.options.overlap and moves and (reason := _chunk_or_decline(program, moves)):
-        largest = max(moves, key=lambda node: node.meta["moves"][0].step.source.nominal_elements)
-        program.report.declined.append(Note("overlap", reason, largest.meta["moves"][0].source))
+        largest = max(moves, key=lambda node: move_of(node).step.source.nominal_elements)
+        program.result.declined.append(Note("overlap", reason, move_of(largest).source))
 
 
 def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
     machine, is_forced = machine_of(program), program.options.overlap == "always"
-    axes = {node.meta["moves"][0].step.axis for node in moves}
+    axes = {move_of(node).axis for node in moves}
     in_kernels = program.kernel_axes & program.sequence_axes if program.options.transport == "peer" else set()
     if not is_forced and axes <= program.peer_axes | in_kernels:
         return "the collectives go through peer memory, where cutting the tokens into parts gains nothing"
     if not is_forced and all(machine.links[axis].load >= 1 for axis in axes):
         return f"by {machine.origin}, the collectives keep the cores busy, so nothing can run beside them"
-    if program.is_adopted and not program.survey.ranks_are_alike:
+    if program.is_adopted and not program.dtensors.ranks_are_alike:
         return "the model's shards are not known to be equally large, so the ranks might cut it differently"
     batch, sequence = (find_regions(program.graph, outermost) for outermost in (True, False))
     if not batch and not sequence:
@@ -56,8 +57,6 @@ def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
                 f"{best.seconds * 1e3:.3g} ms in parts; overlap='always' cuts it anyway"
             )
     rewrite(program, best.pieces)
-    if program.options.transport == "auto":  # a kernel waits at once, so nothing would run beside a part's
-        program.raced_axes, program.kernel_axes = program.kernel_axes, set()
     return None
 
 

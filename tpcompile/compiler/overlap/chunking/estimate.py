@@ -8,8 +8,9 @@ import torch
 from tpcompile.api.report import Phase
 from tpcompile.compiler.cost.machine import Machine
 from tpcompile.compiler.cost.ops import Extent, Item, kind_of, limits_of, tasks_of
-from tpcompile.compiler.ir.program import constrain, named_arguments, results_of, value_of
-from tpcompile.compiler.lowering.reshard import communicates, move
+from tpcompile.compiler.ir.node import info, layout_of, move_of
+from tpcompile.compiler.ir.ops import communicates, constrain, move
+from tpcompile.compiler.ir.program import named_arguments, results_of, value_of
 from tpcompile.compiler.overlap.order import Slot, in_turn
 from tpcompile.compiler.overlap.timeline import Forecast, arrange
 from tpcompile.layout import Layout
@@ -54,9 +55,9 @@ def _item(piece: Piece, inputs: list[int], machine: Machine) -> Item:
     elif node.op != "call_function":
         item.kind = "output" if node.op == "output" else "input"
     elif communicates(node):
-        step = node.meta["moves"][0].step
+        step = move_of(node).step
         item.kind, item.collective = "start", step.kind
-        item.axis, item.link = step.axis.name, machine.links[step.axis]
+        item.axis, item.link = move_of(node).axis.name, machine.links[move_of(node).axis]
     elif node.target in (move, constrain, FROM_SHARDS, TO_SHARDS):
         item.kind = "alias"
     elif item.kind == "heavy":
@@ -67,9 +68,9 @@ def _item(piece: Piece, inputs: list[int], machine: Machine) -> Item:
 def _extents(piece: Piece) -> list[Extent]:
     """The fullest rank's results, with every dynamic length at one fixed value."""
     node, extents = piece.node, []
-    for number, result in ({0: node} if "layout" in node.meta else results_of(node)).items():
-        if "layout" in result.meta and isinstance(value := value_of(result), torch.Tensor):
-            shape = [*_fullest_shape(result.meta["layout"])]
+    for number, result in ({0: node} if info(node).layout is not None else results_of(node)).items():
+        if info(result).layout is not None and isinstance(value := value_of(result), torch.Tensor):
+            shape = [*_fullest_shape(layout_of(result))]
             if piece.part is not None and piece.cut:
                 shape[piece.cut.place.dim] *= piece.cut.fractions[piece.part]
             elif piece.region and (place := piece.region.ops[node].results[number]):

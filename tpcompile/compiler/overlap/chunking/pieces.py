@@ -8,8 +8,10 @@ from typing import Literal
 from torch import fx
 
 from tpcompile.api.report import Phase
+from tpcompile.compiler.ir.node import info
+from tpcompile.compiler.ir.ops import constrain
 from tpcompile.compiler.ir.parts import TokenChunks, TokenIndex
-from tpcompile.compiler.ir.program import arg, constrain, is_tensor, phase_of
+from tpcompile.compiler.ir.program import arg, is_tensor, phase_of
 
 from .regions import SUMS, Region
 
@@ -102,7 +104,7 @@ class _Expansion:
     def _whole(self, node: fx.Node, phase: Phase) -> Piece:
         if piece := self._found(node, None, None, phase):
             return piece
-        parts, rule = self.in_parts[node], node.meta.get("rule")
+        parts, rule = self.in_parts[node], info(node).rule
         if node.target is constrain or (rule and is_tensor(node) and (rule.is_view or not rule.operands)):
             # Joined before the view, the parts are copied as they lie, and once for all of their views.
             piece = Piece("run", node, [self._whole(x, phase) for x in _arguments(node)], phase)

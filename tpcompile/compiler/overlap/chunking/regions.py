@@ -14,17 +14,17 @@ from torch import fx
 
 from tpcompile.compat import aten
 from tpcompile.compiler.cost.ops import PRODUCTS
+from tpcompile.compiler.ir.node import info, layout_of, move_of, strategy_of
+from tpcompile.compiler.ir.ops import communicates, constrain, move
 from tpcompile.compiler.ir.parts import TokenIndex, Tokens, owners_of
 from tpcompile.compiler.ir.program import (
     arg,
-    constrain,
     is_tensor,
     named_arguments,
     results_of,
     tensor_operands,
     value_of,
 )
-from tpcompile.compiler.lowering.reshard import communicates, move
 from tpcompile.layout import Inexpressible, Size
 from tpcompile.layout.sizes import divide, product
 from tpcompile.rules import Rule
@@ -64,17 +64,17 @@ def find_regions(graph: fx.Graph, outermost: bool) -> list[Region]:
         if seed not in taken and (choices := list(_token_dimensions(seed))):
             region = _grow(seed, *choices[0 if outermost else -1], taken)
             taken.update(region.ops)
-            if any(op.meta.get("rule") and op.meta["rule"].is_contraction for op in region.ops):
+            if any((rule := info(op).rule) and rule.is_contraction for op in region.ops):
                 regions.append(region)
     return regions
 
 
 def _elements(node: fx.Node) -> int:
-    return node.meta["moves"][0].step.source.nominal_elements
+    return move_of(node).step.source.nominal_elements
 
 
 def _moves_activations(node: fx.Node) -> bool:
-    if not communicates(node) or getattr(arg(node, 0)[0].meta.get("reshard_cost"), "anchored", None):
+    if not communicates(node) or info(arg(node, 0)[0]).is_resident:
         return False
     while len(node.users) == 1 and len(node.all_input_nodes) == 1 and node.target is not TO_SHARDS:
         (node,) = node.users
@@ -84,10 +84,10 @@ def _moves_activations(node: fx.Node) -> bool:
 def _token_dimensions(seed: fx.Node) -> Iterator[tuple[TokenIndex, Tokens]]:
     """All but the last dimension, in the neighbouring view where batch and sequence are apart."""
     (before,), (after,) = arg(seed, 0), seed.users
-    shape = after.meta["layout"].shape
+    shape = layout_of(after).shape
     views = [arg(before, 0)] if before.target is aten.view.default else []
     views += [user for user in after.users if user.target is aten.view.default]
-    shapes = [view.meta["layout"].shape for view in views] if len(shape) == 2 else []
+    shapes = [layout_of(view).shape for view in views] if len(shape) == 2 else []
     counts = max((other for other in [shape, *shapes] if other[-1:] == shape[-1:]), key=len)[:-1]
     for dim, count in enumerate(counts):
         inner = product(counts[dim + 1 :])
@@ -95,7 +95,7 @@ def _token_dimensions(seed: fx.Node) -> Iterator[tuple[TokenIndex, Tokens]]:
         if isinstance(count, int) or inner == 1:
             place = TokenIndex(0, inner) if len(shape) == 2 else TokenIndex(dim, 1)
             with contextlib.suppress(Inexpressible):
-                held, wanted = (owners_of(x.meta["layout"], place, count) for x in (before, after))
+                held, wanted = (owners_of(layout_of(x), place, count) for x in (before, after))
                 if (tokens := Tokens(count, held or wanted)).most_parts > 1:
                     yield place, tokens
 
@@ -122,15 +122,15 @@ def _maker(tensor: fx.Node) -> tuple[fx.Node, int]:
 
 
 def _passage(op: fx.Node, port: int, place: TokenIndex, tokens: Tokens) -> Passage | None:
-    if op.meta.get("shares_memory") or op.op != "call_function":
+    if info(op).shares_memory or op.op != "call_function":
         return None
     if op.target in (move, constrain):
         ends = (*tensor_operands(op), *(op.users if op.target is move else ()))
-        fits = all(tokens.admits(end.meta["layout"], place) for end in ends)
+        fits = all(tokens.admits(layout_of(end), place) for end in ends)
         return Passage(None, (place,), (place,)) if fits else None
-    if (rule := op.meta.get("rule")) is None or not _is_blind_to_position(op, rule, tokens):
+    if (rule := info(op).rule) is None or not _is_blind_to_position(op, rule, tokens):
         return None
-    ports, strategy = (*rule.operands, *rule.results), op.meta["strategy"]
+    ports, strategy = (*rule.operands, *rule.results), strategy_of(op)
     if (factor := _factor_at(rule, ports[port], place, tokens.count)) is None or factor.dim in rule.whole:
         return None
     if factor.dim in rule.reduced and not _adds_up_exactly(op, tokens):

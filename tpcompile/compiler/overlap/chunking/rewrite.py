@@ -9,39 +9,22 @@ import torch
 from torch import fx
 
 from tpcompile.compat import on_fake_tensors
+from tpcompile.compiler.ir.node import Move, info, layout_of, set_info, strategy_of
+from tpcompile.compiler.ir.ops import add_parts, join_parts, move, take_part
 from tpcompile.compiler.ir.parts import TokenChunks, TokenIndex
 from tpcompile.compiler.ir.program import Program, phase_of, provenance, value_of
 from tpcompile.compiler.ir.recorder import Sizes
-from tpcompile.compiler.lowering.reshard import move
-from tpcompile.errors import CompilerError
 from tpcompile.layout import Layout, Shape
 from tpcompile.rules import Strategy
 
 from .pieces import Piece
-
-_UNLOWERED = "A graph in parts runs only after `localize`."
-
-
-def take_part(x: torch.Tensor) -> torch.Tensor:
-    """The node for part `meta["part"]` of `x`, by `meta["cut"]`. Like the next two, it is only a name."""
-    raise CompilerError(_UNLOWERED)
-
-
-def join_parts(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The node that undoes `meta["cut"]`."""
-    raise CompilerError(_UNLOWERED)
-
-
-def add_parts(terms: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The node that adds up the parts' sums."""
-    raise CompilerError(_UNLOWERED)
 
 
 def rewrite(program: Program, pieces: Sequence[Piece]) -> None:
     builder = _Builder(program)
     for piece in pieces:
         builder.nodes[piece] = builder.build(piece)
-    program.module.graph = builder.graph
+    program.module.graph, program.is_chunked = builder.graph, True
     builder.graph.eliminate_dead_code()
 
 
@@ -59,43 +42,45 @@ class _Builder:
         else:
             target: Any = {"take": take_part, "join": join_parts, "add": add_parts}[piece.role]
             new = self.graph.call_function(target, (inputs[0] if piece.role == "take" else inputs,))
-            new.meta.update(provenance(old), val=value_of(old), layout=old.meta["layout"], cut=piece.cut)
+            new.meta.update(provenance(old), val=value_of(old))
+            set_info(new, layout=layout_of(old), chunks=piece.cut)
         if piece.phase != phase_of(old):
             new.meta["partitioner_tag"] = f"is_{piece.phase}"
             new.meta.pop("recompute", None)
         if piece.part is not None:
-            new.meta["part"] = piece.part
+            set_info(new, part=piece.part)
             if piece.cut:
-                new.meta["cut"] = piece.cut
-                new.meta["layout"] = piece.cut.layout(old.meta["layout"], piece.part)
-                new.meta["val"] = self._value(value_of(old), new.meta["layout"].shape)
+                set_info(new, chunks=piece.cut, layout=piece.cut.layout(layout_of(old), piece.part))
+                new.meta["val"] = self._value(value_of(old), layout_of(new).shape)
             if piece.region and old.target is not operator.getitem:
                 self._narrow_op(new, piece)
         return new
 
     def _narrow_op(self, new: fx.Node, piece: Piece) -> None:
-        assert piece.region is not None
-        tokens, passage, part = piece.region.tokens, piece.region.ops[piece.node], new.meta["part"]
+        assert piece.region is not None and piece.part is not None
+        tokens, passage, part = piece.region.tokens, piece.region.ops[piece.node], piece.part
 
         def narrowed(layout: Layout, place: TokenIndex | None) -> Layout:
             return TokenChunks(place, tokens, piece.parts).layout(layout, part) if place else layout
 
         if new.target is move:
-            ((step, cause, source),) = (moves := new.meta["moves"])
-            ends = {end: narrowed(getattr(step, end), passage.operands[0]) for end in ("source", "target")}
+            ((step, cause, source),) = info(new).moves
+            before, after = (narrowed(end, passage.operands[0]) for end in (step.source, step.target))
             cause = f"{cause}, part {part + 1} of {piece.parts}"
-            new.meta.update(
-                moves=[moves[0]._make((replace(step, **ends), cause, source))],
-                val=[self._value(value_of(new)[0], ends["target"].shape)],
+            set_info(
+                new,
+                moves=(Move(replace(step, source=before, target=after), cause, source),),
                 parts=piece.parts,
             )
+            new.meta["val"] = [self._value(value_of(new)[0], after.shape)]
         else:
-            strategy = new.meta["strategy"]
-            new.meta["strategy"] = Strategy(
+            strategy = strategy_of(new)
+            strategy = Strategy(
                 tuple(map(narrowed, strategy.operands, passage.operands)),
                 tuple(map(narrowed, strategy.results, passage.results)),
                 narrowed(strategy.factors, passage.factor),
             )
+            set_info(new, strategy=strategy)
 
     def _value(self, like: Any, shape: Shape) -> torch.Tensor:
         if (key := (shape, like.dtype, like.device)) not in self.values:

@@ -1,0 +1,60 @@
+"""The plan of a graph's collectives, as plain data. Lowering follows it, and the report is made from it."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tpcompile.api.report import Collective, Phase
+from tpcompile.layout import Axis
+
+_LOSS_GATHER = "the loss makes its gradients in forward, so each chunk of tokens needs all ranks' log-sum-exp"
+
+
+@dataclass
+class PlannedCollective:
+    """`localize` makes it. Each field with a default is a later pass's decision, which no other changes."""
+
+    number: int  # all ranks start the collectives in this order
+    kind: str
+    phase: Phase
+    axis: Axis
+    group: str  # the name of the process group
+    bytes: int  # the larger of this rank's input and output, at the traced sizes
+    source: str
+    cause: str
+    parts: int  # into how many parts the tokens are cut here
+    carrier: str | None = None  # the family of kernels that it runs in: ours, or PyTorch's symmetric ones
+    loss_gathers: tuple[int, ...] | None = None  # the bytes of the all-gathers in a loss kernel before it
+    is_native: bool = False  # it runs on the CPU's shared-memory transport
+    is_widened: bool = False  # the process group adds its 16-bit values in fp32
+
+    def reported(self) -> Collective:
+        size = 2 * self.bytes if self.is_widened else self.bytes
+        transport = "peer" if self.carrier or self.is_native else "process_group"
+        return Collective(self.kind, self.phase, size, self.axis.name, self.source, self.cause, transport)
+
+    def reported_gathers(self) -> list[Collective]:
+        gather = Collective("all_gather", self.phase, 0, self.axis.name, self.source, _LOSS_GATHER)
+        return [replace(gather, bytes=size) for size in self.loss_gathers or ()]
+
+
+@dataclass
+class CollectivePlan:
+    collectives: list[PlannedCollective] = field(default_factory=list)  # by number
+    foreign: list[Collective] = field(default_factory=list)  # the model's own, which run as written
+
+    def reported(self) -> list[Collective]:
+        """The planned ones come first, so that their numbers are their indices."""
+        gathers = [gather for each in self.collectives for gather in each.reported_gathers()]
+        return [*(each.reported() for each in self.collectives), *gathers, *self.foreign]
+
+    def uses_kernels(self, axis: Axis | None = None) -> bool:
+        return any(each.carrier for each in self.collectives if axis in (None, each.axis))
+
+
+class AssumedPeerAccess(NamedTuple):
+    """The ways in which a graph uses the peer memory of a group that has yet to be set up."""
+
+    group: str
+    device_type: str
+    native: bool
+    kernels: bool
