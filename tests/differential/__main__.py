@@ -14,7 +14,7 @@ import torch
 from tests.support.pool import RARE_COLLECTIONS, close_pools
 
 from .generate import generate
-from .outcome import FAULTY, outcome_of, reproducer
+from .outcome import FAULTY, MISTRACED, outcome_of, over_the_limit, reproducer
 from .real import run_on_processes
 from .reference import references
 from .simulated import simulate
@@ -36,7 +36,10 @@ def main(arguments=None):
     print(f"{len(rows)} programs{cost}: {_listed(verdicts)}")
     if ops := Counter(op for row in rows if row["verdict"] == "fell back" for op in row["cause"].split()):
         print(f"Fell back: {_listed(ops)}")
-    return int(any(verdicts[verdict] for verdict in FAULTY))
+    exceeded = over_the_limit(verdicts)
+    for verdict, limit in exceeded.items():
+        print(f"Too many programs prove nothing: {verdicts[verdict]} {verdict}, and the limit is {limit}")
+    return int(bool(exceeded) or any(verdicts[verdict] for verdict in FAULTY))
 
 
 def _parser():
@@ -58,7 +61,7 @@ def _run(seed, given):
     program, _ = generate(seed, given.processes, given.dynamic)
     outcome = outcome_of(program, run)
     if outcome.verdict in FAULTY and not references(program)[0].survives_tracing():
-        outcome = outcome._replace(verdict="mistraced by PyTorch")
+        outcome = outcome._replace(verdict=MISTRACED)
     seconds = round(time.process_time() - began, 3)
     if outcome.verdict in FAULTY:
         print(f"Seed {seed} {outcome.verdict}: {outcome.cause}", flush=True)

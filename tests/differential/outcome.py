@@ -1,8 +1,10 @@
-"""What became of one program."""
+"""The outcome of one program, and how many programs of a run may prove nothing."""
 
+import math
 import re
 import traceback
 import warnings
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -12,11 +14,16 @@ from .shrink import shrink
 from .simulated import simulate
 
 FAULTY = ("failed", "refused")
+MISTRACED = "mistraced by PyTorch"
+# The largest share of a run, rounded up to whole programs, that may have each of these verdicts. Such a
+# program was not compared, or ran an op on gathered inputs, so a fault could hide behind too many of them.
+# Over 10,000 programs the shares are about 0.4%, 0.1%, 0 and 11%.
+MAX_SHARES = {MISTRACED: 0.01, "unstable": 0.005, "invalid": 0.0, "fell back": 0.2}
 _VERDICTS = {"Unstable": "unstable", "ShardingError": "refused"}
 
 
 class Outcome(NamedTuple):
-    verdict: str  # "agreed", "fell back" (and agreed), "unstable", "invalid", "refused" or "failed"
+    verdict: str  # "agreed", or one of `FAULTY` or `MAX_SHARES`. A program that "fell back" agreed too.
     cause: str = ""  # the ops that fell back, or the error's type and place
     detail: str = ""
 
@@ -33,6 +40,12 @@ def outcome_of(program, run=simulate):
         return _failure(traceback.format_exc())
     ops = sorted({note.name for note in report.fallbacks}) if report else []
     return Outcome("fell back" if ops else "agreed", " ".join(ops))
+
+
+def over_the_limit(verdicts: Counter[str]) -> dict[str, int]:
+    """The verdicts that too many programs of a run have, each with the number allowed."""
+    limits = {verdict: math.ceil(share * verdicts.total()) for verdict, share in MAX_SHARES.items()}
+    return {verdict: limit for verdict, limit in limits.items() if verdicts[verdict] > limit}
 
 
 def _failure(trace):

@@ -1,6 +1,7 @@
 """A slice of the random programs, and proof that the tester sees faults."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -14,20 +15,20 @@ from tpcompile.runtime import exchange
 from . import direct
 from .__main__ import main
 from .generate import generate
-from .outcome import outcome_of, reproducer
+from .outcome import MISTRACED, outcome_of, reproducer
 from .program import Input, Program, axes_in
 from .real import run_on_processes
+from .reference import Reference
 from .steps import KINDS
 
 SLICE = 50
 
 
 @pytest.mark.parametrize(
-    "first",
-    [pytest.param(0, marks=pytest.mark.quick), *range(10, SLICE, 10), *map(extended, range(SLICE, 300, 10))],
+    ("first", "count"), [pytest.param(0, SLICE, marks=pytest.mark.quick), extended(SLICE, 5 * SLICE)]
 )
-def test_on_simulated_ranks(first):
-    assert main(["--seed", str(first), "--count", "10"]) == 0
+def test_on_simulated_ranks(first, count):
+    assert main(["--seed", str(first), "--count", str(count)]) == 0
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
     small = eval(source + ")")
     assert "and one process has" in error
     assert (list(small.mesh), len(small.inputs)) == (["tp"], 1)
-    assert len(small.lines) <= 2
+    assert len(small.lines) in (1, 2)
     assert "amax" in small.lines[-1]
     assert outcome_of(small)[:2] == outcome[:2]
     monkeypatch.undo()
@@ -115,6 +116,27 @@ def test_a_rank_that_leaves_out_a_collective_is_found(monkeypatch, apart):
     outcome = outcome_of(Program({"tp": 3}, inputs, ["v1 = v0.sum()"], {"v1": None}, apart=apart))
     assert outcome[:2] == ("failed", "Hang in lockstep.run_in_lockstep")
     assert "rank 2: finished" in outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("verdict", "allowed"), [(MISTRACED, 2), ("unstable", 1), ("invalid", 0), ("fell back", 40)]
+)
+def test_a_run_fails_if_too_many_programs_prove_nothing(verdict, allowed, tmp_path, capsys):
+    def status_with(count):
+        verdicts = [verdict] * count + ["agreed"] * (200 - count)
+        rows = ({"seed": seed, "seconds": 0, "verdict": x, "cause": ""} for seed, x in enumerate(verdicts))
+        (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return main(["--count", "200", "--log", str(log)])
+
+    assert (status_with(allowed), status_with(allowed + 1)) == (0, 1)
+    assert f"{allowed + 1} {verdict}, and the limit is {allowed}" in capsys.readouterr().out
+
+
+def test_a_fault_cannot_hide_behind_pytorchs(monkeypatch, capsys):
+    monkeypatch.setattr(Reference, "assert_matches", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(Reference, "survives_tracing", lambda self: False)
+    assert main(["--count", "3"]) == 1
+    assert f"3 {MISTRACED}, and the limit is 1" in capsys.readouterr().out
 
 
 def test_a_run_resumes_from_its_log(tmp_path, capsys):

@@ -21,7 +21,7 @@ from tpcompile.tools.verify.rounding import compare, jittered
 from tpcompile.tools.verify.shrinking import with_fewer_layers
 from tpcompile.tools.verify.trial import Trial, run_trial
 
-MODELS = ROOT / "tests" / "verify_models.py"
+MODELS = ROOT / "tests" / "tools" / "verify_models.py"
 KERNELS, IN_PARTS = {"kernels": "triton"}, {"overlap": "always"}
 extended = pytest.mark.extended
 

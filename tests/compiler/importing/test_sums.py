@@ -1,4 +1,4 @@
-"""Sums are regrouped so that partial terms meet first."""
+"""Sums are regrouped so that partial sums are added up before one all-reduce."""
 
 import torch
 
@@ -6,13 +6,13 @@ from tests.support.checks import check_function, planned
 from tests.support.pool import on_ranks
 
 
-def repeated_terms(mark, x, v, w, residual):
+def repeated_addends(mark, x, v, w, residual):
     x = mark(x, None, "tp")
     a, b = x @ v, x @ w
     return residual + a + b + b + b
 
 
 @on_ranks(2)
-def test_a_term_may_be_added_several_times():
-    check_function(repeated_terms, *(torch.randn(shape) for shape in [(8, 64), (64, 8), (64, 8), (8, 8)]))
-    assert planned()["forward", "all_reduce"] <= 2
+def test_a_partial_sum_may_be_added_several_times():
+    check_function(repeated_addends, *(torch.randn(shape) for shape in [(8, 64), (64, 8), (64, 8), (8, 8)]))
+    assert planned()["forward", "all_reduce"] == 1
