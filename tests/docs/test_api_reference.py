@@ -1,6 +1,7 @@
-"""docs/api.md names everything that is public, as the code has it."""
+"""docs/reference names everything that is public, as the code has it."""
 
 import dataclasses
+import importlib
 import inspect
 import json
 import re
@@ -11,8 +12,9 @@ import torch
 import tpcompile
 from tests.support import ROOT
 from tpcompile.api.options import _CHOICES, Options
+from tpcompile_cli.parser import parse
 
-PAGE = (ROOT / "docs/api.md").read_text()
+PAGE = (ROOT / "docs/reference/api.md").read_text()
 pytestmark = pytest.mark.quick
 
 
@@ -43,5 +45,25 @@ def test_each_option_and_field_is_named():
     for name, choices in _CHOICES.items():
         assert choices[0] == getattr(Options(), name)
         assert rows[name] == ", ".join(f"`{json.dumps(c) if isinstance(c, str) else c}`" for c in choices)
-    fields = PAGE.partition("the fields")[2].partition("\n\n")[0]
-    assert re.findall(r"`(\w+)`", fields) == [field.name for field in dataclasses.fields(tpcompile.Report)]
+    fields = re.findall(r"^- `(\w+)`:", PAGE, re.MULTILINE)
+    assert fields == [field.name for field in dataclasses.fields(tpcompile.Report)]
+
+
+@pytest.mark.parametrize("command", ["demo", "explain", "verify", "rules"])
+def test_each_flag_is_named(command, capsys):
+    with pytest.raises(SystemExit):
+        parse([command, "--help"])
+    flags = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert flags
+    assert flags <= set(re.findall(r"--[\w-]+", (ROOT / "docs/reference/commands.md").read_text()))
+
+
+def test_each_kernel_op_has_its_signature():
+    page = (ROOT / "docs/reference/kernels.md").read_text()
+    _, *sections = re.split(r"^# (tpcompile_kernels\.\w+)$", page, flags=re.MULTILINE)
+    assert sections
+    for module, calls in zip(sections[::2], sections[1::2], strict=True):
+        for name, arguments in re.findall(r"^(\w+)\(([^)]*)\)", calls, re.MULTILINE):
+            assert hasattr(importlib.import_module(module), name)
+            schema = getattr(torch.ops.tpcompile_kernels, name).default._schema
+            assert re.findall(r"\w+", arguments) == [argument.name for argument in schema.arguments]
