@@ -8,14 +8,12 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
+from tpcompile import compat
 from tpcompile.api.options import Options
 from tpcompile.compat.compilers import _staging
+from tpcompile.compiler import pipeline
 from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.fusion.passes import fuse
-from tpcompile.compiler.ir import program as state
-from tpcompile.compiler.ir.result import CompileResult
-from tpcompile.compiler.lowering.localize import localize
-from tpcompile.compiler.pipeline import READING, SHARDING, Pipeline
+from tpcompile.compiler.runner import Runner
 from tpcompile.shards import Rank
 
 from .annotations import Annotator
@@ -23,6 +21,8 @@ from .direct import run_directly
 from .lockstep import interpret, run_in_lockstep
 from .reference import references
 from .tracing import Joint
+
+STAGE_NAMES = [stage.name for stage in pipeline.STAGES]
 
 
 def simulate(program):
@@ -70,9 +70,9 @@ class _Own:
     """A rank compiles as a real one does: on fake tensors, with its own plan, and cut in two by PyTorch."""
 
     def __init__(self, reference, annotator, options):
-        self.joint, pipeline = Joint(reference, annotator, fake=True), Pipeline(options)
-        pipeline.run_joint(self.joint.module)
-        self.halves, self.result = [self.joint.module], pipeline.result
+        self.joint, runner = Joint(reference, annotator, fake=True), Runner(options)
+        runner.run_joint(self.joint.module)
+        self.halves, self.result = [self.joint.module], runner.result
         self.count = sum(not name.startswith("gradient") for name in self.joint.results)
         if self.count < len(self.joint.results):
             with _staging():
@@ -80,7 +80,7 @@ class _Own:
                     self.joint.module, (), num_fwd_outputs=self.count
                 )
         for is_backward, half in enumerate(self.halves):
-            pipeline.run_half(half, bool(is_backward))
+            runner.run_half(half, bool(is_backward))
 
     def run(self, given, tangents, annotator, lengths):
         if len(self.halves) == 1:
@@ -95,16 +95,18 @@ class _Shared:
 
     def __init__(self, reference, annotator, options):
         self.joint = Joint(reference, annotator, fake=bool(reference.lengths))
-        self.annotator, self.result = annotator, CompileResult()
-        self.program = state.Program(self.joint.module, options, self.result, self.joint.mode)
-        for each in READING:
-            each(self.program)
-        if self.program.mesh.axes:
-            for each in SHARDING:
-                each(self.program)
-            self.sharded = self.program.graph
-            localize(self.program)
-        fuse(self.program)
+        runner = Runner(options)
+        self.annotator, self.result = annotator, runner.result
+        runner.observers.append(self._keep_sharded_graph)
+        # The last stages prepare for the partitioner, which this graph never meets.
+        stages = mock.patch.object(pipeline, "STAGES", pipeline.STAGES[: STAGE_NAMES.index("fuse") + 1])
+        with stages, mock.patch.object(compat, "detect_fake_mode", return_value=self.joint.mode):
+            runner.run_joint(self.joint.module)
+        self.program = runner.program
+
+    def _keep_sharded_graph(self, end):
+        if end.name == "verify_layouts":
+            self.sharded = end.graph
 
     def run(self, given, tangents, annotator, lengths):
         if annotator is self.annotator or not self.program.mesh.axes:

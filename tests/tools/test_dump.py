@@ -20,6 +20,8 @@ from tests.support.pool import on_ranks
 from tpcompile import ShardingError
 from tpcompile.backend import compile_graph
 from tpcompile.compiler import pipeline
+from tpcompile.compiler.overlap.schedule import schedule
+from tpcompile.compiler.stage import on_dynamo, on_joint
 from tpcompile.tools import dump
 from tpcompile.tools.page.changes import changes_between
 from tpcompile.tools.recording import Recording
@@ -27,7 +29,7 @@ from tpcompile.tools.snapshot import Node
 
 
 def files_in(folder):
-    return {path.name: path.read_text() for path in sorted(folder.iterdir())}
+    return {path.name: path.read_text() for path in sorted(folder.iterdir()) if path.is_file()}
 
 
 @pytest.mark.quick
@@ -40,11 +42,15 @@ def test_each_rank_dumps_every_pass_the_report_and_the_page(tmp_path):
         "rank0/graph0",
         "rank1/graph0",
     ]
-    files = files_in(tmp_path / f"rank{dist.get_rank()}" / "graph0")
+    files = files_in(folder := tmp_path / f"rank{dist.get_rank()}" / "graph0")
     assert f"<title>rank{dist.get_rank()}/graph0</title>" in files.pop("page.html")
     document = json.loads(files.pop("report.json"))
+    wrappers = dict(line.split(": ") for line in files.pop("wrappers.txt").splitlines()[1:])
+    assert (wrappers["check_calls"], wrappers["await_inputs"]) == ("wraps the call", "not needed")
+    rewrites = {name[3:-4]: text for name, text in files_in(folder / "dynamo").items()}
+    assert all("linear" in text for text in rewrites.values())
     passes = {name[3:-4]: text for name, text in files.items()}
-    assert list(passes) == list(last_report().pass_seconds)
+    assert [*rewrites, *passes, *wrappers] == list(last_report().pass_seconds)
     for name in ("propagate", "transport_forward"):
         assert "float32[32, 64] = placeholder(blocks.0.q.weight)  # tp: dim 0\n" in passes[name]
         assert "# tp: partial sum\n" in passes[name]
@@ -59,18 +65,18 @@ def test_each_rank_dumps_every_pass_the_report_and_the_page(tmp_path):
 
 @on_ranks(2)
 def test_the_timeline_adds_up_to_the_forecast():
-    pipelines, recordings = [], []
+    forecasts, recordings = [], []
 
     def backend(module, inputs):
-        def watch(each):
-            pipelines.append(each)
-            recordings.append(Recording(each))
-
-        return compile_graph(module, inputs, options={"codegen": "eager", "overlap": "always"}, watch=watch)
+        options = {"codegen": "eager", "overlap": "always"}
+        with mock.patch.object(pipeline, "schedule", lambda *args: forecasts.append(schedule(*args))):
+            return compile_graph(
+                module, inputs, options=options, watch=lambda x: recordings.append(Recording(x))
+            )
 
     reference = Tower(depth=1)
     torch.compile(sharded_copy(reference, PLAN), backend=backend)(**reference.inputs())
-    forecast, halves = pipelines[0].forecast, recordings[0].timelines.values()
+    forecast, halves = forecasts[0].then(forecasts[1]), recordings[0].timelines.values()
 
     def seconds(kind):
         return sum(span.end - span.start for spans in halves for span in spans if span.kind == kind)
@@ -106,15 +112,19 @@ def planted_pass(program):
     raise RuntimeError("planted in a pass")
 
 
+def planted_rewrite(compilation):
+    raise ShardingError("early")
+
+
+def with_stage(stage):
+    return mock.patch.object(pipeline, "STAGES", [*pipeline.STAGES, stage])
+
+
 @pytest.mark.parametrize(
     ("fault", "message", "last"),
     [
-        (mock.patch.object(pipeline, "LOWERING", (planted_pass,)), "planted in a pass", "planted_pass"),
-        (
-            mock.patch("tpcompile.backend.refuse_traced_writes", side_effect=ShardingError("early")),
-            "early",
-            "trace",
-        ),
+        (with_stage(on_joint(planted_pass)), "planted in a pass", "planted_pass"),
+        (with_stage(on_dynamo(planted_rewrite)), "early", "trace"),
     ],
     ids=["in a pass", "before any"],
 )
@@ -134,7 +144,7 @@ def test_a_restart_of_the_trace_is_no_failure(tmp_path):
     torch.compiler.reset()
     outcomes = [torch._dynamo.exc.TensorifyScalarRestartAnalysis(), None]
     attempts = mock.Mock(side_effect=outcomes, __name__="restarting")
-    with mock.patch.object(pipeline, "LOWERING", (attempts,)):
+    with with_stage(on_joint(attempts)):
         compiled(lambda x: x.sin(), dump=tmp_path)(torch.ones(3))
     assert attempts.call_count == 2
     assert [folder.name for folder in tmp_path.glob("rank0/*")] == ["graph0"]

@@ -85,5 +85,8 @@ def reports() -> Reports:
     return Reports(_compiled)
 
 
-def publish(report: Report) -> None:
-    _compiled.append(report)
+def publish(report: Report, replacing: Report | None = None) -> None:
+    if replacing is None:
+        _compiled.append(report)
+    else:
+        _compiled[:] = [report if each is replacing else each for each in _compiled]

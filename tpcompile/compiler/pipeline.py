@@ -1,18 +1,23 @@
-"""The passes in order. The runner owns timing and dumps, so that no pass has to."""
+"""Every stage of the compiler, in order. `runner.py` runs, times and dumps them."""
 
-import contextlib
-import time
-from collections.abc import Callable, Iterator
-
-from torch import fx
-
-from tpcompile.api.options import Options
-from tpcompile.api.report import Phase, Report
-from tpcompile.compat import FakeTensorMode, detect_fake_mode
 from tpcompile.compat.cuda_graphs import NOT_CAPTURED
-from tpcompile.runtime.mesh import Mesh
 
-from .cost.machine import Machine, machine_of
+from .cost.machine import machine_of
+from .dynamo.call_checks import add_compile_facts, check_calls, read_call_facts
+from .dynamo.compile_regions import inline_regions
+from .dynamo.cuda_graphs import choose_cuda_graphs, mark_cache_static
+from .dynamo.custom_functions import separate_function_outputs
+from .dynamo.dropout import expose_attention_dropout
+from .dynamo.dtensor_info import read_dtensor_info
+from .dynamo.in_flight import await_inputs, trace_awaited_inputs
+from .dynamo.lazy_peer_setup import connect_peers
+from .dynamo.marks import apply_recorded_marks, apply_xla_marks, make_process_groups
+from .dynamo.parameter_inputs import check_weight_writes, convert_inputs, find_converted_inputs, track_weights
+from .dynamo.shared_views import return_bases, take_views
+from .dynamo.specialize import specialize
+from .dynamo.unread_outputs import watch_unread_outputs
+from .dynamo.unused_outputs import fill_gradients, keep_backward_uncompiled
+from .dynamo.unwrap_parameters import trace_local_parameters, unwrap_parameters
 from .fusion.passes import choose_carriers, fuse, fuse_collectives
 from .importing.adoption.foreign import report_foreign
 from .importing.adoption.groups import adopt_groups
@@ -21,11 +26,8 @@ from .importing.adoption.merge import merge_reductions
 from .importing.adoption.tidy import tidy
 from .importing.canonicalize import canonicalize, deduplicate
 from .importing.capture import capture
-from .importing.randomness import is_random, share_randomness
-from .ir.plan import AssumedPeerAccess
-from .ir.program import DTensorInfo, Program, is_foreign_collective, value_of
-from .ir.result import CompileResult
-from .ir.schedule import CollectiveSchedule, schedule_of
+from .importing.randomness import note_randomness, share_randomness
+from .ir.program import Half, Program, is_foreign_collective
 from .lowering.bucket import bucket
 from .lowering.direct_calls import shorten_op_calls
 from .lowering.gathered_outputs import find_gathered_outputs
@@ -34,138 +36,123 @@ from .lowering.localize import localize
 from .lowering.overwrites import keep_old_values
 from .lowering.replicas import equalize_replicas
 from .lowering.reshard import insert_moves
-from .lowering.transport import assumed_peer_access, choose_transport, lower_transport, protocols_of
-from .lowering.unused_collectives import anchor_backward, drop_anchor
+from .lowering.schedule import record_schedule
+from .lowering.transport import choose_transport, lower_transport, record_peer_access
+from .lowering.unused_collectives import anchor_backward, drop_anchors
 from .overlap.chunking.choice import chunk
 from .overlap.cuda_graphs import can_overlap, ops_on_the_host
 from .overlap.fence import fence_waits
 from .overlap.order import order_collectives
 from .overlap.schedule import schedule
-from .overlap.timeline import Forecast
 from .sharding.propagate import propagate
+from .stage import Stage, on_dynamo, on_half, on_joint, wrapper
 
-Pass = Callable[[Program], None]
-Observer = Callable[[str, fx.Graph], None]
+
+def has_mesh(program: Program) -> bool:
+    return bool(program.mesh.axes)
+
+
+def is_annotated(program: Program) -> bool:
+    """The graph is one device's, with annotations that say where data lives."""
+    return has_mesh(program) and not program.is_adopted
+
+
+def is_adopted(program: Program) -> bool:
+    """The graph is one rank's already, as that of a DTensor model is."""
+    return has_mesh(program) and program.is_adopted
+
+
+def has_only_own_collectives(program: Program) -> bool:
+    return not has_mesh(program) and any(map(is_foreign_collective, program.graph.nodes))
+
+
+def uses_inductor(program: Program) -> bool:
+    return program.options.codegen == "inductor"
 
 
 def reshard(program: Program) -> None:
-    """One stage, since the debugger takes the graph after it for the one that has every move."""
+    """One stage, so that the graph after it has every move."""
     insert_moves(program)
     equalize_replicas(program)
-    find_gathered_outputs(program)
 
 
-READING: tuple[Pass, ...] = (capture, deduplicate)
-# On one device's joint forward and backward graph, which `localize` then turns into this rank's.
-SHARDING: tuple[Pass, ...] = (
-    choose_transport,
-    share_randomness,
-    canonicalize,
-    propagate,
-    reshard,
-    chunk,
-    bucket,
-    order_collectives,
-    verify_layouts,
-)
-# The same for a graph that is one rank's already.
-ADOPTING: tuple[Pass, ...] = (
-    choose_transport,
-    tidy,
-    merge_reductions,
-    lift,
-    chunk,
-    order_collectives,
-    verify_layouts,
-)
-LOWERING: tuple[Pass, ...] = (choose_carriers, fuse, keep_old_values, anchor_backward)
+def overlap(half: Half) -> None:
+    program = half.program
+    overlaps = bool(program.options.overlap) and can_overlap(half.graph, program.result)
+    schedule(half.graph, machine_of(program), overlaps)
 
 
-class Pipeline:
-    """Compiles one graph: `run_joint` before the cut into forward and backward, `run_half` after."""
+def exclude_from_capture(half: Half) -> None:
+    half.module.meta[NOT_CAPTURED] = ops_on_the_host(half.graph, half.program.result)
 
-    def __init__(self, options: Options, *observers: Observer) -> None:
-        self.options, self.result = options, CompileResult()
-        self.observers = list(observers)  # each sees the graph after every pass, one that fails included
-        self.survey = DTensorInfo()
-        self.outline = CollectiveSchedule()
-        self.has_backward = False
-        self.draws = False  # random values
-        self.protocols: dict[str, dict[int, str]] = {}  # by group and number, unless just the process group's
-        self.forecast = Forecast()  # the cost model's, for the halves with collectives so far
 
-    @property
-    def report(self) -> Report:
-        return self.result.report()
-
-    @property
-    def mesh(self) -> Mesh:
-        """The axes that the graph uses. They are known from `capture` on."""
-        return self._program.mesh
-
-    @property
-    def machine(self) -> Machine:
-        """What the cost model takes the ranks for. It is known from `capture` on."""
-        return machine_of(self._program)
-
-    @property
-    def presumptions(self) -> list[AssumedPeerAccess]:
-        return assumed_peer_access(self._program) if hasattr(self, "_program") else []
-
-    @property
-    def gathered_outputs(self) -> dict[int, tuple[int, str]]:
-        """The bytes and the source of each, by its number among the outputs of Dynamo's graph."""
-        return self._program.gathered_outputs if hasattr(self, "_program") else {}
-
-    def run_joint(self, module: fx.GraphModule) -> None:
-        fake_mode = detect_fake_mode([value_of(node) for node in module.graph.find_nodes(op="placeholder")])
-        program = Program(module, self.options, self.result, fake_mode or FakeTensorMode(), self.survey)
-        self._program = program
-        for each in READING:
-            self._run(program, each)
-        self.draws = any(map(is_random, program.graph.nodes))
-        if not program.mesh.axes and any(map(is_foreign_collective, program.graph.nodes)):
-            self._run(program, adopt_groups)
-        if program.mesh.axes:
-            for each in ADOPTING if program.is_adopted else SHARDING:
-                self._run(program, each)
-            self.outline = schedule_of(program)
-            self._run(program, localize)
-        for each in LOWERING:
-            self._run(program, each)
-        self.protocols = protocols_of(program)
-        module.recompile()
-
-    def run_half(self, module: fx.GraphModule, is_backward: bool) -> None:
-        phase: Phase = "backward" if is_backward else "forward"
-        self.has_backward |= is_backward
-        with self._stage(f"cut_{phase}", module):
-            drop_anchor(module.graph)
-        with self._stage(f"overlap_{phase}", module):
-            overlaps = bool(self.options.overlap) and can_overlap(module.graph, self.result)
-            forecast = schedule(module.graph, self.machine, overlaps)
-            self.forecast = self.forecast.then(forecast)
-            verify_half(module.graph, self.result.plan, phase)
-            report_foreign(self._program, module.graph, phase)
-        with self._stage(f"transport_{phase}", module):
-            fuse_collectives(self._program, module.graph)
-            lower_transport(self._program, module.graph)
-            if self.options.codegen == "inductor":
-                fence_waits(module.graph)
-                shorten_op_calls(module.graph)
-                module.meta[NOT_CAPTURED] = ops_on_the_host(module.graph, self.result)
-        module.recompile()
-
-    def _run(self, program: Program, each: Pass) -> None:
-        with self._stage(each.__name__, program.module):
-            each(program)
-
-    @contextlib.contextmanager
-    def _stage(self, name: str, module: fx.GraphModule) -> Iterator[None]:
-        began = time.perf_counter()
-        try:
-            yield
-            self.result.stage_seconds[name] = time.perf_counter() - began
-        finally:
-            for observer in self.observers:
-                observer(name, module.graph)
+STAGES: list[Stage] = [
+    # Dynamo's graph, in which DTensors and calls such as SDPA are still whole.
+    on_dynamo(inline_regions),
+    on_dynamo(separate_function_outputs),
+    on_dynamo(read_call_facts),  # before the rewrites that depend on the rank or on what is dynamic
+    on_dynamo(check_weight_writes),
+    on_dynamo(apply_recorded_marks),
+    on_dynamo(find_converted_inputs),
+    on_dynamo(apply_xla_marks),
+    on_dynamo(read_dtensor_info),  # before parameters become their shards
+    on_dynamo(trace_local_parameters),
+    on_dynamo(trace_awaited_inputs),
+    on_dynamo(expose_attention_dropout),
+    on_dynamo(choose_cuda_graphs),
+    on_dynamo(return_bases),
+    # AOTAutograd traces forward and backward as one graph of ATen ops.
+    on_joint(capture),
+    on_joint(deduplicate),
+    on_joint(note_randomness),
+    on_joint(adopt_groups, has_only_own_collectives),
+    on_joint(choose_transport, has_mesh),
+    # An annotated graph gets a layout for every tensor, and moves between layouts.
+    on_joint(share_randomness, is_annotated),
+    on_joint(canonicalize, is_annotated),
+    on_joint(propagate, is_annotated),
+    on_joint(reshard, is_annotated),
+    on_joint(find_gathered_outputs, is_annotated),
+    # An adopted graph's collectives become such moves.
+    on_joint(tidy, is_adopted),
+    on_joint(merge_reductions, is_adopted),
+    on_joint(lift, is_adopted),
+    # From here on both are alike. Up to `localize`, every rank has the same graph.
+    on_joint(chunk, has_mesh),
+    on_joint(bucket, is_annotated),
+    on_joint(order_collectives, has_mesh),
+    on_joint(verify_layouts, has_mesh),
+    on_joint(record_schedule, has_mesh),
+    on_joint(localize, has_mesh),
+    # This rank's graph of shards.
+    on_joint(choose_carriers),
+    on_joint(fuse),
+    on_joint(record_peer_access, has_mesh),
+    on_joint(keep_old_values),
+    on_joint(anchor_backward),
+    # PyTorch's partitioner cuts the graph into forward and backward. Each goes through these, then Inductor.
+    on_half("cut", drop_anchors),
+    on_half("overlap", overlap),
+    on_half("verify", lambda half: verify_half(half.graph, half.program.result.plan, half.phase)),
+    on_half("report_foreign", report_foreign),
+    on_half("fuse_collectives", fuse_collectives),
+    on_half("transport", lower_transport),
+    on_half("fence", fence_waits, uses_inductor),
+    on_half("direct_calls", shorten_op_calls, uses_inductor),
+    on_half("exclude_from_capture", exclude_from_capture, uses_inductor),
+    # The wrappers of the compiled call, innermost first.
+    wrapper(keep_backward_uncompiled),
+    wrapper(add_compile_facts),
+    wrapper(connect_peers),  # communicates, so it lies inside the checks
+    wrapper(fill_gradients),
+    wrapper(take_views),
+    wrapper(await_inputs),
+    wrapper(unwrap_parameters),
+    wrapper(check_calls),  # sees the arguments as `read_call_facts` saw them
+    wrapper(specialize),  # catches the checks' mismatch, and calls again
+    wrapper(make_process_groups),  # which the checks use
+    wrapper(mark_cache_static),
+    wrapper(watch_unread_outputs),
+    wrapper(convert_inputs),
+    wrapper(track_weights),  # all inside it see plain tensors
+]

@@ -1,4 +1,4 @@
-"""Writes the graph after every pass, the report and the page."""
+"""Writes the graph after every stage, the report and the page."""
 
 import contextlib
 import itertools
@@ -13,19 +13,21 @@ from torch import fx
 
 from tpcompile.api.report import Phase
 from tpcompile.compat.provenance import is_restart, listening_to_inductor
-from tpcompile.compiler.pipeline import Pipeline
+from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
 
 from .page import write_page
-from .recording import Generated, Recording, Stage
+from .recording import Generated, Recording
+from .snapshot import Node, Snapshots
 
 
 @contextlib.contextmanager
-def dumping(pipeline: Pipeline, traced: fx.GraphModule, root: Path) -> Iterator[None]:
+def dumping(runner: Runner, traced: fx.GraphModule, root: Path) -> Iterator[None]:
     """Dumps the compile of Dynamo's graph `traced` that runs inside, however it ends."""
-    dump = _Dump(_new_folder(root), Recording(pipeline, traced))
-    pipeline.observers.append(dump.write_stage)
-    uses_inductor = pipeline.options.codegen == "inductor"
+    dump = _Dump(_new_folder(root), Recording(runner, traced))
+    runner.observers.append(dump.write_stage)
+    uses_inductor = runner.options.codegen == "inductor"
     try:
         with listening_to_inductor(dump.write_code) if uses_inductor else contextlib.nullcontext():
             yield
@@ -40,14 +42,28 @@ def dumping(pipeline: Pipeline, traced: fx.GraphModule, root: Path) -> Iterator[
 
 
 class _Dump:
-    """Each pass is written as it ends, so that a process that is killed leaves what it got to."""
+    """Each stage is written as it ends, so that a process that is killed leaves what it got to."""
 
     def __init__(self, folder: Path, recording: Recording) -> None:
         self.folder, self.recording = folder, recording
+        self._dynamo_snapshots, self._dynamo_numbers = Snapshots(), itertools.count()
+        self._wrappers = ["# Innermost first\n"]
 
-    def write_stage(self, name: str, _: fx.Graph) -> None:
+    def write_stage(self, end: StageEnd) -> None:
+        if end.level == "wrapper":
+            self._wrappers.append(f"{end.name}: {'wraps the call' if end.has_wrapped else 'not needed'}\n")
+            self._write("wrappers.txt", "".join(self._wrappers))
+        elif end.level == "dynamo":
+            nodes = self._dynamo_snapshots.take(end.graph)
+            self._write(f"dynamo/{next(self._dynamo_numbers):02}_{end.name}.txt", _text(nodes, {}))
+        else:
+            self._write_last_recorded()
+
+    def _write_last_recorded(self) -> None:
         stages = self.recording.stages
-        self._write(f"{len(stages) - 1:02}_{name}.txt", _text(stages[-1], self.recording.inputs))
+        self._write(
+            f"{len(stages) - 1:02}_{stages[-1].name}.txt", _text(stages[-1].nodes, self.recording.inputs)
+        )
 
     def write_code(self, is_backward: bool, code: str, origins: dict[str, list[str]]) -> None:
         phase: Phase = "backward" if is_backward else "forward"
@@ -56,8 +72,8 @@ class _Dump:
 
     def write_failure(self, error: BaseException, traced: fx.Graph) -> None:
         if not self.recording.stages:  # no pass was reached, so there is only Dynamo's graph to show
-            self.recording.observe("trace", traced)
-            self.write_stage("trace", traced)
+            self.recording.add(StageEnd("trace", "dynamo", traced, has_failed=True))
+            self._write_last_recorded()
         self.recording.error = "".join(traceback.format_exception(error))
         self._write("error.txt", self.recording.error)
 
@@ -68,7 +84,8 @@ class _Dump:
 
     def _write(self, name: str, text: str) -> None:
         with self._tolerating_the_disk():
-            (self.folder / name).write_text(text, "utf-8", "backslashreplace")
+            (path := self.folder / name).parent.mkdir(exist_ok=True)
+            path.write_text(text, "utf-8", "backslashreplace")
 
     @contextlib.contextmanager
     def _tolerating_the_disk(self) -> Iterator[None]:
@@ -95,9 +112,9 @@ def _new_folder(root: Path) -> Path:
         ) from None
 
 
-def _text(stage: Stage, inputs: dict[str, str]) -> str:
+def _text(nodes: tuple[Node, ...], inputs: dict[str, str]) -> str:
     lines, place = [], "unknown"
-    for node in stage.nodes:
+    for node in nodes:
         if node.source not in (place, "unknown"):
             lines.append(f"\n# {(place := node.source)}")
         lines.append(str(node._replace(arguments=inputs[node.name]) if node.name in inputs else node))

@@ -8,21 +8,21 @@ from torch import fx
 
 from tpcompile.api.report import Phase, Report
 from tpcompile.compat.provenance import input_sources
-from tpcompile.compiler.cost.machine import Machine
+from tpcompile.compiler.cost.machine import Machine, machine_of
 from tpcompile.compiler.cost.ops import tasks_of
 from tpcompile.compiler.ir.source import module_path
 from tpcompile.compiler.overlap.schedule import items_of
 from tpcompile.compiler.overlap.timeline import play
-from tpcompile.compiler.pipeline import Pipeline
+from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.stage import StageEnd
 
 from .snapshot import Node, Snapshots
 
 PHASES: tuple[Phase, ...] = ("forward", "backward")
-_HALVES = {f"{name}_{phase}": phase for name in ("cut", "overlap", "transport") for phase in PHASES}
 _STORES = re.compile(r"\b_(parameters|buffers)\.")
 
 
-class Stage(NamedTuple):
+class RecordedStage(NamedTuple):
     """The graph after a pass."""
 
     name: str  # as in `Report.pass_seconds`
@@ -51,34 +51,38 @@ class Generated(NamedTuple):
 
 
 class Recording:
-    """Follows `pipeline` from now on. With `traced`, Dynamo's graph, the inputs get the user's names."""
+    """Follows `runner` from now on. With `traced`, Dynamo's graph, the inputs get the user's names."""
 
-    def __init__(self, pipeline: Pipeline, traced: fx.GraphModule | None = None) -> None:
-        self.result, self.options = pipeline.result, pipeline.options
-        self.stages: list[Stage] = []
+    def __init__(self, runner: Runner, traced: fx.GraphModule | None = None) -> None:
+        self.result, self.options = runner.result, runner.options
+        self.stages: list[RecordedStage] = []
         self.timelines: dict[Phase, list[Span]] = {}
         self.machine: Machine | None = None  # for which the timelines are estimated
         self.inputs: dict[str, str] = {}  # such as `blocks.0.query.weight`, by the name of its node
         self.generated: dict[Phase, Generated] = {}
         self.error: str | None = None  # for the caller to set, if the compile fails
-        self._pipeline, self._traced, self._snapshots = pipeline, traced, Snapshots()
-        pipeline.observers.append(self.observe)
+        self._runner, self._traced, self._snapshots = runner, traced, Snapshots()
+        runner.observers.append(self.observe)
 
     @property
     def report(self) -> Report:
         return self.result.report()
 
-    def observe(self, name: str, graph: fx.Graph) -> None:
-        half = _HALVES.get(name)
-        if self._traced is not None and not self.stages:
-            sources = input_sources(self._traced.graph, graph)
-            self.inputs = {node: _STORES.sub("", module_path(text)) for node, text in sources.items()}
-        self.stages.append(Stage(name, half, self._snapshots.take(graph, half)))
-        if half and name == f"overlap_{half}" and name in self.result.stage_seconds:
-            self.machine = self._pipeline.machine
-            self.timelines[half] = list(_spans(list(graph.nodes), self.machine))
+    def observe(self, end: StageEnd) -> None:
+        """Keeps the stages of AOTAutograd's graphs, whose nodes can be followed from one to the next."""
+        if end.level in ("joint", "half"):
+            self.add(end)
 
-    def stage(self, name: str) -> Stage | None:
+    def add(self, end: StageEnd) -> None:
+        if self._traced is not None and not self.stages:
+            sources = input_sources(self._traced.graph, end.graph)
+            self.inputs = {node: _STORES.sub("", module_path(text)) for node, text in sources.items()}
+        self.stages.append(RecordedStage(end.name, end.phase, self._snapshots.take(end.graph, end.phase)))
+        if end.phase and end.name == f"overlap_{end.phase}" and not end.has_failed:
+            self.machine = machine_of(self._runner.program)
+            self.timelines[end.phase] = list(_spans(list(end.graph.nodes), self.machine))
+
+    def stage(self, name: str) -> RecordedStage | None:
         return next((stage for stage in self.stages if stage.name == name), None)
 
 

@@ -8,7 +8,7 @@ from tests.support.checks import check_function, last_report
 from tests.support.pool import extended, on_ranks
 from tpcompile.api.options import Options
 from tpcompile.compat import ATTENTION_OPS, aten
-from tpcompile.compiler.pipeline import Pipeline
+from tpcompile.compiler.runner import Runner
 from tpcompile.layout import Axis, Layout, Split, coordinates
 from tpcompile.rules import Call, rule_for, run_local
 from tpcompile.rules.strategy import choices_for, strategies
@@ -64,9 +64,12 @@ def test_heads_split(backend):
 @pytest.mark.quick
 @pytest.mark.parametrize("backend", FORWARDS)
 def test_fusion(backend):
-    module, pipeline = training_graph(backend), Pipeline(Options(kernels="triton"))
-    pipeline.run_joint(module)
-    assert [kernel.name for kernel in pipeline.report.kernels] == ["attention_forward", "attention_backward"]
+    module, runner = training_graph(backend), Runner(Options(kernels="triton"))
+    runner.run_joint(module)
+    assert [kernel.name for kernel in runner.result.report().kernels] == [
+        "attention_forward",
+        "attention_backward",
+    ]
     assert not attention_nodes(module)
 
 
@@ -77,12 +80,12 @@ def test_auto_follows_the_tuner(use, monkeypatch):
     monkeypatch.setattr(
         Tuner, "verdict", lambda _, workload: asked.append(workload) or Verdict(use, "planted")
     )
-    module, pipeline = training_graph("cudnn"), Pipeline(Options())
-    pipeline.run_joint(module)
+    module, runner = training_graph("cudnn"), Runner(Options())
+    runner.run_joint(module)
     sizes = dict(batch=2, heads=6, kv_heads=6, q_length=40, kv_length=40, head_size=64)
     assert asked == [AttentionWorkload(training=True, causal=True, **sizes)]
     assert len(attention_nodes(module)) == (0 if use else 2)
-    assert [note.reason for note in pipeline.report.declined] == ([] if use else ["planted"])
+    assert [note.reason for note in runner.result.report().declined] == ([] if use else ["planted"])
 
 
 @pytest.mark.parametrize(

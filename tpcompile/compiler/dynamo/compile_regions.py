@@ -11,10 +11,12 @@ from tpcompile.compiler.ir.source import source_line
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK
 
+from .compilation import Compilation
 
-def inline_regions(module: fx.GraphModule) -> list[Note]:
+
+def inline_regions(compilation: Compilation) -> None:
     notes = []
-    for part in reversed(parts_of(module)):
+    for part in reversed(parts_of(compilation.module)):
         while calls := part.graph.find_nodes(
             op="call_function", target=torch.ops.higher_order.invoke_subgraph
         ):
@@ -23,7 +25,7 @@ def inline_regions(module: fx.GraphModule) -> list[Note]:
             for name in {_inline(part, call) for call in calls}:
                 part.delete_submodule(name)
             part.recompile()
-    return list(dict.fromkeys(notes))
+    compilation.result.declined += dict.fromkeys(notes)
 
 
 def _inline(part: Any, call: Any) -> str:

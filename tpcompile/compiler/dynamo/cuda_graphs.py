@@ -1,8 +1,6 @@
 """Decides which graphs that use a KV cache become CUDA graphs."""
 
 import contextvars
-import functools
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,45 +8,56 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.api.report import Note
+from tpcompile.compat import inductor_modes
 from tpcompile.compat.adoption import guard_condition
 from tpcompile.compat.cuda_graphs import CAPTURE, NO_CAPTURE, captures, mark_static_address
 from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
-from tpcompile.compiler.ir.result import CompileResult
+from tpcompile.errors import ShardingError, suggestion
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
 
-Run = Callable[..., Any]
-
+from .compilation import Compilation, Run
 
 is_decoding = contextvars.ContextVar("is_decoding", default=False)  # in one of `generate()`'s steps
 
 
-def capture_only_steps(
-    module: fx.GraphModule, settings: Mapping[str, Any], result: CompileResult
-) -> tuple[Mapping[str, Any], Callable[[Run], Run]]:
-    """Returns Inductor's settings for Dynamo's graph, and a decorator for the code compiled from it.
+def choose_cuda_graphs(compilation: Compilation) -> None:
+    """Sets Inductor's mode, and captures the steps of `generate()` even without one.
 
     The results of a CUDA graph last only until the next step, so a graph that makes a cache is not captured.
     One that updates a cache in place is captured only if the cache's tensors are marked as staying put.
     """
+    module, settings = compilation.module, _inductor_settings(compilation.mode)
     is_on_gpu = any(getattr(example_of(node), "is_cuda", False) for node in module.graph.nodes)
     if is_on_gpu and not captures(settings):
         wanted = is_decoding.get()
         guard_condition(lambda: is_decoding.get() == wanted, "it is, or is not, a step of generate()")
         settings = {**settings, **CAPTURE} if wanted else settings
-    if not (is_on_gpu or captures(settings)) or not (state := _new_cache_tensors(module)):
-        return settings, lambda run: run
-    if captures(settings):
-        reason = "it makes a KV cache's tensors, which the next replay would overwrite"
-        result.declined.append(Note("cuda_graphs", reason))
+    if (is_on_gpu or captures(settings)) and (outputs := _new_cache_tensors(module)):
+        if captures(settings):
+            reason = "it makes a KV cache's tensors, which the next replay would overwrite"
+            compilation.result.declined.append(Note("cuda_graphs", reason))
+        compilation.call.cache_outputs, settings = outputs, {**settings, **NO_CAPTURE}
+    compilation.settings = settings
 
-    def marking(run: Run, *args: Any) -> Any:
+
+def mark_cache_static(compilation: Compilation, run: Run) -> Run:
+    positions = compilation.call.cache_outputs
+
+    def marking(*args: Any) -> Any:
         results = run(*args)
-        for i in state:
+        for i in positions:
             mark_static_address(results[i])
         return results
 
-    return {**settings, **NO_CAPTURE}, lambda run: functools.partial(marking, run)
+    return marking if positions else run
+
+
+def _inductor_settings(mode: str | None) -> dict[str, Any]:
+    modes = inductor_modes()
+    if (mode or "default") not in modes:
+        raise ShardingError(f"There is no mode {mode!r}. {suggestion(mode, modes)}")
+    return modes[mode or "default"]
 
 
 def _new_cache_tensors(module: fx.GraphModule) -> list[int]:

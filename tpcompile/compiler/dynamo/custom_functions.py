@@ -1,4 +1,4 @@
-"""Mends the body that torch 2.11 traces for an `autograd.Function` that writes its result in place.
+"""Repairs the body that torch 2.11 traces for an `autograd.Function` that writes its result in place.
 
 The body also returns the result of the write, which is the same tensor. Autograd gives the gradient to that
 output, which backward ignores, and so the function's inputs would get zeros.
@@ -11,9 +11,11 @@ from torch import Tensor, fx
 
 from tpcompile.compiler.ir.dynamo_graph import example_of, parts_of
 
+from .compilation import Compilation
 
-def separate_function_outputs(module: fx.GraphModule) -> None:
-    for part in parts_of(module):
+
+def separate_function_outputs(compilation: Compilation) -> None:
+    for part in parts_of(compilation.module):
         for node in part.graph.nodes:
             if getattr(node.target, "__name__", "") == "autograd_function_apply":
                 _separate(operator.attrgetter(node.args[0].target)(part))

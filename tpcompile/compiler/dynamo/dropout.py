@@ -13,6 +13,8 @@ from tpcompile.compiler.ir.dynamo_graph import all_nodes, parts_of
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 
+from .compilation import Compilation
+
 # The calls that may choose a fused attention. Each drops out if these arguments, by position, are all true.
 _DROPOUT_ARGUMENTS: dict[Any, dict[int, str]] = {
     F.scaled_dot_product_attention: {4: "dropout_p"},
@@ -23,17 +25,17 @@ _DROPOUT_ARGUMENTS: dict[Any, dict[int, str]] = {
 _DEFAULTS = {"dropout_p": 0.0, "training": True}
 
 
-def expose_attention_dropout(module: fx.GraphModule) -> list[Note]:
+def expose_attention_dropout(compilation: Compilation) -> None:
     """In a sharded Dynamo graph, writes out attention with dropout, so that its mask is an ordinary one."""
-    nodes = all_nodes(module)
+    nodes = all_nodes(compilation.module)
     is_sharded = any(node.target in (FROM_SHARDS, TO_SHARDS, MARK) for node in nodes)
     calls: list[Any] = [node for node in nodes if is_sharded and _drops_out(node)]
     for call in calls:
         call.target = _unfused(call.target)
-    for part in parts_of(module) if calls else ():
+    for part in parts_of(compilation.module) if calls else ():
         part.recompile()
     reason = "with dropout it runs unfused, so that every head has a mask of its own"
-    return [Note("attention", reason, source_line(call)) for call in calls]
+    compilation.result.declined += [Note("attention", reason, source_line(call)) for call in calls]
 
 
 def _drops_out(node: fx.Node) -> bool:

@@ -1,6 +1,5 @@
 """Reads what Dynamo's graph knows of its DTensors. AOTAutograd's graph has only their shards."""
 
-from torch import fx
 from torch.distributed.tensor import DTensor
 
 from tpcompile.api.specs import SPLITS
@@ -11,19 +10,21 @@ from tpcompile.compiler.ir.program import DTensorInfo
 from tpcompile.layout.sizes import divide
 from tpcompile.rules import shape_of
 
+from .compilation import Compilation
 
-def read_dtensor_info(module: fx.GraphModule) -> DTensorInfo:
-    values = tree_leaves([example_of(node) for node in all_nodes(module)])
+
+def read_dtensor_info(compilation: Compilation) -> None:
+    values = tree_leaves([example_of(node) for node in all_nodes(compilation.module)])
     tensors = [x for x in values if isinstance(x, DTensor)]
     axes: dict[str, str] = {}
     for mesh in {id(x.device_mesh): x.device_mesh for x in tensors}.values():
         names = mesh.mesh_dim_names or map(str, range(mesh.ndim))
         axes = dict(zip(group_names_of(mesh), names, strict=False)) | axes
-    return DTensorInfo(axes, ranks_are_alike=bool(tensors) and all(map(_is_even, tensors)))
+    compilation.dtensors = DTensorInfo(axes, ranks_are_alike=bool(tensors) and all(map(_is_even, tensors)))
 
 
 def _is_even(x: DTensor) -> bool:
-    """Judged by the whole shape, so that all ranks find the same."""
+    """Judged by the global shape, so that all ranks find the same."""
     parts = [1] * x.ndim
     for axis, placement in enumerate(x.placements):
         if isinstance(placement, SPLITS):

@@ -3,12 +3,14 @@
 AOTAutograd would unwrap them behind autograd's back, and their gradient would be lost or misrouted.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tpcompile.compat.adoption import AsyncCollectiveTensor, trace_as_contents_of
+
+from .compilation import Compilation, Run
 
 
 class _Wait(torch.autograd.Function):
@@ -21,18 +23,20 @@ class _Wait(torch.autograd.Function):
         return gradient
 
 
-def await_inputs(inputs: list[Any]) -> tuple[list[Any], Callable[[Any], Any]]:
-    """Returns plain inputs to trace with, and a decorator for the code compiled from them."""
-    positions = [i for i, x in enumerate(inputs) if isinstance(x, AsyncCollectiveTensor)]
-    if not positions:
-        return inputs, lambda run: run
-    plain = list(inputs)
-    for i in positions:
-        plain[i] = trace_as_contents_of(inputs[i])
-    return plain, lambda run: lambda *args: run(*_awaited(args, positions))
+def trace_awaited_inputs(compilation: Compilation) -> None:
+    compilation.inputs = inputs = list(compilation.inputs)
+    for i, x in enumerate(inputs):
+        if isinstance(x, AsyncCollectiveTensor):
+            inputs[i] = trace_as_contents_of(x)
+            compilation.call.awaited_inputs.append(i)
 
 
-def _awaited(arguments: Sequence[Any], positions: list[int]) -> list[Any]:
+def await_inputs(compilation: Compilation, run: Run) -> Run:
+    positions = compilation.call.awaited_inputs
+    return (lambda *args: run(*awaited(args, positions))) if positions else run
+
+
+def awaited(arguments: Sequence[Any], positions: list[int]) -> list[Any]:
     plain = list(arguments)
     for i in positions:
         if isinstance(plain[i], AsyncCollectiveTensor):  # Dynamo's guards also admit a plain one

@@ -5,7 +5,8 @@ the set-up had succeeded, and its first run, which all ranks make, does the set-
 all of them, and they compile again with what they then know.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,46 +19,47 @@ from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.peer.connection import connect_group, is_connected, obstacles_to_peer_memory
 from tpcompile.runtime.peer.kernel_group import peers_of
 
-Run = Callable[..., Any]
+from .compilation import Compilation, Run
 
 
-def connecting_first(
-    run: Run,
-    presumptions: Sequence[AssumedPeerAccess],
-    is_dynamic: bool,
-    compile_again: Callable[[list[Any]], Run],
-) -> Run:
-    """`compile_again` compiles the graph again, for arguments of the given sizes only."""
-    if not presumptions:
+def connect_peers(compilation: Compilation, run: Run) -> Run:
+    assumed = [each for each in compilation.result.peer_access if not is_connected(each.group)]
+    if not assumed:
         return run
-    if is_dynamic:
-        guard_condition(lambda: all(map(_stands, presumptions)), "peer memory is as it was presumed")
+    if any(isinstance(x, torch.SymInt | torch.SymFloat) for x in compilation.inputs):
+        guard_condition(lambda: all(map(_holds, assumed)), "peer memory is as it was assumed")
+
+    def compile_again(arguments: Sequence[Any]) -> Run:
+        """For arguments of these sizes only. The first graph never ran, so its report goes."""
+        return compilation.recompile(
+            replace(compilation, inputs=arguments), connect_peers, replaces_report=True
+        )
 
     current: Run
 
     def first(*args: Any) -> Any:
         nonlocal current
-        current = run if _connect(presumptions) else compile_again(list(args))
+        current = run if _connect(assumed) else compile_again(args)
         return current(*args)
 
     current = first
     return lambda *args: current(*args)
 
 
-def _stands(presumption: AssumedPeerAccess) -> bool:
-    if not is_connected(presumption.group):
+def _holds(access: AssumedPeerAccess) -> bool:
+    if not is_connected(access.group):
         return True
-    found = obstacles_to_peer_memory(presumption.group, presumption.device_type)
-    return not (presumption.native and found.native) and not (presumption.kernels and found.kernels)
+    found = obstacles_to_peer_memory(access.group, access.device_type)
+    return not (access.native and found.native) and not (access.kernels and found.kernels)
 
 
-def _connect(presumptions: Sequence[AssumedPeerAccess]) -> bool:
-    """Returns whether they all stand."""
+def _connect(assumed: Sequence[AssumedPeerAccess]) -> bool:
+    """Returns whether all the assumptions hold."""
     with on_real_tensors(), torch.device("cpu"):
-        for each in presumptions:
+        for each in assumed:
             connect_group(group := process_group_named(each.group), each.device_type)
-            if not _stands(each):  # on the process group, the link's speed decides about token parts
+            if not _holds(each):  # on the process group, the link's speed decides about token parts
                 calibrate(DeviceMesh.from_group(group, each.device_type))
             elif each.kernels:
                 peers_of(each.group)
-    return all(map(_stands, presumptions))
+    return all(map(_holds, assumed))

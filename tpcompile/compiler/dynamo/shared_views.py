@@ -4,7 +4,6 @@ AOTAutograd refuses that. So the graph returns the tensor itself, and the views 
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from operator import getitem
 from typing import Any
 
@@ -16,15 +15,15 @@ from tpcompile.compat import memory_of
 from tpcompile.compat.views import base_of
 from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 
-Run = Callable[..., Any]
+from .compilation import Compilation, OutputViews, Run
 
 
-def return_bases(module: fx.GraphModule) -> Callable[[Run], Run]:
-    """Rewrites Dynamo's graph. Returns a decorator for the code compiled from it."""
+def return_bases(compilation: Compilation) -> None:
+    module = compilation.module
     if not (groups := _views_to_take_outside(module)):
-        return lambda run: run
+        return
     graph, outputs = module.graph, outputs_of(module)
-    count, recipes = len(outputs), []
+    compilation.call.output_count = count = len(outputs)
 
     def returned(node: fx.Node) -> int:
         outputs.append(node)
@@ -39,20 +38,24 @@ def return_bases(module: fx.GraphModule) -> Callable[[Run], Run]:
             base = graph.call_function(base_of, (outputs[places[0]],))
             source = returned(base), geometry_of(base, base_of(example_of(outputs[places[0]])).ndim)
             views = {i: geometry_of(outputs[i], example_of(outputs[i]).ndim) for i in places}
-            recipes.append((*source, views))
+            compilation.call.output_views.append(OutputViews(*source, views))
             outputs[:count] = [None if i in places else x for i, x in enumerate(outputs[:count])]
     graph.output_node().args = (tuple(outputs),)
     module.recompile()
 
-    def taking_views(run: Run, args: Any) -> list[Any]:
+
+def take_views(compilation: Compilation, run: Run) -> Run:
+    groups, count = compilation.call.output_views, compilation.call.output_count
+
+    def taking_views(*args: Any) -> list[Any]:
         results = list(run(*args))
-        for place, traced, views in recipes:
-            base = _laid_out(results[place], [results[i] for i in traced])
+        for position, traced, views in groups:
+            base = _laid_out(results[position], [results[i] for i in traced])
             for i, numbers in views.items():
                 results[i] = _view(base, [results[j] for j in numbers])
         return results[:count]
 
-    return lambda run: lambda *args: taking_views(run, args)
+    return taking_views if groups else run
 
 
 def _views_to_take_outside(module: fx.GraphModule) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Settles a call in which the ranks' graphs differ only in which sizes are dynamic.
+"""Resolves a call in which the ranks' graphs differ only in which sizes are dynamic.
 
 One rank may recompile alone. Its static graph and its peers' dynamic one mostly send the same bytes, but not
 always: a dynamic length is padded to two rows a rank, and priced as a long one. When the ranks find that they
@@ -6,24 +6,32 @@ would send different things, each that has a dynamic graph compiles it for the s
 compare once more.
 """
 
+import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from tpcompile.compat.static import float_in
+from tpcompile.compat import with_local_tensors
+from tpcompile.compat.static import at_fixed_sizes, float_in
+from tpcompile.compiler.ir.dynamo_graph import example_of
 from tpcompile.errors import ShardingError
+from tpcompile.runtime.consistency.compare import announce_failure
 
-Run = Callable[..., Any]
+from .compilation import Compilation, Run
+from .consistency.failures import groups_that_may_wait
+from .in_flight import awaited
 
 MOST_KEPT = 8
 # Every rank of the mesh gets the same verdict, and these only if they agree on the inputs and the modes.
 _OF_THE_PLAN = tuple(f"The ranks disagree on the {x}:" for x in ("collectives", "operations", "transports"))
 
 
-def specializing(run: Run, traced: Sequence[Any], compile_static: Callable[[Sequence[Any]], Run]) -> Run:
-    """`run` was traced with the values `traced`. It and the static graphs check before they do anything."""
+def specialize(compilation: Compilation, run: Run) -> Run:
+    """`run` and the static graphs compare the ranks before they do anything, so a call can be repeated."""
+    traced = [example_of(node) for node in compilation.module.graph.find_nodes(op="placeholder")]
     positions = [i for i, x in enumerate(traced) if _is_dynamic(x)]
     floats = [i for i, x in enumerate(traced) if float_in(x) is not None]
     static: dict[tuple[Any, ...], Run] = {}
@@ -40,7 +48,7 @@ def specializing(run: Run, traced: Sequence[Any], compile_static: Callable[[Sequ
                     "Call mark_dynamic and torch.compiler.reset() alike on every rank.",
                     stacklevel=1,
                 )
-            static[sizes] = compile_static(args)
+            static[sizes] = _compile_static(compilation, args)
         return static[sizes]
 
     def call(*args: Any) -> Any:
@@ -52,6 +60,18 @@ def specializing(run: Run, traced: Sequence[Any], compile_static: Callable[[Sequ
         return (static_graph(args) if positions or floats else run)(*args)
 
     return call
+
+
+def _compile_static(compilation: Compilation, arguments: Sequence[Any]) -> Run:
+    module, call = compilation.module, compilation.call
+    inputs = awaited(with_local_tensors(arguments, call.unwrapped_inputs), call.awaited_inputs)
+    try:
+        with at_fixed_sizes(module, inputs) as (graph, examples):
+            static = replace(compilation, module=graph, inputs=examples, checks=copy.copy(compilation.checks))
+            return compilation.recompile(static, specialize)
+    except Exception as error:
+        announce_failure(groups_that_may_wait(module), "compile for these sizes alone", error)
+        raise
 
 
 def _is_dynamic(x: Any) -> bool:

@@ -2,17 +2,15 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import fx
 
 from tpcompile.compat import skip_code, tree_leaves, without_subclass_overrides
 from tpcompile.compat.dry_run import graph_break_of
 from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 
-Run = Callable[..., Any]
+from .compilation import Compilation, Run
 
 LARGE_BYTES = 4 << 20
 _warned: set[str] = set()  # the sources, so that a recompile does not repeat it
@@ -39,8 +37,8 @@ def _note_reads(*arguments: Any) -> None:
             x.__class__ = torch.Tensor  # type: ignore[assignment]
 
 
-def watching_gathered(module: fx.GraphModule, gathered: Mapping[int, tuple[int, str]], run: Run) -> Run:
-    """`gathered` has the bytes and the source of the outputs that are gathered, by their numbers."""
+def watch_unread_outputs(compilation: Compilation, run: Run) -> Run:
+    module, gathered = compilation.module, compilation.result.gathered_outputs
     values = list(map(example_of, outputs_of(module)))
     has_loss = any(isinstance(x, torch.Tensor) and x.ndim == 0 and x.is_floating_point() for x in values)
     watched = {

@@ -13,8 +13,11 @@ from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat import memory_of
+from tpcompile.compat.adoption import with_uncompiled_backward
 from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 from tpcompile.model.parameter import GlobalTensor
+
+from .compilation import Compilation, Run
 
 
 class _FillGradients(torch.autograd.Function):
@@ -37,8 +40,8 @@ def _zeros_maker(like: DTensor) -> Callable[[], DTensor]:
     return lambda: DTensor.from_local(make(), mesh, placements, shape=shape, stride=stride)
 
 
-def filling_gradients(module: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run` is compiled from Dynamo's graph `module`."""
+def fill_gradients(compilation: Compilation, run: Run) -> Run:
+    module = compilation.module
     run = _with_gradients_of_our_class(module, run)
     returned = outputs_of(module)
     values = [example_of(node) for node in (*returned, *module.graph.find_nodes(op="placeholder"))]
@@ -58,7 +61,7 @@ def filling_gradients(module: fx.GraphModule, run: Callable[..., Any]) -> Callab
     return filling
 
 
-def _with_gradients_of_our_class(module: fx.GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
+def _with_gradients_of_our_class(module: fx.GraphModule, run: Run) -> Run:
     """AOTAutograd also refuses a plain DTensor as the gradient of a `GlobalTensor`."""
     values = enumerate(map(example_of, outputs_of(module)))
     places = [i for i, x in values if isinstance(x, GlobalTensor) and x.grad_fn is not None]
@@ -74,3 +77,11 @@ def _with_gradients_of_our_class(module: fx.GraphModule, run: Callable[..., Any]
 
 def _needs_gradient(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.requires_grad and x.layout == torch.strided
+
+
+def keep_backward_uncompiled(compilation: Compilation, run: Run) -> Run:
+    """Dynamo must not trace the code with which AOTAutograd wraps the gradients of DTensors."""
+    wraps_gradients = compilation.result.has_backward and any(
+        isinstance(x, DTensor) for x in compilation.inputs
+    )
+    return with_uncompiled_backward(run) if wraps_gradients else run

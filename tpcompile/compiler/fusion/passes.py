@@ -2,10 +2,8 @@
 
 import importlib.util
 
-from torch import fx
-
 from tpcompile.api.report import Note
-from tpcompile.compiler.ir.program import Program, is_tensor, value_of
+from tpcompile.compiler.ir.program import Half, Program, is_tensor, value_of
 
 
 def fuse(program: Program) -> None:
@@ -31,8 +29,8 @@ def choose_carriers(program: Program) -> None:
         carriers.choose_carriers(program)
 
 
-def fuse_collectives(program: Program, half: fx.Graph) -> None:
-    if program.result.plan.uses_kernels():
+def fuse_collectives(half: Half) -> None:
+    if half.program.result.plan.uses_kernels():
         from .collectives import run_in_kernels
 
-        run_in_kernels(program, half)
+        run_in_kernels(half.program, half.graph)

@@ -30,6 +30,10 @@ from tpcompile.runtime.annotation import Annotation, AxisShard, text_of
 from tpcompile.runtime.boundary import from_shards
 
 
+def note_randomness(program: Program) -> None:
+    program.result.is_random = any(map(is_random, program.graph.nodes))
+
+
 def share_randomness(program: Program) -> None:
     graph = program.graph
     recorder = Recorder(graph, program.fake_mode, select_decomp_table())

@@ -47,12 +47,22 @@ class CollectivePlan:
         gathers = [gather for each in self.collectives for gather in each.reported_gathers()]
         return [*(each.reported() for each in self.collectives), *gathers, *self.foreign]
 
+    def protocols(self, group: str) -> dict[int, str]:
+        """By number, how the collectives of `group` are carried where the ranks had a choice."""
+        found = {}
+        for each in self.collectives:
+            ways = [f"carried by {each.carrier}"] if each.carrier else []
+            ways += ["preceded by the gathers of a loss"] if each.loss_gathers is not None else []
+            if ways and each.group == group:
+                found[each.number] = " and ".join(ways)
+        return found
+
     def uses_kernels(self, axis: Axis | None = None) -> bool:
         return any(each.carrier for each in self.collectives if axis in (None, each.axis))
 
 
 class AssumedPeerAccess(NamedTuple):
-    """The ways in which a graph uses the peer memory of a group that has yet to be set up."""
+    """The ways in which a graph uses a group's peer memory, which may not have been set up yet."""
 
     group: str
     device_type: str

@@ -4,7 +4,7 @@ import heapq
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -25,7 +25,7 @@ from .result import CompileResult
 
 @dataclass(frozen=True)
 class DTensorInfo:
-    """What the DTensors of a model that was sharded already reveal."""
+    """What is known of the DTensors in Dynamo's graph. AOTAutograd's graph has only their shards."""
 
     axes: Mapping[str, str] = field(default_factory=dict)  # their names, by those of the process groups
     ranks_are_alike: bool = False  # all shards are known to be equally large
@@ -33,6 +33,8 @@ class DTensorInfo:
 
 @dataclass
 class Program:
+    """AOTAutograd's joint graph, and what the passes have found so far."""
+
     module: fx.GraphModule
     options: Options
     result: CompileResult
@@ -44,7 +46,6 @@ class Program:
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
     kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
     is_chunked: bool = False  # the tokens are cut into parts
-    gathered_outputs: dict[int, tuple[int, str]] = field(default_factory=dict)  # their bytes and sources
 
     @property
     def graph(self) -> fx.Graph:
@@ -53,6 +54,18 @@ class Program:
     def annotated_layout(self, text: str, whole: torch.Tensor) -> Layout:
         annotation = annotation_of(text)
         return annotation.layout(shape_of(whole), self.mesh.adopt(annotation.mesh))
+
+
+class Half(NamedTuple):
+    """The forward or the backward graph, after PyTorch's partitioner has cut the joint graph."""
+
+    program: Program
+    module: fx.GraphModule
+    phase: Phase
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
 
 
 def arg(node: fx.Node, number: int) -> Any:

@@ -1,41 +1,28 @@
-"""What all ranks must have alike in a graph. It is read before `localize` makes it one rank's."""
+"""What all ranks must have alike in a graph's collectives. The ranks compare it before each call."""
 
-import itertools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-from torch import fx
-
-from tpcompile.compat import aten
-from tpcompile.layout import Layout, Size, Split, Step
-from tpcompile.layout.ranges import Ranges, chunks
-from tpcompile.layout.sizes import plain
-from tpcompile.runtime.boundary import FROM_SHARDS
-from tpcompile.runtime.consistency.facts import HOLE, Fact, tensor_text
+from tpcompile.layout import Size
+from tpcompile.runtime.consistency.facts import HOLE, Fact
 from tpcompile.runtime.mesh import MeshAxis
-
-from .node import info, layout_of
-from .ops import communicates, move
-from .program import Program, is_foreign_collective, named_arguments, phase_of, tensor_operands, value_of
-from .source import source_line
 
 
 class CollectiveRecord(NamedTuple):
-    """A collective."""
+    """A collective, in terms that depend neither on the rank nor on which sizes are dynamic."""
 
-    line: MeshAxis
-    text: str
+    axis: MeshAxis
+    text: str  # with a hole for each of `sizes`
     sizes: tuple[Size, ...]
-    note: str
-    lineages: tuple[int, ...] = ()  # of the values that it sends
+    note: str  # shown after a mismatch, and not compared
+    lineages: tuple[int, ...] = ()  # checksums of the ops that made the values it sends
 
 
 @dataclass(frozen=True)
 class CollectiveSchedule:
-    turns: list[CollectiveRecord] = field(default_factory=list)
+    records: list[CollectiveRecord] = field(default_factory=list)
     is_adopted: bool = False
     # The names of the nodes in Dynamo's graph from which split values are computed. Other code may differ.
     origins: frozenset[str] = frozenset()
@@ -43,108 +30,10 @@ class CollectiveSchedule:
 
     def facts(self, group: str) -> Iterator[Fact]:
         """The axes of an adopted graph need not form a grid, so each knows only its own collectives."""
-        turns = (turn for turn in self.turns if not self.is_adopted or turn.line.group.name == group)
-        for number, turn in enumerate(turns, 1):
-            yield Fact("the collectives", f"collective {number}", turn.text, turn.sizes, note=turn.note)
-            if turn.lineages:
+        records = (each for each in self.records if not self.is_adopted or each.axis.group.name == group)
+        for number, each in enumerate(records, 1):
+            yield Fact("the collectives", f"collective {number}", each.text, each.sizes, note=each.note)
+            if each.lineages:
                 subject, text = f"what collective {number} sends", f"the value with the checksum {HOLE}"
-                checksum = zlib.crc32(repr(turn.lineages).encode())
-                yield Fact("the transports", subject, text, (checksum,), note=turn.note)
-
-
-def schedule_of(program: Program) -> CollectiveSchedule:
-    moves = sorted(filter(communicates, program.graph.nodes), key=lambda node: info(node).order)
-    foreign = list(filter(is_foreign_collective, program.graph.nodes))
-    turns = [_turn(program, node) for node in moves]
-    if program.is_adopted:
-        lines = {line.group.name: line for line in program.mesh.axes.values()}
-        groups = ((node, str(named_arguments(node)["group_name"])) for node in foreign)
-        turns += [_foreign_turn(node, lines[name]) for node, name in groups if name in lines]
-        return CollectiveSchedule(turns, is_adopted=True, has_own_collectives=True)
-    lineages = _lineages(program.graph)
-    sent = (tuple(lineages[x] for x in tensor_operands(node)) for node in moves)
-    turns = turns if foreign else [turn._replace(lineages=own) for turn, own in zip(turns, sent, strict=True)]
-    sources = _behind_split_values(program.graph)
-    names = (origin.name for node in sources for origin in node.meta.get("from_node", ()))
-    origins = frozenset(names if sources.isdisjoint(foreign) else ())
-    return CollectiveSchedule(turns, origins=origins, has_own_collectives=bool(foreign))
-
-
-def _turn(program: Program, node: fx.Node) -> CollectiveRecord:
-    moves = info(node).moves
-    step, tensors, sizes = moves[0].step, [], list[Size]()
-    for each, value in zip(moves, value_of(node), strict=True):
-        tensors.append(tensor_text(value.dtype, len(each.step.source.shape)))
-        sizes += each.step.source.shape
-    for each in moves:
-        sizes += [*_numbers_of(each.step.source, each.step), *_numbers_of(each.step.target, each.step)]
-    reduction = f" ({step.source.reduction})" if step.reduces and step.source.reduction != "sum" else ""
-    axis = "" if program.is_adopted else f" over {moves[0].axis.name}"
-    text = f"a {phase_of(node)} {step.kind}{reduction}{axis} of {' and '.join(tensors)}"
-    layouts = "" if program.is_adopted else f", from [{step.source}] to [{step.target}]"
-    return CollectiveRecord(program.mesh.axes[moves[0].axis], text, tuple(sizes), moves[0].source + layouts)
-
-
-def _numbers_of(layout: Layout, step: Step) -> Iterator[Size]:
-    """Equal for a static and a dynamic layout where they put each element in the same place."""
-    for split in layout.splits:
-        digit = split.digit
-        weighted = sum(
-            bound * zlib.crc32(f"{rank} {i}".encode())
-            for rank, ranges in enumerate(_as_sent(split, step))
-            for i, bound in enumerate(itertools.chain(*ranges))
-        )
-        yield from (split.dim, digit.period, plain(weighted * digit.block * digit.slot_rows))
-
-
-def _as_sent(split: Split, step: Step) -> tuple[Ranges, ...]:
-    """A gather or a scatter pads uneven chunks to the longest, which makes them a dynamic length's slots."""
-    assert step.axis is not None
-    ranks, extent = step.axis.size, split.digit.extent
-    is_only_split = step.source.splits_on(step.axis) + step.target.splits_on(step.axis) == (split,)
-    is_chunked = split.axes == (step.axis,) and split.ranges == chunks(extent, ranks)
-    if step.kind in ("all_gather", "reduce_scatter") and is_only_split and is_chunked:
-        return chunks(-(-extent // ranks) * ranks, ranks)
-    return split.ranges
-
-
-def _lineages(graph: fx.Graph) -> dict[fx.Node, int]:
-    """For each value, a checksum of the ops that made it from whole values, or since the last collective.
-
-    A static and a dynamic graph may put one collective before and after a norm, where all shapes are equal.
-    """
-    found: dict[fx.Node, int] = {}
-    for node in graph.nodes:
-        is_whole = info(node).layout is not None and layout_of(node).is_replicated
-        is_size = isinstance(value_of(node), torch.SymInt)
-        if is_whole or is_size or communicates(node) or node.target is FROM_SHARDS:
-            found[node] = 0
-            continue
-        found[node] = sum(found[x] for x in node.all_input_nodes) % 2**32
-        rule, op = info(node).rule, getattr(node.target, "overloadpacket", None)
-        if rule is not None and not rule.is_view and op is not aten.clone:  # strides decide about copies
-            found[node] = zlib.crc32(str(op).encode(), found[node])
-    return found
-
-
-def _foreign_turn(node: fx.Node, line: MeshAxis) -> CollectiveRecord:
-    """Without its sizes, which in an all-to-all differ by rank."""
-    name = getattr(node.target, "__name__", "").partition(".")[0]
-    dtypes = " and ".join(str(value_of(x).dtype) for x in tensor_operands(node))
-    return CollectiveRecord(
-        line, f"the model's own {phase_of(node)} {name} of {dtypes}", (), source_line(node)
-    )
-
-
-def _behind_split_values(graph: fx.Graph) -> set[fx.Node]:
-    """The forward ops that make values which are split or partial, and all that those are computed from."""
-    found: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        is_split = node.target is move or (
-            info(node).layout is not None and not layout_of(node).is_replicated
-        )
-        is_read = any(user in found and user.target is not FROM_SHARDS for user in node.users)
-        is_size = isinstance(value_of(node), torch.SymInt)
-        if (is_split or is_read) and not is_size and phase_of(node) == "forward":
-            found.add(node)
-    return found
+                checksum = zlib.crc32(repr(each.lineages).encode())
+                yield Fact("the transports", subject, text, (checksum,), note=each.note)

@@ -1,15 +1,14 @@
 """Takes the dispatcher out of the calls that Inductor's code makes to our ops."""
 
-from torch import fx
-
 from tpcompile.compat import OpOverload
+from tpcompile.compiler.ir.program import Half
 from tpcompile.compiler.overlap.fence import FENCE
 
 
-def shorten_op_calls(half: fx.Graph) -> None:
+def shorten_op_calls(half: Half) -> None:
     from tpcompile.compat.direct_calls import call_by_site, leave_out  # loads Inductor, which is slow
 
-    for op in {node.target for node in half.nodes if isinstance(node.target, OpOverload)}:
+    for op in {node.target for node in half.graph.nodes if isinstance(node.target, OpOverload)}:
         if op is FENCE or op.name() == "tpcompile_kernels::retire":
             leave_out(op)
         elif op.namespace == "tpcompile_kernels":

@@ -21,7 +21,10 @@ def find_gathered_outputs(program: Program) -> None:
             node = node.all_input_nodes[0]
         if is_tensor(output) and communicates(node) and (each := move_of(node)).step.kind == "all_gather":
             whole = value_of(node)[0]
-            program.gathered_outputs[number] = traced_size(whole.numel()) * whole.element_size(), each.source
+            program.result.gathered_outputs[number] = (
+                traced_size(whole.numel()) * whole.element_size(),
+                each.source,
+            )
 
 
 def _only_copies(node: fx.Node) -> bool:

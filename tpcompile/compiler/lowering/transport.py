@@ -8,11 +8,11 @@ from tpcompile import compat
 from tpcompile.api.report import Note
 from tpcompile.compiler.ir.node import collective_of, info
 from tpcompile.compiler.ir.plan import AssumedPeerAccess
-from tpcompile.compiler.ir.program import Program, arg, is_wait, named_arguments, value_of
+from tpcompile.compiler.ir.program import Half, Program, arg, is_wait, named_arguments, value_of
 from tpcompile.layout import Axis
 from tpcompile.runtime.peer import collectives
 from tpcompile.runtime.peer.channel import CODES
-from tpcompile.runtime.peer.connection import Obstacles, is_connected, obstacles_to_peer_memory
+from tpcompile.runtime.peer.connection import Obstacles, obstacles_to_peer_memory
 
 from .precision import widen_sum
 
@@ -35,29 +35,15 @@ def choose_transport(program: Program) -> None:
         program.kernel_axes |= {axis for axis in program.mesh.axes if not _obstacles(program, axis).kernels}
 
 
-def assumed_peer_access(program: Program) -> list[AssumedPeerAccess]:
-    """For the axes that have collectives, since only there are all ranks sure to run the graph."""
+def record_peer_access(program: Program) -> None:
+    """Only for the axes that have collectives, since only there are all ranks sure to run the graph."""
     plan = program.result.plan
-    used = {collective.axis for collective in plan.reported()}
-    found = [
-        AssumedPeerAccess(
-            line.group.name, line.device_type, axis in program.peer_axes, plan.uses_kernels(axis)
-        )
-        for axis, line in program.mesh.axes.items()
-        if axis.name in used and not is_connected(line.group.name)
-    ]
-    return [each for each in found if each.native or each.kernels]
-
-
-def protocols_of(program: Program) -> dict[str, dict[int, str]]:
-    """For each group, how its collectives are carried where the ranks had a choice."""
-    found: dict[str, dict[int, str]] = {}
-    for each in program.result.plan.collectives:
-        ways = [f"carried by {each.carrier}"] if each.carrier else []
-        ways += ["preceded by the gathers of a loss"] if each.loss_gathers is not None else []
-        if ways:
-            found.setdefault(each.group, {})[each.number] = " and ".join(ways)
-    return found
+    for axis, mesh_axis in program.mesh.axes.items():
+        uses = axis in program.peer_axes, plan.uses_kernels(axis)
+        if any(uses) and any(each.axis == axis for each in plan.collectives):
+            program.result.peer_access.append(
+                AssumedPeerAccess(mesh_axis.group.name, mesh_axis.device_type, *uses)
+            )
 
 
 def _obstacles(program: Program, axis: Axis) -> Obstacles:
@@ -72,9 +58,10 @@ def _obstacle(program: Program, axis: Axis) -> str | None:
     return native
 
 
-def lower_transport(program: Program, half: fx.Graph) -> None:
+def lower_transport(half: Half) -> None:
     """Runs last, on a half whose collectives are in their final order."""
-    for start in [node for node in half.nodes if info(node).collective and node.target in _KINDS]:
+    program = half.program
+    for start in [node for node in half.graph.nodes if info(node).collective and node.target in _KINDS]:
         planned, dtype, kind = collective_of(start), value_of(start).dtype, _KINDS[start.target]
         axis = planned.axis
         if axis not in program.peer_axes:

@@ -7,7 +7,7 @@ it only the ones that are used. So a use of a gradient goes in front of them all
 from torch import fx
 
 from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import Program, is_tensor, phase_of
+from tpcompile.compiler.ir.program import Half, Program, is_tensor, phase_of
 from tpcompile.runtime.boundary import MARK
 
 
@@ -31,6 +31,7 @@ def anchor_in_forward(node: fx.Node) -> None:
     anchor.meta.update(val=None, partitioner_tag="must_be_in_forward")
 
 
-def drop_anchor(graph: fx.Graph) -> None:
+def drop_anchors(half: Half) -> None:
+    graph = half.graph
     for anchor in graph.find_nodes(op="call_function", target=MARK):
         graph.erase_node(anchor)

@@ -10,7 +10,7 @@ from torch import fx
 
 from tpcompile.compiler.cost.ops import is_heavy
 from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import arg, is_tensor, is_wait
+from tpcompile.compiler.ir.program import Half, arg, is_tensor, is_wait
 
 _library = torch.library.Library("tpcompile", "FRAGMENT")
 # Not a `custom_op`, whose wrappers cost several times as much per call.
@@ -25,10 +25,10 @@ def insert_fence(before: fx.Node, later: fx.Node, earlier: list[fx.Node]) -> Non
         before.graph.call_function(FENCE, (later, earlier)).meta["val"] = None
 
 
-def fence_waits(graph: fx.Graph) -> None:
+def fence_waits(half: Half) -> None:
     in_flight: list[fx.Node] = []
     work: list[fx.Node] = []  # done since the last start or fence
-    for node in list(graph.nodes):
+    for node in list(half.graph.nodes):
         if info(node).collective and any(map(is_wait, node.users)):
             in_flight.append(node)
             work = []

@@ -15,11 +15,12 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from tpcompile.api.marks import MARK_ATTRIBUTE
 from tpcompile.api.options import Options
 from tpcompile.api.report import Report
-from tpcompile.backend import compile_with
+from tpcompile.backend import dumping_if_asked
 from tpcompile.compat import FakeTensorMode, join_fake_world, own_buffers, own_parameters, tree_map_only
 from tpcompile.compat.dry_run import graph_break_of, input_number
 from tpcompile.compat.dtensors import shard_of
-from tpcompile.compiler.pipeline import Pipeline
+from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
 from tpcompile.model.state.uninitialized import note_blanks
 from tpcompile.tools.loading.calling import Inputs, loss_of
@@ -50,27 +51,28 @@ class Graph:
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        runner: Runner,
         traced: fx.GraphModule,
         inputs: list[ParameterInput | None],
         records_all: bool,
     ) -> None:
-        self.recording = Recording(pipeline, traced)
+        self.recording = Recording(runner, traced)
         self.parameters: dict[str, ParameterInput] = {}  # by the names of their nodes
         self.transfers: list[Transfer] = []
         self.halves: dict[str, fx.Graph] = {}
         self.graph_break = graph_break_of(traced)
         self._inputs, self._records_all = inputs, records_all
-        pipeline.observers[:] = [self._observe]
+        runner.observers[:] = [self._observe]
 
     @property
     def report(self) -> Report:
         return self.recording.report
 
-    def _observe(self, stage: str, graph: fx.Graph) -> None:
+    def _observe(self, end: StageEnd) -> None:
+        stage, graph = end.name, end.graph
         if self._records_all or stage in _NEEDED:
-            self.recording.observe(stage, graph)
-        if stage not in self.recording.result.stage_seconds:  # it failed
+            self.recording.observe(end)
+        if end.has_failed:
             return
         if stage == "capture":
             numbers = {node.name: input_number(node) for node in graph.find_nodes(op="placeholder")}
@@ -93,9 +95,9 @@ def rehearse(
     calls: list[Graph] = []
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        pipeline = Pipeline(options)
-        graph = Graph(pipeline, module, [names.get(id(x)) for x in examples], records_all)
-        run = compile_with(pipeline, module, examples, None)
+        runner = Runner(options, dumping_if_asked)
+        graph = Graph(runner, module, [names.get(id(x)) for x in examples], records_all)
+        run = runner.compile(module, examples)
 
         def counted(*arguments: Any) -> Any:
             calls.append(graph)

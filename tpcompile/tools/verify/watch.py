@@ -17,7 +17,8 @@ from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.ops import add_parts, join_parts
 from tpcompile.compiler.ir.parts import TokenChunks
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
-from tpcompile.compiler.pipeline import READING, Pipeline
+from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.stage import StageEnd
 from tpcompile.layout import Axis
 from tpcompile.runtime.boundary import TO_SHARDS
 
@@ -68,16 +69,16 @@ class Watcher:
         """The real backend, op by op, with a tap on every labelled node of its final graphs."""
         return compile_graph(module, inputs, options=options | {"codegen": "eager"}, watch=self._watch)
 
-    def _watch(self, pipeline: Pipeline) -> None:
-        self.graphs.append(WatchedGraph(self, pipeline))
+    def _watch(self, runner: Runner) -> None:
+        self.graphs.append(WatchedGraph(self, runner))
 
 
 class WatchedGraph:
     """`whole` is the graph after `reshard`: one device's program, in which every value has one layout."""
 
-    def __init__(self, watcher: Watcher, pipeline: Pipeline) -> None:
-        pipeline.observers.append(self._observe)
-        self.pipeline = pipeline
+    def __init__(self, watcher: Watcher, runner: Runner) -> None:
+        runner.observers.append(self._observe)
+        self.runner = runner
         self.whole: list[fx.Node] = []
         self.cuts: dict[int, TokenChunks] = {}  # of the values that are computed in parts
         self._watcher, self._number = watcher, len(watcher.graphs)
@@ -86,22 +87,23 @@ class WatchedGraph:
 
     @property
     def report(self) -> Report:
-        return self.pipeline.report
+        return self.runner.result.report()
 
     @property
     def draws(self) -> bool:
         return any(map(is_random, self.whole))
 
-    def _observe(self, stage: str, graph: fx.Graph) -> None:
-        if stage not in self.pipeline.result.stage_seconds:  # it failed
+    def _observe(self, end: StageEnd) -> None:
+        if end.has_failed:
             return
-        is_unsharded = stage == READING[-1].__name__ and not self.pipeline.mesh.axes
+        stage, graph = end.name, end.graph
+        is_unsharded = stage == "deduplicate" and not self.runner.program.mesh.axes
         if stage == "reshard" or is_unsharded:
             self._keep_whole(graph)
         if stage == "verify_layouts" or is_unsharded:
             self._label(graph)
-        if stage.startswith("transport_"):
-            self._tap(graph, "backward" if stage.endswith("backward") else "forward")
+        if end.phase and stage == f"transport_{end.phase}":
+            self._tap(graph, end.phase)
 
     def _keep_whole(self, graph: fx.Graph) -> None:
         self.constants, copies = graph.owning_module, dict[fx.Node, fx.Node]()
@@ -139,7 +141,7 @@ class WatchedGraph:
             half.call_function(_as_function(self._end, phase), (run, output.all_input_nodes))
 
     def _begin(self, nodes: list[fx.Node], values: list[Any]) -> WatchedCall:
-        self._watcher.runs.append(run := WatchedCall(self._number, self.pipeline.mesh.coordinate))
+        self._watcher.runs.append(run := WatchedCall(self._number, self.runner.program.mesh.coordinate))
         for node, value in zip(nodes, values, strict=True):
             traced = value_of(node)
             sizes = zip(traced.shape, value.shape, strict=True) if is_tensor(node) else [(traced, value)]

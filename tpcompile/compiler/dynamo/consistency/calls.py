@@ -16,8 +16,8 @@ from tpcompile.compat import tags_of, write_count
 from tpcompile.compat.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
 from tpcompile.compat.dry_run import graph_break_of
 from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of, outputs_of, parts_of
+from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.ir.schedule import CollectiveSchedule
-from tpcompile.compiler.pipeline import Pipeline
 from tpcompile.model.consistency.saved_weights import SavedWeights
 from tpcompile.model.consistency.uncompiled import passes_own_rows
 from tpcompile.runtime.annotation import annotation_of, is_refusal
@@ -99,9 +99,9 @@ class _Call(NamedTuple):
 
 
 class CallChecks:
-    """Made before the backend changes Dynamo's graph, and told the result of each compile by `expect`."""
+    """It reads Dynamo's graph as the user wrote it, and is told the result of each compile by `expect`."""
 
-    def __init__(self, module: fx.GraphModule, options: Options, mode: str | None) -> None:
+    def read_graph(self, module: fx.GraphModule, options: Options, mode: str | None) -> None:
         self._entered = _take_entries(module)
         self._module, self._level, self._inputs = module, options.checks, inputs_of(module)
         self._overwritten = {x.position for x in self._inputs if write_count(x.value)}
@@ -119,13 +119,13 @@ class CallChecks:
         self._claims: dict[str, CallSignature] = {}
         self._readers: dict[str, ValueReader] = {}
 
-    def expect(self, pipeline: Pipeline, is_captured: bool) -> None:
+    def expect(self, result: CompileResult, is_captured: bool) -> None:
         """A graph with no collective and no mark is not checked, so one rank may run its forward alone."""
-        outline, (splitting, marked) = pipeline.outline, annotated_lines(self._module)
-        lines = [turn.line for turn in outline.turns] + (marked + self._entered if self._level else [])
+        schedule, (splitting, marked) = result.schedule, annotated_lines(self._module)
+        lines = [each.axis for each in schedule.records] + (marked + self._entered if self._level else [])
         groups = groups_along(lines and lines + splitting)
         facts = {
-            name: [_CALL, *self._options, *(self._facts(pipeline, name, ranks) if self._level else ())]
+            name: [_CALL, *self._options, *(self._facts(result, name, ranks) if self._level else ())]
             for name, ranks in groups.items()
         }
         sizes = (size for own in facts.values() for fact in own for size in fact.sizes)
@@ -133,11 +133,11 @@ class CallChecks:
         self._claims = {name: CallSignature(own, variables) for name, own in facts.items()}
         self._undated = {name for name in facts if is_captured and self._level and _uses_nccl(name)}
         self._read_sizes = size_reader(self._traced, variables)
-        self._has_backward = pipeline.has_backward
+        self._has_backward = result.has_backward
         # A model that calls collectives itself may give its ranks different values on purpose.
-        self._is_one_program = not outline.has_own_collectives
+        self._is_one_program = not schedule.has_own_collectives
         self._shares_generators = self._is_one_program or (
-            pipeline.draws and _draws_replicas(self._module, outline, groups)
+            result.is_random and _draws_replicas(self._module, schedule, groups)
         )
         self._device_type = lines[0].device_type if lines else "cpu"
         self._peers: list[_Peers] | None = None  # known from the first call on
@@ -145,22 +145,22 @@ class CallChecks:
         compares_replicas = self._level and self._has_backward and self._is_one_program
         trained = _training_lines(self._module) if compares_replicas else []
         groups = groups_along([*(lines and lines + splitting), *trained])
-        self._readers = {name: self._reader(outline, ranks) for name, ranks in groups.items()}
+        self._readers = {name: self._reader(schedule, ranks) for name, ranks in groups.items()}
 
-    def _alike(self, outline: CollectiveSchedule, ranks: Ranks) -> list[GraphInput]:
+    def _alike(self, schedule: CollectiveSchedule, ranks: Ranks) -> list[GraphInput]:
         """The inputs that have one shape on these ranks."""
-        whole = whole_inputs(self._module, outline, ranks)
+        whole = whole_inputs(self._module, schedule, ranks)
 
         def is_alike(x: GraphInput) -> bool:
             return ranks in placements_of(x.value) if isinstance(x.value, DTensor) else x.node in whole
 
         return list(filter(is_alike, self._inputs))
 
-    def _reader(self, outline: CollectiveSchedule, ranks: Ranks) -> ValueReader:
+    def _reader(self, schedule: CollectiveSchedule, ranks: Ranks) -> ValueReader:
         def is_equal(x: GraphInput) -> bool:
             return not isinstance(x.value, DTensor) or placements_of(x.value)[ranks].is_replicate()
 
-        alike = self._alike(outline, ranks)
+        alike = self._alike(schedule, ranks)
         keys = {node: fact.subject for node, fact in input_facts(alike, False).items()}
         inputs = (
             Compared(i, keys.get(node, name), name, isinstance(x, nn.Parameter), i in self._overwritten)
@@ -168,16 +168,16 @@ class CallChecks:
         )
         return ValueReader(inputs, self._has_backward, self._level == "values")
 
-    def _facts(self, pipeline: Pipeline, group: str, ranks: Ranks) -> list[Fact]:
-        outline = pipeline.outline
-        inputs = input_facts(self._alike(outline, ranks), pipeline.has_backward)
+    def _facts(self, result: CompileResult, group: str, ranks: Ranks) -> list[Fact]:
+        schedule = result.schedule
+        inputs = input_facts(self._alike(schedule, ranks), result.has_backward)
         return [
-            Fact("the modes", "the recording of gradients", "on" if pipeline.has_backward else "off"),
+            Fact("the modes", "the recording of gradients", "on" if result.has_backward else "off"),
             Fact("the modes", "autocast", str(self._autocasts or "off")),
             *inputs.values(),
-            *outline.facts(group),
-            *_protocol_facts(pipeline, group),
-            *operation_facts(self._module, outline.origins, {x: fact.subject for x, fact in inputs.items()}),
+            *schedule.facts(group),
+            *_protocol_facts(result, group),
+            *operation_facts(self._module, schedule.origins, {x: fact.subject for x, fact in inputs.items()}),
         ]
 
     def before(self, run: Run) -> Run:
@@ -256,18 +256,18 @@ class CallChecks:
         )
 
 
-def _draws_replicas(module: fx.GraphModule, outline: CollectiveSchedule, groups: dict[str, Ranks]) -> bool:
+def _draws_replicas(module: fx.GraphModule, schedule: CollectiveSchedule, groups: dict[str, Ranks]) -> bool:
     """Whether one rank's code draws a value that it goes on to call replicated, as a residual's dropout."""
-    if not outline.is_adopted:
+    if not schedule.is_adopted:
         return False
-    nodes = set().union(*(whole_inputs(module, outline, ranks) for ranks in groups.values()))
+    nodes = set().union(*(whole_inputs(module, schedule, ranks) for ranks in groups.values()))
     names = (getattr(x.target, "__name__", str(x.target)) for x in nodes if x.op.startswith("call"))
     return any(torch.Tag.nondeterministic_seeded in tags_of(name) for name in names)
 
 
-def _protocol_facts(pipeline: Pipeline, group: str) -> list[Fact]:
+def _protocol_facts(result: CompileResult, group: str) -> list[Fact]:
     """Ranks that carry one collective in different ways would wait for each other for ever."""
-    ways = pipeline.protocols.get(group, {}).items()
+    ways = result.plan.protocols(group).items()
     return [Fact("the transports", f"collective {number + 1}", way) for number, way in sorted(ways)]
 
 

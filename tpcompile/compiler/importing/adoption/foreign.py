@@ -3,12 +3,11 @@
 import math
 
 import torch
-from torch import fx
 
-from tpcompile.api.report import Collective, Phase
+from tpcompile.api.report import Collective
 from tpcompile.compat import tree_leaves
 from tpcompile.compiler.ir.program import (
-    Program,
+    Half,
     is_foreign_call,
     named_arguments,
     nodes_inside,
@@ -29,8 +28,9 @@ _KINDS = {
 }
 
 
-def report_foreign(program: Program, half: fx.Graph, phase: Phase) -> None:
-    for node in half.nodes:
+def report_foreign(half: Half) -> None:
+    program, phase = half.program, half.phase
+    for node in half.graph.nodes:
         for call in filter(is_foreign_call, (node, *nodes_inside(node))):
             name = getattr(call.target, "__name__", "").partition(".")[0]
             kind = next((kind for word, kind in _KINDS.items() if word in name), name)

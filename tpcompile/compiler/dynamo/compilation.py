@@ -1,0 +1,62 @@
+"""The state that the rewrites of Dynamo's graph share with the wrappers of the call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from torch import fx
+
+from tpcompile.api.options import Options
+from tpcompile.compiler.ir.program import DTensorInfo
+from tpcompile.compiler.ir.result import CompileResult
+from tpcompile.model.gathered import ReplicatedWeight
+from tpcompile.runtime.consistency.writes import WriteCount
+
+from .consistency.calls import CallChecks
+
+Run: TypeAlias = Callable[..., Any]
+Wrapper: TypeAlias = Callable[["Compilation", Run], Run]
+
+
+class OutputViews(NamedTuple):
+    """Views of one tensor that are taken outside the graph. All numbers are positions among its outputs."""
+
+    base: int
+    base_geometry: list[int]  # its sizes, strides and offset
+    view_geometries: dict[int, list[int]]  # by the position at which each view is returned
+
+
+@dataclass
+class CallPlan:
+    """What the rewrites leave for the wrappers to do in each call. Numbers are those of inputs or outputs."""
+
+    weight_outputs: dict[int, type[ReplicatedWeight]] = field(default_factory=dict)
+    converted_inputs: dict[int, type] = field(default_factory=dict)  # to the classes that were traced
+    write_counts: list[WriteCount] = field(default_factory=list)  # of the meshes whose weights are written
+    with_groups: Callable[[Run], Run] = lambda run: run
+    unwrapped_inputs: list[int] = field(default_factory=list)  # parameters that are passed as their shards
+    awaited_inputs: list[int] = field(default_factory=list)
+    cache_outputs: list[int] = field(default_factory=list)  # that CUDA graphs will read in place
+    output_views: list[OutputViews] = field(default_factory=list)
+    output_count: int = 0  # before any were added for `output_views`
+
+
+class Recompile(Protocol):
+    def __call__(self, changed: "Compilation", inside: Wrapper, *, replaces_report: bool = False) -> Run:
+        """Compiles `changed` from AOTAutograd on, and applies the wrappers `inside` the given one."""
+
+
+@dataclass
+class Compilation:
+    """One of Dynamo's graphs, on its way through the pipeline."""
+
+    module: fx.GraphModule
+    inputs: Sequence[Any]  # to trace with
+    options: Options
+    mode: str | None
+    result: CompileResult
+    recompile: Recompile
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Inductor's
+    dtensors: DTensorInfo = field(default_factory=DTensorInfo)
+    checks: CallChecks = field(default_factory=CallChecks)
+    call: CallPlan = field(default_factory=CallPlan)
