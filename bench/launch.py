@@ -106,19 +106,21 @@ def run(arguments: argparse.Namespace) -> int:
     launches = {name: _launches(call) for name, call in calls.items()}
     results = {name: len(call(0)) for name, call in calls.items()}
     ours = functools.partial(compile_graph, options={"kernels": "torch"})
-    contenders: dict[Any, tuple[Call, Any]] = {name: (call, ours) for name, call in calls.items()}
-    contenders |= {count: (_inductors(count, rank.width), "inductor") for count in set(results.values())}
+    candidates: dict[Any, tuple[Call, Any]] = {name: (call, ours) for name, call in calls.items()}
+    candidates |= {count: (_inductors(count, rank.width), "inductor") for count in set(results.values())}
     graphs = {
-        (key, n): _graph(call, n, backend) for key, (call, backend) in contenders.items() for n in (FEW, MANY)
+        (key, n): _graph(call, n, backend) for key, (call, backend) in candidates.items() for n in (FEW, MANY)
     }
     best = dict.fromkeys(graphs, math.inf)
     for _ in range(ROUNDS):
         for key, graph in graphs.items():
             best[key] = min(best[key], _seconds(graph))
-    each = {key: 1e6 * (best[key, MANY] - best[key, FEW]) / (MANY - FEW) for key in contenders}
+    each = {key: 1e6 * (best[key, MANY] - best[key, FEW]) / (MANY - FEW) for key in candidates}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. The target is {TARGET}x at most.")
     print(f"{'':18}launches  results  us a launch  Inductor's  ratio")
     for name in calls:
-        own, peers = each[name] / launches[name], each[results[name]]
-        print(f"{name:18}{launches[name]:8}{results[name]:9}{own:13.1f}{peers:12.1f}{own / peers:6.2f}x")
+        own, inductors = each[name] / launches[name], each[results[name]]
+        print(
+            f"{name:18}{launches[name]:8}{results[name]:9}{own:13.1f}{inductors:12.1f}{own / inductors:6.2f}x"
+        )
     return 0

@@ -18,9 +18,10 @@ from bench.kernels.cases import Case, select
 from bench.kernels.results import CEILINGS, NOT_RUN, Results
 from bench.kernels.setting import Setting
 from bench.text import aligned
+from tpcompile_kernels.files import write_atomically
 from tpcompile_kernels.runtime.table import SHIPPED, Table
-from tpcompile_kernels.tuning.cache import software, write_atomically
-from tpcompile_kernels.tuning.judging import is_lasting, judge
+from tpcompile_kernels.tuning.cache import software
+from tpcompile_kernels.tuning.verdicts import is_reproducible, verdict_of
 from tpcompile_kernels.tuning.worker import Worker
 
 
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.rehearse and arguments.cpu:
-        sys.exit("bench gpu: a rehearsal runs on a stub GPU. Pass either --rehearse or --cpu.")
+        sys.exit("bench gpu: a dry run uses a stub GPU. Pass either --rehearse or --cpu.")
     if arguments.rehearse and not arguments.on_stub:
         command = [sys.executable, "-m", "bench", *sys.argv[1:], "--on-stub"]
         return subprocess.run([sys.executable, "-m", "tests.stub_gpu", *command], cwd=ROOT).returncode
@@ -55,18 +56,18 @@ def run(arguments: argparse.Namespace) -> int:
         cases = [case for case in cases if case.facts["step"] in arguments.step]
         cases = select(cases, arguments.kernel, arguments.shape)
         if arguments.rehearse:
-            return rehearse([case for case in cases if case.kernel != CEILINGS], setting)
+            return dry_run([case for case in cases if case.kernel != CEILINGS], setting)
         return tune(cases, setting, arguments.out, arguments.seconds)
     except ValueError as error:
         sys.exit(f"bench gpu: {error}")
 
 
-def rehearse(cases: Sequence[Case], setting: Setting) -> int:
-    setting = replace(setting, sweep=True, rehearsal=True)
+def dry_run(cases: Sequence[Case], setting: Setting) -> int:
+    setting = replace(setting, sweep=True, dry_run=True)
     with closing(Worker()) as worker, tempfile.TemporaryDirectory() as folder:
         results = Results(running.describe(worker, setting.device))
         running.run_cases(cases, setting, worker, results, Path(folder, running.RESULTS_FILE), math.inf)
-    print("Rehearsed on a stub GPU: no result is checked, and no speed is measured.\n")
+    print("Dry run on a stub GPU: no result is checked, and no speed is measured.\n")
     rows = [["step", "case", "status", "kernels"]]
     for name, result in results.cases.items():
         rows.append([str(result["step"]), name, result["status"], " ".join(result.get("kernels", []))])
@@ -114,10 +115,10 @@ def tuning_table(results: Results) -> Table | None:
     decided = [
         result
         for result in results.cases.values()
-        if "key" in result and "rank" in result and is_lasting(result)
+        if "key" in result and "rank" in result and is_reproducible(result)
     ]
     if results.gpu is None or not decided:
         return None
-    verdicts = {result["key"]: judge(result, results.gpu) for result in decided}
+    verdicts = {result["key"]: verdict_of(result, results.gpu) for result in decided}
     provenance = {name: results.machine[name] for name in (*software(), "commit")}
     return Table(results.gpu, provenance, running.tuned_tiles(results), verdicts)

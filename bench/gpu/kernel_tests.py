@@ -21,11 +21,11 @@ def cases() -> Iterator[Case]:
 
 
 def run_tests(family: str, setting: Setting) -> Outcome:
-    """The stub computes nothing, so a rehearsal ends at the first comparison that fails."""
+    """The stub computes nothing, so a dry run ends at the first comparison that fails."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", f"tests/kernels/test_{family}.py", "-k", "cuda"]
-        command += [f"--junitxml={report}", "-p", "no:cacheprovider", *["--exitfirst"] * setting.rehearsal]
+        command += [f"--junitxml={report}", "-p", "no:cacheprovider", *["--exitfirst"] * setting.dry_run]
         run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         output = (run.stdout + run.stderr)[-4000:]
         if not report.exists() or run.returncode > 1:

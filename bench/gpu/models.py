@@ -22,7 +22,7 @@ from tpcompile.tools.local_ranks import RankPlace, run_on_ranks
 from tpcompile_kernels.tuning.worker import Outcome
 
 STEPS = 3  # under capture: one to warm up, one that is recorded, and a replay
-# Of the error that bf16 gives one process. Ranks round their terms of a sum, and may route a token otherwise.
+# Of the error that bf16 gives one process. Ranks round their partial sums, and may route a token otherwise.
 MOST_ERROR = 3
 
 Results = dict[str, Tensor]
@@ -109,8 +109,8 @@ def compare(job: Job, device: str, variants: Mapping[str, Callable[[nn.Module], 
                 faults.append(f"{variant}, in step {index}, {fault}")
     kernels = sorted({kernel.name for report in tpcompile.reports() for kernel in report.kernels})
     declined = sorted({str(note) for report in tpcompile.reports() for note in report.declined})
-    verdict = {"status": "wrong", "reason": faults[0], "faults": faults} if faults else {"status": "ok"}
-    return {**verdict, "kernels": kernels, "declined": declined}
+    outcome = {"status": "wrong", "reason": faults[0], "faults": faults} if faults else {"status": "ok"}
+    return {**outcome, "kernels": kernels, "declined": declined}
 
 
 def _loss_of(model: nn.Module, ids: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from bench.kernels.llama import HEAD_SIZE, Rank
 from bench.kernels.setting import Setting
 from tpcompile.backend import compile_graph
 from tpcompile.compat import join_fake_world
-from tpcompile_kernels.tuning.contest import OURS
+from tpcompile_kernels.tuning.comparison import OURS
 from tpcompile_kernels.tuning.measure import start_afresh
 from tpcompile_kernels.tuning.worker import Outcome
 
@@ -42,10 +42,10 @@ def cases() -> Iterator[Case]:
 def _measure(build: Callable[..., Step], setting: Setting) -> Outcome:
     assert setting.timer is not None
     start_afresh(setting.device)
-    training, layers = build is _training, 1 if setting.rehearsal else LAYERS
+    training, layers = build is _training, 1 if setting.dry_run else LAYERS
     ours: dict[str, Any] = {"backend": compile_graph} | ({} if training else {"mode": "reduce-overhead"})
     theirs = {"mode": "max-autotune-no-cudagraphs" if training else "max-autotune"}
-    if setting.rehearsal:  # searching takes minutes, and finds nothing on the stub
+    if setting.dry_run:  # searching takes minutes, and finds nothing on the stub
         theirs = {"mode": ours.get("mode", "default")}
         ours |= {"options": {"kernels": "triton"}} if training else {}
     earlier = len(tpcompile.reports())

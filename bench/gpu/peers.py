@@ -68,7 +68,7 @@ class Shape:
 
 def step(runner: Runner, peers: Peers, inputs: Sequence[Tensor]) -> Results:
     """An odd number of calls, so that each changes its slot from one step to the next."""
-    x, weight, term, hidden = inputs
+    x, weight, partial, hidden = inputs
     (product,), gathered = launch_all_gather_gemm(runner, peers, x, [weight], [None], keep=True)
     hidden = hidden.unflatten(0, (peers.ranks, -1))
     return {
@@ -76,26 +76,28 @@ def step(runner: Runner, peers: Peers, inputs: Sequence[Tensor]) -> Results:
         "gathered": gathered,
         "scattered": launch_gemm_reduce_scatter(runner, peers, [hidden], [weight.T]),
         "one shot": launch_all_reduce(runner, peers, x[0]),
-        "two shots": launch_all_reduce(runner, peers, term),
-        "normed": launch_all_reduce_norm(runner, peers, term, term.new_ones(term.shape), *_NORM)[0],
+        "two shots": launch_all_reduce(runner, peers, partial),
+        "normed": launch_all_reduce_norm(runner, peers, partial, partial.new_ones(partial.shape), *_NORM)[0],
     }
 
 
 def _expected(inputs: Sequence[Sequence[Tensor]], rank: int) -> Results:
-    xs, weights, terms, hiddens = zip(*inputs, strict=True)
-    (product,), gathered = collective.all_gather_gemm_twin(xs, [weights[rank]], [None], keep=True)
+    xs, weights, partials, hiddens = zip(*inputs, strict=True)
+    (product,), gathered = collective.all_gather_gemm_reference(xs, [weights[rank]], [None], keep=True)
     factors = [[hidden.unflatten(0, (len(xs), -1))] for hidden in hiddens]
     return {
         "product": product,
         "gathered": gathered,
-        "scattered": collective.gemm_reduce_scatter_twin(factors, [[weight.T] for weight in weights], rank),
-        "one shot": collective.all_reduce_twin([x[0] for x in xs]),
-        "two shots": collective.all_reduce_twin(terms),
-        "normed": collective.all_reduce_norm_twin(terms, torch.ones_like(terms[0]), *_NORM)[0],
+        "scattered": collective.gemm_reduce_scatter_reference(
+            factors, [[weight.T] for weight in weights], rank
+        ),
+        "one shot": collective.all_reduce_reference([x[0] for x in xs]),
+        "two shots": collective.all_reduce_reference(partials),
+        "normed": collective.all_reduce_norm_reference(partials, torch.ones_like(partials[0]), *_NORM)[0],
     }
 
 
-def judge(when: str, inputs: Sequence[Sequence[Tensor]], results: Sequence[Results]) -> Outcome | None:
+def first_wrong(when: str, inputs: Sequence[Sequence[Tensor]], results: Sequence[Results]) -> Outcome | None:
     for rank, found in enumerate(results):
         for name, wanted in _expected(inputs, rank).items():
             if name == "normed":
@@ -110,13 +112,13 @@ def judge(when: str, inputs: Sequence[Sequence[Tensor]], results: Sequence[Resul
 class _Share(Runner):
     """So small a share of a GPU that the waiting programs of all ranks leave room for each other."""
 
-    def __init__(self, device: torch.device, ranks: int, *, rehearsing: bool = False) -> None:
-        self._gpu, self._rehearsing = runner_for(device), rehearsing
+    def __init__(self, device: torch.device, ranks: int, *, dry_run: bool = False) -> None:
+        self._gpu, self._dry_run = runner_for(device), dry_run
         whole = self._gpu.target
         self.target = replace(whole, multiprocessors=max(1, whole.multiprocessors // (2 * ranks)))
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        self._gpu.launch(kernel, 0 if self._rehearsing else programs, **arguments)
+        self._gpu.launch(kernel, 0 if self._dry_run else programs, **arguments)
 
 
 def _check_on_gpu(shape: Shape) -> Outcome:
@@ -136,10 +138,10 @@ def _check_on_gpu(shape: Shape) -> Outcome:
         return results
 
     # Loading a kernel or allocating memory may wait for the GPU, while one rank there waits for the next.
-    run(_Share(device, shape.ranks, rehearsing=True))
+    run(_Share(device, shape.ranks, dry_run=True))
     runner = _Share(device, shape.ranks)
-    # Reported only after a replay, so that a rehearsal, whose results are all wrong, captures too.
-    wrong = judge("without a graph", inputs, run(runner))
+    # Reported only after a replay, so that a dry run, whose results are all wrong, captures too.
+    wrong = first_wrong("without a graph", inputs, run(runner))
     results = []
     for rank in ranks:
         with torch.cuda.graph(graphs[rank], stream=streams[rank]):
@@ -153,7 +155,7 @@ def _check_on_gpu(shape: Shape) -> Outcome:
             with torch.cuda.stream(streams[rank]):
                 graphs[rank].replay()
         torch.cuda.synchronize()
-        if wrong := wrong or judge(f"in replay {replay}", inputs, results):
+        if wrong := wrong or first_wrong(f"in replay {replay}", inputs, results):
             return wrong
     return {"status": "ok"}
 
@@ -166,7 +168,7 @@ def _check_on_cpu(shape: Shape) -> Outcome:
 
     by_rank = run_ranks(shape.ranks, shape.buffer_bytes, body, link=shape.link)
     for index, inputs in enumerate(steps):
-        if wrong := judge(f"in step {index}", inputs, [results[index] for results in by_rank]):
+        if wrong := first_wrong(f"in step {index}", inputs, [results[index] for results in by_rank]):
             return wrong
     return {"status": "ok"}
 

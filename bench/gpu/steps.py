@@ -9,8 +9,8 @@ from bench.kernels.cases import Case, cpu_cases, gpu_cases
 from bench.kernels.setting import Setting
 from tpcompile_kernels.tuning.worker import Job, Outcome
 
-# A rehearsal runs these, which between them pass through all of the command's code.
-_REHEARSED = {
+# A dry run runs these, which between them pass through all of the command's code.
+_DRY_RUN_CASES = {
     "tests norm",
     "peers 8x333x4096x512-3rounds",
     "model llama-tp2",
@@ -32,8 +32,8 @@ def on_cpu() -> list[Case]:
 
 
 def on_stub() -> list[Case]:
-    chosen = (case for case in on_gpu(model_layers=1) if case.name in _REHEARSED)
-    return [replace(case, run=partial(_rehearse, case.run)) for case in chosen]
+    chosen = (case for case in on_gpu(model_layers=1) if case.name in _DRY_RUN_CASES)
+    return [replace(case, run=partial(_status_only, case.run)) for case in chosen]
 
 
 def _numbered(*steps: Iterable[Case]) -> list[Case]:
@@ -55,7 +55,7 @@ def _whatever_the_setting(job: Job, setting: Setting) -> Outcome:
     return job()
 
 
-def _rehearse(run: Callable[[Setting], Outcome], setting: Setting) -> Outcome:
+def _status_only(run: Callable[[Setting], Outcome], setting: Setting) -> Outcome:
     """The stub's values and times mean nothing. What is left is whether the case ran."""
     outcome = run(setting)
     if outcome["status"] not in ("ok", "wrong"):

@@ -1,1 +1,1 @@
-"""`python -m bench kernels`: each kernel beside its peers, or its machine code beside its budget."""
+"""`python -m bench kernels`: each kernel beside its baselines, or its machine code beside its budget."""

@@ -10,7 +10,13 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 from bench.kernels.compiler import Lowered
 from bench.kernels.setting import Setting
-from tpcompile_kernels.tuning.contest import Computation, Reference, compiled, in_fp64, race, step
+from tpcompile_kernels.tuning.comparison import (
+    Computation,
+    Reference,
+    compare_with_baselines,
+    compiled,
+    step,
+)
 from tpcompile_kernels.tuning.measure import start_afresh
 from tpcompile_kernels.tuning.worker import Outcome
 
@@ -96,21 +102,19 @@ def measure_block(block: Block, setting: Setting) -> Outcome:
     start_afresh(device)
     inputs = block.inputs(device)
     grads = [] if block.context else [torch.randn_like(inputs[0])]
-    reference = Reference(
-        step(block.plain, inputs, grads),
-        lambda: step(block.plain, in_fp64(inputs), in_fp64(grads))(),
-        inputs[0].dtype,
-    )
+    reference = Reference.of_step(block.plain, inputs, grads, inputs[0].dtype)
     lowered = Lowered(block.plain, setting)
     # Inductor's own CUDA graphs would copy the inputs, so both sides are captured in the same way.
-    peer = compiled(block.plain, device, mode="max-autotune-no-cudagraphs")
-    ours, theirs = step(lowered.forward, inputs, grads), step(peer, inputs, grads)
+    baseline = compiled(block.plain, device, mode="max-autotune-no-cudagraphs")
+    ours, theirs = step(lowered.forward, inputs, grads), step(baseline, inputs, grads)
     ours()  # an error of the compiler's is no wrong result
     if block.context and device.type == "cuda":
         ours, theirs = replayed(ours), replayed(theirs)
     if fault := reference.fault(ours):
         return {"status": "wrong", "reason": fault, **lowered.report()}
-    outcome = race(ours, {MAX_AUTOTUNE: theirs}, reference, setting.timer) | lowered.report()
+    outcome = (
+        compare_with_baselines(ours, {MAX_AUTOTUNE: theirs}, reference, setting.timer) | lowered.report()
+    )
     if block.context:
         outcome.pop("peak_bytes", None)  # a replay allocates nothing
     return outcome

@@ -70,9 +70,11 @@ def select(cases: Iterable[Case], kernels: Sequence[str], shapes: Sequence[str])
 
 def _measure(workload: Workload, setting: Setting) -> Outcome:
     device = setting.device
-    # Some peers compile themselves. Where nothing is timed, they need not wait for a C++ compiler.
+    # Some baselines compile themselves. Where nothing is timed, they need not wait for a C++ compiler.
     with torch.compiler.set_stance(force_backend=None if device.type == "cuda" else "aot_eager"):
-        return measure(workload, device, setting.timer, setting.tiles, sweep=setting.sweep, all_peers=True)
+        return measure(
+            workload, device, setting.timer, setting.tiles, sweep=setting.sweep, all_baselines=True
+        )
 
 
 def _facts(work: Workload | Block, **labels: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Time each kernel beside its peers, or hold its machine code to a budget."""
+"""Time each kernel beside its baselines, or hold its machine code to a budget."""
 
 import argparse
 import math

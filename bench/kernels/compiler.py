@@ -9,7 +9,7 @@ from torch import Tensor
 from bench.kernels.setting import Setting
 from tpcompile_kernels.runtime import gpu_at
 from tpcompile_kernels.runtime.ops import forget_plans
-from tpcompile_kernels.tuning.contest import INDUCTOR, OURS, compiled
+from tpcompile_kernels.tuning.comparison import INDUCTOR, OURS, compiled
 from tpcompile_kernels.tuning.measure import start_afresh
 from tpcompile_kernels.tuning.worker import Outcome
 from tpcompile_kernels.workload import Forward, Workload

@@ -26,7 +26,7 @@ def plot(results: Results, path: Path) -> str:
     for kernel, (above, below) in zip(kernels, panels.T, strict=True):
         _draw(results, [result for result in timed if result["kernel"] == kernel], colours, above, below)
         above.set_title(kernel)
-    panels[0, 0].set_ylabel("speedup over the fastest peer")
+    panels[0, 0].set_ylabel("speedup over the fastest baseline")
     panels[1, 0].set_ylabel("% of the measured roofline")
     panels[1, 0].set_ylim(bottom=0)
     legend = [Line2D([], [], color=colour, label=rank) for rank, colour in colours.items()]

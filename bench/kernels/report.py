@@ -7,7 +7,7 @@ from bench.kernels import results as figures
 from bench.kernels.results import CEILINGS, NOT_RUN, Result, Results
 from bench.kernels.targets import TARGETS, Target
 from bench.text import aligned
-from tpcompile_kernels.tuning.contest import OURS
+from tpcompile_kernels.tuning.comparison import OURS
 
 NOISE = 0.02  # two runs can differ by this much though their quartiles do not overlap
 
@@ -18,9 +18,11 @@ def render(results: Results) -> str:
     rows = [_row(results, name, result) for name, result in ran.items() if name != CEILINGS]
     reasons = [f"{name}: {result['reason']}" for name, result in ran.items() if "reason" in result]
     reasons += [f"{name}: {line}" for name, result in ran.items() for line in figures.rejected_tiles(result)]
-    # A peer that should have run and did not would flatter us.
-    missing = Counter(peer for r in ran.values() if "timings" in r for peer in r.get("unavailable", ()))
-    reasons += [f"{peer} could not run in {times} of the cases" for peer, times in missing.items()]
+    # A baseline that should have run and did not would flatter us.
+    missing = Counter(
+        baseline for r in ran.values() if "timings" in r for baseline in r.get("unavailable", ())
+    )
+    reasons += [f"{baseline} could not run in {times} of the cases" for baseline, times in missing.items()]
     targets = [["kernel", "target", "worst", "median", "best", "result"]]
     targets += [_target_row(results, target) for target in TARGETS]
     statuses = Counter(result["status"] for name, result in results.cases.items() if name != CEILINGS)
@@ -59,7 +61,7 @@ def _spread(result: Result) -> float | None:
 
 
 def _row(results: Results, name: str, result: Result) -> list[str]:
-    peer, peaks = figures.best_peer(result), result.get("peak_bytes", {})
+    baseline, peaks = figures.best_baseline(result), result.get("peak_bytes", {})
     measured = ((target, target.figure(results, result)) for target in TARGETS if target.covers(result))
     return [
         name,
@@ -72,8 +74,8 @@ def _row(results: Results, name: str, result: Result) -> list[str]:
         _shown(results.share_of_roofline(result), ".0%"),
         _shown(peaks.get(OURS, 0) / 2**20, ",.1f"),
         _shown(figures.speedup(result), ".2f", "x"),
-        peer or "",
-        _shown(peaks.get(peer, 0) / 2**20, ",.1f"),
+        baseline or "",
+        _shown(peaks.get(baseline, 0) / 2**20, ",.1f"),
         "; ".join(_beside(target, figure) for target, figure in measured),
     ]
 
@@ -93,16 +95,16 @@ def _target_row(results: Results, target: Target) -> list[str]:
     if not measured:
         return [target.kernel, str(target), "", "", "", f"not measured{failures}"]
     missed = sum(not target.is_met(figure) for figure in measured)
-    verdict = f"missed in {missed}" if missed else f"met in {len(measured)}"
+    summary = f"missed in {missed}" if missed else f"met in {len(measured)}"
     spread = map(target.format, (measured[0], statistics.median(measured), measured[-1]))
-    return [target.kernel, str(target), *spread, f"{verdict} of {len(measured)} measured{failures}"]
+    return [target.kernel, str(target), *spread, f"{summary} of {len(measured)} measured{failures}"]
 
 
 def progress(name: str, result: Result) -> str:
     """One line, as a case ends."""
     detail = result.get("reason", "")
     if speedup := figures.speedup(result):
-        detail = f"{speedup:.2f}x {figures.best_peer(result)}"
+        detail = f"{speedup:.2f}x {figures.best_baseline(result)}"
     return f"{name:<46} {result['seconds']:4.0f} s  {result['status']:<7} {detail}".rstrip()
 
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tpcompile_kernels.tuning.cache import write_atomically
-from tpcompile_kernels.tuning.contest import OURS
+from tpcompile_kernels.files import write_atomically
+from tpcompile_kernels.tuning.comparison import OURS
 
 FORMAT_VERSION = 1
 CEILINGS = "ceilings"
@@ -79,22 +79,24 @@ def gb_per_s(result: Result) -> float | None:
     return result.get("moved_bytes", 0) / time / 1e3 if (time := microseconds(result)) else None
 
 
-def best_peer(result: Result, prefix: str = "") -> str | None:
+def best_baseline(result: Result, prefix: str = "") -> str | None:
     """The fastest of those whose name starts with `prefix`."""
     timings = result.get("timings", {})
-    peers = [name for name in timings if name != OURS and name.startswith(prefix)]
-    return min(peers, key=lambda name: timings[name]["median_us"], default=None)
+    baselines = [name for name in timings if name != OURS and name.startswith(prefix)]
+    return min(baselines, key=lambda name: timings[name]["median_us"], default=None)
 
 
 def speedup(result: Result, prefix: str = "") -> float | None:
-    peer = best_peer(result, prefix)
+    baseline = best_baseline(result, prefix)
     return (
-        None if peer is None else result["timings"][peer]["median_us"] / result["timings"][OURS]["median_us"]
+        None
+        if baseline is None
+        else result["timings"][baseline]["median_us"] / result["timings"][OURS]["median_us"]
     )
 
 
 def share_of_memory(result: Result, kind: str) -> float | None:
-    """Our "peak_bytes" or "saved_bytes" over those of the peer that needs the least."""
+    """Our "peak_bytes" or "saved_bytes" over those of the baseline that needs the least."""
     needs = result.get(kind, {})
     least = min((size for name, size in needs.items() if name != OURS), default=0)
     return needs[OURS] / least if least else None

@@ -74,13 +74,13 @@ def run_cases(
     for case in cases:
         results.cases.setdefault(case.name, {"kernel": case.kernel, "status": NOT_RUN, **case.facts})
     results.write(path)
-    pending = [case for case in cases if results.cases[case.name]["status"] != "ok"]
-    pending.sort(key=lambda case: results.cases[case.name]["status"] != NOT_RUN)
+    queue = [case for case in cases if results.cases[case.name]["status"] != "ok"]
+    queue.sort(key=lambda case: results.cases[case.name]["status"] != NOT_RUN)
     compiled_up_to = 0
-    for index, case in enumerate(pending):
+    for index, case in enumerate(queue):
         if setting.device.type == "cuda" and case.workload is not None and index >= compiled_up_to:
             compiled_up_to = index + CASES_PER_PRECOMPILE
-            _precompile(pending[index:compiled_up_to], setting, worker, deadline)
+            _precompile(queue[index:compiled_up_to], setting, worker, deadline)
         start = time.monotonic()
         if deadline - start < case.usual_seconds:
             continue

@@ -14,4 +14,4 @@ class Setting:
     timer: Timer | None  # None in the interpreter, whose times say nothing about speed
     sweep: bool = False  # whether to try every candidate of the choices that `tiles` leaves open
     tiles: Tiles = field(default_factory=dict)
-    rehearsal: bool = False  # on the stub GPU, which computes nothing
+    dry_run: bool = False  # on the stub GPU, which computes nothing

@@ -31,13 +31,13 @@ class Target:
         return figure <= self.wanted if self.at_most else figure >= self.wanted
 
 
-def _faster(kernel: str, wanted: float, of: str, peers: str, training: bool | None = None) -> Target:
-    """Than the fastest peer whose name starts with `peers`."""
+def _faster(kernel: str, wanted: float, of: str, prefix: str, training: bool | None = None) -> Target:
+    """Than the fastest baseline whose name starts with `prefix`."""
     return Target(
         kernel,
         wanted,
         of,
-        lambda _, result: speedup(result, peers),
+        lambda _, result: speedup(result, prefix),
         applies=lambda result: training in (None, result["training"]),
     )
 
@@ -58,7 +58,7 @@ def _memory(kernel: str, wanted: float, of: str, kind: str) -> Target:
 
 
 def _share_beside_gradients(results: Results, result: Result) -> float | None:
-    """Of the peak memory, less the gradients that every contender returns."""
+    """Of the peak memory, less the gradients that every implementation returns."""
     sizes = result["sizes"]
     gradients = (
         (sizes["tokens"] + sizes["vocabulary"]) * sizes["width"] * getattr(torch, sizes["dtype"]).itemsize
@@ -77,11 +77,11 @@ TARGETS = [
     _memory("mlp_saved", 2 / 3, "of Inductor's saved activations", "saved_bytes"),
     _bandwidth("norm", 0.85, 2048, "from 2,048 tokens"),
     Target(
-        "mean_loss", 0.25, "of the best peer's working memory", _share_beside_gradients, "%", at_most=True
+        "mean_loss", 0.25, "of the best baseline's working memory", _share_beside_gradients, "%", at_most=True
     ),
-    _faster("mean_loss", 1.0, "the best peer", ""),
-    _memory("head_loss", 0.25, "of the best peer's peak memory", "peak_bytes"),
-    _faster("head_loss", 1.0, "the best peer", ""),
+    _faster("mean_loss", 1.0, "the best baseline", ""),
+    _memory("head_loss", 0.25, "of the best baseline's peak memory", "peak_bytes"),
+    _faster("head_loss", 1.0, "the best baseline", ""),
     _bandwidth("skinny", 0.8, 1, "at 1 to 16 tokens"),
     _faster("block", 1.15, "Inductor max-autotune, training", "inductor", training=True),
     _faster("block", 1.3, "Inductor max-autotune, decoding", "inductor", training=False),

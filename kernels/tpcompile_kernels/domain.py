@@ -26,9 +26,11 @@ def tensors_decline(dimensions: int, **tensors: Tensor) -> str | None:
             return f"{name} is on {tensor.device} but {first_name} is on {first.device}"
         if any(statically_known_true(size > MAX_ROWS) for size in tensor.shape):
             return f"{name} has a dimension longer than {MAX_ROWS}"
-    if first.dtype not in DTYPES:
-        return f"{first.dtype} is not bfloat16, float16 or float32"
-    return _device_declines(first.device)
+    return dtype_declines(first.dtype) or _device_declines(first.device)
+
+
+def dtype_declines(dtype: torch.dtype) -> str | None:
+    return None if dtype in DTYPES else f"{dtype} is not bfloat16, float16 or float32"
 
 
 def _device_declines(device: torch.device) -> str | None:
@@ -46,7 +48,7 @@ def _device_declines(device: torch.device) -> str | None:
 
 
 def shape_declines(name: str, tensor: Tensor, expected: Sequence[Size]) -> str | None:
-    """Sizes that only may differ pass here, and are compared again when the op runs."""
+    """Symbolic sizes that are not known to differ pass here, and are compared again when the op runs."""
     pairs = zip(tensor.shape, expected, strict=False)
     if tensor.ndim != len(expected) or any(statically_known_true(size != wanted) for size, wanted in pairs):
         return f"{name} has shape {list(tensor.shape)}, not {list(expected)}"
@@ -54,8 +56,11 @@ def shape_declines(name: str, tensor: Tensor, expected: Sequence[Size]) -> str |
 
 
 def companion_declines(
-    name: str, tensor: Tensor, shape: Sequence[Size], dtype: torch.dtype, device: torch.device
+    name: str, tensor: Tensor | None, shape: Sequence[Size], dtype: torch.dtype, device: torch.device
 ) -> str | None:
+    """For an optional tensor whose shape, dtype and device follow from the other arguments."""
+    if tensor is None:
+        return None
     if tensor.dtype != dtype or tensor.device != device:
         return f"{name} is {tensor.dtype} on {tensor.device}, not {dtype} on {device}"
     return shape_declines(name, tensor, shape)

@@ -1,4 +1,4 @@
-"""The precision in which kernels and their twins compute."""
+"""The precision in which kernels and their references compute."""
 
 import torch
 from torch import Tensor

@@ -70,9 +70,9 @@ def store_tile(
 
 @triton.jit
 def at_least_once(end: tl.tensor) -> tl.tensor:
-    """The positive end of a loop from 0, in a form that shows the compiler that the loop runs.
+    """`end`, which is positive, in a form that proves to the compiler that `range(end)` is not empty.
 
-    A path around the loop can make ptxas wait after every tensor-core instruction inside it.
+    A branch that skips the loop can make ptxas wait after every tensor-core instruction inside it.
     """
     return tl.maximum(1, end)
 
@@ -81,7 +81,8 @@ def at_least_once(end: tl.tensor) -> tl.tensor:
 def banded_order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor, band: tl.tensor) -> tl.tuple:
     """The cell that comes `index`th when a grid is walked in bands of `band` rows, column by column.
 
-    Programs that run at the same time then share a few rows and columns, which stay in L2.
+    Programs that run at the same time then share a few rows and columns, which stay in L2. With 3 rows,
+    2 columns and a band of 2, the order is (0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (2, 1).
     """
     top = index // (band * columns) * band
     height = tl.minimum(band, rows - top)

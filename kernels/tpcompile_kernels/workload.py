@@ -41,7 +41,7 @@ class Workload(ABC):
         It calls the launchers with `runner` and reads no values, so it also takes meta tensors.
         """
 
-    def peers(self) -> Mapping[str, Forward]:
+    def baselines(self) -> Mapping[str, Forward]:
         """Other ways to compute `plain`, beside eager and Inductor, each compiled if it needs that."""
         return {}
 

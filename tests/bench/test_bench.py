@@ -117,7 +117,7 @@ def test_the_offline_mode_fails_past_a_budget(bench, monkeypatch):
 
 
 def planted_results(**our_times):
-    """With a roofline of 1,000 TFLOP/s and 1,000 GB/s, on which each peer takes 1,200 us."""
+    """With a roofline of 1,000 TFLOP/s and 1,000 GB/s, on which each baseline takes 1,200 us."""
     results = Results(MACHINE)
     results.cases["ceilings"] = {"kernel": "ceilings", "status": "ok", "tflop_per_s": 1e3, "gb_per_s": 1e3}
     for case in select(gpu_cases(), list(our_times), ["8b-tp8-8192tok"])[1:]:

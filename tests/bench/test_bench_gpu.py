@@ -1,4 +1,4 @@
-"""`python -m bench gpu`: its order, its comparison of models, and its rehearsal."""
+"""`python -m bench gpu`: its order, its comparison of models, and its dry run."""
 
 import os
 import re
@@ -65,7 +65,7 @@ def test_a_model_passes_and_a_gradient_that_differs_between_ranks_is_found(famil
 
 
 @pytest.mark.parametrize("chosen", [["--kernel", "norm"], extended([])], ids=["one case", "all"])
-def test_a_rehearsal_reports_no_speed_and_leaves_no_file(chosen, tmp_path):
+def test_a_dry_run_reports_no_speed_and_leaves_no_file(chosen, tmp_path):
     command = [sys.executable, "-m", "bench", "gpu", "--rehearse", "--out", tmp_path / "out", *chosen]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

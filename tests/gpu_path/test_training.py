@@ -8,7 +8,7 @@ import torch
 from tests.stub_gpu.device import activity_of
 from tests.support.pool import extended, on_stub, on_stub_as_rank_0_of_8
 from tpcompile_kernels.attention.workloads import AttentionWorkload
-from tpcompile_kernels.loss.together import CHUNKS
+from tpcompile_kernels.loss.forward_backward import CHUNKS
 
 from .support import SMALL, batch_of, last_collectives, last_kernels, op_calls, sharded, training, verdicts
 

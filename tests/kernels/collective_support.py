@@ -38,11 +38,11 @@ class AllReduce:
     dtype: torch.dtype = BF16
     fusing: tuple[int, ...] = ()  # the ranks that use the kernel with the norm
 
-    def term(self, rank):
+    def partial_sum(self, rank):
         return values((self.seed, rank), self.dtype, self.rows, self.width)
 
     def run(self, runner, peers):
-        x = self.term(peers.rank)
+        x = self.partial_sum(peers.rank)
         if peers.rank in self.fusing:
             return [
                 reduce.launch_all_reduce_norm(runner, peers, x, None, None, None, 1e-5, False, 0, FP32)[1]
@@ -50,7 +50,7 @@ class AllReduce:
         return [reduce.launch_all_reduce(runner, peers, x)]
 
     def expected(self, ranks, rank):
-        return [collective.all_reduce_twin([self.term(each) for each in range(ranks)])]
+        return [collective.all_reduce_reference([self.partial_sum(each) for each in range(ranks)])]
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Gather:
 
     def expected(self, ranks, rank):
         xs = [self.x(each) for each in range(ranks)]
-        products, gathered = collective.all_gather_gemm_twin(xs, *self.parameters(rank), self.keep)
+        products, gathered = collective.all_gather_gemm_reference(xs, *self.parameters(rank), self.keep)
         return [*products, gathered]
 
 
@@ -107,7 +107,7 @@ class Scatter:
 
     def expected(self, ranks, rank):
         xs, weights = zip(*(self.factors(ranks, each) for each in range(ranks)), strict=True)
-        return [collective.gemm_reduce_scatter_twin(xs, weights, rank)]
+        return [collective.gemm_reduce_scatter_reference(xs, weights, rank)]
 
 
 def interpret_once():
@@ -124,7 +124,7 @@ def interpret_once():
 
 
 def wrong_calls(calls, results_by_rank):
-    """The pairs (rank, call) with a result that is not exactly the twin's."""
+    """The pairs (rank, call) with a result that is not exactly the reference's."""
     ranks = len(results_by_rank)
     return [
         (rank, call)

@@ -125,9 +125,9 @@ def assert_passes_opcheck(op, arguments):
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
-def assert_equals_twin_and_repeats(op, twin, arguments):
+def assert_equals_reference_and_repeats(op, reference, arguments):
     results = op(*arguments)
-    torch.testing.assert_close(results, twin(*arguments), check_stride=True)
+    torch.testing.assert_close(results, reference(*arguments), check_stride=True)
     assert_same_bits(pytree.tree_leaves(op(*arguments)), pytree.tree_leaves(results))
 
 

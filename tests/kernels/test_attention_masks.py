@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.pool import extended
-from tpcompile_kernels.attention import attention_mask_summary_twin
+from tpcompile_kernels.attention import attention_mask_summary_reference
 from tpcompile_kernels.attention.backward import launch_backward
 from tpcompile_kernels.attention.forward import launch_forward
 from tpcompile_kernels.attention.scoring import Scoring
@@ -99,18 +99,20 @@ def test_any_hole_within_any_bounds(place, q_length, kv_length, hole, lowest, hi
     mask = mask if hidden is None else additive(mask, FP32, hidden)
     runner = runner_at(place)
     summary = (mask, q_length, lowest, highest, -torch.inf)
-    assert torch.equal(launch_summary(runner, *summary), attention_mask_summary_twin(*summary))
+    assert torch.equal(launch_summary(runner, *summary), attention_mask_summary_reference(*summary))
     tensors = inputs(place, FP16, heads=1, q_length=q_length, kv_length=kv_length, head_size=16)
     check(runner, tensors, mask=mask, lowest=lowest, highest=highest)
 
 
 @pytest.mark.parametrize("q_length", [50, extended(2100)])
-def test_a_summary_of_many_steps_equals_its_twin(q_length):
+def test_a_summary_of_many_steps_equals_its_reference(q_length):
     """The visible keys come only in a later step."""
     visible = torch.zeros(1, 1, q_length, 600, dtype=torch.bool)
     visible[..., -40:, 300:590] = True
     summary = (additive(visible, BF16), q_length, None, 600 - q_length, 0.0)
-    assert torch.equal(launch_summary(runner_at("sm90"), *summary), attention_mask_summary_twin(*summary))
+    assert torch.equal(
+        launch_summary(runner_at("sm90"), *summary), attention_mask_summary_reference(*summary)
+    )
 
 
 @pytest.mark.parametrize("hidden", [-torch.inf, LEAST, -1e9])

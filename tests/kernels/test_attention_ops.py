@@ -1,4 +1,4 @@
-"""The registered ops, their twins, their domain and their workloads."""
+"""The registered ops, their references, their domain and their workloads."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from tpcompile_kernels.attention import AttentionWorkload, DecodeWorkload
 from .attention_support import additive, inputs, left_padded, with_pytorch
 from .support import (
     assert_adds_no_guard,
-    assert_equals_twin_and_repeats,
+    assert_equals_reference_and_repeats,
     assert_fused_matches_plain,
     assert_passes_opcheck,
     assert_refuses_wrong_shapes,
@@ -27,9 +27,9 @@ NAMES = ["attention_mask_summary", "attention_forward", "attention_backward", "a
 def sample(name):
     grad_out, q, k, v = inputs("cpu", torch.float32, batch=3, heads=4, kv_heads=2, q_length=9, head_size=16)
     mask, bounds = left_padded(9, 0, 2, 5), (-6, None, -1e9)
-    summary = attention.attention_mask_summary_twin(mask, 9, *bounds)
+    summary = attention.attention_mask_summary_reference(mask, 9, *bounds)
     scoring = (0.25, 4.0, *bounds)
-    out, lse = attention.attention_forward_twin(q, k, v, mask, summary, *scoring)
+    out, lse = attention.attention_forward_reference(q, k, v, mask, summary, *scoring)
     return {
         "attention_mask_summary": (mask, 9, *bounds),
         "attention_forward": (q, k, v, mask, summary, *scoring),
@@ -45,8 +45,10 @@ def test_opcheck(name):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("name", NAMES)
-def test_op_equals_its_twin_and_repeats_its_bits(name):
-    assert_equals_twin_and_repeats(getattr(attention, name), getattr(attention, f"{name}_twin"), sample(name))
+def test_op_equals_its_reference_and_repeats_its_bits(name):
+    assert_equals_reference_and_repeats(
+        getattr(attention, name), getattr(attention, f"{name}_reference"), sample(name)
+    )
 
 
 @pytest.mark.quick
@@ -89,13 +91,13 @@ def test_results_are_token_major():
         {"mask": additive(left_padded(25, 4), torch.float32)},
     ],
 )
-def test_twins_are_attention(options):
+def test_references_are_attention(options):
     grad_out, q, k, v = inputs("cpu", torch.float64, heads=6, kv_heads=2, q_length=25)
     defaults = dict(
         mask=None, summary=None, scale=0.3, softcap=0.0, lowest=None, highest=None, fill=-torch.inf
     )
-    out, lse = attention.attention_forward_twin(q, k, v, **defaults | options)
-    gradients = attention.attention_backward_twin(grad_out, q, k, v, out, lse, **defaults | options)
+    out, lse = attention.attention_forward_reference(q, k, v, **defaults | options)
+    gradients = attention.attention_backward_reference(grad_out, q, k, v, out, lse, **defaults | options)
     torch.testing.assert_close((out, *gradients), with_pytorch(grad_out, q, k, v, scale=0.3, **options))
 
 
@@ -189,8 +191,10 @@ def test_flops_count_the_visible_scores(workload):
 def test_peers_compute_the_same(workload):
     workload = replace(workload, training=False, dtype="float32")
     tensors = workload.inputs(torch.device("cpu"))
-    peers = {name: peer for name, peer in workload.peers().items() if name != "cudnn"}  # it has no CPU kernel
-    assert "flex" in peers
+    baselines = {
+        name: baseline for name, baseline in workload.baselines().items() if name != "cudnn"
+    }  # it has no CPU kernel
+    assert "flex" in baselines
     with torch.compiler.set_stance("force_eager"):
-        for peer in peers.values():
-            torch.testing.assert_close(peer(*tensors), workload.plain(*tensors))
+        for baseline in baselines.values():
+            torch.testing.assert_close(baseline(*tensors), workload.plain(*tensors))

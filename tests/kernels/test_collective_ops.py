@@ -10,11 +10,11 @@ from torch.nn.functional import linear
 
 from bench.forked_ranks import run_ranks, shared_zeros
 from tpcompile_kernels import collective
-from tpcompile_kernels.collective import Interconnect, Peers, buffer, ops, plans, reduce
+from tpcompile_kernels.collective import Interconnect, Peers, buffer, ops, protocol, reduce
 from tpcompile_kernels.collective.workloads import launch_covering
 from tpcompile_kernels.norm import norm_forward
 from tpcompile_kernels.runtime import A100, B200, H100, MI300, Interpreter
-from tpcompile_kernels.runtime.offline import OfflineCompiler
+from tpcompile_kernels.runtime.offline import Collector
 
 from .collective_support import (
     BF16,
@@ -66,9 +66,9 @@ def test_gemms_are_as_accurate_as_one_device(dtype):
 @pytest.mark.parametrize("link", [ONE_SHOT, TWO_SHOT])
 def test_ranks_are_summed_in_order_in_fp32(link):
     # In bf16 the first column would end at 258. Summed backwards, the second would be 0.
-    terms = torch.tensor([[256, 2**30], [1, 1], [1, -(2**30)], [2, 1]], dtype=BF16).repeat(1, 256)
+    partial_sums = torch.tensor([[256, 2**30], [1, 1], [1, -(2**30)], [2, 1]], dtype=BF16).repeat(1, 256)
     found = run_ranks(
-        4, ROOMY, lambda p: reduce.launch_all_reduce(Interpreter(), p, terms[p.rank]), link=link
+        4, ROOMY, lambda p: reduce.launch_all_reduce(Interpreter(), p, partial_sums[p.rank]), link=link
     )
     assert [sums.tolist() for sums in found] == [[260, 1] * 256] * 4
 
@@ -87,15 +87,17 @@ def test_the_fused_norm_equals_the_norm_of_the_sum(link, buffer_bytes):
 
     def body(peers):
         collective.register_group("tp", peers)
-        return [ops.all_reduce_norm(call.term(peers.rank), *norm, "tp", 2, None)[:4] for norm in norms]
+        return [ops.all_reduce_norm(call.partial_sum(peers.rank), *norm, "tp", 2, None)[:4] for norm in norms]
 
     (reduced,) = call.expected(2, 0)
     for found in run_ranks(2, buffer_bytes, body, link=link):
         for results, norm in zip(found, norms, strict=True):
             normed, summed, mean, rstd = norm_forward(reduced, *norm)
             assert_same_bits(results, (normed, reduced if norm[0] is None else summed, mean, rstd))
-            twin = collective.all_reduce_norm_twin([call.term(0), call.term(1)], *norm)
-            torch.testing.assert_close(results, twin)
+            reference = collective.all_reduce_norm_reference(
+                [call.partial_sum(0), call.partial_sum(1)], *norm
+            )
+            torch.testing.assert_close(results, reference)
 
 
 @pytest.mark.parametrize("buffer_bytes", [ROOMY, buffer.buffer_bytes(2048)])
@@ -109,7 +111,9 @@ def test_one_rank_may_scatter_a_product_that_it_already_has(buffer_bytes):
             return ops.reduce_scatter(linear(xs[1], weight), "tp", 2, None)[0]
         return ops.gemm_reduce_scatter(xs[:1], [weight], "tp", 2, None)[0]
 
-    expected = [collective.reduce_scatter_twin([linear(x, weight) for x in xs], rank) for rank in range(2)]
+    expected = [
+        collective.reduce_scatter_reference([linear(x, weight) for x in xs], rank) for rank in range(2)
+    ]
     assert_same_bits(run_ranks(2, buffer_bytes, body), expected)
 
 
@@ -193,7 +197,7 @@ def test_inductor_keeps_the_order_of_a_chain(alone, monkeypatch):
 def test_every_plan_fits_its_slot_and_flags(ranks, elements, link, slot_bytes):
     def plan_in(buffer_bytes):
         peers = Peers(0, [meta(buffer_bytes, dtype=torch.uint8)] * ranks, link=link)
-        plan = plans.plan_reduction(peers, elements, FP32)
+        plan = protocol.plan_reduction(peers, elements, FP32)
         chunks = -(-plan.elements // plan.chunk)
         flags = ranks * -(-chunks // ranks) + chunks if plan.two_shot else ranks * chunks
         assert flags <= buffer.FLAGS.value
@@ -208,7 +212,7 @@ def test_every_plan_fits_its_slot_and_flags(ranks, elements, link, slot_bytes):
 
 def test_eight_ranks_take_two_shots_only_for_large_tensors():
     peers = Peers(0, [meta(2**28, dtype=torch.uint8)] * 8)
-    assert [plans.plan_reduction(peers, rows * 4096, BF16).two_shot for rows in (1, 32, 64)] == [0, 0, 1]
+    assert [protocol.plan_reduction(peers, rows * 4096, BF16).two_shot for rows in (1, 32, 64)] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +224,7 @@ def test_eight_ranks_take_two_shots_only_for_large_tensors():
         (lambda x: ops.all_gather_gemm(x, [x] * 4, [None] * 4, True, "tp", 1, None), "4 weights"),
         (lambda x: ops.gemm_reduce_scatter([x[None]], [x.T], "tp", 1, None), "has shape"),
         (lambda x: ops.gemm_reduce_scatter([x[:, None]], [x], "tp", 1, None), r"xs\[0\] has shape"),
-        (lambda x: plans.rows_per_round(Peers(0, [shared_zeros(ROOMY)]), 2**20, BF16), "at least 4260864"),
+        (lambda x: protocol.rows_per_round(Peers(0, [shared_zeros(ROOMY)]), 2**20, BF16), "at least 4260864"),
         (lambda x: collective.register_group("tp", Peers(0, [shared_zeros(ROOMY)])), "exists"),
         (lambda x: Peers(0, [shared_zeros(ROOMY), shared_zeros(2**20)]), "buffer 1 has 1048576 bytes"),
         (lambda x: Peers(0, [shared_zeros(64)]), "have 64 bytes, and need"),
@@ -235,9 +239,9 @@ def test_mistakes_are_named(alone, call, message):
 @pytest.mark.extended
 @pytest.mark.parametrize("target", [H100, replace(A100, shared_memory=99 * 1024), B200, MI300])
 def test_spins_and_fences_survive_in_the_machine_code(target):
-    compiler = OfflineCompiler(target)
+    compiler = Collector(target)
     launch_covering(compiler)
-    binaries = {binary.name: binary for binary in compiler.binaries}
+    binaries = {binary.name: binary for binary in [launch.binary() for launch in compiler.launches]}
     assert [
         name for name, b in binaries.items() if b.stack_bytes or b.shared_memory > target.shared_memory
     ] == []

@@ -232,8 +232,8 @@ def test_recorded_launches_can_be_replayed_on_new_values():
         return replays
 
     by_step = list(zip(*run_ranks(2, shape.buffer_bytes, body, link=shape.link), strict=True))
-    assert [peer_checks.judge("", *pair) for pair in zip(steps, by_step, strict=True)] == [None] * 3
-    assert peer_checks.judge("", steps[0], by_step[1])["status"] == "wrong"
+    assert [peer_checks.first_wrong("", *pair) for pair in zip(steps, by_step, strict=True)] == [None] * 3
+    assert peer_checks.first_wrong("", steps[0], by_step[1])["status"] == "wrong"
 
 
 def test_epochs_pass_32_bits():

@@ -1,4 +1,4 @@
-"""The registered projection and MLP ops: schemas, fakes, guards and domains. Also their workloads' peers."""
+"""The projection and MLP ops: schemas, fakes, guards and domains. Also their workloads' baselines."""
 
 import re
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ from tpcompile_kernels.runtime import H100, MI300
 
 from .support import (
     assert_adds_no_guard,
-    assert_equals_twin_and_repeats,
+    assert_equals_reference_and_repeats,
     assert_passes_opcheck,
     assert_refuses_wrong_shapes,
     meta,
@@ -57,8 +57,8 @@ def test_opcheck(case):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("case", CASES)
-def test_op_equals_its_twin_and_repeats_its_bits(case):
-    assert_equals_twin_and_repeats(op(case), op(case, "_twin"), samples()[case])
+def test_op_equals_its_reference_and_repeats_its_bits(case):
+    assert_equals_reference_and_repeats(op(case), op(case, "_reference"), samples()[case])
 
 
 @pytest.mark.quick
@@ -170,8 +170,8 @@ def test_a_workload_counts_its_flops_and_its_peers_compute_the_same(workload):
     with FlopCounterMode(display=False) as counter:
         expected = plain_results(workload, inputs, grads)
     assert counter.get_total_flops() == workload.flops
-    (peer,) = workload.peers().values()
+    (baseline,) = workload.baselines().values()
     with torch.compiler.set_stance("force_eager"):
-        results = peer(*inputs)
+        results = baseline(*inputs)
     gradients = torch.autograd.grad(results, [tensor for tensor in inputs if tensor.requires_grad], grads)
     torch.testing.assert_close([*results, *gradients], expected)

@@ -5,8 +5,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.runtime import H100, Interpreter, arithmetic
-from tpcompile_kernels.runtime.offline import OfflineCompiler
+from tpcompile_kernels.runtime import H100, Interpreter
+from tpcompile_kernels.runtime.offline import Collector
+
+from . import arithmetic
 
 pytestmark = pytest.mark.quick
 
@@ -51,9 +53,9 @@ def test_a_bf16_scan_is_refused_and_the_language_is_restored():
     ones = torch.ones(16, dtype=torch.bfloat16)
     with pytest.raises(TypeError, match="convert them to fp32"):
         Interpreter().launch(running_total, 1, values=ones, totals=ones.clone(), SIZE=16)
-    compiler = OfflineCompiler(H100)
+    compiler = Collector(H100)
     multiplied(ones, ones, compiler)
-    assert compiler.binaries[0].count("STG") == 1
+    assert compiler.launches[0].binary().count("STG") == 1
 
 
 @triton.jit

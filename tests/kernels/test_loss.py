@@ -10,7 +10,7 @@ from torch.nn import functional
 from tpcompile_kernels import loss
 from tpcompile_kernels.loss.backward import launch_backward
 from tpcompile_kernels.loss.forward import launch_forward
-from tpcompile_kernels.loss.together import launch_forward_backward
+from tpcompile_kernels.loss.forward_backward import launch_forward_backward
 from tpcompile_kernels.loss.workloads import HeadLossWorkload
 from tpcompile_kernels.precision import widened
 
@@ -22,7 +22,7 @@ from .support import (
     NthCandidate,
     assert_adds_no_guard,
     assert_as_accurate,
-    assert_equals_twin_and_repeats,
+    assert_equals_reference_and_repeats,
     assert_fused_matches_plain,
     assert_passes_opcheck,
     assert_refuses_wrong_shapes,
@@ -103,10 +103,10 @@ def test_gradients_in_forward(place, dtype, softcap, vocabulary):
     losses = peak + total.log() - (1 - SMOOTHING) * picked - SMOOTHING / vocabulary * logit_sum
     exact = pytorch(*in_fp64(x, weight, bias), target, grad, softcap)
     assert_as_accurate([losses * counted, *gradients], pytorch(*inputs, softcap), exact)
-    twin = loss.head_loss_forward_backward_twin(
+    reference = loss.head_loss_forward_backward_reference(
         *in_fp64(x, weight, bias), target, target, *scales, softcap, True
     )
-    torch.testing.assert_close(twin[4:], tuple(exact[1:]), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(reference[4:], tuple(exact[1:]), rtol=1e-5, atol=1e-5)
 
 
 def test_a_rank_with_no_words_still_gathers_for_each_chunk():
@@ -231,8 +231,10 @@ each_op = pytest.mark.parametrize("name", ["head_loss_forward", "head_loss_backw
 @each_op
 @pytest.mark.quick
 @pytest.mark.parametrize("problem", [(9, 37), (0, 37), (9, 0), (1100, 5, False)])
-def test_op_equals_its_twin_and_repeats_its_bits(name, problem):
-    assert_equals_twin_and_repeats(getattr(loss, name), getattr(loss, f"{name}_twin"), sample(name, *problem))
+def test_op_equals_its_reference_and_repeats_its_bits(name, problem):
+    assert_equals_reference_and_repeats(
+        getattr(loss, name), getattr(loss, f"{name}_reference"), sample(name, *problem)
+    )
 
 
 @each_op

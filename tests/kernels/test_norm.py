@@ -146,7 +146,7 @@ def test_rows_past_element_2_to_the_31():
 def sample(name, tokens=9, width=40, centered=True):
     x, residual, weight, bias, grad_normed, grad_summed = operands("cpu", FP32, tokens, width)
     forward = (x.bfloat16(), residual, weight, bias, EPS, centered, 1.0, FP32)
-    _, summed, mean, rstd = norm.norm_forward_twin(*forward)
+    _, summed, mean, rstd = norm.norm_forward_reference(*forward)
     backward = (grad_normed, grad_summed, summed, weight, mean, rstd, centered, 1.0, True)
     return forward if name == "norm_forward" else backward
 
@@ -157,9 +157,9 @@ each_op = pytest.mark.parametrize("name", ["norm_forward", "norm_backward"])
 @each_op
 @pytest.mark.quick
 @pytest.mark.parametrize("problem", [(9, 40, True), (9, 1, False), (0, 40, True), (9, 0, True)])
-def test_op_equals_its_twin(name, problem):
+def test_op_equals_its_reference(name, problem):
     arguments = sample(name, *problem)
-    expected = getattr(norm, f"{name}_twin")(*arguments)
+    expected = getattr(norm, f"{name}_reference")(*arguments)
     torch.testing.assert_close(getattr(norm, name)(*arguments), expected, equal_nan=True)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import linear
 
 from tpcompile_kernels.operands import MAX_ROW_STRIDE
-from tpcompile_kernels.projection import qkv_forward_twin
+from tpcompile_kernels.projection import qkv_forward_reference
 from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
 from tpcompile_kernels.projection.forward import launch_qkv
 from tpcompile_kernels.projection.rotary import Rotary
@@ -115,7 +115,9 @@ def test_rope(head_size, size, interleaved, launches, table_dtype):
     results = launch_qkv(runner, x, weights, biases, Rotary(cos, sin, 2, head_size, interleaved))
     expected = by_definition(*tensors), by_definition(*in_fp64(*tensors))
     assert_as_accurate(results, *expected)
-    assert_as_accurate(qkv_forward_twin(x, weights, biases, cos, sin, 2, head_size, interleaved), *expected)
+    assert_as_accurate(
+        qkv_forward_reference(x, weights, biases, cos, sin, 2, head_size, interleaved), *expected
+    )
     assert len(runner.launches) == launches
 
 

@@ -51,7 +51,7 @@ def process(monkeypatch):
     def ask(*outcomes, workloads=None, **sharing):
         gpu, left = Gpu(CUDA), list(outcomes)
 
-        def run(job, seconds, is_needless):
+        def run(job, seconds, is_cancelled):
             if not left:
                 pytest.fail("it measured once too often")
             return left.pop(0)
@@ -144,11 +144,11 @@ def test_the_cache_is_keyed_on_everything(change, process, monkeypatch, tmp_path
 
 
 @pytest.mark.parametrize("status", ["error", "crashed", "timeout"])
-def test_a_passing_trouble_is_a_verdict_for_this_compile_only(status, process):
-    trouble = Verdict(False, f"could not be measured on {GPU}: planted")
+def test_a_transient_failure_is_a_verdict_for_this_compile_only(status, process):
+    failure = Verdict(False, f"could not be measured on {GPU}: planted")
     assert process({"status": status, "reason": "planted"}, workloads=[Tripling()] * 2) == (
-        trouble,
-        trouble,
+        failure,
+        failure,
         16,
     )
     assert process(measured(1.5))[0].use
@@ -225,7 +225,7 @@ def together(monkeypatch, outcome_on, workloads):
     monkeypatch.setattr(tuner, "gpu_at", lambda device: gpu)
     monkeypatch.setattr(Cache, "load", lambda cache, key: None)
 
-    def run(job, seconds, is_needless):
+    def run(job, seconds, is_cancelled):
         log.append((measuring.rank, job.args[0].tokens))
         return outcome_on(measuring.rank, log, store)
 
@@ -260,7 +260,7 @@ def test_ranks_share_the_work_and_show_progress(monkeypatch, capsys):
 
 def test_one_ranks_lack_of_memory_is_not_the_verdict(monkeypatch):
     def outcome_on(rank, log, store):
-        store.wait([f"tpcompile/tuning/deputy {GPU} {workload_key(Tripling())}"])
+        store.wait([f"tpcompile/tuning/backup {GPU} {workload_key(Tripling())}"])
         return {"status": "error", "reason": "out of memory"} if len(log) == 1 else measured(1.5)
 
     ((first,), (second,)), log = together(monkeypatch, outcome_on, [Tripling()])

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from tpcompile_kernels.tuning import timing
-from tpcompile_kernels.tuning.contest import Reference
-from tpcompile_kernels.tuning.judging import is_lasting, judge
+from tpcompile_kernels.tuning.comparison import Reference
 from tpcompile_kernels.tuning.measure import measure
+from tpcompile_kernels.tuning.verdicts import is_reproducible, verdict_of
 from tpcompile_kernels.tuning.worker import Worker, first_line
 
 from .tuning_support import Tripling, outcome_of, planted_timer, pretend_gpu
@@ -34,8 +34,8 @@ def test_a_sweep_takes_the_fastest_candidate_of_each_open_choice():
     outcome = measure(Tripling(training=True), CPU, timer, {BACKWARD: {"size": 64}, "other": {"size": 1}})
     assert sizes(outcome) == {FORWARD: 32, BACKWARD: 64}
     assert list(outcome["swept"]) == [FORWARD]
-    assert judge(outcome, "a GPU").reason == "measured 1.25x of Inductor on a GPU"
-    assert is_lasting(outcome) and not torch.are_deterministic_algorithms_enabled()
+    assert verdict_of(outcome, "a GPU").reason == "measured 1.25x of Inductor on a GPU"
+    assert is_reproducible(outcome) and not torch.are_deterministic_algorithms_enabled()
 
 
 def test_noise_moves_no_tile_and_a_stale_one_is_swept_again():
@@ -54,10 +54,10 @@ def test_a_wrong_candidate_is_never_timed_or_taken():
 
 def test_a_workload_with_no_right_candidate_is_wrong():
     outcome = measure(Tripling(lazy=(16, 32, 64)), CPU, planted_timer(), {})
-    verdict = judge(outcome, "a GPU")
+    verdict = verdict_of(outcome, "a GPU")
     assert not verdict.use and verdict.reason.startswith("failed its check on a GPU: result 0 is off")
-    assert is_lasting(outcome) and "timings" not in outcome
-    assert not is_lasting(measure(Tripling(sizes=(24,)), CPU, planted_timer(), {}))
+    assert is_reproducible(outcome) and "timings" not in outcome
+    assert not is_reproducible(measure(Tripling(sizes=(24,)), CPU, planted_timer(), {}))
 
 
 def constant(value, count=64, dtype=torch.float64):
@@ -90,7 +90,7 @@ def test_a_lucky_scalar_does_not_set_the_limit():
 def test_without_memory_for_fp64_eager_pytorch_is_the_reference():
     reference = Reference(constant(1), out_of_memory, torch.bfloat16)
     assert reference.fault(constant(1.01)) is None and reference.fault(constant(1.02))
-    assert not is_lasting({"status": "wrong", "reason": "", "reference": reference.name})
+    assert not is_reproducible({"status": "wrong", "reason": "", "reference": reference.name})
     with pytest.raises(torch.OutOfMemoryError):
         reference.fault(out_of_memory)
 
@@ -129,7 +129,7 @@ GIB = 1 << 30
     ],
 )
 def test_a_verdict(outcome, host_counts, use, said):
-    verdict = judge(outcome, "G", host_counts)
+    verdict = verdict_of(outcome, "G", host_counts)
     assert verdict.use == use and verdict.reason.startswith(f"measured {said}")
 
 

@@ -8,11 +8,11 @@ from tpcompile_kernels.attention.ops import (
     attention_forward,
     attention_mask_summary,
 )
-from tpcompile_kernels.attention.twins import (
-    attention_backward_twin,
-    attention_decode_twin,
-    attention_forward_twin,
-    attention_mask_summary_twin,
+from tpcompile_kernels.attention.reference import (
+    attention_backward_reference,
+    attention_decode_reference,
+    attention_forward_reference,
+    attention_mask_summary_reference,
 )
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
 
@@ -21,12 +21,12 @@ __all__ = [
     "AttentionWorkload",
     "DecodeWorkload",
     "attention_backward",
-    "attention_backward_twin",
+    "attention_backward_reference",
     "attention_declines",
     "attention_decode",
-    "attention_decode_twin",
+    "attention_decode_reference",
     "attention_forward",
-    "attention_forward_twin",
+    "attention_forward_reference",
     "attention_mask_summary",
-    "attention_mask_summary_twin",
+    "attention_mask_summary_reference",
 ]

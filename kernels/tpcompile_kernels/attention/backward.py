@@ -10,7 +10,7 @@ from torch import Tensor
 from tpcompile_kernels.attention.gradients import attention_dkdv_kernel, attention_dq_kernel
 from tpcompile_kernels.attention.outputs import backward_outputs
 from tpcompile_kernels.attention.scoring import Scoring
-from tpcompile_kernels.attention.tiles import Tile, choose_tile, group_splits, heads_in_l2
+from tpcompile_kernels.attention.tiles import Tile, choose_tile, group_splits, l2_group_size
 from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
 from tpcompile_kernels.runtime import Runner, Target
 
@@ -57,7 +57,7 @@ def _launch_dq(runner: Runner, problem: _Problem, tile: Tile, out: Tensor, lse: 
         batch_heads=batch * heads,
         heads=heads,
         group=problem.group,
-        together=heads_in_l2(target, problem.k, sharing=problem.group, limit=batch * heads),
+        heads_per_l2_group=l2_group_size(target, problem.k, sharing=problem.group, limit=batch * heads),
         **problem.arguments(tile, target),
     )
 
@@ -68,13 +68,13 @@ def _launch_dkdv(runner: Runner, problem: _Problem, tile: Tile, dk: Tensor, dv: 
     programs = batch * kv_heads * ceil_div(kv_length, tile.keys) * tile.slices(head_size)
     splits = group_splits(target, programs, problem.group)
     parts, part_heads = kv_heads * splits, problem.group // splits
-    terms = (dk, dv)
+    partials = (dk, dv)
     if splits > 1:
         both = dk.new_empty((2, batch, parts, kv_length, head_size), dtype=torch.float32)
-        terms = (both[0], both[1])
-    dk_tiles, dv_tiles = (tiled(term, tile.keys, tile.width, target) for term in terms)
+        partials = (both[0], both[1])
+    dk_tiles, dv_tiles = (tiled(partial, tile.keys, tile.width, target) for partial in partials)
     passes = [(dk_tiles, None), (None, dv_tiles)] if tile.dk_apart_from_dv else [(dk_tiles, dv_tiles)]
-    streams = heads_in_l2(target, problem.q, sharing=1, limit=batch * parts * part_heads)
+    streams = l2_group_size(target, problem.q, sharing=1, limit=batch * parts * part_heads)
     for dk_wanted, dv_wanted in passes:
         runner.launch(
             attention_dkdv_kernel,
@@ -84,7 +84,7 @@ def _launch_dkdv(runner: Runner, problem: _Problem, tile: Tile, dk: Tensor, dv: 
             batch_parts=batch * parts,
             parts=parts,
             splits=splits,
-            together=ceil_div(streams, part_heads),
+            heads_per_l2_group=ceil_div(streams, part_heads),
             padded_q_length=problem.normalizers.shape[-1],
             PART_HEADS=part_heads,
             PADDED_PART_HEADS=triton.next_power_of_2(part_heads),

@@ -1,7 +1,7 @@
-"""Attention for a few queries over a long cache, which programs share out among themselves.
+"""Flash decoding: attention for a few queries over a long cache, which is split among programs.
 
 The queries of all the heads that read one key head are the rows of one tile. A second kernel merges
-the shares in a fixed order.
+the partial results in a fixed order.
 """
 
 import torch
@@ -23,7 +23,7 @@ from tpcompile_kernels.attention.spans import (
     query_spans_at,
 )
 from tpcompile_kernels.attention.summary import with_query_spans
-from tpcompile_kernels.attention.tiles import MAX_SHARES, cache_shares, choose_tile
+from tpcompile_kernels.attention.tiles import MAX_SPLITS, cache_splits, choose_tile
 from tpcompile_kernels.operands import block_covering, ceil_div, is_aligned, readable, tiled
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import load_tile, store_tile
@@ -32,26 +32,26 @@ MAX_DECODE_QUERIES: int = GRANULE.value  # so one record of spans serves all of 
 
 
 @triton.jit
-def _share_of(spans: tl.tuple, share: tl.tensor, shares: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
-    """Only the keys that matter are shared out, so a cache that is mostly masked keeps all programs busy."""
+def _split_of(spans: tl.tuple, split: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+    """Only the visible keys are divided, so a cache that is mostly masked keeps all programs busy."""
     first_block = spans.begin // KEYS
-    blocks = tl.cdiv(tl.maximum(tl.cdiv(spans.end, KEYS) - first_block, 0), shares)
-    begin = (first_block + share * blocks) * KEYS
-    return Spans(begin, tl.minimum(begin + blocks * KEYS, spans.end), spans.plain_begin, spans.plain_end)
+    blocks = tl.cdiv(tl.maximum(tl.cdiv(spans.end, KEYS) - first_block, 0), splits)
+    begin = (first_block + split * blocks) * KEYS
+    return Spans(begin, tl.minimum(begin + blocks * KEYS, spans.end), spans.full_begin, spans.full_end)
 
 
-@triton.jit(do_not_specialize=["kv_heads", "group", "shares", *BAND_ARGUMENTS])
+@triton.jit(do_not_specialize=["kv_heads", "group", "splits", *BAND_ARGUMENTS])
 def attention_decode_kernel(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
-    parts: tl.tensor_descriptor,
+    partials: tl.tensor_descriptor,
     lse_base2: tl.tensor,
     scaling: tl.tuple,
     mask: tl.tuple,
     kv_heads: tl.tensor,
     group: tl.tensor,
-    shares: tl.tensor,
+    splits: tl.tensor,
     lowest: tl.tensor,
     highest: tl.tensor,
     q_length: tl.tensor,
@@ -62,14 +62,14 @@ def attention_decode_kernel(
     SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """q is [B, Hkv, rows, D], `parts` [B * Hkv, shares, rows, D] and `lse_base2` [B * Hkv, rows, shares]."""
+    """q is [B, Hkv, rows, D], `partials` [B * Hkv, splits, rows, D], `lse_base2` [B * Hkv, rows, splits]."""
     band = Band(lowest, highest, q_length, kv_length)
     row_count = group * q_length
     row_blocks = tl.cdiv(row_count, QUERIES)
     column = tl.program_id(0) % SLICES * WIDTH
     first_row = tl.program_id(0) // SLICES % row_blocks * QUERIES
-    share = tl.program_id(0) // SLICES // row_blocks % shares
-    batch_head = tl.program_id(0) // SLICES // row_blocks // shares
+    split = tl.program_id(0) // SLICES // row_blocks % splits
+    batch_head = tl.program_id(0) // SLICES // row_blocks // splits
     plane = (batch_head // kv_heads, batch_head % kv_heads)
     rows = first_row + tl.arange(0, QUERIES)
     heads = plane[1] * group + tl.minimum(rows // q_length, group - 1)
@@ -80,38 +80,38 @@ def attention_decode_kernel(
     q_tile = load_tile(q, plane, first_row, column, QUERIES, WIDTH)
     queries = Queries(q_tile, (q, plane, first_row), plane[0], heads[:, None], rows[:, None] % q_length)
     stream = Stream(k, v, plane, column)
-    spans = _share_of(spans, share, shares, KEYS)
-    part, lse_part = attend(
+    spans = _split_of(spans, split, splits, KEYS)
+    partial, partial_lse = attend(
         queries, stream, stream, spans, scaling, mask, band, KEYS, KEYS, SLICES, PRECISION
     )
-    store_tile(parts, (batch_head, share), first_row, column, part)
-    statistics = (batch_head.to(tl.int64) * row_count + rows) * shares + share
-    tl.store(lse_base2 + statistics[:, None], lse_part, mask=rows[:, None] < row_count)
+    store_tile(partials, (batch_head, split), first_row, column, partial)
+    statistics = (batch_head.to(tl.int64) * row_count + rows) * splits + split
+    tl.store(lse_base2 + statistics[:, None], partial_lse, mask=rows[:, None] < row_count)
 
 
-@triton.jit(do_not_specialize=["heads", "row_count", "shares", "q_length"])
+@triton.jit(do_not_specialize=["heads", "row_count", "splits", "q_length"])
 def attention_merge_kernel(
-    parts: tl.tensor,
+    partials: tl.tensor,
     lse_base2: tl.tensor,
     out: tl.tensor,
     heads: tl.tensor,
     row_count: tl.tensor,
-    shares: tl.tensor,
+    splits: tl.tensor,
     q_length: tl.tensor,
     head_size: tl.tensor,
-    part_width: tl.tensor,
-    SHARES: tl.constexpr,
+    partial_width: tl.tensor,
+    SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """A program writes `WIDTH` columns for one query of one head."""
     slices = tl.cdiv(head_size, WIDTH)
     row = (tl.program_id(0) // slices).to(tl.int64)  # of [B, H, Lq]
     columns = tl.program_id(0) % slices * WIDTH + tl.arange(0, WIDTH)
-    share = tl.arange(0, SHARES)
-    lse = tl.load(lse_base2 + row * shares + share, mask=share < shares, other=float("-inf"))
-    part_rows = (row // row_count * shares + share[:, None]) * row_count + row % row_count
-    inside = (share[:, None] < shares) & (columns[None, :] < head_size)
-    tile = tl.load(parts + part_rows * part_width + columns[None, :], mask=inside, other=0.0)
+    split = tl.arange(0, SPLITS)
+    lse = tl.load(lse_base2 + row * splits + split, mask=split < splits, other=float("-inf"))
+    partial_rows = (row // row_count * splits + split[:, None]) * row_count + row % row_count
+    inside = (split[:, None] < splits) & (columns[None, :] < head_size)
+    tile = tl.load(partials + partial_rows * partial_width + columns[None, :], mask=inside, other=0.0)
     weights = tl.exp2(lse - tl.maximum(tl.max(lse), LEAST_PEAK))
     total = tl.sum(weights)
     mean = tl.sum(tile * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
@@ -120,23 +120,23 @@ def attention_merge_kernel(
     tl.store(out_row + columns, mean.to(out.dtype.element_ty), mask=columns < head_size)
 
 
-def _launch_merge(runner: Runner, parts: Tensor, lse_base2: Tensor, out: Tensor) -> None:
+def _launch_merge(runner: Runner, partials: Tensor, lse_base2: Tensor, out: Tensor) -> None:
     batch, heads, q_length, head_size = out.shape
-    _, shares, rows, part_width = parts.shape
+    _, splits, rows, partial_width = partials.shape
     width = block_covering(head_size) if runner.target.is_cpu else 64
     runner.launch(
         attention_merge_kernel,
         batch * heads * q_length * ceil_div(head_size, width),
-        parts=parts,
+        partials=partials,
         lse_base2=lse_base2,
         out=out,
         heads=heads,
         row_count=rows,
-        shares=shares,
+        splits=splits,
         q_length=q_length,
         head_size=head_size,
-        part_width=part_width,
-        SHARES=MAX_SHARES,
+        partial_width=partial_width,
+        SPLITS=MAX_SPLITS,
         WIDTH=width,
         num_warps=4,
     )
@@ -156,29 +156,29 @@ def launch_decode(runner: Runner, q: Tensor, k: Tensor, v: Tensor, scoring: Scor
     packed = readable(q.reshape(batch, kv_heads, rows, head_size))
     programs = batch * kv_heads * ceil_div(rows, tile.queries) * tile.slices(head_size)
     lowest, highest = scoring.bounds(q_length, kv_length)
-    shares = cache_shares(target, tile, programs, keys=min(kv_length, q_length + highest) - max(0, lowest))
-    shape = (batch * kv_heads, shares, rows, packed.shape[3])
-    in_place = shares == 1 and q_length == 1 and is_aligned(out)
-    parts = (
-        out.view(shape) if in_place else q.new_empty(shape, dtype=q.dtype if shares == 1 else torch.float32)
+    splits = cache_splits(target, tile, programs, keys=min(kv_length, q_length + highest) - max(0, lowest))
+    shape = (batch * kv_heads, splits, rows, packed.shape[3])
+    in_place = splits == 1 and q_length == 1 and is_aligned(out)
+    partials = (
+        out.view(shape) if in_place else q.new_empty(shape, dtype=q.dtype if splits == 1 else torch.float32)
     )
-    lse_base2 = q.new_empty((batch * kv_heads, rows, shares), dtype=torch.float32)
+    lse_base2 = q.new_empty((batch * kv_heads, rows, splits), dtype=torch.float32)
     runner.launch(
         attention_decode_kernel,
-        programs * shares,
+        programs * splits,
         q=tiled(packed, tile.queries, tile.width, target),
         k=tiled(readable(k), tile.keys, tile.width, target),
         v=tiled(readable(v), tile.keys, tile.width, target),
-        parts=tiled(parts, tile.queries, tile.width, target),
+        partials=tiled(partials, tile.queries, tile.width, target),
         lse_base2=lse_base2,
         kv_heads=kv_heads,
         group=heads // kv_heads,
-        shares=shares,
+        splits=splits,
         **scoring.arguments(q_length, kv_length),
         **tile.arguments(q, target),
     )
-    if shares > 1:
-        _launch_merge(runner, parts, lse_base2, out)
+    if splits > 1:
+        _launch_merge(runner, partials, lse_base2, out)
     elif not in_place:
-        out.copy_(parts.view(batch, heads, q_length, -1)[..., :head_size])
+        out.copy_(partials.view(batch, heads, q_length, -1)[..., :head_size])
     return out

@@ -12,7 +12,7 @@ from tpcompile_kernels.attention.outputs import forward_outputs
 from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
 from tpcompile_kernels.attention.softmax import Queries, Stream, after_block, attend, finished, nothing_seen
 from tpcompile_kernels.attention.spans import Band, keys_in_band, keys_seen_by
-from tpcompile_kernels.attention.tiles import Tile, choose_tile, heads_in_l2
+from tpcompile_kernels.attention.tiles import Tile, choose_tile, l2_group_size
 from tpcompile_kernels.operands import addressed, ceil_div, readable, tiled, writable
 from tpcompile_kernels.runtime import Runner, Target
 from tpcompile_kernels.tile_access import at_least_once, banded_order, load_tile, store_tile
@@ -30,7 +30,7 @@ def _head_descriptor(
     return tl.make_tensor_descriptor(corner, [rows, columns], [row_stride, 1], [ROWS, WIDTH])
 
 
-@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "together", *BAND_ARGUMENTS])
+@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "heads_per_l2_group", *BAND_ARGUMENTS])
 def attention_forward_kernel(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
@@ -44,7 +44,7 @@ def attention_forward_kernel(
     batch_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    together: tl.tensor,
+    heads_per_l2_group: tl.tensor,
     lowest: tl.tensor,
     highest: tl.tensor,
     q_length: tl.tensor,
@@ -60,7 +60,7 @@ def attention_forward_kernel(
     """`narrow_k` and `narrow_v` read `MASKED_KEYS` keys at a time, and are None if that is `KEYS`."""
     band = Band(lowest, highest, q_length, kv_length)
     blocks = tl.cdiv(q_length, QUERIES)
-    batch_head, turn = banded_order(tl.program_id(0) // SLICES, batch_heads, blocks, together)
+    batch_head, turn = banded_order(tl.program_id(0) // SLICES, batch_heads, blocks, heads_per_l2_group)
     first_query = (blocks - 1 - turn) * QUERIES  # the last queries see the most keys
     column = tl.program_id(0) % SLICES * WIDTH
     batch = batch_head // heads
@@ -140,7 +140,7 @@ def launch_forward(
             batch_heads=batch * heads,
             heads=heads,
             group=group,
-            together=heads_in_l2(target, k, sharing=group, limit=batch * heads),
+            heads_per_l2_group=l2_group_size(target, k, sharing=group, limit=batch * heads),
             **scoring.arguments(q_length, k.shape[2]),
             **tile.arguments(q, target),
         )

@@ -41,7 +41,7 @@ def _weights(
     return weights, slopes
 
 
-@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "together", *BAND_ARGUMENTS])
+@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "heads_per_l2_group", *BAND_ARGUMENTS])
 def attention_dq_kernel(
     grad_out: tl.tensor_descriptor,
     q: tl.tensor_descriptor,
@@ -58,7 +58,7 @@ def attention_dq_kernel(
     batch_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    together: tl.tensor,
+    heads_per_l2_group: tl.tensor,
     lowest: tl.tensor,
     highest: tl.tensor,
     q_length: tl.tensor,
@@ -72,7 +72,7 @@ def attention_dq_kernel(
     """Also writes `normalizers` and `expected_grad`, in whole blocks, for the dk and dv kernel."""
     band = Band(lowest, highest, q_length, kv_length)
     blocks = tl.cdiv(q_length, QUERIES)
-    batch_head, position = banded_order(tl.program_id(0) // SLICES, batch_heads, blocks, together)
+    batch_head, position = banded_order(tl.program_id(0) // SLICES, batch_heads, blocks, heads_per_l2_group)
     first_query = (blocks - 1 - position) * QUERIES
     column = tl.program_id(0) % SLICES * WIDTH
     plane = (batch_head // heads, batch_head % heads)
@@ -99,8 +99,8 @@ def attention_dq_kernel(
     total = tl.zeros((QUERIES, WIDTH), tl.float32)
     for masked in tl.static_range(2):
         for turn in tl.range(
-            walk.begin if masked else walk.plain_begin,
-            walk.masked_end if masked else walk.plain_end,
+            walk.begin if masked else walk.full_begin,
+            walk.masked_end if masked else walk.full_end,
             disable_licm=masked == 1,
         ):
             first_key = (masked_step(walk, turn) if masked else turn) * KEYS
@@ -127,7 +127,7 @@ def attention_dq_kernel(
     store_tile(dq, plane, first_query, column, total * scale)
 
 
-@triton.jit(do_not_specialize=["batch_parts", "parts", "splits", "together", *BAND_ARGUMENTS])
+@triton.jit(do_not_specialize=["batch_parts", "parts", "splits", "heads_per_l2_group", *BAND_ARGUMENTS])
 def attention_dkdv_kernel(
     grad_out: tl.tensor_descriptor,
     q: tl.tensor_descriptor,
@@ -143,7 +143,7 @@ def attention_dkdv_kernel(
     batch_parts: tl.tensor,
     parts: tl.tensor,
     splits: tl.tensor,
-    together: tl.tensor,
+    heads_per_l2_group: tl.tensor,
     padded_q_length: tl.tensor,
     lowest: tl.tensor,
     highest: tl.tensor,
@@ -164,7 +164,7 @@ def attention_dkdv_kernel(
     """
     band = Band(lowest, highest, q_length, kv_length)
     blocks = tl.cdiv(kv_length, KEYS)
-    batch_part, block = banded_order(tl.program_id(0) // SLICES, batch_parts, blocks, together)
+    batch_part, block = banded_order(tl.program_id(0) // SLICES, batch_parts, blocks, heads_per_l2_group)
     column = tl.program_id(0) % SLICES * WIDTH
     first_key = block * KEYS  # the first keys are seen by the most queries
     batch = batch_part // parts
@@ -185,8 +185,8 @@ def attention_dkdv_kernel(
     dv_total = tl.zeros((KEYS, WIDTH), tl.float32)
     for masked in tl.static_range(2):
         for turn in tl.range(
-            walk.begin if masked else walk.plain_begin,
-            walk.masked_end if masked else walk.plain_end,
+            walk.begin if masked else walk.full_begin,
+            walk.masked_end if masked else walk.full_end,
             disable_licm=masked == 1,
         ):
             step = masked_step(walk, turn) if masked else turn

@@ -1,4 +1,4 @@
-"""Allocates results. The launchers, fakes and twins all call these, so their strides agree."""
+"""Allocates results. The launchers, fakes and references all call these, so their strides agree."""
 
 import torch
 from torch import Tensor

@@ -1,6 +1,6 @@
 """Products that sum over the head dimension.
 
-A head too wide for the registers is cut into `SLICES` of `WIDTH` columns, and a program owns one
+A head too wide for the registers is divided into `SLICES` of `WIDTH` columns, and a program owns one
 slice of its results. It then reads the other slices again for each product.
 """
 

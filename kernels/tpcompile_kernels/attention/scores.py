@@ -82,5 +82,5 @@ def masked_scores(
         scores *= LOG2_E
         if not values.dtype.is_floating():
             differentiable = values != 0
-    # Selecting last keeps the multiplication from fusing with the subtraction of a huge running peak.
+    # `where` comes last, or the multiplication would form an FMA with the subtraction of a huge maximum.
     return tl.where(in_band(band, queries, keys), scores, float("-inf")), differentiable

@@ -1,4 +1,4 @@
-"""The running softmax, which the forward and decoding kernels share."""
+"""The online softmax, which the forward and decoding kernels share."""
 
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ def after_block(
     SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """The state after `KEYS` more keys. `band` is None in a plain block. `scaling.gain` is not negative."""
+    """The state after `KEYS` more keys. `band` is None in a full block. `scaling.gain` is not negative."""
     peak, denominator, numerator = state
     WIDTH: tl.constexpr = queries.tile.shape[1]
     k_tile = load_tile(stream.k, stream.plane, first_key, stream.column, KEYS, WIDTH)
@@ -90,7 +90,7 @@ def finished(state: tl.tuple) -> tl.tuple:
 @triton.jit
 def attend(
     queries: tl.tuple,
-    plain_stream: tl.tuple,
+    full_stream: tl.tuple,
     masked_stream: tl.tuple,
     spans: tl.tuple,
     scaling: tl.tuple,
@@ -104,9 +104,9 @@ def attend(
     """`finished` after all of `spans`. Masked blocks may be narrower, which leaves registers for the mask."""
     state = nothing_seen(queries)
     walk = walk_of(spans, KEYS, KEYS // MASKED_KEYS)
-    for first_key in tl.range(walk.plain_begin * MASKED_KEYS, walk.plain_end * MASKED_KEYS, KEYS):
+    for first_key in tl.range(walk.full_begin * MASKED_KEYS, walk.full_end * MASKED_KEYS, KEYS):
         state = after_block(
-            state, queries, plain_stream, first_key, scaling, None, None, KEYS, SLICES, PRECISION
+            state, queries, full_stream, first_key, scaling, None, None, KEYS, SLICES, PRECISION
         )
     for turn in tl.range(walk.begin, walk.masked_end, disable_licm=True):  # hoisted addresses would spill
         first_key = masked_step(walk, turn) * MASKED_KEYS

@@ -1,7 +1,12 @@
 """Which blocks a program visits, and in which of them it can ignore the mask and the bounds.
 
-A program owns some queries and walks the keys, or the reverse. Its spans come from the bounds alone or
-from a mask's summary, whose int32 plane for one batch and head holds, in this order:
+A program owns some queries and loops over the keys, or the reverse. Its *span* is the range of keys that
+any of its queries sees. Within that, the *full* span is a range that all of them see with no bias, like
+FlexAttention's full blocks. Under a causal window of 100 keys, queries 128:192 have the span 29:192 and the
+full span 92:129.
+
+Spans come from the bounds alone, or from a mask's summary, which has them for each *granule* of 16 queries
+or keys. Its int32 plane for one batch and head holds, in this order:
 
 - `Spans` of keys for each granule of queries
 - `Spans` of queries for each granule of keys
@@ -28,21 +33,21 @@ class Band(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """No weight lies outside `begin:end`, and no score within `plain_begin:plain_end` is altered."""
+    """No weight lies outside `begin:end`, and no score within `full_begin:full_end` is altered."""
 
     begin: Any
     end: Any
-    plain_begin: Any
-    plain_end: Any
+    full_begin: Any
+    full_end: Any
 
 
 class Walk(NamedTuple):
-    """Steps `begin:end` are visited in two loops, since `plain_begin:plain_end` needs less code."""
+    """`Spans` in loop steps. The full steps get a loop with no mask code, and the others a second loop."""
 
     begin: Any
-    masked_end: Any  # `end` less the number of plain steps
-    plain_begin: Any
-    plain_end: Any
+    masked_end: Any  # `end` less the number of full steps
+    full_begin: Any
+    full_end: Any
 
 
 @triton.jit
@@ -76,7 +81,7 @@ def store_spans(records: tl.tensor, spans: tl.tuple, wanted: tl.tensor) -> None:
 @triton.jit
 def merged(spans: tl.tuple) -> tl.tuple:
     """The spans of a whole block, from those of its parts."""
-    return Spans(tl.min(spans.begin), tl.max(spans.end), tl.max(spans.plain_begin), tl.min(spans.plain_end))
+    return Spans(tl.min(spans.begin), tl.max(spans.end), tl.max(spans.full_begin), tl.min(spans.full_end))
 
 
 @triton.jit
@@ -139,13 +144,13 @@ def walk_of(spans: tl.tuple, BLOCK: tl.constexpr, STEPS: tl.constexpr) -> tl.tup
     """The walk over `spans` that takes `STEPS` steps for each block."""
     begin = spans.begin // BLOCK
     end = tl.where(spans.end > spans.begin, tl.cdiv(spans.end, BLOCK), begin)
-    plain_begin = tl.minimum(tl.maximum(tl.cdiv(spans.plain_begin, BLOCK), begin), end)
-    plain_end = tl.minimum(tl.maximum(spans.plain_end // BLOCK, plain_begin), end)
-    masked_end = end - (plain_end - plain_begin)
-    return Walk(begin * STEPS, masked_end * STEPS, plain_begin * STEPS, plain_end * STEPS)
+    full_begin = tl.minimum(tl.maximum(tl.cdiv(spans.full_begin, BLOCK), begin), end)
+    full_end = tl.minimum(tl.maximum(spans.full_end // BLOCK, full_begin), end)
+    masked_end = end - (full_end - full_begin)
+    return Walk(begin * STEPS, masked_end * STEPS, full_begin * STEPS, full_end * STEPS)
 
 
 @triton.jit
 def masked_step(walk: tl.tuple, turn: tl.tensor) -> tl.tensor:
-    """The step for a turn in `begin:masked_end`, which jumps over the plain steps."""
-    return turn + tl.where(turn >= walk.plain_begin, walk.plain_end - walk.plain_begin, 0)
+    """The step for a turn in `begin:masked_end`, which jumps over the full steps."""
+    return turn + tl.where(turn >= walk.full_begin, walk.full_end - walk.full_begin, 0)

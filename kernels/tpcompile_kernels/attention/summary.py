@@ -43,17 +43,17 @@ def _extended(
     starts: tl.tensor,
     stops: tl.tensor,
     needed: tl.tensor,
-    plain: tl.tensor,
+    full: tl.tensor,
     length: tl.tensor,
 ) -> tl.tuple:
-    """Each row's spans after the next cells, `starts:stops`. The plain span is the first plain run."""
-    plain_begin = tl.minimum(spans.plain_begin, tl.min(tl.where(plain, starts, length), 1))
-    breaks_run = ~plain & (starts > plain_begin[:, None])
+    """Each row's spans after the next cells, `starts:stops`. The full span is the first `full` run."""
+    full_begin = tl.minimum(spans.full_begin, tl.min(tl.where(full, starts, length), 1))
+    breaks_run = ~full & (starts > full_begin[:, None])
     return Spans(
         tl.minimum(spans.begin, tl.min(tl.where(needed, starts, length), 1)),
         tl.maximum(spans.end, tl.max(tl.where(needed, stops, 0), 1)),
-        plain_begin,
-        tl.minimum(spans.plain_end, tl.min(tl.where(breaks_run, starts, length), 1)),
+        full_begin,
+        tl.minimum(spans.full_end, tl.min(tl.where(breaks_run, starts, length), 1)),
     )
 
 
@@ -89,28 +89,28 @@ def attention_query_spans_kernel(
         begin = tl.where(peak - new_peak <= NEGLIGIBLE, kv_length, spans.begin)  # drops all so far
         peak = new_peak
         hidden = (bias == float("-inf")) | (bias - peak[:, None] <= NEGLIGIBLE)
-        plain = inside & ((bias == 0) if values.dtype.is_floating() else (values != 0))
-        spans = Spans(begin, spans.end, spans.plain_begin, spans.plain_end)
-        spans = _extended(spans, keys, keys + 1, ~hidden, plain, kv_length)
+        full = inside & ((bias == 0) if values.dtype.is_floating() else (values != 0))
+        spans = Spans(begin, spans.end, spans.full_begin, spans.full_end)
+        spans = _extended(spans, keys, keys + 1, ~hidden, full, kv_length)
 
     shift = tl.where(peak == float("-inf"), 0.0, peak)
     shifts = shifts_at(mask, band, batch, head)
     tl.store(shifts + queries, shift.to(tl.int32, bitcast=True))
     members = granule * GRANULE + tl.arange(0, GRANULE)
     tl.store(shifts + members, 0, mask=members >= q_length)
-    plain_end = tl.where(peak == 0, tl.minimum(spans.plain_end, reach.end), 0)
-    spans = merged(Spans(spans.begin, spans.end, spans.plain_begin, plain_end))
+    full_end = tl.where(peak == 0, tl.minimum(spans.full_end, reach.end), 0)
+    spans = merged(Spans(spans.begin, spans.end, spans.full_begin, full_end))
     store_spans(query_spans_at(mask, band, batch, head) + granule * SPAN_FIELDS, spans, None)
 
 
 @triton.jit
-def _load_whole_spans(records: tl.tensor) -> tl.tuple:
+def _load_span_records(records: tl.tensor) -> tl.tuple:
     """`load_spans` for a row of many records, with one access for each."""
     fields = tl.load(records[:, :, None] + tl.arange(0, SPAN_FIELDS)[None, None, :])
     begins, ends = tl.split(fields.reshape(1, records.shape[1], 2, 2))
-    begin, plain_begin = tl.split(begins)
-    end, plain_end = tl.split(ends)
-    return Spans(begin, end, plain_begin, plain_end)
+    begin, full_begin = tl.split(begins)
+    end, full_end = tl.split(ends)
+    return Spans(begin, end, full_begin, full_end)
 
 
 @triton.jit(do_not_specialize=["heads", *BAND_ARGUMENTS])
@@ -137,11 +137,11 @@ def attention_key_spans_kernel(
     count = tl.cdiv(q_length, GRANULE)
     for first in tl.range(0, count, QUERY_GRANULES):
         query_granules = tl.minimum(first + tl.arange(0, QUERY_GRANULES), count - 1)[None, :]
-        seen = _load_whole_spans(query_spans_at(mask, band, batch, head) + query_granules * SPAN_FIELDS)
+        seen = _load_span_records(query_spans_at(mask, band, batch, head) + query_granules * SPAN_FIELDS)
         needed = (seen.begin < key_ends) & (seen.end > first_keys)
-        plain = (seen.plain_begin <= first_keys) & (seen.plain_end >= key_ends)
+        full = (seen.full_begin <= first_keys) & (seen.full_end >= key_ends)
         starts = query_granules * GRANULE
-        spans = _extended(spans, starts, tl.minimum(starts + GRANULE, q_length), needed, plain, q_length)
+        spans = _extended(spans, starts, tl.minimum(starts + GRANULE, q_length), needed, full, q_length)
     records = key_spans_at(mask, band, batch, head) + key_granules * SPAN_FIELDS
     store_spans(records, spans, key_granules * GRANULE < kv_length)
 

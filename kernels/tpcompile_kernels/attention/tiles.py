@@ -10,7 +10,7 @@ from tpcompile_kernels.operands import block_covering, ceil_div
 from tpcompile_kernels.precision import full_precision
 from tpcompile_kernels.runtime import Runner, Target
 
-MAX_SHARES = 128  # of one head's cache
+MAX_SPLITS = 128  # of one head's cache
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Tile:
     width: int  # of one slice of a head
     warps: int
     stages: int
-    room: int = 2  # for how many of a mask and a soft cap it has registers
+    room: int = 2  # it has registers for neither (0), one (1) or both (2) of a mask and a soft cap
     specialized: bool = False  # warps of their own issue the loads
     dk_apart_from_dv: bool = False  # two launches, where two accumulators exceed the registers
     residents: int = 1  # the decoding programs to start for each multiprocessor
@@ -143,10 +143,11 @@ def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, scoring: Scor
     return runner.choose(f"attention_{kernel}", scoring.problem(q, k), candidates)
 
 
-def heads_in_l2(target: Target, streamed: Tensor, sharing: int, limit: int) -> int:
-    """How many heads to work on at once, if `sharing` of them stream two heads shaped like `streamed`'s.
+def l2_group_size(target: Target, streamed: Tensor, sharing: int, limit: int) -> int:
+    """How many heads run at the same time, so that the tensors which they stream fit in half of L2.
 
-    Among them, the longest programs of all heads start first, which evens out causal work.
+    Each `sharing` heads stream the same pair, such as K and V, shaped like one head of `streamed`. Within
+    a group the longest programs of all heads start first, which evens out causal work.
     """
     _, _, length, head_size = streamed.shape
     pair_bytes = 2 * length * head_size * streamed.element_size()
@@ -164,7 +165,7 @@ def group_splits(target: Target, programs: int, group: int) -> int:
     return next((splits for splits in divisors if programs * splits >= 2 * target.multiprocessors), group)
 
 
-def cache_shares(target: Target, tile: Tile, programs: int, keys: int) -> int:
-    """Into how many shares to cut `keys` keys, so that all of `programs` times as many run at once."""
+def cache_splits(target: Target, tile: Tile, programs: int, keys: int) -> int:
+    """How many ways to split `keys` keys, so that all `programs * splits` programs run at once."""
     fitting = target.multiprocessors * tile.residents // programs
-    return max(1, min(fitting, ceil_div(keys, 2 * tile.keys), MAX_SHARES))
+    return max(1, min(fitting, ceil_div(keys, 2 * tile.keys), MAX_SPLITS))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ from tpcompile_kernels.attention.backward import launch_backward
 from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES, launch_decode
 from tpcompile_kernels.attention.flash import flash_takes_window, window_forward
 from tpcompile_kernels.attention.forward import launch_forward
+from tpcompile_kernels.attention.reference import band_mask
 from tpcompile_kernels.attention.scoring import Scoring
 from tpcompile_kernels.attention.summary import launch_summary
-from tpcompile_kernels.attention.twins import band_mask
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.workload import Forward, Workload
 
@@ -37,7 +37,7 @@ class AttentionWorkload(Workload):
     `fused` summarises the mask in each call, which a model does once for all layers.
     """
 
-    name: ClassVar[str] = "attention"
+    name = "attention"
 
     batch: int
     heads: int
@@ -131,13 +131,13 @@ class AttentionWorkload(Workload):
             *(launch_backward(runner, grads[0], q, k, v, out, lse, scoring) if self.training else ()),
         ]
 
-    def peers(self) -> Mapping[str, Forward]:
-        peers: dict[str, Forward] = {}
+    def baselines(self) -> Mapping[str, Forward]:
+        baselines: dict[str, Forward] = {}
         if not self.softcap:
             if self.mask == "none" and (self._sees_all or not self.window):
-                peers["flash"] = self._flash
-            peers["cudnn"] = self._cudnn
-        return {**peers, "flex": self._flex()}
+                baselines["flash"] = self._flash
+            baselines["cudnn"] = self._cudnn
+        return {**baselines, "flex": self._flex()}
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         from torch.nn.attention.bias import causal_lower_right  # importing it loads Dynamo
@@ -209,7 +209,7 @@ class AttentionWorkload(Workload):
 class DecodeWorkload(AttentionWorkload):
     """k and v are a cache, stored as [B, Hkv, Lk, D]."""
 
-    name: ClassVar[str] = "decode"
+    name = "decode"
 
     def __post_init__(self) -> None:
         super().__post_init__()

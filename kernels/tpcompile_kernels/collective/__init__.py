@@ -22,13 +22,13 @@ from tpcompile_kernels.collective.peers import (
     register_group,
     unregister_group,
 )
-from tpcompile_kernels.collective.plans import all_reduce_buffer_bytes, rows_buffer_bytes
-from tpcompile_kernels.collective.twins import (
-    all_gather_gemm_twin,
-    all_reduce_norm_twin,
-    all_reduce_twin,
-    gemm_reduce_scatter_twin,
-    reduce_scatter_twin,
+from tpcompile_kernels.collective.protocol import all_reduce_buffer_bytes, rows_buffer_bytes
+from tpcompile_kernels.collective.reference import (
+    all_gather_gemm_reference,
+    all_reduce_norm_reference,
+    all_reduce_reference,
+    gemm_reduce_scatter_reference,
+    reduce_scatter_reference,
 )
 
 __all__ = [
@@ -37,20 +37,20 @@ __all__ = [
     "Peers",
     "all_gather_gemm",
     "all_gather_gemm_declines",
-    "all_gather_gemm_twin",
+    "all_gather_gemm_reference",
     "all_reduce",
     "all_reduce_buffer_bytes",
     "all_reduce_declines",
     "all_reduce_norm",
     "all_reduce_norm_declines",
-    "all_reduce_norm_twin",
-    "all_reduce_twin",
+    "all_reduce_norm_reference",
+    "all_reduce_reference",
     "gemm_reduce_scatter",
     "gemm_reduce_scatter_declines",
-    "gemm_reduce_scatter_twin",
+    "gemm_reduce_scatter_reference",
     "reduce_scatter",
     "reduce_scatter_declines",
-    "reduce_scatter_twin",
+    "reduce_scatter_reference",
     "register_group",
     "retire",
     "rows_buffer_bytes",

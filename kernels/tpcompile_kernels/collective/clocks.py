@@ -1,4 +1,4 @@
-"""What a spin does between two looks at a flag.
+"""The clocks that time a wait, read each time that a flag is polled.
 
 Each clock takes and returns the nanoseconds waited, and the time at which waiting began or else 0.
 """

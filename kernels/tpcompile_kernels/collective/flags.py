@@ -1,4 +1,7 @@
-"""The lowest layer: a call's epoch, its tickets, and the flags by which ranks meet.
+"""The lowest layer: a call's epoch, its tickets, and the flags by which ranks synchronise.
+
+The *epoch* numbers a group's calls. A *ticket* is the next value of an atomic counter, by which running
+programs claim work. A rank *raises a flag* in a peer's buffer to say that its data has arrived there.
 
 Two rules keep every protocol above it safe:
 
@@ -102,7 +105,8 @@ def wait(
 ) -> None:
     """Until this rank's flags from `first` up to `end` are raised, or for `PATIENCE` timeouts.
 
-    The ranks own `run` flags in turn. When one wait gives up, so do all the others of this rank.
+    Flag i belongs to rank `i // run % RANKS`, which a timeout blames. When one wait gives up, so do all the
+    others of this rank.
     """
     flags = call.words + (FIRST_FLAG + call.slot * FLAGS)
     flag, waited, began = tl.cast(first, tl.int32), tl.cast(0, tl.int64), tl.cast(0, tl.int64)

@@ -1,6 +1,6 @@
 """All-gather and up to three GEMMs. A tile starts as soon as its own rows have arrived.
 
-The first programs to run are couriers: they push this rank's rows to the peers, and then join the
+The first programs to run are senders: they push this rank's rows to the peers, and then join the
 others, which take tiles by ticket. Tiles start at this rank's rows and go on in the order of arrival.
 """
 
@@ -22,11 +22,11 @@ from tpcompile_kernels.collective.flags import (
 )
 from tpcompile_kernels.collective.outputs import gather_outputs
 from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.collective.plans import gather_chunk, rows_per_round
+from tpcompile_kernels.collective.protocol import gather_chunk, rows_per_round
 from tpcompile_kernels.collective.transfers import copy, send, slot_at
 from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
 from tpcompile_kernels.projection.epilogue import add_bias, column_parts
-from tpcompile_kernels.projection.forward import with_some_depth
+from tpcompile_kernels.projection.forward import with_nonzero_depth
 from tpcompile_kernels.projection.main_loop import (
     accumulate,
     count_tiles,
@@ -40,7 +40,7 @@ from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import banded_order, store_tile
 
 _ARRIVALS, _SENDS, _TILES = (tl.constexpr(queue) for queue in range(3))
-_COURIER_SHARE = 6  # one program in this many is expected to fill the link
+_PROGRAMS_PER_SENDER = 6  # one program in this many is expected to fill the link
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _deliver(
     BLOCK: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
-    """To the rank before this one first, which reaches these rows first."""
+    """Sends this rank's rows, first to the previous rank, which is the first to need them."""
     chunks = tl.cdiv(elements, chunk)
     skipped = tl.where(to_self, 0, chunks)
     ticket = take_ticket(call, _SENDS) + skipped
@@ -93,7 +93,7 @@ def _store_biased(
         store_tile(result, (), row, start, part)
 
 
-@triton.jit(do_not_specialize=["rows", "steps", "band", "couriers"])
+@triton.jit(do_not_specialize=["rows", "steps", "band", "senders"])
 def all_gather_gemm_kernel(
     group: tl.tuple,
     x: tl.tensor,
@@ -114,7 +114,7 @@ def all_gather_gemm_kernel(
     chunk: tl.tensor,
     steps: tl.tensor,
     band: tl.tensor,
-    couriers: tl.tensor,
+    senders: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -128,7 +128,7 @@ def all_gather_gemm_kernel(
 ) -> None:
     call = enter(group)
     elements, first_own = rows * pitch, call.rank * rows
-    if take_ticket(call, _ARRIVALS) < couriers:
+    if take_ticket(call, _ARRIVALS) < senders:
         # Only a tile that spans two ranks reads this rank's rows from the slot.
         _deliver(call, x, elements, chunk, rows % ROWS != 0, BLOCK, RANKS)
 
@@ -217,7 +217,7 @@ def _launch_round(
         pitch=pitch,
         chunk=chunk,
         steps=ceil_div(width, tile.depth),
-        couriers=max(ceil_div(programs, _COURIER_SHARE), programs - own_tiles),
+        senders=max(ceil_div(programs, _PROGRAMS_PER_SENDER), programs - own_tiles),
         TRANSPOSED=transposed,
         COPY_ENGINE=target.uses_descriptors and not peers.interpreted,
         BLOCK=2 * tiles.streaming_block(target, chunk, x.dtype),
@@ -239,7 +239,7 @@ def launch_all_gather_gemm(
     products, gathered = gather_outputs(x, weights, peers.ranks, keep)
     kept = [index for index, weight in enumerate(weights) if weight.shape[0] > 0]
     wanted = [products[index] for index in kept] + [gathered] * (gathered.numel() > 0)
-    x, weights = with_some_depth(x, [weights[index] for index in kept])
+    x, weights = with_nonzero_depth(x, [weights[index] for index in kept])
     step = rows_per_round(peers, x.shape[1], x.dtype)
     for start in range(0, len(x), step):
         pieces = [out[:, start : start + step] for out in wanted]

@@ -1,4 +1,4 @@
-"""Allocates results, all contiguous. The launchers, the fakes and the twins call these, so they agree."""
+"""Allocates results, all contiguous. Launchers, fakes and references share these, so they agree."""
 
 from collections.abc import Sequence
 

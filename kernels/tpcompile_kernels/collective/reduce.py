@@ -23,9 +23,9 @@ from tpcompile_kernels.collective.flags import (
 )
 from tpcompile_kernels.collective.outputs import norm_outputs
 from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.collective.plans import Reduction, plan_reduction
+from tpcompile_kernels.collective.protocol import Reduction, plan_reduction
 from tpcompile_kernels.collective.tiles import streaming_block, waiting_programs
-from tpcompile_kernels.collective.transfers import send, slot_at, sum_terms
+from tpcompile_kernels.collective.transfers import send, slot_at, sum_partials
 from tpcompile_kernels.norm.forward import launch_forward
 from tpcompile_kernels.norm.rows import load_rows, normalize_rows, strided_rows
 from tpcompile_kernels.norm.tiles import forward_tiles
@@ -44,7 +44,7 @@ def _exchange(
     CLOCK: tl.constexpr,
 ) -> None:
     """One shot sends each chunk to every rank. Two send it to its owner, which sends the sum to all."""
-    elements, chunk, term = plan
+    elements, chunk, stride = plan
     chunks = tl.cdiv(elements, chunk)
     sends = chunks if TWO_SHOT else chunks * RANKS
     ticket = take_ticket(call, 0)
@@ -52,11 +52,11 @@ def _exchange(
         turn = (ticket + call.rank) % sends  # so that the ranks start on different links
         place = turn // RANKS
         start = (turn if TWO_SHOT else place) * chunk
-        offset, flag = call.rank * term + place * chunk, place * RANKS + call.rank
+        offset, flag = call.rank * stride + place * chunk, place * RANKS + call.rank
         send(call, x + start, tl.minimum(chunk, elements - start), turn % RANKS, offset, flag, BLOCK)
         ticket = take_ticket(call, 0)
     if TWO_SHOT:
-        terms = slot_at(call, call.rank, x.dtype.element_ty)
+        partials = slot_at(call, call.rank, x.dtype.element_ty)
         while (ticket - sends) * RANKS + call.rank < chunks:
             place = ticket - sends
             owned = place * RANKS + call.rank
@@ -64,11 +64,11 @@ def _exchange(
             wait(call, place * RANKS, (place + 1) * RANKS, 1, 1, RANKS, CLOCK)
             for step in tl.range(0, count, BLOCK, num_stages=1):
                 offsets = step + tl.arange(0, BLOCK)
-                total = sum_terms(terms + place * chunk + offsets, term, offsets < count, RANKS)
+                total = sum_partials(partials + place * chunk + offsets, stride, offsets < count, RANKS)
                 for distance in tl.static_range(1, RANKS + 1):
-                    sums = slot_at(call, (call.rank + distance) % RANKS, total.dtype) + RANKS * term
+                    sums = slot_at(call, (call.rank + distance) % RANKS, total.dtype) + RANKS * stride
                     tl.store(sums + owned * chunk + offsets, total, mask=offsets < count)
-            signal_all(call, RANKS * (term // chunk) + owned, RANKS)
+            signal_all(call, RANKS * (stride // chunk) + owned, RANKS)
             ticket = take_ticket(call, 0)
 
 
@@ -86,17 +86,17 @@ def _reduced(
     CLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The sums at `offsets`, which lie among the `count` elements from `start`."""
-    elements, chunk, term = plan
+    elements, chunk, stride = plan
     first, end = start // chunk, tl.cdiv(tl.minimum(start + count, elements), chunk)
     slot = slot_at(call, call.rank, x.dtype.element_ty)
     if TWO_SHOT:
-        # An owner may itself be waiting. Patience lets a wait for the rank at fault give up first.
-        flags = RANKS * (term // chunk)
+        # The owner may itself be waiting. With twice the timeout here, its wait names the rank at fault.
+        flags = RANKS * (stride // chunk)
         wait(call, flags + first, flags + end, 1, 2, RANKS, CLOCK)
-        sums = tl.load(slot + RANKS * term + offsets, mask=inside, other=0.0)
+        sums = tl.load(slot + RANKS * stride + offsets, mask=inside, other=0.0)
     else:
         wait(call, first * RANKS, end * RANKS, 1, 1, RANKS, CLOCK)
-        sums = sum_terms(slot + offsets, term, inside, RANKS)
+        sums = sum_partials(slot + offsets, stride, inside, RANKS)
     return sums
 
 
@@ -175,7 +175,7 @@ def _launch(
         kernel,
         waiting_programs(runner.target, peers, max(sends, reads)),
         x=x,
-        plan=(plan.elements, plan.chunk, plan.term),
+        plan=(plan.elements, plan.chunk, plan.stride),
         TWO_SHOT=plan.two_shot,
         **peers.waiting_arguments(runner, "all_reduce", x.dtype, astuple(plan)),
         **ASSERTING,
@@ -191,9 +191,11 @@ def launch_all_reduce(runner: Runner, peers: Peers, x: Tensor) -> Tensor:
     whole = plan_reduction(peers, x.numel(), x.dtype)
     block = streaming_block(runner.target, whole.elements, x.dtype)
     rounds = (tensor.view(-1).split(whole.elements) for tensor in (x.contiguous(), result))
-    for terms, sums in zip(*rounds, strict=True):
-        plan, reads = replace(whole, elements=terms.numel()), ceil_div(terms.numel(), block)
-        _launch(runner, peers, all_reduce_kernel, terms, plan, reads, result=sums, BLOCK=block, num_warps=8)
+    for partials, sums in zip(*rounds, strict=True):
+        plan, reads = replace(whole, elements=partials.numel()), ceil_div(partials.numel(), block)
+        _launch(
+            runner, peers, all_reduce_kernel, partials, plan, reads, result=sums, BLOCK=block, num_warps=8
+        )
     return result
 
 

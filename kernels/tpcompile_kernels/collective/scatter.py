@@ -1,7 +1,8 @@
 """A sum of up to three GEMMs, and a reduce-scatter. Each finished tile is stored in its owner's buffer.
 
 The GEMM never waits and raises no flag, since a fence for each tile would idle the tensor cores.
-This rank's own rows come last, so the link drains under them. A second launch meets and sums.
+This rank's own rows come last, so the transfers finish while they are computed. A second launch waits
+for the peers, and sums.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,8 +17,8 @@ from tpcompile_kernels.collective import tiles
 from tpcompile_kernels.collective.flags import ASSERTING, enter, leave, signal_all, take_ticket, wait
 from tpcompile_kernels.collective.outputs import scatter_output
 from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.collective.plans import row_pitch, rows_per_round
-from tpcompile_kernels.collective.transfers import copy, slot_at, sum_terms
+from tpcompile_kernels.collective.protocol import row_pitch, rows_per_round
+from tpcompile_kernels.collective.transfers import copy, slot_at, sum_partials
 from tpcompile_kernels.operands import ceil_div, readable, writable
 from tpcompile_kernels.projection.epilogue import column_parts
 from tpcompile_kernels.projection.main_loop import accumulate, factor, numbered, stored_transposed
@@ -74,11 +75,11 @@ def gemm_scatter_kernel(
 def scatter_kernel(
     group: tl.tuple, x: tl.tensor, elements: tl.tensor, BLOCK: tl.constexpr, RANKS: tl.constexpr
 ) -> None:
-    """Stores what the GEMM would, from terms that are already computed."""
+    """Stores what the GEMM would, from partial sums that are already computed."""
     call = enter(group)
     owner, start = (tl.program_id(0) + call.rank + 1) % RANKS, tl.program_id(0) // RANKS * BLOCK
-    term = slot_at(call, owner, x.dtype.element_ty) + call.rank * elements
-    copy(x + owner * elements + start, term + start, tl.minimum(BLOCK, elements - start), BLOCK)
+    partial = slot_at(call, owner, x.dtype.element_ty) + call.rank * elements
+    copy(x + owner * elements + start, partial + start, tl.minimum(BLOCK, elements - start), BLOCK)
 
 
 @triton.jit
@@ -94,17 +95,17 @@ def sum_scattered_kernel(
     if take_ticket(call, 0) == 0:  # the GEMM's launch has ended, so this release covers its stores
         signal_all(call, call.rank, RANKS)
     wait(call, 0, RANKS, 1, 1, RANKS, CLOCK)
-    terms = slot_at(call, call.rank, result.dtype.element_ty)
+    partials = slot_at(call, call.rank, result.dtype.element_ty)
     for start in tl.range(tl.program_id(0) * BLOCK, elements, tl.num_programs(0) * BLOCK, num_stages=1):
         offsets = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
         inside = offsets < elements
-        tl.store(result + offsets, sum_terms(terms + offsets, elements, inside, RANKS), mask=inside)
+        tl.store(result + offsets, sum_partials(partials + offsets, elements, inside, RANKS), mask=inside)
     leave(call, RANKS)
 
 
 @contextmanager
 def _round(runner: Runner, peers: Peers, result: Tensor) -> Iterator[tuple[Any, Tensor]]:
-    """Gives the kernels' `group` and the result's rows. The block sends the terms, which are then summed."""
+    """Gives the kernels' `group` and the result's rows. The block sends, and the sum follows."""
     target, dtype, (rows, width) = runner.target, result.dtype, result.shape
     elements = rows * row_pitch(width, dtype)
     block = tiles.streaming_block(target, elements, dtype)
@@ -156,15 +157,15 @@ def launch_reduce_scatter(runner: Runner, peers: Peers, x: Tensor) -> Tensor:
         return result
     step = rows_per_round(peers, x.shape[2], x.dtype)
     for start in range(0, len(result), step):
-        terms = readable(x[:, start : start + step].contiguous())
-        elements = terms[0].numel()
+        partials = readable(x[:, start : start + step].contiguous())
+        elements = partials[0].numel()
         block = tiles.streaming_block(runner.target, elements, x.dtype)
         with _round(runner, peers, result[start : start + step]) as (group, _):
             runner.launch(
                 scatter_kernel,
                 peers.ranks * ceil_div(elements, block),
                 group=group,
-                x=terms,
+                x=partials,
                 elements=elements,
                 BLOCK=block,
                 RANKS=peers.ranks,
@@ -182,7 +183,7 @@ def launch_gemm_reduce_scatter(
     rows, width = result.shape
     if kept := [index for index, weight in enumerate(weights) if weight.shape[1] > 0]:
         xs, weights = [xs[index] for index in kept], [weights[index] for index in kept]
-    else:  # the peers still expect this rank's term, which is zero
+    else:  # the peers still expect this rank's partial sum, which is zero
         xs, weights = [result.new_zeros((peers.ranks, rows, 1))], [result.new_zeros((width, 1))]
     step = rows_per_round(peers, width, result.dtype)
     for start in range(0, rows, step):

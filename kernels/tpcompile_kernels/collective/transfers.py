@@ -41,9 +41,9 @@ def send(
 
 
 @triton.jit
-def sum_terms(first: tl.tensor, stride: tl.tensor, inside: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
+def sum_partials(first: tl.tensor, stride: tl.tensor, inside: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Adds in rank order in fp32 and rounds once, so every rank and protocol gives the same bits."""
     total = tl.load(first, mask=inside, other=0.0).to(tl.float32)
-    for term in tl.static_range(1, TERMS):
-        total += tl.load(first + term * stride, mask=inside, other=0.0).to(tl.float32)
+    for index in tl.static_range(1, COUNT):
+        total += tl.load(first + index * stride, mask=inside, other=0.0).to(tl.float32)
     return total.to(first.dtype.element_ty)

@@ -1,7 +1,7 @@
-"""Cuts the logits' gradient into chunks, and finds memory for them.
+"""Divides the logits' gradient into chunks, and finds memory for them.
 
-A line is one token or one word of the vocabulary, whichever direction is cut. Each line has a row in
-the gradient that the chunks write in order, and the rows still to come can hold a chunk meanwhile.
+Each chunk yields some rows of one result, the gradient of x or of the weight. Chunks run in order, so the
+rows that are not written yet are free memory, and a chunk that fits there borrows them.
 """
 
 from dataclasses import dataclass
@@ -9,33 +9,33 @@ from dataclasses import dataclass
 from tpcompile_kernels.operands import ceil_div
 
 STEP = 256  # whole tiles, and addresses that stay aligned
-_LEAST_LINES = 1024  # with fewer, moving the running sum takes longer than the product that adds to it
+_LEAST_ROWS = 1024  # with fewer, moving the running sum takes longer than the product that adds to it
 _LEAST_SHARE = 16
 
 
 @dataclass(frozen=True)
 class Chunk:
-    lines: slice
-    borrows: bool  # lies in the rows after `lines`, and not in memory of its own
+    rows: slice
+    borrows: bool  # lies in the rows after `rows`, and not in memory of its own
 
 
-def padded_words(words: int) -> int:
+def padded_classes(classes: int) -> int:
     """The length of a chunk's rows, which then start on cache lines."""
-    return ceil_div(words, 64) * 64
+    return ceil_div(classes, 64) * 64
 
 
-def plan_chunks(lines: int, length: int, width: int, spare: int, sum_elements: int) -> list[Chunk]:
-    """Chunks of `lines` lines that are `length` long, for a gradient whose rows are `width` long.
+def plan_chunks(rows: int, length: int, width: int, spare: int, sum_elements: int) -> list[Chunk]:
+    """For a result of `[rows, width]`, each row of which needs `length` elements of the logits' gradient.
 
-    `spare` elements are too few to be worth saving. Summing over chunks takes `sum_elements` more.
+    A chunk may always allocate `spare` elements. Several chunks need `sum_elements` for their running sum.
     """
-    own = ceil_div(max(_LEAST_LINES, lines // _LEAST_SHARE, spare // length), STEP) * STEP
-    if lines * length <= own * length + sum_elements:
-        return [Chunk(slice(0, lines), borrows=False)]
+    own = ceil_div(max(_LEAST_ROWS, rows // _LEAST_SHARE, spare // length), STEP) * STEP
+    if rows * length <= own * length + sum_elements:
+        return [Chunk(slice(0, rows), borrows=False)]
     chunks, start = [], 0
-    while start < lines:
-        borrowed = (lines - start) * width // (width + length) // STEP * STEP
-        stop = min(lines, start + max(own, borrowed))
+    while start < rows:
+        borrowed = (rows - start) * width // (width + length) // STEP * STEP
+        stop = min(rows, start + max(own, borrowed))
         chunks.append(Chunk(slice(start, stop), borrows=borrowed >= own))
         start = stop
     return chunks

@@ -30,7 +30,7 @@ def head_loss_forward_kernel(
     bias: tl.tensor,
     softcap: tl.tensor,
     target: tl.tensor,
-    shares: tl.tensor,
+    partials: tl.tensor,
     tokens: tl.tensor,
     vocabulary: tl.tensor,
     width: tl.tensor,
@@ -43,7 +43,7 @@ def head_loss_forward_kernel(
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Each program covers `span` words, and stores its four statistics in `shares` [splits, 4, tokens]."""
+    """Each program covers `span` classes, and stores its statistics in `partials` [splits, 4, tokens]."""
     block, split = banded_order(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.cdiv(vocabulary, span), BAND)
     row = block * ROWS
     rows = row + tl.arange(0, ROWS)
@@ -53,12 +53,12 @@ def head_loss_forward_kernel(
     for column in tl.range(split * span, tl.minimum(split * span + span, vocabulary), COLUMNS, flatten=True):
         parts = product_parts(head, row, column, ROWS, COLUMNS, DEPTH, PART, TRANSPOSED, PRECISION)
         for part in tl.static_range(len(parts)):
-            words = column + part * PART + tl.arange(0, PART)
-            logits = to_logits(parts[part], bias, softcap, words, vocabulary)
-            statistics = fold_logits(statistics, logits, wanted, words, vocabulary)
+            classes = column + part * PART + tl.arange(0, PART)
+            logits = to_logits(parts[part], bias, softcap, classes, vocabulary)
+            statistics = fold_logits(statistics, logits, wanted, classes, vocabulary)
     for index in tl.static_range(4):
-        share = shares + (split * 4 + index).to(tl.int64) * tokens
-        tl.store(share + rows, statistics[index], mask=rows < tokens)
+        partial = partials + (split * 4 + index).to(tl.int64) * tokens
+        tl.store(partial + rows, statistics[index], mask=rows < tokens)
 
 
 def _tiles_per_program(blocks: int, tiles: int, multiprocessors: int) -> int:
@@ -72,6 +72,7 @@ def _tiles_per_program(blocks: int, tiles: int, multiprocessors: int) -> int:
 def launch_forward(
     runner: Runner, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each token, in fp32: the peak of z, the sum of exp(z - peak), z[target] or 0, and the sum of z."""
     peak, total, picked, logit_sum = empty_statistics(x)
     (tokens, width), vocabulary = x.shape, weight.shape[0]
     if tokens == 0 or vocabulary == 0:
@@ -81,18 +82,18 @@ def launch_forward(
     blocks, tiles = ceil_div(tokens, tile.rows), ceil_div(vocabulary, tile.columns)
     span = tile.columns * _tiles_per_program(blocks, tiles, runner.target.multiprocessors)
     splits = ceil_div(vocabulary, span)
-    shares = peak.new_empty((splits, 4, tokens))
+    partials = peak.new_empty((splits, 4, tokens))
     runner.launch(
         head_loss_forward_kernel,
         blocks * splits,
         target=target.contiguous(),
-        shares=shares,
+        partials=partials,
         span=span,
         **logits_arguments(x, weight, bias, softcap, tile, runner.target),
     )
-    peaks, totals, picks, logit_sums = shares.unbind(1)
+    peaks, totals, picks, logit_sums = partials.unbind(1)
     torch.amax(peaks, 0, out=peak)
     totals *= (peaks - peak.clamp(min=LOWEST)).exp_()
-    for terms, result in ((totals, total), (picks, picked), (logit_sums, logit_sum)):
-        torch.sum(terms, 0, out=result)
+    for partial, result in ((totals, total), (picks, picked), (logit_sums, logit_sum)):
+        torch.sum(partial, 0, out=result)
     return peak, total, picked, logit_sum

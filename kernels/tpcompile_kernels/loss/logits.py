@@ -45,7 +45,7 @@ def product_parts(
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """A tile of x @ weight.T, cut by columns so that an epilogue fits in the registers beside it."""
+    """A tile of x @ weight.T, divided by columns so that an epilogue fits in the registers beside it."""
     x, weight, width = head
     zeros, steps = tl.zeros((ROWS, COLUMNS), tl.float32), tl.cdiv(width, DEPTH)
     totals = accumulate((zeros,), x, (weight,), row, column, 0, steps, DEPTH, False, TRANSPOSED, PRECISION)
@@ -54,10 +54,10 @@ def product_parts(
 
 @triton.jit
 def to_logits(
-    products: tl.tensor, bias: tl.tensor, softcap: tl.tensor, words: tl.tensor, vocabulary: tl.tensor
+    products: tl.tensor, bias: tl.tensor, softcap: tl.tensor, classes: tl.tensor, vocabulary: tl.tensor
 ) -> tl.tensor:
     """In fp32, and zero past the vocabulary."""
-    logits = add_bias(products, bias, words, vocabulary)
+    logits = add_bias(products, bias, classes, vocabulary)
     if softcap is not None:
         logits = softcap * tanh(logits * (1 / softcap))
     return logits
@@ -65,16 +65,16 @@ def to_logits(
 
 @triton.jit
 def fold_logits(
-    statistics: tl.tuple, logits: tl.tensor, wanted: tl.tensor, words: tl.tensor, vocabulary: tl.tensor
+    statistics: tl.tuple, logits: tl.tensor, wanted: tl.tensor, classes: tl.tensor, vocabulary: tl.tensor
 ) -> tl.tuple:
-    """Each row's peak, sum of exp(z - peak), target's logit and sum of logits, after some more `words`."""
+    """Each row's peak, sum of exp(z - peak), target's logit and sum of logits, after some more `classes`."""
     peak, total, picked, logit_sum = statistics
     logit_sum += tl.sum(logits, 1)
-    picked += tl.sum(tl.where(words[None, :] == wanted[:, None], logits, 0.0), 1)
-    logits = tl.where(words[None, :] < vocabulary, logits, -float("inf"))
+    picked += tl.sum(tl.where(classes[None, :] == wanted[:, None], logits, 0.0), 1)
+    logits = tl.where(classes[None, :] < vocabulary, logits, -float("inf"))
     higher = tl.maximum(peak, tl.max(logits, 1))
-    anchor = tl.maximum(higher, _LOWEST)
-    total = total * tl.exp(peak - anchor) + tl.sum(tl.exp(logits - anchor[:, None]), 1)
+    shift = tl.maximum(higher, _LOWEST)
+    total = total * tl.exp(peak - shift) + tl.sum(tl.exp(logits - shift[:, None]), 1)
     return higher, total, picked, logit_sum
 
 
@@ -91,23 +91,23 @@ def load_column(vector: tl.tensor, rows: tl.tensor, tokens: tl.tensor) -> tl.ten
 
 @triton.jit
 def logits_gradient(
-    logits: tl.tensor, columns: tl.tuple, softcap: tl.tensor, words: tl.tensor, vocabulary: tl.tensor
+    logits: tl.tensor, columns: tl.tuple, softcap: tl.tensor, classes: tl.tensor, vocabulary: tl.tensor
 ) -> tl.tensor:
-    """That of the products behind `logits`, and zero past the vocabulary."""
+    """The gradient before the bias and the soft cap, and zero past the vocabulary."""
     wanted, lse, of_softmax, at_target, everywhere = columns
     grad = of_softmax * tl.exp(logits - lse) + tl.where(
-        words[None, :] == wanted, at_target + everywhere, everywhere
+        classes[None, :] == wanted, at_target + everywhere, everywhere
     )
     if softcap is not None:
         saturation = logits * (1 / softcap)
         grad *= 1 - saturation * saturation
-    return tl.where(words[None, :] < vocabulary, grad, 0.0)
+    return tl.where(classes[None, :] < vocabulary, grad, 0.0)
 
 
 @triton.jit
 def load_targets(
     target: tl.tensor, rows: tl.tensor, tokens: tl.tensor, first: tl.tensor, vocabulary: tl.tensor
 ) -> tl.tensor:
-    """Each row's target among the `vocabulary` words from `first` on, in 32 bits, or -1."""
+    """Each row's target among the `vocabulary` classes from `first` on, in 32 bits, or -1."""
     wanted = tl.load(target + rows, mask=rows < tokens, other=-1) - first
     return tl.where((wanted >= 0) & (wanted < vocabulary), wanted, -1).to(tl.int32)

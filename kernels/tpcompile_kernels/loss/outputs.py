@@ -1,4 +1,4 @@
-"""Allocates results, all contiguous. The launchers, the fakes and the twins call these, so they agree."""
+"""Allocates results, all contiguous. Launchers, fakes and references share these, so they agree."""
 
 import torch
 from torch import Tensor
@@ -17,3 +17,9 @@ def gradients(
     grad_weight = weight.new_empty(weight.shape if needs_weight else (0,))
     grad_bias = x.new_empty((0,)) if bias is None or not needs_weight else bias.new_empty(bias.shape)
     return x.new_empty(x.shape), grad_weight, grad_bias
+
+
+def statistics_and_gradients(
+    x: Tensor, weight: Tensor, bias: Tensor | None, needs_weight: bool
+) -> tuple[Tensor, ...]:
+    return *empty_statistics(x), *gradients(x, weight, bias, needs_weight)

@@ -59,10 +59,10 @@ def head_loss_accumulate_kernel(
 
 
 class RunningSum:
-    """Leaves the sum of `terms` products in `result`, which is aligned. `depth` is a typical product's."""
+    """Leaves the sum of `count` products in `result`, which is aligned. `depth` is a typical product's."""
 
-    def __init__(self, runner: Runner, result: Tensor, terms: int, depth: int) -> None:
-        self._runner, self._result, self._terms, self._added = runner, result, terms, 0
+    def __init__(self, runner: Runner, result: Tensor, count: int, depth: int) -> None:
+        self._runner, self._result, self._count, self._added = runner, result, count, 0
         self._lower = torch.empty_like(result, dtype=torch.int16) if result.element_size() == 2 else None
         rows, columns = result.shape
         self._tile = choose_tile(runner, "head_loss_accumulate", result.dtype, rows, columns, depth)
@@ -87,7 +87,7 @@ class RunningSum:
             columns=columns,
             steps=ceil_div(right.shape[0], tile.depth),
             resumes=int(self._added > 1),
-            finishes=int(self._added == self._terms),
+            finishes=int(self._added == self._count),
             LEFT_TRANSPOSED=left_transposed,
             RIGHT_TRANSPOSED=right_transposed,
             **{name: value for name, value in tile.arguments(result.dtype, target).items() if name != "PART"},

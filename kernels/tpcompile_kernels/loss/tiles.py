@@ -14,5 +14,5 @@ def choose_tile(
     """A `roomy` tile leaves the registers of a second accumulator free, for a long epilogue in a loop."""
     gemm = Gemm("gated" if roomy else "activation", dtype, [rows], [columns], depth, may_persist=False)
     tile = schedule(runner, kernel, gemm, roomy=roomy).tile
-    # On AMD, cutting a tile into parts passes it through more shared memory than there is.
+    # On AMD, dividing a tile into parts passes it through more shared memory than there is.
     return replace(tile, part=tile.columns) if runner.target.amd_architecture else tile

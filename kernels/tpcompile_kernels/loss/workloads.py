@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch.nn import functional
 
 from tpcompile_kernels.loss.backward import launch_backward
 from tpcompile_kernels.loss.forward import launch_forward
-from tpcompile_kernels.loss.together import launch_forward_backward
+from tpcompile_kernels.loss.forward_backward import launch_forward_backward
 from tpcompile_kernels.precision import widened
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.workload import Workload
@@ -20,7 +19,7 @@ from tpcompile_kernels.workload import Workload
 class HeadLossWorkload(Workload):
     """Its inputs are the targets, x, the weight and any bias. Its result is each token's loss."""
 
-    name: ClassVar[str] = "head_loss"
+    name = "head_loss"
 
     tokens: int
     width: int
@@ -66,9 +65,9 @@ class HeadLossWorkload(Workload):
 
 @dataclass(frozen=True, kw_only=True)
 class MeanLossWorkload(HeadLossWorkload):
-    """Its result is the mean over the tokens, so that the gradients are known in forward but for a factor."""
+    """Its result is the mean over the tokens, so forward knows the gradients up to a scalar."""
 
-    name: ClassVar[str] = "mean_loss"
+    name = "mean_loss"
 
     training: bool = True
 
@@ -77,11 +76,11 @@ class MeanLossWorkload(HeadLossWorkload):
 
     def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
         target, x, weight = inputs[:3]
-        bias, share = (
+        bias, per_token = (
             inputs[3] if self.bias else None,
             torch.full_like(target, 1 / self.tokens, dtype=torch.float32),
         )
-        scales = share, -share, torch.zeros_like(share)
+        scales = per_token, -per_token, torch.zeros_like(per_token)
         peak, total, picked, _, *gradients = launch_forward_backward(
             runner, x, weight, bias, target, target, scales, self.softcap, needs_weight=True
         )

@@ -2,14 +2,14 @@
 
 from tpcompile_kernels.mlp.activation import ACTIVATIONS
 from tpcompile_kernels.mlp.ops import mlp_backward, mlp_backward_declines, mlp_declines, mlp_forward
-from tpcompile_kernels.mlp.twins import mlp_backward_twin, mlp_forward_twin
+from tpcompile_kernels.mlp.reference import mlp_backward_reference, mlp_forward_reference
 
 __all__ = [
     "ACTIVATIONS",
     "mlp_backward",
     "mlp_backward_declines",
-    "mlp_backward_twin",
+    "mlp_backward_reference",
     "mlp_declines",
     "mlp_forward",
-    "mlp_forward_twin",
+    "mlp_forward_reference",
 ]

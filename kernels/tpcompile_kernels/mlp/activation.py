@@ -17,16 +17,16 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @triton.jit
 def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """The activation and its slope. Each is gate * share(gate), for a share that rises from 0 to 1."""
+    """The activation and its derivative. Each activation is gate * cdf(gate), for some distribution."""
     if ACTIVATION == "silu":
-        share = tl.sigmoid(gate)
-        rise = share * (1 - share)
+        cdf = tl.sigmoid(gate)
+        density = cdf * (1 - cdf)
     elif ACTIVATION == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-        rise = 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
+        cdf = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+        density = 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
     else:
         # (1 + tanh(u)) / 2 is sigmoid(2u), which takes one exponential. The factor is 2 * sqrt(2 / pi).
         cubic = 0.044715 * gate * gate
-        share = tl.sigmoid(1.5957691216057308 * gate * (1 + cubic))
-        rise = share * (1 - share) * 1.5957691216057308 * (1 + 3 * cubic)
-    return gate * share, share + gate * rise
+        cdf = tl.sigmoid(1.5957691216057308 * gate * (1 + cubic))
+        density = cdf * (1 - cdf) * 1.5957691216057308 * (1 + 3 * cubic)
+    return gate * cdf, cdf + gate * density

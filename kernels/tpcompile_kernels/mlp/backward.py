@@ -11,7 +11,7 @@ from tpcompile_kernels.mlp.activation import activate
 from tpcompile_kernels.mlp.outputs import backward_outputs
 from tpcompile_kernels.operands import addressed, readable, tiled, writable
 from tpcompile_kernels.projection.epilogue import column_parts
-from tpcompile_kernels.projection.forward import with_some_depth
+from tpcompile_kernels.projection.forward import with_nonzero_depth
 from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
 from tpcompile_kernels.projection.tiles import Gemm, schedule
 from tpcompile_kernels.runtime import Runner
@@ -77,19 +77,20 @@ def mlp_backward_kernel(
 def launch_backward(
     runner: Runner, grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_gate, grad_up, hidden = results = backward_outputs(gate, up is not None)
+    """The gradients of gate and up, given that of hidden @ w_down.T. Then hidden, computed again."""
+    grad_gate, grad_up, hidden = results = backward_outputs(gate, up)
     if gate.numel() == 0:
         return results
-    grad_out, (weight,) = with_some_depth(grad_out, [w_down.T])
+    grad_out, (weight,) = with_nonzero_depth(grad_out, [w_down.T])
     target, (tokens, features), transposed = runner.target, gate.shape, stored_transposed(weight.T)
     gemm = Gemm("activation", gate.dtype, [tokens], [features], grad_out.shape[1], transposed)
-    laid = schedule(runner, "mlp_backward", gemm, gated=up is not None)
-    tile = laid.tile
+    scheduled = schedule(runner, "mlp_backward", gemm, gated=up is not None)
+    tile = scheduled.tile
     with writable(grad_gate, hidden, *([] if up is None else [grad_up])) as written:
         stores = [tiled(result, tile.rows, tile.part, target) for result in written]
         runner.launch(
             mlp_backward_kernel,
-            laid.programs,
+            scheduled.programs,
             grad_out=factor(grad_out, tile.rows, tile.depth, target),
             w_down=factor(weight.T, tile.depth, tile.columns, target, transposed),
             gate=addressed(readable(gate)),
@@ -99,7 +100,7 @@ def launch_backward(
             grad_up=None if up is None else stores[2],
             tokens=tokens,
             features=features,
-            steps=laid.steps,
+            steps=scheduled.steps,
             TRANSPOSED=transposed,
             ACTIVATION=activation,
             LOAD_AHEAD=tile.columns > 128,  # a narrower tile has a second program to hide its waits

@@ -14,8 +14,8 @@ from tpcompile_kernels.mlp.activation import activate
 from tpcompile_kernels.mlp.outputs import forward_outputs
 from tpcompile_kernels.operands import addressed, ceil_div, readable, tiled, writable
 from tpcompile_kernels.projection.epilogue import add_bias, column_parts
-from tpcompile_kernels.projection.finish import empty_shares, finishing_tile, sum_shares
-from tpcompile_kernels.projection.forward import launch_products, with_some_depth
+from tpcompile_kernels.projection.finish import empty_partials, finishing_tile, sum_partials
+from tpcompile_kernels.projection.forward import launch_products, with_nonzero_depth
 from tpcompile_kernels.projection.main_loop import (
     accumulate,
     described,
@@ -106,7 +106,7 @@ def mlp_forward_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def mlp_finish_kernel(
-    shares: tl.tuple,
+    partials: tl.tuple,
     biases: tl.tuple,
     hidden: tl.tuple,
     saved_gate: tl.tuple,
@@ -123,8 +123,8 @@ def mlp_finish_kernel(
     rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     inside = (rows < tokens)[:, None] & (columns < features)[None, :]
     sums: tl.tuple = ()
-    for index in tl.static_range(len(shares)):
-        sums += (sum_shares(shares[index], pitch, rows, columns, tokens, inside, SPLITS),)
+    for index in tl.static_range(len(partials)):
+        sums += (sum_partials(partials[index], pitch, rows, columns, tokens, inside, SPLITS),)
     _finish(sums, biases, hidden, saved_gate, saved_up, row, column, features, ACTIVATION)
 
 
@@ -138,40 +138,41 @@ def launch_forward(
     activation: str,
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """activation(gate) * up, or activation(gate) without w_up. Then gate and up, if `save`."""
     gated = w_up is not None
-    results = forward_outputs(x, w_gate, gated, save)
+    results = forward_outputs(x, w_gate, w_up, save)
     tokens, features = results[0].shape
     if tokens == 0 or features == 0:
         return results
-    x, weights = with_some_depth(x, [w_gate] if w_up is None else [w_gate, w_up])
+    x, weights = with_nonzero_depth(x, [w_gate] if w_up is None else [w_gate, w_up])
     biases = tuple(None if bias is None else bias.contiguous() for bias in (b_gate, b_up))
     kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "gated" if gated else "forward"
     transposed = stored_transposed(weights[0])
     # With biases, Triton can fail to divide a tile among specialized warps, which then all compute all of it.
     may_persist = not gated or (b_gate is None and b_up is None and not transposed)
-    laid = schedule(
+    scheduled = schedule(
         runner,
         "mlp_skinny" if kind == "skinny" else "mlp_forward",
         Gemm(kind, x.dtype, [tokens], [features], x.shape[1], transposed, len(weights), may_persist),
         gated=gated,
         save=save,
     )
-    launch = _launch_whole if laid.splits == 1 else _launch_split
+    launch = _launch_unsplit if scheduled.splits == 1 else _launch_split
     with writable(*results[: 1 + save * len(weights)]) as written:
-        launch(runner, laid, x, weights, biases, activation, written)
+        launch(runner, scheduled, x, weights, biases, activation, written)
     return results
 
 
-def _launch_whole(
+def _launch_unsplit(
     runner: Runner,
-    laid: Schedule,
+    scheduled: Schedule,
     x: Tensor,
     weights: Sequence[Tensor],
     biases: tuple[Tensor | None, ...],
     activation: str,
     results: Sequence[Tensor],
 ) -> None:
-    target, tile, transposed = runner.target, laid.tile, not stored_transposed(weights[0])
+    target, tile, transposed = runner.target, scheduled.tile, not stored_transposed(weights[0])
     if tile.specialized:
         factors = [addressed(readable(matrix)) for matrix in (x, *weights)]
         stores = [addressed(result) for result in results]
@@ -181,13 +182,13 @@ def _launch_whole(
         stores = [tiled(result, tile.rows, tile.part, target) for result in results]
     runner.launch(
         mlp_forward_kernel,
-        laid.programs,
+        scheduled.programs,
         **named(("x", "w_gate", "w_up"), factors),
         **named(_RESULTS, stores),
         biases=biases,
         tokens=x.shape[0],
         features=weights[0].shape[0],
-        steps=laid.steps,
+        steps=scheduled.steps,
         PERSISTENT=tile.persistent,
         SPECIALIZED=tile.specialized,
         TRANSPOSED=transposed,
@@ -198,7 +199,7 @@ def _launch_whole(
 
 def _launch_split(
     runner: Runner,
-    laid: Schedule,
+    scheduled: Schedule,
     x: Tensor,
     weights: Sequence[Tensor],
     biases: tuple[Tensor | None, ...],
@@ -206,19 +207,19 @@ def _launch_split(
     results: Sequence[Tensor],
 ) -> None:
     tokens, features = x.shape[0], weights[0].shape[0]
-    shares = tuple(empty_shares(results[0], laid.splits) for _ in weights)
-    launch_products(runner, laid, x, weights, shares)
+    partials = tuple(empty_partials(results[0], scheduled.splits) for _ in weights)
+    launch_products(runner, scheduled, x, weights, partials)
     tile = finishing_tile(runner.target, tokens, features)
     runner.launch(
         mlp_finish_kernel,
         ceil_div(tokens, tile["ROWS"]) * ceil_div(features, tile["COLUMNS"]),
-        shares=shares,
+        partials=partials,
         biases=biases,
         **named(_RESULTS, [addressed(result) for result in results]),
         tokens=tokens,
         features=features,
-        pitch=shares[0].shape[2],
-        SPLITS=laid.splits,
+        pitch=partials[0].shape[2],
+        SPLITS=scheduled.splits,
         ACTIVATION=activation,
         **tile,
     )

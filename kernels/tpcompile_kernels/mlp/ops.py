@@ -1,18 +1,18 @@
-"""The MLP ops, their fakes and their domain. x is [M, K], w_gate and w_up [N, K], and w_down [D, N].
+"""The MLP ops and their domain. x is [M, K], w_gate and w_up [N, K], and w_down [D, N].
 
 Results that are not saved, or that do not exist without w_up, have shape [0].
 """
 
 from torch import Tensor
 
-from tpcompile_kernels.domain import require, shape_declines
+from tpcompile_kernels.domain import shape_declines
 from tpcompile_kernels.mlp import outputs
 from tpcompile_kernels.mlp.activation import ACTIVATIONS
 from tpcompile_kernels.mlp.backward import launch_backward
 from tpcompile_kernels.mlp.forward import launch_forward
 from tpcompile_kernels.projection.domain import bias_declines, linear_declines, matrices_decline
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.runtime.ops import kernel_op
+from tpcompile_kernels.runtime.ops import checked_op
 
 
 def mlp_declines(x: Tensor, w_gate: Tensor, w_up: Tensor | None) -> str | None:
@@ -39,25 +39,30 @@ def _activation_declines(activation: str) -> str | None:
     return None
 
 
-def _check_forward(
+def _forward_declines(
     x: Tensor,
     w_gate: Tensor,
     w_up: Tensor | None,
     b_gate: Tensor | None,
     b_up: Tensor | None,
     activation: str,
-) -> None:
-    require(
-        "mlp_forward",
+) -> str | None:
+    return (
         mlp_declines(x, w_gate, w_up)
         or _activation_declines(activation)
         or ("b_up is given without w_up" if w_up is None and b_up is not None else None)
         or bias_declines("b_gate", b_gate, w_gate)
-        or bias_declines("b_up", b_up, w_gate),
+        or bias_declines("b_up", b_up, w_gate)
     )
 
 
-@kernel_op
+def _backward_declines(
+    grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
+) -> str | None:
+    return mlp_backward_declines(grad_out, w_down, gate, up) or _activation_declines(activation)
+
+
+@checked_op(_forward_declines, outputs.forward_outputs)
 def mlp_forward(
     runner: Runner,
     x: Tensor,
@@ -68,45 +73,7 @@ def mlp_forward(
     activation: str,
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """activation(gate) * up, or activation(gate) without w_up. Then gate and up, if `save`."""
-    _check_forward(x, w_gate, w_up, b_gate, b_up, activation)
     return launch_forward(runner, x, w_gate, w_up, b_gate, b_up, activation, save)
 
 
-@mlp_forward.register_fake
-def _fake_forward(
-    x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor | None,
-    b_gate: Tensor | None,
-    b_up: Tensor | None,
-    activation: str,
-    save: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    _check_forward(x, w_gate, w_up, b_gate, b_up, activation)
-    return outputs.forward_outputs(x, w_gate, w_up is not None, save)
-
-
-def _check_backward(
-    grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
-) -> None:
-    require(
-        "mlp_backward", mlp_backward_declines(grad_out, w_down, gate, up) or _activation_declines(activation)
-    )
-
-
-@kernel_op
-def mlp_backward(
-    runner: Runner, grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of gate and up, given that of hidden @ w_down.T. Then hidden, computed again."""
-    _check_backward(grad_out, w_down, gate, up, activation)
-    return launch_backward(runner, grad_out, w_down, gate, up, activation)
-
-
-@mlp_backward.register_fake
-def _fake_backward(
-    grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    _check_backward(grad_out, w_down, gate, up, activation)
-    return outputs.backward_outputs(gate, up is not None)
+mlp_backward = checked_op(_backward_declines, outputs.backward_outputs, "mlp_backward")(launch_backward)

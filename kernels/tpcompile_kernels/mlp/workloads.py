@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from tpcompile_kernels.workload import Forward, Workload
 class MlpWorkload(Workload):
     """A whole MLP. Its inputs are x, the weights (gate, up if `gated`, down), and their biases if any."""
 
-    name: ClassVar[str] = "mlp"
+    name = "mlp"
 
     tokens: int
     width: int
@@ -74,7 +73,7 @@ class MlpWorkload(Workload):
             first = [inner[0] @ weights[0], inner[0].T @ x]
         return [out, *first, grad_down, *(grad.sum(0) for grad in (*inner, grad_out) if self.bias)]
 
-    def peers(self) -> Mapping[str, Forward]:
+    def baselines(self) -> Mapping[str, Forward]:
         if not self.gated:
             return {}
         join = joiner()

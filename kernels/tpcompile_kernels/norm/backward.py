@@ -1,6 +1,6 @@
 """The norm's gradients, in one pass over the matrices.
 
-Each program keeps its share of the parameters' gradients in registers. `torch.sum` then adds the shares,
+Each program keeps partial sums of the parameters' gradients in registers. `torch.sum` then adds those,
 which it does in a fixed order.
 """
 
@@ -18,7 +18,7 @@ from tpcompile_kernels.runtime.target import Problem
 
 
 @triton.jit
-def _load_terms(
+def _load_inputs(
     sources: tl.tuple,
     weight: tl.tensor,
     weight_offset: tl.tensor,
@@ -31,12 +31,12 @@ def _load_terms(
     grad_normed, summed, mean, rstd = sources
     BLOCK: tl.constexpr = inside.shape[1]
     columns = tl.arange(0, BLOCK)[None, :]
-    unit = (load_rows(summed, rows, columns, inside, EVICTION) - mean) * rstd
+    normalized = (load_rows(summed, rows, columns, inside, EVICTION) - mean) * rstd
     incoming = load_rows(grad_normed, rows, columns, inside, EVICTION)
     scaled = incoming
     if weight is not None:
         scaled *= load_parameter(weight, WIDTH, BLOCK, EVICTION) + weight_offset
-    return unit, incoming, scaled
+    return normalized, incoming, scaled
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -48,8 +48,8 @@ def norm_backward_kernel(
     means: tl.tensor,
     rstds: tl.tensor,
     grad: tl.tensor,
-    weight_shares: tl.tensor,
-    bias_shares: tl.tensor,
+    weight_partials: tl.tensor,
+    bias_partials: tl.tensor,
     tokens: tl.tensor,
     weight_offset: tl.tensor,
     WIDTH: tl.constexpr,
@@ -68,31 +68,31 @@ def norm_backward_kernel(
         mean = 0.0 if means is None else tl.load(means + rows, mask=rows < tokens, other=0.0)
         rstd = tl.load(rstds + rows, mask=rows < tokens, other=0.0)
         sources = (grad_normed, summed, mean, rstd)
-        unit, incoming, scaled = _load_terms(sources, weight, weight_offset, rows, inside, WIDTH, "")
+        normalized, incoming, scaled = _load_inputs(sources, weight, weight_offset, rows, inside, WIDTH, "")
         if grad_summed is not None and not REREAD:
-            passing = load_rows(grad_summed, rows, columns, inside, "")
+            residual_grad = load_rows(grad_summed, rows, columns, inside, "")
         if means is None:
-            along_row, along_ones = tl.sum(scaled * unit, 1, keep_dims=True) / WIDTH, 0.0
-        else:  # one reduction for both, so that the warps meet once
-            both = tl.sum(tl.join(scaled * unit, scaled), 1, keep_dims=True)
+            along_row, along_ones = tl.sum(scaled * normalized, 1, keep_dims=True) / WIDTH, 0.0
+        else:  # one reduction for both, so that the warps synchronise once
+            both = tl.sum(tl.join(scaled * normalized, scaled), 1, keep_dims=True)
             along_row, along_ones = tl.split(both / WIDTH)
         if REREAD:  # under another eviction policy, or the compiler would merge the two reads
-            unit, incoming, scaled = _load_terms(
+            normalized, incoming, scaled = _load_inputs(
                 sources, weight, weight_offset, rows, inside, WIDTH, "evict_first"
             )
             if grad_summed is not None:
-                passing = load_rows(grad_summed, rows, columns, inside, "")
-        weight_total += incoming * unit
+                residual_grad = load_rows(grad_summed, rows, columns, inside, "")
+        weight_total += incoming * normalized
         bias_total += incoming
-        result = (scaled - unit * along_row - along_ones) * rstd
+        result = (scaled - normalized * along_row - along_ones) * rstd
         if grad_summed is not None:
-            result += passing
+            result += residual_grad
         tl.store(grad + rows * WIDTH + columns, result, mask=inside)
-    share = program * WIDTH + columns
-    if weight_shares is not None:
-        tl.store(weight_shares + share, tl.sum(weight_total, 0, keep_dims=True), mask=columns < WIDTH)
-    if bias_shares is not None:
-        tl.store(bias_shares + share, tl.sum(bias_total, 0, keep_dims=True), mask=columns < WIDTH)
+    offsets = program * WIDTH + columns
+    if weight_partials is not None:
+        tl.store(weight_partials + offsets, tl.sum(weight_total, 0, keep_dims=True), mask=columns < WIDTH)
+    if bias_partials is not None:
+        tl.store(bias_partials + offsets, tl.sum(bias_total, 0, keep_dims=True), mask=columns < WIDTH)
 
 
 def launch_backward(
@@ -107,7 +107,8 @@ def launch_backward(
     weight_offset: float,
     has_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, grad_weight, grad_bias = gradients(summed, weight is not None, has_bias)
+    """The whole gradient of `summed`, and in fp32 those of the weight and the bias, [0] where absent."""
+    grad, grad_weight, grad_bias = gradients(summed, weight, has_bias)
     if grad.numel() == 0:
         return grad, grad_weight.zero_(), grad_bias.zero_()
     tokens, width = summed.shape
@@ -115,8 +116,8 @@ def launch_backward(
     problem: Problem = {"tokens": tokens, "width": width, "bytes": loaded}
     tile = runner.choose("norm_backward", problem, backward_tiles(runner.target, tokens, width, loaded))
     programs = min(ceil_div(tokens, tile.rows), tile.residents * runner.target.multiprocessors)
-    weight_shares = None if weight is None else grad_weight.new_empty((programs, width))
-    bias_shares = grad_bias.new_empty((programs, width)) if has_bias else None
+    weight_partials = None if weight is None else grad_weight.new_empty((programs, width))
+    bias_partials = grad_bias.new_empty((programs, width)) if has_bias else None
     runner.launch(
         norm_backward_kernel,
         programs,
@@ -127,8 +128,8 @@ def launch_backward(
         means=mean.contiguous() if centered else None,
         rstds=rstd.contiguous(),
         grad=grad,
-        weight_shares=weight_shares,
-        bias_shares=bias_shares,
+        weight_partials=weight_partials,
+        bias_partials=bias_partials,
         tokens=tokens,
         weight_offset=float(weight_offset),
         WIDTH=width,
@@ -138,7 +139,7 @@ def launch_backward(
         REREAD=tile.reread,
         num_warps=tile.warps,
     )
-    for shares, total in ((weight_shares, grad_weight), (bias_shares, grad_bias)):
-        if shares is not None:
-            torch.sum(shares, 0, out=total)
+    for partials, total in ((weight_partials, grad_weight), (bias_partials, grad_bias)):
+        if partials is not None:
+            torch.sum(partials, 0, out=total)
     return grad, grad_weight, grad_bias

@@ -56,6 +56,10 @@ def launch_forward(
     weight_offset: float,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The norm of x + residual in `dtype`, that sum, and each row's mean and reciprocal deviation.
+
+    The sum has shape [0] without a residual, and the mean unless `centered`.
+    """
     normed, summed, mean, rstd = forward_outputs(x, residual, centered, dtype)
     if x.numel() == 0:
         return normed, summed, mean.fill_(torch.nan), rstd.fill_(torch.nan)

@@ -1,4 +1,4 @@
-"""Allocates results, all contiguous. The launchers, the fakes and the twins call these, so they agree."""
+"""Allocates results, all contiguous. Launchers, fakes and references share these, so they agree."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ def forward_outputs(
     return x.new_empty(x.shape, dtype=dtype), summed, mean, rstd
 
 
-def gradients(summed: Tensor, has_weight: bool, has_bias: bool) -> tuple[Tensor, Tensor, Tensor]:
+def gradients(summed: Tensor, weight: Tensor | None, has_bias: bool) -> tuple[Tensor, Tensor, Tensor]:
     width = summed.shape[1]
-    grad_weight, grad_bias = (_vector(summed, width if present else 0) for present in (has_weight, has_bias))
-    return summed.new_empty(summed.shape), grad_weight, grad_bias
+    grad_weight = _vector(summed, 0 if weight is None else width)
+    return summed.new_empty(summed.shape), grad_weight, _vector(summed, width if has_bias else 0)

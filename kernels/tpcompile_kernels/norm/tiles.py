@@ -23,7 +23,7 @@ class BackwardTile:
     warps: int
     stages: int  # above 1, later rows are fetched into shared memory during the work on these
     residents: int  # programs for each multiprocessor
-    reread: bool = False  # takes a row from the cache again, where registers cannot hold it
+    reread: bool = False  # loads a row a second time, from the cache, where registers cannot hold it
 
 
 def _interpreted_rows(rows: int, block: int) -> int:
@@ -34,14 +34,14 @@ def forward_tiles(target: Target, rows: int, width: int) -> tuple[ForwardTile, .
     block = block_covering(width)
     if target.is_cpu:
         return (ForwardTile(_interpreted_rows(rows, block), warps=1),)
-    together = max(1, 1024 // block)
+    tile_rows = max(1, 1024 // block)
     per_warp = 8 * (64 if target.amd_architecture else 32)  # one 16-byte load for each thread
-    spread = ForwardTile(together, min(_MAX_WARPS, together * block // per_warp))
+    spread = ForwardTile(tile_rows, min(_MAX_WARPS, tile_rows * block // per_warp))
     if block == MAX_WIDTH:
         return (spread,)
-    compact = ForwardTile(together, spread.warps // 2)
+    compact = ForwardTile(tile_rows, spread.warps // 2)
     # Few rows wait on latency, which more warps shorten. Many rows gain from more resident programs.
-    return (spread, compact) if ceil_div(rows, together) <= target.multiprocessors else (compact, spread)
+    return (spread, compact) if ceil_div(rows, tile_rows) <= target.multiprocessors else (compact, spread)
 
 
 def backward_tiles(target: Target, rows: int, width: int, loaded_bytes: int) -> tuple[BackwardTile, ...]:
@@ -56,5 +56,5 @@ def backward_tiles(target: Target, rows: int, width: int, loaded_bytes: int) -> 
     buffers = min(2, target.shared_memory * 2 // 3 // (_STAGE_ELEMENTS * loaded_bytes))
     if buffers == 0 or target.amd_architecture:
         return (direct,)
-    # Each program leaves a row of partial sums, so one that prefetches moves less than two that do not.
+    # Each program writes a row of partial sums, so one that prefetches causes less traffic than two.
     return BackwardTile(_STAGE_ELEMENTS // block, _MAX_WARPS, stages=1 + buffers, residents=1), direct

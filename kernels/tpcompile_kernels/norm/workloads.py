@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ _EPS = 1e-5
 class NormWorkload(Workload):
     """Its inputs are x, the residual if there is one, the weight, and LayerNorm's bias."""
 
-    name: ClassVar[str] = "norm"
+    name = "norm"
 
     tokens: int
     width: int

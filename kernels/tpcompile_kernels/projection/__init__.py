@@ -7,25 +7,25 @@ from tpcompile_kernels.projection.ops import (
     qkv_forward,
     skinny_forward,
 )
-from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS
-from tpcompile_kernels.projection.twins import (
-    projection_backward_input_twin,
-    projection_backward_weight_twin,
-    qkv_forward_twin,
-    skinny_forward_twin,
+from tpcompile_kernels.projection.reference import (
+    projection_backward_input_reference,
+    projection_backward_weight_reference,
+    qkv_forward_reference,
+    skinny_forward_reference,
 )
+from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS
 
 __all__ = [
     "MAX_SKINNY_TOKENS",
     "projection_backward_input",
-    "projection_backward_input_twin",
+    "projection_backward_input_reference",
     "projection_backward_weight",
-    "projection_backward_weight_twin",
+    "projection_backward_weight_reference",
     "projection_declines",
     "qkv_declines",
     "qkv_forward",
-    "qkv_forward_twin",
+    "qkv_forward_reference",
     "skinny_declines",
     "skinny_forward",
-    "skinny_forward_twin",
+    "skinny_forward_reference",
 ]

@@ -1,4 +1,4 @@
-"""The two GEMMs behind projections that share an input.
+"""The input and weight gradients of projections that share an input.
 
 Neither is persistent. They run beside collectives, which hold some multiprocessors, and a fixed
 share of tiles for each multiprocessor would wait for those.
@@ -88,6 +88,7 @@ def projection_backward_weight_kernel(
 
 
 def launch_backward_input(runner: Runner, grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """The sum of grads[i] @ weights[i], rounded once."""
     grad_x = outputs.input_gradient(grads, weights)
     kept = [index for index, weight in enumerate(weights) if weight.shape[0] > 0]
     if grad_x.numel() == 0 or not kept:
@@ -95,12 +96,12 @@ def launch_backward_input(runner: Runner, grads: Sequence[Tensor], weights: Sequ
     grads, weights = [grads[index] for index in kept], [weights[index] for index in kept]
     target, (tokens, width), transposed = runner.target, grad_x.shape, stored_transposed(weights[0])
     gemm = Gemm("gradient", grad_x.dtype, [tokens], [width], sum(map(len, weights)), transposed)
-    laid = schedule(runner, "projection_backward_input", gemm)
-    tile = laid.tile
+    scheduled = schedule(runner, "projection_backward_input", gemm)
+    tile = scheduled.tile
     with writable(grad_x) as (written,):
         runner.launch(
             projection_backward_input_kernel,
-            laid.programs,
+            scheduled.programs,
             **numbered("grad", [factor(grad, tile.rows, tile.depth, target) for grad in grads]),
             **numbered("weight", [factor(w, tile.depth, tile.columns, target, transposed) for w in weights]),
             grad_x=tiled(written, tile.rows, tile.part, target),
@@ -114,25 +115,26 @@ def launch_backward_input(runner: Runner, grads: Sequence[Tensor], weights: Sequ
 
 
 def launch_backward_weight(runner: Runner, grads: Sequence[Tensor], x: Tensor) -> list[Tensor]:
+    """Each grads[i].T @ x."""
     results = outputs.weight_gradients(grads, x)
     kept = [index for index, grad in enumerate(grads) if grad.shape[1] > 0]
     if x.numel() == 0 or not kept:
         return [result.zero_() for result in results]
     grads = [grads[index] for index in kept]
     target, (tokens, width), features = runner.target, x.shape, tuple(grad.shape[1] for grad in grads)
-    laid = schedule(
+    scheduled = schedule(
         runner, "projection_backward_weight", Gemm("gradient", x.dtype, features, [width], tokens)
     )
-    tile = laid.tile
+    tile = scheduled.tile
     with writable(*(results[index] for index in kept)) as written:
         runner.launch(
             projection_backward_weight_kernel,
-            laid.programs,
+            scheduled.programs,
             **numbered("grad", [factor(grad.T, tile.rows, tile.depth, target, True) for grad in grads]),
             x=factor(x, tile.depth, tile.columns, target),
             **numbered("result", [tiled(result, tile.rows, tile.part, target) for result in written]),
             features=features,
-            steps=laid.steps,
+            steps=scheduled.steps,
             width=width,
             **tile.arguments(x.dtype, target),
         )

@@ -46,8 +46,6 @@ def linear_declines(x: Tensor, weights: Mapping[str, Tensor]) -> str | None:
 
 
 def bias_declines(name: str, bias: Tensor | None, weight: Tensor) -> str | None:
-    if bias is None:
-        return None
     return companion_declines(name, bias, weight.shape[:1], weight.dtype, weight.device)
 
 
@@ -113,6 +111,18 @@ def companions_decline(
     elif cos is not sin:
         reasons.append("cos and sin must be given together")
     return _first(reasons)
+
+
+def qkv_forward_declines(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    rotated: int,
+    head_size: int,
+) -> str | None:
+    return qkv_declines(x, weights, cos, rotated, head_size) or companions_decline(weights, biases, cos, sin)
 
 
 def backward_input_declines(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> str | None:

@@ -1,7 +1,7 @@
-"""A second launch for what one tile cannot finish: a split sum, or RoPE with partners in other tiles.
+"""A second launch for what one tile cannot finish: a split-K sum, or RoPE with partners in other tiles.
 
-The shares are added in a fixed order, so the bits repeat. One launch would need atomics on the
-result, or a counter that another launch has cleared.
+Partial sums are added in a fixed order, so results are deterministic. One launch would need atomics on
+the result, or a counter that another launch has cleared.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from tpcompile_kernels.projection.rotary import Rotary, load_angles, partner_col
 from tpcompile_kernels.runtime import Runner, Target
 
 
-def empty_shares(result: Tensor, splits: int) -> Tensor:
-    """Room for the fp32 terms of `result`, with the first dimension over the splits."""
+def empty_partials(result: Tensor, splits: int) -> Tensor:
+    """Room for the fp32 partial sums of `result`, with the first dimension over the splits."""
     return padded_empty(result, (splits, *result.shape), torch.float32)
 
 
@@ -31,8 +31,8 @@ def finishing_tile(target: Target, tokens: int, features: int) -> dict[str, int]
 
 
 @triton.jit
-def sum_shares(
-    shares: tl.tensor,
+def sum_partials(
+    partials: tl.tensor,
     pitch: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -40,8 +40,8 @@ def sum_shares(
     inside: tl.tensor,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """`shares` is `[SPLITS, tokens, pitch]`. The loop is unrolled so that all its loads fly together."""
-    addresses = shares + rows.to(tl.int64)[:, None] * pitch + columns[None, :]
+    """`partials` is `[SPLITS, tokens, pitch]`. The loop is unrolled so that its loads overlap."""
+    addresses = partials + rows.to(tl.int64)[:, None] * pitch + columns[None, :]
     total = tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
     for _ in tl.static_range(1, SPLITS):
         addresses += tokens.to(tl.int64) * pitch
@@ -51,7 +51,7 @@ def sum_shares(
 
 @triton.jit(do_not_specialize=["tokens", "period", "rotated"])
 def projection_finish_kernel(
-    shares: tl.tuple,
+    partials: tl.tuple,
     pitches: tl.tuple,
     biases: tl.tuple,
     results: tl.tuple,
@@ -75,13 +75,13 @@ def projection_finish_kernel(
     for index in tl.static_range(len(results)):
         if which == index:
             inside = (rows < tokens)[:, None] & (columns < features[index])[None, :]
-            values = sum_shares(shares[index], pitches[index], rows, columns, tokens, inside, SPLITS)
+            values = sum_partials(partials[index], pitches[index], rows, columns, tokens, inside, SPLITS)
             values = add_bias(values, biases[index], columns, features[index])
             if cos is not None:
                 angles = load_angles(cos, sin, period, rows, columns, index < rotated, HEAD, ROTARY)
                 others = partner_columns(columns, HEAD, ROTARY, DISTANCE)
                 needed = inside & angles[2]
-                partners = sum_shares(shares[index], pitches[index], rows, others, tokens, needed, SPLITS)
+                partners = sum_partials(partials[index], pitches[index], rows, others, tokens, needed, SPLITS)
                 values = rotate(values, add_bias(partners, biases[index], others, features[index]), angles)
             offsets = rows.to(tl.int64)[:, None] * features[index] + columns[None, :]
             tl.store(results[index] + offsets, values, mask=inside)
@@ -89,19 +89,19 @@ def projection_finish_kernel(
 
 def launch_finish(
     runner: Runner,
-    shares: Sequence[Tensor],
+    partials: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     rotary: Rotary | None,
     results: Sequence[Tensor],
 ) -> None:
-    splits, tokens, _ = shares[0].shape
+    splits, tokens, _ = partials[0].shape
     features = tuple(result.shape[1] for result in results)
     tile = finishing_tile(runner.target, tokens, max(features))
     runner.launch(
         projection_finish_kernel,
         ceil_div(tokens, tile["ROWS"]) * sum(ceil_div(size, tile["COLUMNS"]) for size in features),
-        shares=tuple(shares),
-        pitches=tuple(share.shape[2] for share in shares),
+        partials=tuple(partials),
+        pitches=tuple(partial.shape[2] for partial in partials),
         biases=tuple(biases),
         results=tuple(results),
         features=features,

@@ -12,7 +12,7 @@ from torch import Tensor
 from tpcompile_kernels.operands import padded_empty, tiled, writable
 from tpcompile_kernels.projection import outputs
 from tpcompile_kernels.projection.epilogue import add_bias, column_parts
-from tpcompile_kernels.projection.finish import empty_shares, launch_finish
+from tpcompile_kernels.projection.finish import empty_partials, launch_finish
 from tpcompile_kernels.projection.main_loop import (
     accumulate,
     count_tiles,
@@ -81,7 +81,7 @@ def projection_kernel(
                 total, element(which, biases), column + tl.arange(0, COLUMNS), element(which, bias_sizes)
             )
         parts = column_parts(total, PART)
-        # Parts that are PHASES apart lie alike in their heads, and share one load of the angles.
+        # Parts that are PHASES apart start at the same column of a head, so they share cos and sin.
         for phase in tl.static_range(PHASES):
             if cos is not None:
                 rows, columns = row + tl.arange(0, ROWS), column + phase * PART + tl.arange(0, PART)
@@ -108,28 +108,28 @@ def _bias_arguments(biases: Sequence[Tensor | None]) -> dict[str, Any]:
 
 def launch_products(
     runner: Runner,
-    laid: Schedule,
+    scheduled: Schedule,
     x: Tensor,
     weights: Sequence[Tensor],
     results: Sequence[Tensor],
     biases: Sequence[Tensor | None] = (),
     rotary: Rotary | None = None,
 ) -> None:
-    """Writes `results`, which are aligned and `[splits, M, N]`. Only a whole sum takes an epilogue."""
-    target, tile = runner.target, laid.tile
+    """Writes `results`, which are aligned and `[splits, M, N]`. Split-K takes no epilogue."""
+    target, tile = runner.target, scheduled.tile
     part, transposed = tile.part, not stored_transposed(weights[0])
     phases = 1 if rotary is None else min(tile.columns, math.lcm(rotary.head_size, part)) // part
     runner.launch(
         projection_kernel,
-        laid.programs,
+        scheduled.programs,
         x=factor(x, tile.rows, tile.depth, target),
         **numbered("weight", [factor(w.T, tile.depth, tile.columns, target, transposed) for w in weights]),
         **numbered("result", [tiled(result, tile.rows, part, target) for result in results]),
         **_bias_arguments(biases),
         features=tuple(weight.shape[0] for weight in weights),
         tokens=x.shape[0],
-        splits=laid.splits,
-        steps=laid.steps,
+        splits=scheduled.splits,
+        steps=scheduled.steps,
         PERSISTENT=tile.persistent,
         TRANSPOSED=transposed,
         PHASES=phases,
@@ -138,8 +138,8 @@ def launch_products(
     )
 
 
-def with_some_depth(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-    """A descriptor cannot be empty, and the biases still count, so an empty sum gets one zero term."""
+def with_nonzero_depth(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+    """Pads K = 0 to one column of zeros: a descriptor cannot be empty, and the biases must be added."""
     if x.shape[1] > 0:
         return x, weights
     return x.new_zeros((x.shape[0], 1)), [x.new_zeros((weight.shape[0], 1)) for weight in weights]
@@ -157,7 +157,7 @@ def launch_qkv(
         if rotary is not None:
             count = sum(index < rotary.count for index in kept)
             rotary = replace(rotary, count=count) if count else None
-        x, weights = with_some_depth(x, [weights[index] for index in kept])
+        x, weights = with_nonzero_depth(x, [weights[index] for index in kept])
         biases = [None if (bias := biases[index]) is None else bias.contiguous() for index in kept]
         _project(runner, x, weights, biases, rotary, [results[index] for index in kept])
     return results
@@ -173,26 +173,27 @@ def _project(
 ) -> None:
     (tokens, width), features = x.shape, [weight.shape[0] for weight in weights]
     kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "forward"
+    # This epilogue needs the registers that a persistent loop would take.
     crowded = rotary is not None and rotary.cos.dtype != x.dtype and any(b is not None for b in biases)
-    laid = schedule(
+    scheduled = schedule(
         runner,
         "projection_skinny" if kind == "skinny" else "projection_forward",
         Gemm(
             kind, x.dtype, [tokens], features, width, stored_transposed(weights[0]), may_persist=not crowded
         ),
-        together=1 if rotary is None else rotary.together,
+        min_columns=1 if rotary is None else rotary.min_tile_columns,
         rotary=rotary is not None,
     )
-    if laid.splits > 1:
-        shares = [empty_shares(result, laid.splits) for result in results]
-        launch_products(runner, laid, x, weights, shares)
-        launch_finish(runner, shares, biases, rotary, results)
-    elif rotary is None or rotary.together <= laid.tile.columns:
+    if scheduled.splits > 1:
+        partials = [empty_partials(result, scheduled.splits) for result in results]
+        launch_products(runner, scheduled, x, weights, partials)
+        launch_finish(runner, partials, biases, rotary, results)
+    elif rotary is None or rotary.min_tile_columns <= scheduled.tile.columns:
         with writable(*(result[None] for result in results)) as written:
-            launch_products(runner, laid, x, weights, written, biases, rotary)
+            launch_products(runner, scheduled, x, weights, written, biases, rotary)
     else:
-        turning, others = results[: rotary.count], results[rotary.count :]
-        unrotated = [padded_empty(x, (1, *result.shape), x.dtype) for result in turning]
+        rotating, others = results[: rotary.count], results[rotary.count :]
+        unrotated = [padded_empty(x, (1, *result.shape), x.dtype) for result in rotating]
         with writable(*(result[None] for result in others)) as written:
-            launch_products(runner, laid, x, weights, [*unrotated, *written], biases)
-        launch_finish(runner, unrotated, [None] * len(turning), rotary, turning)
+            launch_products(runner, scheduled, x, weights, [*unrotated, *written], biases)
+        launch_finish(runner, unrotated, [None] * len(rotating), rotary, rotating)

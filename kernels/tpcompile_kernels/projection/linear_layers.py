@@ -1,4 +1,4 @@
-"""Linear layers as the workloads store them, and as their peers join them."""
+"""Linear layers as the workloads store them, and as their baselines join them."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -80,11 +80,11 @@ def accumulate(
     ROWS: tl.constexpr = totals[0].shape[0]
     COLUMNS: tl.constexpr = totals[0].shape[1]
     for step in tl.range(0, at_least_once(steps)):
-        term = (first_step + step) * DEPTH
-        left_tile = _load_factor(left, row, term, ROWS, DEPTH, LEFT_TRANSPOSED)
+        offset = (first_step + step) * DEPTH
+        left_tile = _load_factor(left, row, offset, ROWS, DEPTH, LEFT_TRANSPOSED)
         right_tiles: tl.tuple = ()
         for index in tl.static_range(len(totals)):
-            right_tiles += (_load_factor(rights[index], term, column, DEPTH, COLUMNS, RIGHT_TRANSPOSED),)
+            right_tiles += (_load_factor(rights[index], offset, column, DEPTH, COLUMNS, RIGHT_TRANSPOSED),)
         updated: tl.tuple = ()
         for index in tl.static_range(len(totals)):
             updated += (tl.dot(left_tile, right_tiles[index], totals[index], input_precision=PRECISION),)
@@ -100,7 +100,7 @@ def turns(tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def count_tiles(sizes: tl.tuple, BLOCK: tl.constexpr) -> tl.tensor:
-    """Along a dimension in which tensors of `sizes` follow each other, each from a new tile."""
+    """The tiles that cover several tensors of `sizes`. No tile is shared between two of them."""
     count = 0
     for index in tl.static_range(len(sizes)):
         count += tl.cdiv(sizes[index], BLOCK)

@@ -21,8 +21,11 @@ class Rotary:
     interleaved: bool
 
     @property
-    def together(self) -> int:
-        """The narrowest tile that holds each of its columns' partners, one bit of the index away."""
+    def min_tile_columns(self) -> int:
+        """The narrowest tile that can rotate in its epilogue, or more than any tile has.
+
+        A column's partner must be in the same tile, at an index that differs in one bit.
+        """
         size = self.cos.shape[1]
         if self.interleaved or size == 2:
             return 2
@@ -63,24 +66,24 @@ def load_angles(
     HEAD: tl.constexpr,
     ROTARY: tl.constexpr,
 ) -> tl.tuple:
-    """The cosines and sines of a tile, and which of its columns turn. None do unless `wanted`."""
+    """The cosines and sines of a tile, and which of its columns rotate. None do unless `wanted`."""
     places = (columns % HEAD)[None, :]
-    turning = (places < ROTARY) & wanted
+    rotating = (places < ROTARY) & wanted
     offsets = (rows % period).to(tl.int64)[:, None] * ROTARY + places
-    return tl.load(cos + offsets, mask=turning), tl.load(sin + offsets, mask=turning), turning
+    return tl.load(cos + offsets, mask=rotating), tl.load(sin + offsets, mask=rotating), rotating
 
 
 @triton.jit
 def rotate(values: tl.tensor, partners: tl.tensor, angles: tl.tuple) -> tl.tensor:
-    cos, sin, turning = angles
-    return tl.where(turning, values * cos.to(tl.float32) + partners * sin.to(tl.float32), values)
+    cos, sin, rotating = angles
+    return tl.where(rotating, values * cos.to(tl.float32) + partners * sin.to(tl.float32), values)
 
 
 @triton.jit
 def swap_columns(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     """Column j of the result is column j ^ DISTANCE.
 
-    A pair's bits are summed and each takes its own away. Unlike a split and a join, that keeps the layout.
+    As integers, (a + b) - a is b. Unlike `tl.split` and `tl.join`, that keeps the registers' layout.
     """
     pairs = tile.reshape(tile.shape[0], tile.shape[1] // (2 * DISTANCE), 2, DISTANCE)
     bits = pairs.to(tl.int32, bitcast=True)
@@ -92,7 +95,7 @@ def swap_columns(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 def partner_columns(
     columns: tl.tensor, HEAD: tl.constexpr, ROTARY: tl.constexpr, DISTANCE: tl.constexpr
 ) -> tl.tensor:
-    """For any head size. Columns that do not turn are given some column of their own head."""
+    """For any head size. Columns that do not rotate are given some column of their own head."""
     if DISTANCE == 1:
         partners = columns ^ 1
     else:

@@ -21,7 +21,7 @@ _SECOND_LAUNCH = 4_000_000
 
 @dataclass(frozen=True)
 class GemmTile:
-    """A program owns `rows` by `columns` of a result, and sums over `depth` terms in a step."""
+    """A program owns `rows` by `columns` of a result, and advances `depth` along K in a step."""
 
     rows: int
     columns: int
@@ -31,9 +31,9 @@ class GemmTile:
     part: int  # columns that the epilogue holds at a time
     persistent: bool = False  # one program for each multiprocessor, which loads ahead across tiles
     specialized: bool = False  # four more warps only load, and two groups of `warps` share the rows
-    fill: int = 0  # the sum is split until each multiprocessor has up to this many programs
+    fill: int = 0  # split-K is used to give each multiprocessor up to this many programs
     registers: int = 0  # a cap for each thread, which lets two programs share a multiprocessor
-    band: int = 8  # rows of tiles that are worked on together
+    band: int = 8  # rows of tiles that run at the same time, as Triton's GROUP_SIZE_M
 
     def arguments(self, dtype: torch.dtype, target: Target) -> dict[str, Any]:
         return {
@@ -51,7 +51,7 @@ class GemmTile:
 
 @dataclass(frozen=True)
 class Gemm:
-    """Results of `rows[i]` by `columns[j]` for every i and j, each element a sum of `depth` terms."""
+    """Results of `rows[i]` by `columns[j]` for every i and j, with K equal to `depth`."""
 
     kind: Kind
     dtype: torch.dtype
@@ -65,9 +65,9 @@ class Gemm:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A tile laid over a GEMM. Each of `tiles` is summed in `splits` shares of `steps` steps.
+    """A GEMM's grid. Each of its `tiles` is summed in `splits` partial sums (split-K) of `steps` steps.
 
-    A split sum has no epilogue to bring accumulators together, so each then has tiles of its own.
+    With split-K there is no epilogue that needs gate and up at once, so each gets tiles of its own.
     """
 
     tile: GemmTile
@@ -151,17 +151,19 @@ def _lay_out(target: Target, gemm: Gemm, tile: GemmTile) -> Schedule:
 
 
 def schedule(
-    runner: Runner, kernel: str, gemm: Gemm, *, together: int = 1, **variant: int | bool | str
+    runner: Runner, kernel: str, gemm: Gemm, *, min_columns: int = 1, **variant: int | bool | str
 ) -> Schedule:
-    """Has `runner` choose a tile. One narrower than `together` columns leaves work to a second launch."""
+    """Has `runner` choose a tile. One narrower than `min_columns` leaves work to a second launch."""
     target = runner.target
 
     def cost(tile: GemmTile) -> int:
-        laid = _lay_out(target, gemm, tile)
-        columns = tile.columns * (gemm.accumulators if laid.splits == 1 else 1)
+        scheduled = _lay_out(target, gemm, tile)
+        columns = tile.columns * (gemm.accumulators if scheduled.splits == 1 else 1)
         step = tile.depth * (tile.rows * columns + _LOADED_ELEMENT * (tile.rows + columns))
-        busiest = ceil_div(laid.tiles * laid.splits, target.multiprocessors) * laid.steps * step
-        return busiest + _SECOND_LAUNCH * (laid.splits > 1 or tile.columns < together)
+        busiest = (
+            ceil_div(scheduled.tiles * scheduled.splits, target.multiprocessors) * scheduled.steps * step
+        )
+        return busiest + _SECOND_LAUNCH * (scheduled.splits > 1 or tile.columns < min_columns)
 
     problem: dict[str, int | bool | str] = {
         "dtype": str(gemm.dtype).removeprefix("torch."),

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,8 +12,8 @@ from tpcompile_kernels.precision import widened
 from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
 from tpcompile_kernels.projection.forward import launch_qkv
 from tpcompile_kernels.projection.linear_layers import joiner, random_layers
+from tpcompile_kernels.projection.reference import partners, rope
 from tpcompile_kernels.projection.rotary import rotary_of
-from tpcompile_kernels.projection.twins import partners, rope
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.workload import Forward, Workload
 
@@ -35,7 +34,7 @@ def _compiled_unrotate() -> Callable[..., list[Tensor]]:
 class QkvWorkload(Workload):
     """Its inputs are x, the weights, the biases if any, and cos and sin if it rotates."""
 
-    name: ClassVar[str] = "qkv"
+    name = "qkv"
 
     tokens: int
     width: int
@@ -68,10 +67,10 @@ class QkvWorkload(Workload):
         return inputs[0], [*inputs[1 : 1 + count]], [*inputs[1 + count : end]], [*inputs[end:]]
 
     def _rotate(self, results: Sequence[Tensor], tables: Sequence[Tensor]) -> list[Tensor]:
-        turned = [
+        rotated_values = [
             rope(y, tables[0], tables[1], self.head_size, self.interleaved) for y in results[: self.rotated]
         ]
-        return [*turned, *results[self.rotated :]]
+        return [*rotated_values, *results[self.rotated :]]
 
     def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, weights, biases, tables = self._unpack(inputs)
@@ -87,8 +86,10 @@ class QkvWorkload(Workload):
             return results
         if self.rotated:
             unrotate = _compiled_unrotate() if x.is_cuda else _unrotate
-            turned = unrotate(grads[: self.rotated], tables[0], tables[1], self.head_size, self.interleaved)
-            grads = [*turned, *grads[self.rotated :]]
+            rotated_values = unrotate(
+                grads[: self.rotated], tables[0], tables[1], self.head_size, self.interleaved
+            )
+            grads = [*rotated_values, *grads[self.rotated :]]
         return [
             *results,
             launch_backward_input(runner, grads, weights),
@@ -96,7 +97,7 @@ class QkvWorkload(Workload):
             *(grad.sum(0) for grad in grads if self.bias),
         ]
 
-    def peers(self) -> Mapping[str, Forward]:
+    def baselines(self) -> Mapping[str, Forward]:
         if len(self.features) == 1:
             return {}
         join = joiner()
@@ -128,7 +129,7 @@ class QkvWorkload(Workload):
 class SkinnyWorkload(Workload):
     """Its inputs are x, the weight and the bias if any."""
 
-    name: ClassVar[str] = "skinny"
+    name = "skinny"
 
     tokens: int
     width: int

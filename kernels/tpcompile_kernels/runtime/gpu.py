@@ -1,3 +1,5 @@
+"""The runner for a real GPU."""
+
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence

@@ -17,7 +17,6 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.runtime import arithmetic
 from tpcompile_kernels.runtime import triton_private as private
 from tpcompile_kernels.runtime.target import CPU, Runner, Target
 
@@ -156,8 +155,6 @@ def _interpreting() -> Iterator[None]:
         patches.set_attr(triton.JITFunction, "__call__", _call_as_python)
         for name, method in inspect.getmembers(tl.tensor, lambda m: isinstance(m, triton.JITFunction)):
             patches.set_attr(tl.tensor, name, _as_python(method.fn))
-        for name, operator in arithmetic.operators():
-            patches.set_attr(tl.tensor, name, operator)
         # Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses.
         patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
         patches.set_attr(private.Reduction, "check_tensor", _refusing_bf16(private.Reduction.check_tensor))

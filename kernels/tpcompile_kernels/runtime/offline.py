@@ -88,17 +88,6 @@ class Collector(Runner):
         self.launches.append(Launch(self.target, kernel, programs, arguments))
 
 
-class OfflineCompiler(Runner):
-    """A runner that collects `binaries` and runs nothing, so it also takes meta tensors."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.binaries: list[Binary] = []
-
-    def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        self.binaries.append(Launch(self.target, kernel, programs, arguments).binary())
-
-
 def _loads_blocks(source: str) -> bool:
     shapes = re.findall(r"tt\.(?:descriptor_)?load .*tensor<((?:\d+x)+)", source)
     return any(math.prod(map(int, shape.split("x")[:-1])) >= 100 for shape in shapes)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpcompile_kernels.domain import require
 from tpcompile_kernels.precision import allows_tf32
-from tpcompile_kernels.runtime import gpu_at, runner_for
+from tpcompile_kernels.runtime import Runner, gpu_at, runner_for
 from tpcompile_kernels.runtime.recording import ALIGNMENT, Plan, record
 
 Launcher = Callable[..., Any]  # of a runner, and then the op's arguments
@@ -31,6 +32,42 @@ def kernel_op(launcher: Launcher) -> torch.library.CustomOpDef:
     op.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]
     LAUNCHERS[name] = launcher
     return torch.library.custom_op(f"tpcompile_kernels::{name}", op, mutates_args=())
+
+
+def checked_op(
+    declines: Callable[..., str | None], outputs: Callable[..., Any], name: str | None = None
+) -> Callable[[Launcher], torch.library.CustomOpDef]:
+    """`kernel_op`, with a check of the arguments and a fake. The op is named as its launcher by default.
+
+    `declines` returns why the op cannot take its arguments, or None. `outputs` allocates its results.
+    Each is passed those of the op's arguments that it names.
+    """
+
+    def define(launcher: Launcher) -> torch.library.CustomOpDef:
+        op_name, parameters = name or launcher.__name__, list(inspect.signature(launcher).parameters)[1:]
+        reason_for, allocate = (_taking(parameters, function) for function in (declines, outputs))
+
+        @functools.wraps(launcher)
+        def checked(runner: Runner, *arguments: Any) -> Any:
+            require(op_name, reason_for(arguments))
+            return launcher(runner, *arguments)
+
+        def fake(*arguments: Any) -> Any:
+            require(op_name, reason_for(arguments))
+            return allocate(arguments)
+
+        checked.__name__ = op_name
+        op = kernel_op(checked)
+        op.register_fake(fake)
+        return op
+
+    return define
+
+
+def _taking(parameters: list[str], function: Callable[..., Any]) -> Callable[[tuple[Any, ...]], Any]:
+    """`function` as a function of the values of all `parameters`, of which it names some."""
+    positions = [parameters.index(name) for name in inspect.signature(function).parameters]
+    return lambda arguments: function(*(arguments[i] for i in positions))
 
 
 class _CallSites(dict[Hashable, Plan]):
@@ -55,7 +92,7 @@ _plans: dict[Hashable, Plan] = {}
 
 
 def forget_plans() -> None:
-    """Plans hold the tiles and the peers' buffers of their time."""
+    """For when a tile or a peer buffer changes, since recorded plans have the old ones built in."""
     CALL_SITES.clear()
     _plans.clear()
 

@@ -2,7 +2,7 @@
 
 A launcher checks its tensors, chooses tiles, lays out grids and specialises kernels, which takes the host
 many times as long as a launch. All of that follows from sizes, strides, dtypes and alignment. With its
-constants spelt out, the plan of a norm whose deviations nobody reads is:
+constants spelt out, the plan of a norm whose `rstd` is unused is:
 
     def plan(a0, a1, a2, ...):
         t0 = a0; t0_at = t0.data_ptr()
@@ -38,7 +38,7 @@ _STREAM = object()
 
 @dataclass
 class _Buffer:
-    """A tensor of the plan. Every other one is a view of some buffer, or lives longer than the call."""
+    """An input or an allocation. Any other tensor is a view of one, or a constant that outlives the call."""
 
     name: str
     layout: tuple[Any, ...]
@@ -47,7 +47,7 @@ class _Buffer:
     bytes: int
     first_line: int | None  # that makes it, unless it is an input
     last_line: int | None
-    is_blank: bool = False  # made by `empty`
+    is_uninitialized: bool = False  # made by `empty`
     needs_tensor: bool = False  # for one of PyTorch's ops, or as a result. A launch takes only an address.
 
 
@@ -155,7 +155,7 @@ class _Recorder(Runner):
         old = {StorageWeakRef(x.untyped_storage()) for x in _tensors_in((args, kwargs))}
         new = [x for x in _tensors_in(results) if StorageWeakRef(x.untyped_storage()) not in old]
         if op.overloadpacket.__name__ in _ALLOCATIONS and result.is_cuda:
-            self._add(result).is_blank = True
+            self._add(result).is_uninitialized = True
             self._lines.append("")  # written last, when its uses are known
         elif new or private.writes_in_place(op) or op.namespace != "aten":
             given = [*map(self._operand, args), *(f"{k}={self._operand(x)}" for k, x in kwargs.items())]
@@ -173,7 +173,9 @@ class _Recorder(Runner):
         if not isinstance(value, Tensor) or (buffer := self._buffer_of(value)) is None:
             return self._constant(value)
         is_whole = value.storage_offset() == 0 and value.nbytes == buffer.bytes and all(value.stride())
-        if buffer.is_blank and not buffer.needs_tensor and is_whole:  # so it is allocated as this view
+        if (
+            buffer.is_uninitialized and not buffer.needs_tensor and is_whole
+        ):  # so it is allocated as this view
             buffer.layout = _layout_of(value)
         buffer.needs_tensor = True
         if (_layout_of(value), value.storage_offset()) == (buffer.layout, buffer.offset):
@@ -203,9 +205,9 @@ class _Recorder(Runner):
         return name
 
     def _lifetime(self, buffer: _Buffer) -> tuple[str, str]:
-        """The statements that make and free it. Bare memory takes half the time of a tensor."""
+        """The statements that make and free it. Allocating raw memory takes half as long as a tensor."""
         name = buffer.name
-        if not buffer.is_blank:
+        if not buffer.is_uninitialized:
             return "", f"del {name}"
         if buffer.needs_tensor:
             return (

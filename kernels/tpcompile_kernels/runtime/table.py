@@ -19,6 +19,8 @@ Tiles = Mapping[str, TileFields]  # by `tile_key`
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether to use a fusion on this GPU, and why or why not."""
+
     use: bool
     reason: str
 
@@ -58,7 +60,7 @@ def bucket(size: int) -> int:
 
 
 def tile_key(kernel: str, problem: Problem) -> str:
-    """Every size is rounded: a tile suits the neighbours of its size, and none gives a wrong result."""
+    """Sizes are rounded up to powers of two: a tile suits nearby sizes, and is right for any."""
     return _tile_key(kernel, tuple(problem.items()))
 
 

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
-import uuid
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 import torch
 import triton
 
+from tpcompile_kernels.files import cache_folder, source_digest, write_atomically
 from tpcompile_kernels.runtime.table import TileFields, Verdict
 
 FORMAT_VERSION = 2
@@ -20,7 +19,7 @@ PACKAGE = Path(__file__).parents[1]
 
 @dataclass(frozen=True)
 class Decision:
-    """A verdict, another for graphs that wait on the host, and the tiles with which they hold."""
+    """The verdicts for a graph that keeps the GPU busy and for one that waits on launches, and the tiles."""
 
     verdict: Verdict
     if_launch_bound: Verdict
@@ -47,8 +46,7 @@ class Cache:
     """A file for each workload, so that processes never merge their writes."""
 
     def __init__(self, gpu: str) -> None:
-        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self.folder = Path(root, "tpcompile", "tuning", _digest(json.dumps([gpu, software()]).encode()))
+        self.folder = cache_folder() / "tuning" / _digest(json.dumps([gpu, software()]))
 
     def load(self, key: str) -> Decision | None:
         try:
@@ -66,7 +64,7 @@ class Cache:
         return decision
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{_digest(key.encode())}.json"
+        return self.folder / f"{_digest(key)}.json"
 
 
 def software() -> dict[str, str]:
@@ -76,18 +74,8 @@ def software() -> dict[str, str]:
 
 @functools.cache
 def _source_digest(package: Path) -> str:
-    return _digest(b"\0".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+    return source_digest([package])[:20]
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:20]
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees an earlier file or this one, and never a part."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_text(text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:20]

@@ -1,4 +1,4 @@
-"""Finds the tile choices that a workload makes, and steers them."""
+"""Finds the tile choices that a workload makes, and overrides them."""
 
 import contextlib
 import os
@@ -14,8 +14,8 @@ from tpcompile_kernels.runtime.target import Problem, Runner, Target, Tile
 from tpcompile_kernels.workload import Workload
 
 
-class Steered(Runner):
-    """Launches through another runner with `tiles`, and notes what there was to choose from."""
+class WithTiles(Runner):
+    """Launches through another runner with `tiles`, and records the candidates that were `offered`."""
 
     def __init__(self, runner: Runner, tiles: Tiles) -> None:
         self.target = runner.target
@@ -43,21 +43,21 @@ def on_meta(workload: Workload) -> Callable[[Runner], object]:
 def every_launch(launcher: Callable[[Runner], object], target: Target) -> list[tuple[Launch, TileFields]]:
     """One launch for each binary that any candidate needs, with the tile chosen for it, if any."""
     found: dict[str, tuple[Launch, TileFields]] = {}
-    pending: list[dict[str, TileFields]] = [{}]
+    queue: list[dict[str, TileFields]] = [{}]
     seen: set[str] = set()
-    for tiles in pending:  # it grows, since one choice may lead to another
-        labelling = _Labelling(target, tiles)
-        launcher(labelling)
-        for launch, tile in zip(labelling.collector.launches, labelling.labels, strict=True):
+    for tiles in queue:  # it grows, since one choice may lead to another
+        recorder = _TileRecorder(target, tiles)
+        launcher(recorder)
+        for launch, tile in zip(recorder.collector.launches, recorder.labels, strict=True):
             found.setdefault(launch.key, (launch, tile))
-        for key, candidates in labelling.offered.items():
+        for key, candidates in recorder.offered.items():
             if key not in seen:
                 seen.add(key)
-                pending += [tiles | {key: candidate} for candidate in candidates[1:]]
+                queue += [tiles | {key: candidate} for candidate in candidates[1:]]
     return list(found.values())
 
 
-class _Labelling(Steered):
+class _TileRecorder(WithTiles):
     def __init__(self, target: Target, tiles: Tiles) -> None:
         self.collector = Collector(target)
         super().__init__(self.collector, tiles)

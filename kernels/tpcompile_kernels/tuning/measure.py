@@ -1,4 +1,4 @@
-"""Measures one workload: finds its fastest right tiles, then races it against Inductor."""
+"""Measures one workload: finds its fastest correct tiles, then times it against Inductor."""
 
 import functools
 import gc
@@ -14,14 +14,13 @@ from torch import Tensor
 from tpcompile_kernels.runtime import Gpu, Runner, runner_for
 from tpcompile_kernels.runtime.recording import record
 from tpcompile_kernels.runtime.table import TileFields, Tiles
-from tpcompile_kernels.tuning.choices import Steered
-from tpcompile_kernels.tuning.contest import (
+from tpcompile_kernels.tuning.choices import WithTiles
+from tpcompile_kernels.tuning.comparison import (
     INDUCTOR,
     Computation,
     Reference,
+    compare_with_baselines,
     compiled,
-    in_fp64,
-    race,
     step,
 )
 from tpcompile_kernels.tuning.timing import Timer, Timing
@@ -36,10 +35,10 @@ def measure(
     settled: Tiles,
     *,
     sweep: bool = True,
-    all_peers: bool = False,
+    all_baselines: bool = False,
     runner: Runner | None = None,
 ) -> Outcome:
-    """Keeps the `settled` tiles. The status is "ok", or "wrong" with a `reason`."""
+    """The `settled` tiles are not tuned again. The status is "ok", or "wrong" with a `reason`."""
     start_afresh(device)
     trial = _Trial(workload, device, runner or runner_for(device))
     tiles, swept = _sweep(trial, settled, timer) if sweep else (dict(settled), {})
@@ -52,10 +51,10 @@ def measure(
     if fault is not None:
         return {"status": "wrong", "reason": fault, **found}
     forwards = {INDUCTOR: compiled(workload.plain, device)}
-    if all_peers:
-        forwards |= {"eager": workload.plain, **workload.peers()}
-    peers = {name: step(forward, trial.inputs, trial.grads) for name, forward in forwards.items()}
-    outcome = race(ours, peers, trial.reference, timer) | found
+    if all_baselines:
+        forwards |= {"eager": workload.plain, **workload.baselines()}
+    baselines = {name: step(forward, trial.inputs, trial.grads) for name, forward in forwards.items()}
+    outcome = compare_with_baselines(ours, baselines, trial.reference, timer) | found
     if timer is not None:
         outcome["call_us"] = _call_costs(device, workload.training, timer)
     return outcome
@@ -63,7 +62,7 @@ def measure(
 
 def start_afresh(device: torch.device) -> None:
     torch.manual_seed(0)
-    torch.compiler.reset()  # past its limit of recompiles, Dynamo would stop compiling the peers
+    torch.compiler.reset()  # past its limit of recompiles, Dynamo would stop compiling the baselines
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         gc.collect()
@@ -76,21 +75,17 @@ class _Trial:
         self.inputs = workload.inputs(device)
         results = step(workload.plain, self.inputs, [])() if workload.training else []
         self.grads = [torch.randn_like(result) for result in results]
-        self.reference = Reference(
-            step(workload.plain, self.inputs, self.grads),
-            lambda: step(workload.plain, in_fp64(self.inputs), in_fp64(self.grads))(),
-            workload.torch_dtype,
-        )
+        self.reference = Reference.of_step(workload.plain, self.inputs, self.grads, workload.torch_dtype)
 
     def fused(self, runner: Runner) -> Computation:
         return torch.no_grad()(lambda: self.workload.fused(runner, self.inputs, self.grads))
 
     def planned(self, tiles: Tiles) -> Computation:
-        """As a compiled graph runs it."""
+        """As a compiled graph runs it: through a launch plan, on a GPU."""
         count, tensors, plan = len(self.inputs), [*self.inputs, *self.grads], None
 
         def launcher(runner: Runner, *given: Tensor) -> Sequence[Tensor]:
-            return self.workload.fused(Steered(runner, tiles), given[:count], given[count:])
+            return self.workload.fused(WithTiles(runner, tiles), given[:count], given[count:])
 
         if isinstance(self.runner, Gpu):
             with torch.no_grad():
@@ -100,14 +95,14 @@ class _Trial:
 
     def check(self, tiles: Tiles) -> tuple[str | None, dict[str, list[TileFields]]]:
         """The fault with `tiles`, if any, and the choices that were offered."""
-        steered = Steered(self.runner, tiles)
+        with_tiles = WithTiles(self.runner, tiles)
         try:
             with _new_tensors_hold_nan():
-                return self.reference.fault(self.fused(steered)), steered.offered
+                return self.reference.fault(self.fused(with_tiles)), with_tiles.offered
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            taken = {key: tiles.get(key, candidates[0]) for key, candidates in steered.offered.items()}
+            taken = {key: tiles.get(key, candidates[0]) for key, candidates in with_tiles.offered.items()}
             raise RuntimeError(f"{first_line(error)} (with the tiles {taken})") from error
 
 
@@ -127,14 +122,14 @@ def _new_tensors_hold_nan() -> Iterator[None]:
 def _sweep(
     trial: _Trial, settled: Tiles, timer: Timer | None
 ) -> tuple[dict[str, TileFields], dict[str, Any]]:
-    """Settles one choice at a time, by the time of the whole workload. Also returns what it saw."""
+    """Tunes one tile at a time, by the time of the whole workload. Also returns each candidate's outcome."""
     tiles, swept = dict(settled), dict[str, Any]()
     fault, offered = trial.check(tiles)
     while key := next((k for k in offered if k not in swept and tiles.get(k) not in offered[k]), None):
         candidates = offered[key]
         checks = [(fault, offered), *(trial.check(tiles | {key: tile}) for tile in candidates[1:])]
         right = {
-            str(index): trial.fused(Steered(trial.runner, tiles | {key: tile}))
+            str(index): trial.fused(WithTiles(trial.runner, tiles | {key: tile}))
             for index, tile in enumerate(candidates)
             if checks[index][0] is None
         }
@@ -159,7 +154,7 @@ def _clearly_fastest(timings: dict[str, Timing]) -> str:
 
 @functools.cache
 def _call_costs(device: torch.device, training: bool, timer: Timer) -> dict[str, float]:
-    """The host's time for a call that does next to nothing. It errs in Inductor's favour, by one launch."""
+    """The host's time to call a compiled function. It includes one launch, which favours Inductor."""
     tensor = torch.ones(8, device=device, requires_grad=training)
     doubled = step(compiled(lambda x: [2 * x], device), [tensor], [tensor.detach()] if training else [])
     return {"compiled_function": timer({"call": doubled}, device)["call"].host_us}

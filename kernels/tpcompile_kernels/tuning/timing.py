@@ -21,7 +21,7 @@ MAX_FLUSHES = 200  # more could fill the driver's queue, and the host would wait
 class Timing:
     median_us: float
     quartiles_us: tuple[float, float]
-    host_us: float  # to issue the work, at best: a busy host says nothing about the code
+    host_us: float  # to issue the work. The best sample, since a busy host only adds noise.
     samples: int
 
     def cost_us(self, host_counts: bool) -> float:

@@ -18,7 +18,7 @@ from tpcompile_kernels.runtime.ops import forget_plans
 from tpcompile_kernels.runtime.table import Verdict, bucket
 from tpcompile_kernels.tuning.cache import Cache, Decision
 from tpcompile_kernels.tuning.job import measure_on_gpu
-from tpcompile_kernels.tuning.judging import is_lasting, judge
+from tpcompile_kernels.tuning.verdicts import is_reproducible, verdict_of
 from tpcompile_kernels.tuning.worker import Outcome, Worker, first_line
 from tpcompile_kernels.workload import Workload
 
@@ -27,7 +27,7 @@ Agree = Callable[[str, str], str]
 
 SECONDS_PER_WORKLOAD = 180
 VARYING_SIZES = ("tokens", "batch", "q_length", "kv_length")
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 _NO_TIME: Outcome = {
     "status": "timeout",
     "reason": "the time that peers can wait is spent; run again, or raise the process group's timeout",
@@ -40,7 +40,7 @@ class Tuner:
     Ranks share the work, with no collective. The first to reach a workload measures it, and the second stands
     by in case that fails. Peers may be waiting in a collective, so all of it takes `seconds` at most.
 
-    upcoming: the workloads that will be asked about. It is called once, when the first is not known.
+    upcoming: the workloads that will be asked about. It is called once, before the first measurement.
     is_launch_bound: whether the graph waits for the host, whose time then counts.
     """
 
@@ -89,7 +89,7 @@ class Tuner:
         return f"{kind} {self._gpu_name} {key}"
 
     def _is_decided(self, key: str) -> bool:
-        """Without a measurement. A table can only decline: what is used has been checked on this machine."""
+        """Decides without measuring if it can. The shipped table only declines, since it ran elsewhere."""
         if key in self._decisions:
             return True
         shipped = gpu_at(self._device).table.verdicts.get(key)
@@ -98,12 +98,12 @@ class Tuner:
         elif cached := Cache(self._gpu_name).load(key):
             self._propose(key, cached)
         elif self._is_agreed(self._topic("verdict", key)):
-            self._propose(key, self._decision_of(_NO_TIME))  # the peer's came first
+            self._propose(key, self._decision_of(_NO_TIME))  # `agree` returns the peer's instead
         return key in self._decisions
 
     def _decide(self, workloads: dict[str, Workload]) -> None:
         open_keys = [key for key in workloads if not self._is_decided(key)]
-        troubles: dict[str, Outcome] = {}
+        failures: dict[str, Outcome] = {}
         with tqdm(
             desc="tpcompile: tuning kernels", total=len(open_keys), disable=not self._shows_progress
         ) as bar:
@@ -115,37 +115,37 @@ class Tuner:
             for key in open_keys:
                 show_progress(key)
                 if not self._is_first("owner", key):
-                    self._is_first("deputy", key)
-                elif trouble := self._measure(key, workloads[key]):
-                    troubles[key] = trouble
-                    self._agree(self._topic("trouble", key), self._name)
+                    self._is_first("backup", key)
+                elif failure := self._measure(key, workloads[key]):
+                    failures[key] = failure
+                    self._agree(self._topic("failure", key), self._name)
             for key in open_keys:
                 show_progress(key)
-                self._settle(key, workloads[key], troubles.get(key))
+                self._settle(key, workloads[key], failures.get(key))
             bar.n = bar.total
 
     def _is_first(self, role: str, key: str) -> bool:
         return self._agree(self._topic(role, key), self._name) == self._name
 
-    def _settle(self, key: str, workload: Workload, trouble: Outcome | None) -> None:
-        """A passing trouble, such as a lack of memory, becomes the verdict only if no peer does better."""
-        if trouble and self._is_agreed(self._topic("deputy", key)):
+    def _settle(self, key: str, workload: Workload, failure: Outcome | None) -> None:
+        """A transient failure, such as a lack of memory, becomes the verdict only if no peer does better."""
+        if failure and self._is_agreed(self._topic("backup", key)):
             self._wait(key, lambda: False)
-        elif not trouble and not self._is_decided(key):
-            is_deputy = self._is_first("deputy", key)
-            self._wait(key, lambda: is_deputy and self._is_agreed(self._topic("trouble", key)))
-            trouble = self._measure(key, workload)
+        elif not failure and not self._is_decided(key):
+            is_backup = self._is_first("backup", key)
+            self._wait(key, lambda: is_backup and self._is_agreed(self._topic("failure", key)))
+            failure = self._measure(key, workload)
         if not self._is_decided(key):
-            self._propose(key, self._decision_of(trouble or _NO_TIME))
+            self._propose(key, self._decision_of(failure or _NO_TIME))
 
     def _wait(self, key: str, is_needed: Callable[[], bool]) -> None:
         began, patience = time.monotonic(), min(2 * SECONDS_PER_WORKLOAD, self._seconds_left)
         while not (self._is_decided(key) or is_needed()) and time.monotonic() - began < patience:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
         self._seconds_left -= time.monotonic() - began
 
     def _measure(self, key: str, workload: Workload) -> Outcome | None:
-        """Returns the outcome if it decided nothing."""
+        """Proposes a verdict, or returns the transient failure that prevented one."""
         if self._is_decided(key):
             return None
         if self._seconds_left <= 0:
@@ -156,18 +156,20 @@ class Tuner:
         )
         torch.cuda.empty_cache()  # what this process keeps for later, the worker needs now
         try:
-            is_needless = partial(self._is_agreed, self._topic("verdict", key))
-            outcome = self._worker.run(job, min(SECONDS_PER_WORKLOAD, self._seconds_left), is_needless)
+            is_cancelled = partial(self._is_agreed, self._topic("verdict", key))
+            outcome = self._worker.run(job, min(SECONDS_PER_WORKLOAD, self._seconds_left), is_cancelled)
         except Exception as error:  # such as a limit on processes
             outcome = {"status": "error", "reason": first_line(error)}
         self._seconds_left -= time.monotonic() - began
-        if not is_lasting(outcome):
+        if not is_reproducible(outcome):
             return outcome
         self._propose(key, Cache(self._gpu_name).keep(key, self._decision_of(outcome)))
         return None
 
     def _decision_of(self, outcome: Outcome) -> Decision:
-        plain, launch_bound = (judge(outcome, self._gpu_name, host_counts) for host_counts in (False, True))
+        plain, launch_bound = (
+            verdict_of(outcome, self._gpu_name, host_counts) for host_counts in (False, True)
+        )
         return Decision(plain, launch_bound, outcome["tiles"] if plain.use or launch_bound.use else {})
 
     def _propose(self, key: str, proposal: Decision) -> None:

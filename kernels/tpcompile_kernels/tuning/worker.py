@@ -23,7 +23,7 @@ import torch
 Outcome = dict[str, Any]  # JSON, with a "status"
 Job = Callable[[], Outcome]  # picklable
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_POLL_SECONDS = 0.25
 
 
 class Worker:
@@ -33,14 +33,14 @@ class Worker:
         self._environment = dict(environment or {})
         self._child: _Child | None = None
 
-    def run(self, job: Job, seconds: float, is_needless: Callable[[], bool] = lambda: False) -> Outcome:
-        """The job is stopped after `seconds`, or as soon as it `is_needless`."""
+    def run(self, job: Job, seconds: float, is_cancelled: Callable[[], bool] = lambda: False) -> Outcome:
+        """The job is stopped after `seconds`, or as soon as it `is_cancelled`."""
         child = self._child = self._child or _Child(self._environment)
         try:
             child.connection.send(job)
             began = time.monotonic()
-            while not child.connection.poll(_SECONDS_BETWEEN_LOOKS):
-                if (waited := time.monotonic() - began) > seconds or is_needless():
+            while not child.connection.poll(_POLL_SECONDS):
+                if (waited := time.monotonic() - began) > seconds or is_cancelled():
                     self.close(patience=0)
                     return {"status": "timeout", "reason": f"no result in {waited:.0f} s"}
             outcome, usable = child.connection.recv()

@@ -1,4 +1,4 @@
-"""Everything that ranks must agree on. It follows from shared facts, and never from a tile."""
+"""Everything that ranks must agree on. It follows from shapes and the group, and never from a tile."""
 
 from dataclasses import dataclass
 
@@ -24,15 +24,15 @@ def _chunk(elements: int, dtype: torch.dtype, link: Interconnect, most: int) -> 
 
 @dataclass(frozen=True)
 class Reduction:
-    """One round of an all-reduce. A slot holds a term of each rank, and after two shots their sum."""
+    """One round of an all-reduce. A slot holds each rank's partial sum, and with two shots also the total."""
 
     elements: int
     chunk: int  # elements behind one flag
     two_shot: bool
-    term: int  # elements from one rank's term to the next
+    stride: int  # elements from one rank's partial sum to the next
 
     def slot_elements(self, ranks: int) -> int:
-        return ranks * self.term + self.two_shot * self.elements
+        return ranks * self.stride + self.two_shot * self.elements
 
 
 def _reduction(elements: int, dtype: torch.dtype, ranks: int, link: Interconnect) -> Reduction:

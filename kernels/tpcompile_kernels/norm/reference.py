@@ -7,7 +7,7 @@ from tpcompile_kernels.norm import outputs
 from tpcompile_kernels.precision import widened
 
 
-def norm_forward_twin(
+def norm_forward_reference(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -27,7 +27,7 @@ def norm_forward_twin(
     return normed.copy_(values if bias is None else values + bias), summed, mean, rstd
 
 
-def norm_backward_twin(
+def norm_backward_reference(
     grad_normed: Tensor,
     grad_summed: Tensor | None,
     summed: Tensor,
@@ -38,15 +38,15 @@ def norm_backward_twin(
     weight_offset: float,
     has_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, grad_weight, grad_bias = outputs.gradients(summed, weight is not None, has_bias)
-    unit = (widened(summed) - (mean[:, None] if centered else 0)) * rstd[:, None]
+    grad, grad_weight, grad_bias = outputs.gradients(summed, weight, has_bias)
+    normalized = (widened(summed) - (mean[:, None] if centered else 0)) * rstd[:, None]
     scaled = widened(grad_normed)
     if has_bias:
         grad_bias.copy_(scaled.sum(0))
     if weight is not None:
-        grad_weight.copy_((scaled * unit).sum(0))
+        grad_weight.copy_((scaled * normalized).sum(0))
         scaled = scaled * (widened(weight) + weight_offset)
-    result = scaled - unit * (scaled * unit).mean(1, keepdim=True)
+    result = scaled - normalized * (scaled * normalized).mean(1, keepdim=True)
     if centered:
         result = result - scaled.mean(1, keepdim=True)
     result = result * rstd[:, None]

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.chunks import padded_words
+from tpcompile_kernels.loss.chunks import padded_classes
 from tpcompile_kernels.loss.logits import (
     fold_logits,
     load_column,
@@ -22,14 +22,14 @@ from tpcompile_kernels.loss.logits import (
     no_statistics,
     to_logits,
 )
-from tpcompile_kernels.loss.outputs import empty_statistics, gradients
+from tpcompile_kernels.loss.outputs import statistics_and_gradients
 from tpcompile_kernels.operands import addressed, block_covering, ceil_div
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import load_tile, store_tile
 
 Gather = Callable[[Tensor], Tensor]  # all ranks' vectors, one after another
 
-# The weight's gradient is rounded once for each. With more it could pass twice PyTorch's error.
+# The weight's gradient is rounded once for each chunk. With more, its error could pass twice PyTorch's.
 CHUNKS = 5
 SCALES = ("softmax_scale", "target_scale", "uniform")
 
@@ -57,10 +57,12 @@ def head_loss_statistics_kernel(
     wanted = load_targets(target, rows, tokens, 0, vocabulary)
     statistics = no_statistics(ROWS)
     for column in tl.range(0, vocabulary, BLOCK):
-        words = column + tl.arange(0, BLOCK)
+        classes = column + tl.arange(0, BLOCK)
         tile = load_tile(products, (), row, column, ROWS, BLOCK).to(tl.float32)
-        logits = to_logits(tl.where(words[None, :] < vocabulary, tile, 0.0), bias, softcap, words, vocabulary)
-        statistics = fold_logits(statistics, logits, wanted, words, vocabulary)
+        logits = to_logits(
+            tl.where(classes[None, :] < vocabulary, tile, 0.0), bias, softcap, classes, vocabulary
+        )
+        statistics = fold_logits(statistics, logits, wanted, classes, vocabulary)
     for index in tl.static_range(4):
         tl.store(results[index] + rows, statistics[index], mask=rows < tokens)
     tl.store(lse + rows, statistics[0] + tl.log(statistics[1]), mask=rows < tokens)
@@ -81,10 +83,10 @@ def head_loss_gradient_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes over `products`. `lses` is [RANKS, tokens], each over one rank's words."""
+    """Writes over `products`. `lses` is [RANKS, tokens], each over one rank's classes."""
     blocks, tokens = tl.cdiv(vocabulary, BLOCK), products[1]
     row, column = tl.program_id(0) // blocks * ROWS, tl.program_id(0) % blocks * BLOCK
-    rows, words = row + tl.arange(0, ROWS), column + tl.arange(0, BLOCK)
+    rows, classes = row + tl.arange(0, ROWS), column + tl.arange(0, BLOCK)
     peak = load_column(lses, rows, tokens)
     for rank in tl.static_range(1, RANKS):
         peak = tl.maximum(peak, load_column(lses + rank * tokens, rows, tokens))
@@ -99,8 +101,8 @@ def head_loss_gradient_kernel(
         load_column(uniform, rows, tokens),
     )
     tile = load_tile(products, (), row, column, ROWS, BLOCK).to(tl.float32)
-    logits = to_logits(tile, bias, softcap, words, vocabulary)
-    store_tile(products, (), row, column, logits_gradient(logits, columns, softcap, words, vocabulary))
+    logits = to_logits(tile, bias, softcap, classes, vocabulary)
+    store_tile(products, (), row, column, logits_gradient(logits, columns, softcap, classes, vocabulary))
 
 
 @torch.no_grad()  # `out=` refuses factors that require a gradient
@@ -116,15 +118,12 @@ def launch_forward_backward(
     needs_weight: bool,
     gather: Gather = lambda lse: lse,
 ) -> tuple[Tensor, ...]:
-    """`scales` are those of the softmax, of the target and of every word."""
-    statistics, (grad_x, grad_weight, grad_bias) = (
-        empty_statistics(x),
-        gradients(x, weight, bias, needs_weight),
-    )
+    """`scales` are those of the softmax, of the target and of every class."""
+    *statistics, grad_x, grad_weight, grad_bias = statistics_and_gradients(x, weight, bias, needs_weight)
     tokens, vocabulary, step = x.shape[0], weight.shape[0], chunk_tokens(x.shape[0], x.device)
     if tokens == 0:
         return *statistics, grad_x, grad_weight.zero_(), grad_bias.zero_()
-    memory = x.new_empty((min(step, tokens), padded_words(max(1, vocabulary))))
+    memory = x.new_empty((min(step, tokens), padded_classes(max(1, vocabulary))))
     bias_total = x.new_zeros(grad_bias.shape, dtype=torch.float32) if grad_bias.numel() else None
     height, block = (block_covering(step), block_covering(vocabulary)) if runner.target.is_cpu else (1, 4096)
     shared: dict[str, Any] = {

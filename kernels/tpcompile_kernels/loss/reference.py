@@ -18,7 +18,7 @@ def _is_target(target: Tensor, weight: Tensor) -> Tensor:
     return target[:, None] == torch.arange(weight.shape[0], device=target.device)
 
 
-def head_loss_forward_twin(
+def head_loss_forward_reference(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     logits = _logits(x, weight, bias, softcap)
@@ -27,7 +27,7 @@ def head_loss_forward_twin(
     return peak, total, logits.where(_is_target(target, weight), 0).sum(1), logits.sum(1)
 
 
-def head_loss_backward_twin(
+def head_loss_backward_reference(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -54,7 +54,7 @@ def head_loss_backward_twin(
     return grad_x.copy_(grad @ widened(weight)), grad_weight, grad_bias
 
 
-def head_loss_forward_backward_twin(
+def head_loss_forward_backward_reference(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -67,6 +67,8 @@ def head_loss_forward_backward_twin(
     needs_weight: bool,
 ) -> tuple[Tensor, ...]:
     """For a whole vocabulary."""
-    statistics = head_loss_forward_twin(x, weight, bias, picks, softcap)
+    statistics = head_loss_forward_reference(x, weight, bias, picks, softcap)
     vectors = statistics[0] + statistics[1].log(), softmax_scale, target_scale, uniform
-    return *statistics, *head_loss_backward_twin(x, weight, bias, target, *vectors, softcap, needs_weight)
+    return *statistics, *head_loss_backward_reference(
+        x, weight, bias, target, *vectors, softcap, needs_weight
+    )

@@ -1,4 +1,4 @@
-"""Checks our version of a computation against fp64, then times it beside its peers."""
+"""Checks our version of a computation against fp64, then times it beside its baselines."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tpcompile_kernels.tuning.timing import Timer
 from tpcompile_kernels.tuning.worker import Outcome, context_is_usable, first_line
+from tpcompile_kernels.workload import Forward
 
 Computation = Callable[[], Sequence[Tensor]]
 
@@ -20,7 +21,7 @@ LONG_SUM_ERROR = 1e-5  # by which two orders of a long sum in fp32 may differ
 
 
 class Reference:
-    """The right results, and how far from each a result may be: twice as far as eager PyTorch's is.
+    """The results in fp64, and the error allowed in each: twice that of eager PyTorch.
 
     Where fp64 does not fit in memory, eager PyTorch's results stand in, with a fixed allowance.
     """
@@ -45,12 +46,20 @@ class Reference:
             for error, floor in zip(self.errors(theirs), floors, strict=True)
         ]
 
+    @staticmethod
+    def of_step(
+        plain: Forward, inputs: Sequence[Tensor], grads: Sequence[Tensor], dtype: torch.dtype
+    ) -> "Reference":
+        return Reference(
+            step(plain, inputs, grads), lambda: step(plain, _in_fp64(inputs), _in_fp64(grads))(), dtype
+        )
+
     def errors(self, results: Sequence[Tensor]) -> list[float]:
         """Relative, in the 2-norm."""
         return [_distance(result, wanted) for result, wanted in zip(results, self._wanted, strict=True)]
 
     def fault(self, ours: Computation) -> str | None:
-        """What is wrong with `ours`. Troubles that may pass, and a lost CUDA context, are raised."""
+        """What is wrong with `ours`. A transient error, or one that lost the CUDA context, is raised."""
         try:
             results = ours()
             if [(result.shape, result.dtype) for result in results] != self._kinds:
@@ -61,12 +70,12 @@ class Reference:
             earlier = [result.clone() for result in results]  # a CUDA graph writes to the same tensors
             return None if all(map(torch.equal, earlier, ours())) else "two runs gave different bits"
         except Exception as error:
-            if may_pass(error) or not context_is_usable():
+            if is_transient(error) or not context_is_usable():
                 raise
             return f"{CANNOT_RUN}: {first_line(error)}"
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     # Only PyTorch's allocator raises its own type. The driver and cuBLAS say it in words.
     lacks_memory = "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
     return lacks_memory or isinstance(error, torch.OutOfMemoryError | MemoryError | OSError)
@@ -77,22 +86,22 @@ def _distance(result: Tensor, wanted: Tensor) -> float:
     return difference / (torch.linalg.vector_norm(wanted, dtype=torch.float64).item() or 1)
 
 
-def race(
-    ours: Computation, peers: Mapping[str, Computation], reference: Reference, timer: Timer | None
+def compare_with_baselines(
+    ours: Computation, baselines: Mapping[str, Computation], reference: Reference, timer: Timer | None
 ) -> Outcome:
-    """For an `ours` without a fault. Without a `timer` everything runs once, and no speed is reported."""
+    """Errors, times and peak memory, once `ours` has passed its check. Without a `timer`, no times."""
     errors = {OURS: reference.errors(ours())}
     running, unavailable = {OURS: ours}, {}
-    for name, peer in peers.items():
+    for name, baseline in baselines.items():
         try:
-            errors[name] = reference.errors(peer())
-            running[name] = peer
+            errors[name] = reference.errors(baseline())
+            running[name] = baseline
         except Exception as error:
             if not context_is_usable() or (name == INDUCTOR and isinstance(error, torch.OutOfMemoryError)):
                 raise
             unavailable[name] = first_line(error)
     if len(running) == 1:
-        raise RuntimeError(f"no peer can run: {unavailable}")
+        raise RuntimeError(f"no baseline can run: {unavailable}")
     outcome: Outcome = {
         "status": "ok",
         "errors": {name: [e if math.isfinite(e) else None for e in found] for name, found in errors.items()},
@@ -113,9 +122,7 @@ def peak_bytes(computation: Computation, device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def step(
-    forward: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], grads: Sequence[Tensor]
-) -> Computation:
+def step(forward: Forward, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Computation:
     """Forward's results and, if there are `grads` for them, the gradients of the inputs that want one."""
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
 
@@ -132,15 +139,13 @@ def step(
     return run
 
 
-def in_fp64(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _in_fp64(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [
         t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in tensors
     ]
 
 
-def compiled(
-    function: Callable[..., Sequence[Tensor]], device: torch.device, mode: str | None = None
-) -> Callable[..., Sequence[Tensor]]:
+def compiled(function: Forward, device: torch.device, mode: str | None = None) -> Forward:
     """Inductor's version on a GPU. On a CPU, where nothing is timed, it is only traced."""
     if device.type != "cuda":
         return torch.compile(function, backend="aot_eager", dynamic=False, fullgraph=True)

@@ -62,7 +62,7 @@ def _scores(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
     return _masked(scores, scoring) - shift, slopes
 
 
-def attention_forward_twin(
+def attention_forward_reference(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -81,7 +81,7 @@ def attention_forward_twin(
     return out, lse
 
 
-def attention_backward_twin(
+def attention_backward_reference(
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -109,7 +109,7 @@ def attention_backward_twin(
     return dq, dk, dv
 
 
-def attention_decode_twin(
+def attention_decode_reference(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -120,22 +120,22 @@ def attention_decode_twin(
     highest: int | None,
     fill: float,
 ) -> Tensor:
-    return attention_forward_twin(q, k, v, mask, None, scale, softcap, lowest, highest, fill)[0]
+    return attention_forward_reference(q, k, v, mask, None, scale, softcap, lowest, highest, fill)[0]
 
 
-def _row_spans(needed: Tensor, plain: Tensor, step: int, length: int) -> list[Tensor]:
+def _row_spans(needed: Tensor, full: Tensor, step: int, length: int) -> list[Tensor]:
     """The fields of `Spans` for each row of cells that are `step` long."""
     starts = torch.arange(needed.shape[-1], device=needed.device) * step
-    plain_begin = starts.where(plain, length).amin(-1)
+    full_begin = starts.where(full, length).amin(-1)
     return [
         starts.where(needed, length).amin(-1),
         (starts + step).clamp(max=length).where(needed, 0).amax(-1),
-        plain_begin,
-        starts.where(~plain & (starts > plain_begin[..., None]), length).amin(-1),
+        full_begin,
+        starts.where(~full & (starts > full_begin[..., None]), length).amin(-1),
     ]
 
 
-def attention_mask_summary_twin(
+def attention_mask_summary_reference(
     mask: Tensor, q_length: int, lowest: int | None, highest: int | None, fill: float
 ) -> Tensor:
     summary = summary_output(mask, q_length)
@@ -146,8 +146,8 @@ def attention_mask_summary_twin(
     bias = _masked(zeros, Scoring(mask, lowest=lowest, highest=highest, fill=fill)).float()
     peak = _peak(bias)
     hidden = bias.isneginf() | (bias - peak <= NEGLIGIBLE.value)
-    plain = bias == 0 if mask.is_floating_point() else (bias == 0) & mask
-    rows = _row_spans(~hidden, plain, 1, kv_length)
+    full = bias == 0 if mask.is_floating_point() else (bias == 0) & mask
+    rows = _row_spans(~hidden, full, 1, kv_length)
     rows[3] = rows[3].where(peak[..., 0] == 0, 0)
 
     members = (
@@ -155,11 +155,11 @@ def attention_mask_summary_twin(
     )
     merges = (torch.amin, torch.amax, torch.amax, torch.amin)
     query_spans = [merge(field[..., members], -1) for merge, field in zip(merges, rows, strict=True)]
-    begin, end, plain_begin, plain_end = (field[..., None, :] for field in query_spans)
+    begin, end, full_begin, full_end = (field[..., None, :] for field in query_spans)
     firsts = torch.arange(0, kv_length, step, device=mask.device)[:, None]
     ends = (firsts + step).clamp(max=kv_length)
-    needed, plain = (begin < ends) & (end > firsts), (plain_begin <= firsts) & (plain_end >= ends)
-    key_spans = _row_spans(needed, plain, step, q_length)
+    needed, full = (begin < ends) & (end > firsts), (full_begin <= firsts) & (full_end >= ends)
+    key_spans = _row_spans(needed, full, step, q_length)
     records = [torch.stack(spans, -1).flatten(-2).int() for spans in (query_spans, key_spans)]
     shifts = pad(_zero_if_empty(peak[..., 0]), (0, -q_length % step))
     return summary.copy_(torch.cat([*records, shifts.view(torch.int32)], -1))

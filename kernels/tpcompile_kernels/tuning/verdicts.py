@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from tpcompile_kernels.runtime.table import Verdict
-from tpcompile_kernels.tuning.contest import CANNOT_RUN, INDUCTOR, OURS
+from tpcompile_kernels.tuning.comparison import CANNOT_RUN, INDUCTOR, OURS
 from tpcompile_kernels.tuning.timing import Timing, margin_between
 from tpcompile_kernels.tuning.worker import Outcome
 
-# Needing no memory at all would be worth this share of the time, since memory buys a larger batch.
+# Saved memory buys a larger batch, so a kernel that needs half as much may take about 10% longer.
 MEMORY_WORTH = 0.2
 LEAST_SAVING = 16 << 20
 
 
-def judge(outcome: Outcome, gpu: str, host_counts: bool = False) -> Verdict:
-    """By time on the device, unless the `host_counts`: then each side costs the longer of the two."""
+def verdict_of(outcome: Outcome, gpu: str, host_counts: bool = False) -> Verdict:
+    """Compares device times. If `host_counts`, each side costs the longer of its device and host time."""
     if outcome["status"] == "wrong":
         return Verdict(False, f"failed its check on {gpu}: {outcome['reason']}")
     if outcome["status"] != "ok":
@@ -38,7 +38,7 @@ def _share_saved(outcome: Outcome) -> float:
     return saved / peaks[INDUCTOR] if saved >= LEAST_SAVING else 0.0
 
 
-def is_lasting(outcome: Outcome) -> bool:
+def is_reproducible(outcome: Outcome) -> bool:
     """Whether another try would end the same way. A crash or a lack of memory or of a compiler may not."""
     if outcome["status"] == "wrong":
         return outcome["reference"] == "fp64" and not outcome["reason"].startswith(CANNOT_RUN)

@@ -1,9 +1,10 @@
-"""The interpreter's commonest operators, done directly by numpy.
+"""Importing this speeds up the interpreter, by having numpy do the commonest operators directly.
 
 Triton builds several types and tensors to broadcast the operands of each, which takes most of a launch.
 Operands that need a conversion, and all of 16 bits, still go Triton's way.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
+from tpcompile_kernels.runtime import interpreter
 from tpcompile_kernels.runtime import triton_private as private
 
 Operator = Callable[[tl.tensor, Any], tl.tensor]
@@ -76,3 +78,16 @@ def _tensor(data: np.ndarray, is_block: bool, pointer: Any = None) -> tl.tensor:
 def _fields(element: Any, is_pointer: bool, shape: tuple[int, ...]) -> dict[str, Any]:
     dtype = tl.pointer_type(element) if is_pointer else element
     return vars(tl.tensor(None, tl.block_type(dtype, list(shape)) if shape else dtype))
+
+
+@contextlib.contextmanager
+def _interpreting(stock: Callable[[], Any] = interpreter._interpreting) -> Iterator[None]:
+    with stock(), contextlib.ExitStack() as undo:
+        patches = private.PatchScope()
+        undo.callback(patches.restore)
+        for name, operator in operators():
+            patches.set_attr(tl.tensor, name, operator)
+        yield
+
+
+interpreter._interpreting = _interpreting
