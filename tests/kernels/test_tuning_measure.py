@@ -24,6 +24,11 @@ CPU = torch.device("cpu")
 FORWARD, BACKWARD = "f tokens=128", "b tokens=128"
 
 
+@pytest.fixture(autouse=True)
+def new_tensors_hold_nan():
+    """Overrides the folder's fixture, since `measure` must fill new tensors with NaN by itself."""
+
+
 def sizes(outcome):
     return {key: tile["size"] for key, tile in outcome["tiles"].items()}
 
