@@ -191,7 +191,7 @@ def test_the_worker_is_replaced_only_when_a_job_breaks_it():
         assert (raised["status"], raised["reason"]) == ("error", "OutOfMemoryError: planted")
         assert worker.run(partial(time.sleep, 600), seconds=0.1)["status"] == "timeout"
         assert not is_running(first["id"]) and not is_running(third["id"])
-        assert worker.run(partial(time.sleep, 600), 600, is_needless=lambda: True)["status"] == "timeout"
+        assert worker.run(partial(time.sleep, 600), 600, is_cancelled=lambda: True)["status"] == "timeout"
 
 
 @pytest.mark.extended
