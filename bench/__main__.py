@@ -23,7 +23,7 @@ COMMANDS = {
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    # Only the command that runs is imported, so it waits for no other and fails with no other.
+    # Only the command that runs is imported, so another's slow or missing imports do not matter.
     for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
         module = importlib.import_module(COMMANDS[name])
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import math
 import random
 from pathlib import Path
@@ -12,17 +11,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
 import tpcompile
 from bench.launcher import run_or_exit
-from bench.machine import describe_machine
+from bench.machine import write_results
 from bench.text import aligned
 from tpcompile.tools.local_ranks import RankPlace, device_type_for
 from tpcompile_cli.values import positive
 
-FORMAT_VERSION = 1
 TOLERANCE = 1e-3  # of each step's loss, relative
 _ROWS = 10
 
@@ -43,14 +40,14 @@ def run(arguments: argparse.Namespace) -> int:
     on_rank = functools.partial(_train_sharded, arguments, batches)
     sharded = run_or_exit(on_rank, arguments.ranks, device_type)
     model = _load(arguments.model, device_type)
-    whole = train(model, torch.tensor(batches, device=device_type), arguments.learning_rate, "one process")
+    reference = train(
+        model, torch.tensor(batches, device=device_type), arguments.learning_rate, "one process"
+    )
     if arguments.json:
         settings = {name: value for name, value in vars(arguments).items() if name not in ("run", "json")}
-        document = {"version": FORMAT_VERSION, "machine": describe_machine(device_type), "settings": settings}
-        document |= {"sharded": sharded, "one_process": whole}
-        arguments.json.write_text(json.dumps(document, default=str) + "\n")
-    print(_table(sharded, whole))
-    worst = largest_difference(sharded, whole)
+        write_results(arguments.json, device_type, settings=settings, sharded=sharded, one_process=reference)
+    print(_table(sharded, reference))
+    worst = largest_difference(sharded, reference)
     print(f"The losses of a step differ by {worst:.1e} at most, relative. {TOLERANCE:.0e} is allowed.")
     return 0 if worst <= TOLERANCE else 1
 
@@ -73,19 +70,19 @@ def largest_difference(losses: list[float], expected: list[float]) -> float:
     return ((ours - theirs) / theirs).abs().max().item()
 
 
-def _train_sharded(arguments: argparse.Namespace, tokens: list[Any], site: RankPlace) -> list[float]:
-    batches = torch.tensor(tokens, device=site.device_type)
+def _train_sharded(arguments: argparse.Namespace, tokens: list[Any], place: RankPlace) -> list[float]:
+    batches = torch.tensor(tokens, device=place.device_type)
     model = tpcompile.parallelize(
-        _load(arguments.model, site.device_type),
-        init_device_mesh(site.device_type, (arguments.ranks,), mesh_dim_names=("tp",)),
+        _load(arguments.model, place.device_type),
+        place.mesh(),
         example_inputs={"input_ids": batches[0], "labels": batches[0], "use_cache": False},
         sequence_parallel=arguments.sequence_parallel,
     )
     compiled = torch.compile(model, backend="tpcompile", options={"codegen": arguments.codegen})
-    if speaks := dist.get_rank() == 0:
+    if is_first := dist.get_rank() == 0:
         split = sum(p.numel() for p in model.parameters() if p.to_local().shape != p.shape)
         print(f"{split:,} of {model.num_parameters():,} weights are split.", flush=True)
-    return train(compiled, batches, arguments.learning_rate, "sharded" if speaks else None)
+    return train(compiled, batches, arguments.learning_rate, "sharded" if is_first else None)
 
 
 def _load(name: str, device_type: str) -> Any:
@@ -98,7 +95,7 @@ def _load(name: str, device_type: str) -> Any:
 
 
 def _batches(arguments: argparse.Namespace) -> list[list[list[int]]]:
-    """`[steps, batch, length]`. No passage comes twice, so the loss cannot fall by rote."""
+    """`[steps, batch, length]`. No passage comes twice, so the loss cannot fall by memorising."""
     from transformers import AutoTokenizer
 
     # Every Python has these pages of its manual, by the Python Software Foundation and under its licence.
@@ -117,11 +114,11 @@ def _batches(arguments: argparse.Namespace) -> list[list[list[int]]]:
     return [rows[i : i + arguments.batch] for i in range(0, needed, arguments.batch)]
 
 
-def _table(sharded: list[float], whole: list[float]) -> str:
+def _table(sharded: list[float], reference: list[float]) -> str:
     rows = [["Steps", "Mean loss, sharded", "One process", "Largest difference"]]
-    size = math.ceil(len(whole) / _ROWS)
-    for start in range(0, len(whole), size):
-        ours, theirs = sharded[start : start + size], whole[start : start + size]
+    size = math.ceil(len(reference) / _ROWS)
+    for start in range(0, len(reference), size):
+        ours, theirs = sharded[start : start + size], reference[start : start + size]
         means, worst = (f"{fmean(losses):.6f}" for losses in (ours, theirs)), largest_difference(ours, theirs)
         rows.append([f"{start + 1} to {start + len(ours)}", *means, f"{worst:.1e}"])
     return aligned(rows)

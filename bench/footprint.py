@@ -12,7 +12,7 @@ import torch
 
 import tpcompile
 
-# What may be added in all, and then for each step. Resident memory moves with the allocator's
+# The growth allowed: a fixed amount, and an amount for each step. Resident memory moves with the allocator's
 # fragmentation, so a small leak shows only in the exact counts. Other measures may not grow at all.
 _ALLOWED = {
     "resident_bytes": (16 << 20, 0),

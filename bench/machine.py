@@ -1,5 +1,6 @@
-"""Describes the hardware and software behind a result."""
+"""Describes the hardware and software behind a result, and writes the two to a file."""
 
+import json
 import os
 import platform
 import subprocess
@@ -9,9 +10,17 @@ from typing import Any
 import torch
 import triton
 
+FORMAT_VERSION = 1
+
+
+def write_results(path: Path, device: str, **results: Any) -> None:
+    document = {"version": FORMAT_VERSION, "machine": describe_machine(device), **results}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(document, indent=2, default=str) + "\n")
+
 
 def describe_machine(device: str) -> dict[str, Any]:
-    facts: dict[str, Any] = {
+    machine: dict[str, Any] = {
         "platform": platform.platform(),
         "cpu_cores": os.cpu_count(),
         "python": platform.python_version(),
@@ -22,7 +31,7 @@ def describe_machine(device: str) -> dict[str, Any]:
     }
     if device == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        facts["gpu"] = {
+        machine["gpu"] = {
             "name": gpu.name,
             "capability": f"{gpu.major}.{gpu.minor}",
             "multiprocessors": gpu.multi_processor_count,
@@ -34,7 +43,7 @@ def describe_machine(device: str) -> dict[str, Any]:
                 "nvidia-smi", "--query-gpu=driver_version,power.limit,clocks.max.sm", "--format=csv,noheader"
             ),
         }
-    return facts
+    return machine
 
 
 def _output_of(*command: str) -> str | None:

@@ -4,7 +4,6 @@ import argparse
 import ctypes
 import functools
 import gc
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +11,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
 from bench.launcher import run_or_exit
-from bench.machine import describe_machine
+from bench.machine import write_results
 from tpcompile.testing.families import hugging_face
 from tpcompile.tools.local_ranks import RankPlace
 
-FORMAT_VERSION = 1
 MIB = 1 << 20
 SMALL: dict[str, Any] = dict(num_hidden_layers=1)
 LARGE: dict[str, Any] = dict(
@@ -41,10 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run_rank(arguments: argparse.Namespace, site: RankPlace) -> None:
+def _run_rank(arguments: argparse.Namespace, place: RankPlace) -> None:
     torch.set_num_threads(1)
-    mesh = init_device_mesh("cpu", (arguments.ranks,), mesh_dim_names=("tp",))
-    results = measure(mesh, LARGE | {"num_hidden_layers": arguments.layers}, site.folder)
+    results = measure(place.mesh(), LARGE | {"num_hidden_layers": arguments.layers}, place.folder)
     if dist.get_rank() == 0:
         print(
             f"The model has {results['model_bytes'] / MIB:.0f} MiB, and its largest tensor "
@@ -52,12 +49,11 @@ def _run_rank(arguments: argparse.Namespace, site: RankPlace) -> None:
         )
         for step, peak in results["peak_bytes"].items():
             print(f"{step:<28}{peak / MIB:>7.0f} MiB {peak / results['model_bytes']:>6.2f} of the model")
-        document = {"version": FORMAT_VERSION, "machine": describe_machine("cpu")} | results
-        (arguments.out / "memory.json").write_text(json.dumps(document, indent=2) + "\n")
+        write_results(arguments.out / "memory.json", "cpu", **results)
 
 
 def measure(mesh: DeviceMesh, sizes: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Peaks count mapped files, and are above what a rank holds after the same steps with a tiny model."""
+    """Peaks include mapped files. The baseline is what a rank holds after these steps with a tiny model."""
     list(_steps(mesh, SMALL, folder / "small"))
     _reset_peak()
     idle, peaks = _peak(), {}

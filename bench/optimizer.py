@@ -3,19 +3,17 @@
 import argparse
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import tpcompile
 from bench.launcher import run_or_exit
 from bench.text import aligned
+from bench.timing import time_in_turns
 from tpcompile.testing.families import batch_for, hugging_face
 from tpcompile.tools.local_ranks import RankPlace, device_type_for
 from tpcompile_cli.values import positive
@@ -41,44 +39,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     hugging_face("llama")  # imports, which forked ranks then inherit
     device = device_type_for(arguments.ranks)
-    rows = run_or_exit(functools.partial(_run_rank, arguments, device), arguments.ranks, device)
+    rows = run_or_exit(functools.partial(_run_rank, arguments), arguments.ranks, device)
     print(aligned([["Width", "Work", "DTensor, ms", "tpcompile, ms", "Speed-up"], *rows]))
     return 0
 
 
-def _run_rank(arguments: argparse.Namespace, device: str, site: RankPlace) -> list[list[str]]:
+def _run_rank(arguments: argparse.Namespace, place: RankPlace) -> list[list[str]]:
     torch.set_num_threads(1)
-    mesh, rows = init_device_mesh(device, (arguments.ranks,), mesh_dim_names=("tp",)), []
+    mesh, rows = place.mesh(), []
     for width in arguments.widths:
         sizes = {"hidden_size": width, "intermediate_size": 3 * width, "head_dim": width // 4}
         model = hugging_face("llama", num_hidden_layers=arguments.layers, **sizes)
         ours = list(tpcompile.parallelize(model, mesh, example_inputs=batch_for("llama")).parameters())
-        theirs = [nn.Parameter(_plain_copy(p)) for p in ours]
+        sides = {"theirs": [nn.Parameter(_plain_copy(p)) for p in ours], "ours": ours}
+        prepare = functools.partial(_set_gradients, sides)
         for name, make in _WORK.items():
-            peer, own = _time_in_turns([(ps, make(ps)) for ps in (theirs, ours)], arguments.rounds, device)
-            rows.append([str(width), name, f"{peer * 1e3:.2f}", f"{own * 1e3:.2f}", f"{peer / own:.2f}x"])
+            steps = {side: make(parameters) for side, parameters in sides.items()}
+            samples = time_in_turns(steps, arguments.rounds, place.device_type, prepare=prepare)
+            plain, own = map(statistics.median, samples.values())
+            rows.append([str(width), name, f"{plain * 1e3:.2f}", f"{own * 1e3:.2f}", f"{plain / own:.2f}x"])
     return rows
+
+
+def _set_gradients(sides: dict[str, Parameters], side: str) -> None:
+    """New ones in each round, as after a backward."""
+    for p in sides[side]:
+        p.grad = _plain_copy(p)
 
 
 def _plain_copy(p: Any) -> DTensor:
     local = p.detach().to_local().clone()
     return DTensor.from_local(local, p.device_mesh, p.placements, shape=p.shape, stride=p.stride())
-
-
-def _time_in_turns(
-    field: list[tuple[Parameters, Callable[[], Any]]], rounds: int, device: str
-) -> list[float]:
-    """Median seconds, with gradients that are new in each round, as they are after a backward."""
-    samples: list[list[float]] = [[] for _ in field]
-    synchronize = torch.get_device_module(device).synchronize
-    for _ in range(rounds + 1):
-        for (parameters, step), seconds in zip(field, samples, strict=True):
-            for p in parameters:
-                p.grad = _plain_copy(p)
-            dist.barrier()
-            synchronize()
-            began = time.perf_counter()
-            step()
-            synchronize()
-            seconds.append(time.perf_counter() - began)
-    return [statistics.median(seconds[1:]) for seconds in samples]

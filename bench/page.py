@@ -1,7 +1,6 @@
 """How long Chromium takes to open the page of an 80-layer model, and to answer clicks on it."""
 
 import argparse
-import json
 import shutil
 import statistics
 import sys
@@ -17,12 +16,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tpcompile
 from bench import browser
-from bench.machine import describe_machine
+from bench.machine import write_results
 from tpcompile.backend import compile_graph
 from tpcompile.compat import join_fake_world
 from tpcompile.testing import families
 
-FORMAT_VERSION = 1
 LAYERS = 80
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
@@ -47,19 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
     seconds = {action: [round(visit[action], 3) for visit in visits] for action in visits[0]}
     for action, times in seconds.items():
         print(f"{action}: median {statistics.median(times):.2f} s, worst {max(times):.2f} s")
-    document = {
-        "version": FORMAT_VERSION,
-        "machine": describe_machine("cpu"),
-        "chromium": version,
-        "page_bytes": page.stat().st_size,
-        "seconds": seconds,
-    }
-    (arguments.out / "page.json").write_text(json.dumps(document, indent=2) + "\n")
+    results = {"chromium": version, "page_bytes": page.stat().st_size, "seconds": seconds}
+    write_results(arguments.out / "page.json", "cpu", **results)
     return 0
 
 
 def _write_llamas_page(page: Path) -> None:
-    """A narrow Llama has as many nodes as a wide one, and more with no kernels than with them."""
+    """The worst case: a narrow Llama has as many nodes as a wide one, and most without kernels."""
     model, batch = families.hugging_face("llama", num_hidden_layers=LAYERS), families.batch_for("llama")
     join_fake_world(0, 2)
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))

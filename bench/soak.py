@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import os
 import random
 from collections.abc import Callable
@@ -11,18 +10,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
 import tpcompile
 from bench.footprint import Footprint, footprint, leaks
 from bench.launcher import run_or_exit
-from bench.machine import describe_machine
+from bench.machine import write_results
 from bench.text import aligned
 from tpcompile.testing.families import batch_for, hugging_face
 from tpcompile.tools.local_ranks import RankPlace, device_type_for
 from tpcompile_cli.values import positive
 
-FORMAT_VERSION = 1
 SHORTEST, WARM_UP, SAMPLES = 5, 50, 5
 _FAMILY, _BATCH, _NEW_TOKENS = "llama", 2, 3
 
@@ -60,8 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         is_flat &= not grown
     if arguments.json:
         settings = {name: value for name, value in vars(arguments).items() if name not in ("run", "json")}
-        document = {"version": FORMAT_VERSION, "machine": describe_machine(device_type), "settings": settings}
-        arguments.json.write_text(json.dumps(document | {"results": results}) + "\n")
+        write_results(arguments.json, device_type, settings=settings, results=results)
     return 0 if is_flat else 1
 
 
@@ -87,13 +83,12 @@ def leaks_in(history: History) -> dict[str, int]:
     return leaks(first, history[last], last)
 
 
-def _run_rank(arguments: argparse.Namespace, work: str, site: RankPlace) -> list[History]:
+def _run_rank(arguments: argparse.Namespace, work: str, place: RankPlace) -> list[History]:
     torch.manual_seed(0)
-    model = hugging_face(_FAMILY, num_hidden_layers=arguments.layers).to(site.device_type)
-    mesh = init_device_mesh(site.device_type, (arguments.ranks,), mesh_dim_names=("tp",))
-    tpcompile.parallelize(model, mesh, sequence_parallel=arguments.sequence_parallel)
+    model = hugging_face(_FAMILY, num_hidden_layers=arguments.layers).to(place.device_type)
+    tpcompile.parallelize(model, place.mesh(), sequence_parallel=arguments.sequence_parallel)
     options = {name: getattr(arguments, name) for name in ("transport", "kernels", "codegen")}
-    # With `fullgraph`, Dynamo's limit on recompiles raises, and does not make their count look flat.
+    # Without `fullgraph`, Dynamo would silently stop at its recompile limit, and the count would look flat.
     model.forward = torch.compile(model.forward, backend="tpcompile", fullgraph=True, options=options)
     by_rank: list[Any] = [None] * arguments.ranks
     dist.all_gather_object(by_rank, soak(_WORKS[work](model), arguments.steps, arguments.longest))

@@ -23,10 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what the estimates are for (default: %(default)s)",
     )
     parser.add_argument(
-        "--loss-only", action="store_true", help="compile a function that returns only the loss"
-    )
-    parser.add_argument(
-        "--every-layer", action="store_true", help="compile each of a deep model's equal layers"
+        "--every-layer", action="store_true", help="compile every layer of a deep model, not just a few"
     )
     parser.add_argument(
         "--all", action="store_true", help="show every row, and not only those that fit a screen"
@@ -47,5 +44,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--versus",
         nargs=argparse.REMAINDER,
-        help="compare with the setting that the flags after this change, as in --versus --mesh dp=2,tp=4",
+        help="compare with a run that differs by the flags after this, as in --versus --mesh dp=2,tp=4",
     )

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 
-def clash(arguments: argparse.Namespace, flags: Mapping[str, str]) -> str | None:
-    """In words. `flags` maps each output flag to its attribute. After --versus, outputs are replaced."""
+def find_overwrite(arguments: argparse.Namespace, flags: Mapping[str, str]) -> str | None:
+    """The error message, if any. `flags` maps each output flag to its attribute. Those after --versus win."""
     sides = [arguments, *filter(None, [getattr(arguments, "versus", None)])]
     outputs = {flag: path for flag, name in flags.items() if (path := getattr(sides[-1], name, None))}
     taken = [each for side in sides for each in _inputs(side)] if outputs else []
     for flag, path in outputs.items():
-        # A model may import any Python file, which is known only once it has run.
+        # Which Python files a model imports is known only once it has run, so all are protected.
         if os.path.isfile(path) and os.path.realpath(path).endswith(".py"):
             taken.append(("Python source", Path(os.path.realpath(path))))
         for role, other in taken:
@@ -51,5 +51,5 @@ def _downloaded_config(name: str) -> Iterator[Path]:
 
 def _is_same_file(a: Path, b: Path) -> bool:
     if os.path.exists(a) and os.path.exists(b):
-        return os.path.isfile(a) and os.path.samefile(a, b)  # a terminal or a pipe loses nothing
+        return os.path.isfile(a) and os.path.samefile(a, b)  # a terminal or a pipe cannot be overwritten
     return os.path.realpath(a) == os.path.realpath(b)

@@ -35,10 +35,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     demo.add_argument("--steps", type=values.positive, default=12, help="training steps (default: 12)")
     for name, module in (("explain", explain), ("verify", verify)):
         command = commands.add_parser(name, help=module.HELP, description=module.__doc__)
-        _add_setting(command, module.DEFAULTS)
+        _add_scenario(command, module.DEFAULTS)
         module.add_arguments(command)
     rules = commands.add_parser(
-        "rules", help="run every sharding rule sharded and whole, and list the ops that have none"
+        "rules", help="run every sharding rule sharded and unsharded, and list the ops that have none"
     )
     rules.add_argument(
         "--opinfo",
@@ -48,17 +48,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = parser.parse_args(words)
     if (changes := getattr(arguments, "versus", None)) is not None:
+        # The second run has the first one's flags, overridden by those after --versus.
         arguments.versus = parser.parse_args(words[: -len(changes) - 1] + changes)
         if not changes or arguments.versus.versus is not None:
             parser.error("give --versus once, and after it the flags that differ, such as --mesh tp=4")
     command = commands.choices[arguments.command]
-    if problem := outputs.clash(arguments, command.output_flags):
+    if problem := outputs.find_overwrite(arguments, command.output_flags):
         command.error(problem)
     return arguments
 
 
-def _add_setting(parser: argparse.ArgumentParser, defaults: dict[str, str]) -> None:
-    """`defaults` says in words what a command does without each flag."""
+def _add_scenario(parser: argparse.ArgumentParser, defaults: dict[str, str]) -> None:
+    """The flags that `explain` and `verify` share. `defaults` has each one's default, in words."""
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -85,6 +86,9 @@ def _add_setting(parser: argparse.ArgumentParser, defaults: dict[str, str]) -> N
     ):
         parser.add_argument(f"--{name}", type=kind, help=f"{meaning} (default: {defaults[name]})")
     parser.add_argument("--inference", action="store_true", help="forward only, without gradients")
+    parser.add_argument(
+        "--loss-only", action="store_true", help="compile a function that returns only the loss"
+    )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="let code from the model's repository run"
     )

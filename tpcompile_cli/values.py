@@ -1,4 +1,4 @@
-"""The values that flags take. Each function reads one, or says in a line what is wrong with it."""
+"""The `type` of each flag. A function parses one value, or says in one line what is wrong with it."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .library import read_library_file
 
-limits = read_library_file("api/limits.py")
+limits, roles = read_library_file("api/limits.py"), read_library_file("api/roles.py")
 
 _MESH_FORM = "Write it as tp=8 or dp=4,tp=8"
 _DTYPES = {
@@ -50,7 +50,7 @@ def mesh(text: str) -> dict[str, int]:
             sizes[name] = positive(size)
         except ArgumentTypeError as error:
             raise ArgumentTypeError(f"the size of the axis {name}: {error}") from None
-    tensor_axis = "tp" if "tp" in sizes else list(sizes)[-1]
+    tensor_axis = roles.tensor_axis(list(sizes))
     for subject, excess in (
         ("the mesh", limits.mesh_excess(list(sizes.values()))),
         (f"the axis {tensor_axis}", limits.tensor_axis_excess(sizes[tensor_axis])),
@@ -70,7 +70,7 @@ def dtype(text: str) -> str:
 
 
 def model(text: str) -> str:
-    """What reads as a path must exist. Anything else may be a name on the hub."""
+    """A path must exist. Anything else may be a name on the Hugging Face Hub."""
     text = os.path.expanduser(text.strip())
     file, colon, function = text.rpartition(":")
     if os.path.exists(text) and not text.endswith(".py"):

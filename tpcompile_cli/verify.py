@@ -1,12 +1,12 @@
-"""Runs one step of a model sharded, on ranks of its own, and whole, with random weights. Names the first op
-whose value or gradient differs, and then exits with 1."""
+"""Runs one step of a model with random weights twice: sharded, on ranks that it starts, and unsharded. Names
+the first op whose value or gradient differs, and then exits with 1."""
 
 import argparse
 import json
 
 from . import values
 
-HELP = "run a model sharded and whole, and name the first op that differs"
+HELP = "run a model sharded and unsharded, and name the first op that differs"
 DEFAULTS = {
     "batch": "2 for each data-parallel rank",
     "length": "32",
@@ -14,9 +14,12 @@ DEFAULTS = {
 }
 _OPTIONS = {
     "kernels": (("auto", "triton", "torch"), "triton also runs them on a CPU, interpreted"),
-    "overlap": (("auto", "always", "off"), "always cuts the tokens into parts"),
+    "overlap": (("auto", "always", "off"), "always splits the tokens into parts that overlap"),
     "transport": (("auto", "peer", "process_group"), "what carries the collectives"),
-    "codegen": (("eager", "inductor"), "inductor adds a run of its code, to compare with the plain model"),
+    "codegen": (
+        ("eager", "inductor"),
+        "inductor adds a run of its code, to compare with the unsharded model",
+    ),
 }
 
 
@@ -29,9 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="change a Hugging Face config, as in vocab_size=1024. May be repeated",
-    )
-    parser.add_argument(
-        "--loss-only", action="store_true", help="compile a function that returns only the loss"
     )
     parser.add_argument(
         "--dynamic", action="store_true", help="compile for all sizes, which pads split lengths"

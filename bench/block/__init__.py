@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ours.add_argument("--sequence-parallel", action="store_true")
     ours.add_argument("--kernels", choices=["auto", "triton", "torch"], default="auto")
     ours.add_argument(
-        "--codegen", choices=["inductor", "eager"], default="inductor", help="for the peers too"
+        "--codegen", choices=["inductor", "eager"], default="inductor", help="for the baselines too"
     )
 
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""One model in several forms: compiled by tpcompile, sharded by hand, and one shard left to itself."""
+"""One model in several forms: under tpcompile, under DTensor, and as one shard without collectives."""
 
 import copy
 import itertools
@@ -16,7 +16,7 @@ from bench.block.settings import CHECKS, OVERLAPS, Settings
 from tpcompile.backend import compile_graph
 from tpcompile.tools.demo.model import Block
 
-PEER, UNTUNED, ALONE = "tuned DTensor", "untuned DTensor", "no communication"
+TUNED, UNTUNED, NO_COMMUNICATION = "tuned DTensor", "untuned DTensor", "no communication"
 ADOPTED = "DTensor, tpcompile"
 STYLES = dict.fromkeys(("query", "key", "value", "gate", "up"), ColwiseParallel) | dict.fromkeys(
     ("out", "down"), RowwiseParallel
@@ -41,32 +41,33 @@ class Contender(NamedTuple):
     forward: Callable[[Tensor], Tensor]
 
 
-def contenders(settings: Settings, whole: Stack, mesh: DeviceMesh) -> dict[str, Contender]:
+def contenders(settings: Settings, reference: Stack, mesh: DeviceMesh) -> dict[str, Contender]:
     plan: dict[str, Any] = {f"blocks.*.{name}": style() for name, style in STYLES.items()}
     theirs: dict[str, Any] = {"backend": "inductor" if settings.codegen == "inductor" else "aot_eager"}
 
     def by_dtensor() -> nn.Module:
-        return parallelize_module(copy.deepcopy(whole), mesh, plan)
+        return parallelize_module(copy.deepcopy(reference), mesh, plan)
 
     found = {}
     for transport, overlap, checks in itertools.product(
         settings.transport, settings.overlap, settings.checks
     ):
         ours = tpcompile.parallelize(
-            copy.deepcopy(whole), mesh, plan, sequence_parallel=settings.sequence_parallel
+            copy.deepcopy(reference), mesh, plan, sequence_parallel=settings.sequence_parallel
         )
         options: dict[str, Any] = {"kernels": settings.kernels, "codegen": settings.codegen}
         options |= {"transport": transport, "overlap": OVERLAPS[overlap], "checks": CHECKS[checks]}
         models = {"tpcompile": ours} | ({ADOPTED: by_dtensor()} if settings.dtensor else {})
         for name, model in models.items():
-            label = f"{name} transport={transport} overlap={overlap}" + f" checks={checks}" * (
-                checks != "true"
-            )
+            label = f"{name} transport={transport} overlap={overlap}"
+            label += f" checks={checks}" * (checks != "true")
             found[label] = _compiled(model, backend=compile_graph, options=options)
     if settings.dtensor:
         found[UNTUNED] = _compiled(by_dtensor(), **theirs)
-    found[PEER] = _compiled(_tuned(by_dtensor(), mesh), **theirs)
-    found[ALONE] = _compiled(Stack(settings, mesh.size()).to(next(whole.parameters())), **theirs)
+    found[TUNED] = _compiled(_tuned(by_dtensor(), mesh), **theirs)
+    found[NO_COMMUNICATION] = _compiled(
+        Stack(settings, mesh.size()).to(next(reference.parameters())), **theirs
+    )
     return found
 
 
@@ -74,7 +75,7 @@ def _compiled(model: nn.Module, **how: Any) -> Contender:
     def forward(x: Tensor) -> Tensor:
         return model(x)
 
-    # Dynamo keeps guards by code object, and no contender should have to fail another's first.
+    # Dynamo keeps guards by code object, and a contender should not pay for checking another's.
     forward.__code__ = forward.__code__.replace()
     return Contender(model, torch.compile(forward, fullgraph=True, dynamic=False, **how))
 

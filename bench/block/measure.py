@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-import json
 import statistics
-import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -17,9 +15,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import tpcompile
-from bench.block.contenders import ADOPTED, ALONE, PEER, UNTUNED, Contender, Stack, contenders
-from bench.block.settings import FORMAT_VERSION, Settings
-from bench.machine import describe_machine
+from bench.block.contenders import ADOPTED, NO_COMMUNICATION, TUNED, UNTUNED, Contender, Stack, contenders
+from bench.block.settings import Settings
+from bench.machine import write_results
+from bench.timing import time_in_turns
 
 Step = Callable[[], list[Any]]
 Row = dict[str, Any]
@@ -30,20 +29,20 @@ CALLS_PER_SAMPLE = {"training": 3, "token": 50}
 
 
 def measure(settings: Settings) -> dict[str, dict[str, Row]]:
-    """A row for each work and contender. Runs on every rank."""
+    """A row for each kind of work and each contender. Runs on every rank."""
     mesh = init_device_mesh(settings.device, (settings.ranks,), mesh_dim_names=("tp",))
     torch.manual_seed(0)
-    whole = Stack(settings).to(settings.device, getattr(torch, settings.dtype))
-    exact, field = copy.deepcopy(whole).float(), contenders(settings, whole, mesh)
+    reference = Stack(settings).to(settings.device, getattr(torch, settings.dtype))
+    exact, models = copy.deepcopy(reference).float(), contenders(settings, reference, mesh)
     steps, results = {}, {}
     for work in settings.work:
         tokens = (settings.batch, settings.length) if work == "training" else (1, 1)
-        x = torch.randn(*tokens, settings.width).to(next(whole.parameters()))
+        x = torch.randn(*tokens, settings.width).to(next(reference.parameters()))
         with torch.set_grad_enabled(work == "training"):
             expected = _step(Contender(exact, exact), x.float())()
-            steps[work] = {name: _step(contender, x) for name, contender in field.items()}
+            steps[work] = {name: _step(contender, x) for name, contender in models.items()}
             rows = {name: _check(name, step, expected, settings) for name, step in steps[work].items()}
-            samples = _time_in_turns(steps[work], CALLS_PER_SAMPLE[work], settings)
+            samples = time_in_turns(steps[work], settings.rounds, settings.device, CALLS_PER_SAMPLE[work])
         results[work] = {name: _summary(name, samples) | row for name, row in rows.items()}
     for work in settings.work:  # last, because on a GPU the profiler slows all later launches
         with torch.set_grad_enabled(work == "training"):
@@ -73,10 +72,10 @@ def _step(contender: Contender, x: Tensor) -> Step:
 def _check(name: str, step: Step, expected: list[Tensor], settings: Settings) -> Row:
     earlier = len(tpcompile.reports())
     results = step()
-    if name == ALONE:  # its sums lack the other ranks' terms
+    if name == NO_COMMUNICATION:  # its partial sums are never reduced, so its results differ
         return {}
-    wholes = (x.full_tensor() if isinstance(x, DTensor) else x for x in results)
-    errors = [(got - want).norm() / want.norm() for got, want in zip(wholes, expected, strict=True)]
+    full = (x.full_tensor() if isinstance(x, DTensor) else x for x in results)
+    errors = [(got - want).norm() / want.norm() for got, want in zip(full, expected, strict=True)]
     if not (error := torch.stack(errors).max().item()) <= TOLERANCES[settings.dtype]:
         raise SystemExit(f"bench block: {name} differs from one process by {error:.1e}.")
     notes = [str(note) for report in tpcompile.reports()[earlier:] for note in report.fallbacks]
@@ -90,31 +89,13 @@ def _count_collectives(step: Step) -> dict[str, int]:
     return dict(Counter(x for x in names if x.startswith(("c10d::", "tpcompile_peer::")) and "wait" not in x))
 
 
-def _time_in_turns(steps: dict[str, Step], calls: int, settings: Settings) -> dict[str, list[float]]:
-    """Seconds per call on the slowest rank, in each round after one of warm-up."""
-    names, synchronize = list(steps), torch.get_device_module(settings.device).synchronize
-    seconds = torch.zeros(len(names), settings.rounds + 1, dtype=torch.float64)
-    for number in range(settings.rounds + 1):
-        for turn in range(number, number + len(names)):
-            step = steps[names[turn % len(names)]]
-            dist.barrier()
-            synchronize()
-            began = time.perf_counter()
-            for _ in range(calls):
-                step()
-            synchronize()
-            seconds[turn % len(names), number] = (time.perf_counter() - began) / calls
-    dist.all_reduce(slowest := seconds.to(settings.device), dist.ReduceOp.MAX)
-    return dict(zip(names, slowest[:, 1:].tolist(), strict=True))
-
-
 def _summary(name: str, samples: dict[str, list[float]]) -> Row:
-    own, peer, alone = (statistics.median(samples[each]) for each in (name, PEER, ALONE))
+    own, tuned, alone = (statistics.median(samples[each]) for each in (name, TUNED, NO_COMMUNICATION))
     row = {
         "median_ms": 1e3 * own,
         "quartiles_ms": [1e3 * x for x in _quartiles(samples[name])],
-        **_speedup(samples[name], samples[PEER]),
-        "hidden": (peer - own) / (peer - alone) if peer > alone else None,
+        **_speedup(samples[name], samples[TUNED]),
+        "hidden": (tuned - own) / (tuned - alone) if tuned > alone else None,
     }
     if name.startswith(ADOPTED):
         row["over_untuned"] = _speedup(samples[name], samples[UNTUNED])
@@ -159,11 +140,6 @@ def publish(settings: Settings, results: dict[str, dict[str, Row]]) -> None:
             for note in row.get("fallbacks", ()):
                 print(f"  {note}")
     if settings.json:
-        document = {
-            "version": FORMAT_VERSION,
-            "machine": describe_machine(settings.device),
-            "settings": dataclasses.asdict(settings),
-            "results": results,
-        }
-        Path(settings.json).parent.mkdir(parents=True, exist_ok=True)
-        Path(settings.json).write_text(json.dumps(document, indent=2))
+        write_results(
+            Path(settings.json), settings.device, settings=dataclasses.asdict(settings), results=results
+        )

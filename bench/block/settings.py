@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-FORMAT_VERSION = 1
 WORKS = ("training", "token")
 OVERLAPS: dict[str, bool | str] = {"true": True, "always": "always", "false": False}
 CHECKS: dict[str, bool | str] = {"true": True, "values": "values", "false": False}
@@ -40,5 +39,5 @@ class Settings:
         if self.width % (2 * self.heads) or self.heads % self.kv_heads:
             return "--width must be an even multiple of --heads, and --heads a multiple of --kv-heads"
         if self.kv_heads % self.ranks or self.hidden % self.ranks:
-            return f"the DTensor peer needs --kv-heads and --hidden to be multiples of the {self.ranks} ranks"
+            return f"DTensor needs --kv-heads and --hidden to be multiples of the {self.ranks} ranks"
         return "--rounds must be 2 or more" if self.rounds < 2 else None

@@ -27,7 +27,7 @@ def settings_of(line):
 
 @pytest.mark.extended
 @on_ranks(2)
-def test_the_tuned_peer_has_as_few_all_reduces_as_tpcompile():
+def test_tuned_dtensor_has_as_few_all_reduces_as_tpcompile():
     with tempfile.TemporaryDirectory() as folder:
         settings = settings_of(f"--work training --trace {folder} --json {folder}/results.json")
         measure.publish(settings, measure.measure(settings))
@@ -35,15 +35,15 @@ def test_the_tuned_peer_has_as_few_all_reduces_as_tpcompile():
         assert (
             "tpcompile_peer::all_reduce" in Path(folder, f"training-rank{dist.get_rank()}.json").read_text()
         )
-    ours, peer, alone = document["results"]["training"].values()
+    ours, tuned, alone = document["results"]["training"].values()
     assert document["version"] == 1
-    assert [row["collectives"] for row in (ours, peer, alone)] == [
+    assert [row["collectives"] for row in (ours, tuned, alone)] == [
         {"tpcompile_peer::all_reduce": 4},
         {"c10d::allreduce_": 4},
         {},
     ]
     assert 0 < ours["error"] < 1e-5
-    assert ours["speedup"] == pytest.approx(peer["median_ms"] / ours["median_ms"])
+    assert ours["speedup"] == pytest.approx(tuned["median_ms"] / ours["median_ms"])
 
 
 @pytest.mark.extended
@@ -57,12 +57,12 @@ def test_the_untuned_model_is_timed_under_both_compilers():
     assert adopted["over_untuned"]["speedup"] == pytest.approx(untuned["median_ms"] / adopted["median_ms"])
 
 
-def test_the_share_hidden_runs_from_the_peer_to_no_communication():
-    samples = {"ours": [5.0, 5.0], contenders.PEER: [8.0, 8.0], contenders.ALONE: [4.0, 4.0]}
+def test_the_share_hidden_runs_from_tuned_dtensor_to_no_communication():
+    samples = {"ours": [5.0, 5.0], contenders.TUNED: [8.0, 8.0], contenders.NO_COMMUNICATION: [4.0, 4.0]}
     assert [measure._summary(name, samples)["hidden"] for name in samples] == [0.75, 0, 1]
 
 
-def test_a_shape_that_the_peer_cannot_split_is_refused():
+def test_a_shape_that_dtensor_cannot_split_is_refused():
     with pytest.raises(SystemExit, match="multiples of the 4 ranks"):
         settings_of("--ranks 4")
 

@@ -1,4 +1,4 @@
-"""What the front end would put in a rank's graph, made with no process group."""
+"""The marks and boundary ops that the API would put in a rank's graph, made with no process group."""
 
 from tpcompile.api.specs import cuts_from_placements, cuts_from_spec, placements_from_cuts
 from tpcompile.runtime.annotation import Annotation, text_of
@@ -24,8 +24,8 @@ class Annotator:
     def read(self, local, spec, shape, is_weight):
         return from_shards(local, self._stored(spec, shape, *self.program.role(is_weight)))
 
-    def shard(self, whole, spec):
-        return to_shards(whole, self._stored(spec, whole.shape, "value", None))
+    def shard(self, full, spec):
+        return to_shards(full, self._stored(spec, full.shape, "value", None))
 
     def _stored(self, spec, shape, role, sequence_axis):
         mesh = tuple(self.lines.values())

@@ -70,7 +70,7 @@ class Draft:
             raise Invalid
         self.add_input(shape, chance.choice(["float64"] * 12 + ["int64", "bool"]), annotated=0.9)
         weights = {kind: WEIGHTS.get(kind, 3) for kind in KINDS}
-        weights["products"] *= 4 if self.overlap == "always" else 1  # only they are cut into parts
+        weights["products"] *= 4 if self.overlap == "always" else 1  # only products are split into parts
         for kind in chance.choices(list(weights), list(weights.values()), k=chance.randint(3, 6)):
             if any(self.try_step(chance.choice(KINDS[kind])) for _ in range(8)):
                 self.kinds.add(kind)
@@ -113,7 +113,7 @@ class Draft:
         return tuple(None if not axes else axes[0] if len(axes) == 1 else tuple(axes) for axes in spec)
 
     def stored_spec(self, shapes):
-        """Shards pin the sizes that they cut."""
+        """A stored shard has fixed sizes, so only dimensions that are equal in all calls are split."""
         columns = zip(self.spec(len(shapes[0])), *shapes, strict=True)
         return tuple(entry if len(set(sizes)) == 1 and sizes[0] else None for entry, *sizes in columns)
 
@@ -253,7 +253,7 @@ class Fields(dict):
         return self.tensor(self.shape[:1] + self.shape[2:], "int64")
 
     def _order(self):
-        """A permutation along `d`: of several writes to one place, any may win."""
+        """A permutation along `d`: with repeated indices, any of the writes could win."""
         return f"{self.tensor([self.shape[self.at]], 'int64')}.argsort(stable=True)"
 
     def _position(self):

@@ -42,7 +42,7 @@ class Program:
     overlap: bool | str = True
     sequence_parallel: bool = False
     apart: bool = False  # each simulated rank compiles by itself, which takes far longer
-    recorded: int = 0  # or else this rank alone does, and the others follow its plan
+    recorded: int = 0  # unless `apart`, this rank alone compiles, and the others follow its plan
     seed: int = 0  # of the values
 
     def __repr__(self):
@@ -81,7 +81,7 @@ class Program:
         return scope["program"]
 
     def role(self, is_weight):
-        """Of an input's shards, with the axis that splits tokens."""
+        """The role in an input's annotation, and the axis of sequence parallelism."""
         if not is_weight:
             return "value", None
         return "weight", list(self.mesh)[-1] if self.sequence_parallel else None
@@ -90,15 +90,15 @@ class Program:
         generator = torch.Generator().manual_seed(self.seed)
         return [random_tensor(x.shape, x.dtype, lengths, generator) for x in self.inputs.values()]
 
-    def shard(self, whole, spec, place):
-        """Worked out apart from the code under test."""
+    def shard(self, full, spec, place):
+        """The shard at `place`, computed independently of the code under test."""
         for dim, entry in enumerate(spec or ()):
             for axis in axes_in([entry]):
-                size = whole.shape[dim]
+                size = full.shape[dim]
                 rows = -(-size // self.mesh[axis])
                 start = min(size, rows * place[axis])
-                whole = whole.narrow(dim, start, min(rows, size - start))
-        return whole.clone(memory_format=torch.contiguous_format)
+                full = full.narrow(dim, start, min(rows, size - start))
+        return full.clone(memory_format=torch.contiguous_format)
 
 
 SCOPE = {"torch": torch, "F": F, "mark": lambda x, *spec, axes=None: None, "__name__": __name__}

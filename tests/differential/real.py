@@ -74,11 +74,11 @@ def _call(run, model, reference, place):
     program, leaves, given = reference.program, dict(model.named_parameters()), {}
     model.zero_grad()
     for name, x in program.inputs.items():
-        whole = reference.inputs[name].clone()
+        full = reference.inputs[name].clone()
         if x.weight:
-            _local(leaves[name].detach()).copy_(program.shard(whole, x.spec, place))
+            _local(leaves[name].detach()).copy_(program.shard(full, x.spec, place))
             continue
-        leaf = whole if x.spec is None else tpcompile.shard(whole, model.meshes[None], x.spec)
+        leaf = full if x.spec is None else tpcompile.shard(full, model.meshes[None], x.spec)
         leaves[name] = leaf.requires_grad_(x.grad)
         given[name] = leaf.clone() if name in reference.written else leaf
     results = dict(zip(program.outputs, run(**given), strict=True))

@@ -82,17 +82,17 @@ class Reference:
 
     def assert_matches(self, results, place):
         """`results` are those of the rank at `place`."""
-        for name, whole in self.results.items():
+        for name, full in self.results.items():
             part = functools.partial(self.program.shard, spec=self.spec_of(name), place=place)
-            got, want = results[name], part(whole)
+            got, want = results[name], part(full)
             where = f"{name} on {place}" + (f" at {self.lengths}" if self.lengths else "")
             assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{where} is {got.shape}, {got.dtype}"
             if torch.allclose(got, want, rtol=1e-11, atol=1e-12):
                 continue
             samples = [sample[name] for sample in self._samples]
-            size = whole.double().norm().clamp_min(1e-3)
-            limit = size / 10 if whole.is_floating_point() else 0
-            if any((sample.double() - whole.double()).norm() > limit for sample in samples):
+            size = full.double().norm().clamp_min(1e-3)
+            limit = size / 10 if full.is_floating_point() else 0
+            if any((sample.double() - full.double()).norm() > limit for sample in samples):
                 raise Unstable(name)
             wrong = compare(got, want, want, map(part, samples))
             assert not wrong, f"{where} has {wrong.got} at {wrong.worst}, and one process has {wrong.wanted}"
@@ -114,7 +114,7 @@ def values_of(program):
 
 
 class _Jitter(TorchDispatchMode):
-    """Each op rounds otherwise. Whole numbers stay, as they would in any order of summation."""
+    """Adds a rounding error to each op's result. Small integers are exact, so they get none."""
 
     def __init__(self):
         super().__init__()

@@ -27,7 +27,7 @@ def shrink(program, fails):
 
 
 def _pruned(program):
-    """Without what no output depends on. A write may reach any view, so it stays while its target exists."""
+    """Drops what no output depends on. A write may reach any view, so it stays while its target does."""
     needed, lines = set(program.outputs), []
     for line in reversed(program.lines):
         if line.startswith("mark(") or defined_by(line) in needed | {None}:

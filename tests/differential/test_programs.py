@@ -48,9 +48,9 @@ def test_the_slice_is_varied():
     assert set().union(*kinds) == set(KINDS)
     assert {len(program.mesh) for program in programs} == {1, 2, 3}
     shares = [
-        {program.shard(whole, x.spec, place).numel() for place in program.places}
+        {program.shard(full, x.spec, place).numel() for place in program.places}
         for program in programs
-        for x, whole in zip(program.inputs.values(), program.values(program.lengths[0]), strict=True)
+        for x, full in zip(program.inputs.values(), program.values(program.lengths[0]), strict=True)
         if axes_in(x.spec or ())
     ]
     assert any(0 in sizes for sizes in shares)

@@ -20,7 +20,7 @@ def run_marked(function, *inputs, mesh=None, **options):
 
 
 def check_owners(function, owners):
-    """Against the rules, each rank passes its own number, and so signs the elements that it computes."""
+    """With the checks off, each rank passes its own number, so the result shows who computed what."""
     assert run_marked(function, torch.full((16,), float(dist.get_rank())), checks=False).tolist() == owners
     assert planned() == {("forward", "all_gather"): 1}
     x = torch.arange(16.0)

@@ -72,7 +72,7 @@ def test_rows_keep_their_order_under_fsdp(rows):
 
 @pytest.mark.extended
 @on_ranks(8)
-def test_row_order_where_the_stripes_are_cut_unequally():
+def test_row_order_where_the_stripes_are_split_unequally():
     check_row_order(dist.init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "tp")), 9)
 
 

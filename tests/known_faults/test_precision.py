@@ -1,4 +1,4 @@
-"""Sums of 16-bit terms are kept in fp32 and rounded once. In bf16, 256 + 1 is 256."""
+"""Sums of 16-bit values are kept in fp32 and rounded once. In bf16, 256 + 1 is 256."""
 
 import pytest
 import torch
@@ -23,9 +23,9 @@ def test_1024_ones_give_1024():
 
 @pytest.mark.parametrize("given", [BF16, torch.float32], ids=str)
 @on_ranks(2)
-def test_a_ranks_share_of_a_sum_is_not_rounded(given):
-    terms = torch.tensor([256.0, 1, 1, 0], dtype=given)
-    assert run_marked(lambda m, x: m(x, "tp").sum(dtype=BF16), terms) == 258
+def test_a_partial_sum_is_not_rounded(given):
+    values = torch.tensor([256.0, 1, 1, 0], dtype=given)
+    assert run_marked(lambda m, x: m(x, "tp").sum(dtype=BF16), values) == 258
 
 
 @pytest.mark.parametrize(
@@ -40,12 +40,12 @@ def test_a_ranks_share_of_a_sum_is_not_rounded(given):
     ids=str,
 )
 @on_ranks(4)
-def test_the_ranks_terms_are_summed_in_fp32(dtype, options):
+def test_partial_sums_are_added_in_fp32(dtype, options):
     def products(m, x, w):
         x, w = m(x, None, "tp"), m(w, "tp", None)
         return m(x @ w, None, None), m(-x @ w, "tp", None)
 
-    # Whatever the order of the ranks, some rows add the small terms to the large one singly.
+    # Whatever the order of the ranks, some rows add the small values to the large one singly.
     large = 2 / torch.finfo(dtype).eps
     x = torch.zeros(8, 256, dtype=dtype)
     x[:, ::64] = torch.stack([torch.tensor([large, 1, 1, 0]).roll(row) for row in range(8)])

@@ -1,4 +1,4 @@
-"""A reduction is finished once, from all ranks' state and the whole tensor's size."""
+"""A reduction is finished once, from all ranks' state and the full tensor's size."""
 
 import math
 
@@ -64,7 +64,7 @@ def test_on_four_ranks_with_dynamic_sizes_and_peer_memory(name):
 
 @pytest.mark.parametrize("sequence_parallel", [False, extended(True)])
 @on_ranks(2)
-def test_a_row_parallel_bias_is_added_once_and_gets_its_whole_gradient(sequence_parallel):
+def test_a_row_parallel_bias_is_added_once_and_gets_its_full_gradient(sequence_parallel):
     layer = nn.Linear(4, 2)
     nn.init.ones_(layer.weight)
     nn.init.constant_(layer.bias, 10)

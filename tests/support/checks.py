@@ -117,12 +117,12 @@ def assert_gradients_close(model, reference, tolerance=2e-5):
 
 
 def assert_trains_alike(run, model, reference, inputs, tolerance=2e-5):
-    twins = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
-    assert_close(train_step(run, inputs), train_step(reference, twins), "output", tolerance)
+    copies = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
+    assert_close(train_step(run, inputs), train_step(reference, copies), "output", tolerance)
     assert_gradients_close(model, reference, tolerance)
-    for name, twin in twins.items():
-        if twin.grad is not None:
-            assert_close(inputs[name].grad, twin.grad, f"gradient of {name}", tolerance)
+    for name, leaf in copies.items():
+        if leaf.grad is not None:
+            assert_close(inputs[name].grad, leaf.grad, f"gradient of {name}", tolerance)
 
 
 def check_model(reference, inputs, plan=None, options=None, **how):

@@ -125,7 +125,7 @@ def _receive(pipe):
 
 
 def _serve(rank, size, place, folder, pipe):
-    # As it fills, PyTorch's record of collectives looks like a leak.
+    # PyTorch's flight recorder of collectives looks like a leak while it fills.
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
     torch.set_num_threads(1)
     gc.set_threshold(*RARE_COLLECTIONS)

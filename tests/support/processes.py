@@ -29,7 +29,7 @@ def running():
 
 
 def members_of(sessions):
-    """Whatever the leaders of these sessions started is among them, also as an orphan."""
+    """Includes whatever the leaders of these sessions started, even after its parent has died."""
     return [process.pid for process in running() if process.session in sessions]
 
 
@@ -48,16 +48,16 @@ def wait_until(condition):
 
 
 def as_in_a_terminal():
-    """A session of its own, with the signals that a background job or `nohup` would ignore."""
+    """Starts a session, and restores the signals that a background job or `nohup` would ignore."""
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def start_command(log, main, *arguments):
-    """Like a command that writes to `log` and exits with `main`'s result, but its imports are done."""
+    """Runs `main` like a command that writes to `log`, in a process that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")  # a fork of this process could not use autograd
-    context.set_forkserver_preload(["pytest", "tpcompile.tools.commands", "torch._inductor.compile_fx"])
+    context.set_forkserver_preload(["pytest", "tpcompile.tools.verify.command", "torch._inductor.compile_fx"])
     log.touch()
     (process := context.Process(target=_run_command, args=(log, main, arguments))).start()
     return process

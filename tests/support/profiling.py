@@ -16,7 +16,7 @@ _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 class Profile(NamedTuple):
     collectives: list  # (phase, kind, bytes), in the order of their starts
     transports: list
-    calls_of_the_group: int  # a level below, where a collective of any other origin would show too
+    calls_of_the_group: int  # of c10d, which would also count a collective that is not ours
     peak: int  # the most bytes that the step's own tensors took at once
 
 

@@ -13,4 +13,4 @@ def test_the_demo_trains_on_the_kernels_and_matches_one_process(tmp_path):
     assert len(re.findall(r"2 x (?:attention|swiglu)_", printed)) == 6
     first, last = map(float, re.search(r"Loss (\S+) -> (\S+)", printed).groups())
     assert last < first
-    assert float(re.search(r"gradients (\S+)", printed)[1]) < 1e-5
+    assert 0 < float(re.search(r"gradients (\S+)", printed)[1]) < 1e-5

@@ -17,15 +17,15 @@ from tpcompile import ShardingError
 from tpcompile.testing.families import hugging_face
 from tpcompile.tools.explain.command import as_json
 from tpcompile.tools.explain.explanation import explain
+from tpcompile.tools.explain.extrapolation import _repeated, without_layer_numbers
 from tpcompile.tools.explain.grid import grid
 from tpcompile.tools.explain.hardware import HARDWARE
-from tpcompile.tools.explain.stacks import Stack, find_repeats
+from tpcompile.tools.explain.lookup import find_value
+from tpcompile.tools.explain.repeats import LayerPattern, find_shortening
 from tpcompile.tools.explain.surprises import surprises_of
-from tpcompile.tools.explain.tally import starred
-from tpcompile.tools.explain.values import find_value
 from tpcompile.tools.explain.view import view
 from tpcompile.tools.explain.why import why
-from tpcompile.tools.setting import Setting
+from tpcompile.tools.scenario import Scenario
 from tpcompile_cli import main
 
 from . import explain_models
@@ -37,22 +37,22 @@ def explained(name, mesh=None, plan=None, tmp_path=None, **options):
     if plan is not None:
         (tmp_path / "plan.json").write_text(json.dumps(plan))
     fields = {key: options.pop(key) for key in ("batch", "sequence_parallel") if key in options}
-    setting = Setting(
+    scenario = Scenario(
         f"{MODELS}:{name}", mesh or {"tp": 2}, plan and tmp_path / "plan.json", length=8, **fields
     )
-    return explain(setting, **options)
+    return explain(scenario, **options)
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     hugging_face("llama", tie_word_embeddings=False).config.save_pretrained(folder)
-    return explain(Setting(str(folder), {"dp": 2, "tp": 2}, length=16))
+    return explain(Scenario(str(folder), {"dp": 2, "tp": 2}, length=16))
 
 
 def test_the_view_fits_a_screen_and_folds_equal_layers(llama):
     text = view(llama)
-    assert len(text.splitlines()) <= 50
+    assert 20 < len(text.splitlines()) <= 50
     assert max(map(len, text.splitlines())) <= 120
     # A replica has 16 tokens of 64 floats.
     assert re.search(
@@ -79,10 +79,21 @@ def test_the_json_extends_the_reports_format(llama):
     assert document["surprises"][0]["kind"] == "gathered_output"
 
 
+def test_the_json_keeps_its_keys(llama):
+    document = as_json(llama)
+    assert [" ".join(document[key]) for key in ("setting", "memory", "time")] == [
+        "model mesh plan sequence_parallel batch length dtype inference trust_remote_code hardware",
+        "parameters gradients optimizer activations peak",
+        "step compute communication exposed",
+    ]
+    assert " ".join(document) == "version graphs setting extrapolated_from plan memory time surprises"
+    assert " ".join(document["surprises"][0]) == "kind text mend seconds"
+
+
 def test_why_leads_back_to_the_annotation(llama):
     by_batch, by_weight = why(llama, find_value(llama, "layers.1.mlp")).split("Along tp:")
     assert by_batch.rstrip().endswith("an input, which is given split.")
-    assert re.search(r"all_reduce.*whole.*\n.*mm.*partial sum", by_weight)
+    assert re.search(r"all_reduce.*replicated.*\n.*mm.*partial sum", by_weight)
     assert by_weight.endswith("model.layers.1.mlp.down_proj.weight, split by the inferred plan.")
     line = llama.step.collectives[1].source.rpartition("/")[2]
     assert find_value(llama, line).node.module == "model.layers.0.self_attn.o_proj"
@@ -92,7 +103,7 @@ def test_why_leads_back_to_the_annotation(llama):
 
 def test_the_grid_shows_who_holds_what(llama):
     def cells(name):
-        lines = grid(llama.setting.mesh, find_value(llama, name)).splitlines()
+        lines = grid(llama.scenario.mesh, find_value(llama, name)).splitlines()
         return [" ".join(line.split()) for line in lines[1:]]
 
     assert cells("lm_head.weight") == ["dim 0 0:51 | 0 2", "dim 0 51:101 | 1 3"]
@@ -145,10 +156,10 @@ def test_a_mark_and_a_plans_entry_are_named(tmp_path):
         ("uneven_batch", "multiple of 4", "Tower", {"mesh": {"dp": 4, "tp": 1}, "batch": 5}),
     ],
 )
-def test_a_surprise_comes_with_its_mend(kind, words, name, settings, tmp_path):
+def test_a_surprise_comes_with_its_fix(kind, words, name, settings, tmp_path):
     found = surprises_of(explained(name, tmp_path=tmp_path, **settings))
     surprise = next(each for each in found if each.kind == kind)
-    assert words in f"{surprise.text} {surprise.mend}"
+    assert words in f"{surprise.text} {surprise.fix}"
     assert surprise.seconds is not None or surprise is found[0]
     costs = [each.seconds for each in found if each.seconds is not None]
     assert costs == sorted(costs, reverse=True)
@@ -163,24 +174,28 @@ def test_a_good_plan_has_no_surprise_and_faster_hardware_takes_less_time():
 
 @pytest.mark.parametrize("sequence_parallel", [True, pytest.param(False, marks=pytest.mark.extended)])
 def test_a_few_layers_tell_what_all_would(sequence_parallel):
-    short, whole = (
+    short, full = (
         explained("deep", {"dp": 2, "tp": 2}, sequence_parallel=sequence_parallel, every_layer=every_layer)
         for every_layer in (False, True)
     )
-    assert (str(short.repeats), whole.repeats) == ("4 of 13 layers", None)
+    assert (str(short.shortening), full.shortening) == ("4 of 13 layers", None)
     assert Counter(short.step.collectives) == Counter(
-        replace(each, cause=starred(each.cause)) for each in whole.step.collectives
+        replace(each, cause=without_layer_numbers(each.cause)) for each in full.step.collectives
     )
-    assert Counter(short.step.kernels) == Counter(whole.step.kernels)
-    assert short.memory == pytest.approx(whole.memory, rel=0.01)
-    assert short.time == pytest.approx(whole.time, rel=0.01)
+    assert Counter(short.step.kernels) == Counter(full.step.kernels)
+    assert short.memory == pytest.approx(full.memory, rel=0.01)
+    assert short.time == pytest.approx(full.time, rel=0.01)
     assert find_value(short, "layers.11.up.weight").title.startswith("layers.1.up.weight")
+
+
+def test_what_a_layer_adds_is_repeated_in_its_place():
+    assert _repeated(list("axz"), list("axxz"), times=3) == list("axxxxz")
 
 
 @pytest.mark.extended
 def test_a_model_that_counts_its_layers_gets_all_of_them():
     e = explained("counted")
-    assert e.repeats is None
+    assert e.shortening is None
     assert sum(each.phase == "forward" for each in e.step.collectives) == 13
 
 
@@ -192,13 +207,13 @@ def test_layers_repeat_after_a_start_and_with_a_period():
 
     with torch.device("meta"):
         model = nn.ModuleDict({"layers": nn.ModuleList(map(block, range(30)))})
-        repeats = find_repeats(model)
-        assert repeats.stacks == (Stack("layers", depth=30, start=2, period=3),)
-        with repeats.shortened(model):
+        shortening = find_shortening(model)
+        assert shortening.patterns == (LayerPattern("layers", depth=30, start=2, period=3),)
+        with shortening.applied_to(model):
             assert [layer.number for layer in model.layers] == list(range(9))
         assert [layer.number for layer in model.layers] == list(range(30))
         model.layers[-1] = explain_models.Block(hidden=8)
-        assert find_repeats(model) is None
+        assert find_shortening(model) is None
 
 
 @pytest.mark.extended
@@ -224,7 +239,7 @@ def test_llama_70b_on_512_ranks(tmp_path):
     *lines, kilobytes = subprocess.run(
         command, cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout.splitlines()
-    assert int(kilobytes) < 2e6
+    assert 1e5 < int(kilobytes) < 2e6
     assert len(lines) <= 50
     assert sum(bool(re.match(r" +80 x +33.6 MB \w+ +all_reduce tp", line)) for line in lines) == 4
     assert "does not fit" in next(line for line in lines if line.startswith("  1."))

@@ -13,7 +13,7 @@ from tests.support import ROOT
 from tpcompile import Plan, ShardingError
 from tpcompile.tools.explain.hardware import HARDWARE
 from tpcompile.tools.loading import load
-from tpcompile.tools.setting import Setting
+from tpcompile.tools.scenario import Scenario
 from tpcompile_cli import explain, main, values
 from tpcompile_cli.parser import parse
 
@@ -165,7 +165,7 @@ def test_a_repositorys_code_runs_only_when_asked(tmp_path, capsys, monkeypatch):
         "auto_map": classes,
     }
     (folder / "config.json").write_text(json.dumps(known))
-    assert load(Setting(str(folder), {"tp": 2})).model.config._attn_implementation == "sdpa"
+    assert load(Scenario(str(folder), {"tp": 2})).model.config._attn_implementation == "sdpa"
     assert "1024 positions" in refusal(capsys, folder, "--mesh=tp=2", "--length=1025")
     assert not (tmp_path / "ran").exists()
 
@@ -174,8 +174,8 @@ def test_a_repositorys_code_runs_only_when_asked(tmp_path, capsys, monkeypatch):
 
 
 def test_a_model_has_no_data_or_seeded_data():
-    setting = Setting(f"{MODELS}:Block", {"dp": 3, "tp": 2}, length=5, dtype="bfloat16")
-    empty, first, again, other = (load(setting, seed=seed) for seed in (None, 1, 1, 2))
+    scenario = Scenario(f"{MODELS}:Block", {"dp": 3, "tp": 2}, length=5, dtype="bfloat16")
+    empty, first, again, other = (load(scenario, seed=seed) for seed in (None, 1, 1, 2))
     assert empty.model.up.weight.is_meta
     assert (first.args[0].shape, first.args[0].dtype) == ((3, 5, 32), torch.bfloat16)
     assert torch.equal(first.model.up.weight, again.model.up.weight)

@@ -89,7 +89,7 @@ def fail_with(error):
     [
         (KeyError("lost"), RankFailure, "(?s)Rank 1 failed:.*raise error.*KeyError: 'lost'"),
         (SystemExit("It differs."), RankFailure, "Rank 1 failed:\nIt differs.$"),
-        (ShardingError("Mend it."), ShardingError, "^Mend it.$"),
+        (ShardingError("Fix it."), ShardingError, "^Fix it.$"),
     ],
 )
 def test_an_exception_on_one_rank_ends_the_others_and_is_reported(error, kind, words, tmp_path):

@@ -17,7 +17,7 @@ from tpcompile.tools.explain.explanation import explain
 from tpcompile.tools.explain.hardware import HARDWARE
 from tpcompile.tools.loading import load
 from tpcompile.tools.loading.calling import loss_in, shard_model, split_batch
-from tpcompile.tools.setting import Setting
+from tpcompile.tools.scenario import Scenario
 
 MODELS = Path(__file__).with_name("report_models.py")
 TRANSPORTS = ("process_group", "peer")
@@ -25,27 +25,27 @@ MEMORY_ERROR = 0.15
 extended = pytest.mark.extended
 
 
-def setting_of(name, batch=4, length=128, mesh=None, **changes):
+def scenario_of(name, batch=4, length=128, mesh=None, **changes):
     model = f"{MODELS}:{name}" if name.isidentifier() else name
-    return Setting(model, mesh or {"tp": 2}, batch=batch, length=length, **changes)
+    return Scenario(model, mesh or {"tp": 2}, batch=batch, length=length, **changes)
 
 
 def rows(collectives):
     return [(each.phase, each.kind, each.bytes) for each in collectives]
 
 
-def run_for_real(setting, options, collectives, peak):
-    """`collectives` and `peak` are explain's, which speaks of the first rank."""
-    mesh = line() if len(setting.mesh) == 1 else grid()
-    loaded = load(setting, seed=0, mesh=mesh)
-    shard_model(loaded, mesh, setting)
-    args, kwargs = split_batch((loaded.args, loaded.kwargs), mesh, setting)
+def run_for_real(scenario, options, collectives, peak):
+    """`collectives` and `peak` are explain's, which are those of the first rank."""
+    mesh = line() if len(scenario.mesh) == 1 else grid()
+    loaded = load(scenario, seed=0, mesh=mesh)
+    shard_model(loaded, mesh, scenario)
+    args, kwargs = split_batch((loaded.args, loaded.kwargs), mesh, scenario)
     model = compiled(loaded.model, **options)
 
     def forward():
-        with torch.set_grad_enabled(not setting.inference):
+        with torch.set_grad_enabled(not scenario.inference):
             output = model(*args, **kwargs)
-        return None if setting.inference else loss_in(output)
+        return None if scenario.inference else loss_in(output)
 
     if (loss := forward()) is not None:
         loss.backward()
@@ -65,7 +65,7 @@ def run_for_real(setting, options, collectives, peak):
         )
         if log := os.environ.get("MEMORY_LOG"):
             with open(log, "a") as file:
-                print(setting, options, f"{measured:,} B, error {peak / measured - 1:+.1%}", file=file)
+                print(scenario, options, f"{measured:,} B, error {peak / measured - 1:+.1%}", file=file)
         assert abs(peak / measured - 1) <= MEMORY_ERROR, f"estimated {peak:,} B, measured {measured:,} B"
 
 
@@ -79,14 +79,14 @@ def on_four_ranks(**arguments):
     run_for_real(**arguments)
 
 
-def check(setting, transport, memory=False, **options):
+def check(scenario, transport, memory=False, **options):
     """Returns the kinds of collective, so that a case can show that it has what it is there for."""
     options = {"codegen": "eager", "kernels": "torch", "transport": transport} | options
-    explanation = explain(setting, HARDWARE["cpu"], options=Options(**options))
+    explanation = explain(scenario, HARDWARE["cpu"], options=Options(**options))
     collectives = rows(explanation.step.collectives)
     peak = explanation.memory.peak - explanation.memory.optimizer if memory else None
-    on_all = on_two_ranks if setting.ranks == 2 else on_four_ranks
-    on_all(setting=setting, options=options, collectives=collectives, peak=peak)
+    on_all = on_two_ranks if scenario.ranks == 2 else on_four_ranks
+    on_all(scenario=scenario, options=options, collectives=collectives, peak=peak)
     return explanation
 
 
@@ -100,59 +100,59 @@ def either(first):
 
 @pytest.mark.parametrize("transport", either("peer"))
 def test_sequence_parallelism_with_uneven_heads(transport):
-    explanation = check(setting_of("uneven_heads", 2, 9, sequence_parallel=True), transport)
+    explanation = check(scenario_of("uneven_heads", 2, 9, sequence_parallel=True), transport)
     assert kinds(explanation) == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
 
 
 @pytest.mark.parametrize("transport", either("process_group"))
 def test_token_parts(transport):
-    setting = setting_of("gated", 2, 9, sequence_parallel=True, dtype="bfloat16")
-    explanation = check(setting, transport, overlap="always")
+    scenario = scenario_of("gated", 2, 9, sequence_parallel=True, dtype="bfloat16")
+    explanation = check(scenario, transport, overlap="always")
     assert kinds(explanation) >= {"reduce_scatter", "all_to_all"}
     assert any("part 2 of" in each.cause for each in explanation.step.collectives)
 
 
 @pytest.mark.parametrize("transport", either("peer"))
 def test_inference(transport):
-    explanation = check(setting_of("gated", inference=True), transport, memory=transport == "peer")
+    explanation = check(scenario_of("gated", inference=True), transport, memory=transport == "peer")
     assert {each.phase for each in explanation.step.collectives} == {"forward"}
 
 
 @extended
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_mesh_of_two_axes(transport):
-    explanation = check(setting_of("gated", mesh={"dp": 2, "tp": 2}), transport, memory=transport == "peer")
+    explanation = check(scenario_of("gated", mesh={"dp": 2, "tp": 2}), transport, memory=transport == "peer")
     assert {each.axis for each in explanation.step.collectives} == {"dp", "tp"}
 
 
 @extended
 def test_inductor_over_the_process_group():
-    check(setting_of("gated", 2, 9, sequence_parallel=True), "process_group", codegen="inductor")
+    check(scenario_of("gated", 2, 9, sequence_parallel=True), "process_group", codegen="inductor")
 
 
 @extended
 def test_layers_that_explain_does_not_compile():
-    assert check(setting_of("very_deep"), "peer", memory=True).repeats
+    assert check(scenario_of("very_deep"), "peer", memory=True).shortening
 
 
 def test_memory_of_a_few_tokens():
-    memory = check(setting_of("gated", 1, 4), "auto", memory=True).memory
+    memory = check(scenario_of("gated", 1, 4), "auto", memory=True).memory
     assert memory.parameters > 10 * memory.activations
 
 
 @extended
 @pytest.mark.parametrize("codegen", ["eager", "inductor"])
 @pytest.mark.parametrize(
-    "setting, largest",
+    "scenario, largest",
     [
-        pytest.param(setting_of("small"), "activations", id="activations"),
-        pytest.param(setting_of("wide", 1, 8), "parameters", id="parameters"),
-        pytest.param(setting_of("many_words"), "activations", id="logits"),
-        pytest.param(setting_of("deep", dtype="bfloat16", sequence_parallel=True), "activations", id="bf16"),
+        pytest.param(scenario_of("small"), "activations", id="activations"),
+        pytest.param(scenario_of("wide", 1, 8), "parameters", id="parameters"),
+        pytest.param(scenario_of("many_words"), "activations", id="logits"),
+        pytest.param(scenario_of("deep", dtype="bfloat16", sequence_parallel=True), "activations", id="bf16"),
     ],
 )
-def test_memory(setting, largest, codegen):
-    memory = check(setting, "auto", memory=True, codegen=codegen).memory
+def test_memory(scenario, largest, codegen):
+    memory = check(scenario, "auto", memory=True, codegen=codegen).memory
     assert getattr(memory, largest) == max(memory.activations, memory.parameters)
 
 
@@ -162,18 +162,18 @@ def test_memory_of_a_llama_that_returns_its_logits(codegen, tmp_path):
     sizes = {"vocab_size": 2048, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
     sizes |= {"intermediate_size": 384, "bos_token_id": 1, "eos_token_id": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
-    check(setting_of(str(tmp_path)), "auto", memory=True, codegen=codegen)
+    check(scenario_of(str(tmp_path)), "auto", memory=True, codegen=codegen)
 
 
 @pytest.mark.extended
 def test_the_command_against_a_job_with_default_options(tmp_path):
-    setting, path = setting_of("gated"), tmp_path / "explained.json"
+    scenario, path = scenario_of("gated"), tmp_path / "explained.json"
     flags = ["--mesh", "tp=2", "--batch", "4", "--length", "128", "--hardware", "cpu", "--json", str(path)]
-    assert tpcompile_cli.main(["explain", setting.model, *flags]) == 0
+    assert tpcompile_cli.main(["explain", scenario.model, *flags]) == 0
     explained = json.loads(path.read_text())
     (graph,), memory = explained["graphs"], explained["memory"]
     on_two_ranks(
-        setting=setting,
+        scenario=scenario,
         options={"codegen": "inductor", "transport": "auto"},
         collectives=[(each["phase"], each["kind"], each["bytes"]) for each in graph["collectives"]],
         peak=memory["peak"] - memory["optimizer"],

@@ -15,45 +15,47 @@ import tpcompile_cli
 from tests.support import ROOT
 from tests.support.checks import grid, line
 from tests.support.pool import on_ranks
+from tpcompile.integrations.transformers.from_config import config_changes
 from tpcompile.rules.rule import RULES
-from tpcompile.tools.setting import Setting
+from tpcompile.tools.scenario import Scenario
 from tpcompile.tools.verify.rounding import compare, jittered
-from tpcompile.tools.verify.shrinking import with_fewer_layers
-from tpcompile.tools.verify.trial import Trial, run_trial
+from tpcompile.tools.verify.run import VerifyJob, verify_on_rank
 
 MODELS = ROOT / "tests" / "tools" / "verify_models.py"
 KERNELS, IN_PARTS = {"kernels": "triton"}, {"overlap": "always"}
 extended = pytest.mark.extended
 
 
-def trial_of(model, options=None, dynamic=False, loss_only=False, layers=None, **setting):
+def job_of(model, options=None, dynamic=False, loss_only=False, layers=None, **scenario):
     model = f"{MODELS}:{model}" if model.isidentifier() else model
-    return Trial(Setting(model, **{"mesh": {"tp": 2}} | setting), options or {}, dynamic, loss_only, layers)
+    return VerifyJob(
+        Scenario(model, **{"mesh": {"tp": 2}} | scenario), options or {}, dynamic, loss_only, layers
+    )
 
 
-def judge(trial, folder):
+def judge(job, folder):
     with mock.patch.dict(RULES):
-        verdict = run_trial(trial, line() if len(trial.setting.mesh) == 1 else grid(), folder)
+        verdict = verify_on_rank(job, line() if len(job.scenario.mesh) == 1 else grid(), folder)
     if verdict:
         (folder / "verdict.json").write_text(json.dumps(verdict))
     dist.barrier()
 
 
 @on_ranks(2)
-def on_two_ranks(trial, folder):
-    judge(trial, folder)
+def on_two_ranks(job, folder):
+    judge(job, folder)
 
 
 @on_ranks(4)
-def on_four_ranks(trial, folder):
-    judge(trial, folder)
+def on_four_ranks(job, folder):
+    judge(job, folder)
 
 
-def verdict(folder, trial, agrees):
-    (on_two_ranks if trial.setting.ranks == 2 else on_four_ranks)(trial=trial, folder=folder)
+def verdict(folder, job, agrees):
+    (on_two_ranks if job.scenario.ranks == 2 else on_four_ranks)(job=job, folder=folder)
     found, text = json.loads((folder / "verdict.json").read_text())
     assert found == agrees, text
-    assert "fails on whole tensors" not in text, text
+    assert "fails on full tensors" not in text, text
     return text
 
 
@@ -62,43 +64,53 @@ def place_of(code):
     return f"verify_models.py:{number}\n"
 
 
-def case(name, trial, shows, marks=extended):
-    return pytest.param(trial, shows, id=name, marks=marks)
+def case(name, job, shows, marks=extended):
+    return pytest.param(job, shows, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(
-    "trial, shows",
+    "job, shows",
     [
-        case("amplified rounding", trial_of("amplifier"), "all_reduce", marks=()),
-        case("bf16 in parts", trial_of("centred", IN_PARTS, dtype="bfloat16"), "all_reduce", marks=()),
+        case("amplified rounding", job_of("amplifier"), "all_reduce", marks=()),
+        case("bf16 in parts", job_of("centred", IN_PARTS, dtype="bfloat16"), "all_reduce", marks=()),
         case(
             "bf16, uneven heads, sequence and parts",
-            trial_of("uneven_heads", IN_PARTS, dtype="bfloat16", sequence_parallel=True),
+            job_of("uneven_heads", IN_PARTS, dtype="bfloat16", sequence_parallel=True),
             "8 all_to_all",
         ),
-        case("dropout and padding", trial_of("centred_with_dropout", dynamic=True), "without dropout"),
-        case("DTensors in and out", trial_of("on_shards"), "1 output and 5 gradients"),
-        case("one graph called thrice", trial_of("several_graphs"), "3 calls"),
-        case("fewer layers", trial_of("deep", layers=1, inference=True), "2 all_reduce"),
+        case("dropout and padding", job_of("centred_with_dropout", dynamic=True), "without dropout"),
+        case("DTensors in and out", job_of("on_shards"), "1 output and 5 gradients"),
+        case("one graph called thrice", job_of("several_graphs"), "3 calls"),
+        case("fewer layers", job_of("deep", layers=1, inference=True), "2 all_reduce"),
         case(
-            "padded tokens", trial_of("with_dropout", dynamic=True, sequence_parallel=True), "reduce_scatter"
+            "padded tokens",
+            job_of("with_dropout", dynamic=True, sequence_parallel=True),
+            "reduce_scatter",
         ),
-        case("kernels", trial_of("tower", KERNELS), "attention_backward"),
-        case("kernels in bf16", trial_of("uneven_heads", KERNELS, dtype="bfloat16"), "swiglu_backward"),
-        case("kernels in fp16", trial_of("tower", KERNELS, dtype="float16"), "norm_backward"),
+        case("kernels", job_of("tower", KERNELS), "attention_backward"),
+        case("kernels in bf16", job_of("uneven_heads", KERNELS, dtype="bfloat16"), "swiglu_backward"),
+        case("kernels in fp16", job_of("tower", KERNELS, dtype="float16"), "norm_backward"),
         case(
             "collectives in kernels",
-            trial_of("tower", KERNELS | {"transport": "peer"}, sequence_parallel=True),
+            job_of("tower", KERNELS | {"transport": "peer"}, sequence_parallel=True),
             "gemm_reduce_scatter",
         ),
-        case("inductor", trial_of("centred", {"codegen": "inductor"}), "from Inductor's code"),
-        case("two axes", trial_of("tower", mesh={"dp": 2, "tp": 2}, sequence_parallel=True), "all_gather"),
-        case("shared keys", trial_of("tower", KERNELS, mesh={"tp": 4}, dtype="bfloat16"), "all_to_all"),
-        case("a rank with no head", trial_of("uneven_heads", KERNELS, mesh={"tp": 4}), "attention_forward"),
+        case("inductor", job_of("centred", {"codegen": "inductor"}), "from Inductor's code"),
+        case(
+            "two axes",
+            job_of("tower", mesh={"dp": 2, "tp": 2}, sequence_parallel=True),
+            "all_gather",
+        ),
+        case("shared keys", job_of("tower", KERNELS, mesh={"tp": 4}, dtype="bfloat16"), "all_to_all"),
+        case(
+            "a rank with no head",
+            job_of("uneven_heads", KERNELS, mesh={"tp": 4}),
+            "attention_forward",
+        ),
     ],
 )
-def test_a_right_model_raises_no_alarm(trial, shows, tmp_path):
-    text = verdict(tmp_path, trial, agrees=True)
+def test_a_right_model_raises_no_alarm(job, shows, tmp_path):
+    text = verdict(tmp_path, job, agrees=True)
     assert shows in text
     assert int(re.search(r"(\d+) in forward", text)[1]) >= 15
 
@@ -109,24 +121,24 @@ def test_hugging_face_models_raise_no_alarm(family, dtype, tmp_path):
     sizes = {"vocab_size": 131, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 96, "bos_token_id": 1, "eos_token_id": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **sizes}))
-    trial = trial_of(str(tmp_path), KERNELS, loss_only=True, dtype=dtype, batch=2, length=9)
-    assert "head_loss_forward_backward" in verdict(tmp_path, trial, agrees=True)
+    job = job_of(str(tmp_path), KERNELS, loss_only=True, dtype=dtype, batch=2, length=9)
+    assert "head_loss_forward_backward" in verdict(tmp_path, job, agrees=True)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=extended)])
 def test_a_wrong_rule_is_named_and_the_ops_after_it_are_not(dtype, tmp_path):
-    text = verdict(tmp_path, trial_of("wrong_rule_before_an_amplifier", dtype=dtype), agrees=False)
+    text = verdict(tmp_path, job_of("wrong_rule_before_an_amplifier", dtype=dtype), agrees=False)
     assert "First difference: aten.mean.dim, in forward" in text
     assert place_of("hidden.mean(") in text
     assert re.search(rf"operand +{dtype}\[2, 6, 48\]  \[tp: dim 2\]", text)
     assert re.search(r"result +float32\[2, 6, 1\]  \[tp: partial sum\]", text)
-    assert "1.0e+00 of the norm" in text  # each rank's mean is twice its term
+    assert "1.0e+00 of the norm" in text  # each rank's mean is twice its partial result
     assert "Later differences" not in text
 
 
 def test_a_rule_that_is_slightly_wrong_in_backward_on_one_rank(tmp_path):
-    text = verdict(tmp_path, trial_of("wrong_backward_rule"), agrees=False)
+    text = verdict(tmp_path, job_of("wrong_backward_rule"), agrees=False)
     assert "First difference: aten.where.self, in backward" in text
     assert place_of("F.relu(") in text
     assert "on rank 1\n" in text
@@ -135,14 +147,14 @@ def test_a_rule_that_is_slightly_wrong_in_backward_on_one_rank(tmp_path):
 
 @extended
 def test_a_wrong_rule_on_a_part_of_the_tokens(tmp_path):
-    text = verdict(tmp_path, trial_of("wrong_backward_rule", IN_PARTS), agrees=False)
+    text = verdict(tmp_path, job_of("wrong_backward_rule", IN_PARTS), agrees=False)
     assert "First difference: aten.where.self, in backward" in text
 
 
 @extended
 def test_a_difference_that_no_op_shows(tmp_path):
-    text = verdict(tmp_path, trial_of("two_faced"), agrees=False)
-    assert "First difference: output, against the plain model" in text
+    text = verdict(tmp_path, job_of("two_faced"), agrees=False)
+    assert "First difference: output, against the unsharded model" in text
     assert "1.0e-03 of the norm" in text
 
 
@@ -187,7 +199,7 @@ def test_a_model_that_fails_by_itself_gets_one_line():
 
 
 @pytest.mark.parametrize(
-    "flags, mend",
+    "flags, fix",
     [
         (["--mesh", "dp=64,tp=8"], "Shorten the axes"),
         (
@@ -197,11 +209,11 @@ def test_a_model_that_fails_by_itself_gets_one_line():
         (["--mesh", "tp=2", "--config", "vocab=9"], "'vocab_size'"),
     ],
 )
-def test_what_cannot_run_is_refused_in_one_line(flags, mend, tmp_path, capsys):
+def test_what_cannot_run_is_refused_in_one_line(flags, fix, tmp_path, capsys):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
     assert tpcompile_cli.main(["verify", str(tmp_path), *flags]) == 2
     (message,) = capsys.readouterr().err.splitlines()
-    assert mend in message
+    assert fix in message
 
 
 @pytest.mark.parametrize(
@@ -217,7 +229,7 @@ def test_layers_shortens_every_stack_of_a_config(family, counts, tmp_path):
     import transformers  # here, so that the ranks need not
 
     (config := transformers.AutoConfig.for_model(family)).save_pretrained(tmp_path)
-    shrunk = transformers.AutoConfig.from_pretrained(tmp_path, **with_fewer_layers(config, 2))
+    shrunk = transformers.AutoConfig.from_pretrained(tmp_path, **config_changes(config, 2))
     assert [operator.attrgetter(name)(shrunk) for name in counts] == [2] * len(counts)
 
 
@@ -238,3 +250,11 @@ def test_one_wrong_element_shows_among_many_and_beside_huge_ones(dtype, error):
         got[3, 4] = wrong
         found = mismatch(got, exact)
         assert (found.worst, found.wrong.sum()) == ((3, 4), 1)
+
+
+@pytest.mark.parametrize("operands, is_wrong", [((0.5, 0.5), True), ((129, -128), False)])
+def test_only_an_op_that_cancels_gets_a_wide_tolerance(operands, is_wrong):
+    operands, generator = torch.tensor(operands, dtype=torch.float64), torch.Generator().manual_seed(0)
+    samples = (jittered(operands, torch.bfloat16, generator).sum() for _ in range(8))
+    found = compare(torch.tensor(1.25).bfloat16(), operands.sum(), operands.sum().bfloat16(), samples)
+    assert (found is not None) == is_wrong

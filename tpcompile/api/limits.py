@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 MAX_AXES = 16
 MAX_RANKS = 2**20
-# A layout lists the share of each rank that splits a dimension, along one axis or several.
+# A layout stores a range for each rank that splits a dimension, so its size grows with them.
 MAX_SPLIT_RANKS = 2**17
-# Where heads do not divide among these, an exchange has graph nodes for each peer.
+# If the tensor axis does not divide the heads, an all-to-all adds graph nodes for each rank on that axis.
 MAX_TENSOR_RANKS = 1024
 MAX_PROCESSES = 64  # that a command starts
 
@@ -21,7 +21,7 @@ MAX_COUNT = 2**24  # of sequences, tokens, layers and steps
 
 
 def mesh_excess(sizes: Sequence[int]) -> str | None:
-    """What is too large about a mesh, as the end of a sentence about it."""
+    """Why a mesh is too large, as the end of a sentence that starts with its name. None if it is not."""
     if len(sizes) > MAX_AXES:
         return f"has {len(sizes):,} axes, above the limit of {MAX_AXES}. Leave out those of size 1"
     if (ranks := math.prod(sizes)) > MAX_RANKS:

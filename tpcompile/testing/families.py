@@ -1,4 +1,4 @@
-"""Small models of Hugging Face's families, and batches for them. The tests use these too."""
+"""Small models of Hugging Face's families, and batches for them, for tests and benchmarks."""
 
 from typing import Any
 
@@ -19,10 +19,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "mixtral": (_CAUSAL, _GROUPED | {"num_local_experts": 4}),
     "bert": ("AutoModelForMaskedLM", {"max_position_embeddings": 64}),
     "vit": ("AutoModelForImageClassification", {"image_size": 16, "patch_size": 4}),
-    "t5": (
-        "AutoModelForSeq2SeqLM",
-        {"d_ff": 96, "decoder_start_token_id": 0},
-    ),
+    "t5": ("AutoModelForSeq2SeqLM", {"d_ff": 96, "decoder_start_token_id": 0}),
 }
 
 

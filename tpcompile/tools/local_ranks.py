@@ -1,4 +1,4 @@
-"""Runs a function on ranks of its own, for the commands. However that ends, nothing of theirs outlives it."""
+"""Runs a function on new ranks on this host. However the run ends, it leaves no process or file behind."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,16 +20,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from tqdm import tqdm
 
 from tpcompile.errors import ShardingError
 
+from .text import root_cause
+
 Result = TypeVar("Result")
 
-MOST_RANKS_PER_GPU = 8  # each has a CUDA context of its own
-_PATIENCE = timedelta(minutes=30)  # of a collective
-_GRACE = 1.0  # seconds
-_ENDINGS = (signal.SIGTERM, signal.SIGHUP)
+MAX_RANKS_PER_GPU = 8  # each has a CUDA context of its own
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+_GRACE_SECONDS = 1.0  # for which the other ranks may still report after one has failed
+_FATAL_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 class RankFailure(RuntimeError):
@@ -41,19 +44,24 @@ class RankKilled(RankFailure):
 
 
 class RankPlace(NamedTuple):
-    """Where a rank runs. All ranks share the folder, which ends with them."""
+    """Where a rank runs. All ranks share the folder, which is deleted when they end."""
 
     device_type: str
     folder: Path
 
+    def mesh(self, sizes: Mapping[str, int] | None = None) -> DeviceMesh:
+        """By default, all ranks on the axis "tp"."""
+        sizes = sizes or {"tp": dist.get_world_size()}
+        return init_device_mesh(self.device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
 
 class _Outcome(NamedTuple):
-    kind: str  # "result", "mistake" or "failure"
+    kind: str  # "result", "mistake" (a `ShardingError`) or "failure"
     value: Any
 
 
 def device_type_for(ranks: int) -> str:
-    return "cuda" if ranks <= MOST_RANKS_PER_GPU * torch.cuda.device_count() else "cpu"
+    return "cuda" if ranks <= MAX_RANKS_PER_GPU * torch.cuda.device_count() else "cpu"
 
 
 def devices_text(ranks: int, device_type: str) -> str:
@@ -63,7 +71,9 @@ def devices_text(ranks: int, device_type: str) -> str:
     return ("one GPU" if gpus == 1 else f"{gpus} GPUs") + ", taking turns" * (gpus < ranks)
 
 
-def join_group(rank: int, ranks: int, device_type: str, store: Path, timeout: timedelta = _PATIENCE) -> None:
+def join_group(
+    rank: int, ranks: int, device_type: str, store: Path, timeout: timedelta = _COLLECTIVE_TIMEOUT
+) -> None:
     """Makes this process a rank of a job on one host. Unlike gloo, NCCL refuses ranks that share a GPU."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     gpus = torch.cuda.device_count() if device_type == "cuda" else 0
@@ -83,9 +93,9 @@ def run_on_ranks(
     # A fork need not import torch again, which takes longer than a small job. CUDA does not survive one.
     method = "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
     with _unwinding_on_signals(), tempfile.TemporaryDirectory(prefix="tpcompile-", dir=within) as name:
-        site = RankPlace(device_type, Path(name).resolve())
-        body = functools.partial(_run_in_group, function, site, ranks)
-        return run_processes(body, ranks, method, site.folder)[0]
+        place = RankPlace(device_type, Path(name).resolve())
+        body = functools.partial(_run_in_group, function, place, ranks)
+        return run_processes(body, ranks, method, place.folder)[0]
 
 
 def run_processes(
@@ -106,16 +116,18 @@ def run_processes(
         for worker in started:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(worker.pid, signal.SIGKILL)
-            worker.kill()  # it may not lead a group yet
+            worker.kill()  # in case it has not yet called `setsid`
         for worker in started:
             worker.join()
 
 
 @contextlib.contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """Signals that would end the process at once raise, so that it cleans up."""
+    """Turns the signals that would kill the process at once into `SystemExit`, so that it cleans up."""
     may_handle = threading.current_thread() is threading.main_thread()
-    numbers = [number for number in _ENDINGS if may_handle and signal.getsignal(number) == signal.SIG_DFL]
+    numbers = [
+        number for number in _FATAL_SIGNALS if may_handle and signal.getsignal(number) == signal.SIG_DFL
+    ]
     for number in numbers:
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     try:
@@ -126,10 +138,10 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 
 def _collect(workers: dict[Connection, Any]) -> list[Any]:
-    """When one rank ends, its peers' collectives fail too. A death or a mistake is then the cause."""
+    """When one rank ends, its peers' collectives fail too. So a death or a mistake is reported first."""
     waiting, results, failures = {pipe: rank for rank, pipe in enumerate(workers)}, {}, list[str]()
     while waiting:
-        ready = multiprocessing.connection.wait(waiting, _GRACE)
+        ready = multiprocessing.connection.wait(waiting, _GRACE_SECONDS)
         # A dead rank's pipe stays open while a child of that rank lives.
         ended = [pipe for pipe in waiting if pipe in ready or not workers[pipe].is_alive()]
         if failures and not ended:
@@ -156,7 +168,7 @@ def _receive(pipe: Connection) -> _Outcome | None:
 
 
 def _death_of(rank: int, worker: Any) -> RankFailure:
-    worker.join(_GRACE)
+    worker.join(_GRACE_SECONDS)
     if worker.exitcode == -signal.SIGKILL:
         return RankKilled(f"Rank {rank} was killed, perhaps for lack of memory.")
     if worker.exitcode is not None and worker.exitcode < 0:
@@ -166,28 +178,28 @@ def _death_of(rank: int, worker: Any) -> RankFailure:
 
 def _serve(body: Callable[[int], Any], rank: int, scratch: Path | None, pipe: Connection) -> None:
     os.setsid()  # Ctrl-C then reaches only the parent, and this rank's own children end with it
-    for number in _ENDINGS:
+    for number in _FATAL_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leak
+    tqdm.set_lock(threading.RLock())  # tqdm's default lock is a semaphore, which a killed rank would leak
     threading.Thread(target=_end_with_the_parent, args=(scratch,), daemon=True).start()
-    # Plain pickles, since those of `pipe.send` would leave a tensor in the sender's shared memory.
+    # `pipe.send` would pass a tensor as a handle to shared memory that dies with this rank, so pickle here.
     try:
         message = pickle.dumps(_Outcome("result", body(rank)))
     except ShardingError as error:
         message = pickle.dumps(_Outcome("mistake", str(error)))
     except BaseException as error:
-        message = pickle.dumps(_Outcome("failure", _account_of(error)))
+        message = pickle.dumps(_Outcome("failure", _describe(error)))
     with contextlib.suppress(OSError):  # as after `| head`
         sys.stdout.flush()
     pipe.send_bytes(message)
-    threading.Event().wait()  # a peer may still be reading this rank's memory
+    threading.Event().wait()  # until killed, since a peer may still be reading this rank's memory
 
 
-def _run_in_group(function: Callable[[RankPlace], Result], site: RankPlace, ranks: int, rank: int) -> Result:
-    if site.device_type == "cpu":
+def _run_in_group(function: Callable[[RankPlace], Result], place: RankPlace, ranks: int, rank: int) -> Result:
+    if place.device_type == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-    join_group(rank, ranks, site.device_type, site.folder / "store")
-    return function(site)
+    join_group(rank, ranks, place.device_type, place.folder / "store")
+    return function(place)
 
 
 def _end_with_the_parent(scratch: Path | None) -> None:
@@ -199,9 +211,7 @@ def _end_with_the_parent(scratch: Path | None) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _account_of(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     if isinstance(error, SystemExit) and isinstance(error.code, str):
         return error.code
-    while (inner := getattr(error, "inner_exception", None)) is not None:
-        error = inner
-    return "".join(traceback.format_exception(error, limit=-4, chain=False)).rstrip()
+    return "".join(traceback.format_exception(root_cause(error), limit=-4, chain=False)).rstrip()

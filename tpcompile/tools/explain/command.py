@@ -12,38 +12,38 @@ from typing import Any
 
 from tpcompile.api.plan import Plan
 from tpcompile.errors import ShardingError
-from tpcompile.tools.setting import Setting
+from tpcompile.tools.scenario import Scenario
+from tpcompile.tools.text import printable
 
 from .comparison import side_by_side
 from .explanation import Explanation, explain
 from .grid import grid
 from .hardware import HARDWARE
+from .lookup import find_value
 from .surprises import surprises_of
-from .text import printable
-from .values import find_value
-from .view import mesh_of, view
+from .view import view
 from .why import why
 
 
 def run(arguments: argparse.Namespace) -> int:
     sides = [arguments, *filter(None, [arguments.versus])]
-    asked, settings = sides[-1], [Setting.from_arguments(side) for side in sides]
-    for setting in settings[1:]:
-        if setting.plan:
-            Plan.load(setting.plan)  # so that a mistake in it does not wait for the first compile
-        if arguments.batch is None:  # steps are compared at one batch
-            batch = setting.batch or math.lcm(*(each.replicas for each in settings))
-            settings = [replace(each, batch=None if batch == 1 else batch) for each in settings]
+    asked, scenarios = sides[-1], [Scenario.from_arguments(side) for side in sides]
+    for scenario in scenarios[1:]:
+        if scenario.plan:
+            Plan.load(scenario.plan)  # report a mistake in it now, not after the first compile
+        if arguments.batch is None:  # compare both at the same batch size
+            batch = scenario.batch or math.lcm(*(each.replicas for each in scenarios))
+            scenarios = [replace(each, batch=None if batch == 1 else batch) for each in scenarios]
     with contextlib.redirect_stdout(sys.stderr):  # the model's own prints
         explanations = [
             explain(
-                setting,
+                scenario,
                 HARDWARE[side.hardware],
                 loss_only=side.loss_only,
                 every_layer=side.every_layer,
                 records_all=asked.html is not None and side is arguments,
             )
-            for side, setting in zip(sides, settings, strict=True)
+            for side, scenario in zip(sides, scenarios, strict=True)
         ]
     first = explanations[0]
     if asked.json:
@@ -52,13 +52,14 @@ def run(arguments: argparse.Namespace) -> int:
     if asked.html:
         from tpcompile.tools.page import write_page
 
-        title = f"{first.setting.model} on {mesh_of(first)}" + (f", {first.repeats}" if first.repeats else "")
+        title = f"{first.scenario.model} on {first.scenario.mesh_text}"
+        title += f", {first.shortening}" if first.shortening else ""
         _write(
             asked.html,
             lambda path: write_page(path, [x.recording for x in first.graphs], title, view(first, True)),
         )
     answers = [why(e, find_value(e, name)) for name in asked.why for e in explanations]
-    answers += [grid(e.setting.mesh, find_value(e, name)) for name in asked.grid for e in explanations]
+    answers += [grid(e.scenario.mesh, find_value(e, name)) for name in asked.grid for e in explanations]
     if not answers:
         answers = [
             side_by_side(first, explanations[1], asked.all) if arguments.versus else view(first, asked.all)
@@ -68,18 +69,21 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def as_json(e: Explanation) -> dict[str, Any]:
-    """The format of `reports().to_json()`, with more keys."""
+    """The format of `reports().to_json()`, with more keys. Scripts read these, so they must not change."""
     document = json.loads(e.reports.to_json())
-    for graph, calls in zip(document["graphs"], e.tally.calls, strict=True):
+    for graph, calls in zip(document["graphs"], e.totals.calls, strict=True):
         graph["calls"] = calls
-    plan_file = e.setting.plan and str(e.setting.plan)
+    plan_file = e.scenario.plan and str(e.scenario.plan)
     return document | {
-        "setting": asdict(e.setting) | {"plan": plan_file, "hardware": e.hardware.name},
-        "extrapolated_from": e.repeats and str(e.repeats),
+        "setting": asdict(e.scenario) | {"plan": plan_file, "hardware": e.hardware.name},
+        "extrapolated_from": e.shortening and str(e.shortening),
         "plan": json.loads(json.dumps(e.plan, default=repr)),
         "memory": e.memory._asdict(),
         "time": e.time._asdict(),
-        "surprises": [surprise._asdict() for surprise in surprises_of(e)],
+        "surprises": [
+            {"kind": kind, "text": text, "mend": fix, "seconds": seconds}
+            for kind, text, fix, seconds in surprises_of(e)
+        ],
     }
 
 

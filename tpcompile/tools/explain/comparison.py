@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
+from tpcompile.tools.text import duration, size, table
+
 from .explanation import Explanation
-from .text import duration, size, table
-from .view import mesh_of, spec_text, surprise_lines, total_bytes, work_of
+from .view import spec_text, step_text, surprise_lines, total_bytes
 
 PLAN_ROWS = 10
 
 
 def side_by_side(a: Explanation, b: Explanation, everything: bool = False) -> str:
-    lines = [f"{a.setting.model}, for a rank. Memory and time are estimates: nothing was measured."]
+    lines = [f"{a.scenario.model}, for a rank. Memory and time are estimates: nothing was measured."]
     lines += table(
-        [["", "A", "B", "B / A"], *([*row, ""] for row in _facts(a, b, everything)), *_figures(a, b)]
+        [["", "A", "B", "B / A"], *([*row, ""] for row in _differences(a, b, everything)), *_estimates(a, b)]
     )
     for label, e in (("A", a), ("B", b)):
         title, *entries = surprise_lines(e, None if everything else 1)
@@ -20,11 +21,11 @@ def side_by_side(a: Explanation, b: Explanation, everything: bool = False) -> st
     return "\n".join(lines)
 
 
-def _facts(a: Explanation, b: Explanation, everything: bool) -> Iterator[list[str]]:
-    yield ["Mesh", *(f"{mesh_of(e)} of {e.hardware.name}" for e in (a, b))]
-    yield ["Step", work_of(a), work_of(b)]
-    if a.setting.sequence_parallel or b.setting.sequence_parallel:
-        yield ["Sequence parallel", *("yes" if e.setting.sequence_parallel else "no" for e in (a, b))]
+def _differences(a: Explanation, b: Explanation, everything: bool) -> Iterator[list[str]]:
+    yield ["Mesh", *(f"{e.scenario.mesh_text} of {e.hardware.name}" for e in (a, b))]
+    yield ["Step", step_text(a), step_text(b)]
+    if a.scenario.sequence_parallel or b.scenario.sequence_parallel:
+        yield ["Sequence parallel", *("yes" if e.scenario.sequence_parallel else "no" for e in (a, b))]
     changed = [name for name in a.plan | b.plan if a.plan.get(name) != b.plan.get(name)]
     shown = changed if everything else changed[:PLAN_ROWS]
     for name in shown:
@@ -39,7 +40,7 @@ def _facts(a: Explanation, b: Explanation, everything: bool) -> Iterator[list[st
         yield [name.capitalize(), *(f"{len(getattr(step, name)):,}" for step in steps)]
 
 
-def _figures(a: Explanation, b: Explanation) -> Iterator[list[str]]:
+def _estimates(a: Explanation, b: Explanation) -> Iterator[list[str]]:
     for title, show, ours, theirs in (
         ("Memory", size, a.memory, b.memory),
         ("Time", duration, a.time, b.time),

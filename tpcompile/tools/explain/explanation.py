@@ -1,9 +1,10 @@
-"""Runs the passes for a setting, and gathers what they did."""
+"""Compiles a scenario on fake tensors, and collects what the passes did."""
 
 import contextlib
 import gc
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,66 +15,60 @@ from torch import nn
 from tpcompile.api.options import Options
 from tpcompile.api.plan import Plan
 from tpcompile.api.report import Report, Reports
+from tpcompile.compat import tree_leaves
 from tpcompile.compat.dry_run import needs_values
-from tpcompile.compat.dtensors import shard_of
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.mesh import axes_of
-from tpcompile.tools.loading import load
+from tpcompile.tools.loading import LoadedModel, load
 from tpcompile.tools.loading.calling import is_sharded, loss_in, shard_model, split_batch
-from tpcompile.tools.loading.loader import place_of, summary
-from tpcompile.tools.setting import Setting
+from tpcompile.tools.loading.loader import error_location, error_summary
+from tpcompile.tools.scenario import Scenario
+from tpcompile.tools.text import root_cause
 
 from .dry_run import Graph, fake_mesh, rehearse
-from .facts import as_used, origins_of, stored_plan
+from .extrapolation import extrapolate
 from .hardware import HARDWARE, Hardware
 from .memory import Memory, estimate_memory
-from .stacks import Repeats, find_repeats
-from .tally import Tally, Time, extended, tally_of
+from .repeats import Shortening, find_shortening
+from .tally import StepTotals, Time, tally_of
+from .weights import Weight, origins_of, stored_plan, weights_of
 
-MOST_DEPTHS = 4
-
-
-class Weight(NamedTuple):
-    name: str
-    elements: int
-    bytes: int
-    held: int  # bytes, by the first rank
-    origin: str  # what decided how it is stored
+MAX_DEPTHS = 4  # that are tried before every layer is compiled
 
 
 @dataclass
 class Explanation:
-    setting: Setting  # with the batch, length and dtype that were used
+    scenario: Scenario  # with the batch, length and dtype that were used
     hardware: Hardware
     has_loss: bool
-    axes: Mapping[str, tuple[int, ...]]  # the ranks along each, through the first
+    axes: Mapping[str, tuple[int, ...]]  # the ranks of the first rank's group along each axis
     plan: Plan
     weights: list[Weight]
     memory: Memory
-    tally: Tally
+    totals: StepTotals
     graphs: list[Graph]
-    repeats: Repeats | None  # if `graphs` are of a shortened model. All else is of the whole one.
+    shortening: Shortening | None  # if `graphs` have fewer layers. All other fields are for the full depth.
 
     @property
     def reports(self) -> Reports:
-        return Reports(self.tally.reports)
+        return Reports(self.totals.reports)
 
     @property
     def step(self) -> Report:
         """Everything that one step runs."""
-        whole = Report()
-        for report, calls in zip(self.tally.reports, self.tally.calls, strict=True):
+        step = Report()
+        for report, calls in zip(self.totals.reports, self.totals.calls, strict=True):
             for name in ("collectives", "kernels", "fallbacks", "declined"):
-                getattr(whole, name).extend(getattr(report, name) * calls)
-        return whole
+                getattr(step, name).extend(getattr(report, name) * calls)
+        return step
 
     @property
     def time(self) -> Time:
-        return self.tally.time
+        return self.totals.time
 
 
 def explain(
-    setting: Setting,
+    scenario: Scenario,
     hardware: Hardware = HARDWARE["h100"],
     *,
     loss_only: bool = False,
@@ -86,77 +81,85 @@ def explain(
     unmeasured = replace(options, codegen="eager", transport="process_group")
     with (
         _quietly(),
-        fake_mesh(setting.mesh) as mesh,
+        fake_mesh(scenario.mesh) as mesh,
         hardware.assumed(),
-        torch.set_grad_enabled(not setting.inference),
+        torch.set_grad_enabled(not scenario.inference),
     ):
-        loaded = load(setting, mesh=mesh)
-        model, origins, setting = loaded.model, origins_of(loaded), as_used(setting, loaded)
+        loaded = load(scenario, mesh=mesh)
+        model, origins, scenario = loaded.model, origins_of(loaded), _as_used(scenario, loaded)
 
-        def run() -> _Run:
+        def run() -> _DryRun:
             calls, result = rehearse(model, inputs, unmeasured, loss_only=loss_only, records_all=records_all)
-            return _Run(calls, loss_in(result) is not None, tally_of(calls, options.codegen == "inductor"))
+            return _DryRun(calls, loss_in(result) is not None, tally_of(calls, options.codegen == "inductor"))
 
         try:
             if not is_sharded(model):
-                shard_model(loaded, mesh, setting)
-            inputs = split_batch((loaded.args, loaded.kwargs), mesh, setting)
-            repeats = None if every_layer else find_repeats(model)
-            calls, has_loss, tally, repeats = (repeats and _run_shortened(model, repeats, run)) or run()
+                shard_model(loaded, mesh, scenario)
+            inputs = split_batch((loaded.args, loaded.kwargs), mesh, scenario)
+            shortening = None if every_layer else find_shortening(model)
+            calls, has_loss, totals, shortening = (
+                shortening and _run_shortened(model, shortening, run)
+            ) or run()
         except Exception as error:
-            raise _one_line(error, setting) from error
+            raise _one_line(error, scenario) from error
         if loss_only and not has_loss:
-            raise ShardingError(f"{setting.model} returns no loss here. Leave out --loss-only.")
+            raise ShardingError(f"{scenario.model} returns no loss here. Leave out --loss-only.")
         if not calls:
-            raise ShardingError(f"Nothing of {setting.model} was compiled. Check that its forward runs ops.")
+            raise ShardingError(f"Nothing of {scenario.model} was compiled. Check that its forward runs ops.")
         return Explanation(
-            setting,
+            scenario,
             hardware,
             has_loss,
             {axis.name: axis.ranks for axis in axes_of(mesh)},
             stored_plan(model),
-            [_weight(name, parameter, origins[name]) for name, parameter in model.named_parameters()],
-            estimate_memory(model, inputs, tally.use),
-            tally,
+            weights_of(model, origins),
+            estimate_memory(model, inputs, totals.use),
+            totals,
             list(dict.fromkeys(calls)),
-            repeats,
+            shortening,
         )
 
 
-class _Run(NamedTuple):
+class _DryRun(NamedTuple):
     calls: list[Graph]
     has_loss: bool
-    tally: Tally
-    repeats: Repeats | None = None
+    totals: StepTotals
+    shortening: Shortening | None = None
 
 
-def _run_shortened(model: nn.Module, repeats: Repeats, run: Callable[[], _Run]) -> _Run | None:
-    """Compiles ever deeper models, until one only adds to the last. None if the model needs every layer."""
+def _run_shortened(model: nn.Module, shortening: Shortening, run: Callable[[], _DryRun]) -> _DryRun | None:
+    """Compiles one more period at a time, until two depths can be extrapolated. None if no two can."""
     last = None
-    for skipped in range(repeats.skipped, max(0, repeats.skipped - MOST_DEPTHS), -1):
-        deeper = repeats._replace(skipped=skipped)
+    for skipped in range(shortening.skipped, max(0, shortening.skipped - MAX_DEPTHS), -1):
+        deeper = shortening._replace(skipped=skipped)
         try:
-            with deeper.shortened(model):
+            with deeper.applied_to(model):
                 this = run()
-        except Exception:  # if it is no fault of the shortening, it comes again
+        except Exception:  # if the shortening is not at fault, the full model raises it again
             return None
-        if last and (tally := extended(last.tally, this.tally, skipped + 1)):
-            return this._replace(tally=tally, repeats=deeper)
+        if last and (totals := extrapolate(last.totals, this.totals, skipped + 1)):
+            return this._replace(totals=totals, shortening=deeper)
         last = this
     return None
 
 
-def _weight(name: str, parameter: nn.Parameter, origin: str) -> Weight:
-    size = parameter.element_size()
-    return Weight(
-        name, parameter.numel(), parameter.numel() * size, shard_of(parameter).numel() * size, origin
+def _as_used(scenario: Scenario, loaded: LoadedModel) -> Scenario:
+    """With the sizes of the real inputs, which a function may have made itself. An image has no length."""
+    inputs = tree_leaves((loaded.args, loaded.kwargs))
+    shape = next((x.shape for x in inputs if isinstance(x, torch.Tensor) and x.ndim), torch.Size())
+    dtypes = Counter(str(p.dtype).removeprefix("torch.") for p in loaded.model.parameters())
+    return replace(
+        scenario,
+        batch=shape[0] if shape else None,
+        length=shape[1] if len(shape) in (2, 3) else None,
+        dtype=max(dtypes, key=dtypes.__getitem__, default=scenario.dtype),
     )
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Torch logs a traceback for errors that it then raises. And tracing makes millions of objects that
-    stay, which the collector would scan again and again."""
+    """Silences torch, which logs a traceback for errors that it then raises. Also makes garbage collection
+    rare, since tracing creates millions of long-lived objects that it would scan again and again."""
     thresholds, level = gc.get_threshold(), logging.root.manager.disable
     gc.set_threshold(200_000, 20, 100)
     logging.disable(logging.CRITICAL)
@@ -168,15 +171,14 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _one_line(error: BaseException, setting: Setting) -> ShardingError:
-    while (inner := getattr(error, "inner_exception", None)) is not None:
-        error = inner
+def _one_line(error: BaseException, scenario: Scenario) -> ShardingError:
+    error = root_cause(error)
     if needs_values(error) or needs_values(error.__cause__):
-        place = place_of(error, setting) or place_of(error.__cause__ or error, setting)
+        place = error_location(error, scenario) or error_location(error.__cause__ or error, scenario)
         return ShardingError(
-            f"{setting.model} branches on the value of a tensor{place}, "
+            f"{scenario.model} branches on the value of a tensor{place}, "
             "and explain has no values. Run it with the option `dump` instead."
         )
     if isinstance(error, ShardingError):
         return ShardingError(str(error))
-    return ShardingError(f"Cannot compile {setting.model}: {summary(error, setting)}")
+    return ShardingError(f"Cannot compile {scenario.model}: {error_summary(error, scenario)}")

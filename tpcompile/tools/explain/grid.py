@@ -7,25 +7,25 @@ from typing import TypeVar
 import numpy
 
 from tpcompile.layout import Digit, Layout, Split
+from tpcompile.tools.text import table
 
-from .text import table
-from .values import NamedValue
+from .lookup import NamedValue
 
 Part = TypeVar("Part")
-Piece = tuple[int, int, int]  # a dimension, and a range of its indices
-MOST_ROWS, MOST_COLUMNS, MOST_RANKS = 10, 4, 4
+IndexRange = tuple[int, int, int]  # a dimension, and a range of its indices
+MAX_ROWS, MAX_COLUMNS, MAX_RANKS_SHOWN = 10, 4, 4
 
 
 def grid(mesh: Mapping[str, int], value: NamedValue) -> str:
-    """The last dimension that is split runs across, if it is the tensor's last or there are several."""
+    """Split dimensions are rows. The last is the columns if there are several, or if it ends the shape."""
     layout = value.node.layout
     assert layout is not None
     lines = [f"{value.title}: {value.node.type}, by the ranks that hold each part"]
     dims = sorted({split.dim for split in layout.splits})
-    pieces = [_pieces(layout, dim) for dim in dims]
-    is_wide = len(dims) > 1 or (dims == [len(layout.shape) - 1] and len(pieces[0]) <= MOST_COLUMNS)
-    columns = _ends([(piece,) for piece in pieces.pop()] if is_wide else [()], MOST_COLUMNS)
-    rows = _ends(list(itertools.product(*(_some(each) for each in pieces))), MOST_ROWS)
+    pieces = [_ranges(layout, dim) for dim in dims]
+    is_wide = len(dims) > 1 or (dims == [len(layout.shape) - 1] and len(pieces[0]) <= MAX_COLUMNS)
+    columns = _elided([(piece,) for piece in pieces.pop()] if is_wide else [()], MAX_COLUMNS)
+    rows = _elided(list(itertools.product(*(_near_the_ends(each) for each in pieces))), MAX_ROWS)
     cells = [["", *(_label(column) for column in columns)]] if is_wide else []
     for row in rows:
         held = ("..." if row is None or x is None else _ranks(mesh, layout, row + x) for x in columns)
@@ -33,38 +33,39 @@ def grid(mesh: Mapping[str, int], value: NamedValue) -> str:
     lines += table(cells)
     if layout.partial:
         axes = " and ".join(axis.name for axis in layout.partial)
-        lines.append(f"  Along {axes} each rank holds a term, and the value is their {layout.reduction}.")
+        lines.append(f"  Along {axes} the ranks hold partial results, whose {layout.reduction} is the value.")
     return "\n".join(lines)
 
 
-def _pieces(layout: Layout, dim: int) -> list[Piece]:
+def _ranges(layout: Layout, dim: int) -> list[IndexRange]:
     splits = [split.onto(Digit(1, int(layout.shape[dim]))) for split in layout.splits if split.dim == dim]
     edges = sorted({edge for split in splits for ranges in split.ranges for pair in ranges for edge in pair})
     return [(dim, start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def _some(pieces: list[Piece]) -> list[Piece]:
-    """Enough of each end for `_ends` to choose from."""
-    return pieces if len(pieces) <= 4 * MOST_ROWS else pieces[: 2 * MOST_ROWS] + pieces[-2 * MOST_ROWS :]
+def _near_the_ends(pieces: list[IndexRange]) -> list[IndexRange]:
+    """Drops the middle, which `_elided` would hide anyway, so that the product of dimensions stays small."""
+    return pieces if len(pieces) <= 4 * MAX_ROWS else pieces[: 2 * MAX_ROWS] + pieces[-2 * MAX_ROWS :]
 
 
-def _ends(parts: Sequence[Part], most: int) -> list[Part | None]:
+def _elided(parts: Sequence[Part], most: int) -> list[Part | None]:
+    """The first few and the last, with None for those between."""
     return [*parts] if len(parts) <= most else [*parts[: most - 2], None, parts[-1]]
 
 
-def _label(pieces: tuple[Piece, ...] | None) -> str:
+def _label(pieces: tuple[IndexRange, ...] | None) -> str:
     if pieces is None:
         return "..."
     return ", ".join(f"dim {dim} {start}:{stop}" for dim, start, stop in pieces) or "all"
 
 
-def _ranks(mesh: Mapping[str, int], layout: Layout, pieces: tuple[Piece, ...]) -> str:
+def _ranks(mesh: Mapping[str, int], layout: Layout, pieces: tuple[IndexRange, ...]) -> str:
     index = {dim: start for dim, start, _ in pieces}
     places = dict(zip(mesh, numpy.indices(tuple(mesh.values()), sparse=True), strict=True))
     holds = numpy.ones(tuple(mesh.values()), dtype=bool)
     for split in layout.splits:
         holds &= _holders(split, index[split.dim])[tuple(places[axis.name] for axis in split.axes)]
-    ranks = _ends(numpy.flatnonzero(holds).tolist(), MOST_RANKS)
+    ranks = _elided(numpy.flatnonzero(holds).tolist(), MAX_RANKS_SHOWN)
     return " ".join("..." if rank is None else str(rank) for rank in ranks)
 
 

@@ -1,4 +1,4 @@
-"""What each planned collective carries, before any is cut into parts or shares a bucket."""
+"""What each planned collective carries, before any is split into parts or put in a bucket."""
 
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -10,11 +10,10 @@ from tpcompile.compiler.ir.ops import communicates
 from tpcompile.compiler.ir.program import arg, phase_of, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
 from tpcompile.compiler.lowering.causes import maker_of, reader_of
-from tpcompile.layout import Step
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
-Cargo = Literal["weight", "gradient", "output", "activation"]
+Payload = Literal["weight", "gradient", "output", "activation"]
 
 
 class ParameterInput(NamedTuple):
@@ -28,36 +27,26 @@ class Transfer(NamedTuple):
     kind: str
     axis: str
     bytes: int
-    cargo: Cargo
+    payload: Payload
     name: str  # of the parameter, or of the module that made the value
     source: str
-    reader: tuple[str, str]  # its op and source line, as a `Note` has them
+    reader: tuple[str, str]  # the op that needs the result, and its source line, as in a fallback's `Note`
 
 
 def transfers_in(graph: fx.Graph, parameters: Mapping[str, ParameterInput]) -> Iterator[Transfer]:
     for node in filter(communicates, graph.nodes):
         ((step, _, source),) = info(node).moves
         made, read = maker_of(node, step.axis), reader_of([node])
-        cargo, name = _cargo(node, made, read), module_of(made)
-        if cargo == "weight" and (parameter := parameters.get(maker_of(arg(made, 0), None).name)):
+        payload, name = _payload(node, made, read), module_of(made)
+        if payload == "weight" and (parameter := parameters.get(maker_of(arg(made, 0), None).name)):
             name = parameter.name
-        size = round(_share(step) * step.source.nominal_elements) * value_of(node)[0].element_size()
-        yield Transfer(
-            step.kind,
-            move_of(node).axis.name,
-            size,
-            cargo,
-            name,
-            source,
-            (str(read.target), source_line(read)),
-        )
+        share = max(step.source.largest_share, step.target.largest_share)
+        size = round(share * step.source.nominal_elements) * value_of(node)[0].element_size()
+        reader = str(read.target), source_line(read)
+        yield Transfer(step.kind, move_of(node).axis.name, size, payload, name, source, reader)
 
 
-def _share(step: Step) -> float:
-    return max(step.source.largest_share, step.target.largest_share)
-
-
-def _cargo(node: fx.Node, made: fx.Node, read: fx.Node) -> Cargo:
+def _payload(node: fx.Node, made: fx.Node, read: fx.Node) -> Payload:
     if _is_weight(made, FROM_SHARDS):
         return "weight"
     if read.op == "output" and phase_of(node) == "forward":

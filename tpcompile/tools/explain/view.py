@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tpcompile.api.report import Collective, Note
+from tpcompile.tools.text import amount, duration, short_source, size, table
 
 from .explanation import Explanation
+from .extrapolation import without_layer_numbers
 from .surprises import surprises_of
-from .tally import starred
-from .text import WIDTH, amount, duration, place, size, table
 
-# The rows of each section that fit a screen.
+WIDTH = 120
+# How many rows of each section are shown without --all, so that the view fits a screen.
 ROWS = {"surprises": 3, "plan": 4, "collectives": 9, "notes": 2}
 PLAN_LINES = 2
 
@@ -55,22 +56,20 @@ def _first(entries: Sequence[list[str]], count: int | None) -> list[str]:
     return [line for entry in shown for line in entry] + rest
 
 
-def mesh_of(e: Explanation) -> str:
-    return ",".join(f"{name}={count}" for name, count in e.setting.mesh.items())
-
-
-def work_of(e: Explanation) -> str:
-    setting = e.setting
-    batch = f"{setting.batch} x {setting.length} tokens" if setting.length else f"a batch of {setting.batch}"
-    return f"{'training' if e.memory.gradients else 'inference'} on {batch} in {setting.dtype}"
+def step_text(e: Explanation) -> str:
+    scenario = e.scenario
+    batch = (
+        f"{scenario.batch} x {scenario.length} tokens" if scenario.length else f"a batch of {scenario.batch}"
+    )
+    return f"{'training' if e.memory.gradients else 'inference'} on {batch} in {scenario.dtype}"
 
 
 def _heading(e: Explanation) -> list[str]:
     parameters = amount(sum(weight.elements for weight in e.weights))
-    text = f"{e.setting.model}: {parameters} parameters on {mesh_of(e)}, {work_of(e)}"
-    text += ", sequence parallel" * e.setting.sequence_parallel
-    note = f"Compiled with {e.repeats}, and carried on to all. --every-layer compiles each."
-    return _wrapped(text, "") + [note] * bool(e.repeats)
+    text = f"{e.scenario.model}: {parameters} parameters on {e.scenario.mesh_text}, {step_text(e)}"
+    text += ", sequence parallel" * e.scenario.sequence_parallel
+    note = f"Compiled with {e.shortening}, and extrapolated to all. --every-layer compiles each."
+    return _wrapped(text, "") + [note] * bool(e.shortening)
 
 
 def surprise_lines(e: Explanation, count: int | None) -> list[str]:
@@ -79,7 +78,7 @@ def surprise_lines(e: Explanation, count: int | None) -> list[str]:
         cost = f" Estimated at {duration(each.seconds)}." if each.seconds else ""
         entries.append(
             _wrapped(f"{number}. {each.text}{cost}", "  ", " " * 5)
-            + _wrapped(f"Mend: {each.mend}", " " * 5, " " * 11)
+            + _wrapped(f"Fix: {each.fix}", " " * 5, " " * 10)
         )
     return ["Surprises, costliest first" if entries else "Surprises: none", *_first(entries, count)]
 
@@ -116,14 +115,11 @@ def _short(names: Iterable[str]) -> Iterator[str]:
     """`layers.*.mlp.up.weight` and `layers.*.mlp.gate.weight` are `layers.*.{mlp.up, mlp.gate}`."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        stack, star, rest = name.removesuffix(".weight").rpartition("*.")
-        groups.setdefault(stack + star, []).append(rest)
-    for stack, rests in groups.items():
-        yield (
-            f"{stack}{{{', '.join(rests)}}}"
-            if stack and len(rests) > 1
-            else ", ".join(stack + x for x in rests)
-        )
+        prefix, star, rest = name.removesuffix(".weight").rpartition("*.")
+        groups.setdefault(prefix + star, []).append(rest)
+    for prefix, rests in groups.items():
+        joined = ", ".join(rests)
+        yield prefix + (f"{{{joined}}}" if prefix and len(rests) > 1 else joined)
 
 
 def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
@@ -134,7 +130,7 @@ def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
     rows, causes = [], []
     for (*what, _, cause), members in sorted(groups.items(), key=lambda item: -total_bytes(item[1])):
         mean = "~" * (len({x.bytes for x in members}) > 1) + size(total_bytes(members) / len(members))
-        sources = Counter(place(each.source) for each in members)
+        sources = Counter(short_source(each.source) for each in members)
         rows.append([f"{len(members)} x", mean, *what, sources.most_common(1)[0][0], "|"])
         causes.append(cause)
     lines = [line[:-1] for line in table(rows, right=(0, 1), gap=" ")]
@@ -144,10 +140,10 @@ def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
 
 
 def _folded(collective: Collective, is_brief: bool) -> tuple[str, str]:
-    """A source and a cause that equal layers share, and in brief all gradients too."""
+    """A source and a cause that equal layers share. If `is_brief`, all gradients share one too."""
     if is_brief and "gradient needs it" in collective.cause:
         return "", "gradients are partial sums" if "reduce" in collective.kind else "gradients change layout"
-    cause = re.sub(r"part \d+ of (\d+)", r"in \1 parts", starred(collective.cause))
+    cause = re.sub(r"part \d+ of (\d+)", r"in \1 parts", without_layer_numbers(collective.cause))
     if is_brief:  # the source line says the rest
         cause = re.sub(r"(?<= in )\S*\.(?=\S*[a-z]\S* is )", "", cause)
     return collective.source, re.sub(r"bucket with \d+ more", "bucket", cause)
@@ -168,6 +164,6 @@ def _kernels(e: Explanation) -> list[str]:
 
 
 def _notes(title: str, notes: list[Note], count: int | None) -> list[str]:
-    counts = Counter(str(Note(note.name, note.reason, place(note.source))) for note in notes)
+    counts = Counter(str(Note(note.name, note.reason, short_source(note.source))) for note in notes)
     entries = [_wrapped(f"{times} x {text}") for text, times in counts.most_common()]
     return [title if notes else f"{title}: none", *_first(entries, count)]

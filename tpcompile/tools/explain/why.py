@@ -1,54 +1,65 @@
-"""Why a value has its layout: for each mesh axis, the shortest chain of ops to an annotation."""
+"""Why a value has its layout: for each mesh axis, the shortest chain of ops to an annotation.
+
+Take `y = x @ w.T` with `w` split by column over tp. `y` is replicated, which explains nothing, so the search
+goes back through its inputs to the all-reduce and then to the product, a partial sum. From there it follows
+only values that are split or partial over tp, and ends at an annotation:
+
+    y <- all_reduce <- mm (partial sum) <- permute (split on dim 0) <- w (split on dim 1, by the plan)
+
+A layout can also come from a later op, such as a mark on a result. So the search may step to a value's users,
+but at a cost so high that any chain through its inputs wins.
+"""
 
 import heapq
 from collections.abc import Iterator
 
 from tpcompile.api.plan import with_stars
 from tpcompile.tools.snapshot import Node
+from tpcompile.tools.text import short_source, table
 
 from .explanation import Explanation
-from .text import place, table
-from .values import Flow, NamedValue, is_annotation
+from .lookup import LayoutGraph, NamedValue, is_annotation
 
-LATER = 1000  # a value is explained by what it is made from, before by what reads it
-ENDS = 5  # the steps shown at each end of a long chain
+USER_COST = 1000  # of a step to a user, where a step to an input costs 1
+SHOWN_AT_EACH_END = 5  # of a long chain
 _OPS = {"constrain": "mark", "from_shards": "stored", "to_shards": "stored", "placeholder": "input"}
 
 
 def why(e: Explanation, value: NamedValue) -> str:
-    flow, node, title = value
+    graph, node, title = value
     lines = [f"{title}: {node.type}, {_layout(node)}"]
-    for axis in (name for name, count in e.setting.mesh.items() if count > 1):
-        if chain := _chain(flow, node, axis):
-            lines += [f"Along {axis}:", *table(list(_rows(chain, axis))), f"  {_origin(e, flow, chain[-1])}"]
+    for axis in (name for name, count in e.scenario.mesh.items() if count > 1):
+        if chain := _chain(graph, node, axis):
+            lines += [f"Along {axis}:", *table(list(_rows(chain, axis))), f"  {_origin(e, graph, chain[-1])}"]
         else:
-            stored = next((w.origin for w in e.weights if w.name == flow.parameters.get(node.name)), None)
-            reason = f"it is stored whole, by {stored}" if stored else "nothing that it is made from is split"
+            stored = next((w.origin for w in e.weights if w.name == graph.parameters.get(node.name)), None)
+            reason = f"it is replicated, by {stored}" if stored else "nothing that it is made from is split"
             lines.append(f"Along {axis}: {reason}.")
     return "\n".join(lines)
 
 
-def _uses(node: Node, axis: str) -> bool:
+def _is_sharded(node: Node, axis: str) -> bool:
+    """Whether it is split or partial over the axis."""
     return node.layout is not None and any(each.name == axis for each in node.layout.axes)
 
 
-def _chain(flow: Flow, start: Node, axis: str) -> list[Node]:
-    """A whole value leads back to the last one that was not. From there the way stays on the axis."""
+def _chain(graph: LayoutGraph, start: Node, axis: str) -> list[Node]:
+    """From `start` to an annotation, by Dijkstra's algorithm. Empty if there is none."""
     heap, came_from = [(0, start.name, "")], dict[str, str]()
     while heap:
         cost, name, previous = heapq.heappop(heap)
         if name in came_from:
             continue
-        came_from[name], node = previous, flow.nodes[name]
-        if is_annotation(node) and (_uses(node, axis) or node.op == "constrain"):
+        came_from[name], node = previous, graph.nodes[name]
+        if is_annotation(node) and (_is_sharded(node, axis) or node.op == "constrain"):
             chain = [node]
             while came_from[chain[-1].name]:
-                chain.append(flow.nodes[came_from[chain[-1].name]])
+                chain.append(graph.nodes[came_from[chain[-1].name]])
             return chain[::-1]
-        steps = [(flow.nodes[x], 1) for x in node.inputs if not is_annotation(node)]
-        if _uses(node, axis):
-            steps += [(user, LATER) for user in flow.users.get(name, ())]
-            steps = [(x, n) for x, n in steps if _uses(x, axis) or is_annotation(x)]
+        steps = [(graph.nodes[x], 1) for x in node.inputs if not is_annotation(node)]
+        if _is_sharded(node, axis):
+            steps += [(user, USER_COST) for user in graph.users.get(name, ())]
+            steps = [(x, n) for x, n in steps if _is_sharded(x, axis) or is_annotation(x)]
         for other, length in steps:
             heapq.heappush(heap, (cost + length, other.name, name))
     return []
@@ -56,9 +67,12 @@ def _chain(flow: Flow, start: Node, axis: str) -> list[Node]:
 
 def _rows(chain: list[Node], axis: str) -> Iterator[list[str]]:
     for number, (before, node) in enumerate(zip([None, *chain], chain, strict=False)):
-        if ENDS <= number < len(chain) - ENDS and len(chain) > 2 * ENDS + 1:
-            if number == ENDS:
-                yield ["", f"({len(chain) - 2 * ENDS} more ops)", "", "", ""]
+        if (
+            SHOWN_AT_EACH_END <= number < len(chain) - SHOWN_AT_EACH_END
+            and len(chain) > 2 * SHOWN_AT_EACH_END + 1
+        ):
+            if number == SHOWN_AT_EACH_END:
+                yield ["", f"({len(chain) - 2 * SHOWN_AT_EACH_END} more ops)", "", "", ""]
             continue
         link = "" if before is None else "from" if node.name in before.inputs else "for"
         op = node.moves[0].step.kind if node.moves else node.op.split(".")[:2][-1]
@@ -68,7 +82,7 @@ def _rows(chain: list[Node], axis: str) -> Iterator[list[str]]:
             f"{op} {node.type}",
             _layout(node, axis),
             node.module,
-            place(node.source).replace("unknown", ""),
+            short_source(node.source).replace("unknown", ""),
         ]
 
 
@@ -84,11 +98,11 @@ def _layout(node: Node, axis: str | None = None) -> str:
         for each in node.layout.partial
         if axis in (None, each.name)
     ]
-    return ", ".join(dict.fromkeys(parts)) or "whole"
+    return ", ".join(dict.fromkeys(parts)) or "replicated"
 
 
-def _origin(e: Explanation, flow: Flow, node: Node) -> str:
-    if name := flow.parameters.get(node.name):
+def _origin(e: Explanation, graph: LayoutGraph, node: Node) -> str:
+    if name := graph.parameters.get(node.name):
         origin = next(weight.origin for weight in e.weights if weight.name == name)
         return f"That is {name}, split by {origin}."
     if node.op == "constrain":

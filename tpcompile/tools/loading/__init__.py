@@ -1,5 +1,5 @@
 """Turns the command line's MODEL into a model and example inputs."""
 
-from .loader import Loaded, load
+from .loader import LoadedModel, load
 
-__all__ = ["Loaded", "load"]
+__all__ = ["LoadedModel", "load"]

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.marks import shard
 from tpcompile.api.parallelize import parallelize
 from tpcompile.compat import tree_leaves, tree_map_only
-from tpcompile.tools.setting import Setting
+from tpcompile.tools.scenario import Scenario
 
-from .loader import Loaded
+from .loader import LoadedModel
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -22,28 +22,28 @@ def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(parameter, DTensor) for parameter in model.parameters())
 
 
-def shard_model(loaded: Loaded, mesh: DeviceMesh, setting: Setting) -> None:
+def shard_model(loaded: LoadedModel, mesh: DeviceMesh, scenario: Scenario) -> None:
     """A plan is followed as it stands. Without one, it is inferred."""
     examples = loaded.example_inputs if loaded.plan is None else None
     parallelize(
-        loaded.model, mesh, loaded.plan, example_inputs=examples, sequence_parallel=setting.sequence_parallel
+        loaded.model, mesh, loaded.plan, example_inputs=examples, sequence_parallel=scenario.sequence_parallel
     )
 
 
-def split_batch(inputs: Inputs, mesh: DeviceMesh, setting: Setting) -> Inputs:
-    """The batch is the first dimension of the first tensor, and of every other that begins alike."""
+def split_batch(inputs: Inputs, mesh: DeviceMesh, scenario: Scenario) -> Inputs:
+    """The first tensor's first dimension is the batch. Every tensor with that many rows is split by row."""
     batch = next((x.shape[:1] for x in tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.ndim), None)
 
     def split(x: torch.Tensor) -> torch.Tensor:
-        if not setting.batch_axes or isinstance(x, DTensor) or x.shape[:1] != batch:
+        if not scenario.batch_axes or isinstance(x, DTensor) or x.shape[:1] != batch:
             return x
-        return shard(x, mesh, (setting.batch_axes, *[None] * (x.ndim - 1)))
+        return shard(x, mesh, (scenario.batch_axes, *[None] * (x.ndim - 1)))
 
     return tree_map_only(torch.Tensor, split, inputs)
 
 
 def loss_of(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """With the model called `self`, its modules get their own names in the graph."""
+    """The model is called `self`, so that Dynamo names its modules as `named_modules()` does."""
     return loss_in(self(*args, **kwargs))
 
 

@@ -13,13 +13,13 @@ from torch import nn
 
 from tpcompile.errors import ShardingError, suggestion
 
-Inputs = tuple[Any, ...] | dict[str, Any]
+ExampleInputs = tuple[Any, ...] | dict[str, Any]
 
 
 def build(
     name: str, device: torch.device, offered: Mapping[str, Any], given: Collection[str]
-) -> tuple[nn.Module, Inputs | None, Mapping[str, Any] | None]:
-    """The function gets those of `offered` that it names, unless it has a default and none was `given`."""
+) -> tuple[nn.Module, ExampleInputs | None, Mapping[str, Any] | None]:
+    """The function may take any argument in `offered`. Its own default wins unless that one was `given`."""
     function = _find(name)
     arguments = {}
     for parameter in inspect.signature(function).parameters.values():
@@ -37,7 +37,7 @@ def build(
     except RuntimeError as error:
         if device.type != "meta" or "meta" not in str(error).lower():
             raise
-        result = function(**arguments)  # it reads values, which `meta` tensors lack
+        result = function(**arguments)  # it reads values, which `meta` tensors lack, so build it for real
     model, inputs, plan = (*(result if isinstance(result, tuple | list) else [result]), None, None, None)[:3]
     if not isinstance(model, nn.Module) or not isinstance(plan, Mapping | None):
         raise ShardingError(
@@ -59,7 +59,7 @@ def _find(name: str) -> Callable[..., Any]:
     spec = importlib.util.spec_from_file_location(module_name, path)
     if spec is None or spec.loader is None:
         raise ShardingError(f"{file} is not a Python file. Write the model as file.py:function.")
-    # As for a script, its neighbours can be imported. Dynamo looks the module up by name.
+    # Like a script, it may import the files beside it. It is in `sys.modules` since Dynamo looks it up there.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
@@ -73,7 +73,7 @@ def _find(name: str) -> Callable[..., Any]:
     return found
 
 
-def _as_arguments(inputs: Any) -> Inputs | None:
+def _as_arguments(inputs: Any) -> ExampleInputs | None:
     if inputs is None:
         return None
     if isinstance(inputs, Mapping):
@@ -81,7 +81,7 @@ def _as_arguments(inputs: Any) -> Inputs | None:
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
 
 
-def guess_inputs(model: nn.Module, batch: int, length: int) -> Inputs:
+def guess_inputs(model: nn.Module, batch: int, length: int) -> ExampleInputs:
     """One tensor that suits the model's first layer."""
     for module in model.modules():
         if isinstance(module, nn.Embedding):

@@ -1,7 +1,6 @@
-"""Builds the model that a setting names, and inputs for it."""
+"""Builds the model that a scenario names, and inputs for it."""
 
 import os
-import sys
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,15 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpcompile.api.plan import Plan
 from tpcompile.compat import tree_map_only
 from tpcompile.errors import ShardingError
-from tpcompile.tools.setting import Setting
+from tpcompile.integrations.transformers import from_config
+from tpcompile.tools.scenario import Scenario
 
-from . import function, hugging_face
+from . import function
 
 DEFAULT_LENGTH = 2048
 
 
 @dataclass
-class Loaded:
+class LoadedModel:
     """Call it as `model(*args, **kwargs)`. At most one of the two is not empty."""
 
     model: nn.Module
@@ -36,60 +36,69 @@ class Loaded:
 
 
 def load(
-    setting: Setting,
+    scenario: Scenario,
     *,
     seed: int | None = None,
     mesh: DeviceMesh | None = None,
     default_length: int = DEFAULT_LENGTH,
     config_changes: Mapping[str, Any] | None = None,
-) -> Loaded:
-    """On `meta`, or with a seed on the CPU with random weights. `mesh` is for a function that takes one."""
-    plan: Mapping[str, Any] | None = Plan.load(setting.plan) if setting.plan else None
-    dtype = getattr(torch, setting.dtype) if setting.dtype else None
-    batch, length = setting.batch or setting.replicas, setting.length or default_length
+) -> LoadedModel:
+    """Builds on `meta`, or with a `seed` on the CPU with random weights. A function may ask for `mesh`."""
+    plan: Mapping[str, Any] | None = Plan.load(scenario.plan) if scenario.plan else None
+    dtype = getattr(torch, scenario.dtype) if scenario.dtype else None
+    batch, length = scenario.batch or scenario.replicas, scenario.length or default_length
     device = torch.device("meta" if seed is None else "cpu")
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
-            if setting.is_function:
+            if scenario.is_function:
                 offered = {"batch": batch, "length": length, "dtype": dtype or torch.float32, "mesh": mesh}
-                given = {name for name in offered if getattr(setting, name) is not None}
-                model, inputs, own_plan = function.build(setting.model, device, offered, given)
+                given = {name for name in offered if getattr(scenario, name) is not None}
+                model, inputs, own_plan = function.build(scenario.model, device, offered, given)
                 plan = own_plan if plan is None else plan
             else:
                 with device:
-                    model, inputs = hugging_face.build(setting, dtype, config_changes or {}), None
+                    changes, inputs = config_changes or {}, None
+                    model = from_config.build_model(
+                        scenario.model, dtype, changes, scenario.trust_remote_code
+                    )
             with device:
-                if inputs is None and _is_hugging_face(model):
-                    inputs = hugging_face.inputs_for(model, setting, batch, default_length)
+                if inputs is None and from_config.is_transformers_model(model):
+                    inputs = from_config.random_inputs(
+                        model, batch, scenario.length, default_length, with_labels=not scenario.inference
+                    )
                 elif inputs is None:
                     inputs = function.guess_inputs(model, batch, length)
     except ShardingError:
         raise
     except (Exception, SystemExit) as error:
-        raise ShardingError(f"Cannot build the model {setting.model}: {summary(error, setting)}") from error
+        raise ShardingError(
+            f"Cannot build the model {scenario.model}: {error_summary(error, scenario)}"
+        ) from error
     if dtype is not None:
         if any(p.is_floating_point() and p.dtype != dtype for p in model.parameters()):
             model.to(dtype)
         inputs = tree_map_only(torch.Tensor, lambda t: _cast(t, dtype), inputs)
-    if setting.inference:
+    if scenario.inference:
         model.eval()
-    return Loaded(model, (), inputs, plan) if isinstance(inputs, dict) else Loaded(model, inputs, {}, plan)
+    return (
+        LoadedModel(model, (), inputs, plan)
+        if isinstance(inputs, dict)
+        else LoadedModel(model, inputs, {}, plan)
+    )
 
 
-def summary(error: BaseException, setting: Setting) -> str:
+def error_summary(error: BaseException, scenario: Scenario) -> str:
     """An exception in one line, with its place in the model's code."""
     first_line = str(error).strip().partition("\n")[0][:300]
-    return f"{type(error).__name__}: {first_line}{place_of(error, setting)}"
+    return f"{type(error).__name__}: {first_line}{error_location(error, scenario)}"
 
 
-def place_of(error: BaseException, setting: Setting) -> str:
-    file = os.path.abspath(setting.model.rpartition(":")[0])
-    frames = [
-        f
-        for f in traceback.extract_tb(error.__traceback__)
-        if f.filename == file or "modeling_" in f.filename
-    ]
+def error_location(error: BaseException, scenario: Scenario) -> str:
+    """The innermost line of the model's code in the traceback, as ` (file.py:line)`."""
+    file = os.path.abspath(scenario.model.rpartition(":")[0])
+    frames = traceback.extract_tb(error.__traceback__)
+    frames[:] = [f for f in frames if f.filename == file or from_config.is_modeling_file(f.filename)]
     return f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
 
 
@@ -97,7 +106,3 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not tensor.is_floating_point() or tensor.dtype == dtype:
         return tensor
     return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
-
-
-def _is_hugging_face(model: nn.Module) -> bool:
-    return "transformers" in sys.modules and hasattr(model, "main_input_name") and hasattr(model, "config")

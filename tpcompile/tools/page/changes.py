@@ -45,8 +45,8 @@ def _identity(node: Node) -> tuple[str, str, str]:
 
 
 def _out_of_order(places: list[int]) -> set[int]:
-    """The fewest that have to go for the rest to ascend."""
-    ends: list[int] = []  # the least end of an ascending run of each length
+    """Those outside a longest increasing subsequence. In `[0, 3, 1, 2]`, only 3 has moved."""
+    ends: list[int] = []  # the least last element of an increasing subsequence of each length
     previous: dict[int, int | None] = {}
     for place in places:
         length = bisect.bisect(ends, place)

@@ -34,7 +34,7 @@ def excerpt(source: str) -> Listing | None:
 
 @functools.cache
 def triton_kernels(op: str) -> list[Listing]:
-    """Those that `op` can launch, if it is one of ours."""
+    """The kernels that `op` can launch, if it is one of ours, found through the globals that it names."""
     namespace, _, name = op.rpartition(".")[0].partition(".")
     body = custom_op_body(f"{namespace}::{name}") if namespace == _PACKAGE else None
     listings = []
@@ -74,7 +74,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 def inductor_kernels(generated: Generated) -> tuple[list[Listing], dict[str, int]]:
-    """The half's kernels and library calls, and for each node the number of the first that computes it.
+    """Inductor's kernels and library calls, and for each node the index of the first that computes it.
 
     Later ones that only read a node may name it among their origins too.
     """
@@ -82,7 +82,7 @@ def inductor_kernels(generated: Generated) -> tuple[list[Listing], dict[str, int
     listings: list[Listing] = []
     numbers: dict[str, int] = {}
     firsts: dict[str, int] = {}
-    # By the code, since the origins also list the other half's calls, whose nodes may have the same names.
+    # Read from the code, since `origins` mixes forward and backward, whose nodes may have the same names.
     for handle, statements in _CALL.findall(generated.code):
         name = handle.rpartition(":")[0]
         call = next((line.strip() for line in statements.splitlines() if name in line), name)

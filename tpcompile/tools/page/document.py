@@ -1,4 +1,4 @@
-"""The data of the page. Each pass's graph is packed apart, so that opening it unpacks only one."""
+"""The data of the page. Each pass's graph is compressed by itself, and unpacked only when shown."""
 
 import base64
 import json
@@ -61,16 +61,16 @@ class _Writer:
         }
 
     def _views(self, phase: Phase) -> Iterator[tuple[str, Json]]:
-        """One phase after each pass. The two halves' runs of a pass make one step of the page."""
+        """The phase's graph after each pass. A pass that runs on forward and backward apart is one step."""
         before: list[Node] | None = None
-        births: dict[str, int] = {}
+        added_by: dict[str, int] = {}
         stages = [stage for stage in self.recording.stages if stage.half in (None, phase)]
         for number, stage in enumerate(stages):
             nodes = [node for node in stage.nodes if node.phase == phase]
             changes = changes_between(nodes if before is None else before, nodes)
-            births |= dict.fromkeys(changes.added, number)
+            added_by |= dict.fromkeys(changes.added, number)
             if before is None or any(changes):
-                rows = [self._row(node, births.get(node.name, 0), changes) for node in nodes]
+                rows = [self._row(node, added_by.get(node.name, 0), changes) for node in nodes]
                 removed = [self._row(node, 0, changes) for node in changes.removed]
                 self._pack({"nodes": rows, "removed": removed})
             view = {
@@ -82,11 +82,11 @@ class _Writer:
             yield stage.name.removesuffix(f"_{stage.half}"), view
             before = nodes
 
-    def _row(self, node: Node, birth: int, changes: Changes) -> list[Any]:
+    def _row(self, node: Node, added_by: int, changes: Changes) -> list[Any]:
         """`nodeOf` in data.js reads it."""
-        rare: Json = {}
+        optional: Json = {}
         if node.moves:
-            rare["moves"] = [
+            optional["moves"] = [
                 {
                     "kind": move.step.kind,
                     "axis": move.step.axis.name if move.step.axis and move.step.communicates else None,
@@ -95,19 +95,19 @@ class _Writer:
                 for move in node.moves
             ]
         if node.collective is not None:
-            rare["collective"] = node.collective
+            optional["collective"] = node.collective
         if node.kernel:
-            rare["kernel"] = node.kernel
+            optional["kernel"] = node.kernel
         if node.name in changes.added:
-            rare["change"] = "added"
+            optional["change"] = "added"
         elif node.name in changes.moved:
-            rare["change"] = "moved"
+            optional["change"] = "moved"
         elif was := changes.changed.get(node.name):
-            rare |= {"change": "changed", "was": {field: _earlier(field, x) for field, x in was.items()}}
+            optional |= {"change": "changed", "was": {field: _earlier(field, x) for field, x in was.items()}}
         return [
             node.name, self.ops[node.op], node.inputs, _clipped(node.arguments), node.type,
             self.layouts[node.layout], self.modules[node.module], self.sources[node.source],
-            int(node.is_view), birth, rare,
+            int(node.is_view), added_by, optional,
         ]  # fmt: skip
 
     def _pack(self, value: object) -> int:
@@ -133,7 +133,7 @@ def _layout(layout: Layout) -> Json:
     parts = [f"{what} over {axes}" for what, axes in (("split", split), ("partial", partial)) if axes]
     return {
         "text": str(layout),
-        "whole": str(list(layout.shape)),
+        "fullShape": str(list(layout.shape)),
         "family": "; ".join(parts) or "replicated",
         "kind": "partial" if partial else "split" if split else "replicated",
     }

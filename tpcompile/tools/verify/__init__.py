@@ -1,1 +1,1 @@
-"""`tpcompile verify`: runs a model sharded and whole, and finds the op at which they part."""
+"""`tpcompile verify`: runs a model sharded and unsharded, and finds the first op that differs."""

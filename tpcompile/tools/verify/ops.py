@@ -1,7 +1,7 @@
-"""Checks each value that the ranks computed against the same op on whole tensors.
+"""Checks each value that the ranks computed against the same op on full tensors.
 
 The op is given the operands that the ranks themselves computed. So errors do not add up from op to op, and
-an op is blamed only for the error that it brings in.
+an op is blamed only for its own error.
 """
 
 import functools
@@ -22,7 +22,7 @@ from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 from tpcompile.shards import Rank
 from tpcompile.testing.simulation import World
 
-from .assembly import Whole, assemble, holders_of
+from .assembly import Assembled, assemble, holders_of
 from .reference import OpGroup, is_given, maker_of
 from .rounding import Mismatch, compare, same, widened
 from .watch import Label, Sighting, WatchedCall, WatchedGraph, position_of
@@ -35,7 +35,7 @@ _time = operator.attrgetter("time")
 class Difference(NamedTuple):
     time: int
     phase: Phase
-    region: OpGroup
+    group: OpGroup
     kernels: tuple[str, ...]
     ranks: list[int]
     mismatch: Mismatch
@@ -53,14 +53,16 @@ def check_ops(graphs: list[WatchedGraph], runs: Mapping[int, list[WatchedCall]])
     """`graphs` are one rank's, and `runs` all ranks', by rank."""
     findings = Findings()
     with torch.no_grad():
-        for together in zip(*runs.values(), strict=True):
-            _Checker(graphs[together[0].graph], dict(zip(runs, together, strict=True)), findings).check()
+        for calls in zip(*runs.values(), strict=True):
+            _Checker(graphs[calls[0].graph], dict(zip(runs, calls, strict=True)), findings).check()
     findings.differences.sort(key=_time)
     return findings
 
 
 class _Version(NamedTuple):
-    whole: Whole
+    """A value has several if replicas differ, or if it was recomputed in backward."""
+
+    full: Assembled
     sightings: list[Sighting]
 
 
@@ -75,62 +77,64 @@ class _Checker:
         self.generator = torch.Generator().manual_seed(0)
 
     def check(self) -> None:
-        shards, wrong = self._stored_shards(), dict[fx.Node, int]()  # each with its number of versions
+        shards = self._stored_shards()
+        wrong: dict[fx.Node, int] = {}  # with the number of versions of each
         for node in self.graph.whole:
             versions = [] if node in shards else self.versions(node)
             if versions and (difference := self._check(node, versions)):
                 wrong[node] = len(versions)
-                # Of a wrong operand, a version may have read another than the one that it was checked with.
-                if not any(max(wrong[x], wrong[node]) > 1 for x in difference.region.inputs if x in wrong):
+                # If a wrong operand has several versions, this op may have read another one than the check
+                # used. Its difference is then only a consequence, and is not reported.
+                if not any(max(wrong[x], wrong[node]) > 1 for x in difference.group.inputs if x in wrong):
                     self.findings.differences.append(difference)
 
     def _check(self, node: fx.Node, versions: list[_Version]) -> Difference | None:
         given = is_given(node)
-        region = OpGroup([node], {}) if given else OpGroup.ending_in(node, self._known)
+        group = OpGroup([node], {}) if given else OpGroup.ending_in(node, self._known)
         try:
-            plain = versions[0].whole.value if given else region.plain()
+            one_device = versions[0].full.value if given else group.as_on_one_device()
         except Exception as error:
             self.findings.unchecked[str(maker_of(node).target)] = str(error).partition("\n")[0]
             return None
         self.findings.values[phase_of(node)] += not given
         # Where ranks fuse differently, a kernel's result may have been seen on some only.
-        on_the_way = [each for op in region.ops[:-1] for each in self._sightings(op)]
-        for whole, sightings in versions:
+        on_the_way = [each for op in group.ops[:-1] for each in self._sightings(op)]
+        for full, sightings in versions:
             kernels = tuple(dict.fromkeys(x for each in (*on_the_way, *sightings) for x in each.kernels))
             self.findings.kernels.update(kernels)
-            if not same(whole.value, plain):
-                exact = widened(plain) if given else region.exact()
-                samples = () if given else itertools.chain([plain], self._samples(region))
-                if mismatch := compare(whole.value, exact, plain, samples, whole.scale):
-                    places = holders_of(self.world, info(node).layout, whole, mismatch.wrong)
+            if not same(full.value, one_device):
+                exact = widened(one_device) if given else group.in_float64()
+                samples = () if given else itertools.chain([one_device], self._samples(group))
+                if mismatch := compare(full.value, exact, one_device, samples, full.scale):
+                    places = holders_of(self.world, info(node).layout, full, mismatch.wrong)
                     ranks, last = [self.ranks[place] for place in places], max(sightings, key=_time)
-                    region = region._replace(inputs=dict.fromkeys(region.inputs))
-                    return Difference(last.time, last.phase, region, kernels, ranks, mismatch)
+                    group = group._replace(inputs=dict.fromkeys(group.inputs))
+                    return Difference(last.time, last.phase, group, kernels, ranks, mismatch)
         return None
 
-    def _samples(self, region: OpGroup) -> Iterator[torch.Tensor]:
+    def _samples(self, group: OpGroup) -> Iterator[torch.Tensor]:
         for _ in range(SAMPLES):
             try:
-                yield region.rounded_afresh(self.generator)
+                yield group.with_random_rounding(self.generator)
             except (IndexError, RuntimeError):  # a float that became an index has left its range
                 continue
 
     def _known(self, node: fx.Node) -> Any:
         if versions := self.versions(node):
-            return versions[0].whole
+            return versions[0].full
         if node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self.graph.constants)
-            return Whole(constant) if is_tensor(node) else constant
+            return Assembled(constant) if is_tensor(node) else constant
         size = value_of(node)
         if isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= self.world.lengths.keys():
             return self.world.size(size.node.expr)
         return self.scalars.get(position_of(node))
 
     def _labels(self, node: fx.Node) -> list[list[Label]]:
-        """The value may have been seen whole, in parts, or both."""
+        """A value may have been recorded in parts of the tokens, in one piece, or both."""
         place = position_of(node)
-        cut = self.graph.cuts.get(place)
-        return [*([[Label(place, part) for part in range(cut.parts)]] if cut else []), [Label(place)]]
+        chunks = self.graph.cuts.get(place)
+        return [*([[Label(place, part) for part in range(chunks.parts)]] if chunks else []), [Label(place)]]
 
     def _sightings(self, node: fx.Node) -> list[Sighting]:
         labels = itertools.chain(*self._labels(node))
@@ -147,8 +151,8 @@ class _Checker:
                     self._shard(node, labels, *pair) for pair in zip(held, self.world.ranks, strict=True)
                 ]
                 if len(complete := [x for x in shards if x is not None]) == len(shards):
-                    wholes = assemble(self.world, info(node).layout, complete)
-                    found += [_Version(whole, list(itertools.chain(*held))) for whole in wholes]
+                    copies = assemble(self.world, info(node).layout, complete)
+                    found += [_Version(full, list(itertools.chain(*held))) for full in copies]
         return found
 
     def _shard(
@@ -164,7 +168,7 @@ class _Checker:
         return self.graph.cuts[labels[0].value].join([x.shard for x in parts], layout_of(node), rank)
 
     def _stored_shards(self) -> set[fx.Node]:
-        """Before `from_shards` and after `to_shards`, values differ by rank though they look whole."""
+        """Before `from_shards` and after `to_shards`, values differ by rank though they have no layout."""
         gathered: set[fx.Node] = set()
         for node in reversed(self.graph.whole):
             if node.target is FROM_SHARDS or (node in gathered and node.target is not TO_SHARDS):

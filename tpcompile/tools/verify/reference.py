@@ -1,4 +1,4 @@
-"""Computes one value of the graph of whole tensors, from the nearest values that the ranks computed."""
+"""Computes one value of the graph of full tensors, from the nearest values that the ranks computed."""
 
 import operator
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from tpcompile.compiler.ir.program import arg, is_tensor, mutates, tensor_operan
 from tpcompile.compiler.ir.recorder import laid_out_like
 from tpcompile.runtime.boundary import FROM_SHARDS
 
-from .assembly import Whole
+from .assembly import Assembled
 from .rounding import is_inexact, jittered, wide_type, widened
 from .watch import UNINITIALIZED
 
@@ -23,10 +23,10 @@ _READ_MEMORY = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 class OpGroup(NamedTuple):
-    """`ops` lead from `inputs` to the last of them. They are several where a kernel fused them."""
+    """`ops` lead from `inputs` to the last of them. There are several if a kernel has fused them."""
 
     ops: list[fx.Node]
-    inputs: dict[fx.Node, Any]  # tensors as `Whole`s
+    inputs: dict[fx.Node, Any]  # a tensor is an `Assembled`
 
     @staticmethod
     def ending_in(last: fx.Node, known: Callable[[fx.Node], Any]) -> "OpGroup":
@@ -42,37 +42,36 @@ class OpGroup(NamedTuple):
                 stack += node.all_input_nodes
         return OpGroup(sorted(ops), dict(sorted(inputs.items(), key=operator.itemgetter(0))))
 
-    def plain(self) -> torch.Tensor:
-        """As one device computes it."""
+    def as_on_one_device(self) -> torch.Tensor:
         return self._evaluate(_run, lambda node, x, scale: x.to(value_of(node).dtype))
 
-    def exact(self) -> torch.Tensor:
+    def in_float64(self) -> torch.Tensor:
         return self._evaluate(_run_wide, lambda node, x, scale: widened(x))
 
-    def rounded_afresh(self, generator: torch.Generator) -> torch.Tensor:
+    def with_random_rounding(self, generator: torch.Generator) -> torch.Tensor:
         """In float64, with each input and each op's result moved by up to one rounding of its own type."""
 
-        def settle(node: fx.Node, x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
-            is_rounded = is_inexact(x) and (node in self.inputs or not only_renames(node))
+        def convert(node: fx.Node, x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+            is_rounded = is_inexact(x) and (node in self.inputs or not computes_nothing(node))
             return jittered(x, value_of(node).dtype, generator, scale) if is_rounded else widened(x)
 
-        return self._evaluate(_run_wide, settle)
+        return self._evaluate(_run_wide, convert)
 
-    def _evaluate(self, run: Callable[..., Any], settle: Callable[..., torch.Tensor]) -> torch.Tensor:
-        values = {
-            node: settle(node, laid_out_like(x.value, value_of(node)), x.scale) if isinstance(x, Whole) else x
-            for node, x in self.inputs.items()
-        }
+    def _evaluate(self, run: Callable[..., Any], convert: Callable[..., torch.Tensor]) -> torch.Tensor:
+        values = dict(self.inputs)
+        for node, x in self.inputs.items():
+            if isinstance(x, Assembled):
+                values[node] = convert(node, laid_out_like(x.value, value_of(node)), x.scale)
         for node in self.ops:
             result = run(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
-            values[node] = settle(node, result, None) if is_tensor(node) else result
+            values[node] = convert(node, result, None) if is_tensor(node) else result
         return values[self.ops[-1]]
 
 
-def only_renames(node: fx.Node) -> bool:
-    """Whether the node has the elements of its operand."""
+def computes_nothing(node: fx.Node) -> bool:
+    """Whether the node only passes on its operand's elements, as a view or a move does."""
     if node.target is operator.getitem:
-        return only_renames(arg(node, 0))
+        return computes_nothing(arg(node, 0))
     return node.target in (move, constrain) or getattr(node.target, "is_view", False)
 
 
@@ -81,7 +80,7 @@ def maker_of(node: fx.Node) -> fx.Node:
 
 
 def is_given(node: fx.Node) -> bool:
-    """Inputs, and results that the operands' values do not decide. They are only compared between ranks."""
+    """Whether a value cannot be computed from its operands. It is then only compared between the ranks."""
     maker = maker_of(node)
     communicates = maker.target is FROM_SHARDS or getattr(maker.target, "namespace", "") == collectives.name
     is_undecided = maker.target in (*UNINITIALIZED, *_READ_MEMORY) or is_random(maker)

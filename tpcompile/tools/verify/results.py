@@ -1,4 +1,4 @@
-"""One step's outputs and gradients, and their comparison with those of the plain model."""
+"""One step's outputs and gradients, and their comparison with those of the unsharded model."""
 
 import copy
 import dataclasses
@@ -22,8 +22,8 @@ Results: TypeAlias = dict[str, torch.Tensor]  # by what they are, as in "the gra
 
 
 @dataclass(frozen=True)
-class StepResults:
-    """Backward starts from the loss, or else from random gradients of all outputs."""
+class ModelStep:
+    """One step of a model. Backward starts from the loss, or else from random gradients of all outputs."""
 
     inputs: Inputs
     trains: bool
@@ -33,7 +33,7 @@ class StepResults:
         self,
         model: nn.Module,
         compiled: Callable[[Any], Any] = lambda function: function,
-        placed: Callable[[Inputs], Inputs] = lambda inputs: tree_map_only(DTensor, _whole, inputs),
+        placed: Callable[[Inputs], Inputs] = lambda inputs: tree_map_only(DTensor, _full, inputs),
     ) -> Results:
         inputs = tree_map_only(torch.Tensor, copy.deepcopy, self.inputs)
         model.zero_grad()
@@ -44,11 +44,11 @@ class StepResults:
             )
             if self.loss_only and output is None:
                 raise ShardingError("The model returns no loss here. Leave out --loss-only.")
-            outputs = {name: _whole(x) for name, x in _tensors_in(output, "output")}
+            outputs = {name: _full(x) for name, x in _tensors_in(output, "output")}
             if self.trains:
-                _backward([_whole(loss)] if (loss := loss_in(output)) is not None else [*outputs.values()])
+                _backward([_full(loss)] if (loss := loss_in(output)) is not None else [*outputs.values()])
         leaves = (*_tensors_in(inputs[0] or inputs[1], "input"), *model.named_parameters())
-        gradients = {f"the gradient of {name}": _whole(x.grad) for name, x in leaves if x.grad is not None}
+        gradients = {f"the gradient of {name}": _full(x.grad) for name, x in leaves if x.grad is not None}
         return {name: x.detach() for name, x in (outputs | gradients).items()}
 
 
@@ -59,7 +59,7 @@ def _backward(outputs: list[torch.Tensor]) -> None:
         torch.autograd.backward(roots, seeds)
 
 
-def _whole(x: torch.Tensor) -> torch.Tensor:
+def _full(x: torch.Tensor) -> torch.Tensor:
     x = x.full_tensor() if isinstance(x, DTensor) else x
     return x.to_dense()
 
@@ -79,14 +79,14 @@ def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
 class Comparison:
     errors: dict[str, float] = field(default_factory=dict)  # relative, of each result that was compared
     mismatches: dict[str, Mismatch | str] = field(default_factory=dict)
-    undefined: list[str] = field(default_factory=list)  # the results with a NaN in the plain model too
-    is_random: bool = False  # and so was not compared
+    undefined: list[str] = field(default_factory=list)  # results that are NaN in the unsharded model too
+    is_random: bool = False  # the model draws random numbers, so nothing was compared
 
 
 def compare_results(
-    got: Results, model: nn.Module, step: StepResults, on_any: Callable[[bool], bool]
+    got: Results, model: nn.Module, step: ModelStep, on_any: Callable[[bool], bool]
 ) -> Comparison:
-    """The yardstick is how far `model`'s own results move when its weights move by one rounding.
+    """A difference is allowed if `model`'s own results move as far when its weights move by a rounding.
 
     `on_any` says whether a condition holds on any of the ranks that call this, which must stay in step.
     """
@@ -94,25 +94,25 @@ def compare_results(
     wanted = step.run(copy.deepcopy(model))
     if not all(map(torch.equal, states, _generator_states())):
         return Comparison(is_random=True)
-    comparison, doubtful = Comparison(), dict[str, tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]]()
+    comparison, in_doubt = Comparison(), dict[str, tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]]()
     for name in dict.fromkeys(itertools.chain(wanted, got)):
         ours, theirs = _or_zeros(got, wanted, name), _or_zeros(wanted, got, name)
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            comparison.mismatches[name] = f"{type_of(ours)}, where the plain model gives {type_of(theirs)}"
+            comparison.mismatches[name] = f"{type_of(ours)}, and unsharded it is {type_of(theirs)}"
             continue
-        comparison.errors[name], doubtful[name] = relative_error(ours, theirs), (ours, theirs, [])
+        comparison.errors[name], in_doubt[name] = relative_error(ours, theirs), (ours, theirs, [])
         if theirs.isnan().any():
             comparison.undefined.append(name)
     generator = torch.Generator().manual_seed(0)
     for drawn in itertools.count():
-        found = {name: compare(x, widened(y), y, samples) for name, (x, y, samples) in doubtful.items()}
-        doubtful = {name: doubtful[name] for name, mismatch in found.items() if mismatch}
-        if drawn == SAMPLES or not on_any(bool(doubtful)):
+        found = {name: compare(x, widened(y), y, samples) for name, (x, y, samples) in in_doubt.items()}
+        in_doubt = {name: in_doubt[name] for name, mismatch in found.items() if mismatch}
+        if drawn == SAMPLES or not on_any(bool(in_doubt)):
             break
-        nudged = step.run(_nudged(model, generator))
-        for name, (_, theirs, samples) in doubtful.items():
-            if name in nudged and nudged[name].shape == theirs.shape:
-                samples.append(nudged[name])
+        perturbed = step.run(_perturbed(model, generator))
+        for name, (_, theirs, samples) in in_doubt.items():
+            if name in perturbed and perturbed[name].shape == theirs.shape:
+                samples.append(perturbed[name])
     comparison.mismatches |= {name: mismatch for name, mismatch in found.items() if mismatch}
     return comparison
 
@@ -126,8 +126,8 @@ def _or_zeros(results: Results, others: Results, name: str) -> torch.Tensor:
     return results[name] if name in results else torch.zeros_like(others[name])
 
 
-def _nudged(model: nn.Module, generator: torch.Generator) -> nn.Module:
-    """By up to two units, since less than one would be rounded away."""
+def _perturbed(model: nn.Module, generator: torch.Generator) -> nn.Module:
+    """Moves each weight by up to two roundings, since less than one would be rounded away."""
     model = copy.deepcopy(model)
     for weight in (parameter.detach() for parameter in model.parameters() if is_inexact(parameter)):
         noise = 4 * torch.rand(weight.shape, generator=generator).to(weight.device) - 2

@@ -1,7 +1,14 @@
 """Whether a difference is more than rounding explains.
 
-No tolerance is fixed beforehand. The yardstick is how far the result moves when the computation is repeated
-with its roundings drawn afresh, so an op that cancels or amplifies gets the room that it needs, and no other.
+There is no fixed tolerance. Each element may be off by `ROUNDINGS` roundings of its own size. An error beyond
+that is compared with how far the result moves when the computation is repeated with other roundings. So an op
+that cancels or amplifies gets the tolerance that it needs, and other ops do not.
+
+Take a bfloat16 result that is 1.25 where it should be 1. One rounding is 2**-8 of a value, so 4 of them
+explain 0.016 and leave an excess of 0.23.
+
+- If the op is `0.5 + 0.5`, rounding its operands moves it by 0.004 at most. So 1.25 is wrong.
+- If it is `129 - 128`, rounding either operand moves it by up to 0.5. So 1.25 passes.
 """
 
 import math
@@ -12,7 +19,8 @@ import torch
 
 ROUNDINGS = 4  # of an element's own size, which are always allowed
 MARGIN = 4  # times the largest error that rounding alone gave
-# Sums are accumulated in 32 or 64 bits, where their order shows. The narrower types are rounded once.
+# A sum accumulates in 32 or 64 bits, so in those types its order changes the result, and one rounding counts
+# this many times. A 16-bit result is rounded only once.
 ORDER_OF_SUMS = 8
 
 
@@ -64,33 +72,33 @@ def jittered(
 def compare(
     got: torch.Tensor,
     exact: torch.Tensor,
-    plain: torch.Tensor,
+    one_device: torch.Tensor,
     samples: Iterable[torch.Tensor],
     scale: torch.Tensor | None = None,
 ) -> Mismatch | None:
-    """`plain` is what one device computes, and `exact` the best that is known. Either value is right.
+    """`one_device` is what one device computes, and `exact` the best that is known. Either value is right.
 
     `samples` are the same computation rounded in other ways, and are drawn only while `got` is in doubt.
     """
-    differs = ~(_equal(got, exact) | _equal(got, plain))
+    differs = ~(_equal(got, exact) | _equal(got, one_device))
     error = torch.where(differs, _distance(got, exact), 0)
-    if not is_inexact(plain):
+    if not is_inexact(one_device):
         return _mismatch(got, exact, error, differs, 0.0) if differs.any() else None
     size = _finite(exact.abs()).double() if scale is None else _finite(scale)
-    last_place = unit_of(plain.dtype) * size.clamp_min(torch.finfo(plain.dtype).tiny)
-    # Less what the last places explain, so that huge elements, such as a mask's, hide nothing.
-    excess = (error - ROUNDINGS * last_place).clamp_min(0)
+    one_rounding = unit_of(one_device.dtype) * size.clamp_min(torch.finfo(one_device.dtype).tiny)
+    # Subtracted per element, so that huge elements, such as a mask's, cannot hide an error in small ones.
+    excess = (error - ROUNDINGS * one_rounding).clamp_min(0)
     if not excess.any():
         return None
-    found, room, rounding = _norms(excess), torch.zeros(2, dtype=torch.float64), 0.0
+    found, allowed, rounding = _norms(excess), torch.zeros(2, dtype=torch.float64), 0.0
     for sample in samples:
         noise = _finite(_distance(sample, exact))
-        room = room.maximum(MARGIN * _norms((noise - ROUNDINGS / 2 * last_place).clamp_min(0)))
+        allowed = allowed.maximum(MARGIN * _norms((noise - ROUNDINGS / 2 * one_rounding).clamp_min(0)))
         rounding = max(rounding, float(noise.norm()))
-        if (found <= room).all():
+        if (found <= allowed).all():
             return None
-    wrong = excess > min(float(room[1]), float(found[1]) / 2)
-    return _mismatch(got, exact, error, wrong, max(rounding, float(last_place.norm())))
+    wrong = excess > min(float(allowed[1]), float(found[1]) / 2)
+    return _mismatch(got, exact, error, wrong, max(rounding, float(one_rounding.norm())))
 
 
 def relative_error(got: torch.Tensor, exact: torch.Tensor) -> float:
@@ -102,8 +110,8 @@ def _mismatch(
 ) -> Mismatch:
     index = tuple(map(int, torch.unravel_index(torch.where(wrong, error, -1).argmax(), error.shape or (1,))))
     index = index[: error.ndim]
-    errors = (_relative(x, exact) for x in (float(error.norm()), rounding))
-    return Mismatch(next(errors), next(errors), wrong, index, got[index].item(), exact[index].item())
+    error_norm, rounding = _relative(float(error.norm()), exact), _relative(rounding, exact)
+    return Mismatch(error_norm, rounding, wrong, index, got[index].item(), exact[index].item())
 
 
 def _relative(error: float, exact: torch.Tensor) -> float:
@@ -126,5 +134,5 @@ def _finite(x: torch.Tensor) -> torch.Tensor:
 
 
 def _norms(x: torch.Tensor) -> torch.Tensor:
-    """The first shows a small error in all elements, and the second a large error in one."""
+    """The 2-norm catches a small error in all elements, and the maximum a large error in one."""
     return torch.stack([x.norm(), x.max()]).cpu()

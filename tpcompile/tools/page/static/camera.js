@@ -37,7 +37,7 @@ function bringIntoView(element) {
 }
 
 /** Runs `redraw`, after which the box that `find` finds is where it was on the screen. */
-function holding(find, redraw) {
+function keepingInPlace(find, redraw) {
   const topOf = (element) => element && { x: middleOf(element).x, y: element.getBoundingClientRect().y };
   const before = topOf(find());
   redraw();

@@ -26,15 +26,15 @@ function colourLayouts(graph) {
 }
 
 function nodeOf(graph, row, place) {
-  const [name, op, inputs, args, type, layout, module, source, isView, birth, rare] = row;
+  const [name, op, inputs, args, type, layout, module, source, isView, addedBy, optional] = row;
   const node = {
     name,
     inputs,
     args,
     type,
-    birth,
+    addedBy,
     place,
-    ...rare,
+    ...optional,
     op: graph.ops[op],
     layout: graph.layouts[layout],
     module: graph.modules[module],
@@ -42,8 +42,8 @@ function nodeOf(graph, row, place) {
     isView: Boolean(isView),
     users: [],
   };
-  node.number = rare.collective;
-  node.collective = graph.report.collectives[rare.collective] ?? node.moves?.find((move) => move.axis);
+  node.number = optional.collective;
+  node.collective = graph.report.collectives[optional.collective] ?? node.moves?.find((move) => move.axis);
   if (node.op.startsWith("_c10d_functional.") && !isView) node.collective ??= { kind: node.op.split(".")[1] };
   node.isKernel = node.op in graph.triton;
   node.label = labelOf(graph, node);
@@ -58,7 +58,7 @@ function labelOf(graph, node) {
 
 const isSize = (node) => node.type === "SymInt";
 
-function link(view) {
+function linkNodes(view) {
   for (const node of view.nodes) {
     node.operands = node.inputs.map((name) => view.byName.get(name));
     for (const operand of node.operands) operand?.users.push(node);
@@ -66,7 +66,7 @@ function link(view) {
     node.tint = node.layout ?? (node.isView && !isSize(node) && !base?.collective ? base?.tint : undefined);
   }
   for (const node of view.nodes.toReversed()) {
-    // An op with several results, or whose result is only named by a view, takes the colour of that.
+    // An op that has no layout itself takes the colour of a view or a getitem of its result.
     const named = node.users.find((user) => user.isView && user.tint && user.operands[0] === node);
     if (node.kernel || node.collective || !node.type) node.tint ??= named?.tint;
     if (node.isKernel) node.module = sharedModule(node);
@@ -114,7 +114,7 @@ async function loadView(graph, step, phase) {
       view.removed = [];
       for (const node of nodes) node.change = node.was = undefined;
     }
-    link(view);
+    linkNodes(view);
     if (recentViews.size >= 6) recentViews.delete(recentViews.keys().next().value);
     recentViews.set(about, view);
   }

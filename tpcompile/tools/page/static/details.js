@@ -18,7 +18,7 @@ function nodeRow(node, where = {}) {
   );
 }
 
-function facts(entries) {
+function definitionList(entries) {
   const known = Object.entries(entries).filter(([, value]) => value);
   return html(
     "dl",
@@ -27,22 +27,22 @@ function facts(entries) {
   );
 }
 
-function birthOf(node) {
+function originOf(node) {
   const { graph } = state;
   const link = (step) =>
     html("button", { class: "link", onclick: () => show({ step, tab: "changes" }) }, graph.steps[step].name);
-  if (!node.birth) return "Traced from the model.";
-  if (graph.steps[node.birth].name !== "localize") return ["Added by ", link(node.birth), "."];
+  if (!node.addedBy) return "Traced from the model.";
+  if (graph.steps[node.addedBy].name !== "localize") return ["Added by ", link(node.addedBy), "."];
   const planner = stepNamed(graph, "reshard");
   if (node.collective && planner >= 0) return ["Planned by ", link(planner), "."];
-  return ["This rank's part of an op or a move, written by ", link(node.birth), "."];
+  return ["This rank's part of an op or a move, written by ", link(node.addedBy), "."];
 }
 
 function causeSection(node) {
   const start = node.isView && node.operands[0]?.collective ? node.operands[0] : node;
   const causes = paged(causesOf(start), (cause) => html("p", { class: "cause" }, cause), 3);
   const service = node.kernel && !node.isKernel && ` It serves the kernel ${node.kernel}.`;
-  return section("Cause", causes, hint([birthOf(node), service]));
+  return section("Cause", causes, hint([originOf(node), service]));
 }
 
 function sourceSection({ source: { place, listing } }) {
@@ -59,7 +59,7 @@ async function kernelSection(node) {
   const { graph, phase } = state;
   if (node.isKernel) return section("Triton kernel", foldedListings(graph.triton[node.op]));
   if (!(phase in graph.generated) || ["placeholder", "output"].includes(node.op)) return null;
-  if (!isAfterCut()) return section("Inductor's code", hint("It is shown from the pass cut on."));
+  if (!isPartitioned()) return section("Inductor's code", hint("Choose a later pass to see it."));
   const [listings, numbers] = await unpack(graph, graph.generated[phase]);
   const found = listings[numbers[node.name]];
   const none = hint("Inductor names this node in no kernel: it needs no code, or was rewritten first.");
@@ -90,20 +90,20 @@ async function nodePanel({ selected: node }) {
         : "Click a node to see its source line, its cause and its kernel.",
     );
   const { collective, layout } = node;
-  const whole = layout && !node.type.endsWith(layout.whole) && layout.whole;
+  const fullShape = layout && !node.type.endsWith(layout.fullShape) && layout.fullShape;
   const earlier = Object.entries(node.was ?? {}).map(([field, value]) => [field, value || "none"]);
   return [
     html("h2", {}, node.label, node.change && chip(node.change, node.change)),
-    facts({
+    definitionList({
       collective:
         collective && [noteOf(node), collective.transport?.replace("_", " ")].filter(Boolean).join(" · "),
       module: node.module,
-      type: node.type && [node.type, whole && ` of ${whole}`],
+      type: node.type && [node.type, fullShape && ` of ${fullShape}`],
       layout:
         layout && html("span", { class: "chip layout", style: { "--tint": layout.colour } }, layout.text),
     }),
     causeSection(node),
-    earlier.length > 0 && section("Before this pass", facts(Object.fromEntries(earlier))),
+    earlier.length > 0 && section("Before this pass", definitionList(Object.fromEntries(earlier))),
     sourceSection(node),
     await kernelSection(node),
     section("Op", html("p", { class: "call" }, `${node.name} = ${node.op}(${node.args})`)),

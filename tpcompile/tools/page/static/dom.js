@@ -1,4 +1,4 @@
-// Makes elements and words numbers. Strings only ever become text nodes, so no name can become markup.
+// Makes elements, and formats numbers. Strings only ever become text nodes, so no name can become markup.
 
 const byId = (id) => document.getElementById(id);
 

@@ -1,6 +1,6 @@
 // Finds the edges between the boxes of each group.
 
-const HUB = 6; // edges at one box
+const HUB = 6; // a box with more edges than this is a hub
 
 /** The shown node behind `operand`, through hidden views. */
 function shownOrigin(operand) {
@@ -34,7 +34,7 @@ function connect(nodes) {
   }
 }
 
-/** Without the edges of a hub, such as a mask that every layer reads, that no box needs for its place. */
+/** Leaves out the edges of a hub, such as a mask that every layer reads, unless a box has no other edge. */
 function edgesOf(group) {
   let edges = [...group.edges.values()].flatMap((targets) => [...targets.values()]);
   for (const [near, far] of [
@@ -50,7 +50,7 @@ function edgesOf(group) {
 }
 
 /** Each box after those that it reads. In a cycle, as of a module called twice, the program's order decides. */
-function inFlowOrder(children, edges) {
+function topologicalOrder(children, edges) {
   const [left, ordered] = [new Set(children), []];
   const incoming = groupBy(edges, (edge) => edge.to);
   const isReady = (child) => !incoming.get(child)?.some((edge) => left.has(edge.from));

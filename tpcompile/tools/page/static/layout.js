@@ -41,7 +41,7 @@ function layOut(group, isOpen) {
   const ports = ["in", "out"].map((port) =>
     edges.some((edge) => edge.from === port || edge.to === port) ? [port] : [],
   );
-  const items = [...ports[0], ...inFlowOrder(group.children, edges), ...ports[1]];
+  const items = [...ports[0], ...topologicalOrder(group.children, edges), ...ports[1]];
   const numbers = new Map(items.map((item, number) => [item, number]));
   const graph = new dagre.graphlib.Graph();
   graph.setGraph({ nodesep: 16, edgesep: 10, ranksep: GAP });

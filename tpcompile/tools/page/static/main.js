@@ -15,20 +15,20 @@ const state = {
 const scene = { view: null, tree: null, selected: null, matches: [], shownView: null, picture: "" };
 
 let redraws = Promise.resolve();
-let pending = 0;
+let queued = 0;
 
 /**
  * Changes the state and redraws, after all earlier calls. The group `keep` stays where it is on the screen.
  * Changes that depend on the state come as a function, which may be async and may return none.
  */
 function show(changes, { keep } = {}) {
-  pending++;
+  queued++;
   document.body.setAttribute("aria-busy", "true");
   redraws = redraws
     .then(typeof changes === "function" ? changes : () => changes)
     .then((found) => found && redraw(found, keep))
     .catch(reportError)
-    .finally(() => document.body.setAttribute("aria-busy", String(--pending > 0)));
+    .finally(() => document.body.setAttribute("aria-busy", String(--queued > 0)));
 }
 
 async function redraw(changes, keep) {
@@ -76,12 +76,12 @@ async function redrawGraph(follows, keep) {
     drawLegend(scene.tree.nodes);
   }
   Object.assign(scene, { view, selected, shownView, matches: await search(state.query) });
-  state.open ??= new Set(firstLook(scene.tree));
+  state.open ??= new Set(initiallyOpen(scene.tree));
   if (follows && selected?.parent) for (const group of lineage(selected.parent)) state.open.add(group.id);
   const picture = JSON.stringify([[...state.open], state.tab === "changes"]);
   if (isNewTree || picture !== scene.picture) {
     const kept = () => (keep === undefined ? nodeBox(state.selected) : groupBox(keep));
-    holding(kept, () => drawGraph(scene.tree));
+    keepingInPlace(kept, () => drawGraph(scene.tree));
     scene.picture = picture;
   }
   highlight(
@@ -89,7 +89,7 @@ async function redrawGraph(follows, keep) {
     scene.matches.filter(({ phase }) => phase === state.phase).map(({ node }) => node),
   );
   if (isNewPhase) {
-    const innermost = groupBox(firstLook(scene.tree).at(-1));
+    const innermost = groupBox(initiallyOpen(scene.tree).at(-1));
     viewport.scrollTo((viewport.scrollWidth - viewport.clientWidth) / 2, 0);
     if (innermost) bringIntoView(innermost);
     drawTimeline(await loadSpans(state.graph, state.phase));

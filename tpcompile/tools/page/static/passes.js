@@ -9,24 +9,24 @@ const PURPOSES = {
   canonicalize: "Puts the graph in a form that shards well.",
   propagate: "Gives every value a layout.",
   reshard: "Inserts a move wherever an op needs another layout than its operand has.",
-  chunk: "Cuts work into parts, so that one part computes while another communicates.",
+  chunk: "Splits work into parts, so that one part computes while another communicates.",
   bucket: "Merges small collectives.",
   order_collectives: "Fixes the order in which all ranks start the collectives.",
   verify_layouts: "Checks that layouts agree along every edge.",
-  adopt_groups: "Reads the mesh off the collectives of a graph that is one rank's already.",
-  localize: "Turns the graph of whole tensors into this rank's graph of shards.",
+  adopt_groups: "Finds the mesh from the collectives of a graph that is already sharded.",
+  localize: "Turns the graph of full tensors into this rank's graph of shards.",
   choose_carriers: "Times the collectives that a kernel could carry, and picks the fastest way for each.",
   fuse: "Replaces ops with Triton kernels.",
-  cut: "PyTorch cuts the graph into forward and backward, and chooses what to save.",
+  cut: "PyTorch partitions the graph into forward and backward, and chooses what to save.",
   overlap: "Orders the work so that it fills the waits for collectives.",
   transport: "Moves collectives to peer memory or into kernels. This is the graph that runs.",
 };
 
-/** From the cut on, nodes have the names that the timeline and Inductor know them by. */
-const isAfterCut = () => state.graph.steps.slice(0, state.step + 1).some((step) => step.name === "cut");
+/** From the partition on, nodes have the names that the timeline and Inductor know them by. */
+const isPartitioned = () => state.graph.steps.slice(0, state.step + 1).some((step) => step.name === "cut");
 const hasFailed = (step) => PHASES.some((phase) => step[phase]?.seconds === null);
 
-function tally(changes) {
+function changeCounts(changes) {
   const kinds = Object.keys(CHANGES).filter((kind) => changes?.[kind]);
   return kinds.map((kind) => html("span", { class: kind, title: kind }, CHANGES[kind] + changes[kind]));
 }
@@ -34,7 +34,7 @@ function tally(changes) {
 function drawPasses() {
   const { steps } = state.graph;
   const row = (step, number) => {
-    const counts = tally(step[state.phase]?.changes);
+    const counts = changeCounts(step[state.phase]?.changes);
     const attributes = {
       class: classes("pass", number && !counts.length && "idle", hasFailed(step) && "failed"),
       "data-pass": step.name,

@@ -11,7 +11,7 @@ function drawTotals() {
   );
 }
 
-/** The changes that select the first node that passes `test`, in the last pass that has one. */
+/** The change of state that selects the first node that passes `test`, in the last pass that has one. */
 async function latest(phase, test) {
   const { graph } = state;
   for (let step = graph.steps.length - 1; step >= 0; step--) {

@@ -1,4 +1,4 @@
-// The cost model's timeline of one half: a lane of compute, and one for each mesh axis.
+// The cost model's timeline of forward or backward: a lane of compute, and one for each mesh axis.
 
 const LANE_HEIGHT = 22;
 const timeline = { bars: new Map(), zoom: 1, total: 0 };
@@ -76,7 +76,7 @@ function zoomTimeline(factor, at = middleOf(byId("tracks")).x) {
 
 function highlightTimeline(selected) {
   for (const bar of byId("tracks").querySelectorAll(".selected")) bar.classList.remove("selected");
-  for (const bar of (isAfterCut() && timeline.bars.get(selected?.name)) || []) {
+  for (const bar of (isPartitioned() && timeline.bars.get(selected?.name)) || []) {
     bar.classList.add("selected");
     bar.parentNode.append(bar); // on top of its neighbours
     bar.scrollIntoView({ block: "nearest", inline: "nearest" });
@@ -96,13 +96,13 @@ function attachTimeline() {
     if (!span) return;
     // A kernel may have absorbed the node since it was scheduled.
     const step =
-      isAfterCut() && scene.view.byName.has(span.node) ? state.step : stepNamed(state.graph, "overlap");
+      isPartitioned() && scene.view.byName.has(span.node) ? state.step : stepNamed(state.graph, "overlap");
     show({ step, selected: span.node, tab: "node" });
   };
   tracks.onpointerover = ({ target }) => {
     if (!target.span) return;
     const { node, kind, start, end } = target.span;
-    const known = isAfterCut() && scene.view.byName.get(node);
+    const known = isPartitioned() && scene.view.byName.get(node);
     const name = known ? `${known.label} in ${known.module || "the model"}` : node;
     fill(
       target,

@@ -1,9 +1,9 @@
 // Folds a view into nested groups: by module, and where a module is crowded, by source line and by order.
 
-const CROWDED = 12; // ops in one module
-const LARGE_ASIDE = 6; // connected ops beside submodules
-const WIDEST = 100; // children of one group, which bounds the time that one layout takes
-const LONG_SERIES = 4; // numbered siblings, such as layers
+const CROWDED = 12; // with more ops than this, a module is folded by source line
+const LARGE_COMPONENT = 6; // this many connected ops beside submodules get a box
+const MAX_CHILDREN = 100; // children of one group, which bounds the time that one layout takes
+const LONG_SERIES = 4; // from this many numbered siblings on, such as layers, all but the first fold
 
 const isGroup = (item) => "children" in item;
 const newGroup = (id, label, children = []) => ({ id, label, children });
@@ -13,9 +13,9 @@ function buildTree(view, isShown) {
   const modules = new Map([["", root]]);
   const groupOf = (path) => {
     if (!modules.has(path)) {
-      const cut = path.lastIndexOf(".");
-      modules.set(path, newGroup(path, path.slice(cut + 1)));
-      groupOf(path.slice(0, Math.max(cut, 0))).children.push(modules.get(path));
+      const lastDot = path.lastIndexOf(".");
+      modules.set(path, newGroup(path, path.slice(lastDot + 1)));
+      groupOf(path.slice(0, Math.max(lastDot, 0))).children.push(modules.get(path));
     }
     return modules.get(path);
   };
@@ -45,7 +45,7 @@ function refine(group) {
   const others = modules.filter((child) => !("number" in child));
   const ops = group.children.filter((child) => !isGroup(child));
   const isInLayer = /(^|\.)\d+(\.|$)/.test(group.id);
-  const foldOps = modules.length && !isInLayer ? foldAsides : foldLines;
+  const foldOps = modules.length && !isInLayer ? foldComponents : foldLines;
   adopt(group, [...foldSeries(group, series), ...others, ...foldOps(group, ops)]);
 }
 
@@ -59,7 +59,7 @@ function foldSeries(group, series) {
 }
 
 /** Around the layers, each large connected set of a module's own ops, such as a mask or a loss, is a box. */
-function foldAsides(group, ops) {
+function foldComponents(group, ops) {
   const neighbours = new Map(ops.map((node) => [node, []]));
   for (const node of ops.filter((node) => node.op !== "output")) {
     for (const other of node.reads.filter((other) => neighbours.has(other))) {
@@ -72,20 +72,20 @@ function foldAsides(group, ops) {
     const members = new Set([first]);
     for (const node of members)
       if (left.delete(node)) for (const other of neighbours.get(node)) members.add(other);
-    if (members.size < LARGE_ASIDE || isInterleaved(members)) {
+    if (members.size < LARGE_COMPONENT || isInterleaved(members)) {
       for (const node of members) loose.push(node);
       continue;
     }
     const files = groupBy(members, (node) => shortPlace(node.source.place).replace(/:\d+$/, ""));
     const [[file]] = [...files].sort((a, b) => b[1].length - a[1].length);
-    const twins = boxes.filter((box) => box.label === file).length;
-    const box = newGroup(`${group.id}\n${file} ${twins}`, file);
+    const namesakes = boxes.filter((box) => box.label === file).length;
+    const box = newGroup(`${group.id}\n${file} ${namesakes}`, file);
     boxes.push(adopt(box, foldLines(box, [...members])));
   }
   return [...boxes, ...foldLines(group, loose)];
 }
 
-/** Whether others' work lies between these ops, as between the additions of a residual stream. */
+/** Whether other modules run between these ops, as between the additions of a residual stream. */
 function isInterleaved(members) {
   const outside = (nodes) =>
     nodes.filter((node) => !members.has(node) && !["placeholder", "output"].includes(node.op));
@@ -111,8 +111,9 @@ function foldLines(group, ops) {
 
 function adopt(group, children) {
   children.sort((a, b) => placeOf(a) - placeOf(b) || a.place - b.place);
-  if (children.length > WIDEST) {
-    const size = Math.ceil(children.length / Math.min(WIDEST, Math.ceil(children.length / (WIDEST / 2))));
+  if (children.length > MAX_CHILDREN) {
+    const parts = Math.min(MAX_CHILDREN, Math.ceil(children.length / (MAX_CHILDREN / 2)));
+    const size = Math.ceil(children.length / parts);
     children = Array.from({ length: Math.ceil(children.length / size) }, (_, i) =>
       adopt(newGroup(`${group.id}\npart ${i}`, `part ${i + 1}`), children.slice(i * size, (i + 1) * size)),
     );
@@ -131,7 +132,7 @@ function lineage(item) {
 }
 
 /** The groups to open at first: down to the first layer, or else to where the graph branches. */
-function firstLook(root) {
+function initiallyOpen(root) {
   const firstLayer = (group) => {
     const modules = group.children.filter(isGroup);
     const layers = modules.filter((child) => "number" in child).sort((a, b) => a.number - b.number);

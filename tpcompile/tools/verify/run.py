@@ -1,4 +1,4 @@
-"""What each rank does: one watched step of the sharded model. The first rank then judges it."""
+"""What each rank does: one step of the sharded model that records its values. The first rank compares."""
 
 import copy
 import functools
@@ -16,23 +16,23 @@ from tpcompile.api.marks import MARK_ATTRIBUTE
 from tpcompile.backend import compile_graph
 from tpcompile.compat import tree_map_only
 from tpcompile.errors import ShardingError
-from tpcompile.tools.loading import Loaded, load
+from tpcompile.tools.loading import LoadedModel, load
 from tpcompile.tools.loading.calling import is_sharded, shard_model, split_batch
-from tpcompile.tools.loading.loader import summary
-from tpcompile.tools.setting import Setting
+from tpcompile.tools.loading.layers import layer_lists, truncate
+from tpcompile.tools.loading.loader import error_summary
+from tpcompile.tools.scenario import Scenario
 
+from .conclusion import Conclusion, conclude
 from .ops import check_ops
-from .results import Results, StepResults, compare_results
-from .shrinking import drop_layers
-from .text import Conclusion, verdict_of
+from .results import ModelStep, Results, compare_results
 from .watch import Watcher
 
 DEFAULT_LENGTH = 32
 
 
 @dataclass(frozen=True)
-class Trial:
-    setting: Setting
+class VerifyJob:
+    scenario: Scenario
     options: Mapping[str, Any] = field(default_factory=dict)  # the backend's, with `codegen` eager by default
     dynamic: bool = False
     loss_only: bool = False
@@ -40,23 +40,23 @@ class Trial:
     config_changes: Mapping[str, Any] = field(default_factory=dict)
 
 
-def run_trial(trial: Trial, mesh: DeviceMesh, folder: Path) -> Conclusion | None:
-    """Every rank calls this, with a folder that all share. The first gets the verdict."""
-    loaded, rank, setting = _load(trial, mesh), dist.get_rank(), trial.setting
-    step = StepResults((loaded.args, loaded.kwargs), not setting.inference, trial.loss_only)
-    # A function was offered the mesh, so its plain model may communicate. Others run on the first rank alone.
-    plain = copy.deepcopy(loaded.model) if rank == 0 or setting.is_function else None
-    if plain is not None:
-        _try_plainly(plain, step, setting)
-    shard_model(loaded, mesh, setting)
-    watcher, results, without_dropout = _run_sharded(trial, loaded.model, step, mesh)
+def verify_on_rank(job: VerifyJob, mesh: DeviceMesh, folder: Path) -> Conclusion | None:
+    """Every rank calls this, with a folder that all share. Only the first gets a conclusion."""
+    loaded, rank, scenario = _load(job, mesh), dist.get_rank(), job.scenario
+    step = ModelStep((loaded.args, loaded.kwargs), not scenario.inference, job.loss_only)
+    # A function may have used the mesh, so even its unsharded model may communicate, and runs on all ranks.
+    reference = copy.deepcopy(loaded.model) if rank == 0 or scenario.is_function else None
+    if reference is not None:
+        _try_unsharded(reference, step, scenario)
+    shard_model(loaded, mesh, scenario)
+    watcher, results, without_dropout = _run_sharded(job, loaded.model, step, mesh)
     if rank > 0:
         torch.save(watcher.runs, folder / f"rank{rank}.pt")
     dist.barrier()
-    if plain is None:
+    if reference is None:
         return None
-    on_any = _on_any_rank if setting.is_function else bool
-    comparison = compare_results(results, plain.eval() if without_dropout else plain, step, on_any)
+    on_any = _on_any_rank if scenario.is_function else bool
+    comparison = compare_results(results, reference.eval() if without_dropout else reference, step, on_any)
     if rank > 0:
         return None
     others = {
@@ -65,25 +65,25 @@ def run_trial(trial: Trial, mesh: DeviceMesh, folder: Path) -> Conclusion | None
     }
     findings = check_ops(watcher.graphs, {0: watcher.runs} | others)
     reports = [watcher.graphs[run.graph].report for run in watcher.runs]
-    return verdict_of(findings, reports, comparison, trial.options, without_dropout)
+    return conclude(findings, reports, comparison, job.options, without_dropout)
 
 
 def _run_sharded(
-    trial: Trial, model: nn.Module, step: StepResults, mesh: DeviceMesh
+    job: VerifyJob, model: nn.Module, step: ModelStep, mesh: DeviceMesh
 ) -> tuple[Watcher, Results, bool]:
-    """A watched step, the results to compare with the plain model's, and whether those are of `eval()`."""
-    buffers, options = [buffer.clone() for buffer in model.buffers()], {"codegen": "eager", **trial.options}
+    """The recorded step, the results to compare, and whether those were computed in `eval()`."""
+    buffers, options = [buffer.clone() for buffer in model.buffers()], {"codegen": "eager", **job.options}
 
     def run(backend: Any) -> Results:
         torch.compiler.reset()
         torch.manual_seed(0)
         for buffer, first in zip(model.buffers(), buffers, strict=True):
             buffer.detach().copy_(first)
-        compiled = functools.partial(torch.compile, backend=backend, dynamic=trial.dynamic, options=options)
-        return step.run(model, compiled, lambda inputs: split_batch(inputs, mesh, trial.setting))
+        compiled = functools.partial(torch.compile, backend=backend, dynamic=job.dynamic, options=options)
+        return step.run(model, compiled, lambda inputs: split_batch(inputs, mesh, job.scenario))
 
     results = run((watcher := Watcher()).backend)
-    # Dropout's masks are not those of eager PyTorch, and Inductor's values cannot be watched.
+    # Dropout's masks differ from eager PyTorch's, and Inductor's values cannot be recorded. So run again.
     without_dropout = any(graph.draws for graph in watcher.graphs)
     if without_dropout:
         model.eval()
@@ -102,17 +102,18 @@ def _device(mesh: DeviceMesh) -> torch.device:
     return torch.empty(0, device=mesh.device_type).device
 
 
-def _load(trial: Trial, mesh: DeviceMesh) -> Loaded:
+def _load(job: VerifyJob, mesh: DeviceMesh) -> LoadedModel:
     loaded = load(
-        trial.setting, seed=0, mesh=mesh, default_length=DEFAULT_LENGTH, config_changes=trial.config_changes
+        job.scenario, seed=0, mesh=mesh, default_length=DEFAULT_LENGTH, config_changes=job.config_changes
     )
     if is_sharded(loaded.model):
         raise ShardingError(
-            f"{trial.setting.model} returns a sharded model, and verify needs the whole one to compare with. "
+            f"{job.scenario.model} returns a sharded model, and verify needs it unsharded. "
             "Return (model, inputs, plan) instead."
         )
-    if trial.layers:
-        drop_layers(loaded.model, trial.layers)
+    if job.layers:
+        for _, layers in layer_lists(loaded.model, lambda layers: len(set(map(type, layers))) == 1):
+            truncate(layers, job.layers)
 
     def moved(x: torch.Tensor) -> torch.Tensor:
         new = x.detach().to(_device(mesh)).requires_grad_(x.requires_grad)
@@ -120,10 +121,10 @@ def _load(trial: Trial, mesh: DeviceMesh) -> Loaded:
         return new
 
     args, kwargs = tree_map_only(torch.Tensor, moved, (loaded.args, loaded.kwargs))
-    return Loaded(loaded.model.to(_device(mesh)), args, kwargs, loaded.plan)
+    return LoadedModel(loaded.model.to(_device(mesh)), args, kwargs, loaded.plan)
 
 
-def _try_plainly(model: nn.Module, step: StepResults, setting: Setting) -> None:
+def _try_unsharded(model: nn.Module, step: ModelStep, scenario: Scenario) -> None:
     """So that a mistake in the model is not taken for the compiler's."""
     try:
         step.run(copy.deepcopy(model))
@@ -131,5 +132,5 @@ def _try_plainly(model: nn.Module, step: StepResults, setting: Setting) -> None:
         raise
     except Exception as error:
         raise ShardingError(
-            f"{setting.model} fails before it is sharded: {summary(error, setting)}"
+            f"{scenario.model} fails before it is sharded: {error_summary(error, scenario)}"
         ) from error

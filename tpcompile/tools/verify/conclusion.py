@@ -1,4 +1,4 @@
-"""Words what was compared, and the first difference."""
+"""The text that `verify` prints: what was compared, and the first difference."""
 
 import linecache
 import operator
@@ -14,13 +14,14 @@ from tpcompile.compiler.ir.node import info, move_of
 from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
+from tpcompile.tools.text import counted
 
 from .ops import Difference, Findings
-from .reference import is_given, maker_of, only_renames
+from .reference import computes_nothing, is_given, maker_of
 from .results import Comparison, type_of
 from .rounding import Mismatch
 
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 
 class Conclusion(NamedTuple):
@@ -28,7 +29,7 @@ class Conclusion(NamedTuple):
     text: str
 
 
-def verdict_of(
+def conclude(
     findings: Findings,
     reports: list[Report],
     comparison: Comparison,
@@ -54,15 +55,15 @@ def _faults(findings: Findings, comparison: Comparison, by_inductor: bool) -> It
     elif comparison.mismatches:
         yield from _only_at_the_end(comparison, by_inductor)
     elif comparison.undefined:
-        yield f"The plain model itself gives NaN in {_listed(comparison.undefined)}. That proves nothing."
+        yield f"The unsharded model gives NaN in {_listed(comparison.undefined)}, so this proves nothing."
     elif not findings.values:
         yield "No op was compiled. Check that forward runs some, and that TORCHDYNAMO_DISABLE is not set."
 
 
 def _left_out(findings: Findings, comparison: Comparison, options: Mapping[str, Any]) -> Iterator[str]:
-    yield from (f"{op}, which fails on whole tensors ({why})" for op, why in findings.unchecked.items())
+    yield from (f"{op}, which fails on full tensors ({why})" for op, why in findings.unchecked.items())
     if comparison.is_random:
-        yield "the results against the plain model, which draws random numbers even in eval()"
+        yield "the results against the unsharded model, which draws random numbers even in eval()"
     if not findings.kernels and options.get("kernels", "auto") == "auto":
         yield "the kernels, since none ran. --kernels triton runs them, also on a CPU"
     if options.get("codegen") != "inductor":
@@ -71,7 +72,7 @@ def _left_out(findings: Findings, comparison: Comparison, options: Mapping[str, 
 
 def _compared_ops(findings: Findings, reports: list[Report]) -> Iterator[str]:
     values = " and ".join(f"{count:,} in {phase}" for phase, count in findings.values.items()) or "none"
-    yield f"Values compared with the same op on whole tensors: {values}"
+    yield f"Values compared with the same op on full tensors: {values}"
     if len(reports) > 1:
         yield f"  graphs       {len(reports)} calls; the code between them is covered by the next check only"
     collectives = Counter(each.kind for report in reports for each in report.collectives)
@@ -84,27 +85,27 @@ def _compared_results(comparison: Comparison, by_inductor: bool, without_dropout
     if comparison.is_random:
         return
     gradients = sum(name.startswith("the gradient") for name in comparison.errors)
-    counts = f"{_count(len(comparison.errors) - gradients, 'output')} and {_count(gradients, 'gradient')}"
+    counts = f"{counted(len(comparison.errors) - gradients, 'output')} and {counted(gradients, 'gradient')}"
     how = ", from Inductor's code" * by_inductor + ", without dropout" * without_dropout
-    yield f"Results compared with the plain model: {counts}{how}"
-    # A gradient that is zero but for rounding, as that of the keys' bias, has no relative error to speak of.
+    yield f"Results compared with the unsharded model: {counts}{how}"
+    # The median, since a gradient that should be zero, such as the key bias's, has a huge relative error.
     if errors := sorted(comparison.errors.values()):
         median, wrong = errors[len(errors) // 2], len(comparison.mismatches) or "none"
         yield f"  error        {median:.1e} of the norm in the median, and {wrong} beyond rounding"
 
 
 def _first(difference: Difference) -> Iterator[str]:
-    region, op = difference.region, _blamed(difference)
-    result, source = region.ops[-1], source_line(op)
+    group, op = difference.group, _blamed(difference)
+    result, source = group.ops[-1], source_line(op)
     file, _, line = source.rpartition(":")
     code = linecache.getline(file, int(line)).strip() if file else ""
-    computed = Counter(_name(each) for each in region.ops if is_tensor(each) and not only_renames(each))
+    computed = Counter(_name(each) for each in group.ops if is_tensor(each) and not computes_nothing(each))
     rows = [
         ("source", source),
         ("", code),
         ("module", module_of(op)),
-        ("stands for", _listed(computed, 12) if difference.kernels or len(computed) > 1 else ""),
-        *(("operand", _described(x)) for x in region.inputs if is_tensor(x)),
+        ("covers", _listed(computed, 12) if difference.kernels or len(computed) > 1 else ""),
+        *(("operand", _described(x)) for x in group.inputs if is_tensor(x)),
         ("result", _described(result)),
         ("where", _ranks(difference.ranks, result)),
         *_sizes(difference.mismatch),
@@ -119,14 +120,14 @@ def _others(differences: list[Difference]) -> Iterator[str]:
     places = Counter(f"{_title(each)}, at {source_line(_blamed(each))}" for each in differences)
     if places:
         yield "Later differences:"
-    yield from (f"  {count} x {place}" for place, count in list(places.items())[:_MOST_LISTED])
-    if len(places) > _MOST_LISTED:
-        yield f"  and {len(places) - _MOST_LISTED} more"
+    yield from (f"  {count} x {place}" for place, count in list(places.items())[:_MAX_LISTED])
+    if len(places) > _MAX_LISTED:
+        yield f"  and {len(places) - _MAX_LISTED} more"
 
 
 def _only_at_the_end(comparison: Comparison, by_inductor: bool) -> Iterator[str]:
     (name, mismatch), *others = comparison.mismatches.items()
-    yield f"First difference: {name}, against the plain model"
+    yield f"First difference: {name}, against the unsharded model"
     rows = [("type", mismatch)] if isinstance(mismatch, str) else _sizes(mismatch)
     yield from _table([*rows, ("also", _listed(name for name, _ in others))])
     yield (
@@ -136,9 +137,9 @@ def _only_at_the_end(comparison: Comparison, by_inductor: bool) -> Iterator[str]
 
 
 def _blamed(difference: Difference) -> fx.Node:
-    """The last op that computes. A kernel's result may also have been viewed."""
-    ops = [maker_of(op) for op in reversed(difference.region.ops)]
-    return next((op for op in ops if not only_renames(op)), ops[0])
+    """The last op that computes anything, since views of a kernel's result may follow it."""
+    ops = [maker_of(op) for op in reversed(difference.group.ops)]
+    return next((op for op in ops if not computes_nothing(op)), ops[0])
 
 
 def _title(difference: Difference) -> str:
@@ -167,7 +168,7 @@ def _described(node: fx.Node) -> str:
 def _ranks(ranks: list[int], result: fx.Node) -> str:
     text = f"rank{'s' * (len(ranks) > 1)} {_listed(map(str, ranks), 8)}"
     layout = info(result).layout
-    return f"in the {layout.reduction} of the terms on {text}" if layout and layout.partial else f"on {text}"
+    return f"in the partial {layout.reduction} on {text}" if layout and layout.partial else f"on {text}"
 
 
 def _sizes(mismatch: Mismatch) -> list[tuple[str, str]]:
@@ -181,10 +182,6 @@ def _table(rows: Iterable[tuple[str, str]]) -> Iterator[str]:
     return (f"  {title:<11}  {text}" for title, text in rows if text)
 
 
-def _listed(names: Iterable[str], most: int = _MOST_LISTED) -> str:
+def _listed(names: Iterable[str], most: int = _MAX_LISTED) -> str:
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,4 +1,4 @@
-"""A model on a mesh, as `explain` and `verify` are asked about it."""
+"""What `explain` and `verify` are asked about: a model, a mesh and the size of a step."""
 
 import argparse
 import math
@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from tpcompile.api.roles import tensor_axis
+
 
 @dataclass(frozen=True)
-class Setting:
+class Scenario:
     """`None` leaves a choice to the model. `batch` counts the sequences of all ranks together."""
 
     model: str
@@ -23,13 +25,17 @@ class Setting:
     trust_remote_code: bool = False
 
     @staticmethod
-    def from_arguments(arguments: argparse.Namespace) -> "Setting":
-        return Setting(**{field.name: getattr(arguments, field.name) for field in fields(Setting)})
+    def from_arguments(arguments: argparse.Namespace) -> "Scenario":
+        return Scenario(**{field.name: getattr(arguments, field.name) for field in fields(Scenario)})
 
     @property
     def is_function(self) -> bool:
-        """Whether the model is `file.py:function`, and not a Hugging Face config."""
+        """Whether the model is given as `file.py:function`, and not by a name or a path."""
         return ":" in self.model and not os.path.exists(self.model)
+
+    @property
+    def mesh_text(self) -> str:
+        return ",".join(f"{name}={size}" for name, size in self.mesh.items())
 
     @property
     def ranks(self) -> int:
@@ -37,7 +43,7 @@ class Setting:
 
     @property
     def tensor_axis(self) -> str:
-        return "tp" if "tp" in self.mesh else list(self.mesh)[-1]
+        return tensor_axis(list(self.mesh))
 
     @property
     def batch_axes(self) -> tuple[str, ...]:

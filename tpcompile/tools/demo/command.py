@@ -1,18 +1,20 @@
-"""One rank of the demo. Beside its shards it trains the whole model, to measure the error."""
+"""Runs `tpcompile demo`. Each rank also trains an unsharded copy of the model, to measure the error."""
 
+import argparse
 import copy
+import functools
 import sys
 from collections import Counter
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
 from tpcompile import Plan, Report, parallelize, plan_of, reports
 from tpcompile.backend import compile_graph
-from tpcompile.tools.local_ranks import RankPlace
+from tpcompile.tools.local_ranks import RankPlace, device_type_for, devices_text, run_on_ranks
+from tpcompile.tools.text import counted
 
 from .model import LanguageModel
 
@@ -24,21 +26,19 @@ PLAN = {
 }
 
 
-def run_rank(steps: int, site: RankPlace) -> None:
-    error = _train(torch.device(site.device_type), steps)
-    if not error <= TOLERANCE:
-        raise SystemExit(
-            f"The error against one process is {error:.1e}, above {TOLERANCE:.0e}. Please report this."
-        )
+def run(arguments: argparse.Namespace) -> int:
+    ranks, device_type = arguments.ranks, device_type_for(arguments.ranks)
+    print(f"Starting {counted(ranks, 'rank')} on {devices_text(ranks, device_type)}", flush=True)
+    run_on_ranks(functools.partial(_train, arguments.steps), ranks, device_type)
+    return 0
 
 
-def _train(device: torch.device, steps: int) -> float:
-    ranks, speaks = dist.get_world_size(), dist.get_rank() == 0
+def _train(steps: int, place: RankPlace) -> None:
+    device, ranks, is_first = torch.device(place.device_type), dist.get_world_size(), dist.get_rank() == 0
     torch.manual_seed(0)
     heads = max(4, ranks)
     reference = LanguageModel(VOCABULARY, DEPTH, heads, HEAD_SIZE, hidden=32 * heads).to(device)
-    mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=("tp",))
-    model = parallelize(copy.deepcopy(reference), mesh, PLAN)
+    model = parallelize(copy.deepcopy(reference), place.mesh(), PLAN)
     # On CPUs, Inductor needs a C++ compiler, and would take most of the demo's time.
     others = {"transport": "peer"} if device.type == "cuda" else {"codegen": "eager"}
     options: dict[str, Any] = {"kernels": "triton", **others}
@@ -46,7 +46,7 @@ def _train(device: torch.device, steps: int) -> float:
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.2, momentum=0.5) for m in (model, reference)]
 
     losses, errors = [], []
-    progress = tqdm(range(steps), "compiling", disable=not speaks, file=sys.stdout)
+    progress = tqdm(range(steps), "compiling", disable=not is_first, file=sys.stdout)
     for _ in progress:
         tokens = _counting_sequences().to(device)
         loss, expected = compiled(tokens), reference(tokens)
@@ -61,11 +61,12 @@ def _train(device: torch.device, steps: int) -> float:
         losses.append(loss.item())
         progress.set_description(f"training, loss {losses[-1]:.3f}")
     worst = torch.stack(errors).amax(0)
-    if speaks:
+    if is_first:
         _print_summary(plan_of(model), reports()[-1], interpreted=device.type == "cpu")
         print(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}")
         print(f"Largest relative error against one process: loss {worst[0]:.1e}, gradients {worst[1]:.1e}")
-    return worst.max().item()
+    if not (error := worst.max().item()) <= TOLERANCE:
+        raise SystemExit(f"An error of {error:.1e} is above {TOLERANCE:.0e}. Please report this.")
 
 
 def _counting_sequences() -> torch.Tensor:

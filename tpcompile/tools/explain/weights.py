@@ -1,38 +1,35 @@
-"""What a loaded model says about itself."""
+"""How a model's weights are stored, and what decided it."""
 
-from collections import Counter
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpcompile.api.marks import recorded_mark
 from tpcompile.api.parallelize import plan_of
 from tpcompile.api.plan import Plan, folded, matching
-from tpcompile.compat import tree_leaves
-from tpcompile.tools.loading import Loaded
-from tpcompile.tools.setting import Setting
+from tpcompile.compat.dtensors import shard_of
+from tpcompile.tools.loading import LoadedModel
 
 
-def _tensors(loaded: Loaded) -> list[torch.Tensor]:
-    return [x for x in tree_leaves((loaded.args, loaded.kwargs)) if isinstance(x, torch.Tensor) and x.ndim]
+class Weight(NamedTuple):
+    name: str
+    elements: int
+    bytes: int
+    shard_bytes: int  # on the first rank
+    origin: str  # what decided how it is stored
 
 
-def as_used(setting: Setting, loaded: Loaded) -> Setting:
-    """A function may have made inputs of its own. An image has no length."""
-    shape = next((x.shape for x in _tensors(loaded)), torch.Size())
-    dtypes = Counter(str(p.dtype).removeprefix("torch.") for p in loaded.model.parameters())
-    return replace(
-        setting,
-        batch=shape[0] if shape else None,
-        length=shape[1] if len(shape) in (2, 3) else None,
-        dtype=max(dtypes, key=dtypes.__getitem__, default=setting.dtype),
-    )
+def weights_of(model: nn.Module, origins: Mapping[str, str]) -> list[Weight]:
+    return [
+        Weight(name, p.numel(), p.numel() * p.element_size(), shard_of(p).nbytes, origins[name])
+        for name, p in model.named_parameters()
+    ]
 
 
 def stored_plan(model: nn.Module) -> Plan:
-    """A function that shards its model with DTensor's own tools leaves some parameters plain."""
+    """Like `plan_of`, but also after `parallelize_module`, which leaves some parameters plain."""
     entries = {}
     for name, parameter in model.named_parameters():
         (entries[name],) = (
@@ -43,7 +40,8 @@ def stored_plan(model: nn.Module) -> Plan:
     return folded(entries)
 
 
-def origins_of(loaded: Loaded) -> dict[str, str]:
+def origins_of(loaded: LoadedModel) -> dict[str, str]:
+    """For each parameter, what will decide its layout. Call it before the model is sharded."""
     names, keys = dict(loaded.model.named_parameters(remove_duplicate=False)), dict[nn.Parameter, str]()
     for key, entry in (loaded.plan or {}).items():
         for name in (

@@ -1,9 +1,7 @@
-"""Numbers, names and tables as the terminal shows them."""
+"""Numbers, names, tables and errors as the terminal shows them."""
 
 import os
 from collections.abc import Iterable, Sequence
-
-WIDTH = 120
 
 
 def _scaled(number: float, units: Sequence[str]) -> str:
@@ -35,7 +33,8 @@ def listed(words: Iterable[str], conjunction: str = "and") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
-def place(source: str) -> str:
+def short_source(source: str) -> str:
+    """`file.py:line`, without the folders."""
     return os.path.basename(source)
 
 
@@ -49,5 +48,12 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), gap: str = "
 
 
 def printable(text: str) -> str:
-    """Names come from the user's files, and must not drive the terminal."""
+    """Escapes control characters, since names come from the user's files."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The error that Dynamo or Inductor has wrapped in one of its own."""
+    while (inner := getattr(error, "inner_exception", None)) is not None:
+        error = inner
+    return error
