@@ -129,11 +129,11 @@ def check_workload(workload):
 def check_collectives():
     peers = Peers(1, [torch.zeros(2**17, dtype=torch.uint8, device=CUDA) for _ in range(2)])
 
-    def launcher(runner, x, terms):
+    def launcher(runner, x, partials):
         return [
             launch_all_gather_gemm(runner, peers, x, [x], [x[0]], keep=True)[1],
-            launch_gemm_reduce_scatter(runner, peers, [terms], [x]),
-            launch_reduce_scatter(runner, peers, terms),
+            launch_gemm_reduce_scatter(runner, peers, [partials], [x]),
+            launch_reduce_scatter(runner, peers, partials),
             launch_all_reduce(runner, peers, x),
             *launch_all_reduce_norm(runner, peers, x, x, x[0], None, 1e-5, False, 0, x.dtype),
         ]

@@ -176,7 +176,7 @@ def test_the_error_names_the_one_rank_that_is_missing(op):
 
 def test_an_owner_that_gave_up_passes_on_no_sum():
     buffers = [shared_zeros(ROOMY) for _ in range(2)]
-    for rank in (0, 1):  # rank 1 comes too late for rank 0, and finds rank 0's term but not its sum
+    for rank in (0, 1):  # rank 1 comes too late for rank 0, and finds its partial sum but not the total
         with pytest.raises(MissingRankError) as raised:
             OPS["all_reduce"](0).run(Interpreter(), Peers(rank, buffers, timeout=0.001, link=TWO_SHOT))
         assert raised.value.missing == 1 - rank

@@ -27,10 +27,10 @@ def test_resharding_keeps_every_element(sizes, data):
     world, shape = data.draw(settings_of(sizes))
     source, target = (data.draw(layouts(shape, world.axes)) for _ in range(2))
     sizes = [world.size(size) for size in shape]
-    whole = torch.randperm(torch.Size(sizes).numel()).double().view(sizes)
-    shards = world.distribute(whole, source)
-    world.assert_holds(shards, source, whole, atol=0, rtol=0)
-    world.assert_holds(world.reshard(shards, source, target), target, whole, atol=0, rtol=0)
+    full = torch.randperm(torch.Size(sizes).numel()).double().view(sizes)
+    shards = world.distribute(full, source)
+    world.assert_holds(shards, source, full, atol=0, rtol=0)
+    world.assert_holds(world.reshard(shards, source, target), target, full, atol=0, rtol=0)
 
 
 @given(data=st.data())
@@ -52,19 +52,19 @@ def chunked(shape, dim, *axes):
     return Layout.of(shape, [Split.chunked(dim, shape[dim], axes)])
 
 
-WHOLE, PARTIAL = Layout((8, 7)), Layout.of((8, 7), partial=[TP])
+REPLICATED, PARTIAL = Layout((8, 7)), Layout.of((8, 7), partial=[TP])
 
 
 @pytest.mark.parametrize(
     "source, target, kinds",
     [
-        (WHOLE, WHOLE, []),
-        (WHOLE, chunked((8, 7), 1, TP), ["slice"]),
-        (chunked((8, 7), 1, TP), WHOLE, ["all_gather"]),
-        (PARTIAL, WHOLE, ["all_reduce"]),
+        (REPLICATED, REPLICATED, []),
+        (REPLICATED, chunked((8, 7), 1, TP), ["slice"]),
+        (chunked((8, 7), 1, TP), REPLICATED, ["all_gather"]),
+        (PARTIAL, REPLICATED, ["all_reduce"]),
         (PARTIAL, chunked((8, 7), 1, TP), ["reduce_scatter"]),
         (chunked((8, 7), 0, TP), chunked((8, 7), 1, TP), ["all_to_all"]),
-        (WHOLE, PARTIAL, ["keep_once"]),
+        (REPLICATED, PARTIAL, ["keep_once"]),
         (PARTIAL, chunked((8, 7), 0, DP), ["slice", "all_reduce"]),
         (chunked((8, 7), 0, TP, DP), chunked((8, 7), 0, TP), ["all_gather"]),
         (chunked((8, 7), 1, TP, DP), chunked((8, 7), 1, TP), ["all_gather"]),
@@ -89,8 +89,8 @@ def owning(*shares):
     ids=["groups that need different collectives", "equal shares that are out of order"],
 )
 def test_irregular_shares(source, target):
-    world, whole = World([DP, TP]), torch.arange(1.0, 5).double()
-    world.assert_holds(world.reshard(world.distribute(whole, source), source, target), target, whole)
+    world, full = World([DP, TP]), torch.arange(1.0, 5).double()
+    world.assert_holds(world.reshard(world.distribute(full, source), source, target), target, full)
 
 
 def test_equal_ownership_compares_equal():
@@ -100,10 +100,10 @@ def test_equal_ownership_compares_equal():
     assert Layout.of((8,), nested) == chunked((8,), 0, TP, DP) != chunked((8,), 0, DP, TP)
 
 
-def test_terms_between_layouts_are_summed_in_fp32():
+def test_partial_sums_are_added_in_fp32():
     axis = Axis("tp", 4)
     world, shape = World([axis]), (2, 2)
     source = Layout.of(shape, partial=[axis])
     target = Layout.of(shape, [Split(0, Digit(1, 2), (axis,), (((0, 1),),) * 2 + (((1, 2),),) * 2)])
-    terms = [torch.full(shape, value, dtype=torch.bfloat16) for value in (256, 1, 1, 2)]
-    assert all(shard.eq(260).all() for shard in world.reshard(terms, source, target))
+    partials = [torch.full(shape, value, dtype=torch.bfloat16) for value in (256, 1, 1, 2)]
+    assert all(shard.eq(260).all() for shard in world.reshard(partials, source, target))

@@ -1,4 +1,4 @@
-"""Each rule, under every strategy that random layouts suggest, agrees with the op on whole tensors."""
+"""Each rule, under every strategy that random layouts suggest, agrees with the op on full tensors."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ def test_the_validator_passes_every_rule_and_lists_ops_without_one(capsys):
         (aten.exp.default, lambda call: Rule.of(call, ["ab"], ["ab"], linear=[[0]])),
         (aten.mean.default, lambda call: Rule.of(call, ["ab"], [""])),
     ],
-    ids=["a scan split along its dimension", "terms through exp", "a mean of means"],
+    ids=["a scan split along its dimension", "partial sums through exp", "a mean of means"],
 )
 def test_the_validator_finds_a_wrong_rule(monkeypatch, op, planted):
     (call,) = [make() for name, make in SAMPLES.items() if name.startswith(f"{op}-")]

@@ -45,9 +45,9 @@ def splits(draw, shape, axes):
 @st.composite
 def layouts(draw, shape, mesh, reductions=("sum", "max", "min")):
     axes = draw(st.permutations(mesh))
-    cuts = [0, *(i for i in range(1, len(axes)) if draw(st.integers(0, 3))), len(axes)]
+    edges = [0, *(i for i in range(1, len(axes)) if draw(st.integers(0, 3))), len(axes)]
     chosen, partial = [], []
-    for group in (axes[a:b] for a, b in itertools.pairwise(cuts)):
+    for group in (axes[a:b] for a, b in itertools.pairwise(edges)):
         if shape and draw(st.integers(0, 3)):
             chosen.append(draw(splits(shape, group)))
         if reductions and len(group) == 1 and not draw(st.integers(0, 2)):

@@ -1,4 +1,9 @@
-"""A frame: one way to view a tensor in which several layouts all own plain boxes."""
+"""A frame: a view of a tensor in which each rank's shard, under any of several layouts, is a box.
+
+Resharding compares what ranks hold with what they want, which is easy for boxes. Take 8 rows on 2 ranks,
+where rank 0 holds 0:4 and wants 0:2 and 4:6. In the view `[2, 2, 2]`, it holds `[0, :, :]` and wants
+`[:, 0, :]`. The first two dimensions are the digits that the layouts split, and a box lists only those.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,7 +45,7 @@ class Frame:
         return [i for i, (_, digit) in enumerate(self.digits) if digit.length is not None and i not in split]
 
     def view(self, counts: list[Size]) -> tuple[list[Size], list[int]]:
-        """The framed shape with `counts` indices of each digit, and each digit's place in it."""
+        """The view's shape for a shard with `counts` values of each digit, and each digit's dimension."""
         shape: list[Size] = []
         places = []
         for dim, size in enumerate(self.shape):

@@ -1,10 +1,10 @@
-"""The layout of a value: which rank holds which of its elements, and whether as terms or copies."""
+"""The layout of a value: which rank holds which of its elements, and whether as copies or partial results."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from . import ranges as sets
 from .sizes import Shape, Size, divide, exact, nominal, plain
@@ -17,8 +17,11 @@ Reduction: TypeAlias = Literal["sum", "max", "min"]
 class Layout:
     """A rank owns the elements that all of `splits` give it, and stores them in ascending order.
 
-    Ranks that own the same element hold terms of a `reduction` if they differ along a `partial`
-    axis, and copies otherwise. Build one with `Layout.of`, which makes equal layouts compare equal.
+    Ranks that own the same element hold partial results of `reduction` if they differ along a `partial`
+    axis, as with DTensor's `Partial`, and copies otherwise. With 2 KV heads on 4 ranks, two ranks own each
+    head. In forward they hold copies. In backward each holds part of the gradient, which must be summed.
+
+    Build one with `Layout.of`, which makes equal layouts compare equal.
     """
 
     shape: Shape
@@ -37,6 +40,10 @@ class Layout:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out the cached hash, since the hashes of names differ from process to process."""
+        return Layout, (self.shape, self.splits, self.partial, self.reduction)
 
     @cached_property
     def _hash(self) -> int:
@@ -75,7 +82,7 @@ class Layout:
         return tuple(shape)
 
     def gathered(self, axis: Axis) -> "Layout":
-        """This layout made whole along `axis`."""
+        """This layout, replicated along `axis`."""
         return _gathered(self, axis)
 
     def with_partial(self, axes: Iterable[Axis], reduction: Reduction) -> "Layout":

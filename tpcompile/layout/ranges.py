@@ -1,6 +1,7 @@
 """Sets of indices as sorted, disjoint `[start, stop)` pairs, and boxes of them."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -105,10 +106,7 @@ def factorize(ranges: Ranges, inner: int) -> tuple[Ranges, Ranges] | None:
 
 
 def volume(box: Box) -> int:
-    total = 1
-    for ranges in box:
-        total *= count(ranges)
-    return total
+    return math.prod(map(count, box))
 
 
 def overlap(a: Box, b: Box) -> Box:

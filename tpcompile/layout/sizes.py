@@ -1,5 +1,6 @@
 """Arithmetic on sizes, which are ints or sympy expressions over dynamic lengths."""
 
+import math
 from collections.abc import Iterable
 from fractions import Fraction
 from functools import lru_cache
@@ -26,14 +27,12 @@ class SlotRows(sympy.Function):
 
 
 def plain(size: Size) -> Size:
+    """A Python int in place of a sympy one."""
     return int(size) if isinstance(size, sympy.Integer) else size
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return plain(total)
+    return plain(math.prod(sizes))
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""A split: how ranks share out one digit of one dimension's index."""
+"""A split: which ranks own which indices of one dimension."""
 
 import itertools
 import math
@@ -35,10 +35,14 @@ def coordinates(axes: Iterable[Axis]) -> Iterator[dict[Axis, int]]:
 
 @dataclass(frozen=True)
 class Digit:
-    """The part `(index // block) % extent` of a dimension's index.
+    """The part `(index // block) % extent` of a dimension's index, like a digit of a mixed-radix number.
 
-    With a dynamic `length`, the part `(index // block) % length` is padded and cut into `extent`
-    equal slots, and the digit is the slot's number.
+    When `[3, 4]` is flattened to 12, `Digit(4, 3)` is the row and `Digit(1, 4)` the column. So a split of
+    either still describes the flattened tensor, and the reshape moves no data.
+
+    With a dynamic `length`, the part `(index // block) % length` is padded to `extent` equal slots, and the
+    digit is the slot's number. At a length of 7, `Digit(1, 2, length)` is 0 for indices 0:4, and 1 for
+    indices 4:7 and one row of padding.
     """
 
     block: Size
@@ -54,10 +58,11 @@ class Digit:
         return 1 if self.length is None else plain(SlotRows(self.length, self.extent))
 
     def is_apart_from(self, other: "Digit") -> bool:
+        """Whether the two do not overlap, so that they could be separate dimensions of a view."""
         return divide(self.block, other.period) is not None or divide(other.block, self.period) is not None
 
     def covering(self, other: "Digit") -> "Digit":
-        """The smallest digit whose value decides both."""
+        """The smallest digit whose value determines both of theirs."""
         if self == other:
             return self
         scale = ratio(other.block, self.block)
@@ -79,7 +84,11 @@ class Digit:
 
 @dataclass(frozen=True)
 class Split:
-    """Each rank on `axes` owns the indices of dimension `dim` whose `digit` lies in its ranges."""
+    """Each rank on `axes` owns the indices of dimension `dim` whose `digit` lies in its ranges.
+
+    `Shard(0)` of 5 rows on 2 ranks is `Digit(1, 5)` with the ranges 0:3 and 3:5. Ranges may overlap, as when
+    two ranks hold the same KV head, and may be empty.
+    """
 
     dim: int
     digit: Digit
@@ -87,7 +96,7 @@ class Split:
     ranges: tuple[Ranges, ...]  # in the order of `coordinates(axes)`
 
     def __hash__(self) -> int:
-        """Not of every rank's ranges, since there may be thousands."""
+        """Samples the ranges, since there may be thousands of ranks."""
         return hash((self.dim, self.digit, self.axes, self.ranges[:8], self.ranges[-1]))
 
     @classmethod
@@ -135,28 +144,30 @@ class Split:
         return _fullest_rank(self.moved(0, 1))
 
     def moved(self, dim: int, block: Size) -> "Split":
+        """The same ranges on dimension `dim`, in units of `block` indices."""
         return replace(self, dim=dim, digit=replace(self.digit, block=plain(block)))
 
     def onto(self, digit: Digit) -> "Split":
+        """The same ownership, in terms of a `digit` that covers this one."""
         if digit == self.digit:
             return self
         return replace(self, digit=digit, ranges=tuple(self.digit.translate(r, digit) for r in self.ranges))
 
     def gathered(self, axis: Axis) -> "Split":
-        """What each rank would own after pooling with its peers along `axis`."""
+        """What each rank would own after an all-gather along `axis`."""
 
         def pooled(rank: Coordinate) -> Ranges:
             return sets.union(itertools.chain.from_iterable(self.along(axis, rank)))
 
         return Split.of(self.dim, self.digit, (a for a in self.axes if a != axis), pooled)
 
-    def cut(self, stride: Size) -> tuple["Split", "Split"]:
-        """The splits of the index's quotient and remainder by `stride`, both still in its units."""
+    def factorized(self, stride: Size) -> tuple["Split", "Split"]:
+        """The splits of `index // stride` and of `index % stride`. Both keep their digits' places."""
         digit = self.digit.covering(Digit(stride, 1))
-        halves = _halves(self.onto(digit), int(exact(stride, digit.block)))
-        if halves is None:
+        parts = _rows_and_columns(self.onto(digit), int(exact(stride, digit.block)))
+        if parts is None:
             raise Inexpressible
-        return halves
+        return parts
 
 
 @lru_cache(maxsize=1024)
@@ -176,31 +187,37 @@ def _fullest_rank(split: Split) -> Coordinate:
     return max(coordinates(split.axes), key=lambda rank: sets.count(split.owned(rank)))
 
 
-def _halves(split: Split, inner: int) -> tuple[Split, Split] | None:
+def _rows_and_columns(split: Split, inner: int) -> tuple[Split, Split] | None:
+    """Views the digit as a matrix of `inner` columns, and returns a split of its rows and one of its columns.
+
+    Take 8 values, of which rank 0 owns 0:2 and 4:6, and rank 1 the rest. With 4 columns, both ranks own both
+    rows, and the columns are split 0:2 and 2:4. The result is None unless each rank owns the same columns in
+    all of its rows: 0:3 with 2 columns is a row and a half.
+    """
     outer = split.digit.extent // inner
-    quotients, remainders = [], []
+    rows, columns = [], []
     for ranges in split.ranges:
         pair = sets.factorize(ranges, inner)
         if pair is None:
             return None
-        quotients.append(pair[0])
-        remainders.append(pair[1])
-    # A rank that owns nothing needs to be empty in one half only.
-    if all(ranges in ((), sets.whole(inner)) for ranges in remainders):
-        remainders = [sets.whole(inner)] * len(remainders)
-    elif all(ranges in ((), sets.whole(outer)) for ranges in quotients):
-        quotients = [sets.whole(outer)] * len(quotients)
+        rows.append(pair[0])
+        columns.append(pair[1])
+    # A rank that owns nothing is empty in both. One is enough, and the other may then be no split at all.
+    if all(ranges in ((), sets.whole(inner)) for ranges in columns):
+        columns = [sets.whole(inner)] * len(columns)
+    elif all(ranges in ((), sets.whole(outer)) for ranges in rows):
+        rows = [sets.whole(outer)] * len(rows)
     block = split.digit.block
     return (
-        _without_idle_axes(replace(split, digit=Digit(plain(block * inner), outer), ranges=tuple(quotients))),
-        _without_idle_axes(replace(split, digit=Digit(block, inner), ranges=tuple(remainders))),
+        _without_unused_axes(replace(split, digit=Digit(plain(block * inner), outer), ranges=tuple(rows))),
+        _without_unused_axes(replace(split, digit=Digit(block, inner), ranges=tuple(columns))),
     )
 
 
-def _without_idle_axes(split: Split) -> Split:
+def _without_unused_axes(split: Split) -> Split:
     def matters(axis: Axis) -> bool:
-        lines = (split.along(axis, rank) for rank in coordinates(a for a in split.axes if a != axis))
-        return any(ranges != line[0] for line in lines for ranges in line)
+        groups = (split.along(axis, rank) for rank in coordinates(a for a in split.axes if a != axis))
+        return any(ranges != group[0] for group in groups for ranges in group)
 
     active = tuple(sorted(filter(matters, split.axes)))
     if active == split.axes:
@@ -211,38 +228,42 @@ def _without_idle_axes(split: Split) -> Split:
 
 @lru_cache(maxsize=8192)
 def _simplest(split: Split) -> tuple[Split, ...]:
-    """The coarsest digits that say the same, a separate one for each independent set of axes."""
+    """The same ownership on the shortest digits, with a separate split for each independent set of axes."""
     if split.is_trivial:
         return ()
-    split = _without_idle_axes(split)
+    split = _without_unused_axes(split)
     digit = split.digit
     if digit.length is not None:
         return (split,)
     if all(ranges in ((), sets.whole(digit.extent)) for ranges in split.ranges):
         return (replace(split, digit=Digit(1, 1), ranges=tuple(r and sets.whole(1) for r in split.ranges)),)
     for inner in reversed(sympy.divisors(digit.extent)[1:-1]):
-        halves = _halves(split, inner) if _may_part(split, inner) else None
-        if halves and not set(halves[0].axes) & set(halves[1].axes):
-            return _simplest(halves[0]) + _simplest(halves[1])
+        parts = _rows_and_columns(split, inner) if _may_separate(split, inner) else None
+        if parts and not set(parts[0].axes) & set(parts[1].axes):
+            return _simplest(parts[0]) + _simplest(parts[1])
     return (split,)
 
 
-def _may_part(split: Split, inner: int) -> bool:
-    """Whether no axis is seen to change both the quotients and the remainders, through the first rank."""
+def _may_separate(split: Split, inner: int) -> bool:
+    """A quick test of whether the rows and the columns of `_rows_and_columns` could use different axes.
+
+    That function visits every rank. This one looks only at rank 0's peers along each axis, and fails as soon
+    as they differ in both their rows and their columns.
+    """
     for axis in split.axes:
-        line = filter(None, split.along(axis, dict.fromkeys(split.axes, 0)))
-        quotients, remainders = set(), set()
-        for ranges in line:
+        rows, columns = set(), set()
+        for ranges in filter(None, split.along(axis, dict.fromkeys(split.axes, 0))):
             if (pair := sets.factorize(ranges, inner)) is None:
                 return False
-            quotients.add(pair[0])
-            remainders.add(pair[1])
-            if len(quotients) > 1 and len(remainders) > 1:
+            rows.add(pair[0])
+            columns.add(pair[1])
+            if len(rows) > 1 and len(columns) > 1:
                 return False
     return True
 
 
-def _belong_together(a: Split, b: Split) -> bool:
+def _must_merge(a: Split, b: Split) -> bool:
+    """Whether their digits overlap, or are adjacent and share a mesh axis."""
     if a.dim != b.dim:
         return False
     if not a.digit.is_apart_from(b.digit):
@@ -252,20 +273,25 @@ def _belong_together(a: Split, b: Split) -> bool:
     return static and adjacent and bool(set(a.axes) & set(b.axes))
 
 
-def _joined(a: Split, b: Split) -> Split:
+def _merged(a: Split, b: Split) -> Split:
     digit = a.digit.covering(b.digit)
     a, b = a.onto(digit), b.onto(digit)
     return Split.of(a.dim, digit, a.axes + b.axes, lambda rank: sets.intersect(a.owned(rank), b.owned(rank)))
 
 
 def canonical(splits: Iterable[Split]) -> tuple[Split, ...]:
-    """Splits on digits that do not overlap, by dimension and outermost first."""
-    joined: list[Split] = []
+    """One form for each ownership, so that equal layouts compare equal. By dimension, and outermost first.
+
+    Splits that overlap are intersected, and each is then put on the shortest digits. For example, of 8 rows
+    let tp rank 0 own 0:2 and 4:6, and tp rank 1 the rest. That becomes `Digit(2, 2)` with the ranges 0:1 and
+    1:2. And `Shard(0)` over tp and then dp becomes `Digit(4, 2)` over tp and `Digit(2, 2)` over dp.
+    """
+    merged: list[Split] = []
     for split in (simple for given in splits for simple in _simplest(given)):
-        while other := next((other for other in joined if _belong_together(split, other)), None):
-            joined.remove(other)
-            split = _joined(split, other)
-        joined.append(split)
-    result = [simple for split in joined for simple in _simplest(split)]
+        while other := next((other for other in merged if _must_merge(split, other)), None):
+            merged.remove(other)
+            split = _merged(split, other)
+        merged.append(split)
+    result = [simple for split in merged for simple in _simplest(split)]
     result.sort(key=lambda split: (-split.dim, split.digit.nominal_order(), split.axes), reverse=True)
     return tuple(result)

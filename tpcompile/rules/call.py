@@ -16,7 +16,8 @@ from tpcompile.layout.sizes import plain
 def size_of(size: int | torch.SymInt) -> Size:
     if isinstance(size, int):
         return size
-    # Where a formula comes to 0 or 1, PyTorch gives some results that number and others the formula.
+    # If an expression equals 0 or 1, PyTorch gives some tensors the number and others the expression.
+    # Taking the number makes their sizes agree.
     is_degenerate = not size.node.expr.is_Atom and size.node.hint in (0, 1)
     return int(size) if is_degenerate else plain(size.node.expr)
 

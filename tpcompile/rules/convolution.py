@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 
+from tpcompile.compat import aten
 from tpcompile.layout.sizes import divide
 
 from .call import Call, shape_of
 from .local import Local
 from .rule import Rule, rule
-
-aten = torch.ops.aten
 
 
 @rule(aten.convolution.default, aten.convolution_backward.default)

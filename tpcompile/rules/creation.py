@@ -2,14 +2,12 @@
 
 import torch
 
-from tpcompile.compat import prims
+from tpcompile.compat import aten, prims
 from tpcompile.shards import global_indices
 
 from .call import Call
 from .local import Local
 from .rule import Rule, numbered, rule
-
-aten = torch.ops.aten
 
 
 def _fill_locally(local: Local) -> torch.Tensor:

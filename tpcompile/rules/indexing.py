@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 
+from tpcompile.compat import aten
 from tpcompile.shards import local_indices, pad_end
 
 from .call import Call, shape_of
 from .local import Local, is_split
 from .rule import Rule, numbered, relabel, rule, trailing
-
-aten = torch.ops.aten
 
 
 def _locate(local: Local, index: torch.Tensor, dim: int, wraps: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -97,7 +96,10 @@ def scatter(call: Call) -> Rule | None:
 
 
 class _Indexing:
-    """The labels of `x[indices]`: the picks replace the indexed dimensions, or lead if those are apart."""
+    """The labels of `x[indices]`. The *picks* are the dimensions of the broadcast indices.
+
+    As in NumPy, they replace the indexed dimensions if those are adjacent, and otherwise come first.
+    """
 
     def __init__(self, call: Call) -> None:
         self.indices = {dim: index for dim, index in enumerate(call.named["indices"]) if index is not None}

@@ -36,14 +36,14 @@ def is_split(layout: Layout, dim: int) -> bool:
 
 def run_local(call: Call, rule: Rule, strategy: Strategy, rank: Rank) -> Any:
     if any(not split.owned(rank.coordinate) for split in strategy.factors.splits):
-        return _idle(Local(call, rule, strategy, rank))
+        return _without_work(Local(call, rule, strategy, rank))
     if any(split.digit.length is not None for split in strategy.factors.splits):
         call = call.with_operands(_masked(call, rule, strategy, rank, i) for i in range(len(call.operands)))
     return rule.local(Local(call, rule, strategy, rank)) if rule.local else call.run()
 
 
-def _idle(local: Local) -> Any:
-    """This rank has no work, and many ops refuse or crash on empty operands."""
+def _without_work(local: Local) -> Any:
+    """The results on a rank whose shard is empty, since many ops refuse or crash on empty operands."""
     call, rule = local.call, local.rule
     if rule.addend is not None:
         addend = call.operands[rule.addend]

@@ -4,12 +4,10 @@ import math
 
 import torch
 
-from tpcompile.compat import prims
+from tpcompile.compat import aten, prims
 
 from .call import Call
 from .rule import Rule, numbered, rule, trailing
-
-aten = torch.ops.aten
 
 _COPIES = (
     aten.alias.default,
@@ -51,7 +49,7 @@ def _linear_operands(call: Call) -> list[list[int]]:
         return [[0], [1]]
     if packet is aten.where and tensors == 3:
         return [[1, 2]]
-    # Terms of mixed sign would turn an infinite product or quotient into NaN.
+    # The number must be finite and not 0: partial sums of mixed sign would give inf - inf, which is NaN.
     if packet in (aten.mul, aten.div) and call.named.get("rounding_mode") is None:
         factor = call.args[1]
         if isinstance(factor, int | float) and factor and math.isfinite(factor):

@@ -4,15 +4,13 @@ from typing import Any
 
 import torch
 
-from tpcompile.compat import prims
+from tpcompile.compat import aten, prims
 from tpcompile.layout import Reduction
 from tpcompile.layout.sizes import product
 
 from .call import Call
 from .local import Local
 from .rule import Rule, numbered, rule
-
-aten = torch.ops.aten
 
 _MERGEABLE: dict[Any, Reduction] = {
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], "sum"),

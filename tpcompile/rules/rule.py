@@ -1,7 +1,7 @@
 """A rule says, as data, how an op's dimensions relate; the registry finds the rule for a call."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Window(NamedTuple):
-    """A dimension that is the stretch `[start, stop)` of a factor."""
+    """A dimension that is the range `[start, stop)` of a factor."""
 
     label: Hashable
     start: int
@@ -70,6 +70,10 @@ class Rule:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out the cached hash, as `Layout` does."""
+        return Rule, tuple(getattr(self, field.name) for field in fields(self))
+
     @cached_property
     def _hash(self) -> int:
         return hash((self.sizes, self.operands, self.results, self.linear))
@@ -96,10 +100,11 @@ class Rule:
         is_view: bool = False,
         is_contraction: bool = False,
     ) -> "Rule":
-        """
+        """`operands` and `results` have a label for each dimension of each tensor.
+
         sizes: of the labels that never stand alone for a dimension.
         whole: labels that cannot be split.
-        linear: sets of operands such that, if all in a set are terms of a sum, so is the result.
+        linear: sets of operands such that, if all in a set are partial sums, so is the result.
         addend: the operand that is added to the reduction, and must count once.
         guarded: a harmless value for the padding of each operand where garbage could fault.
         local: computes a rank's share, where calling the op on the shards would not.
@@ -145,7 +150,7 @@ class Rule:
 
 
 def _keeps_sums(operand: torch.Tensor, result: torch.Tensor) -> bool:
-    """Terms may widen, but must not be rounded or truncated one by one."""
+    """Partial sums may be widened, but must not be rounded or truncated one by one."""
     if operand.dtype == result.dtype:
         return operand.dtype != torch.bool
     floats = operand.is_floating_point() and result.is_floating_point()

@@ -1,4 +1,8 @@
-"""The one algorithm behind every rule: from layouts to splits of the factors, and back."""
+"""The one algorithm behind every rule: from layouts to splits of the factors, and back.
+
+A *factor* is one label of a rule, such as m, k or n in a product. `choices_for` lifts the layout of one
+operand or result to splits of the factors. `realize` projects those onto all operands and results.
+"""
 
 import contextlib
 import itertools
@@ -26,7 +30,7 @@ class Strategy:
 
 
 class Choice(NamedTuple):
-    """What some mesh axes do in an op: split factors, or carry the terms of linear operands through."""
+    """What some mesh axes do in an op: split factors, or let the `carried` operands stay partial sums."""
 
     axes: tuple[Axis, ...]
     splits: tuple[Split, ...] = ()
@@ -80,7 +84,15 @@ def strategies(rule: Rule, choices: Iterable[Choice]) -> Iterator[Strategy]:
 
 @lru_cache(maxsize=65536)
 def realize(rule: Rule, choices: tuple[Choice, ...]) -> Strategy | None:
-    """The layouts that follow from `choices`, or None if the ranks would not compute the op."""
+    """The layouts that follow from `choices`, or None if running the op on those would be wrong.
+
+    For `mk, kn -> mn` on the axis tp:
+
+    - Splitting n splits the second operand and the result by columns. The first operand is replicated.
+    - Splitting k splits both operands. The result lacks k, so it is a partial sum. If the ranks' ranges of k
+      overlapped, some products would count twice, and the answer is None.
+    - Carrying operand 0 leaves it a partial sum, which makes the result one. The second is replicated.
+    """
     with contextlib.suppress(Inexpressible):
         factors = Layout.of(rule.sizes, (split for choice in choices for split in choice.splits))
         carried = {choice.axes[0]: choice.carried for choice in choices if choice.carried}
@@ -95,7 +107,8 @@ def realize(rule: Rule, choices: tuple[Choice, ...]) -> Strategy | None:
             if rule.addend is not None:
                 partial[rule.addend] |= axes
         for i, (port, axes) in enumerate(zip(rule.operands, partial, strict=True)):
-            # Terms must pair off with the result's: the operand is split wherever the result is.
+            # A partial operand must have every factor that its axis splits. Otherwise each part of the
+            # result would see one rank's partial sum, and miss the others.
             kept = port.factors | (rule.reduced if i == rule.addend else frozenset())
             if any(split.dim not in kept for axis in axes for split in factors.splits_on(axis)):
                 return None
@@ -117,7 +130,7 @@ def _reduced_axes(factors: Layout, port: Port) -> set[Axis]:
 
 
 def _counts_once(factors: Layout, axes: set[Axis]) -> bool:
-    """Whether the ranks along `axes` share out the work with nothing done twice."""
+    """Whether the ranks along `axes` divide the work with nothing done twice."""
     splits = [split for split in factors.splits if axes & set(split.axes)]
     done = sum(sets.volume(tuple(s.owned(rank) for s in splits)) for rank in coordinates(sorted(axes)))
     return done == sets.volume(tuple(sets.whole(split.digit.extent) for split in splits))
@@ -156,7 +169,7 @@ def _onto_factors(rule: Rule, dim: Dim, split: Split) -> Iterator[Split]:
     if split.is_trivial:
         return
     if split.digit == Digit(1, 1):
-        # Some ranks own everything: any factor could say so, and one of size 1 is what was split.
+        # Each rank owns all or nothing, which any factor can express. Prefer one of size 1, as it was split.
         yield replace(split, dim=min(reversed(dim.factors), key=lambda factor: rule.sizes[factor] != 1))
         return
     for factor, stride in dim.strides(rule.sizes):
@@ -165,7 +178,7 @@ def _onto_factors(rule: Rule, dim: Dim, split: Split) -> Iterator[Split]:
         if divide(split.digit.block, stride) is not None:
             yield split.moved(factor, exact(split.digit.block, stride))
             return
-        outer, inner = split.cut(stride)
+        outer, inner = split.factorized(stride)
         if not outer.is_trivial:
             yield outer.moved(factor, exact(outer.digit.block, stride))
         yield from _onto_factors(rule, dim, inner)
@@ -173,7 +186,10 @@ def _onto_factors(rule: Rule, dim: Dim, split: Split) -> Iterator[Split]:
 
 
 def _packed(rule: Rule, factor: int, given: Mapping[tuple[int, int], Split]) -> Split:
-    """A split of the whole factor. Stretches with no split of their own copy the first one's shares."""
+    """A split of a factor whose windows are split separately, as q, k and v are in a fused QKV.
+
+    A window that `given` lacks is split in the same proportions as the first that it has, or else evenly.
+    """
     size = rule.sizes[factor]
     windows = [
         d.window for p in (*rule.operands, *rule.results) for d in p.dims or () if d.factors == (factor,)

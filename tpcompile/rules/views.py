@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
+from tpcompile.compat import aten
 from tpcompile.layout import Shape, Size
 from tpcompile.layout.sizes import divide, exact, same
 
 from .call import Call, shape_of
 from .local import Local
 from .rule import Rule, numbered, rule, trailing
-
-aten = torch.ops.aten
 
 
 def _reshape_locally(local: Local) -> torch.Tensor:
@@ -39,7 +38,10 @@ def reshape(call: Call) -> Rule | None:
 
 
 def _common_factors(before: Shape, after: Shape) -> tuple[dict[int, Size], list[list[Any]], list[int]]:
-    """Cuts both shapes into the same factors. Where no cut fits both, each keeps private ones."""
+    """Factors both shapes alike: `[6, 4]` and `[2, 12]` become `[2 * 3, 4]` and `[2, 3 * 4]`.
+
+    Where no factors fit both, as for `[2, 3]` and `[3, 2]`, each gets private ones, which cannot be split.
+    """
     sides = [_Side(before), _Side(after)]
     sizes: dict[int, Size] = {}
     private: list[int] = []

@@ -1,4 +1,4 @@
-"""Ops that cut a dimension up or put one together. Splitting such a dimension gives packed shards."""
+"""Ops that slice or concatenate. Each part of the dimension is split separately, as in a fused QKV."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tpcompile.compat import aten
 from tpcompile.layout import Digit, Layout
 from tpcompile.layout import ranges as sets
 from tpcompile.shards import Rank, join
@@ -13,8 +14,6 @@ from tpcompile.shards import Rank, join
 from .call import Call, shape_of
 from .local import Local, is_split
 from .rule import Rule, Window, numbered, relabel, rule
-
-aten = torch.ops.aten
 
 
 def _windows(dim: int, parts: Sequence[torch.Tensor], whole: torch.Tensor) -> list[Window | None]:

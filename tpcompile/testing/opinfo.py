@@ -61,10 +61,10 @@ class Census:
             yield DECOMPOSES
         for call in (*forward, *backward):
             if (form := _form_of(call)) not in self.forms:
-                self.forms[form] = self._judge(call)
+                self.forms[form] = self._outcome_of(call)
             yield self.forms[form]
 
-    def _judge(self, call: Call) -> str:
+    def _outcome_of(self, call: Call) -> str:
         if not _is_dense((call.operands, call.results)):
             return UNTRACED
         if any(x.is_conj() or x.is_neg() for x in call.operands):  # inside a mode, the op ignored that

@@ -1,4 +1,4 @@
-"""A whole mesh in one process. Ownership is worked out element by element, apart from the code under test."""
+"""A mesh in one process. It works out ownership element by element, independently of the code under test."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -48,20 +48,22 @@ class World:
     def _numbers_by_rank(self, layout: Layout) -> list[torch.Tensor]:
         return [self.element_numbers(layout, rank) for rank in self.ranks]
 
-    def distribute(self, whole: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
-        """Each rank's shard. Terms are random, and padding is poisoned."""
-        if whole.is_complex():
-            parts = (self.distribute(part(whole), layout) for part in _PARTS)
+    def distribute(self, full: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
+        """Each rank's shard. Partial results are random, and padding is poisoned."""
+        if full.is_complex():
+            parts = (self.distribute(part(full), layout) for part in _PARTS)
             return list(map(torch.complex, *parts))
-        poison = torch.tensor([float("nan") if whole.is_floating_point() else 99]).to(whole.dtype)
-        terms = {place: torch.cat([term, poison]) for place, term in self._terms(whole.flatten(), layout)}
+        poison = torch.tensor([float("nan") if full.is_floating_point() else 99]).to(full.dtype)
+        partials = {
+            place: torch.cat([partial, poison]) for place, partial in self._partials(full.flatten(), layout)
+        }
         return [
-            terms[tuple(rank.coordinate[axis] for axis in layout.partial)][numbers]
+            partials[tuple(rank.coordinate[axis] for axis in layout.partial)][numbers]
             for rank, numbers in zip(self.ranks, self._numbers(layout), strict=True)
         ]
 
-    def _terms(self, flat: torch.Tensor, layout: Layout) -> Iterable[tuple[tuple[int, ...], torch.Tensor]]:
-        """For each place on the partial axes. One owner of each element makes up for the others' noise."""
+    def _partials(self, flat: torch.Tensor, layout: Layout) -> Iterable[tuple[tuple[int, ...], torch.Tensor]]:
+        """For each place on the partial axes. One owner of each element cancels the others' noise."""
         places = list(coordinates(layout.partial))
         if len(places) == 1:
             return [(tuple(places[0].values()), flat)]
@@ -75,39 +77,39 @@ class World:
         noise = torch.randint(0, 9, owned.shape).to(flat.dtype)
         if layout.reduction != "sum":
             assert flat.is_floating_point()
-            terms = torch.where(keeps, flat, flat - noise if layout.reduction == "max" else flat + noise)
+            partials = torch.where(keeps, flat, flat - noise if layout.reduction == "max" else flat + noise)
         elif flat.dtype == torch.bool:
-            terms = flat & (keeps | noise)
+            partials = flat & (keeps | noise)
         elif flat.is_floating_point() and flat.dtype != torch.float64:
-            terms = _exact_terms(flat, owned)
+            partials = _exact_partials(flat, owned)
         else:
-            terms = torch.where(keeps, flat - (noise * (owned & ~keeps)).sum(0, dtype=flat.dtype), noise)
-        return zip((tuple(place.values()) for place in places), terms, strict=True)
+            partials = torch.where(keeps, flat - (noise * (owned & ~keeps)).sum(0, dtype=flat.dtype), noise)
+        return zip((tuple(place.values()) for place in places), partials, strict=True)
 
     def assert_holds(
-        self, shards: list[torch.Tensor], layout: Layout, whole: torch.Tensor, **tolerance: Any
+        self, shards: list[torch.Tensor], layout: Layout, full: torch.Tensor, **tolerance: Any
     ) -> None:
         """Every rank has the right shape, and every element that it owns has the right value."""
-        if whole.is_complex() and all(shard.is_complex() for shard in shards):
+        if full.is_complex() and all(shard.is_complex() for shard in shards):
             for part in _PARTS:
-                self.assert_holds(list(map(part, shards)), layout, part(whole), **tolerance)
+                self.assert_holds(list(map(part, shards)), layout, part(full), **tolerance)
             return
-        numbers, size = self._numbers(layout), whole.numel()
+        numbers, size = self._numbers(layout), full.numel()
         # Each rank's elements in their global places, with a spare place for the padding.
-        placed = torch.zeros(len(shards), size + 1, dtype=whole.dtype)
+        placed = torch.zeros(len(shards), size + 1, dtype=full.dtype)
         held = torch.zeros(placed.shape, dtype=torch.bool)
         for i, (rank, shard, mine) in enumerate(zip(self.ranks, shards, numbers, strict=True)):
             assert list(shard.shape) == list(mine.shape) == rank.shape(layout), f"a shard is {shard.shape}"
-            assert shard.dtype == whole.dtype, f"a shard is {shard.dtype}, not {whole.dtype}"
+            assert shard.dtype == full.dtype, f"a shard is {shard.dtype}, not {full.dtype}"
             placed[i][mine], held[i][mine] = shard, True
         placed, held = placed[:, :size], held[:, :size]
         assert held.any(0).all(), "no rank holds some of the elements"
         total, seen = placed, torch.zeros_like(held)
         for peers in zip(*(self.peers(rank, layout.partial) for rank in self.ranks), strict=True):
-            term, has = placed[list(peers)], held[list(peers)]
-            combined = torch.where(seen, COMBINE[layout.reduction](total, term), term)
+            partial, has = placed[list(peers)], held[list(peers)]
+            combined = torch.where(seen, COMBINE[layout.reduction](total, partial), partial)
             total, seen = torch.where(has, combined, total), seen | has
-        got, want = total[held], whole.flatten().expand_as(held)[held]
+        got, want = total[held], full.flatten().expand_as(held)[held]
         if not torch.equal(got, want):
             torch.testing.assert_close(got, want, equal_nan=True, **tolerance)
 
@@ -128,7 +130,7 @@ class World:
         return shards
 
 
-def _exact_terms(flat: torch.Tensor, owned: torch.Tensor) -> torch.Tensor:
+def _exact_partials(flat: torch.Tensor, owned: torch.Tensor) -> torch.Tensor:
     """Noise would round in a narrow type. So one owner holds twice the value, and the next minus it."""
     order, x = owned.cumsum(0) * owned, flat.double()
     lent = torch.where((owned.sum(0) > 1) & (x.abs() < torch.finfo(flat.dtype).max / 4), x, 0)

@@ -1,4 +1,4 @@
-"""Runs a rule sharded and whole, on a simulated mesh, and compares."""
+"""Runs a rule sharded and unsharded, on a simulated mesh, and compares."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from tpcompile.rules.strategy import choices_for, strategies
 from .rule_samples import DYNAMIC
 from .simulation import World
 
-# Between them, these cut small tensors evenly, unevenly, and so that some ranks hold nothing.
+# Between them, these split small tensors evenly, unevenly, and so that some ranks hold nothing.
 _WORLDS = [World([Axis("tp", size)]) for size in (2, 5)]
 _ALONE = World([])
 LENGTH = sympy.Symbol("length", integer=True, positive=True)
@@ -45,7 +45,7 @@ class Validation:
 
 
 def validate(call: Call, length: int = DYNAMIC) -> Validation:
-    """Tries each dimension of each tensor split, and each tensor as terms of a sum.
+    """Tries each dimension of each tensor split, and each tensor as a partial sum.
 
     Sizes that are multiples of the prime `length` are also tried as dynamic, and so with padding.
     """
