@@ -15,7 +15,7 @@ from .layout.ranges import Ranges
 
 @dataclass(frozen=True)
 class Rank:
-    """One rank's place in the mesh, and the value that each symbolic size has."""
+    """One rank's coordinate in the mesh, and the value that each symbolic size has."""
 
     coordinate: Coordinate
     size: Callable[[Size], Any] = int
@@ -28,7 +28,7 @@ class Rank:
 
 
 def identity(reduction: Reduction, dtype: torch.dtype) -> bool | int | float:
-    """The term that changes nothing."""
+    """The value that leaves a reduction unchanged."""
     if dtype == torch.bool:
         return reduction == "min"
     if reduction == "sum":
@@ -71,6 +71,11 @@ def real_rows(layout: Layout, dim: int, rank: Rank, device: torch.device) -> tor
 def _digits(
     layout: Layout, dim: int, rank: Rank, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Maps local indices to global ones, a split at a time. Also returns which are not padding.
+
+    Take [batch, length] = [2, 4], flattened, of which a rank owns positions 2 and 3 of each sequence. Its
+    local index 3 is sequence 3 // 2 = 1 and position 2 + 3 % 2 = 3, and so global index 1 * 4 + 3 = 7.
+    """
     index = torch.arange(rank.shape(layout)[dim], device=device)
     real = None
     # Innermost first: once a digit is global again, the next one's block is its true stride.
@@ -101,8 +106,8 @@ def local_indices(
     for split in (split for split in layout.splits if split.dim == dim):
         digit = split.digit
         block, rows, period = rank.sizes([digit.block, digit.slot_rows, digit.period])
-        is_whole_index = digit.block == 1 and digit.period == layout.shape[dim]
-        value = index if is_whole_index else index % period // block
+        is_full_index = digit.block == 1 and digit.period == layout.shape[dim]
+        value = index if is_full_index else index % period // block
         local, owned, offset = torch.zeros_like(index), torch.zeros_like(mine), 0
         for start, stop in split.owned(rank.coordinate):
             inside = (value >= start * rows) & (value < stop * rows)
@@ -110,7 +115,7 @@ def local_indices(
             owned = owned | inside
             offset += stop - start
         index = (
-            local if is_whole_index else (index // period * (offset * rows) + local) * block + index % block
+            local if is_full_index else (index // period * (offset * rows) + local) * block + index % block
         )
         mine = mine & owned
     return torch.where(mine, index, 0), mine

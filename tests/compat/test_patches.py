@@ -91,7 +91,7 @@ def test_backward_inside_a_compiled_function():
 @on_ranks(4)
 def test_a_group_that_has_yet_to_be_made_is_in_no_list():
     def function(x):
-        ids = [0, 3, 2, 1]  # with lines that no mesh of the tests has
+        ids = [0, 3, 2, 1]  # with groups that no mesh of the tests has
         return torch.ops.tpcompile.dynamo_mark_sharding(x, ids, [2, 2], "None", "(0, 1)").sin()
 
     def compile_only(module, inputs):

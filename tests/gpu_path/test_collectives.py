@@ -16,6 +16,7 @@ from tests.support.pool import extended, on_stub, on_stub_as_rank_0_of_8
 from tpcompile.compiler.dynamo.consistency import calls
 from tpcompile.compiler.fusion.collectives import carriers
 from tpcompile.runtime import votes
+from tpcompile.runtime.context import group_context
 from tpcompile.runtime.mesh import backend_of
 from tpcompile.runtime.peer import connection, kernel_group, race
 from tpcompile.runtime.peer.contenders import KERNELS, PROCESS_GROUP, SYMMETRIC
@@ -53,8 +54,8 @@ def winning(*winners):
     """Of the ranges of tokens, in order. The contenders still run, at the smallest sizes."""
     ranges = tuple((8 * (i + 1),) for i in range(len(winners)))
 
-    def winner_of(timings, host_counts, trouble):
-        assert not trouble and all(
+    def winner_of(timings, host_counts, failure):
+        assert not failure and all(
             each.keys() == {PROCESS_GROUP, KERNELS, SYMMETRIC} for each in timings.values()
         )
         return winners[(max(timings) - 1) // 8], "planted"
@@ -158,11 +159,12 @@ def test_the_self_check_passes_under_any_default_dtype():
 def test_with_no_measurement_every_collective_stays_with_the_process_group():
     group = gpus().get_group()
     memory = PeerMemory([torch.empty(1 << 20, dtype=torch.uint8, device="cuda")] * 8, 0)
-    with (
-        mock.patch.dict(connection._OBSTACLES, {group: connection.Obstacles("only kernels", None)}),
-        mock.patch.dict(kernel_group._RESERVED, {group: kernel_group._Reservation(memory, lambda: 600.0)}),
-        verdicts(False),
-    ):
+    reasons, reserved = (
+        connection.Obstacles("only kernels", None),
+        kernel_group.KernelMemory(memory, lambda: 600.0),
+    )
+    context = group_context(group.group_name)
+    with mock.patch.multiple(context, fallback_reasons=reasons, kernel_memory=reserved), verdicts(False):
         training(sharded(sequence_parallel=True), codegen="eager")(batch_of(1, 4096))
     assert set(transports()) == {"process_group"} and not last_kernels()
 

@@ -53,10 +53,11 @@ def pick(*values):
     return values[min(dist.get_rank(), len(values) - 1)]
 
 
-def refused(step, *words):
+def refused(step, *words, topic=None):
     with pytest.raises(ShardingError) as error:
         step()
     message = str(error.value)
+    assert topic is None or error.value.topic == topic
     for word in words:
         assert re.search(word, message), message
     return message
@@ -166,11 +167,11 @@ def test_a_branch_on_the_rank():
         return tpcompile.mark_sharding(x, mesh, spec).sum()
 
     mesh, spec, x = line(), pick(("tp", None), (None, None)), torch.randn(4, 4)
-    words = r"collective 1 is a forward all_reduce over tp of float32\[\] on rank 0 \(.*agreement.py:\d+"
-    refused(lambda: compiled(marked)(x), words, "absent on rank 1")
+    words = r"collective 1 is a forward all_reduce over tp of float32\[\] on rank 0 \(.*consistency.py:\d+"
+    refused(lambda: compiled(marked)(x), words, "absent on rank 1", topic="the collectives")
     model, _ = pair()
     model.activation = pick(F.relu, F.silu)
-    refused(lambda: compiled(model)(x), r"is relu\(%\d\) on rank 0 \(.*agreement.py:\d+\), and silu")
+    refused(lambda: compiled(model)(x), r"is relu\(%\d\) on rank 0 \(.*consistency.py:\d+\), and silu")
 
 
 @pytest.mark.extended
@@ -318,14 +319,15 @@ def test_uncompiled_code_is_checked_too():
 
 @on_ranks(4)
 @torch.no_grad()
-def test_each_line_of_a_mesh_may_have_its_own_shapes_but_the_whole_mesh_hears():
+def test_each_group_of_a_mesh_may_have_its_own_shapes_but_the_whole_mesh_hears():
     def total(x, mesh, spec):
         return tpcompile.mark_sharding(x, mesh, spec).sum()
 
     run, x = compiled(total), torch.ones(4 + grid()["dp"].get_local_rank(), 2)
     assert run(x, grid()["tp"], ("tp", None)) == x.numel()
     step = functools.partial(run, torch.ones(pick(6, 6, 6, 8), 2), grid(), ("dp", "tp"))
-    assert_same_on_all_ranks(refused(step, r"\[6, 2\] on rank 2, and float32\[8, 2\] on rank 3"))
+    words = r"\[6, 2\] on rank 2, and float32\[8, 2\] on rank 3"
+    assert_same_on_all_ranks(refused(step, words, topic="the inputs"))  # ranks 0 and 1 hear it from others
 
 
 @on_ranks(2)

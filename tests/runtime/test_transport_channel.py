@@ -25,9 +25,11 @@ def world():
     return dist.get_rank(), dist.get_world_size(), name
 
 
-def reduced(terms, reduction="sum"):
-    wide = torch.promote_types(terms.dtype, torch.float32) if terms.is_floating_point() else terms.dtype
-    return functools.reduce(COMBINE[reduction], terms.to(wide)).to(terms.dtype)
+def reduced(partials, reduction="sum"):
+    wide = (
+        torch.promote_types(partials.dtype, torch.float32) if partials.is_floating_point() else partials.dtype
+    )
+    return functools.reduce(COMBINE[reduction], partials.to(wide)).to(partials.dtype)
 
 
 def start(kind, length, choices, name):
@@ -95,8 +97,10 @@ def test_every_dtype_is_reduced_in_rank_order_and_rounded_once():
             for part in (x, x[:, ::40]):  # two shots, and one shot of a strided input
                 got = peer.wait_tensor(peer.all_reduce(part[me], reduction, name))
                 torch.testing.assert_close(got, reduced(part, reduction), rtol=0, atol=0, equal_nan=True)
-    term = torch.tensor(256 if me == 0 else 1, dtype=torch.bfloat16)
-    assert peer.wait_tensor(peer.all_reduce(term, "sum", name)) == 260  # 256, if rounded after each addition
+    partial = torch.tensor(256 if me == 0 else 1, dtype=torch.bfloat16)
+    assert (
+        peer.wait_tensor(peer.all_reduce(partial, "sum", name)) == 260
+    )  # 256, if rounded after each addition
 
 
 @on_ranks(4)

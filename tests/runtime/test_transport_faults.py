@@ -21,6 +21,7 @@ from tests.support.checks import assert_same_on_all_ranks, check_model, last_rep
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
 from tpcompile import ShardingError, compat
+from tpcompile.runtime.context import PROCESS, group_context
 from tpcompile.runtime.peer import build, channel, memory
 from tpcompile.runtime.peer import collectives as peer
 from tpcompile.runtime.peer.agreement import Unavailable
@@ -90,11 +91,12 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_ranks_in_step():
 def live_then_die(rank, store, pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
-    for world in ("first", "second"):  # the second has the first one's group names
+    for world in ("first", "second", "third"):  # the later ones have the first one's group names
         if dist.is_initialized():
             dist.destroy_process_group()
         dist.init_process_group("gloo", f"file://{store}{world}", rank=rank, world_size=2)
-        name = connected()
+        name = new_mesh().get_group().group_name if world == "third" else connected()
+        group_context(name)  # which drops the old channel, so the third world connects as a kept graph would
         assert summed(name).tolist() == [2, 2, 2]
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -130,12 +132,12 @@ def test_shared_memory_is_common_private_and_in_no_file_system():
     assert (stat.S_IMODE(status.st_mode), status.st_nlink) == (0o600, 0)
 
 
-def obstacle_when_rank_1(fault):
+def fallback_when_rank_1(fault):
     mesh = new_mesh()
     with fault if dist.get_rank() == 1 else mock.MagicMock():
         connect(mesh)
     assert_same_on_all_ranks(reason := obstacles_to_peer_memory(mesh.get_group().group_name).native)
-    assert mesh.get_group().group_name not in peer.CHANNELS
+    assert group_context(mesh.get_group().group_name).channel is None
     return mesh, reason
 
 
@@ -155,15 +157,15 @@ def test_all_ranks_fall_back_when_one_cannot_take_part():
         return file, memory._Address(address.path, "tpcompile-of-another-host")
 
     connected()
-    _, reason = obstacle_when_rank_1(mock.patch.object(memory, "_create", on_another_host))
+    _, reason = fallback_when_rank_1(mock.patch.object(memory, "_create", on_another_host))
     assert "memory of rank 1 is out of reach" in reason
-    _, reason = obstacle_when_rank_1(mock.patch.object(channel, "source_digest", lambda: "newer"))
+    _, reason = fallback_when_rank_1(mock.patch.object(channel, "source_digest", lambda: "newer"))
     assert "different versions" in reason
-    _, reason = obstacle_when_rank_1(
+    _, reason = fallback_when_rank_1(
         mock.patch.object(peer, "wait_tensor", lambda x, f=peer.wait_tensor: -f(x))
     )
     assert reason.startswith("on rank 1, all_reduce over peer memory differed")
-    mesh, reason = obstacle_when_rank_1(NoMemory())
+    mesh, reason = fallback_when_rank_1(NoMemory())
     assert reason.startswith("on rank 1, ") and "shared memory were refused" in reason
 
     reference = Tower(depth=1)
@@ -246,5 +248,5 @@ def test_no_rendezvous_is_tried_that_could_hang():
     refused("number their GPUs alike", 0)
     with mock.patch("torch.cuda.can_device_access_peer", lambda own, other: own.index == 0):
         refused("on rank 1, cuda:1 has no peer access to cuda:0", dist.get_rank())
-    with mock.patch.object(memory, "_MET", ["a subgroup"] * dist.get_rank()):
+    with mock.patch.object(PROCESS, "rendezvous_count", dist.get_rank()):
         refused("for more groups than others", dist.get_rank())

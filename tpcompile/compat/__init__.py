@@ -1,5 +1,7 @@
 """Every private torch name that tpcompile uses, so that a torch upgrade is checked in one place."""
 
+# ruff: noqa: F401
+
 from torch._dynamo.eval_frame import skip_code
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._guards import detect_fake_mode
@@ -42,6 +44,7 @@ from .modes import (
     is_profiling,
     on_fake_tensors,
     on_real_tensors,
+    profiled,
     without_subclass_overrides,
 )
 from .ops import (
@@ -61,59 +64,3 @@ from .ops import (
 )
 from .patches import as_if_compiling
 from .sizes import interpret_size
-
-__all__ = [
-    "ATTENTION_OPS",
-    "BOTTOM_RIGHT_CAUSAL_OPS",
-    "FakeTensorMode",
-    "FloorDiv",
-    "Max",
-    "OpOverload",
-    "OpOverloadPacket",
-    "StridedShard",
-    "TorchDispatchMode",
-    "as_if_compiling",
-    "aten",
-    "aten_ops",
-    "below_autograd",
-    "collectives",
-    "compile_op_by_op",
-    "compile_with_inductor",
-    "default_store",
-    "detect_fake_mode",
-    "dynamo_traces_rnns",
-    "forward_outputs",
-    "fx_graph_cse",
-    "guard_attribute",
-    "inductor_modes",
-    "inductor_wrapper_is_python",
-    "interpret_size",
-    "is_only_composite",
-    "is_profiling",
-    "join_fake_world",
-    "lower_as_collective",
-    "memory_of",
-    "merge_spec_guards",
-    "on_fake_tensors",
-    "on_real_tensors",
-    "overwritten_inputs",
-    "own_buffers",
-    "own_parameters",
-    "prims",
-    "process_group_named",
-    "real_object",
-    "schema_of",
-    "seconds_in_inductor",
-    "select_decomp_table",
-    "skip_code",
-    "stand_for_local_tensor",
-    "symmetric_memory",
-    "symmetric_workspace",
-    "tags_of",
-    "timeout_of",
-    "tree_leaves",
-    "tree_map_only",
-    "with_local_tensors",
-    "without_subclass_overrides",
-    "write_count",
-]

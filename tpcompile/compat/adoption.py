@@ -37,7 +37,9 @@ def guard_condition(holds: Callable[[], bool], description: str) -> None:
 
 
 def with_uncompiled_backward(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Where `backward()` is called inside a compiled function, Dynamo would go on to compile the code that
+    """Keeps Dynamo out of the graph's backward.
+
+    Where `backward()` is called inside a compiled function, Dynamo would go on to compile the code that
     makes a DTensor of each gradient, and fail at the second shape.
     """
     current: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""What the checks between ranks need to know of Dynamo, autograd and process groups."""
+"""What the checks between ranks need to know of Dynamo and autograd."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,15 +7,9 @@ import torch
 from torch import fx
 from torch._dynamo import exc
 
-from .groups import timeout_of
-
 next_autograd_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 flatten_tensors: Callable[[list[torch.Tensor]], torch.Tensor] = torch._utils._flatten_dense_tensors
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
-
-
-def timeout_of_any_device(group: torch.distributed.ProcessGroup) -> Callable[[], float]:
-    return timeout_of(group, group._device_types[0])
 
 
 def dynamic_argument() -> bool | None:
@@ -26,7 +20,7 @@ def dynamic_argument() -> bool | None:
 
 
 def dynamo_recovers_from(error: BaseException) -> bool:
-    """By tracing the frame again, breaking the graph or running it uncompiled."""
+    """Whether Dynamo goes on after `error`, by tracing again, breaking the graph or running uncompiled."""
     signals = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
     return isinstance(error, signals) or torch._dynamo.config.suppress_errors
 

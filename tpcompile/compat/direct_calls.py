@@ -56,5 +56,5 @@ def _layout_of(x: Any) -> list[Any]:
 
 
 def leave_out(op: OpOverload) -> None:
-    """For an op that only orders others. It has done so by the time that code is written."""
+    """Generates no code for an op that only orders others, since Inductor has scheduled them by then."""
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=lambda node, writeline: None)

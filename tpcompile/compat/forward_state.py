@@ -1,4 +1,4 @@
-"""What a forward reaches that torch keeps to itself."""
+"""Private state of torch's that tracing a forward may read or change."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ def global_forward_hooks() -> list[Mapping[int, Callable[..., Any]]]:
 
 
 def version_restorer(t: torch.Tensor) -> Callable[[], None]:
-    """A write to a fake view counts as one to its real base, which a pending backward would then refuse."""
+    """A write to a fake view of `t` bumps its version, and a later backward would then refuse it."""
 
     def version() -> int:
         with torch._C.DisableTorchFunction():

@@ -31,10 +31,10 @@ def guard_attribute(placeholder: fx.Node, name: str, value: object) -> None:
 
 
 def merge_spec_guards(placeholders: Sequence[fx.Node]) -> None:
-    """Checks the mesh, placements and whole shape of each of these static DTensors with one quick guard.
+    """Checks the mesh, placements and full shape of each of these static DTensors with one quick guard.
 
     Dynamo's own are several calls into Python for each, on every call of the model, and they leave out the
-    whole shape, which a shard does not reveal.
+    full shape, which a shard does not reveal.
     """
     sources = [node.meta["grapharg"].source for node in placeholders if "grapharg" in node.meta]
     specs, placements, meshes = (
@@ -45,9 +45,9 @@ def merge_spec_guards(placeholders: Sequence[fx.Node]) -> None:
         return source in roots or (hasattr(source, "base") and is_within(source.base, roots))
 
     def is_implied(guard: Any) -> bool:
-        source, twin = guard.originating_source, getattr(guard.create_fn, "keywords", {}).get("source_b")
-        if twin is not None:  # that two sources hold one object
-            return all(x in meshes or is_within(x, placements) for x in (source, twin))
+        source, other = guard.originating_source, getattr(guard.create_fn, "keywords", {}).get("source_b")
+        if other is not None:  # a guard that two sources hold one object
+            return all(x in meshes or is_within(x, placements) for x in (source, other))
         is_spec_match = source in specs and guard.create_fn is GuardBuilder.DTENSOR_SPEC_MATCH
         return is_spec_match or is_within(source, placements)
 
@@ -65,7 +65,7 @@ def _spec_is_unchanged(builder: Any, guard: Any) -> None:
     def check(spec: Any) -> bool:
         if spec._hash == expected_hash:
             return True
-        hash(spec)  # which it keeps until it is changed
+        hash(spec)  # fills `_hash`, so that the next call takes the quick path
         return spec == expected
 
     builder.get_guard_manager(guard).add_lambda_guard(

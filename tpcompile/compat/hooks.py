@@ -29,5 +29,5 @@ def swap_keeping_hooks(t: torch.Tensor, other: torch.Tensor) -> None:
 
 
 def users_of_memory(t: torch.Tensor) -> int:
-    """How many tensors have the storage of `t`, apart from the Python object that stands for it."""
+    """How many tensors share the storage of `t`. The Python storage object itself is not counted."""
     return torch._C._storage_Use_Count(t.untyped_storage()._cdata) - 1

@@ -1,9 +1,11 @@
 """Switches between real, fake, profiled and traced execution."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+from torch._C._profiler import _RecordFunctionFast
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import profiler as autograd_profiler
@@ -39,3 +41,8 @@ def dynamo_traces_rnns() -> bool:
 
 def is_profiling() -> bool:
     return autograd_profiler._is_profiler_enabled
+
+
+def profiled(name: str, tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Unlike `record_function`'s, this event shows the shapes and dtypes of `tensors`, as an op's does."""
+    return _RecordFunctionFast(name, list(tensors))

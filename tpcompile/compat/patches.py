@@ -85,14 +85,14 @@ def as_if_compiling() -> Iterator[None]:
 
 @contextlib.contextmanager
 def listing_groups(groups: Mapping[dist.ProcessGroup, tuple[str, Sequence[int]]]) -> Iterator[None]:
-    """Enters stand-ins, with their names and ranks, in the tables that `get_backend` and its like read."""
+    """Enters placeholder groups, with their names and ranks, in the tables behind `dist.get_backend`."""
     world = c10d._world
     tables: list[Any] = [world.pg_backend_config, world.pg_group_ranks, world.pg_names, world.pg_map]
     try:
         for group, (name, ranks) in groups.items():
             default = c10d._get_default_group()
-            places = {rank: i for i, rank in enumerate(ranks)}
-            entries = (world.pg_backend_config[default], places, name, world.pg_map[default])
+            indices = {rank: i for i, rank in enumerate(ranks)}
+            entries = (world.pg_backend_config[default], indices, name, world.pg_map[default])
             for table, entry in zip(tables, entries, strict=True):
                 table[group] = entry
         yield

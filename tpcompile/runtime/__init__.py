@@ -1,1 +1,1 @@
-"""What runs on a rank: exchanges between layouts, process groups and the boundary ops."""
+"""What runs on a rank: collectives between layouts, the checks between ranks, and the state of each mesh."""

@@ -1,107 +1,168 @@
-"""An annotation says how a tensor is cut over a mesh. It travels through traced graphs as a string."""
+"""An annotation says how a tensor is sharded over a mesh.
 
+An op can take only plain arguments, so it travels through traced graphs as JSON. This is a weight with 8 rows
+that are sharded over ranks 2 and 3, as rank 3 sees it:
+
+    {"kind":"weight","shards":[{"axis":0,"dim":0}],"sizes":[[0,8]],
+     "mesh":[{"name":"tp","ranks":"2:4","index":1,"group":"5","device":"cpu"}]}
+
+The same rank of any job with the same process groups can read that text.
+"""
+
+import contextlib
 import functools
-import hashlib
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from tpcompile.errors import ShardingError
+from tpcompile.errors import ShardingError, brief
 from tpcompile.layout import Axis, Coordinate, Digit, Layout, Shape, Size, Split
 from tpcompile.layout import ranges as sets
 from tpcompile.layout.ranges import Ranges
 
 from .mesh import MeshAxis
 
-# Weights and caches are large and long-lived: the compiler moves other values to them.
+# Weights and caches are large and long-lived, so the compiler moves other values to them.
 Role: TypeAlias = Literal["value", "weight", "cache"]
 
 
 class AxisShard(NamedTuple):
-    """One mesh axis cuts what earlier cuts left of a dimension, as `torch.chunk` does."""
+    """One mesh axis shards what earlier axes left of a dimension, as `torch.chunk` does."""
 
     axis: int
     dim: int
-    stripes: int = 1  # chunks each of this many stripes, as `_StridedShard` does
-    never_empty: bool = False  # spreads the indices evenly, and copies them if they are too few
+    stripes: int = 1  # shards each of this many stripes, as `_StridedShard` does
+    never_empty: bool = False  # spreads the indices evenly, and copies them if there are fewer than ranks
 
 
 @dataclass(frozen=True)
 class Annotation:
     mesh: tuple[MeshAxis, ...]
     cuts: tuple[AxisShard, ...] = ()
-    sizes: tuple[tuple[int, int], ...] = ()  # (dimension, whole size), which a shard does not reveal
+    sizes: tuple[tuple[int, int], ...] = ()  # (dimension, full size), which a shard does not reveal
     role: Role = "value"
-    sequence_axis: str | None = None  # the axis that splits tokens between the split layers
-    partial: tuple[int, ...] = ()  # the axes along which the ranks hold terms of a sum
+    sequence_axis: str | None = None  # the axis that shards tokens between the sharded layers
+    partial: tuple[int, ...] = ()  # the axes along which the ranks hold partial sums
 
     def layout(self, shape: Shape, axes: tuple[Axis, ...]) -> Layout:
         """`axes` stands for `self.mesh`."""
-        cuts = [cut for cut in self.cuts if axes[cut.axis].size > 1 and 0 not in shape]
-        dims = sorted({cut.dim for cut in cuts})
-        splits = (_split(shape[d], [c for c in cuts if c.dim == d], axes) for d in dims)
+        shards = [shard for shard in self.cuts if axes[shard.axis].size > 1 and 0 not in shape]
+        dims = sorted({shard.dim for shard in shards})
+        splits = (_split(shape[d], [x for x in shards if x.dim == d], axes) for d in dims)
         return Layout.of(shape, splits, (axes[i] for i in self.partial if axes[i].size > 1))
 
     def held(self, dim: int) -> int:
         return sets.count(self.indices(dim))
 
     def indices(self, dim: int) -> Ranges:
-        """Those of a cut dimension that this rank holds."""
+        """The indices of a sharded dimension that this rank holds."""
         held = sets.whole(dict(self.sizes)[dim])
-        for cut in (cut for cut in self.cuts if cut.dim == dim):
-            held = _share(held, cut, len(self.mesh[cut.axis].ranks), self.mesh[cut.axis].place)
+        for shard in (shard for shard in self.cuts if shard.dim == dim):
+            held = _share(held, shard, len(self.mesh[shard.axis].ranks), self.mesh[shard.axis].place)
         return held
 
 
-def _split(size: Size, cuts: list[AxisShard], axes: tuple[Axis, ...]) -> Split:
-    used = [axes[cut.axis] for cut in cuts]
+class Refusal(NamedTuple):
+    """Takes an annotation's place in a mark, which then raises a `ShardingError` when it runs.
+
+    Dynamo would wrap an error that is raised while it traces.
+    """
+
+    message: str
+
+
+def _split(size: Size, shards: list[AxisShard], axes: tuple[Axis, ...]) -> Split:
+    used = [axes[shard.axis] for shard in shards]
     if not isinstance(size, int):
-        return Split.chunked(cuts[0].dim, size, used)
+        return Split.chunked(shards[0].dim, size, used)
 
     def owned(rank: Coordinate) -> Ranges:
         held = sets.whole(size)
-        for cut, axis in zip(cuts, used, strict=True):
-            held = _share(held, cut, axis.size, rank[axis])
+        for shard, axis in zip(shards, used, strict=True):
+            held = _share(held, shard, axis.size, rank[axis])
         return held
 
-    return Split.of(cuts[0].dim, Digit(1, size), used, owned)
+    return Split.of(shards[0].dim, Digit(1, size), used, owned)
 
 
-def _share(held: Ranges, cut: AxisShard, ranks: int, place: int) -> Ranges:
+def _share(held: Ranges, shard: AxisShard, ranks: int, index: int) -> Ranges:
+    """The part of `held` that goes to the rank at `index`, of `ranks`."""
     count = sets.count(held)
-    if cut.never_empty and count < ranks:
-        return sets.select(held, ((place * count // ranks, place * count // ranks + 1),))
-    if cut.never_empty:
-        return sets.select(held, ((-(-place * count // ranks), -(-(place + 1) * count // ranks)),))
-    stripes = [stripe[0] for stripe in sets.chunks(count, cut.stripes) if stripe]
-    parts = (sets.shift(sets.chunk(stop - start, ranks, place), start) for start, stop in stripes)
+    if shard.never_empty and count < ranks:
+        return sets.select(held, ((index * count // ranks, index * count // ranks + 1),))
+    if shard.never_empty:
+        return sets.select(held, ((-(-index * count // ranks), -(-(index + 1) * count // ranks)),))
+    stripes = [stripe[0] for stripe in sets.chunks(count, shard.stripes) if stripe]
+    parts = (sets.shift(sets.chunk(stop - start, ranks, index), start) for start, stop in stripes)
     return sets.select(held, sets.union(pair for part in parts for pair in part))
 
 
-_BY_TEXT: dict[str, Annotation] = {}
-_REFUSAL = "refused: "
+def shards_text(shards: Sequence[AxisShard], mesh: Sequence[MeshAxis]) -> str:
+    """For a message."""
+    parts = (
+        f"{mesh[x.axis].name} on dim {x.dim}" + f" in {x.stripes} stripes" * (x.stripes > 1) for x in shards
+    )
+    return f"split by {', '.join(parts)}" if shards else "replicated"
+
+
+_parsed: dict[str, Annotation] = {}  # a cache of the texts that are known to suit this rank
 
 
 @functools.cache
 def text_of(annotation: Annotation) -> str:
-    cuts = ", ".join(f"{annotation.mesh[cut.axis].name} on dim {cut.dim}" for cut in annotation.cuts)
-    digest = hashlib.sha256(repr(annotation).encode()).hexdigest()[:16]
-    uncut = "partial" if annotation.partial else "replicated"
-    _BY_TEXT[text := f"{annotation.role}: {cuts or uncut} #{digest}"] = annotation
+    defaults = AxisShard(-1, -1)._asdict().items()
+    fields = {
+        "kind": annotation.role,
+        "shards": [
+            dict(x for x in shard._asdict().items() if x not in defaults) for shard in annotation.cuts
+        ],
+        "sizes": annotation.sizes,
+        "partial": annotation.partial,
+        "sequence_axis": annotation.sequence_axis,
+        "mesh": [axis.to_json() for axis in annotation.mesh],
+    }
+    text = json.dumps({key: x for key, x in fields.items() if x}, separators=(",", ":"), default=int)
+    _parsed[text] = annotation
     return text
 
 
 def refusal(error: ShardingError) -> str:
-    """A text that raises `error` when read: Dynamo would wrap an error raised while it traces."""
-    return _REFUSAL + str(error)
+    return json.dumps({"refusal": str(error)})
+
+
+def parse(text: str) -> Annotation | Refusal:
+    """Needs no process group."""
+    fields: dict[str, Any] = json.loads(text)
+    if "refusal" in fields:
+        return Refusal(fields["refusal"])
+    return Annotation(
+        tuple(map(MeshAxis.from_json, fields.get("mesh", ()))),
+        tuple(AxisShard(**shard) for shard in fields.get("shards", ())),
+        tuple(map(tuple, fields.get("sizes", ()))),
+        fields["kind"],
+        fields.get("sequence_axis"),
+        tuple(fields.get("partial", ())),
+    )
+
+
+def _read(text: str) -> Annotation | Refusal:
+    """A pickled tensor keeps its mark. On another rank or mesh, that would name the wrong shard."""
+    if known := _parsed.get(text):
+        return known
+    with contextlib.suppress(ValueError, LookupError, TypeError):  # such as the mark of an earlier release
+        if isinstance(found := parse(text), Refusal):
+            return found
+        if all(axis.is_of_this_rank() for axis in found.mesh):
+            return _parsed.setdefault(text, found)
+    return Refusal(f"The mark {brief(text)} was made in another process. Call mark_sharding again here.")
 
 
 def is_refusal(text: str) -> bool:
-    return text.startswith(_REFUSAL)
+    return isinstance(_read(text), Refusal)
 
 
 def annotation_of(text: str) -> Annotation:
-    if is_refusal(text):
-        raise ShardingError(text.removeprefix(_REFUSAL))
-    if text not in _BY_TEXT:
-        raise ShardingError(f"The mark {text!r} was made in another process. Call mark_sharding again here.")
-    return _BY_TEXT[text]
+    if isinstance(found := _read(text), Refusal):
+        raise ShardingError(found.message)
+    return found

@@ -12,13 +12,13 @@ from tpcompile.compat import below_autograd
 from tpcompile.layout import Layout
 from tpcompile.shards import Rank
 
-from .annotation import Annotation, annotation_of
+from .annotation import Annotation, annotation_of, shards_text
 from .collectives import reshard
 from .consistency.compare import Meeting, Visit, boards_along
-from .consistency.facts import CallSignature, call_fact, cuts_text, tensor_text
+from .consistency.facts import CallSignature, call_fact, tensor_text
 from .mesh import Mesh, MeshAxis
 
-SAVE_SECONDS = 20.0  # that the first rank waits at a save, where nothing shows whether the others will come
+SAVE_SECONDS = 20.0  # how long rank 0 waits at a save, where nothing shows whether the others will come
 _EVERY_RANK = "Read and write sharded tensors on every rank, and only then print or log on one."
 _EVERY_RANK_SAVES = (
     "Each rank holds only its shards, so save on every rank: with torch.distributed.checkpoint, "
@@ -37,33 +37,40 @@ def _whole_shape(shard: torch.Tensor, annotation: Annotation) -> list[Any]:
     return [sizes.get(dim, size) for dim, size in enumerate(shard.shape)]
 
 
-def _shard_shape(whole: torch.Tensor, annotation: Annotation) -> list[Any]:
+def _shard_shape(full: torch.Tensor, annotation: Annotation) -> list[Any]:
     sizes = dict(annotation.sizes)
     for dim, size in sizes.items():
-        if whole.shape[dim] != size:  # while tracing, this also pins a dynamic size
+        if full.shape[dim] != size:  # while tracing, this also pins a dynamic size
             raise ValueError(
-                f"A tensor of shape {list(whole.shape)} should have {size} along dimension {dim}."
+                f"A tensor of shape {list(full.shape)} should have {size} along dimension {dim}."
             )
-    return [annotation.held(dim) if dim in sizes else size for dim, size in enumerate(whole.shape)]
+    return [annotation.held(dim) if dim in sizes else size for dim, size in enumerate(full.shape)]
 
 
 def meeting_outside_graphs(
-    lines: Iterable[MeshAxis], text: str, sizes: Sequence[int] = (), is_save: bool = False
+    axes: Iterable[MeshAxis], text: str, sizes: Sequence[int] = (), is_save: bool = False
 ) -> Meeting:
-    """For uncompiled code that needs the other ranks, and that a script may run on one alone."""
+    """Guards uncompiled code that communicates, in case the script runs it on one rank alone."""
     advice = _EVERY_RANK_SAVES if is_save else _EVERY_RANK
-    claim = CallSignature([call_fact(text, tuple(sizes), advice[0].lower() + advice[1:-1])])
-    # The first rank is also the one that is late, after logging or evaluating, so the others wait in full.
+    signature = CallSignature([call_fact(text, tuple(sizes), advice[0].lower() + advice[1:-1])])
+    # Rank 0 is often late, after logging or evaluating, so the others wait for the group's full timeout.
     patience = SAVE_SECONDS if is_save and torch.distributed.get_rank() == 0 else None
-    return Meeting([Visit(board, claim, advice=advice, patience=patience) for board in boards_along(lines)])
+    return Meeting([Visit(x, signature, advice=advice, patience=patience) for x in boards_along(axes)])
 
 
 def gather(shard: torch.Tensor, layout: Layout, mesh: Mesh, annotation: Annotation) -> torch.Tensor:
-    """The whole of a tensor that has `layout`, which lies along the axes of `annotation`."""
+    """The full tensor, from a shard in `layout`, which uses the axes of `annotation`."""
     shape: Any = layout.shape
-    text = f"a gather of {tensor_text(shard.dtype, len(shape))} {cuts_text(annotation.cuts, annotation.mesh)}"
-    with meeting_outside_graphs((annotation.mesh[cut.axis] for cut in annotation.cuts), text, shape):
-        moved = reshard(shard, layout, Layout.of(shape), Rank(mesh.coordinate), mesh.groups)
+    text = (
+        f"a gather of {tensor_text(shard.dtype, len(shape))} {shards_text(annotation.cuts, annotation.mesh)}"
+    )
+    with meeting_outside_graphs((annotation.mesh[x.axis] for x in annotation.cuts), text, shape):
+        return _resharded(shard, layout, Layout.of(shape), mesh)
+
+
+def _resharded(x: torch.Tensor, source: Layout, target: Layout, mesh: Mesh) -> torch.Tensor:
+    """A copy, since a custom op may not return a view of its input."""
+    moved = reshard(x, source, target, Rank(mesh.coordinate), mesh.groups)
     return moved.clone(memory_format=torch.contiguous_format)
 
 
@@ -73,10 +80,7 @@ def _convert(x: torch.Tensor, annotation: Annotation, gathers: bool) -> torch.Te
         return x.new_empty(shape if gathers else _shard_shape(x, annotation))
     mesh = Mesh()
     split = annotation.layout(tuple(shape), mesh.adopt(annotation.mesh))
-    if gathers:
-        return gather(x, split, mesh, annotation)
-    moved = reshard(x, Layout.of(shape), split, Rank(mesh.coordinate), mesh.groups)
-    return moved.clone(memory_format=torch.contiguous_format)
+    return gather(x, split, mesh, annotation) if gathers else _resharded(x, Layout.of(shape), split, mesh)
 
 
 @torch.library.custom_op("tpcompile::from_shards", mutates_args=())
@@ -85,8 +89,8 @@ def from_shards(shard: torch.Tensor, annotation: str) -> torch.Tensor:
 
 
 @torch.library.custom_op("tpcompile::to_shards", mutates_args=())
-def to_shards(whole: torch.Tensor, annotation: str) -> torch.Tensor:
-    return _convert(whole, annotation_of(annotation), gathers=False)
+def to_shards(full: torch.Tensor, annotation: str) -> torch.Tensor:
+    return _convert(full, annotation_of(annotation), gathers=False)
 
 
 def _remember_annotation(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -112,7 +116,7 @@ TO_SHARDS = torch.ops.tpcompile.to_shards.default
 
 def _mark_gradient_too(t: torch.Tensor, annotation: str, gradient: bool = True) -> None:
     if gradient and t.requires_grad and torch.is_grad_enabled():
-        _ = t.grad_fn  # renews that of a view whose base was written to; `register_hook` would crash on it
+        _ = t.grad_fn  # refreshes a view's node after a write to its base, or `register_hook` would crash
         t.register_hook(lambda grad: None if grad is None else MARK(grad, annotation))
     with below_autograd():
         MARK(t, annotation, gradient)
@@ -126,7 +130,7 @@ _library.impl("mark", _mark_gradient_too, "Autograd")
 _library.impl("mark", _check_mark, "CompositeExplicitAutograd")
 torch.library.register_fake("tpcompile::mark", lambda t, annotation, gradient=True: None, lib=_library)
 
-# Says that a parallelized model is being entered, to a graph that may end before it reads a split weight.
+# Tells a graph that it enters a parallelized model, since it may end before it reads a sharded weight.
 _library.define("enter(str annotation) -> ()")
 _library.impl("enter", lambda annotation: None, "CompositeExplicitAutograd")
 ENTER = torch.fx.node.has_side_effect(torch.ops.tpcompile.enter.default)

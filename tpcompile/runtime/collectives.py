@@ -1,8 +1,9 @@
 """Runs exchanges over a process group, as functional collectives that Inductor understands."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,22 +14,27 @@ from tpcompile.shards import Rank, identity, join
 from .exchange import Exchange, Resharding, run_step
 
 
-def places_in(line: Sequence[int], ranks: Iterable[int]) -> tuple[int, ...]:
-    """Where each of `ranks` stands in `line`."""
-    places = {rank: place for place, rank in enumerate(line)}
-    return tuple(places[rank] for rank in ranks)
+def indices_in(order: Sequence[int], ranks: Iterable[int]) -> tuple[int, ...]:
+    """The index of each of `ranks` in `order`."""
+    indices = {rank: i for i, rank in enumerate(order)}
+    return tuple(indices[rank] for rank in ranks)
 
 
 @dataclass(frozen=True)
 class Group:
-    """The process group along one axis. `places[i]` is the mesh coordinate of its rank `i`."""
+    """The process group along one axis. `indices[i]` is the mesh coordinate of the group's rank `i`."""
 
     name: str
-    places: tuple[int, ...]
+    indices: tuple[int, ...]
 
     @property
     def ranks(self) -> list[int]:
-        return sorted(range(len(self.places)), key=self.places.__getitem__)
+        """The group's rank at each mesh coordinate."""
+        return sorted(range(len(self.indices)), key=self.indices.__getitem__)
+
+    @property
+    def is_reordered(self) -> bool:
+        return list(self.indices) != sorted(self.indices)
 
 
 def reshard(
@@ -59,35 +65,36 @@ def run_together(steps: Sequence[Resharding], groups: Mapping[Axis, Group]) -> l
 
 
 def _all_reduce(exchanges: list[Exchange], group: Group) -> list[list[torch.Tensor]]:
-    terms, reduction = [exchange.data[0] for exchange in exchanges], exchanges[0].reduction
-    packed = _pack(terms, 0)
-    total = collectives.all_reduce(_encode(packed, reduction), _wire_reduction(packed, reduction), group.name)
-    return _unpack(_decode(collectives.wait_tensor(total), packed, reduction), terms, 0)
+    partials = [exchange.data[0] for exchange in exchanges]
+    total = _reduce(collectives.all_reduce, _pack(partials, 0), exchanges[0].reduction, group.name)
+    return _unpack(total, partials, 0)
 
 
 def _reduce_scatter(exchanges: list[Exchange], group: Group) -> list[list[torch.Tensor]]:
-    terms, reduction = [exchange.data[0] for exchange in exchanges], exchanges[0].reduction
-    packed = _reorder(_pack(terms, 1), group.places)
-    total = collectives.reduce_scatter_tensor(
-        _encode(packed, reduction), _wire_reduction(packed, reduction), len(group.places), group.name
-    )
-    totals = _unpack(_decode(collectives.wait_tensor(total), packed, reduction), terms, 1)
-    return [[total[0]] for (total,) in totals]
+    partials, ranks = [exchange.data[0] for exchange in exchanges], len(group.indices)
+    packed = _reorder(_pack(partials, 1), group.indices)
+    totals = _reduce(collectives.reduce_scatter_tensor, packed, exchanges[0].reduction, ranks, group.name)
+    return [[total[0]] for (total,) in _unpack(totals, partials, 1)]
+
+
+def _reduce(op: Callable[..., Any], x: torch.Tensor, reduction: Reduction, *group: Any) -> torch.Tensor:
+    on_the_wire = "max" if x.dtype == torch.bool and reduction == "sum" else reduction
+    return _decode(collectives.wait_tensor(op(_encode(x, reduction), on_the_wire, *group)), x, reduction)
 
 
 def _all_gather(exchanges: list[Exchange], group: Group) -> list[list[torch.Tensor]]:
     parts = [exchange.data[0].unsqueeze(0) for exchange in exchanges]
     packed = _pack(parts, 1)
-    stacked = collectives.all_gather_into_tensor(_encode(packed), len(group.places), group.name)
+    stacked = collectives.all_gather_into_tensor(_encode(packed), len(group.indices), group.name)
     return _unpack(_reorder(_decode(collectives.wait_tensor(stacked), packed), group.ranks), parts, 1)
 
 
 def _all_to_all(exchanges: list[Exchange], group: Group) -> list[list[torch.Tensor]]:
-    packed = torch.cat([exchange.data[place] for place in group.places for exchange in exchanges])
-    outgoing = [sum(exchange.data[place].shape[0] for exchange in exchanges) for place in group.places]
-    incoming = [sum(exchange.incoming[place] for exchange in exchanges) for place in group.places]
+    packed = torch.cat([exchange.data[peer] for peer in group.indices for exchange in exchanges])
+    outgoing = [sum(exchange.data[peer].shape[0] for exchange in exchanges) for peer in group.indices]
+    incoming = [sum(exchange.incoming[peer] for exchange in exchanges) for peer in group.indices]
     received = collectives.all_to_all_single(_encode(packed), incoming, outgoing, group.name)
-    lengths = [exchange.incoming[place] for place in group.places for exchange in exchanges]
+    lengths = [exchange.incoming[peer] for peer in group.indices for exchange in exchanges]
     parts = _decode(collectives.wait_tensor(received), packed).split(lengths)
     return [[parts[rank * len(exchanges) + i] for rank in group.ranks] for i in range(len(exchanges))]
 
@@ -101,6 +108,7 @@ _COLLECTIVES = {
 
 
 def _pack(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    """Flattens each tensor from `dim` on, and joins them there."""
     if len(tensors) == 1:
         return tensors[0]
     return torch.cat([t.reshape(*t.shape[:dim], math.prod(t.shape[dim:])) for t in tensors], dim)
@@ -117,10 +125,6 @@ def _reorder(stacked: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     if list(order) == sorted(order):
         return stacked
     return join([stacked[i : i + 1] for i in order], 0)
-
-
-def _wire_reduction(x: torch.Tensor, reduction: Reduction) -> str:
-    return "max" if x.dtype == torch.bool and reduction == "sum" else reduction
 
 
 def _carries_nan_flag(x: torch.Tensor, reduction: Reduction) -> bool:

@@ -23,9 +23,14 @@ from tpcompile.compat import process_group_named
 
 if TYPE_CHECKING:
     import torch.distributed as dist
+    from torch import Tensor
     from torch.distributed.device_mesh import DeviceMesh
 
+    from .consistency.digest_exchange import DigestExchange
     from .mesh import MeshAxis
+    from .peer.channel import Channel
+    from .peer.connection import Obstacles
+    from .peer.kernel_group import KernelMemory
     from .peer.race import Result
 
 # An axis's device type and ranks. Not its group, since DTensor treats meshes of the same ranks as equal.
@@ -57,6 +62,14 @@ class MeshContext:
 @dataclass(eq=False)
 class GroupContext:
     group: weakref.ref[dist.ProcessGroup]
+    digest_exchange: DigestExchange | None = None  # carries the consistency checks
+
+    fallback_reasons: Obstacles | None = None  # None until the set-up of peer memory has been tried
+    channel: Channel | None = None  # carries collectives between CPU ranks
+    kernel_memory: KernelMemory | None = None  # carries those inside Triton kernels
+    staging: Tensor | None = None  # for PyTorch's all-reduce over symmetric memory
+    old_workspaces: list[Tensor] = field(default_factory=list)  # CUDA graphs may still use their addresses
+
     # The meshes with this first axis that have been measured, each as the names of its groups.
     calibrated: set[frozenset[str]] = field(default_factory=set)
     # The last answer of the ranks' vote on each fusion that adds collectives.
@@ -65,6 +78,10 @@ class GroupContext:
     races_by_sites: dict[Any, list[Result]] = field(default_factory=dict)
     # By graph and collective number: the width that was timed, and the results. None if a rank was absent.
     races_by_graph: dict[str, dict[int, tuple[int, list[Result]]] | None] = field(default_factory=dict)
+
+    # Of the default group only, for `late_groups.py`: names by sorted ranks, and placeholders by name.
+    late_group_names: dict[tuple[int, ...], str] = field(default_factory=dict)
+    placeholders: dict[str, dist.ProcessGroup] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -75,6 +92,7 @@ class ProcessContext:
     figures: dict[frozenset[Route], Any] = field(default_factory=dict)
     # By set of ranks. They are never dropped, since ranks collect a dead mesh at different times.
     write_counts: dict[frozenset[int], WriteCount] = field(default_factory=dict)
+    rendezvous_count: int = 0  # of symmetric memory, which PyTorch counts by process too
 
 
 PROCESS = ProcessContext()

@@ -2,12 +2,18 @@
 
 A step is a generator that yields its collective and is sent the result. The same code thus serves
 eager runs, recorded graphs, buckets of several steps, and tests that simulate a mesh in one process.
+
+For example, three rows are sharded over two ranks, and rank 1 gathers them from its shard `[30]`:
+
+    step = run_step(shard, all_gather, rank)
+    next(step)                        # yields an all_gather of [30, 0], padded to rank 0's two rows
+    step.send([[[10, 20], [30, 0]]])  # is sent both parts, drops the padding, and returns [10, 20, 30]
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -22,14 +28,14 @@ from tpcompile.shards import Rank, accumulator_type, identity, join, pad_end, ta
 
 @dataclass(frozen=True)
 class Exchange:
-    """One collective, with peers in the order of their place on `axis`.
+    """One collective, with peers in the order of their coordinate on `axis`.
 
-    | kind             | `data`                   | result                         |
-    |------------------|--------------------------|--------------------------------|
-    | `all_reduce`     | `[term]`                 | `[total]`                      |
-    | `all_gather`     | `[part]`                 | `[parts stacked]`              |
-    | `reduce_scatter` | `[terms stacked]`        | `[total of this rank's terms]` |
-    | `all_to_all`     | a flat tensor per peer   | one per peer, `incoming` long  |
+    | kind             | `data`                              | result                        |
+    |------------------|-------------------------------------|-------------------------------|
+    | `all_reduce`     | `[partial result]`                  | `[total]`                     |
+    | `all_gather`     | `[part]`                            | `[parts stacked]`             |
+    | `reduce_scatter` | `[each peer's partial, stacked]`    | `[this rank's total]`         |
+    | `all_to_all`     | a flat tensor per peer              | one per peer, `incoming` long |
     """
 
     kind: Kind
@@ -67,42 +73,46 @@ def run_step(x: torch.Tensor, step: Step, rank: Rank) -> Resharding:
 
 
 class _FramedShard:
-    """A shard viewed in a step's frame, where ownership is a box. Padded digits span two dimensions."""
+    """A shard reshaped so that each split has a dimension of its own, and each rank owns a plain box.
+
+    `dims[i]` is the dimension of the frame's digit `i`. A dynamic length is padded to equal slots, and takes
+    two dimensions: the slot, and the row within it.
+    """
 
     def __init__(self, x: torch.Tensor, step: Step, rank: Rank) -> None:
         self.x, self.step, self.rank, self.frame = x, step, rank, step.frame
         self.held = self.frame.box(step.source, rank.coordinate)
         self.wanted = self.frame.box(step.target, rank.coordinate)
-        self._flat_places = self.frame.view([1] * len(self.held))[1]
-        self._padded = [digit.length is not None for _, digit in self.frame.digits]
-        self.places = [place + sum(self._padded[:i]) for i, place in enumerate(self._flat_places)]
+        self._flat_dims = self.frame.view([1] * len(self.held))[1]
+        padded = [digit.length is not None for _, digit in self.frame.digits]
+        self.dims = [dim + sum(padded[:i]) for i, dim in enumerate(self._flat_dims)]
 
     def shape(self, box: Box) -> list[Any]:
         shape = self.frame.view([sets.count(ranges) for ranges in box])[0]
-        for place, (_, digit) in zip(self.places, self.frame.digits, strict=True):
+        for dim, (_, digit) in zip(self.dims, self.frame.digits, strict=True):
             if digit.length is not None:
-                shape.insert(place + 1, digit.slot_rows)
+                shape.insert(dim + 1, digit.slot_rows)
         return self.rank.sizes(shape)
 
     def enter(self) -> torch.Tensor:
+        """The shard, padded and reshaped into the frame."""
         x = self.x
         if unpadded := self.frame.whole_dynamic_digits(self.step.source):
             x = x.reshape(self._flat_shape(self.held, self.step.source))
         for i in unpadded:
             digit = self.frame.digits[i][1]
             assert digit.length is not None
-            x = pad_end(
-                x, self._flat_places[i], self.rank.size(digit.extent * digit.slot_rows - digit.length)
-            )
+            x = pad_end(x, self._flat_dims[i], self.rank.size(digit.extent * digit.slot_rows - digit.length))
         return x.reshape(self.shape(self.held))
 
     def leave(self, x: torch.Tensor) -> torch.Tensor:
+        """The inverse of `enter`, for the target layout."""
         if unpadded := self.frame.whole_dynamic_digits(self.step.target):
             x = x.reshape(self._flat_shape(self.wanted, None))
         for i in unpadded:
             length = self.rank.size(self.frame.digits[i][1].length)
             # Copied, or later views would guard on whether this length leaves any padding.
-            x = torch.ops.aten.slice.Tensor(x, self._flat_places[i], 0, length)
+            x = torch.ops.aten.slice.Tensor(x, self._flat_dims[i], 0, length)
             x = x.clone(memory_format=torch.contiguous_format)
         return x.reshape(self.rank.shape(self.step.target))
 
@@ -124,44 +134,49 @@ class _FramedShard:
         if not sets.volume(wanted):
             return self.filled(wanted)
         for i in differing_digits([held, wanted]):
-            x = take(x, self.places[i], sets.positions(wanted[i], held[i]))
+            x = take(x, self.dims[i], sets.positions(wanted[i], held[i]))
         return x
 
     def assemble(self, pieces: list[Piece], reduction: Reduction) -> torch.Tensor:
-        """The wanted box from pieces that may overlap as terms, or leave gaps."""
+        """The wanted box from pieces that may leave gaps. Where they overlap, they are reduced."""
         if not pieces:
             return self.filled(self.wanted, reduction)
-        boxes = [box for box, _ in pieces]
-        overlapping = any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(boxes, 2))
-        dtype = accumulator_type(self.x.dtype) if overlapping else self.x.dtype
+        dtype = accumulator_type(self.x.dtype) if _overlap(box for box, _ in pieces) else self.x.dtype
         totals: dict[Box, torch.Tensor] = {}
         for box, x in pieces:
             totals[box] = COMBINE[reduction](totals[box], x) if box in totals else x.to(dtype)
         differing = differing_digits([*totals, self.wanted])
-        apart = not any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(totals, 2))
-        if len(differing) == 1 and apart:
-            return self._line_up(list(totals.items()), differing[0], reduction).to(self.x.dtype)
+        if len(differing) == 1 and not _overlap(totals):
+            return self._concatenate(list(totals.items()), differing[0], reduction).to(self.x.dtype)
         spread = []
         for box, x in totals.items():
             for i in differing_digits([box, self.wanted]):
-                box, x = (*box[:i], self.wanted[i], *box[i + 1 :]), self._line_up([(box, x)], i, reduction)
+                box, x = (
+                    (*box[:i], self.wanted[i], *box[i + 1 :]),
+                    self._concatenate([(box, x)], i, reduction),
+                )
             spread.append(x)
         return functools.reduce(COMBINE[reduction], spread).to(self.x.dtype)
 
-    def _line_up(self, pieces: list[Piece], i: int, reduction: Reduction) -> torch.Tensor:
+    def _concatenate(self, pieces: list[Piece], i: int, reduction: Reduction) -> torch.Tensor:
         """Concatenates pieces that differ in digit `i` alone, with the identity in the gaps."""
         runs = [
-            (run, take(x, self.places[i], sets.positions((run,), box[i])) if len(box[i]) > 1 else x)
+            (run, take(x, self.dims[i], sets.positions((run,), box[i])) if len(box[i]) > 1 else x)
             for box, x in pieces
             for run in box[i]
         ]
         box, x = pieces[0]
         for gap in sets.subtract(self.wanted[i], sets.union(run for run, _ in runs)):
             runs.append((gap, self.filled((*box[:i], (gap,), *box[i + 1 :]), reduction, x.dtype)))
-        return join([x for _, x in sorted(runs, key=lambda run: run[0])], self.places[i])
+        return join([x for _, x in sorted(runs, key=lambda run: run[0])], self.dims[i])
+
+
+def _overlap(boxes: Iterable[Box]) -> bool:
+    return any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(boxes, 2))
 
 
 def _keep_once(view: _FramedShard, earlier: list[Box]) -> torch.Tensor:
+    """Turns copies into partial results: what an earlier rank holds too becomes the identity here."""
     kept = [view.held]
     for other in earlier:
         kept = [rest for box in kept for rest in sets.outside(box, other)]
@@ -170,40 +185,40 @@ def _keep_once(view: _FramedShard, earlier: list[Box]) -> torch.Tensor:
     return view.assemble(pieces, view.step.target.reduction)
 
 
-def _is_even(parts: list[Box], whole: Box, i: int) -> bool:
-    return tuple(sets.positions(part[i], whole[i]) for part in parts) == sets.chunks(
-        sets.count(whole[i]), len(parts)
-    ) and not sets.count(whole[i]) % len(parts)
+def _is_even(parts: list[Box], full: Box, i: int) -> bool:
+    """Whether `parts` are equal chunks of `full` along digit `i`, in order."""
+    count, positions = sets.count(full[i]), tuple(sets.positions(part[i], full[i]) for part in parts)
+    return not count % len(parts) and positions == sets.chunks(count, len(parts))
 
 
 def _all_gather(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Box]) -> Resharding:
     (i,) = differing_digits([*held, view.wanted])
-    place, counts = view.places[i], [sets.count(box[i]) for box in held]
-    part = pad_end(view.enter(), place, max(counts) - sets.count(view.held[i]))
+    dim, counts = view.dims[i], [sets.count(box[i]) for box in held]
+    part = pad_end(view.enter(), dim, max(counts) - sets.count(view.held[i]))
     (stacked,) = yield Exchange("all_gather", axis, [part])
     if _is_even(held, view.wanted, i):
-        return stacked.movedim(0, place).reshape(view.shape(view.wanted))
+        return stacked.movedim(0, dim).reshape(view.shape(view.wanted))
     pieces = [
-        (box, stacked[peer].narrow(place, 0, counts[peer])) for peer, box in enumerate(held) if counts[peer]
+        (box, stacked[peer].narrow(dim, 0, counts[peer])) for peer, box in enumerate(held) if counts[peer]
     ]
     return view.assemble(pieces, "sum")
 
 
 def _reduce_scatter(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Box]) -> Resharding:
     (i,) = differing_digits([*wanted, view.held])
-    place, counts, x = view.places[i], [sets.count(box[i]) for box in wanted], view.enter()
+    dim, counts, x = view.dims[i], [sets.count(box[i]) for box in wanted], view.enter()
     if _is_even(wanted, view.held, i):
-        stacked = x.unflatten(place, (axis.size, counts[0])).movedim(place, 0)
+        stacked = x.unflatten(dim, (axis.size, counts[0])).movedim(dim, 0)
     else:
         parts = (view.take(x, view.held, box) for box in wanted)
-        stacked = torch.stack([pad_end(part, place, max(counts) - part.shape[place]) for part in parts])
+        stacked = torch.stack([pad_end(part, dim, max(counts) - part.shape[dim]) for part in parts])
     (total,) = yield Exchange("reduce_scatter", axis, [stacked], view.step.source.reduction)
-    return total.narrow(place, 0, sets.count(view.wanted[i]))
+    return total.narrow(dim, 0, sets.count(view.wanted[i]))
 
 
 def _all_to_all(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Box]) -> Resharding:
-    me, terms, x = view.rank.coordinate[axis], view.step.reduces, view.enter()
-    routes = [deliveries(held, box, peer, terms) for peer, box in enumerate(wanted)]
+    me, x = view.rank.coordinate[axis], view.enter()
+    routes = [deliveries(held, box, peer, view.step.reduces) for peer, box in enumerate(wanted)]
     outgoing = [
         join([view.take(x, view.held, box).flatten() for box in route[me]], 0)
         if peer != me and route[me]

@@ -1,6 +1,8 @@
 """This rank's view of the meshes that a graph uses."""
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,19 +13,58 @@ from tpcompile.errors import ShardingError, brief
 from tpcompile.layout import Axis, Coordinate, Layout, Split
 from tpcompile.layout.ranges import Ranges
 
-from .collectives import Group, places_in
+from .collectives import Group, indices_in
 from .context import PROCESS, mesh_context
 
 
 @dataclass(frozen=True)
 class MeshAxis:
-    """The line of ranks through this one along an axis."""
+    """An axis as this rank sees it: the ranks that differ from it only along the axis. It is plain data."""
 
     name: str
     ranks: tuple[int, ...]
-    place: int
+    place: int  # of this rank in `ranks`
     group: Group
     device_type: str
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"name": self.name, "ranks": _as_ranges(self.ranks), "index": self.place}
+        order = {"order": _as_ranges(self.group.indices)} if self.group.is_reordered else {}
+        return fields | {"group": self.group.name, **order, "device": self.device_type}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "MeshAxis":
+        ranks = _from_ranges(fields["ranks"])
+        group = Group(fields["group"], _from_ranges(fields.get("order", f"0:{len(ranks)}")))
+        return MeshAxis(fields["name"], ranks, fields["index"], group, fields["device"])
+
+    def is_of_this_rank(self) -> bool:
+        """Whether this process has the rank and the process group that the axis names."""
+        try:
+            members = dist.get_process_group_ranks(process_group_named(self.group.name))
+        except RuntimeError:  # no group has that name
+            return False
+        return (
+            members == [self.ranks[i] for i in self.group.indices]
+            and self.ranks[self.place] == dist.get_rank()
+        )
+
+
+@functools.cache
+def _as_ranges(numbers: tuple[int, ...]) -> str:
+    """Distinct numbers as ranges, so that a large mesh has a short text: (0, 2, 4, 5) is "0:5:2,5:6"."""
+    runs: list[range] = []
+    for n in numbers:
+        last = runs[-1] if runs else range(0)
+        if len(last) == 1 or (last and n - last[-1] == last.step):
+            runs[-1] = range(last.start, n + (1 if n > last[-1] else -1), n - last[-1])
+        else:
+            runs.append(range(n, n + 1))
+    return ",".join(f"{run.start}:{run.stop}" + f":{run.step}" * (run.step != 1) for run in runs)
+
+
+def _from_ranges(text: str) -> tuple[int, ...]:
+    return tuple(n for run in text.split(",") for n in range(*map(int, run.split(":"))))
 
 
 def axes_of(mesh: DeviceMesh) -> tuple[MeshAxis, ...]:
@@ -58,21 +99,20 @@ def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise ShardingError(f"Rank {dist.get_rank()} is not in {mesh}. Use a mesh only on its own ranks.")
-    line = tuple(slice(None) if i == number else place for i, place in enumerate(coordinate))
-    ranks, group = tuple(mesh.mesh[line].tolist()), mesh.get_group(number)
-    places = places_in(ranks, dist.get_process_group_ranks(group))
+    along = tuple(slice(None) if i == number else index for i, index in enumerate(coordinate))
+    ranks, group = tuple(mesh.mesh[along].tolist()), mesh.get_group(number)
+    indices = indices_in(ranks, dist.get_process_group_ranks(group))
     name = mesh.mesh_dim_names[number] if mesh.mesh_dim_names else str(number)
-    return MeshAxis(name, ranks, coordinate[number], Group(group.group_name, places), mesh.device_type)
+    return MeshAxis(name, ranks, coordinate[number], Group(group.group_name, indices), mesh.device_type)
 
 
 def refuse_reordered_ranks(axes: tuple[MeshAxis, ...]) -> None:
-    """DTensor cuts by the places in the mesh, and gathers by the ranks in the process group."""
-    for axis in axes:
-        if list(axis.group.places) != sorted(axis.group.places):
-            raise ShardingError(
-                f"The mesh axis {_summary(axis)} has its ranks in another order than its process group, so "
-                "PyTorch would put a DTensor's shards together wrongly. List the ranks in ascending order."
-            )
+    """DTensor shards in the order of the mesh, and gathers in the order of the process group."""
+    if axis := next((axis for axis in axes if axis.group.is_reordered), None):
+        raise ShardingError(
+            f"The mesh axis {_summary(axis)} has its ranks in another order than its process group, so "
+            "PyTorch would put a DTensor's shards together wrongly. List the ranks in ascending order."
+        )
 
 
 def backend_of(group_name: str, device_type: str) -> str | None:
@@ -81,8 +121,8 @@ def backend_of(group_name: str, device_type: str) -> str | None:
     return dict(pair.split(":") for pair in pairs).get(device_type)
 
 
-def _is_one_line(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    """Only an axis of all ranks may come in two orders: parallel lines would not know of each other's."""
+def _is_same_axis(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Only an axis of all ranks may come in two orders: a rank cannot see the order in other groups."""
     return a == b or (sorted(a) == sorted(b) and len(a) == dist.get_world_size())
 
 
@@ -97,11 +137,12 @@ class Mesh:
         self.axes: dict[Axis, MeshAxis] = {}
 
     def adopt(self, axes: tuple[MeshAxis, ...]) -> tuple[Axis, ...]:
+        """The grid's axis for each of `axes`. Those that it lacks are added."""
         return tuple(self._adopt(axis) for axis in axes)
 
     def _adopt(self, new: MeshAxis) -> Axis:
         for axis, known in self.axes.items():
-            if known.device_type == new.device_type and _is_one_line(known.ranks, new.ranks):
+            if known.device_type == new.device_type and _is_same_axis(known.ranks, new.ranks):
                 return axis
         for known in self.axes.values():
             if len(set(known.ranks) & set(new.ranks)) > 1 or known.device_type != new.device_type:
@@ -115,21 +156,21 @@ class Mesh:
         self.axes[axis := Axis(name, len(new.ranks))] = new
         return axis
 
-    def arranged(self, layout: Layout, lines: tuple[MeshAxis, ...]) -> Layout:
-        """`layout` gives shares by the places on `lines`, whose ranks this grid may have in another order."""
-        places = {
-            axis: places_in(line.ranks, self.axes[axis].ranks)
-            for axis, line in zip(self.adopt(lines), lines, strict=True)
-            if line.ranks != self.axes[axis].ranks
+    def arranged(self, layout: Layout, axes: tuple[MeshAxis, ...]) -> Layout:
+        """Converts `layout` from the order of ranks in `axes` to this grid's, which may differ."""
+        indices = {
+            axis: indices_in(given.ranks, self.axes[axis].ranks)
+            for axis, given in zip(self.adopt(axes), axes, strict=True)
+            if given.ranks != self.axes[axis].ranks
         }
 
         def rearranged(split: Split) -> Split:
             def owned(rank: Coordinate) -> Ranges:
-                return split.owned({a: places[a][i] if a in places else i for a, i in rank.items()})
+                return split.owned({a: indices[a][i] if a in indices else i for a, i in rank.items()})
 
             return Split.of(split.dim, split.digit, split.axes, owned)
 
-        return Layout.of(layout.shape, map(rearranged, layout.splits), layout.partial) if places else layout
+        return Layout.of(layout.shape, map(rearranged, layout.splits), layout.partial) if indices else layout
 
     @property
     def device_type(self) -> str | None:
@@ -137,8 +178,8 @@ class Mesh:
 
     @property
     def coordinate(self) -> dict[Axis, int]:
-        return {axis: line.place for axis, line in self.axes.items()}
+        return {axis: x.place for axis, x in self.axes.items()}
 
     @property
     def groups(self) -> dict[Axis, Group]:
-        return {axis: line.group for axis, line in self.axes.items()}
+        return {axis: x.group for axis, x in self.axes.items()}

@@ -39,12 +39,12 @@ class Peers:
     """`buffers` holds each rank's zeroed bytes as this process maps them. `timeout` is in seconds.
 
     All ranks make the same calls in the same order, and a rank's calls must not run concurrently.
-    On a GPU a timeout ends the CUDA context. Unless it is `fatal` it raises, and each call waits for the GPU.
-    An interpreted wait gives up early on a rank of which `has_left` is true.
+    On a GPU a timeout ends the CUDA context. With `fatal=False` it raises instead, but each call then waits
+    for the GPU. An interpreted wait gives up early on a rank for which `has_left` is true.
 
     A peer may be held up by an NCCL kernel on another stream, such as FSDP2's gather, which must also run on
-    this GPU to end. So a kernel that waits leaves it `spare_multiprocessors`. NCCL's clusters need 4 within
-    one of an H100's 8 processing clusters, which 32 ensure.
+    this GPU to end. So a kernel that waits leaves `spare_multiprocessors` free. NCCL needs 4 within one of an
+    H100's 8 processing clusters, and 32 free ones ensure that.
     """
 
     def __init__(
@@ -92,13 +92,13 @@ class Peers:
         }
 
     def raise_if_failed(self) -> None:
-        """After a launch, unless the kernel itself asserts."""
+        """Called after each launch. A fatal timeout on a GPU needs no check, since the kernel asserts."""
         if (self.interpreted or not self.fatal) and (failure := int(self._words[buffer.FAILURE.value])):
             missing = failure - 1
             raise MissingRankError(self.rank, missing, None if self._has_left(missing) else self.timeout)
 
     def _nap(self, waited: Any, began: Any) -> tuple[Any, Any]:
-        """The interpreter's clock. A rank that left after it had finished this call is not missed."""
+        """The interpreter's clock. It also fails the call if a rank left without finishing it."""
         epoch, failure = buffer.EPOCH.value, buffer.FAILURE.value
         for rank in filter(self._has_left, range(self.ranks)):
             if _words_of(self.buffers[rank])[epoch] <= self._words[epoch] and not self._words[failure]:
@@ -125,6 +125,7 @@ def _buffers_decline(rank: int, buffers: Sequence[Tensor]) -> str | None:
 
 
 _groups: dict[str, Peers] = {}
+_resolver: Callable[[str], Peers | None] | None = None
 
 
 def register_group(name: str, peers: Peers) -> None:
@@ -139,7 +140,13 @@ def unregister_group(name: str) -> None:
         forget_plans()
 
 
+def resolve_groups_with(resolver: Callable[[str], Peers | None]) -> None:
+    """For a caller that keeps its groups itself. When it drops one, it must call `forget_plans`."""
+    global _resolver
+    _resolver = resolver
+
+
 def group_named(name: str) -> Peers:
-    if name not in _groups:
+    if (peers := _groups.get(name) or (_resolver(name) if _resolver else None)) is None:
         raise ValueError(f"no group is named {name!r}: call register_group on every rank first")
-    return _groups[name]
+    return peers

@@ -1,7 +1,9 @@
-"""Ranks compare a digest, whose form is the same whatever they are doing. Only a mismatch costs more."""
+"""The consistency check. Ranks exchange one digest, and only after a mismatch find out what differs.
+
+The digest has the same size whatever a rank is doing, so ranks that do different things do not hang.
+"""
 
 import json
-import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,18 +13,17 @@ import torch.distributed as dist
 
 from tpcompile.compat import process_group_named
 from tpcompile.errors import ShardingError
-from tpcompile.runtime.context import writes_among
+from tpcompile.runtime.context import group_context, writes_among
 from tpcompile.runtime.mesh import MeshAxis
 from tpcompile.runtime.peer.agreement import CHECK_SECONDS
 
-from .digest_exchange import Absence, Deadlock, DigestExchange, open_board
-from .facts import DIGEST_BITS, FAILURE, CallSignature, Fact, difference, shown
+from .digest_exchange import Deadlock, DigestExchange, MissingRanks, open_digest_exchange
+from .facts import DIGEST_BITS, FAILURE, CallSignature, Fact, RankMismatch, difference, shown
 from .fingerprints import Fingerprints, is_capturing
 from .generators import generator_digest, generator_states, set_generator_states
 
-_VERDICT = "verdict"
+_RELAYED = "a relayed error"  # a topic, whose fact has the topic and the message of another group's mismatch
 _DIGEST_MASK = (1 << DIGEST_BITS) - 1
-_BOARDS: weakref.WeakKeyDictionary[dist.ProcessGroup, DigestExchange] = weakref.WeakKeyDictionary()
 _THREADS = (
     "Two threads called a sharded model at once, and the ranks might have paired different calls. "
     "Make all calls from one thread, in the same order on every rank."
@@ -31,142 +32,146 @@ _THREADS = (
 
 @dataclass(slots=True)
 class Visit:
-    """What a rank brings to the other ranks of one group."""
+    """What a rank compares with the other ranks of one group."""
 
     board: DigestExchange
-    claim: CallSignature
-    sizes: Sequence[int] = ()
+    signature: CallSignature
+    sizes: Sequence[int] = ()  # of the signature's variables
     values: Sequence[Fingerprints] = ()
     generators: str | None = None  # the ranks take the first one's random state, for this type of device
-    earlier_values: Sequence[Fingerprints] = ()  # which a device has had time to make
-    advice: str | None = None  # for a rank that comes alone, outside compiled code
+    earlier_values: Sequence[Fingerprints] = ()  # compared now, since the device has had time to make them
+    advice: str | None = None  # for a rank that waits in vain, outside compiled code
     patience: float | None = None  # seconds, if less than the process group's timeout
 
 
 def board_of(name: str) -> DigestExchange:
     """All ranks make the first call for a group together."""
-    group = process_group_named(name)
-    try:
-        return _BOARDS[group]
-    except KeyError:
-        return _BOARDS.setdefault(group, open_board(group))
+    context = group_context(name)
+    if context.digest_exchange is None:
+        context.digest_exchange = open_digest_exchange(process_group_named(name))
+    return context.digest_exchange
 
 
-def in_order(lines: Iterable[tuple[str, Iterable[int]]]) -> dict[str, frozenset[int]]:
-    """Of groups with their ranks, those that have real peers.
+def in_order(groups: Iterable[tuple[str, Iterable[int]]]) -> dict[str, frozenset[int]]:
+    """Takes names with their ranks, keeps the groups that have real peers, and sorts them by stride.
 
-    All ranks take them in one order, or they could wait for each other in a circle. Parallel lines of a
-    mesh come at the same place in it.
+    All ranks must check their groups in one order, or they could wait for each other in a circle. On a 2 x 2
+    mesh, every rank checks {0, 1} or {2, 3} first, and then {0, 2} or {1, 3}.
     """
     names: dict[tuple[int, ...], str] = {}
-    for name, members in sorted(dict(lines).items()):
+    for name, members in sorted(dict(groups).items()):
         ranks = tuple(sorted(members))
         if len(ranks) > 1 and dist.get_backend(process_group_named(name)) != "fake":
             names.setdefault(ranks, name)
     return {names[x]: frozenset(x) for x in sorted(names, key=lambda ranks: (ranks[1] - ranks[0], ranks))}
 
 
-def groups_along(lines: Iterable[MeshAxis]) -> dict[str, frozenset[int]]:
-    return in_order((line.group.name, line.ranks) for line in lines)
+def groups_along(axes: Iterable[MeshAxis]) -> dict[str, frozenset[int]]:
+    return in_order((axis.group.name, axis.ranks) for axis in axes)
 
 
-def boards_along(lines: Iterable[MeshAxis]) -> list[DigestExchange]:
-    return list(map(board_of, groups_along(lines)))
+def boards_along(axes: Iterable[MeshAxis]) -> list[DigestExchange]:
+    return list(map(board_of, groups_along(axes)))
 
 
 class Meeting:
-    """Raises `ShardingError` on every rank unless all agree. No other thread gets into the block.
+    """Raises `RankMismatch` on every rank unless all agree. Other threads stay out of its `with` block.
 
-    The groups are `in_order`. A rank that learns of a difference tells its later groups, so the whole mesh
-    hears of it.
+    The groups must be `in_order`. A rank that finds a mismatch relays it to its later groups, so that the
+    whole mesh raises.
     """
 
-    __slots__ = ("_held", "_is_failing", "_visits")
+    __slots__ = ("_checks", "_is_failing", "_locked")
 
-    def __init__(self, visits: list[Visit], is_failing: bool = False) -> None:
-        self._visits, self._is_failing = visits, is_failing
-        self._held: list[DigestExchange] = []
+    def __init__(self, checks: list[Visit], is_failing: bool = False) -> None:
+        self._checks, self._is_failing = checks, is_failing
+        self._locked: list[DigestExchange] = []
 
     def __enter__(self) -> None:
-        verdict = None
+        mismatch: RankMismatch | None = None
         try:
-            for visit in self._visits:
-                board = visit.board
-                if not board.lock.acquire(False):
-                    board.is_crowded = True
-                    board.lock.acquire()
-                self._held.append(board)
-                if board.is_crowded:
-                    board.is_crowded, verdict = False, verdict or _THREADS
-                verdict = _tell(visit, verdict) if verdict or self._is_failing else _compare(visit)
-            if verdict:
-                raise ShardingError(verdict)
+            for check in self._checks:
+                exchange = check.board
+                if not exchange.lock.acquire(False):
+                    exchange.is_contended = True
+                    exchange.lock.acquire()
+                self._locked.append(exchange)
+                if exchange.is_contended:
+                    exchange.is_contended, mismatch = False, mismatch or RankMismatch(_THREADS, "the threads")
+                mismatch = _relay(check, mismatch) if mismatch or self._is_failing else _compare(check)
+            if mismatch:
+                raise mismatch
         except BaseException as error:
             self.__exit__()
-            if isinstance(error, Absence):
-                raise _absence_error(visit, error) from error.__cause__
+            mismatch = None  # its traceback holds this frame, and the cycle would keep the call's tensors
+            if isinstance(error, MissingRanks):
+                raise _waited_in_vain(check, error) from error.__cause__
             raise
 
     def __exit__(self, *_: Any) -> None:
-        while self._held:
-            self._held.pop().lock.release()
+        while self._locked:
+            self._locked.pop().lock.release()
 
 
-def agree(visits: list[Visit]) -> None:
-    with Meeting(visits):
+def agree(checks: list[Visit]) -> None:
+    with Meeting(checks):
         pass
 
 
 def announce_failure(groups: Iterable[str], action: str, error: BaseException) -> None:
-    """Takes the place of a call that this rank cannot make. It returns if the others cannot either."""
+    """Stands in for the check of a call that this rank cannot make. It returns if all ranks failed alike."""
     reason = f"{type(error).__name__}: {error}".strip()
-    claim = CallSignature([Fact(FAILURE, "", action, note=reason[:1000])])
+    signature = CallSignature([Fact(FAILURE, "", action, note=reason[:1000])])
     try:
-        with Meeting([Visit(board_of(name), claim) for name in groups], is_failing=True):
+        with Meeting([Visit(board_of(name), signature) for name in groups], is_failing=True):
             pass
-    except ShardingError as verdict:
-        raise verdict from error
+    except ShardingError as mismatch:
+        raise mismatch from error
 
 
-def _tell(visit: Visit, verdict: str | None) -> str | None:
-    """With an error of its own to raise, a rank waits only so long."""
-    visit = Visit(visit.board, CallSignature([Fact(_VERDICT, "", verdict)])) if verdict else visit
+def _relay(check: Visit, mismatch: RankMismatch | None) -> RankMismatch | None:
+    """A rank that has an error to raise anyway waits only a short time for its peers."""
+    if mismatch:
+        check = Visit(check.board, CallSignature([Fact(_RELAYED, mismatch.topic, str(mismatch))]))
     try:
-        return _compare(replace(visit, patience=CHECK_SECONDS)) or verdict
-    except Absence:
-        return verdict
+        return _compare(replace(check, patience=CHECK_SECONDS)) or mismatch
+    except MissingRanks:
+        return mismatch
 
 
-def _compare(visit: Visit) -> str | None:
-    """The message, if the ranks differ. One exchange settles everything while they agree."""
-    board, later = visit.board, list[Fingerprints]()
-    if (board.deferred or visit.generators == "cuda") and is_capturing():
+def _compare(check: Visit) -> RankMismatch | None:
+    """One digest covers the signature, the writes, the random state and the values.
+
+    If it differs, they are compared one by one. A different random state is no error: it is overwritten.
+    """
+    exchange, later = check.board, list[Fingerprints]()
+    if (exchange.deferred or check.generators == "cuda") and is_capturing():
         return None
-    due = [*board.deferred, *visit.earlier_values]
-    for each in visit.values:
+    due = [*exchange.deferred, *check.earlier_values]
+    for each in check.values:
         (later if each.is_deferred else due).append(each)
-    writes, values = writes_among(board.members), 0
+    writes, values = writes_among(exchange.members), 0
     for each in due:
         values = hash((values, each.digest()))
-    random = generator_digest(visit.generators) if visit.generators else 0
-    digest = hash((visit.claim.digest(visit.sizes), writes - board.writes, random, values))
-    is_different = board.exchange(digest & _DIGEST_MASK, visit.patience)
-    if is_different and (verdict := _judge(board, visit.claim, visit.sizes)):
-        return verdict
-    board.deferred, new_writes, board.writes = later, writes - board.writes, writes
+    random = generator_digest(check.generators) if check.generators else 0
+    digest = hash((check.signature.digest(check.sizes), writes - exchange.writes, random, values))
+    is_different = exchange.exchange(digest & _DIGEST_MASK, check.patience)
+    if is_different and (mismatch := _compare_facts(exchange, check.signature, check.sizes)):
+        return mismatch
+    exchange.deferred, new_writes, exchange.writes = later, writes - exchange.writes, writes
     if not is_different:
         return None
-    if visit.generators and board.exchange(random & _DIGEST_MASK):
-        set_generator_states(visit.generators, _from_first_rank(board, generator_states(visit.generators)))
+    if check.generators and exchange.exchange(random & _DIGEST_MASK):
+        set_generator_states(check.generators, _from_first_rank(exchange, generator_states(check.generators)))
     written = Fact("the writes to weights", "the number of writes since the last call", str(new_writes))
-    if verdict := _judge(board, CallSignature([written])):
-        return verdict
-    return _judge_values(board, due) if board.exchange(values & _DIGEST_MASK) else None
+    if mismatch := _compare_facts(exchange, CallSignature([written])):
+        return mismatch
+    return _compare_values(exchange, due) if exchange.exchange(values & _DIGEST_MASK) else None
 
 
-def _judge_values(board: DigestExchange, due: list[Fingerprints]) -> str | None:
+def _compare_values(exchange: DigestExchange, due: list[Fingerprints]) -> RankMismatch | None:
     """A rank that has recompiled alone has more fingerprints than its peers, so only shared keys count."""
-    references = _from_first_rank(board, _merged(due, lambda each: each.reference()))
+    references = _from_first_rank(exchange, _merged(due, lambda each: each.reference()))
     tables = _merged(due, lambda each: each.compared(references.get(each.occasion, {})))
     facts = []
     for occasion, reference in references.items():
@@ -174,7 +179,7 @@ def _judge_values(board: DigestExchange, due: list[Fingerprints]) -> str | None:
             name, checksum = tables.get(occasion, {}).get(key, (key, first))
             text = f"a tensor with the checksum {checksum:08x}"
             facts.append(Fact("the values", f"{key} {occasion}", text, name=f"{name} {occasion}".strip()))
-    return _judge(board, CallSignature(facts))
+    return _compare_facts(exchange, CallSignature(facts))
 
 
 def _merged(due: list[Fingerprints], table_of: Callable[[Fingerprints], Any]) -> dict[str, dict[str, Any]]:
@@ -184,42 +189,45 @@ def _merged(due: list[Fingerprints], table_of: Callable[[Fingerprints], Any]) ->
     return merged
 
 
-def _from_first_rank(board: DigestExchange, value: Any) -> Any:
-    return _read_all(board, {"first": value} if board.place == 0 else {}, ["first"])[0]
+def _from_first_rank(exchange: DigestExchange, value: Any) -> Any:
+    return _share(exchange, {"first": value} if exchange.index == 0 else {}, ["first"])[0]
 
 
-def _judge(board: DigestExchange, claim: CallSignature, sizes: Sequence[int] = ()) -> str | None:
-    if not (digests := board.exchange(claim.digest(sizes))):
+def _compare_facts(
+    exchange: DigestExchange, signature: CallSignature, sizes: Sequence[int] = ()
+) -> RankMismatch | None:
+    """If the digests differ, the first rank with each digest publishes its facts."""
+    if not (digests := exchange.exchange(signature.digest(sizes))):
         return None
     holders: dict[int, list[int]] = {}
-    for rank, digest in zip(board.ranks, digests, strict=True):
+    for rank, digest in zip(exchange.ranks, digests, strict=True):
         holders.setdefault(digest, []).append(rank)
-    own = digests[board.place]
-    posted = {str(own): claim.at(sizes)} if digests.index(own) == board.place else {}
-    tables = zip(holders.values(), _read_all(board, posted, list(map(str, holders))), strict=True)
+    own = digests[exchange.index]
+    posted = {str(own): signature.at(sizes)} if digests.index(own) == exchange.index else {}
+    tables = zip(holders.values(), _share(exchange, posted, list(map(str, holders))), strict=True)
     facts = {tuple(ranks): [Fact(*x) for x in table] for ranks, table in tables}
-    heard = (fact.text for own_facts in facts.values() for fact in own_facts if fact.topic == _VERDICT)
-    return next(heard, None) or difference(facts)
+    relayed = next((fact for each in facts.values() for fact in each if fact.topic == _RELAYED), None)
+    return RankMismatch(relayed.text, relayed.subject) if relayed else difference(facts)
 
 
-def _read_all(board: DigestExchange, posted: dict[str, Any], keys: list[str]) -> list[Any]:
-    """Through the store, since the group itself may have an unmatched collective in it."""
-    turn = board.turn
+def _share(exchange: DigestExchange, posted: dict[str, Any], keys: list[str]) -> list[Any]:
+    """Writes `posted` and reads `keys`, through the store: the group may hold an unmatched collective."""
+    store, turn = exchange.store, exchange.turn
     for key, value in posted.items():
-        board.store.set(f"{turn}/{key}", zlib.compress(json.dumps(value).encode()))  # type: ignore[arg-type]
-    values = [json.loads(zlib.decompress(board.store.get(f"{turn}/{key}"))) for key in keys]
-    board.exchange(0)
+        store.set(f"{turn}/{key}", zlib.compress(json.dumps(value).encode()))  # type: ignore[arg-type]
+    values = [json.loads(zlib.decompress(store.get(f"{turn}/{key}"))) for key in keys]
+    exchange.exchange(0)  # as a barrier
     for key in posted:
-        board.store.delete_key(f"{turn}/{key}")
-    board.exchange(0)  # a rank that raised sooner might take the store with it
+        store.delete_key(f"{turn}/{key}")
+    exchange.exchange(0)  # the rank that hosts the store might otherwise raise and exit too soon
     return values
 
 
-def _absence_error(visit: Visit, absence: Absence) -> Exception:
+def _waited_in_vain(check: Visit, missing: MissingRanks) -> Exception:
     message = (
-        f"Before {shown(visit.claim.at(visit.sizes)[0])}, which every rank of the mesh must make, "
-        f"rank {visit.board.ranks[visit.board.place]} waited for {absence}."
+        f"Before {shown(check.signature.at(check.sizes)[0])}, which every rank of the mesh must make, "
+        f"rank {check.board.ranks[check.board.index]} waited for {missing}."
     )
-    if visit.advice or isinstance(absence, Deadlock):
-        return ShardingError(f"{message} {visit.advice or 'Make the same calls on every rank.'}")
+    if check.advice or isinstance(missing, Deadlock):
+        return ShardingError(f"{message} {check.advice or 'Make the same calls on every rank.'}")
     return dist.DistBackendError(message)

@@ -1,8 +1,8 @@
-"""Tells a peer that is late from one that will never come, because it is waiting for this rank.
+"""Tells a peer that is late from one that will never reach a check, because it is waiting for this rank.
 
 After `if rank == 0: torch.save(...)`, the other ranks usually wait in a barrier. Each process has a thread
 that notices such a wait, and writes in the store how many collectives the process has started. A peer that
-has started more of them than this rank, in a group of both, is past the point where they should have met.
+has started more of them than this rank, in a group of both, has skipped the check.
 """
 
 import contextlib
@@ -14,8 +14,7 @@ import time
 
 import torch.distributed as dist
 
-from tpcompile.compat import default_store
-from tpcompile.compat.progress import collective_counts, main_thread_is_in_a_collective
+from tpcompile.compat.groups import collective_counts, default_store, main_thread_is_in_a_collective
 
 PERIOD = 0.5  # seconds
 
@@ -35,6 +34,7 @@ def _start_thread(process: int) -> None:
 
 
 def _report() -> None:
+    """Publishes the counts while the main thread is stuck in a collective, and otherwise `{}`."""
     last = passed = reported = dict[str, int]()
     while True:
         time.sleep(PERIOD)

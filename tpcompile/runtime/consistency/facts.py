@@ -1,4 +1,4 @@
-"""What a rank is about to do: as facts, as a digest of them, and as words where ranks differ."""
+"""What a rank is about to do: as a list of facts, as their digest, and as a message if ranks differ."""
 
 import hashlib
 import operator
@@ -6,9 +6,9 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tpcompile.errors import ShardingError
 from tpcompile.layout import Size
-from tpcompile.runtime.annotation import AxisShard
-from tpcompile.runtime.mesh import MeshAxis
+from tpcompile.runtime.annotation import shards_text as cuts_text  # noqa: F401
 
 DIGEST_BITS = 56
 HOLE = "\0"  # stands for a size in a fact's text
@@ -20,7 +20,7 @@ _SAME_BRANCHES = (
     "Take the same branches on every rank, with the same marks and the same train() or eval(), "
     "and move code that depends on the rank out of the compiled function."
 )
-# Each with its mend. An earlier topic is the likelier cause of a later one.
+# Each with its fix. An earlier topic is the likelier cause of a later one.
 _TOPICS = {
     "what to do next": "Make the same calls on every rank, in the same order.",
     "the model": "Build the same model on every rank.",
@@ -41,17 +41,27 @@ _TOPICS = {
         "After adding a layer, call parallelize again."
     ),
 }
-_SEQUENCES = ("the collectives", "the operations")  # after their first difference, all is shifted
+_SEQUENCES = ("the collectives", "the operations")  # only their first difference is of use
+
+
+class RankMismatch(ShardingError):
+    """The ranks are not about to do the same. All get the same `topic`, such as "the collectives"."""
+
+    def __init__(self, message: str, topic: str = "") -> None:
+        super().__init__(message)
+        self.topic = topic
 
 
 class Fact(NamedTuple):
-    """Ranks must agree on the first four fields. Sizes beyond the holes in `text` count, unseen."""
+    """Ranks must agree on the first four fields. The other two are only for the message."""
 
     topic: str
     subject: str
     text: str
-    sizes: tuple[Size, ...] = ()
-    name: str = ""  # for the subject, in a message
+    sizes: tuple[
+        Size, ...
+    ] = ()  # these fill the holes in `text`; any further ones are compared but not shown
+    name: str = ""  # this rank's name for the subject
     note: str = ""
 
 
@@ -63,19 +73,17 @@ def tensor_text(dtype: object, ndim: int) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{', '.join(HOLE * ndim)}]"
 
 
-def cuts_text(cuts: Sequence[AxisShard], mesh: Sequence[MeshAxis]) -> str:
-    parts = (
-        f"{mesh[cut.axis].name} on dim {cut.dim}" + f" in {cut.stripes} stripes" * (cut.stripes > 1)
-        for cut in cuts
-    )
-    return f"split by {', '.join(parts)}" if cuts else "replicated"
-
-
 class CallSignature:
-    """Facts whose dynamic sizes are among `variables`.
+    """The facts of a call. Their dynamic sizes are among `variables`.
 
-    The digest is linear in the sizes. So a call pays one product for each variable, and a static graph has
-    the digest that a dynamic one has at the same sizes, as it must where one rank has recompiled alone.
+    The digest is `base + sum(weight * size)`, where the base and the weights come from a hash of the facts
+    without their sizes. Say that they are 5, and 7 and 3, for the fact "input 1 is float32[_, _]":
+
+        static graph   sizes (6, 4)   5 + 7 * 6 + 3 * 4 = 59
+        dynamic graph  sizes (n, 4)   17 + 7 * n, which is 59 when it is called with n = 6
+
+    So a call costs one product for each variable, and a rank that has recompiled alone for a dynamic size
+    still agrees with its peers.
     """
 
     def __init__(self, facts: Iterable[Fact], variables: Sequence[Size] = ()) -> None:
@@ -117,15 +125,12 @@ def named(ranks: Sequence[int]) -> str:
     return f"ranks {', '.join(map(str, first))} and {last}"
 
 
-def difference(facts: Mapping[tuple[int, ...], Sequence[Fact]]) -> str:
-    """The message for sets of ranks that each have their own facts."""
-    failures = (
-        f"{named(ranks).capitalize()} could not {first.text}, so no rank goes on. {first.note}"
-        for ranks, (first, *_) in facts.items()
-        if first.topic == FAILURE
-    )
-    if failure := next(failures, None):
-        return failure
+def difference(facts: Mapping[tuple[int, ...], Sequence[Fact]]) -> RankMismatch:
+    """The error for sets of ranks that each have their own facts."""
+    for ranks, (first, *_) in facts.items():
+        if first.topic == FAILURE:
+            who = named(ranks).capitalize()
+            return RankMismatch(f"{who} could not {first.text}, so no rank goes on. {first.note}", FAILURE)
     tables = {ranks: {(fact.topic, fact.subject): fact for fact in own} for ranks, own in facts.items()}
     lines: dict[str, list[str]] = {topic: [] for topic in _TOPICS}
     for key in dict.fromkeys(key for table in tables.values() for key in table):
@@ -139,11 +144,11 @@ def difference(facts: Mapping[tuple[int, ...], Sequence[Fact]]) -> str:
     later = [topic for topic in _SEQUENCES if topic != cause and lines[topic]]
     if later and cause not in ("what to do next", "the options"):
         parts += [f"The first of {later[0]} that differs:", f"  {lines[later[0]][0]}"]
-    return "\n".join([*parts, _TOPICS[cause]])
+    return RankMismatch("\n".join([*parts, _TOPICS[cause]]), cause)
 
 
 def _line(facts: Mapping[tuple[int, ...], Fact | None]) -> str | None:
-    """None if they agree."""
+    """The message's line about one subject, or None if the ranks agree on it."""
     variants: dict[Any, tuple[Fact | None, list[int]]] = {}
     for ranks, fact in facts.items():
         variants.setdefault(fact and (fact.text, tuple(fact.sizes)), (fact, []))[1].extend(ranks)

@@ -10,9 +10,9 @@ import torch
 
 from tpcompile.compat.checks import flatten_tensors
 
-SMALL_BYTES = 1 << 15  # up to this size, all of a tensor is its summary
-_WIDTH = 1021  # a prime, so that rows of the tensor that changed places fall on other columns
-# A GPU's kernels may add in any order, and the difference grows through 16-bit layers.
+SMALL_BYTES = 1 << 15  # a larger tensor is reduced to a summary before its checksum is taken
+_WIDTH = 1021  # a prime, so that swapping two rows of a tensor moves values to other columns of the summary
+# The tolerance on a GPU, whose kernels may add in any order. The difference grows through 16-bit layers.
 _ROUNDING = 2**-4
 
 
@@ -28,7 +28,7 @@ def is_deferred(x: torch.Tensor) -> bool:
 
 
 def is_capturing() -> bool:
-    """In the user's own CUDA graph. Its replays run no Python, and a capture may not wait for the device."""
+    """Whether the user is capturing a CUDA graph, which may not wait for the device, and replays no check."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -39,13 +39,13 @@ def _bytes_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def _as_matrix(flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Also the elements that fill no row."""
+    """Rows of `_WIDTH` elements, and the elements left over."""
     size = len(flat) // _WIDTH * _WIDTH
     return flat[:size].view(-1, _WIDTH), flat[size:]
 
 
 def _exact_summary(x: torch.Tensor) -> torch.Tensor:
-    """The sums of the rows and of the columns of its bits, which are made at the memory's speed."""
+    """Sums the rows and the columns of its bytes as a matrix of integers, which is as fast as a copy."""
     data = _bytes_of(x)
     if len(data) <= SMALL_BYTES:
         return data
@@ -55,12 +55,12 @@ def _exact_summary(x: torch.Tensor) -> torch.Tensor:
     return torch.cat([torch.cat([matrix.sum(0), matrix.sum(1), rest]).view(torch.uint8), data[size:]])
 
 
-def _is_rounded(x: torch.Tensor) -> bool:
+def _may_round(x: torch.Tensor) -> bool:
     return x.is_floating_point() and x.element_size() > 1
 
 
 def _rounded_summary(x: torch.Tensor) -> torch.Tensor:
-    """Unlike sums of bits, means stay close where the values do."""
+    """The means of rows and columns. Unlike sums of bits, they change little under rounding."""
     matrix, rest = _as_matrix(x.reshape(-1))
     means = [matrix.mean(dim, dtype=torch.float32) for dim in (0, 1)]
     return torch.cat([*means, rest.sum(0, keepdim=True, dtype=torch.float32) / _WIDTH])
@@ -76,7 +76,7 @@ def checksum_of_memory(x: torch.Tensor) -> int:
 
 
 def checksum(x: torch.Tensor) -> int:
-    """Of the bits of `x`. It waits for the device."""
+    """Of the bits of `x`, or of their summary. It waits for the device."""
     is_ready = x.nbytes <= SMALL_BYTES and is_plain_memory(x)
     return checksum_of_memory(x if is_ready else _exact_summary(x.detach()).cpu())
 
@@ -84,7 +84,7 @@ def checksum(x: torch.Tensor) -> int:
 def thorough_checksum(x: torch.Tensor) -> int:
     """Of every bit, on the host, with all NaNs as one."""
     x = x.detach().cpu()
-    if _is_rounded(x):
+    if _may_round(x):
         x = x.masked_fill(x.isnan(), torch.nan)
     return zlib.crc32(_bytes_of(x).clone().numpy().data)
 
@@ -114,24 +114,24 @@ class Fingerprints:
 
 
 class DeferredFingerprints(Fingerprints):
-    """The device makes them in its own time, and copies them to the host, where a later call reads them."""
+    """Computed on the GPU and copied to the host asynchronously. The next call compares them."""
 
     is_deferred = True
     occasion = "in the previous call"
 
     def __init__(self, tensors: Iterable[Named]) -> None:
-        # A token has a few small tensors for each layer. Those of one type are joined by a single kernel.
+        # A decoding step has a few small inputs for each layer. One kernel joins those of each dtype.
         batches: dict[torch.dtype, list[Named]] = defaultdict(list)
         for key, name, x in tensors:
             if x.nbytes > SMALL_BYTES:
-                x = (_rounded_summary if _is_rounded(x) else _exact_summary)(x.detach())
+                x = (_rounded_summary if _may_round(x) else _exact_summary)(x.detach())
             batches[x.dtype].append(Named(key, name, x))
         with torch.no_grad():
             joined = [flatten_tensors([each.tensor for each in batch]) for batch in batches.values()]
-            data = torch.cat([_bytes_of(x.float() if _is_rounded(x) else x) for x in joined])
+            data = torch.cat([_bytes_of(x.float() if _may_round(x) else x) for x in joined])
         self._entries = [
-            (key, name, x.numel() * (4 if is_rounded else x.itemsize), is_rounded)
-            for batch, is_rounded in zip(batches.values(), map(_is_rounded, joined), strict=True)
+            (key, name, x.numel() * (4 if may_round else x.itemsize), may_round)
+            for batch, may_round in zip(batches.values(), map(_may_round, joined), strict=True)
             for key, name, x in batch
         ]
         self._data = data.to("cpu", non_blocking=True)  # into pinned memory
@@ -139,15 +139,15 @@ class DeferredFingerprints(Fingerprints):
 
     def digest(self) -> int:
         if self._copied is not None:
-            self._copied.synchronize()  # the call that these belong to is queued behind it
+            self._copied.synchronize()  # the GPU stays busy: the previous call is queued behind the copy
             self._copied = None
         return checksum_of_memory(self._data)
 
     def _parts(self) -> Iterator[tuple[str, str, int, list[float] | None]]:
         """Each key, name and checksum, with the summary if it may be rounded."""
         parts = self._data.split([size for _, _, size, _ in self._entries])
-        for (key, name, _, is_rounded), part in zip(self._entries, parts, strict=True):
-            numbers = part.clone().view(torch.float32).tolist() if is_rounded else None
+        for (key, name, _, may_round), part in zip(self._entries, parts, strict=True):
+            numbers = part.clone().view(torch.float32).tolist() if may_round else None
             yield key, name, checksum_of_memory(part), numbers
 
     def reference(self) -> dict[str, Any]:
@@ -168,7 +168,7 @@ def _is_close(own: list[float] | None, theirs: list[float] | None) -> bool:
     if not torch.equal(finite := a.isfinite(), b.isfinite()):
         return False
     a, b = a[finite].double(), b[finite].double()
-    # Against the spread, since the means of any two images, say, are near each other.
+    # Relative to their spread, since the means of any two images, say, are near each other.
     return bool((a - b).norm() <= _ROUNDING * (b - b.mean()).norm() + _ROUNDING**2 * b.norm())
 
 

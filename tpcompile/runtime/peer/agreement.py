@@ -1,12 +1,13 @@
 """Set-up steps that may fail on any rank, and then fail on all of them alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 Value = TypeVar("Value")
-CHECK_SECONDS = 60.0  # the ranks have just met, so a longer wait is a fault
+CHECK_SECONDS = 60.0  # the ranks have just synchronized, so a longer wait is a fault
 
 
 class Unavailable(Exception):
@@ -30,3 +31,10 @@ def together(group: dist.ProcessGroup, attempt: Callable[[], Value]) -> Value:
         if reason is not None:
             raise Unavailable(f"on rank {rank}, {reason}")
     return result  # type: ignore[return-value]
+
+
+def require_equal(results: Iterable[tuple[str, torch.Tensor, torch.Tensor]]) -> None:
+    """Takes each collective's name, its result over peer memory, and the process group's result."""
+    for name, got, want in results:
+        if not torch.equal(got, want):
+            raise Unavailable(f"{name} over peer memory differed from the process group's in the self-check")

@@ -67,7 +67,7 @@ def _is_intact(library: Path) -> bool:
 
 
 def _sealed(code: bytes) -> bytes:
-    """The loader ignores a digest at the end. In a file of its own, it could not be replaced at once."""
+    """Appends a digest, which the loader ignores. Two files could not be replaced atomically."""
     return code + hashlib.sha256(code).digest()
 
 

@@ -1,8 +1,8 @@
 // Drives the protocol: when a rank works, spins, sleeps and wakes others. channel.py calls the C functions.
 //
 // A rank moves its data inside `start` and `wait`. In between it may be computing, or blocked in another
-// library, while a peer needs more of its frames. That peer then summons the rank's deputy, a thread that
-// otherwise sleeps. So ranks may wait in any order, and the deputy runs when a core has just become idle.
+// library, while a peer needs more of its frames. That peer then wakes the rank's progress thread, which
+// otherwise sleeps. So ranks may wait in any order, and that thread runs when a core has just become idle.
 
 #include <linux/futex.h>
 #include <pthread.h>
@@ -19,7 +19,7 @@
 
 namespace {
 
-// Nanoseconds without progress, after which a waiting rank stops spinning, asks for deputies, and sleeps.
+// Nanoseconds without progress, after which a waiting rank stops spinning, wakes progress threads, and sleeps.
 constexpr int64_t SPIN = 5'000, SUMMON = 50'000, YIELD = 1'000'000;
 constexpr int64_t SLICE = 100'000'000;  // `wait` returns this often, for signals, timeouts and dead peers
 
@@ -55,20 +55,20 @@ class Channel {
     spin = sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) < ranks ? 0 : SPIN;
   }
 
-  bool hire_deputy() {
+  bool start_thread() {
     sigset_t all, before;  // signals are for Python's threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    auto run = [](void* self) -> void* { return static_cast<Channel*>(self)->stand_in(), nullptr; };
-    int error = pthread_create(&deputy, nullptr, run, this);
+    auto run = [](void* self) -> void* { return static_cast<Channel*>(self)->make_progress(), nullptr; };
+    int error = pthread_create(&progress_thread, nullptr, run, this);
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
     return !error;
   }
 
-  void dismiss_deputy() {
-    dismissed = true;
+  void stop_thread() {
+    stopping = true;
     ring(own.summons);
-    pthread_join(deputy, nullptr);
+    pthread_join(progress_thread, nullptr);
   }
 
   uint64_t start(uint64_t code, const char* input, char* output, size_t bytes, const uint64_t* blocks) {
@@ -96,8 +96,8 @@ class Channel {
   Protocol protocol;
   Segment& own;
   std::mutex lock;
-  pthread_t deputy;
-  std::atomic<bool> dismissed{false};
+  pthread_t progress_thread;
+  std::atomic<bool> stopping{false};
   int64_t spin;
   Ranks late = 0;
 
@@ -160,17 +160,17 @@ class Channel {
       if (ranks >> rank & 1 && protocol.segments[rank]->away) ring(protocol.segments[rank]->summons);
   }
 
-  // From here on only the deputy can do what is unfinished. Sleepers must look again, to learn that.
+  // From here on only the progress thread can do what is unfinished. Sleepers must look again, to learn that.
   void leave() {
     if (protocol.finished == protocol.started) return;
     own.away.store(1, std::memory_order_relaxed);
     wake_sleepers();
   }
 
-  void stand_in() {
+  void make_progress() {
     for (;;) {
       uint32_t summons = own.summons;
-      if (dismissed) return;
+      if (stopping) return;
       {
         std::lock_guard guard(lock);
         work_while_possible();
@@ -192,13 +192,13 @@ int max_ranks() { return MAX_RANKS; }
 // Null if no thread can be started.
 void* channel_open(void* const* segments, int ranks, int me) {
   auto* channel = new Channel(reinterpret_cast<Segment* const*>(segments), ranks, me);
-  if (channel->hire_deputy()) return channel;
+  if (channel->start_thread()) return channel;
   delete channel;
   return nullptr;
 }
 
 void channel_close(void* channel) {
-  static_cast<Channel*>(channel)->dismiss_deputy();
+  static_cast<Channel*>(channel)->stop_thread();
   delete static_cast<Channel*>(channel);
 }
 

@@ -1,4 +1,4 @@
-"""One rank's end of the native CPU transport. protocol.h moves the data; this file judges a long wait."""
+"""One rank's end of the native CPU transport. protocol.h moves the data; this file reports failures."""
 
 import ctypes
 import functools
@@ -58,7 +58,7 @@ class Channel:
     """Collectives match across ranks by the order of their starts, and may be waited for in any order."""
 
     _handle: int | None = None
-    _starts = 0  # at least the last ticket
+    _starts = 0  # never less than the last ticket
 
     def __init__(self, group: dist.ProcessGroup, timeout: Callable[[], float]) -> None:
         """All ranks of `group` make theirs together. `timeout` gives the seconds that a wait may take."""
@@ -113,10 +113,10 @@ class Channel:
             if status == _MISMATCH:
                 other = self.ranks[mismatch[0]]
                 ours, theirs = _describe(*mismatch[1:3]), _describe(*mismatch[3:])
-                mend = "Make the same calls on all ranks, with the same shapes."
-                raise ShardingError(self._fail(f"Rank {me} runs {ours}, and rank {other} {theirs}. {mend}"))
+                fix = "Make the same calls on all ranks, with the same shapes."
+                raise ShardingError(self._fail(f"Rank {me} runs {ours}, and rank {other} {theirs}. {fix}"))
             missing = {i for i in range(len(self.ranks)) if bits.value >> i & 1}
-            if missing & gone:  # and missing still, so it did not finish its part just before it left
+            if missing & gone:  # it had left before the last wait, so its part will never come
                 problem = f"{self._name(missing & gone)}, which exited or failed. Look for an error there"
             elif missing and time.monotonic() - began > limit:
                 problem = f"{self._name(missing)} past the process group's timeout of {limit:g} s"

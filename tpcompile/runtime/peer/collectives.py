@@ -11,35 +11,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile.compat import is_profiling
-from tpcompile.compat.profiling import profiled
+from tpcompile.compat import is_profiling, profiled
+from tpcompile.runtime.context import PROCESS, group_context
 
 from .channel import CODES, Channel
 
-CHANNELS: dict[str, Channel] = {}
+
+class _Channels:
+    def __contains__(self, group: str) -> bool:
+        return group_context(group).channel is not None
+
+
+CHANNELS = _Channels()
+
+
+def _channel(group: str) -> Channel:
+    """Skips `group_context`, whose look-up of the process group would slow every collective."""
+    context = PROCESS.groups.get(group)
+    if context is None or context.channel is None:  # Dynamo kept the graph from an earlier group of this name
+        from .connection import reconnect
+
+        return reconnect(group)
+    return context.channel
 
 
 def all_reduce(x: Tensor, reduction: str, group: str) -> Tensor:
     x = x.contiguous()
-    return _start(CHANNELS[group], "all_reduce", reduction, x, torch.empty_like(x))
+    return _start(_channel(group), "all_reduce", reduction, x, torch.empty_like(x))
 
 
 def reduce_scatter_tensor(x: Tensor, reduction: str, ranks: int, group: str) -> Tensor:
-    channel, (rows, *rest) = CHANNELS[group], x.shape
+    channel, (rows, *rest) = _channel(group), x.shape
     if ranks != len(channel.ranks) or rows % ranks:
         raise ValueError(f"{rows} rows do not make {ranks} equal parts for {len(channel.ranks)} ranks.")
     return _start(channel, "reduce_scatter", reduction, x.contiguous(), x.new_empty((rows // ranks, *rest)))
 
 
 def all_gather_into_tensor(x: Tensor, ranks: int, group: str) -> Tensor:
-    channel, (rows, *rest) = CHANNELS[group], x.shape or (1,)
+    channel, (rows, *rest) = _channel(group), x.shape or (1,)
     if ranks != len(channel.ranks):
         raise ValueError(f"The group has {len(channel.ranks)} ranks, not {ranks}.")
     return _start(channel, "all_gather", None, x.contiguous(), x.new_empty((rows * ranks, *rest)))
 
 
 def all_to_all_single(x: Tensor, incoming: Sequence[int], outgoing: Sequence[int], group: str) -> Tensor:
-    channel, (rows, *rest), counts = CHANNELS[group], x.shape, (*outgoing, *incoming)
+    channel, (rows, *rest), counts = _channel(group), x.shape, (*outgoing, *incoming)
     fits = len(incoming) == len(outgoing) == len(channel.ranks) and min(counts) >= 0 and sum(outgoing) == rows
     if not fits or incoming[channel.rank] != outgoing[channel.rank]:
         raise ValueError(f"Rank {channel.rank} cannot send {rows} rows as {outgoing} and receive {incoming}.")
@@ -49,7 +65,7 @@ def all_to_all_single(x: Tensor, incoming: Sequence[int], outgoing: Sequence[int
 
 
 def wait_tensor(result: Any, source: Tensor | None = None) -> Tensor:
-    """In a graph, `source` is the collective's input, which must thus last unchanged until here."""
+    """A graph passes the collective's input as `source`, so that Inductor keeps its memory until here."""
     channel, ticket = result.__dict__.pop("_awaited")
     if is_profiling():
         with torch.profiler.record_function("tpcompile_peer::wait_tensor"):

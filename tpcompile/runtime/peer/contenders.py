@@ -1,5 +1,6 @@
-"""The ways to run a collective with the op beside it, on inputs whose results are exact."""
+"""Each implementation of a collective and the op that it fuses with, on inputs whose results are exact."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +14,9 @@ from tpcompile_kernels.runtime.ops import CALL_SITES
 from . import symmetric
 
 PROCESS_GROUP, KERNELS, SYMMETRIC = "the process group", "our kernels", "PyTorch's symmetric memory"
-_TERMS = 8  # in each row of a weight. Over 16 ranks, sums of as many ones are still exact in bfloat16.
+_ONES = 8  # in each row of a weight. Summed over 16 ranks, so few are still exact in bfloat16.
 
-# Of the name under which our kernels know the group. Only a norm's result is not exact.
+# Takes the name under which our kernels know the group. All results are exact, apart from a norm's.
 Contender = Callable[[str], Sequence[Tensor]]
 
 
@@ -25,9 +26,9 @@ class RacedCollective(NamedTuple):
     kind: str
     dtype: torch.dtype
     width: int
-    features: int  # of this rank's product beside it, or 0
+    features: int  # of this rank's share of the matmul that it fuses with, or 0
     has_norm: bool = False  # after an all-reduce
-    has_shadow: bool = False  # the weight's gradient, which hides a process group's collective
+    has_shadow: bool = False  # the weight's gradient is computed meanwhile, and hides an unfused collective
 
     def __str__(self) -> str:
         return f"{self.kind} of width {self.width}"
@@ -41,8 +42,8 @@ def contenders(site: RacedCollective, tokens: int, group: str, ranks: int, seed:
 
     def weight(rows: int, columns: int) -> Tensor:
         zeros = torch.zeros((rows, columns), device="cuda", dtype=site.dtype)
-        places = torch.randint(max(1, columns), (rows, _TERMS), generator=generator, device="cuda")
-        return zeros.scatter_(1, places, 1) if columns else zeros
+        chosen = torch.randint(max(1, columns), (rows, _ONES), generator=generator, device="cuda")
+        return zeros.scatter_(1, chosen, 1) if columns else zeros
 
     rows = -(-tokens // ranks)
     if site.kind == "all_reduce":
@@ -71,10 +72,10 @@ def _all_reduces(site: RacedCollective, x: Tensor, group: str, ranks: int) -> di
         return _kernel("all_reduce", x, peers, ranks, None)[:1]
 
     # A graph reduces in place. The sums grow from round to round, which changes no time.
-    terms = x.clone()
+    partial = x.clone()
     return {
         PROCESS_GROUP: lambda _: finished(
-            collectives.wait_tensor(collectives.all_reduce_(terms, "sum", group))
+            collectives.wait_tensor(collectives.all_reduce_(partial, "sum", group))
         ),
         KERNELS: in_kernels,
         SYMMETRIC: lambda _: finished(symmetric.all_reduce(x, group, ranks, None)[0]),
@@ -86,17 +87,14 @@ def _gathers(x: Tensor, weight: Tensor, group: str, ranks: int) -> dict[str, Con
         gathered = collectives.wait_tensor(collectives.all_gather_into_tensor(x, ranks, group))
         return [gathered.view(ranks, *x.shape) @ weight.T, gathered.view(ranks, *x.shape)]
 
-    def results(products: Sequence[Tensor], gathered: Tensor, token: Tensor) -> Sequence[Tensor]:
+    def fused(op: Callable[..., Any], name: str) -> Sequence[Tensor]:
+        products, gathered, _ = op(x, [weight], [None], True, name, ranks, None)
         return [products[0], gathered]
 
     return {
         PROCESS_GROUP: by_process_group,
-        KERNELS: lambda peers: results(
-            *_kernel("all_gather_gemm", x, [weight], [None], True, peers, ranks, None)
-        ),
-        SYMMETRIC: lambda _: results(
-            *symmetric.all_gather_gemm(x, [weight], [None], True, group, ranks, None)
-        ),
+        KERNELS: functools.partial(fused, functools.partial(_kernel, "all_gather_gemm")),
+        SYMMETRIC: lambda _: fused(symmetric.all_gather_gemm, group),
     }
 
 
@@ -105,24 +103,26 @@ def _scatters(
 ) -> dict[str, Contender]:
     inputs = x.new_ones((ranks * x.shape[1], site.width * site.has_shadow))
 
-    def beside(total: Tensor) -> Tensor:
+    def overlapped(total: Tensor) -> Tensor:
         if site.has_shadow:
             torch.mm(x.flatten(0, 1).T, inputs)
         return total
 
     def by_process_group(_: str) -> Sequence[Tensor]:
-        terms = (x @ weight.T if site.features else x).flatten(0, 1)
+        partial = (x @ weight.T if site.features else x).flatten(0, 1)
         return [
-            collectives.wait_tensor(beside(collectives.reduce_scatter_tensor(terms, "sum", ranks, group)))
+            collectives.wait_tensor(
+                overlapped(collectives.reduce_scatter_tensor(partial, "sum", ranks, group))
+            )
         ]
 
     def in_kernels(peers: str) -> Sequence[Tensor]:
         call = ("gemm_reduce_scatter", [x], [weight]) if site.features else ("reduce_scatter", x)
-        return [beside(_kernel(*call, peers, ranks, None)[0])]
+        return [overlapped(_kernel(*call, peers, ranks, None)[0])]
 
     def in_symmetric_memory(_: str) -> Sequence[Tensor]:
         if site.features:
-            return [beside(symmetric.gemm_reduce_scatter([x], [weight], group, ranks, None)[0])]
+            return [overlapped(symmetric.gemm_reduce_scatter([x], [weight], group, ranks, None)[0])]
         return [symmetric.reduce_scatter(x, group, ranks, None)[0]]
 
     return {PROCESS_GROUP: by_process_group, KERNELS: in_kernels, SYMMETRIC: in_symmetric_memory}

@@ -1,6 +1,7 @@
 """Gives a process group the peer memory through which Triton kernels communicate, and checks that."""
 
 import contextlib
+import functools
 import importlib.util
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from tpcompile import compat
+from tpcompile.runtime.context import PROCESS, group_context
 
-from .agreement import CHECK_SECONDS, Unavailable, together
+from .agreement import CHECK_SECONDS, Unavailable, require_equal, together
 from .memory import PeerMemory, allocate
 
 if TYPE_CHECKING:
@@ -23,27 +25,29 @@ BUFFER_BYTES = {"cuda": 129 << 20, "cpu": 1 << 20}
 
 
 @dataclass
-class _Reservation:
+class KernelMemory:
     memory: PeerMemory
     timeout: Callable[[], float]
-    peers: "Peers | None" = None
 
+    @functools.cached_property
+    def peers(self) -> "Peers":
+        """Made on first use, since it imports the kernels, which most CPU runs never need."""
+        from tpcompile_kernels.collective import peers
 
-_RESERVED: weakref.WeakKeyDictionary[dist.ProcessGroup, _Reservation] = weakref.WeakKeyDictionary()
+        memory = self.memory
+        made = peers.Peers(memory.rank, memory.buffers, self.timeout(), has_left=memory.has_left)
+        if made.ranks == dist.get_world_size():  # no other group's collective can hold a peer up
+            made.spare_multiprocessors = 4
+        peers.resolve_groups_with(_find_peers)
+        weakref.finalize(self, peers.forget_plans)  # launch plans hold the buffers
+        return made
 
 
 def reserve(group: dist.ProcessGroup, device: torch.device) -> None:
-    """All ranks call this together. It loads no kernels, which most CPU runs never need."""
+    """All ranks call this together."""
     together(group, lambda: _require_kernels(device))
     memory = allocate(group, device, BUFFER_BYTES[device.type])
-    _RESERVED[group] = _Reservation(memory, compat.timeout_of(group, device))
-
-
-def release(group: dist.ProcessGroup) -> None:
-    if (reserved := _RESERVED.pop(group, None)) and reserved.peers:
-        from tpcompile_kernels.collective import unregister_group
-
-        unregister_group(group.group_name)
+    group_context(group.group_name).kernel_memory = KernelMemory(memory, compat.timeout_of(group, device))
 
 
 def _require_kernels(device: torch.device) -> None:
@@ -51,24 +55,21 @@ def _require_kernels(device: torch.device) -> None:
         raise Unavailable(f"there is no Triton for {device.type} devices")
 
 
-def peers_of(group_name: str) -> "Peers":
-    """Lets the kernels find the group by its name. It does not communicate."""
-    from tpcompile_kernels import collective
+def _find_peers(name: str) -> "Peers | None":
+    context = PROCESS.groups.get(name)
+    return context.kernel_memory.peers if context and context.kernel_memory else None
 
-    reserved = _RESERVED[compat.process_group_named(group_name)]
-    if reserved.peers is None:
-        memory, timeout = reserved.memory, reserved.timeout()
-        reserved.peers = collective.Peers(memory.rank, memory.buffers, timeout, has_left=memory.has_left)
-        if len(memory.buffers) == dist.get_world_size():  # no other group's collective can hold a peer up
-            reserved.peers.spare_multiprocessors = 4
-        collective.unregister_group(group_name)  # an earlier world may have used the name
-        collective.register_group(group_name, reserved.peers)
+
+def peers_of(group_name: str) -> "Peers":
+    """From now on the kernels can find the group by its name. It does not communicate."""
+    reserved = group_context(group_name).kernel_memory
+    assert reserved is not None
     return reserved.peers
 
 
 @contextlib.contextmanager
 def on_trial(group: dist.ProcessGroup, **link: int) -> Iterator[str]:
-    """Another name for the group's memory. Under it a kernel soon gives up, and leaves the GPU usable."""
+    """Yields a second name for the group, under which a kernel times out soon and the GPU survives."""
     from tpcompile_kernels import collective
 
     peers, name = together(group, lambda: peers_of(group.group_name)), f"{group.group_name}, on trial"
@@ -84,42 +85,25 @@ def on_trial(group: dist.ProcessGroup, **link: int) -> Iterator[str]:
 
 
 def check_kernels(group: dist.ProcessGroup) -> None:
-    with on_trial(group, hop_bytes=0) as name:  # so that a small all-reduce takes two shots
-        _compare_protocols(group, name, peers_of(group.group_name))
-
-
-def _compare_protocols(group: dist.ProcessGroup, registered: str, peers: "Peers") -> None:
-    """With the process group, on small integers, whose sums are exact."""
+    """Compares each protocol with the process group, on small integers, whose sums are exact."""
     from tpcompile_kernels import collective
 
-    place, generator = (registered, peers.ranks), torch.Generator().manual_seed(peers.rank)
-    x = (
-        torch.randint(-3, 4, (peers.ranks, 40, 64), generator=generator, device="cpu")
-        .to(peers.device)
-        .float()
-    )
-    weight = torch.eye(64, dtype=x.dtype, device=peers.device).flip(0)
-    terms = [torch.empty_like(x) for _ in range(peers.ranks)]
-    dist.all_gather(terms, x, group)
-    total, firsts = torch.stack(terms).sum(0), torch.stack(terms)[:, 0]
+    with on_trial(group, hop_bytes=0) as name:  # so that a small all-reduce takes two shots
+        peers, generator = peers_of(group.group_name), torch.Generator().manual_seed(group.rank())
+        x = torch.randint(-3, 4, (peers.ranks, 40, 64), generator=generator, device="cpu")
+        x, to = x.to(peers.device).float(), (name, peers.ranks, None)
+        weight = torch.eye(64, dtype=x.dtype, device=peers.device).flip(0)
+        inputs = [torch.empty_like(x) for _ in range(peers.ranks)]
+        dist.all_gather(inputs, x, group)
+        total, firsts = torch.stack(inputs).sum(0), torch.stack(inputs)[:, 0]
 
-    def compare() -> None:
-        results = {
-            "all_reduce": (collective.all_reduce(x, *place, None)[0], total),
-            "all_reduce of one row": (collective.all_reduce(x[0, 0], *place, None)[0], total[0, 0]),
-            "all_gather_gemm": (
-                collective.all_gather_gemm(x[0], [weight], [None], False, *place, None)[0][0],
-                firsts.flip(2),
-            ),
-            "gemm_reduce_scatter": (
-                collective.gemm_reduce_scatter([x], [weight], *place, None)[0],
-                total[peers.rank].flip(1),
-            ),
-        }
-        for name, (got, want) in results.items():
-            if not torch.equal(got, want):
-                raise Unavailable(
-                    f"{name} over peer memory differed from the process group's in the self-check"
-                )
+        def results() -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+            yield "all_reduce", collective.all_reduce(x, *to)[0], total
+            yield "all_reduce of one row", collective.all_reduce(x[0, 0], *to)[0], total[0, 0]
+            products = collective.all_gather_gemm(x[0], [weight], [None], False, *to)[0]
+            yield "all_gather_gemm", products[0], firsts.flip(2)
+            scattered = collective.gemm_reduce_scatter([x], [weight], *to)[0]
+            yield "gemm_reduce_scatter", scattered, total[peers.rank].flip(1)
 
-    together(group, compare)
+        # All run before any is compared, or a rank that stopped early would leave its peers waiting.
+        together(group, lambda: require_equal(list(results())))

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tpcompile import compat
+from tpcompile.runtime.context import PROCESS
 
 from .agreement import CHECK_SECONDS, Unavailable, gathered, together
 
@@ -91,16 +92,9 @@ def _map(address: _Address, size: int, owner: int) -> torch.Tensor:
     return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
-_MET: list[str] = []  # the group of each rendezvous so far
-
-
-def note_rendezvous(group: dist.ProcessGroup) -> None:
-    _MET.append(group.group_name)
-
-
 def require_equal_rendezvous(group: dist.ProcessGroup) -> None:
-    """PyTorch numbers them by process, and would wait for ever if the ranks' numbers differed."""
-    if len(set(gathered(group, len(_MET)))) > 1:
+    """PyTorch numbers each process's rendezvous, and would wait for ever if the ranks' numbers differed."""
+    if len(set(gathered(group, PROCESS.rendezvous_count))) > 1:
         raise Unavailable("some of the ranks have set up symmetric memory for more groups than others")
 
 
@@ -117,7 +111,7 @@ class SymmetricMemory(PeerMemory):
         require_equal_rendezvous(group)
         together(group, lambda: _require_access(device, devices, gpus))
         self._own = together(group, lambda: _zeroed(provider.empty(size, dtype=torch.uint8, device=device)))
-        note_rendezvous(group)
+        PROCESS.rendezvous_count += 1
         self._handle = together(group, lambda: _rendezvous(provider, self._own, group))
         ranks = range(group.size())
         buffers = together(group, lambda: [self._handle.get_buffer(i, (size,), torch.uint8) for i in ranks])
@@ -125,7 +119,7 @@ class SymmetricMemory(PeerMemory):
 
 
 def _rendezvous(provider: Any, buffer: torch.Tensor, group: dist.ProcessGroup) -> Any:
-    """After a rendezvous of the user's on only some ranks, all wait for keys that never come."""
+    """With a short timeout: if the user made a rendezvous on only some ranks, this one would never end."""
     store: Any = group.get_group_store()
     before = store.timeout
     store.set_timeout(timedelta(seconds=CHECK_SECONDS))

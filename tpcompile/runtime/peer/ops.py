@@ -11,27 +11,23 @@ from . import collectives
 _library = torch.library.Library("tpcompile_peer", "DEF")
 
 
-def _define(name: str, arguments: str, fake: Any = None) -> Any:
-    function = getattr(collectives, name)
+def _define(name: str, arguments: str) -> Any:
+    function, is_wait = getattr(collectives, name), name == "wait_tensor"
+    fake = (lambda x, _=None: torch.empty_like(x)) if is_wait else getattr(compat.collectives, name)
     _library.define(f"{name}({arguments}) -> Tensor")
     _library.impl(name, function, "CPU")
-    _library.impl(name, fake or getattr(compat.collectives, name), "Meta")
+    _library.impl(name, fake, "Meta")
     # Peers need this rank's part even where its own result is empty or unused.
     op: Any = torch.fx.node.has_side_effect(getattr(torch.ops.tpcompile_peer, name).default)
-    compat.lower_as_collective(op, function, is_wait=name == "wait_tensor")
+    compat.lower_as_collective(op, function, is_wait=is_wait)
     return op
 
 
-OPS = {
-    "all_reduce": _define("all_reduce", "Tensor x, str reduction, str group"),
-    "reduce_scatter_tensor": _define(
-        "reduce_scatter_tensor", "Tensor x, str reduction, int ranks, str group"
-    ),
-    "all_gather_into_tensor": _define("all_gather_into_tensor", "Tensor x, int ranks, str group"),
-    "all_to_all_single": _define(
-        "all_to_all_single", "Tensor x, SymInt[] incoming, SymInt[] outgoing, str group"
-    ),
-    "wait_tensor": _define(
-        "wait_tensor", "Tensor result, Tensor? source=None", lambda x, _=None: torch.empty_like(x)
-    ),
+_ARGUMENTS = {
+    "all_reduce": "Tensor x, str reduction, str group",
+    "reduce_scatter_tensor": "Tensor x, str reduction, int ranks, str group",
+    "all_gather_into_tensor": "Tensor x, int ranks, str group",
+    "all_to_all_single": "Tensor x, SymInt[] incoming, SymInt[] outgoing, str group",
+    "wait_tensor": "Tensor result, Tensor? source=None",
 }
+OPS = {name: _define(name, arguments) for name, arguments in _ARGUMENTS.items()}

@@ -119,7 +119,7 @@ class Protocol {
   size_t frames_of[MAX_RANKS];  // in the call being read
 
   Call& at(uint64_t number) { return calls[number - finished]; }
-  static size_t parts(size_t whole, size_t part) { return (whole + part - 1) / part; }
+  static size_t parts(size_t total, size_t part) { return (total + part - 1) / part; }
   static bool is_collected(const Call& call) { return !call.two_shot || call.collected == call.frames; }
 
   std::vector<Span> spans(const uint64_t* sizes) const {
@@ -211,8 +211,8 @@ class Protocol {
     sources[me] = call.input + mine.start;
     if (call.kind() == ALL_GATHER || call.kind() == ALL_TO_ALL) {
       for (int rank = 0; rank < ranks; rank++) {
-        Span place = call.kind() == ALL_TO_ALL ? call.incoming[rank] : Span{rank * call.bytes, call.bytes};
-        copy_out(call, place.piece(call.read, call.cell), sources[rank]);
+        Span target = call.kind() == ALL_TO_ALL ? call.incoming[rank] : Span{rank * call.bytes, call.bytes};
+        copy_out(call, target.piece(call.read, call.cell), sources[rank]);
       }
     } else if (!reduce(call, mine, sources)) {
       return false;
@@ -223,15 +223,15 @@ class Protocol {
     return true;
   }
 
-  bool reduce(Call& call, Span mine, const char* const* terms) {
+  bool reduce(Call& call, Span mine, const char* const* partials) {
     Reducer reducer = REDUCERS[call.code >> 8][call.code >> 4 & 15];
     if (!call.two_shot) {
-      reducer(call.output + call.read * call.cell, terms, ranks, mine.bytes);
+      reducer(call.output + call.read * call.cell, partials, ranks, mine.bytes);
       return true;
     }
     Frame* frame = free_frame(TOTALS);
     if (!frame) return false;
-    reducer(frame->data, terms, ranks, mine.bytes);
+    reducer(frame->data, partials, ranks, mine.bytes);
     publish(TOTALS, frame);
     copy_out(call, mine, frame->data);
     return true;
@@ -248,8 +248,8 @@ class Protocol {
     return true;
   }
 
-  static void copy_out(const Call& call, Span place, const char* source) {
-    if (place.bytes) memcpy(call.output + place.start, source, place.bytes);
+  static void copy_out(const Call& call, Span target, const char* source) {
+    if (target.bytes) memcpy(call.output + target.start, source, target.bytes);
   }
 };
 

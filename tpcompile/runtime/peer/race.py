@@ -24,7 +24,7 @@ from .kernel_group import on_trial
 RANGES = ((1, 32), (128, 512), (2048, 4096), (8192, 16384))
 ROUNDS = 7
 LAUNCH_BOUND_TOKENS = 512  # up to here a graph that is not captured waits for the host
-_TENSORS = 12  # as large as the collective's, that a race may hold at once
+_TENSORS = 12  # how many tensors of the collective's size a race may hold at once
 _STAGING_BYTES = 32 << 20  # PyTorch's all-reduce is meant for small tensors, and its memory is never freed
 
 
@@ -37,26 +37,26 @@ class Result(NamedTuple):
 
 
 def race(group: dist.ProcessGroup, site: RacedCollective, tokens: int, is_captured: bool) -> list[Result]:
-    """`tokens` is the graph's own count, which is measured too. Only the process group wins unchecked."""
+    """One result for each range. `tokens` is the graph's own count, which is measured too."""
     tokens, results, least = max(gathered(group, tokens)), list[Result](), 1
     ranges = [*RANGES, (tokens,)] if tokens > RANGES[-1][-1] else RANGES
-    troubles: dict[str, str] = {}  # why a contender is out
+    failures: dict[str, str] = {}  # why each contender that failed did so
     for usual in ranges:
         sizes = sorted({*usual, tokens} if least <= tokens <= usual[-1] else usual)
         try:
-            timings = {size: _measure(group, site, size, troubles) for size in sizes}
+            timings = {size: _measure(group, site, size, failures) for size in sizes}
             host_counts = not is_captured and sizes[-1] <= LAUNCH_BOUND_TOKENS
-            results.append(Result(sizes[-1], *winner_of(timings, host_counts, troubles.get(KERNELS))))
-        except Unavailable as obstacle:
-            results.append(Result(sizes[-1], PROCESS_GROUP, f"it could not be measured: {obstacle}"))
+            results.append(Result(sizes[-1], *winner_of(timings, host_counts, failures.get(KERNELS))))
+        except Unavailable as reason:
+            results.append(Result(sizes[-1], PROCESS_GROUP, f"it could not be measured: {reason}"))
         least = sizes[-1] + 1
     return results
 
 
 def winner_of(
-    timings: Mapping[int, Mapping[str, Timing]], host_counts: bool, trouble: str | None = None
+    timings: Mapping[int, Mapping[str, Timing]], host_counts: bool, failure: str | None = None
 ) -> tuple[str, str]:
-    """It must beat the process group at every size, by more than the noise. Also returns the reason."""
+    """The winner and the reason. It must beat the process group at every size, by more than the noise."""
 
     def speedups(name: str) -> Iterator[tuple[float, float]]:
         for each in timings.values():
@@ -67,15 +67,15 @@ def winner_of(
     worst = {name: min(speedup for speedup, _ in speedups(name)) for name in names}
     clear = [name for name in names if all(speedup >= needed for speedup, needed in speedups(name))]
     figures = [f"{name} measured {speedup:.2f}x of the process group" for name, speedup in worst.items()]
-    reason = ", and ".join([*[f"{KERNELS} failed ({trouble})"] * bool(trouble), *figures])
+    reason = ", and ".join([*[f"{KERNELS} failed ({failure})"] * bool(failure), *figures])
     winner = max(clear, key=worst.__getitem__, default=PROCESS_GROUP)
     return winner, f"from {min(timings)} to {max(timings)} tokens, {reason}"
 
 
 def _measure(
-    group: dist.ProcessGroup, site: RacedCollective, tokens: int, troubles: dict[str, str]
+    group: dist.ProcessGroup, site: RacedCollective, tokens: int, failures: dict[str, str]
 ) -> dict[str, Timing]:
-    """By the slowest rank."""
+    """Checks each contender, and times it on the slowest rank. One that fails is added to `failures`."""
     name, ranks, device = group.group_name, group.size(), torch.device("cuda", torch.cuda.current_device())
     row_bytes = -(-tokens // ranks) * ranks * site.dtype.itemsize
     together(group, lambda: _require_memory(device, _TENSORS * row_bytes * max(site.width, site.features)))
@@ -83,15 +83,15 @@ def _measure(
     wanted = together(group, lambda: [x.clone() for x in running[PROCESS_GROUP](name)])
     if site.kind == "all_reduce" and row_bytes * site.width > _STAGING_BYTES:
         del running[SYMMETRIC]
-    for contender in [each for each in running if each != PROCESS_GROUP and each not in troubles]:
+    for contender in [each for each in running if each != PROCESS_GROUP and each not in failures]:
         try:
             if contender == SYMMETRIC:
                 size = _STAGING_BYTES if site.kind == "all_reduce" else 2 * row_bytes * site.width
                 symmetric.reserve(group, device, site.kind, size)
             _check(group, site, running[contender], wanted)
-        except Unavailable as obstacle:
-            troubles[contender] = str(obstacle)
-    calls = {each: functools.partial(run, name) for each, run in running.items() if each not in troubles}
+        except Unavailable as reason:
+            failures[contender] = str(reason)
+    calls = {each: functools.partial(run, name) for each, run in running.items() if each not in failures}
     token = torch.zeros(1, dtype=torch.float32, device=device)
     clock = together(group, lambda: GpuClock(device, align=lambda: dist.all_reduce(token, group=group)))
     by_rank = gathered(group, take_turns(calls, clock, ROUNDS))

@@ -1,4 +1,4 @@
-// Combines one term per rank in rank order, in fp32 or wider, and rounds once.
+// Combines one partial result per rank in rank order, in fp32 or wider, and rounds once.
 #pragma once
 
 #include <cstddef>
@@ -59,28 +59,28 @@ T combined(T a, T b) {
 }
 
 template <class Format, Reduction reduction>
-void reduce_as(char* result, const char* const* terms, int ranks, size_t bytes) {
+void reduce_as(char* result, const char* const* partials, int ranks, size_t bytes) {
   using Stored = typename Format::Stored;
   constexpr size_t TILE = 1024;
   decltype(Format::widen(0)) total[TILE];
   for (size_t done = 0, count = bytes / sizeof(Stored); done < count; done += TILE) {
     size_t n = count - done < TILE ? count - done : TILE;
     for (int rank = 0; rank < ranks; rank++) {
-      const Stored* __restrict term = reinterpret_cast<const Stored*>(terms[rank]) + done;
+      const Stored* __restrict partial = reinterpret_cast<const Stored*>(partials[rank]) + done;
       Stored* __restrict out = reinterpret_cast<Stored*>(result) + done;
       if (rank == 0)
-        for (size_t i = 0; i < n; i++) total[i] = Format::widen(term[i]);
+        for (size_t i = 0; i < n; i++) total[i] = Format::widen(partial[i]);
       else if (rank < ranks - 1)
-        for (size_t i = 0; i < n; i++) total[i] = combined<reduction>(total[i], Format::widen(term[i]));
+        for (size_t i = 0; i < n; i++) total[i] = combined<reduction>(total[i], Format::widen(partial[i]));
       else
         for (size_t i = 0; i < n; i++)
-          out[i] = Format::round(combined<reduction>(total[i], Format::widen(term[i])));
+          out[i] = Format::round(combined<reduction>(total[i], Format::widen(partial[i])));
     }
   }
 }
 
-// Takes two terms or more.
-using Reducer = void (*)(char* result, const char* const* terms, int ranks, size_t bytes);
+// Takes two ranks or more.
+using Reducer = void (*)(char* result, const char* const* partials, int ranks, size_t bytes);
 
 template <class Format>
 constexpr Reducer BY_REDUCTION[] = {reduce_as<Format, SUM>, reduce_as<Format, MAX>, reduce_as<Format, MIN>};

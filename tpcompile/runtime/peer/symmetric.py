@@ -1,6 +1,6 @@
 """PyTorch's own collectives over symmetric memory, as ops with the arguments and results of our kernels.
 
-A graph takes them where they win the race. `reserve` must come first.
+A graph takes them where `race.py` finds them fastest. `reserve` must come first.
 """
 
 import torch
@@ -8,36 +8,37 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpcompile import compat
+from tpcompile.runtime.context import PROCESS, group_context
 from tpcompile_kernels.collective import outputs
 
 from .agreement import together
-from .memory import note_rendezvous, require_equal_rendezvous
-
-_staging: dict[str, Tensor] = {}  # for the all-reduces of each group
-_outgrown: list[Tensor | None] = []  # workspaces whose addresses captured graphs may still hold
+from .memory import require_equal_rendezvous
 
 
 def reserve(group: dist.ProcessGroup, device: torch.device, kind: str, size: int) -> None:
     """Makes room for `size` bytes now, since a CUDA graph cannot. All ranks call this together."""
     provider, name = compat.symmetric_memory(), group.group_name
+    context = group_context(name)
     require_equal_rendezvous(group)
     if kind != "all_reduce":
         before = compat.symmetric_workspace(name)
         together(group, lambda: provider.get_symm_mem_workspace(name, size))
         if compat.symmetric_workspace(name) is not before:
-            note_rendezvous(group)
-            _outgrown.append(before)
-    elif name not in _staging:
+            PROCESS.rendezvous_count += 1
+            context.old_workspaces += [] if before is None else [before]
+    elif context.staging is None:
         memory = together(group, lambda: provider.empty(size, dtype=torch.uint8, device=device))
-        note_rendezvous(group)
+        PROCESS.rendezvous_count += 1
         together(group, lambda: provider.rendezvous(memory, group))
-        _staging[name] = memory
+        context.staging = memory
 
 
 @torch.library.custom_op("tpcompile::symmetric_all_reduce", mutates_args=())
 def all_reduce(x: Tensor, group: str, ranks: int, after: Tensor | None) -> tuple[Tensor, Tensor]:
-    """In two shots. In one, each rank would add in its own order, and replicas would differ in their bits."""
-    staged = _staging[group][: x.nbytes].view(x.dtype).view(x.shape).copy_(x)
+    """Two-shot: in a one-shot each rank adds in its own order, so replicas would differ in their bits."""
+    staging = PROCESS.groups[group].staging
+    assert staging is not None
+    staged = staging[: x.nbytes].view(x.dtype).view(x.shape).copy_(x)
     return torch.ops.symm_mem.two_shot_all_reduce_(staged, "sum", group).clone(), outputs.token(x)
 
 
@@ -84,7 +85,7 @@ gemm_reduce_scatter.register_fake(
 
 
 def reduce_scatter(x: Tensor, group: str, ranks: int, after: Tensor | None) -> tuple[Tensor, Tensor]:
-    """For a rank that found no product where its peers did. It must still speak their protocol."""
+    """For a rank that fused no product where its peers did. It must still call the same op as they do."""
     return gemm_reduce_scatter(
         [x], [torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)], group, ranks, after
     )

@@ -17,9 +17,9 @@ from .inputs import ranks_of
 
 
 def groups_that_may_wait(module: fx.GraphModule) -> list[str]:
-    """Judged by Dynamo's graph alone."""
+    """The groups whose ranks would check a call of this graph, as far as Dynamo's graph alone shows."""
     splitting, marked = annotated_lines(module)
-    names = {line.group.name for line in splitting + marked if not lacks_its_group(line)}
+    names = {axis.group.name for axis in splitting + marked if not lacks_its_group(axis)}
     for x in map(example_of, () if names else module.graph.nodes):
         if isinstance(x, DTensor):
             axes = zip(group_names_of(x.device_mesh), x.placements, strict=False)
@@ -28,7 +28,7 @@ def groups_that_may_wait(module: fx.GraphModule) -> list[str]:
 
 
 def refusing(groups: list[str], message: str) -> Callable[..., NoReturn]:
-    """Stands in for a graph with a mistake of the user's."""
+    """Replaces a graph that holds a mistake of the user's."""
 
     def refuse(*args: Any) -> NoReturn:
         announce_failure(groups, "compile", error := ShardingError(message))
@@ -38,7 +38,7 @@ def refusing(groups: list[str], message: str) -> Callable[..., NoReturn]:
 
 
 def failing(groups: list[str], error: Exception) -> Callable[..., NoReturn]:
-    """Stands in for a graph once, since the cause may pass, as a full disk does."""
+    """Replaces a graph for one call. The next compiles again, since a cause such as a full disk may pass."""
     errors = [error]
     guard_condition(lambda: bool(errors), "the failed compile has yet to be reported")
 

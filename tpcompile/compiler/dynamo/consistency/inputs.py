@@ -39,7 +39,7 @@ class GraphInput(NamedTuple):
 
 
 def inputs_of(module: fx.GraphModule) -> list[GraphInput]:
-    """The tensors, in the order of their first uses."""
+    """The tensor inputs, in the order of their first uses."""
     positions = {node: i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     users = (node for node in module.graph.nodes if not is_number(node) or node.target == "item")
     used = dict.fromkeys(x for node in users for x in node.all_input_nodes if x in positions)
@@ -63,13 +63,13 @@ def placements_of(x: DTensor) -> dict[Ranks, Placement]:
     return dict(zip(map(ranks_of, group_names_of(x.device_mesh)), x.placements, strict=False))
 
 
-def whole_inputs(module: fx.GraphModule, outline: CollectiveSchedule, ranks: Ranks) -> set[fx.Node]:
-    """Holds the plain inputs that are meant to be equal on these ranks."""
-    if outline.is_adopted:
+def whole_inputs(module: fx.GraphModule, schedule: CollectiveSchedule, ranks: Ranks) -> set[fx.Node]:
+    """Nodes that include all the plain inputs which are meant to be equal on these ranks."""
+    if schedule.is_adopted:
         return _behind_replicas(module, ranks)
-    whole = behind(module, outline.origins)
-    if outline.has_own_collectives:
-        return whole
+    replicated = behind(module, schedule.origins)
+    if schedule.has_own_collectives:
+        return replicated
 
     def reads_shards(node: fx.Node) -> bool:  # as the ops inside a KV cache do
         is_boundary = node.target is FROM_SHARDS or isinstance(example_of(node), DTensor)
@@ -78,7 +78,7 @@ def whole_inputs(module: fx.GraphModule, outline: CollectiveSchedule, ranks: Ran
         )
 
     shards = upstream(module.graph, reads_shards, lambda node: node.target is not TO_SHARDS)
-    return whole | set(module.graph.find_nodes(op="placeholder")) - shards
+    return replicated | set(module.graph.find_nodes(op="placeholder")) - shards
 
 
 def own_parts(module: fx.GraphModule) -> set[fx.Node]:
@@ -131,7 +131,7 @@ def input_facts(inputs: Iterable[GraphInput], has_backward: bool) -> dict[fx.Nod
 
 
 def size_reader(values: Sequence[Any], sizes: Sequence[Size]) -> Callable[[Sequence[Any]], Sequence[int]]:
-    """Computes `sizes` from a call's arguments, which were traced as `values`. Those set by data are -1."""
+    """Computes `sizes` from a call's arguments, traced as `values`. A size that depends on data is -1."""
     if not sizes:
         return lambda arguments: ()
     graph = fx.Graph()

@@ -13,16 +13,16 @@ from tpcompile.compiler.ir.dynamo_graph import example_of
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Size
 from tpcompile.rules.call import size_of
-from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.annotation import annotation_of, shards_text
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
-from tpcompile.runtime.consistency.facts import HOLE, Fact, cuts_text
+from tpcompile.runtime.consistency.facts import HOLE, Fact
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 _LITERALS = (bool, complex, str, type(None), type(...), torch.dtype, torch.memory_format, torch.layout)
 
 
 def float_code(x: float) -> int:
-    """Of its first 12 digits, since a dynamic graph may round a formula otherwise than Python did."""
+    """A checksum of the first 12 digits, since a dynamic graph may round differently from Python."""
     return zlib.crc32(f"{x + 0.0:.11e}".encode())
 
 
@@ -31,7 +31,7 @@ class FloatCode(sympy.Function):
 
 
 def is_number(node: fx.Node) -> bool:
-    """Or a shape. A static graph has no such node."""
+    """Whether `node` is a number or a shape. A static graph has no such node, so the facts leave it out."""
     value = example_of(node)
     return isinstance(value, _NUMBERS) or (
         type(value) is tuple and all(isinstance(x, _NUMBERS) for x in value)
@@ -59,7 +59,7 @@ def behind(module: fx.GraphModule, names: Collection[str]) -> set[fx.Node]:
 
 
 def _bodies(module: fx.GraphModule, node: fx.Node) -> list[fx.GraphModule]:
-    """Of a higher-order op, such as a checkpoint."""
+    """The subgraphs of a higher-order op, such as a checkpoint."""
     found = (operator.attrgetter(str(x.target))(module) for x in node.all_input_nodes if x.op == "get_attr")
     return [body for body in found if isinstance(body, fx.GraphModule)]
 
@@ -67,7 +67,7 @@ def _bodies(module: fx.GraphModule, node: fx.Node) -> list[fx.GraphModule]:
 def operation_facts(
     module: fx.GraphModule, names: Collection[str], inputs: Mapping[fx.Node, str]
 ) -> list[Fact]:
-    """Of the ops `behind` these names. `inputs` says what to call the placeholders."""
+    """One fact for each op `behind` these names. `inputs` says what to call the placeholders."""
     writer = _Writer(names, dict(inputs))
     writer.add(module)
     return writer.facts
@@ -98,7 +98,7 @@ class _Writer:
     def _arguments(self, node: fx.Node, has_bodies: bool) -> Iterator[str]:
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
             annotation = annotation_of(str(node.args[1]))
-            yield from (self._text(node.args[0]), cuts_text(annotation.cuts, annotation.mesh))
+            yield from (self._text(node.args[0]), shards_text(annotation.cuts, annotation.mesh))
         elif has_bodies:  # its other operands are the dynamic sizes that they use
             yield from (
                 self._text(x) for x in node.all_input_nodes if isinstance(example_of(x), torch.Tensor)

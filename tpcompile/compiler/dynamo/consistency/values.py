@@ -1,4 +1,4 @@
-"""Chooses which of a call's tensors the ranks compare, so that it costs a token next to nothing."""
+"""Chooses which of a call's tensors the ranks compare, so that it costs a decoding step next to nothing."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,7 @@ class Compared(NamedTuple):
 
 
 def has_values(x: Any) -> bool:
-    """Not a fake, a sparse tensor, or one inside `vmap`."""
+    """Whether `x` is a plain tensor with elements to read: not fake, not sparse, and not inside `vmap`."""
     return type(x) in _PLAIN and not x.is_meta and has_storage(x) and x.numel() > 0
 
 
@@ -47,10 +47,10 @@ def _sample(key: str, name: str, x: torch.Tensor) -> Named:
 
 
 class ValueReader:
-    """Data is read in full at every call. What stays between calls is read less:
+    """Takes the fingerprints of a graph's arguments. New data is read in full at every call.
 
-    Parameters are read in training, and otherwise only after a write. Of a large parameter, or a
-    large tensor that the last call had too, a sample is enough: those differ all over if at all.
+    Parameters are read in training, and otherwise only after a write. A large parameter, or a large tensor
+    that is unchanged since the last call, is only sampled: if those differ at all, they differ everywhere.
     """
 
     def __init__(self, inputs: Iterable[Compared], is_training: bool, is_thorough: bool) -> None:
@@ -58,12 +58,12 @@ class ValueReader:
         self._always_reads_all = is_training or is_thorough
         self._data = [x for x in self._inputs if not x.is_parameter]
         self._plain_parameters: list[int] | None = None  # their positions
-        self._is_plain_memory = False  # all the data; Dynamo's guards keep that, apart from dynamic strides
+        self._is_plain_memory = False  # of all data; Dynamo guards this, but not dynamic strides
         self._last: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._stamp: object = None
 
     def read(self, args: Sequence[Any], writes: int) -> list[Fingerprints]:
-        """`writes` counts those to sharded weights. A plain one, as of an added layer, counts its own."""
+        """`writes` counts the writes to sharded weights. For a plain parameter, its version counter does."""
         if self._plain_parameters is None:
             self._plain_parameters = [
                 x.position for x in self._inputs if type(args[x.position]) is nn.Parameter
@@ -79,7 +79,7 @@ class ValueReader:
         return (self._is_plain_memory and self._read_small(args)) or self._read(self._data, args)
 
     def _read_small(self, args: Sequence[Any]) -> list[Fingerprints] | None:
-        """As `_read`, for a token. The weights have just emptied the CPU's caches, so each call counts."""
+        """A fast `_read` for decoding, where cold CPU caches make each Python call slow."""
         table = {}
         for position, key, name, _, _ in self._data:
             if not 0 < (x := args[position]).nbytes <= SMALL_BYTES or not x.is_contiguous():
