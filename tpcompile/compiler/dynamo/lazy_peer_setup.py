@@ -58,7 +58,7 @@ def _connect(assumed: Sequence[AssumedPeerAccess]) -> bool:
     with on_real_tensors(), torch.device("cpu"):
         for each in assumed:
             connect_group(group := process_group_named(each.group), each.device_type)
-            if not _holds(each):  # on the process group, the link's speed decides about token parts
+            if not _holds(each):  # on the process group, the link's speed decides whether to cut the tokens
                 calibrate(DeviceMesh.from_group(group, each.device_type))
             elif each.kernels:
                 peers_of(each.group)

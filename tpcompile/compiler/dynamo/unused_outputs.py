@@ -1,6 +1,6 @@
 """Lets backward leave out a graph's DTensor output, as it does the logits beside a loss.
 
-Autograd stands plain zeros in for a missing gradient, and AOTAutograd refuses those in a DTensor's place.
+Autograd passes plain zeros for a missing gradient, and AOTAutograd refuses those in a DTensor's place.
 """
 
 import functools

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ from tpcompile.compat import aten, process_group_named, select_decomp_table
 from tpcompile.compiler.ir.node import collective_of, info, replace_node, set_info
 from tpcompile.compiler.ir.program import (
     Program,
+    erase_with_users,
     has_data_dependent_size,
     is_wait,
     mutates,
@@ -26,6 +26,7 @@ from tpcompile.compiler.ir.program import (
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like, same_place, traced_size
 from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.ir.source import source_line
+from tpcompile.runtime.context import group_context
 from tpcompile.runtime.late_groups import lacks_its_group
 from tpcompile.runtime.votes import unanimous
 from tpcompile_kernels.runtime.table import bucket
@@ -36,7 +37,6 @@ from .matching import FusionDeclined, is_forward, same_sizes
 from .shared_tuning import shared_name, tuner_for
 
 Shared = TypeVar("Shared")
-_answers: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, bool]] = weakref.WeakKeyDictionary()
 
 
 class Fuser:
@@ -92,7 +92,7 @@ class Fuser:
         return self._tuners[device].verdict(workload)
 
     def all_vote(self, start: fx.Node, vote: bool) -> bool:
-        """For a fusion that adds collectives beside `start`, which all its ranks must then make."""
+        """Whether all ranks of `start` vote yes. A fusion that adds collectives needs them all."""
         planned = collective_of(start)
         group = process_group_named(planned.group)
         if dist.get_backend(group) == "fake":
@@ -101,7 +101,7 @@ class Fuser:
             return False
         site, size = f"{self._name}, collective {planned.number}", traced_size(value_of(start).numel())
         # A rank that compiles alone does what its peers' dynamic graph is likely to do.
-        earlier = _answers.setdefault(group, {})
+        earlier = group_context(planned.group).votes
         earlier[site] = unanimous(group, f"{site}, {bucket(size)} elements", vote, earlier.get(site, False))
         return earlier[site] and vote
 
@@ -121,7 +121,7 @@ class Fuser:
         return self._shared[key]
 
     def bring_before(self, anchor: fx.Node, operands: Any, replaced: Iterable[fx.Node | None] = ()) -> None:
-        """Moves up what `operands` need. That must leave the order of collectives and writes as it is."""
+        """Moves what computes `operands` above `anchor`, unless that reorders collectives or writes."""
         late: set[fx.Node] = set()
         stack: list[fx.Node] = []
         fx.map_arg(operands, stack.append)
@@ -173,15 +173,11 @@ class Fuser:
         return results
 
     def withdraw(self, node: fx.Node) -> None:
-        """Takes out of the report a kernel that another has absorbed."""
+        """Removes from the report a kernel whose work another kernel has taken over."""
         if (kernel := info(node).kernel) and kernel in self.result.kernels and not node.meta.get("recompute"):
             self.result.kernels.remove(kernel)
 
-    def erase(self, node: fx.Node) -> None:
-        """With all that reads it. This is for ops that count as impure, which nothing else removes."""
-        while node.users:
-            self.erase(next(iter(node.users)))
-        self.graph.erase_node(node)
+    erase = staticmethod(erase_with_users)
 
     def substitute(self, old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:
         """`new` has the elements of `old`. It is copied only for users that may rely on their strides."""
@@ -197,7 +193,7 @@ class Fuser:
         new = after_new(
             lambda x: (x if same_sizes(x.shape, like.shape) else x.reshape(like.shape)).to(like.dtype)
         )
-        replace_node(old, new, users=())  # the views below may leave no user for the copy
+        replace_node(old, new, users=())  # its labels stay even if only views read it
         if not same_place(value_of(new), like):
             for user in [user for user in chosen if _takes_any_strides(user)]:
                 chosen.remove(user)

@@ -37,14 +37,14 @@ def with_gradients(site: Loss, backward: LossBackward, require: Callable[[], Non
         raise
     if start and not fuser.all_vote(start, True):
         raise FusionDeclined("another rank does not make its gradients in forward")
-    place = (collective_of(start).group, collective_of(start).axis.size) if start else (None, 1)
+    group = (collective_of(start).group, collective_of(start).axis.size) if start else (None, 1)
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None, after: Any, *columns: Tensor) -> Any:
         picks, target, scale, uniform, total = (column.flatten() for column in columns)
         factors = x, head.own_weight(weight), head.own_bias(bias)
         vectors = picks.long(), target, -total, scale, uniform
         return kernels.head_loss_forward_backward(
-            *factors, *vectors, softcap, backward.needs_weight, *place, after
+            *factors, *vectors, softcap, backward.needs_weight, *group, after
         )
 
     def scaled(factor: Tensor, *gradients: Tensor) -> Any:
@@ -55,14 +55,14 @@ def with_gradients(site: Loss, backward: LossBackward, require: Callable[[], Non
     call = arg(results[0], 0)
     call.meta["partitioner_tag"] = "must_be_in_forward"
     if start:
-        collective_of(start).loss_gathers = _gathered_bytes(head.x, place[1])
+        collective_of(start).loss_gathers = _gathered_bytes(head.x, group[1])
         set_info(call, communicates_inside=True)
     fuser.replace(scaled, [factor, *results[4:]], backward.gradients)
     return results[:4]
 
 
 def _merging_collective(softmax: LogSoftmax) -> fx.Node | None:
-    """The all-reduce of the peaks, or None if this rank has all the words."""
+    """The all-reduce of the rows' maxima, or None if this rank has the full vocabulary."""
     of_peaks = collectives_between(softmax.peak, softmax.shift)
     of_totals = collectives_between(softmax.total, softmax.log_total)
     starts = [*of_peaks, *of_totals]
@@ -73,12 +73,15 @@ def _merging_collective(softmax: LogSoftmax) -> fx.Node | None:
         and len({collective_of(x).axis for x in starts}) <= 1
     )
     if not is_one_sum or str(softmax.result.meta.get("original_aten")) != "aten._log_softmax.default":
-        raise FusionDeclined("its softmax is not PyTorch's, over words that at most one axis splits")
+        raise FusionDeclined("its softmax is not PyTorch's, over a vocabulary that at most one axis splits")
     return next(iter(of_peaks), None)
 
 
 def _collective_before(graph: fx.Graph, start: fx.Node, peak: fx.Node, x: fx.Node) -> fx.Node | None:
-    """Its result, unless `x` follows from it. Reading it orders the kernel's gathers alike on all ranks."""
+    """The result of the collective before `start`, unless `x` depends on it already.
+
+    The kernel takes it as an operand, so that its own gathers come at the same point on all ranks.
+    """
     number = collective_of(start).number - 1
     previous = (x for x in graph.nodes if (each := info(x).collective) and each.number == number)
     wait = next((wait for node in previous for wait in node.users if is_wait(wait)), None)

@@ -29,15 +29,15 @@ from tpcompile.shards import accumulator_type
 from .packing import as_concatenation, merge_slices
 
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
-_MAY_LEAVE_TERMS = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
+_MAY_BE_PARTIAL = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten._grouped_mm.default)
 _CAST = prims.convert_element_type.default
-_CARRIERS = (aten.view.default, aten.permute.default, aten.alias.default, _CAST)
+_VIEWS_AND_CASTS = (aten.view.default, aten.permute.default, aten.alias.default, _CAST)
 _DISTINCT = "tpcompile_number"
 
 
 def deduplicate(program: Program) -> None:
-    """Done here, where all ranks have one graph, and not by the partitioner.
+    """Eliminates common subexpressions here, where all ranks have one graph, and not in the partitioner.
 
     The model's own collectives stay apart: two that send the same from this rank may not from another.
     """
@@ -61,11 +61,11 @@ def canonicalize(program: Program) -> None:
             rewrite_as(recorder, node, torch.mul, *one_hot)
         elif node.target in _SUMS:
             _sum_in_fp32(recorder, node)
-        elif terms := terms_of_sum(node):
-            _regroup(recorder, node, terms)
+        elif addends := addends_of(node):
+            _regroup(recorder, node, addends)
     program.graph.eliminate_dead_code()
     for node in program.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
-        _put_off_reduction(node)
+        _delay_reduction(node)
 
 
 def _summed_one_hot(node: fx.Node) -> tuple[fx.Node, float] | None:
@@ -99,7 +99,7 @@ def rewrite_as(
 
 
 def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
-    """An empty slice has no layout, and would make its neighbours whole."""
+    """An empty slice has no layout, and would force its neighbours to be replicated."""
     like = value_of(node)
     if node.target is aten.slice_scatter.default and _is_empty(value_of(arg(node, 1))):
         rewrite_as(recorder, node, torch.clone, arg(node, 0))
@@ -112,7 +112,7 @@ def _is_empty(x: torch.Tensor) -> bool:
 
 
 def _sum_in_fp32(recorder: Recorder, node: fx.Node) -> None:
-    """The ranks' terms then meet in fp32, and the total is rounded once, as on one device."""
+    """The ranks' partial sums are then added in fp32, and the total is rounded once, as on one device."""
     call = call_of(node)
     dtype = call.result.dtype
 
@@ -135,77 +135,83 @@ def _is_plain_sum(node: fx.Node) -> bool:
     return len({(str(x.shape), x.dtype, x.device) for x in map(value_of, (node, *node.args))}) == 1
 
 
-def _is_partial_sum(node: fx.Node) -> bool:
-    """Whether this sum is only a step towards a larger one."""
+def _is_inner_addition(node: fx.Node) -> bool:
+    """Whether this addition only feeds the next one of a chain."""
     if len(node.users) != 1 or not _is_plain_sum(node):
         return False
     (user,) = node.users
     return _is_plain_sum(user) and region_of(user) == region_of(node) and arg(user, 0) is not arg(user, 1)
 
 
-def terms_of_sum(root: fx.Node) -> list[fx.Node]:
-    """None at all, unless `root` is the last of a chain of additions."""
-    terms: list[fx.Node] = []
-    stack = tensor_operands(root) if _is_plain_sum(root) and not _is_partial_sum(root) else []
+def addends_of(root: fx.Node) -> list[fx.Node]:
+    """`[a, b, c]` for the last addition of `a + b + c`, and empty for any other node."""
+    addends: list[fx.Node] = []
+    stack = tensor_operands(root) if _is_plain_sum(root) and not _is_inner_addition(root) else []
     while stack:
         node = stack.pop()
-        if _is_partial_sum(node):
+        if _is_inner_addition(node):
             stack += tensor_operands(node)
         else:
-            terms.append(node)
-    return terms[::-1]
+            addends.append(node)
+    return addends[::-1]
 
 
-def _regroup(recorder: Recorder, root: fx.Node, terms: list[fx.Node]) -> None:
-    """Adds first the terms that may be partial, so that one reduction serves them all."""
-    partial = [term for term in terms if _may_be_partial(term)]
-    if concatenation := as_concatenation(terms):
+def _regroup(recorder: Recorder, root: fx.Node, addends: list[fx.Node]) -> None:
+    """Adds first the addends that may be partial, so that one all-reduce serves them all.
+
+    The gradient of a block's input is `((residual + dq) + dk) + dv`, where the last three are partial.
+    As written, each would be reduced before it is added. `residual + ((dq + dk) + dv)` needs one reduction.
+    """
+    partial = [addend for addend in addends if _may_be_partial(addend)]
+    if concatenation := as_concatenation(addends):
         rewrite_as(recorder, root, torch.cat, *concatenation)
-    elif 1 < len(partial) < len(terms) or (len(partial) > 1 and _widened_from(partial)):
-        # Each addition stays beside its later operand, so that no term lives longer than before.
+    elif 1 < len(partial) < len(addends) or (len(partial) > 1 and _widened_from(partial)):
+        # Each addition follows its later operand, so that no addend lives longer than before.
         partial.sort()
         total = partial[0]
-        for term in partial[1:]:
-            with root.graph.inserting_before(max(term, total).next):
-                total = recorder.call(torch.add, total, term, meta=provenance(root))
+        for addend in partial[1:]:
+            with root.graph.inserting_before(max(addend, total).next):
+                total = recorder.call(torch.add, total, addend, meta=provenance(root))
         if dtype := _widened_from(partial):  # as under autocast. Their sum then travels in 16 bits too.
             with root.graph.inserting_before(total.next):
                 total = recorder.call(lambda x: x.to(dtype).to(x.dtype), total, meta=provenance(root))
             set_info(arg(total, 0), rounds_partial=True)
-        others = [term for term in terms if term not in partial]
+        others = [addend for addend in addends if addend not in partial]
         rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
 
 
 def _may_be_partial(node: fx.Node) -> bool:
-    while node.target in _CARRIERS and len(node.users) == 1:
+    while node.target in _VIEWS_AND_CASTS and len(node.users) == 1:
         node = arg(node, 0)
-    return node.target in _MAY_LEAVE_TERMS
+    return node.target in _MAY_BE_PARTIAL
 
 
 def _product_dtype(node: fx.Node) -> torch.dtype | None:
     """That of the product whose rows `node` has, perhaps rearranged or cast."""
-    while node.target in (*_CARRIERS, aten.index.Tensor, aten.index_put.default):
+    while node.target in (*_VIEWS_AND_CASTS, aten.index.Tensor, aten.index_put.default):
         node = arg(node, 2 if node.target is aten.index_put.default else 0)
     return value_of(node).dtype if node.target in _PRODUCTS else None
 
 
-def _widened_from(terms: list[fx.Node]) -> torch.dtype | None:
-    """The 16-bit dtype of the products behind fp32 terms."""
-    dtype, *others = set(map(_product_dtype, terms))
-    is_widened = dtype and not others and dtype != value_of(terms[0]).dtype == accumulator_type(dtype)
+def _widened_from(addends: list[fx.Node]) -> torch.dtype | None:
+    """The 16-bit dtype of the products from which all these fp32 addends were cast, if there is one."""
+    dtype, *others = set(map(_product_dtype, addends))
+    is_widened = dtype and not others and dtype != value_of(addends[0]).dtype == accumulator_type(dtype)
     return dtype if is_widened else None
 
 
-def _put_off_reduction(total: fx.Node) -> None:
-    """Lets the ranks exchange a weighted sum of a product's rows, as of a token's experts, and not the rows.
+def _delay_reduction(total: fx.Node) -> None:
+    """Lets the ranks all-reduce a weighted sum of a product's rows, and not the rows themselves.
 
-    Backward reads the rows too, which would otherwise have them reduced at once. And a product that is split
-    along its inner dimension rounds each rank's term. This sum is one more product, so its terms may be too.
+    A mixture of experts computes `(rows * weights).sum(1)`, with partial `rows` of `[tokens, k, width]`.
+    Reducing after the sum sends k times less. But backward reads `rows` too, so propagation would reduce
+    them at once, for both readers: `fans_out_partial` tells it not to. A cast to the product's dtype may
+    also come before the reduction, since a row-parallel product rounds each rank's partial sum anyway.
     """
     weighted, ndim = arg(total, 0), value_of(arg(total, 0)).ndim
     if ndim < 3 or not arg(total, 1) or any(dim % ndim in (0, ndim - 1) for dim in arg(total, 1)):
         return
-    while weighted.target in _CARRIERS:
+    while weighted.target in _VIEWS_AND_CASTS:
         weighted = arg(weighted, 0)
     for rows in tensor_operands(weighted) if weighted.target is aten.mul.Tensor else ():
         if (dtype := _product_dtype(rows)) and sum(

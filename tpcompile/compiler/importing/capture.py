@@ -37,7 +37,7 @@ def capture(program: Program) -> None:
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
             _adopt_mesh(program, node)
         if node.target is TO_SHARDS:
-            _pin_cut_sizes(program, node)
+            _fix_sharded_sizes(program, node)
         for inner in nodes_inside(node):
             _check_annotation_in_body(program, node, inner)
     if program.mesh.axes:
@@ -69,22 +69,22 @@ def _adopt_mesh(program: Program, node: fx.Node) -> None:
             f"({source_line(node)}). Move the tensor to the mesh's device first."
         )
     axes = zip(annotation.mesh, program.mesh.adopt(annotation.mesh), strict=True)
-    program.sequence_axes |= {axis for line, axis in axes if line.name == annotation.sequence_axis}
+    program.sequence_axes |= {axis for mesh_axis, axis in axes if mesh_axis.name == annotation.sequence_axis}
 
 
-def _pin_cut_sizes(program: Program, node: fx.Node) -> None:
-    """A gradient may be traced with a formula for a fixed size, and would then be cut as a dynamic one."""
-    whole, sizes = arg(node, 0), dict(annotation_of(arg(node, 1)).sizes)
-    like = value_of(whole)
+def _fix_sharded_sizes(program: Program, node: fx.Node) -> None:
+    """A gradient's static size may be traced as a formula, and would then be sharded as a dynamic length."""
+    full, sizes = arg(node, 0), dict(annotation_of(arg(node, 1)).sizes)
+    like = value_of(full)
     if not all(isinstance(shape_of(like)[dim], int) for dim in sizes):
         with on_fake_tensors(program.fake_mode):
             pinned = like.new_empty([sizes.get(dim, size) for dim, size in enumerate(like.shape)])
         shape = [sizes.get(dim, -1) for dim in range(like.ndim)]
-        node.update_arg(0, insert_before(node, aten.expand.default, (whole, shape), pinned))
+        node.update_arg(0, insert_before(node, aten.expand.default, (full, shape), pinned))
 
 
 def _check_annotation_in_body(program: Program, op: fx.Node, inner: fx.Node) -> None:
-    """No pass enters a body, so it runs on whole tensors."""
+    """No pass enters a body, so it runs on full tensors."""
     if inner.target in (FROM_SHARDS, TO_SHARDS):
         raise ShardingError(
             f"The body of {op.target} reads or makes a DTensor or a split KV cache ({source_line(inner)}). "
@@ -92,7 +92,7 @@ def _check_annotation_in_body(program: Program, op: fx.Node, inner: fx.Node) -> 
         )
     if inner.target is MARK:
         _adopt_mesh(program, inner)
-        note = Note("mark_sharding", f"the body of {op.target} runs on whole tensors", source_line(inner))
+        note = Note("mark_sharding", f"the body of {op.target} runs on full tensors", source_line(inner))
         if annotation_of(arg(inner, 1)).cuts and phase_of(op) == "forward":
             program.result.fallbacks.append(note)
 
@@ -101,7 +101,7 @@ def _apply_mark(program: Program, mark: fx.Node, position: dict[fx.Node, int]) -
     marked, text, *on_gradient = mark.args
     assert isinstance(marked, fx.Node)
     if has_data_dependent_size(value_of(marked)):
-        reason = "its tensor's size depends on data, so it stays whole"
+        reason = "its tensor's size depends on data, so it stays replicated"
         program.result.fallbacks.append(Note("mark_sharding", reason, source_line(mark)))
     elif on_gradient != [False]:
         constraint = insert_before(mark, constrain, (marked, text), value_of(marked))
@@ -119,7 +119,7 @@ def _needs_the_same_memory(user: fx.Node, node: fx.Node) -> bool:
 
 
 def _pin_aliases(graph: fx.Graph) -> None:
-    """Pins the views whose place in memory matters. They run on the whole tensor, laid out as traced."""
+    """Pins the views whose place in memory matters. They run on the full tensor, laid out as traced."""
     outputs = graph.output_node().all_input_nodes
     holders = Counter(storage_of(node) for node in {*outputs, *graph.find_nodes(op="placeholder")})
     shared = [

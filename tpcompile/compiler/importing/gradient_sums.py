@@ -6,7 +6,7 @@ _MODULES = "fwd_nn_module_stack"
 
 
 def place_gradient_sums(graph: fx.Graph) -> None:
-    """Autograd gives such a sum the source line of its last term, but no module."""
+    """Autograd gives such a sum the source line of its last addend, but no module."""
     for node in graph.nodes:
         if node.meta.get("is_gradient_acc") and node.all_input_nodes:
             last = max(node.all_input_nodes)

@@ -1,4 +1,4 @@
-"""A fused projection is cut by several slices, and its gradient is a sum of padded pieces.
+"""A fused projection is read through several slices, and its gradient is a sum of padded pieces.
 
 As one `split` and one `cat`, the pieces change layout together, in one collective.
 """
@@ -32,24 +32,26 @@ def _tiling(nodes: list[fx.Node]) -> tuple[int, list[fx.Node], list[int]] | None
     return dim, [node for _, node in ordered], lengths
 
 
-def merge_slices(whole: fx.Node) -> None:
-    slices = [user for user in whole.users if user.target is aten.slice.Tensor and not info(user).is_pinned]
+def merge_slices(source: fx.Node) -> None:
+    slices = [user for user in source.users if user.target is aten.slice.Tensor and not info(user).is_pinned]
     if len({region_of(node) for node in slices}) == 1 and (tiling := _tiling(slices)):
         dim, slices, lengths = tiling
         first = min(slices)
         parts = insert_before(
-            first, aten.split_with_sizes.default, (whole, lengths, dim), list(map(value_of, slices))
+            first, aten.split_with_sizes.default, (source, lengths, dim), list(map(value_of, slices))
         )
         for i, node in enumerate(slices):
             node.target, node.args, node.kwargs = operator.getitem, (parts, i), {}
 
 
-def as_concatenation(terms: list[fx.Node]) -> tuple[list[fx.Node], int] | None:
-    """The pieces and the dimension, if the sum of `terms` only lays pieces side by side."""
-    if not all(term.target is aten.slice_scatter.default and _is_zero(arg(term, 0)) for term in terms):
+def as_concatenation(addends: list[fx.Node]) -> tuple[list[fx.Node], int] | None:
+    """The pieces and the dimension, if the sum of `addends` only lays pieces side by side."""
+    if not all(
+        addend.target is aten.slice_scatter.default and _is_zero(arg(addend, 0)) for addend in addends
+    ):
         return None
-    if (tiling := _tiling(terms)) and all(value_of(arg(t, 1)).dtype == value_of(t).dtype for t in terms):
-        return [arg(term, 1) for term in tiling[1]], tiling[0]
+    if (tiling := _tiling(addends)) and all(value_of(arg(t, 1)).dtype == value_of(t).dtype for t in addends):
+        return [arg(addend, 1) for addend in tiling[1]], tiling[0]
     return None
 
 

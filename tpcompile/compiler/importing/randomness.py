@@ -63,18 +63,19 @@ def _can_share(program: Program, node: fx.Node) -> bool:
     return value.device.type == program.mesh.device_type and not has_data_dependent_size(value)
 
 
-def _first_ranks(program: Program, x: torch.Tensor) -> torch.Tensor:
-    lines = tuple(program.mesh.axes.values())
-    ranks = math.prod(len(line.ranks) for line in lines)
-    stacked = Annotation(lines, tuple(AxisShard(axis, 0) for axis in range(len(lines))), ((0, ranks),))
+def _from_first_rank(program: Program, x: torch.Tensor) -> torch.Tensor:
+    axes = tuple(program.mesh.axes.values())
+    ranks = math.prod(len(each.ranks) for each in axes)
+    stacked = Annotation(axes, tuple(AxisShard(axis, 0) for axis in range(len(axes))), ((0, ranks),))
     return from_shards(x.unsqueeze(0), text_of(stacked))[0]
 
 
 def _draw_from_shared_keys(program: Program, recorder: Recorder, nodes: list[fx.Node]) -> None:
+    """Each `rand` becomes a hash of a key and the global index. One all-gather shares all the keys."""
     device = value_of(nodes[0]).device
 
     def draw_keys() -> torch.Tensor:
-        return _first_ranks(program, torch.randint(0, WORD, (len(nodes), KEY_WORDS), device=device))
+        return _from_first_rank(program, torch.randint(0, WORD, (len(nodes), KEY_WORDS), device=device))
 
     def draw(number: int, dtype: torch.dtype, keys: torch.Tensor, size: list[int]) -> torch.Tensor:
         return keyed_uniform(keys[number], size, dtype)
@@ -89,17 +90,17 @@ def _draw_from_shared_keys(program: Program, recorder: Recorder, nodes: list[fx.
 
 
 def _broadcast(program: Program, recorder: Recorder, op: fx.Node, result: fx.Node) -> None:
-    """What cannot be sent, as a draw on the host, is equal because each call makes the generators agree."""
+    """A draw that cannot be sent, as on the host, is equal, as each call syncs the generators."""
     if not is_tensor(result) or not _can_share(program, result):
         return
     users = list(result.users)
     with program.graph.inserting_before(result.next):
         shared = recorder.call(
-            lambda x: laid_out_like(_first_ranks(program, x), x),
+            lambda x: laid_out_like(_from_first_rank(program, x), x),
             result,
             meta=provenance(op, recomputable=False),
         )
     for user in users:
         user.replace_input_with(result, shared)
-    reason = "drawn whole, and sent from the first rank"
+    reason = "drawn in full, and sent from the first rank"
     program.result.fallbacks.append(Note(str(op.target), reason, source_line(op)))

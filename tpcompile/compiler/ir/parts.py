@@ -3,6 +3,9 @@
 A part is a tensor of its own with fewer tokens. Where the mesh splits the tokens, a part has a piece of every
 rank's share, so taking and joining never communicate. The parts of a dynamic length are equally long, and
 filled up with repeated rows that joining drops.
+
+With 8 tokens split over 2 ranks as 0-3 and 4-7, part 0 of 2 has tokens 0, 1, 4, 5, and part 1 has 2, 3, 6, 7.
+Each part is again split evenly, so its collective is an ordinary one of half the size.
 """
 
 import itertools
@@ -23,7 +26,10 @@ Span = tuple[int, int]
 
 
 class TokenIndex(NamedTuple):
-    """The token of an element is `index // block % tokens`, where `index` runs along `dim`."""
+    """The token of an element is `index // block % tokens`, where `index` runs along `dim`.
+
+    In `[batch * length, width]`, the batch is `TokenIndex(0, length)` and the position is `TokenIndex(0, 1)`.
+    """
 
     dim: int
     block: Size
@@ -55,7 +61,7 @@ def owners_of(layout: Layout, place: TokenIndex, tokens: Size) -> Split | None:
 
 @dataclass(frozen=True)
 class Tokens:
-    """`count` tokens, which in each tensor are either whole or split as `owners` says."""
+    """`count` tokens, which in each tensor are either replicated or split as `owners` says."""
 
     count: Size
     owners: Split | None
@@ -124,8 +130,8 @@ class TokenChunks:
         """Of the tokens, in each part."""
         return [nominal(self.length(part)) / nominal(self.tokens.count) for part in range(self.parts)]
 
-    def layout(self, whole: Layout, part: int) -> Layout:
-        return _part_layout(self, whole, part)
+    def layout(self, full: Layout, part: int) -> Layout:
+        return _part_layout(self, full, part)
 
     def owners(self, part: int) -> Split:
         """How the mesh splits a part's tokens."""
@@ -139,73 +145,73 @@ class TokenChunks:
         ranges = tuple(sets.union(moved[span] for span in spans) for spans in owned)
         return replace(owners, digit=Digit(1, self.length(part)), ranges=ranges)
 
-    def take(self, x: torch.Tensor, whole: Layout, part: int, rank: Rank) -> torch.Tensor:
-        """This rank's shard of a part, from its shard `x` of the whole."""
-        shape, dim = rank.shape(self.layout(whole, part)), self.place.dim
-        if 0 in self.layout(whole, part).local_shape(rank.coordinate):
+    def take(self, x: torch.Tensor, full: Layout, part: int, rank: Rank) -> torch.Tensor:
+        """This rank's shard of a part, from its shard `x` of all the tokens."""
+        shape, dim = rank.shape(self.layout(full, part)), self.place.dim
+        if 0 in self.layout(full, part).local_shape(rank.coordinate):
             return x.new_zeros(shape)
         if self.tokens.is_dynamic:
-            slots, held = self._held_slots(whole, rank)
+            slots, held = self._held_slots(full, rank)
             rows, slot_rows = rank.sizes([self._part_rows, self._slot_rows])
             index = torch.arange(slots * rows, device=x.device)
             index = index // rows * slot_rows + index % rows + part * rows
             return (
-                self._framed(x, whole, [held], rank)
+                self._framed(x, full, [held], rank)
                 .index_select(dim + 1, index.clamp(max=held - 1))
                 .reshape(shape)
             )
-        slots, shares = self._held_shares(whole, rank)
-        framed = self._framed(x, whole, [slots, shares[-1][1]], rank)
+        slots, shares = self._held_shares(full, rank)
+        framed = self._framed(x, full, [slots, shares[-1][1]], rank)
         return take(framed, dim + 2, tuple(self._pieces(part, shares))).reshape(shape)
 
-    def join(self, xs: Sequence[torch.Tensor], whole: Layout, rank: Rank) -> torch.Tensor:
-        shape, dim = rank.shape(whole), self.place.dim
-        if 0 in whole.local_shape(rank.coordinate):
+    def join(self, xs: Sequence[torch.Tensor], full: Layout, rank: Rank) -> torch.Tensor:
+        shape, dim = rank.shape(full), self.place.dim
+        if 0 in full.local_shape(rank.coordinate):
             return xs[0].new_zeros(shape)
         if self.tokens.is_dynamic:
-            slots, held = self._held_slots(whole, rank)
+            slots, held = self._held_slots(full, rank)
             rows, slot_rows = rank.sizes([self._part_rows, self._slot_rows])
-            stacked = torch.cat([self._framed(x, whole, [slots, rows], rank) for x in xs], dim + 2)
+            stacked = torch.cat([self._framed(x, full, [slots, rows], rank) for x in xs], dim + 2)
             index = torch.arange(held, device=stacked.device)
             if slots > 1:
                 index = index // slot_rows * (self.parts * rows) + index % slot_rows
             return stacked.flatten(dim + 1, dim + 2).index_select(dim + 1, index).reshape(shape)
-        slots, shares = self._held_shares(whole, rank)
-        if slots == len(shares) == 1 and sort_splits(whole, self.place, self.tokens.count).shape[0] == 1:
+        slots, shares = self._held_shares(full, rank)
+        if slots == len(shares) == 1 and sort_splits(full, self.place, self.tokens.count).shape[0] == 1:
             return torch.cat(list(xs), dim)
         runs = []
         for part, x in enumerate(xs):
             lengths = [stop - start for start, stop in self._pieces(part, shares)]
-            framed = self._framed(x, whole, [slots, sum(lengths)], rank)
+            framed = self._framed(x, full, [slots, sum(lengths)], rank)
             runs.append(framed.split(lengths, dim + 2) if len(lengths) > 1 else [framed])
         return join([run for share in zip(*runs, strict=True) for run in share], dim + 2).reshape(shape)
 
-    def _held_slots(self, whole: Layout, rank: Rank) -> tuple[int, Any]:
+    def _held_slots(self, full: Layout, rank: Rank) -> tuple[int, Any]:
         """The number of slots on a rank, and its rows in all of them."""
-        if owners_of(whole, self.place, self.tokens.count):
+        if owners_of(full, self.place, self.tokens.count):
             return 1, rank.size(self._slot_rows)
         return self._slots, rank.size(self.tokens.count)
 
-    def _held_shares(self, whole: Layout, rank: Rank) -> tuple[int, list[Span]]:
+    def _held_shares(self, full: Layout, rank: Rank) -> tuple[int, list[Span]]:
         """A rank's tokens as some equal runs of shares, counted from the start of a run."""
         shares = self.tokens.shares
-        if owners_of(whole, self.place, self.tokens.count):
-            return 1, [(0, sort_splits(whole, self.place, self.tokens.count).local_shape(rank.coordinate)[1])]
+        if owners_of(full, self.place, self.tokens.count):
+            return 1, [(0, sort_splits(full, self.place, self.tokens.count).local_shape(rank.coordinate)[1])]
         return (len(shares), shares[:1]) if len({b - a for a, b in shares}) == 1 else (1, shares)
 
-    def _framed(self, x: torch.Tensor, whole: Layout, tokens: list[Any], rank: Rank) -> torch.Tensor:
-        outer, _, inner = rank.shape(sort_splits(whole, self.place, self.tokens.count))
+    def _framed(self, x: torch.Tensor, full: Layout, tokens: list[Any], rank: Rank) -> torch.Tensor:
+        outer, _, inner = rank.shape(sort_splits(full, self.place, self.tokens.count))
         return x.reshape(*x.shape[: self.place.dim], outer, *tokens, inner, *x.shape[self.place.dim + 1 :])
 
 
 @lru_cache(maxsize=8192)
-def _part_layout(cut: TokenChunks, whole: Layout, part: int) -> Layout:
-    (dim, block), length = cut.place, cut.length(part)
-    framed = sort_splits(whole, cut.place, cut.tokens.count)
-    shape = [*whole.shape]
+def _part_layout(chunks: TokenChunks, full: Layout, part: int) -> Layout:
+    (dim, block), length = chunks.place, chunks.length(part)
+    framed = sort_splits(full, chunks.place, chunks.tokens.count)
+    shape = [*full.shape]
     shape[dim] = plain(math.prod([framed.shape[0], length, block]))
-    splits = [split for split in whole.splits if split.dim != dim]
+    splits = [split for split in full.splits if split.dim != dim]
     for split in framed.splits:
-        within = cut.owners(part) if split.dim == 1 else split
+        within = chunks.owners(part) if split.dim == 1 else split
         splits.append(within.moved(dim, within.digit.block * (length * block, block, 1)[split.dim]))
-    return Layout.of(shape, splits, whole.partial, whole.reduction)
+    return Layout.of(shape, splits, full.partial, full.reduction)

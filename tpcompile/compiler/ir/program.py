@@ -27,7 +27,7 @@ from .result import CompileResult
 class DTensorInfo:
     """What is known of the DTensors in Dynamo's graph. AOTAutograd's graph has only their shards."""
 
-    axes: Mapping[str, str] = field(default_factory=dict)  # their names, by those of the process groups
+    axes: Mapping[str, str] = field(default_factory=dict)  # mesh axis names, by process group name
     ranks_are_alike: bool = False  # all shards are known to be equally large
 
 
@@ -42,8 +42,8 @@ class Program:
     dtensors: DTensorInfo = field(default_factory=DTensorInfo)
     is_adopted: bool = False  # the graph was traced as one rank's, with the collectives in it
     mesh: Mesh = field(default_factory=Mesh)
-    sequence_axes: set[Axis] = field(default_factory=set)
-    peer_axes: set[Axis] = field(default_factory=set)  # whose collectives go through peer memory
+    sequence_axes: set[Axis] = field(default_factory=set)  # that use sequence parallelism
+    peer_axes: set[Axis] = field(default_factory=set)  # whose collectives use the CPU's shared memory
     kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
     is_chunked: bool = False  # the tokens are cut into parts
 
@@ -51,9 +51,9 @@ class Program:
     def graph(self) -> fx.Graph:
         return self.module.graph
 
-    def annotated_layout(self, text: str, whole: torch.Tensor) -> Layout:
+    def annotated_layout(self, text: str, full: torch.Tensor) -> Layout:
         annotation = annotation_of(text)
-        return annotation.layout(shape_of(whole), self.mesh.adopt(annotation.mesh))
+        return annotation.layout(shape_of(full), self.mesh.adopt(annotation.mesh))
 
 
 class Half(NamedTuple):
@@ -127,6 +127,11 @@ def has_data_dependent_size(tensor: Any) -> bool:
     return any(not isinstance(size, int) and free_unbacked_symbols(size) for size in sizes)
 
 
+def name_of(op: object) -> str:
+    """`mm` for `aten.mm.default`, and empty for what is no op or function."""
+    return getattr(op, "__name__", "").partition(".")[0]
+
+
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
@@ -150,7 +155,7 @@ def nodes_inside(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def is_foreign_collective(node: fx.Node) -> bool:
-    """One that the model brought with it and that no pass has taken over, or an op whose body has one."""
+    """One that the model calls itself and that no pass has taken over, or an op whose body has one."""
     return is_foreign_call(node) or any(map(is_foreign_call, nodes_inside(node)))
 
 
@@ -186,8 +191,15 @@ def insert_before(
     return node
 
 
+def erase_with_users(node: fx.Node) -> None:
+    """For ops that count as side effects, such as waits, which dead-code elimination keeps."""
+    while node.users:
+        erase_with_users(next(iter(node.users)))
+    node.graph.erase_node(node)
+
+
 def restore_order(graph: fx.Graph) -> None:
-    """Puts off each node until its operands are there, and otherwise keeps the order."""
+    """A stable topological sort: a node moves down only until all its operands precede it."""
     nodes = list(graph.nodes)
     position = {node: i for i, node in enumerate(nodes)}
     missing = {node: len(node.all_input_nodes) for node in nodes}

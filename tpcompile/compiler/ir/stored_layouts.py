@@ -10,12 +10,12 @@ from .program import arg
 
 
 def stored_layouts(graph: fx.Graph) -> dict[fx.Node, Layout]:
-    """To the passes, a shard that comes in or goes out is a replicated value, since none may cut it."""
+    """To the passes, a shard that comes in or goes out is replicated, since none may shard it further."""
     layouts = {}
-    for whole in graph.find_nodes(op="call_function", target=FROM_SHARDS):
-        shard = arg(whole, 0) if info(whole).layout is not None else None
+    for full in graph.find_nodes(op="call_function", target=FROM_SHARDS):
+        shard = arg(full, 0) if info(full).layout is not None else None
         while shard is not None:
-            layouts[shard] = layout_of(whole)
+            layouts[shard] = layout_of(full)
             shard = arg(shard, 0) if _is_view(shard) else None
     for first in graph.find_nodes(op="call_function", target=TO_SHARDS):
         shards = [first] if info(first).strategy is not None else []

@@ -27,7 +27,8 @@ def bucket(program: Program) -> None:
 
 
 def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
-    # Two collectives with equally long chains of collectives after them cannot feed one another.
+    # If one collective feeds another, the longest chain of collectives after it is longer. So those with
+    # chains of equal length are independent.
     chain: dict[fx.Node, int] = {}
     for node in reversed(graph.nodes):
         chain[node] = max((chain[user] + communicates(user) for user in node.users), default=0)
@@ -35,7 +36,7 @@ def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
     filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
     for node in graph.nodes:
         if mutates(node):
-            filling.clear()  # no read may be put off past a write
+            filling.clear()  # no read may be delayed past a write
         elif communicates(node):
             step, dtype = move_of(node).step, value_of(node)[0].dtype
             size = (

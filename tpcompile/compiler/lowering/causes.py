@@ -8,13 +8,13 @@ from torch import fx
 from tpcompile.compat import aten, prims
 from tpcompile.compiler.ir.node import info, layout_of
 from tpcompile.compiler.ir.ops import constrain, move
-from tpcompile.compiler.ir.program import arg, phase_of
+from tpcompile.compiler.ir.program import arg, name_of, phase_of
 from tpcompile.compiler.ir.source import module_of
 from tpcompile.layout import Axis, Layout, Step
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
-# What each role is called when it is read, and when it is written.
+# What each kind of stored tensor is called when it is read, and when it is written.
 _STORED = {
     "weight": ("a weight", "a weight's gradient"),
     "cache": ("the cache", "the cache"),
@@ -27,7 +27,9 @@ def cause_of(step: Step, value: fx.Node, users: Sequence[fx.Node]) -> str:
     """Such as `mm in layers.0.down is a partial sum, and add needs it whole`, along the step's axis."""
     made, read = maker_of(value, step.axis), reader_of(users)
     before, after = (_state(layout, step.axis) for layout in (step.source, step.target))
-    after = "as its terms" if step.kind == "keep_once" else "split otherwise" if before == after else after
+    after = (
+        "as a partial sum" if step.kind == "keep_once" else "split otherwise" if before == after else after
+    )
     name, place = _name(made), module_of(made) or _op(made.meta.get("original_aten"))
     subject = f"{name} in {place}" if place not in ("", name) else name
     is_gradient = read.op == "output" and phase_of(value) == "backward"
@@ -35,29 +37,29 @@ def cause_of(step: Step, value: fx.Node, users: Sequence[fx.Node]) -> str:
 
 
 def maker_of(node: fx.Node, axis: Axis | None) -> fx.Node:
-    """The op behind views and casts or, for a partial sum, the first one that left terms."""
+    """The op behind views and casts or, for a partial sum, the first op whose result was partial."""
     while True:
         inputs = node.all_input_nodes
-        if _only_renames(node):
+        if _is_view_or_cast(node):
             node = inputs[0]
-        elif _is_partial(node, axis) and (terms := [x for x in inputs if _is_partial(x, axis)]):
-            node = terms[0]
+        elif _is_partial(node, axis) and (partials := [x for x in inputs if _is_partial(x, axis)]):
+            node = partials[0]
         else:
             return node
 
 
 def reader_of(users: Sequence[fx.Node]) -> fx.Node:
-    """The first op past views and casts. But the output comes first: the others could have adapted."""
+    """The first reader past views and casts. The graph's output wins, since only its layout is fixed."""
     stack, readers = list(reversed(users)), []
     while stack:
-        if _only_renames(node := stack.pop()) and node.users:
+        if _is_view_or_cast(node := stack.pop()) and node.users:
             stack += reversed(node.users)
         else:
             readers.append(node)
     return next((node for node in readers if node.op == "output"), readers[0])
 
 
-def _only_renames(node: fx.Node) -> bool:
+def _is_view_or_cast(node: fx.Node) -> bool:
     rule = info(node).rule
     return node.target in _COPIES or node.target is move or (rule is not None and rule.is_view)
 
@@ -67,7 +69,7 @@ def _is_partial(node: fx.Node, axis: Axis | None) -> bool:
 
 
 def _follows_a_move(node: fx.Node) -> bool:
-    """Such terms are copies that one rank keeps, as of a bias."""
+    """A move makes a value partial by zeroing it on all ranks but one, as for a bias."""
     return node.target is operator.getitem and arg(node, 0).target is move
 
 
@@ -85,9 +87,9 @@ def _name(node: fx.Node) -> str:
         return _STORED[annotation_of(arg(node, 1)).role][node.target is TO_SHARDS]
     if node.target is constrain:
         return "a mark"
-    is_internal = getattr(node.target, "__name__", "").startswith("_")
+    is_internal = name_of(node.target).startswith("_")
     return _op(node.meta.get("original_aten", node.target) if is_internal else node.target) or "an op"
 
 
 def _op(target: object) -> str:
-    return getattr(target, "__name__", "").partition(".")[0].strip("_")
+    return name_of(target).strip("_")

@@ -20,9 +20,9 @@ def find_gathered_outputs(program: Program) -> None:
         while isinstance(node, fx.Node) and not communicates(node) and _only_copies(node):
             node = node.all_input_nodes[0]
         if is_tensor(output) and communicates(node) and (each := move_of(node)).step.kind == "all_gather":
-            whole = value_of(node)[0]
+            full = value_of(node)[0]
             program.result.gathered_outputs[number] = (
-                traced_size(whole.numel()) * whole.element_size(),
+                traced_size(full.numel()) * full.element_size(),
                 each.source,
             )
 

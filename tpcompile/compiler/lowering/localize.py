@@ -1,4 +1,4 @@
-"""Turns the graph of whole tensors into this rank's graph of shards and functional collectives."""
+"""Turns the graph of full tensors into this rank's graph of shards and functional collectives."""
 
 import functools
 import math
@@ -102,7 +102,7 @@ class _Localizer:
             size = value_of(node)
             return size if isinstance(size, int) else self.recorder.sizes.node(size.node.expr)
         if info(node).rule is None:
-            return self._run_whole(node)
+            return self._run_on_full_tensors(node)
         # Random values are always written out, so that Inductor can fuse them.
         needs_rule = strategy_of(node).factors.splits or node.target is KEYED_UNIFORM
         if (
@@ -116,7 +116,7 @@ class _Localizer:
     def check_shape(self, node: fx.Node) -> None:
         if info(node).layout is not None and not self._is_unchanged(node) and node.target is not TO_SHARDS:
             got, want = value_of(self.local[node]).shape, self.rank.shape(layout_of(node))
-            if list(map(traced_size, got)) != list(map(traced_size, want)) and not self._is_private(node):
+            if list(map(traced_size, got)) != list(map(traced_size, want)) and not self._is_rank_local(node):
                 raise CompilerError(f"{node.format_node()} has the local shape {list(got)}, not {want}.")
 
     def note_layout(self, node: fx.Node) -> None:
@@ -125,7 +125,7 @@ class _Localizer:
             set_info(local, shard_of=info(local).shard_of or self.stored.get(node, layout))
 
     @staticmethod
-    def _is_private(node: fx.Node) -> bool:
+    def _is_rank_local(node: fx.Node) -> bool:
         rule = info(arg(node, 0)).rule if node.target is operator.getitem else None
         return rule is not None and rule.results[arg(node, 1)].dims is None
 
@@ -145,9 +145,9 @@ class _Localizer:
             run, *fx.map_arg((node.args, node.kwargs), self.local.get), meta=provenance(node)
         )
 
-    def _run_whole(self, node: fx.Node) -> Any:
-        """Such an op may depend on its operands' strides, and later ops on its result's."""
-        operands = {operand: self._whole_as_traced(operand) for operand in node.all_input_nodes}
+    def _run_on_full_tensors(self, node: fx.Node) -> Any:
+        """An op with no rule may depend on its operands' strides, and later ops on its result's."""
+        operands = {operand: self._with_traced_strides(operand) for operand in node.all_input_nodes}
         tensors = [operand for operand in operands if is_tensor(operand)]
         as_traced = all(same_strides(value_of(operands[x]), value_of(x)) for x in tensors)
         op: Any = node.target
@@ -157,7 +157,7 @@ class _Localizer:
         arguments = fx.map_arg((node.args, node.kwargs), operands.get)
         return self.recorder.call(lambda args, kwargs: op(*args, **kwargs), *arguments, meta=provenance(node))
 
-    def _whole_as_traced(self, node: fx.Node) -> Any:
+    def _with_traced_strides(self, node: fx.Node) -> Any:
         if self._is_unchanged(node):
             return self.local[node]
         if node not in self.as_traced:
@@ -168,10 +168,10 @@ class _Localizer:
         return self.as_traced[node]
 
     def _stored_shard(self, node: fx.Node) -> fx.Node:
-        """A shard cut from a larger tensor is copied, so that it does not keep all of that alive."""
+        """A shard sliced from a larger tensor is copied, so that it does not keep all of that alive."""
         operand = arg(node, 0)
-        is_cut = operand.target is operator.getitem and arg(operand, 0).target is move
-        store = copied_like if is_cut else laid_out_like
+        is_sliced = operand.target is operator.getitem and arg(operand, 0).target is move
+        store = copied_like if is_sliced else laid_out_like
         return self.recorder.call(
             lambda x: store(x, value_of(node)), self.local[operand], meta=provenance(node)
         )
@@ -199,16 +199,16 @@ class _Localizer:
 
         results = self.recorder.call(run, [self.local[x] for x in arg(node, 0)], meta=provenance(node))
         for new in self.recorder.created:
-            # Left to the partitioner, a collective would be cut differently where shards differ in size.
+            # Left to the partitioner, a collective could land in different halves on different ranks.
             if starts_collective(new) or is_wait(new):
                 new.meta["partitioner_tag"] = f"must_be_in_{phase}"
             if starts_collective(new):
                 self.starts.append((new, node))
-        for result, each, whole in zip(results, moves, value_of(node), strict=True):
+        for result, each, full in zip(results, moves, value_of(node), strict=True):
             # With the traced value back in place, the replicated ops after it are simply copied.
-            is_whole = each.step.communicates and each.step.target.is_replicated and info(node).part is None
-            if is_whole and len(moves) == 1 and same_place(value_of(result), whole):
-                result.meta["val"] = whole
+            is_full = each.step.communicates and each.step.target.is_replicated and info(node).part is None
+            if is_full and len(moves) == 1 and same_place(value_of(result), full):
+                result.meta["val"] = full
         return results
 
     def plan_collectives(self) -> None:
@@ -240,7 +240,9 @@ class _Localizer:
         }
         outputs = {}
         for result in node.all_input_nodes:
-            local = self._whole_as_traced(result) if result.target is not TO_SHARDS else self.local[result]
+            local = (
+                self._with_traced_strides(result) if result.target is not TO_SHARDS else self.local[result]
+            )
             memory, traced = storage_of(local), storage_of(result)
             if memory and owners.setdefault(memory, traced) != traced:
                 local = self.recorder.call(lambda x: copied_like(x, x), local, meta=provenance(result))

@@ -1,4 +1,4 @@
-"""Keeps backward from computing anything anew from an input that forward has since overwritten.
+"""Keeps backward from recomputing anything from an input that forward has since overwritten.
 
 PyTorch's partitioner would, with a wrong gradient and no error. It is given a copy of the input instead.
 """

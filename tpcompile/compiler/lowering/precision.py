@@ -1,4 +1,4 @@
-"""Has a process group add 16-bit terms in fp32. By itself it rounds after each rank's term."""
+"""Has a process group add 16-bit partial sums in fp32. By itself it rounds after each addition."""
 
 import torch
 import torch.distributed as dist
@@ -18,10 +18,10 @@ def widen_sum(program: Program, start: fx.Node, axis: Axis) -> None:
     arguments, result = named_arguments(start), value_of(start)
     if arguments.get("reduce_op") != "sum" or not _needs_fp32(result, axis.size):
         return
-    (wait,), terms = filter(is_wait, start.users), arg(start, 0)
+    (wait,), sent = filter(is_wait, start.users), arg(start, 0)
     with on_fake_tensors(program.fake_mode):
-        wide_terms, start.meta["val"] = value_of(terms).float(), result.float()
-    start.update_arg(0, insert_before(start, _CONVERT, (terms, torch.float32), wide_terms))
+        widened, start.meta["val"] = value_of(sent).float(), result.float()
+    start.update_arg(0, insert_before(start, _CONVERT, (sent, torch.float32), widened))
     total = insert_before(wait.next, _CONVERT, (wait, result.dtype), value_of(wait), like=wait)
     replace_node(wait, total)
     wait.meta["val"] = value_of(start)
@@ -29,12 +29,12 @@ def widen_sum(program: Program, start: fx.Node, axis: Axis) -> None:
 
 
 def _needs_fp32(x: torch.Tensor, ranks: int) -> bool:
-    if accumulator_type(x.dtype) == x.dtype or ranks < 3:  # two terms are rounded once anyway
+    if accumulator_type(x.dtype) == x.dtype or ranks < 3:  # two values are rounded once anyway
         return False
     if dist.is_initialized() and dist.get_backend() == "fake":  # it stands for GPUs
         return False
     if x.device.type == "cpu":
         return True
-    # Twice the traffic, so it is left to the switch with which one GPU's products may do the same.
+    # It doubles the traffic, so it follows the setting that lets one GPU's products reduce in 16 bits.
     name = "bf16" if x.dtype == torch.bfloat16 else "fp16"
     return not getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction")

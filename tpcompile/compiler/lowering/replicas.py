@@ -5,8 +5,8 @@ take the first rank's result:
 
 - A choice among floats, such as a router's top-k, on which split work depends. One differing bit could flip
   it on one rank, and the ranks would then sum rows that belong to different tokens.
-- A result behind which lies a sum by atomic additions, such as a whole embedding's gradient. The replicas of
-  that weight would drift apart.
+- A result behind which lies a sum by atomic additions, such as a replicated embedding's gradient. The
+  replicas of that weight would drift apart.
 """
 
 import operator
@@ -48,8 +48,8 @@ def equalize_replicas(program: Program) -> None:
     if not may_differ(program) or any(map(is_foreign_collective, nodes)):
         return
     feeds, in_use = _axes_downstream(nodes), _NO_AXES.union(*map(_axes_of, nodes))
-    is_local: dict[fx.Node, bool] = {}  # as a cache's shard is, which looks whole
-    unsteady: dict[fx.Node, Axes] = {}  # the axes along which copies of the value may differ
+    is_local: dict[fx.Node, bool] = {}  # a shard that counts as replicated, such as a cache's
+    may_vary: dict[fx.Node, Axes] = {}  # the axes along which copies of the value may differ
     keys = _keys_of_floats(nodes)
     for node in nodes:
         inputs = node.all_input_nodes
@@ -57,16 +57,18 @@ def equalize_replicas(program: Program) -> None:
             node.target is not FROM_SHARDS and any(is_local.get(x) for x in inputs)
         )
         if node.op == "output" or node.target is TO_SHARDS:
-            for result in (x for x in inputs if unsteady.get(x)):
-                _take_first_ranks(result, unsteady[result], [node], "it follows from a sum in no fixed order")
+            for result in (x for x in inputs if may_vary.get(x)):
+                _take_from_first_rank(
+                    result, may_vary[result], [node], "it follows from a sum in no fixed order"
+                )
         if is_local[node]:
             continue
-        axes = _NO_AXES.union(*(unsteady.get(x, ()) for x in inputs)) - _exchanged_along(node)
+        axes = _NO_AXES.union(*(may_vary.get(x, ()) for x in inputs)) - _exchanged_along(node)
         if _sums_in_any_order(node):
             axes |= feeds[node] if phase_of(node) == "forward" else in_use
-        unsteady[node] = axes - _axes_of(node)
+        may_vary[node] = axes - _axes_of(node)
         if (choice := _choice_made_by(node, keys)) and (axes := feeds[choice] - _axes_of(choice)):
-            _take_first_ranks(choice, axes, list(choice.users), "split work depends on its choice")
+            _take_from_first_rank(choice, axes, list(choice.users), "split work depends on its choice")
 
 
 def may_differ(program: Program) -> bool:
@@ -92,7 +94,7 @@ def _axes_downstream(nodes: list[fx.Node]) -> dict[fx.Node, Axes]:
     return feeds
 
 
-def _name_of(node: fx.Node) -> str:
+def _aten_name(node: fx.Node) -> str:
     is_aten = isinstance(node.target, OpOverload) and node.target.namespace == aten.name
     return schema_of(node.target).name.partition("::")[2] if is_aten else ""  # type: ignore[arg-type]
 
@@ -103,7 +105,7 @@ def _reads_floats(node: fx.Node) -> bool:
 
 def _sums_in_any_order(node: fx.Node) -> bool:
     """Backward ops that nothing decomposes are kernels of libraries, and many of those add atomically."""
-    name = _name_of(node)
+    name = _aten_name(node)
     adds = name in _ATOMIC_SUMS or (name in _PUTS and named_arguments(node).get("accumulate", True))
     return (adds or name.endswith("_backward")) and _reads_floats(node)
 
@@ -112,7 +114,7 @@ def _keys_of_floats(nodes: list[fx.Node]) -> set[fx.Node]:
     """Integers made from the bits of floats. Torch 2.16 turns a small top-k into argmaxes of such keys."""
     keys: set[fx.Node] = set()
     for node in nodes:
-        if not is_tensor(node) or value_of(node).is_floating_point() or _name_of(node) in _CHOICES:
+        if not is_tensor(node) or value_of(node).is_floating_point() or _aten_name(node) in _CHOICES:
             continue
         is_bit_cast = node.target is aten.view.dtype and _reads_floats(node)
         if is_bit_cast or not keys.isdisjoint(node.all_input_nodes):
@@ -122,27 +124,31 @@ def _keys_of_floats(nodes: list[fx.Node]) -> set[fx.Node]:
 
 def _choice_made_by(node: fx.Node, keys: set[fx.Node]) -> fx.Node | None:
     """The indices that it picks, unless its operand has the same bits everywhere by construction."""
-    name = _name_of(node)
-    if name not in _CHOICES or not (_reads_floats(node) or arg(node, 0) in keys) or _is_given(arg(node, 0)):
+    name = _aten_name(node)
+    if (
+        name not in _CHOICES
+        or not (_reads_floats(node) or arg(node, 0) in keys)
+        or _is_input_or_collective(arg(node, 0))
+    ):
         return None
     return node if name.startswith("arg") else results_of(node).get(1)
 
 
-def _is_given(node: fx.Node) -> bool:
+def _is_input_or_collective(node: fx.Node) -> bool:
     while node.target is operator.getitem or getattr(node.target, "is_view", False):
         node = arg(node, 0)
     return node.op == "placeholder" or communicates(node)
 
 
-def _take_first_ranks(node: fx.Node, axes: Iterable[Axis], users: list[fx.Node], why: str) -> None:
+def _take_from_first_rank(node: fx.Node, axes: Iterable[Axis], users: list[fx.Node], why: str) -> None:
     """The others' copies become zeros, and all are summed."""
     layout = info(node).layout
     if layout is None or layout.reduction != "sum" or has_data_dependent_size(value_of(node)):
         return
-    terms, agreed = layout.with_partial([*layout.partial, *axes], "sum"), node
+    partial, agreed = layout.with_partial([*layout.partial, *axes], "sum"), node
     maker = arg(node, 0) if node.target is operator.getitem else node
-    cause = f"{_name_of(maker) or 'a result'} is taken from the first rank, since {why}"
-    for step in (*plan_reshard(layout, terms), *plan_reshard(terms, layout)):
+    cause = f"{_aten_name(maker) or 'a result'} is taken from the first rank, since {why}"
+    for step in (*plan_reshard(layout, partial), *plan_reshard(partial, layout)):
         agreed = insert_move(agreed.next, agreed, Move(step, cause, source_line(node)), node, phase_of(node))
     for user in users:
         user.replace_input_with(node, agreed)

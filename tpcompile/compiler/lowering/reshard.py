@@ -70,15 +70,15 @@ class _Copies:
 
 def insert_move(before: fx.Node, operand: fx.Node, each: Move, origin: fx.Node, phase: Phase) -> fx.Node:
     """Returns the moved value. `operand` is `origin`, or a copy of it in another layout."""
-    meta, whole = (
+    meta, full = (
         provenance(origin, recomputable=False) | {"partitioner_tag": f"is_{phase}"},
         value_of(origin),
     )
     with before.graph.inserting_before(before):
         moved = before.graph.call_function(move, ([operand],))
         picked = before.graph.call_function(operator.getitem, (moved, 0))
-    moved.meta.update(meta, val=[whole])
-    picked.meta.update(meta, val=whole)
+    moved.meta.update(meta, val=[full])
+    picked.meta.update(meta, val=full)
     set_info(moved, moves=(each,))
     set_info(picked, layout=each.step.target)
     return picked

@@ -13,6 +13,7 @@ from tpcompile.compiler.ir.ops import communicates, move
 from tpcompile.compiler.ir.program import (
     Program,
     is_foreign_collective,
+    name_of,
     named_arguments,
     phase_of,
     tensor_operands,
@@ -70,7 +71,7 @@ def _record(program: Program, node: fx.Node) -> CollectiveRecord:
 
 
 def _numbers_of(layout: Layout, step: Step) -> Iterator[Size]:
-    """Equal for a static and a dynamic layout where they put each element in the same place."""
+    """A checksum of who holds what. A static and a dynamic layout that agree have the same one."""
     for split in layout.splits:
         digit = split.digit
         weighted = sum(
@@ -82,7 +83,7 @@ def _numbers_of(layout: Layout, step: Step) -> Iterator[Size]:
 
 
 def _as_sent(split: Split, step: Step) -> tuple[Ranges, ...]:
-    """A gather or a scatter pads uneven chunks to the longest, which makes them a dynamic length's slots."""
+    """A gather or a scatter pads uneven chunks to the longest, so on the wire they match a dynamic length."""
     assert step.axis is not None
     ranks, extent = step.axis.size, split.digit.extent
     is_only_split = step.source.splits_on(step.axis) + step.target.splits_on(step.axis) == (split,)
@@ -93,15 +94,15 @@ def _as_sent(split: Split, step: Step) -> tuple[Ranges, ...]:
 
 
 def _lineages(graph: fx.Graph) -> dict[fx.Node, int]:
-    """For each value, a checksum of the ops that made it from whole values, or since the last collective.
+    """For each value, a checksum of the ops that made it since the last replicated value or collective.
 
     A static and a dynamic graph may put one collective before and after a norm, where all shapes are equal.
     """
     found: dict[fx.Node, int] = {}
     for node in graph.nodes:
-        is_whole = info(node).layout is not None and layout_of(node).is_replicated
+        is_replicated = info(node).layout is not None and layout_of(node).is_replicated
         is_size = isinstance(value_of(node), torch.SymInt)
-        if is_whole or is_size or communicates(node) or node.target is FROM_SHARDS:
+        if is_replicated or is_size or communicates(node) or node.target is FROM_SHARDS:
             found[node] = 0
             continue
         found[node] = sum(found[x] for x in node.all_input_nodes) % 2**32
@@ -113,7 +114,7 @@ def _lineages(graph: fx.Graph) -> dict[fx.Node, int]:
 
 def _foreign_record(node: fx.Node, axis: MeshAxis) -> CollectiveRecord:
     """Without its sizes, which in an all-to-all differ by rank."""
-    name = getattr(node.target, "__name__", "").partition(".")[0]
+    name = name_of(node.target)
     dtypes = " and ".join(str(value_of(x).dtype) for x in tensor_operands(node))
     return CollectiveRecord(
         axis, f"the model's own {phase_of(node)} {name} of {dtypes}", (), source_line(node)

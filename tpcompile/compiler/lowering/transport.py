@@ -47,8 +47,8 @@ def record_peer_access(program: Program) -> None:
 
 
 def _obstacles(program: Program, axis: Axis) -> Obstacles:
-    line = program.mesh.axes[axis]
-    return obstacles_to_peer_memory(line.group.name, line.device_type)
+    mesh_axis = program.mesh.axes[axis]
+    return obstacles_to_peer_memory(mesh_axis.group.name, mesh_axis.device_type)
 
 
 def _obstacle(program: Program, axis: Axis) -> str | None:

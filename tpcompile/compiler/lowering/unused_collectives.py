@@ -1,7 +1,8 @@
 """Keeps the backward collectives whose results a rank with empty shards does not use.
 
 After the cut, PyTorch keeps the backward nodes from the first use of a gradient on, and of those before
-it only the ones that are used. So a use of a gradient goes in front of them all, until the cut is made.
+it only the ones that are used. So an anchor, a no-op that reads a gradient, goes in front of them all,
+and is dropped after the cut.
 """
 
 from torch import fx

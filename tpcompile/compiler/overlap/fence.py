@@ -3,6 +3,8 @@
 Inductor keeps a graph's order, except that fusing two ops moves the later one up, with all that it needs.
 Two parts' norms read one weight, so they would fuse, and both parts would be waited for at once. A fence
 does nothing, but claims to read what must come before a wait, and to write the tensor that is waited for.
+
+Inductor's own `control_deps` orders ops too, but a graph that has one bypasses Inductor's cache.
 """
 
 import torch

@@ -1,7 +1,7 @@
 """Moves collectives into Triton kernels, with the GEMM or the norm beside them.
 
-Which collectives move depends only on facts that all ranks share. What a rank then fuses into one is its
-own affair, since the fused and the plain kernels speak one protocol.
+Which collectives move depends only on facts that all ranks share. Ranks may then fuse different ops
+into the same collective, since the fused and the plain kernels use one protocol.
 """
 
 from contextlib import closing
@@ -11,7 +11,7 @@ from torch import fx
 from tpcompile.compat import on_real_tensors
 from tpcompile.compiler.fusion.fuser import Fuser
 from tpcompile.compiler.ir.node import collective_of, info
-from tpcompile.compiler.ir.program import Program, is_wait
+from tpcompile.compiler.ir.program import Program, erase_with_users, is_wait
 from tpcompile.runtime.peer import symmetric
 from tpcompile.runtime.peer.connection import is_connected
 from tpcompile.runtime.peer.contenders import KERNELS
@@ -41,6 +41,6 @@ def run_in_kernels(program: Program, half: fx.Graph) -> None:
             _LOWERINGS[KINDS[start.target]](
                 chain, start, wait, KernelGroup(planned.group, planned.axis.size, ops)
             )
-            fuser.erase(start)
+            erase_with_users(start)
         chain.finish()
     half.eliminate_dead_code()

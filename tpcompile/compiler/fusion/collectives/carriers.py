@@ -7,7 +7,6 @@ peers did.
 
 import itertools
 import math
-import weakref
 from typing import Any
 
 import torch
@@ -33,6 +32,7 @@ from tpcompile.compiler.ir.program import (
 )
 from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile.layout import Axis
+from tpcompile.runtime.context import GroupContext, group_context
 from tpcompile.runtime.late_groups import lacks_its_group
 from tpcompile.runtime.peer.agreement import gathered
 from tpcompile.runtime.peer.connection import connect_group, obstacles_to_peer_memory
@@ -54,33 +54,22 @@ KINDS: dict[fx.node.Target, str] = {
 NARROWEST_ROW = 16
 
 # By a collective's number: the width that was raced, and the results.
-Table = dict[int, tuple[int, list[Result]]]
-
-
-class _Races:
-    """Of one group."""
-
-    def __init__(self) -> None:
-        self.by_graph: dict[str, Table | None] = {}  # None if the ranks did not meet
-        self.by_sites: dict[Any, list[Result]] = {}
-
-
-_races: weakref.WeakKeyDictionary[dist.ProcessGroup, _Races] = weakref.WeakKeyDictionary()
+RaceResults = dict[int, tuple[int, list[Result]]]
 
 
 def choose_carriers(program: Program) -> None:
     # The mesh's order is the same on all ranks.
     for axis in [axis for axis in program.mesh.axes if axis in program.kernel_axes]:
         starts = (x for x in program.graph.nodes if (each := info(x).collective) and each.axis == axis)
-        able = sorted(filter(_suits_a_kernel, starts), key=lambda start: collective_of(start).number)
+        able = sorted(filter(_fits_a_kernel, starts), key=lambda start: collective_of(start).number)
         if program.options.transport == "peer":
             for start in able:
                 collective_of(start).carrier = KERNELS
         elif raced := [start for start in able if _may_gain(program, start, axis)]:
-            _follow(program, axis, raced, _table_for(program, axis, raced))
+            _apply_results(program, axis, raced, _results_for(program, axis, raced))
 
 
-def _suits_a_kernel(start: fx.Node) -> bool:
+def _fits_a_kernel(start: fx.Node) -> bool:
     x: torch.Tensor = value_of(arg(start, 0))
     if (
         start.target not in KINDS
@@ -99,7 +88,7 @@ def _suits_a_kernel(start: fx.Node) -> bool:
 
 
 def _may_gain(program: Program, start: fx.Node, axis: Axis) -> bool:
-    """Activations. In backward, a process group's all-reduce is hidden under the weights' gradients."""
+    """Only activations may gain. In backward, the weights' gradients hide a process group's all-reduce."""
     x = value_of(arg(start, 0))
     if (
         x.ndim < 2
@@ -114,8 +103,8 @@ def _may_gain(program: Program, start: fx.Node, axis: Axis) -> bool:
 
 
 def _tokens_of(start: fx.Node) -> Any:
-    whole = value_of(start if KINDS[start.target] == "all_gather" else arg(start, 0))
-    return math.prod(whole.shape[:-1])
+    full = value_of(start if KINDS[start.target] == "all_gather" else arg(start, 0))
+    return math.prod(full.shape[:-1])
 
 
 def _site_of(program: Program, start: fx.Node) -> RacedCollective:
@@ -134,20 +123,22 @@ def _site_of(program: Program, start: fx.Node) -> RacedCollective:
     return site._replace(features=sum(sizes[:MAX_TOGETHER]), has_shadow=has_shadow)
 
 
-def _table_for(program: Program, axis: Axis, starts: list[fx.Node]) -> Table | None:
-    line = program.mesh.axes[axis]
-    group = process_group_named(line.group.name)
-    if dist.get_backend(group) == "fake" or lacks_its_group(line):
+def _results_for(program: Program, axis: Axis, starts: list[fx.Node]) -> RaceResults | None:
+    mesh_axis = program.mesh.axes[axis]
+    group = process_group_named(mesh_axis.group.name)
+    if dist.get_backend(group) == "fake" or lacks_its_group(mesh_axis):
         return None
-    races, graph = _races.setdefault(group, _Races()), f"{shared_name(program)}, captured: {captures()}"
-    if graph not in races.by_graph:
+    context, graph = group_context(mesh_axis.group.name), f"{shared_name(program)}, captured: {captures()}"
+    if graph not in context.races_by_graph:
         # Collectives may run only if all ranks are compiling this graph now.
         are_together = unanimous(group, f"race for {graph}", True)
-        races.by_graph[graph] = _race_all(program, group, starts, races) if are_together else None
-    return races.by_graph[graph]
+        context.races_by_graph[graph] = _race_all(program, group, starts, context) if are_together else None
+    return context.races_by_graph[graph]
 
 
-def _race_all(program: Program, group: dist.ProcessGroup, starts: list[fx.Node], races: _Races) -> Table:
+def _race_all(
+    program: Program, group: dist.ProcessGroup, starts: list[fx.Node], context: GroupContext
+) -> RaceResults:
     own = {collective_of(start).number: _site_of(program, start) for start in starts}
     tokens = {collective_of(start).number: traced_size(_tokens_of(start)) for start in starts}
     with on_real_tensors(), torch.no_grad():
@@ -158,22 +149,24 @@ def _race_all(program: Program, group: dist.ProcessGroup, starts: list[fx.Node],
         keys = {
             i: (*(sites[i] for sites in everyones), captures()) for i in own if all(i in x for x in everyones)
         }
-        new = {key: i for i, key in keys.items() if key not in races.by_sites}
+        new = {key: i for i, key in keys.items() if key not in context.races_by_sites}
         for key, i in tqdm(
             new.items(), "tpcompile: timing collectives", disable=dist.get_rank() != 0 or not new
         ):
-            races.by_sites[key] = race(group, own[i], tokens[i], captures())
-    return {i: (own[i].width, races.by_sites[key]) for i, key in keys.items()}
+            context.races_by_sites[key] = race(group, own[i], tokens[i], captures())
+    return {i: (own[i].width, context.races_by_sites[key]) for i, key in keys.items()}
 
 
-def _follow(program: Program, axis: Axis, starts: list[fx.Node], table: Table | None) -> None:
-    line = program.mesh.axes[axis]
+def _apply_results(
+    program: Program, axis: Axis, starts: list[fx.Node], raced_results: RaceResults | None
+) -> None:
+    mesh_axis = program.mesh.axes[axis]
     for start in starts:
-        width, results = (table or {}).get(collective_of(start).number, (None, []))
+        width, results = (raced_results or {}).get(collective_of(start).number, (None, []))
         if width == shape(start)[-1]:
             winner, reason = _result_for(_tokens_of(start), results)
         else:
-            obstacle = obstacles_to_peer_memory(line.group.name, line.device_type).kernels
+            obstacle = obstacles_to_peer_memory(mesh_axis.group.name, mesh_axis.device_type).kernels
             winner, reason = PROCESS_GROUP, obstacle or "the ranks have not timed it together"
         if winner != PROCESS_GROUP:
             collective_of(start).carrier = winner

@@ -1,8 +1,8 @@
 """Keeps the kernels that communicate in one order, by passing each the token of the one before.
 
 They also keep their places among the process group's collectives, which Inductor would move past them by
-each rank's own sizes. A kernel that spins could then keep such a collective from the GPU while a peer waits
-for that.
+each rank's own sizes. A spinning kernel could then block such a collective on this GPU while a peer waits
+for it: a deadlock.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,9 @@ from tpcompile_kernels import collective as kernels
 
 
 class KernelGroup(NamedTuple):
-    group: str
+    """A process group, and the kernels that communicate over it."""
+
+    name: str
     ranks: int
     ops: Any  # our kernels' module, or the one that gives PyTorch's ops the same names
 
@@ -26,7 +28,7 @@ class KernelGroup(NamedTuple):
     def is_ours(self) -> bool:
         return self.ops is kernels
 
-    def name(self, op: str) -> str:
+    def kernel_name(self, op: str) -> str:
         return op if self.is_ours else f"symmetric_{op}"
 
 

@@ -80,8 +80,8 @@ def _kernel_operands(chosen: list[Reader], values: Callable[[Any], Any]) -> tupl
     return weights, biases
 
 
-def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup) -> None:
-    fuser, chosen = chain.fuser, _readers(chain, start, wait, place.ranks)
+def lower(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup) -> None:
+    fuser, chosen = chain.fuser, _readers(chain, start, wait, group.ranks)
     keep = outlives(wait.users, [each.node for each in chosen])
     factors: list[fx.Node] = []
     fx.map_arg([(each.weights, each.biases) for each in chosen], factors.append)
@@ -91,13 +91,13 @@ def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup) -> No
         weights, biases = _kernel_operands(chosen, lambda nodes: fx.map_arg(nodes, known.get))
         if not chosen:
             weights, biases = [x.new_zeros((0, x.shape[-1]))], [None]
-        products, gathered, token = place.ops.all_gather_gemm(
-            as_rows(x), weights, biases, keep, *place[:2], after
+        products, gathered, token = group.ops.all_gather_gemm(
+            as_rows(x), weights, biases, keep, group.name, group.ranks, after
         )
         return gathered, *products[: len(weights) * bool(chosen)], token
 
     count = sum(len(each.weights) for each in chosen)
-    name = place.name("all_gather_gemm" if chosen else "all_gather")
+    name = group.kernel_name("all_gather_gemm" if chosen else "all_gather")
     gathered, *products = chain.insert(name, start, kernel, [arg(start, 0), factors], [None] * (1 + count))
     for each in chosen:
         own = [moved_alike(fuser, each.x, wait, products.pop(0), each.node) for _ in each.weights]

@@ -26,15 +26,15 @@ class _Norm(NamedTuple):
     reader: fx.Node  # of x
 
 
-def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup) -> None:
-    for norm in _norms_after(chain.fuser, wait)[:1] if place.is_ours else ():
+def lower(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup) -> None:
+    for norm in _norms_after(chain.fuser, wait)[:1] if group.is_ours else ():
         with chain.fuser.attempt("all_reduce_norm", norm.reader):
-            return _with_norm(chain, start, wait, place, norm)
+            return _with_norm(chain, start, wait, group, norm)
 
     def kernel(x: Tensor, after: Any) -> Any:
-        return place.ops.all_reduce(x, *place[:2], after)
+        return group.ops.all_reduce(x, group.name, group.ranks, after)
 
-    chain.insert(place.name("all_reduce"), start, kernel, start.args[:1], [wait])
+    chain.insert(group.kernel_name("all_reduce"), start, kernel, start.args[:1], [wait])
 
 
 def _is_same_matrix(node: fx.Node) -> bool:
@@ -58,7 +58,7 @@ def _norms_after(fuser: Fuser, wait: fx.Node) -> list[_Norm]:
     ]
 
 
-def _with_norm(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup, norm: _Norm) -> None:
+def _with_norm(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup, norm: _Norm) -> None:
     terms = [x for x in norm.operands[:2] if x is not None]
     others = [x for x in terms if origin(x, _is_same_matrix) is not wait]
     if len(others) != len(terms) - 1 or (others and outlives(wait.users, [norm.reader])):
@@ -66,13 +66,13 @@ def _with_norm(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup, 
     operands = [arg(start, 0), next(iter(others), None), *norm.operands[2:]]
     total = next(x for x in terms if x not in others)
     if reason := kernels.all_reduce_norm_declines(
-        *as_taken(*map(value_of, (total, *operands[1:]))), place.ranks
+        *as_taken(*map(value_of, (total, *operands[1:]))), group.ranks
     ):
         raise FusionDeclined(reason)
 
     def kernel(*values: Any) -> Any:
         *tensors, after = values
-        return kernels.all_reduce_norm(*as_taken(*tensors), *norm.settings, *place[:2], after)
+        return kernels.all_reduce_norm(*as_taken(*tensors), *norm.settings, group.name, group.ranks, after)
 
     normed, summed, mean, rstd = norm.results
     chain.insert("all_reduce_norm", start, kernel, operands, [normed, summed if others else wait, mean, rstd])

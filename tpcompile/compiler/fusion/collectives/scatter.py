@@ -43,12 +43,14 @@ def _by_rank(ranks: int, x: Tensor) -> Tensor:
     return x.reshape(ranks, *x.shape[1:]).flatten(1, -2)
 
 
-def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup) -> None:
+def lower(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup) -> None:
     fuser, stacked = chain.fuser, arg(start, 0)
-    by_rank = functools.partial(_by_rank, place.ranks)
+    by_rank = functools.partial(_by_rank, group.ranks)
 
     def fused(xs: list[Tensor], weights: list[Tensor], after: Any) -> Any:
-        return place.ops.gemm_reduce_scatter(xs, [weight.t() for weight in weights], *place[:2], after)
+        return group.ops.gemm_reduce_scatter(
+            xs, [weight.t() for weight in weights], group.name, group.ranks, after
+        )
 
     if len(sources := sources_of(stacked)) == 1:
         terms = terms_of(total := sources.pop())
@@ -59,15 +61,15 @@ def lower(chain: Chain, start: fx.Node, wait: fx.Node, place: KernelGroup) -> No
             xs = [fuser.emit(start, by_rank, moved_alike(fuser, stacked, total, x, start)) for x, _ in pairs]
             weights = [weight for _, weight in pairs]
             values = [value_of(x) for x in xs], [value_of(weight).t() for weight in weights]
-            if not kernels.gemm_reduce_scatter_declines(*values, place.ranks):
-                chain.insert(place.name("gemm_reduce_scatter"), start, fused, [xs, weights], [wait])
+            if not kernels.gemm_reduce_scatter_declines(*values, group.ranks):
+                chain.insert(group.kernel_name("gemm_reduce_scatter"), start, fused, [xs, weights], [wait])
                 for term in terms:
                     fuser.withdraw(term)
                 return
     chain.insert(
-        place.name("reduce_scatter"),
+        group.kernel_name("reduce_scatter"),
         start,
-        lambda x, after: place.ops.reduce_scatter(by_rank(x), *place[:2], after),
+        lambda x, after: group.ops.reduce_scatter(by_rank(x), group.name, group.ranks, after),
         [stacked],
         [wait],
     )

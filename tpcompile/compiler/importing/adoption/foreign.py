@@ -1,4 +1,4 @@
-"""Reports the collectives that the model brought and that run as they were written."""
+"""Reports the collectives that the model calls itself and that run as they were written."""
 
 import math
 
@@ -9,6 +9,7 @@ from tpcompile.compat import tree_leaves
 from tpcompile.compiler.ir.program import (
     Half,
     is_foreign_call,
+    name_of,
     named_arguments,
     nodes_inside,
     tensor_operands,
@@ -32,7 +33,7 @@ def report_foreign(half: Half) -> None:
     program, phase = half.program, half.phase
     for node in half.graph.nodes:
         for call in filter(is_foreign_call, (node, *nodes_inside(node))):
-            name = getattr(call.target, "__name__", "").partition(".")[0]
+            name = name_of(call.target)
             kind = next((kind for word, kind in _KINDS.items() if word in name), name)
             size = max(_bytes(value_of(call)), _bytes([value_of(x) for x in tensor_operands(call)]))
             axis = axis_name(program, str(named_arguments(call).get("group_name")))

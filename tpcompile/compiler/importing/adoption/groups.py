@@ -76,7 +76,7 @@ def _understood(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def _sends_a_product(start: fx.Node) -> bool:
-    """Through all element-wise ops, since ranks may differ in those: often one alone adds the bias."""
+    """Looks through element-wise ops, in which ranks may differ: often one rank alone adds the bias."""
     seen, stack = set[fx.Node](), [arg(start, 0)]
     while stack:
         if (node := stack.pop()).target in PRODUCTS:
@@ -94,8 +94,8 @@ def _add_axis(program: Program, group_name: str, device_type: str) -> None:
     while any(axis.name == name for axis in program.mesh.axes):
         name += "'"
     ranks = tuple(dist.get_process_group_ranks(group))
-    line = MeshAxis(name, ranks, group.rank(), Group(group_name, tuple(range(len(ranks)))), device_type)
-    program.mesh.axes[Axis(name, len(ranks))] = line
+    mesh_axis = MeshAxis(name, ranks, group.rank(), Group(group_name, tuple(range(len(ranks)))), device_type)
+    program.mesh.axes[Axis(name, len(ranks))] = mesh_axis
 
 
 def axis_name(program: Program, group_name: str) -> str:

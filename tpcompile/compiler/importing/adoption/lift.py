@@ -1,7 +1,10 @@
 """Rewrites each collective as a move between layouts.
 
-Every tensor of the rank's graph counts as whole. Only for the length of a collective does it become what it
-is to the mesh: a term of a sum, or this rank's entry in a stack of all ranks' tensors.
+Every tensor of the rank's graph counts as replicated, except right at a collective. On 2 ranks:
+
+    all_reduce(x[4, 8])      x is declared partial, and moved to replicated
+    all_gather(x[4, 8])      x is declared this rank's shard of a stack [2, 4, 8], and moved to replicated
+    reduce_scatter(x[4, 8])  x, as [2, 2, 8], is declared partial, and moved to split on dim 0
 """
 
 import dataclasses
@@ -16,7 +19,7 @@ from tpcompile.compat import aten, on_fake_tensors, select_decomp_table
 from tpcompile.compiler.cost.ops import kind_of
 from tpcompile.compiler.ir.node import Move, info, layout_of, replace_node, set_info, strategy_of
 from tpcompile.compiler.ir.ops import move
-from tpcompile.compiler.ir.program import Program, arg, call_of, insert_before, provenance, value_of
+from tpcompile.compiler.ir.program import Program, arg, call_of, insert_before, name_of, provenance, value_of
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.compiler.sharding.dataflow import read_dataflow
@@ -46,7 +49,7 @@ def lift(program: Program) -> None:
             set_info(node, layout=strategy_of(value.producer.node).results[value.number])
 
 
-def _whole(node: fx.Node) -> Layout:
+def _replicated(node: fx.Node) -> Layout:
     return Layout.of(shape_of(value_of(node)))
 
 
@@ -58,27 +61,31 @@ class _Lifting:
     def result(self) -> fx.Node:
         x, like, ranks = arg(self.start, 0), self.like, self.axis.size
         if self.start.target is ALL_REDUCE:
-            return self._move(self._as_term(x), _whole(x), like)
+            return self._move(self._as_partial(x), _replicated(x), like)
         if self.start.target is ALL_GATHER:
             entry = self._as_entry(x)
             return self._emit(
-                lambda y: laid_out_like(y.reshape(like.shape), like), self._move(entry, _whole(entry))
+                lambda y: laid_out_like(y.reshape(like.shape), like), self._move(entry, _replicated(entry))
             )
         stacked = self._emit(lambda y: y.reshape(ranks, *like.shape), x)
-        return self._own_entry(self._move(self._as_term(stacked), self._by_rank(stacked)))
+        return self._own_entry(self._move(self._as_partial(stacked), self._by_rank(stacked)))
 
     def _emit(self, function: Callable[[torch.Tensor], torch.Tensor], x: fx.Node) -> fx.Node:
         with self.start.graph.inserting_before(self.start):
             return self.recorder.call(function, x, meta=provenance(self.start))
 
     def _by_rank(self, stacked: fx.Node) -> Layout:
-        return Layout.of(_whole(stacked).shape, [Split.chunked(0, self.axis.size, [self.axis])])
+        return Layout.of(_replicated(stacked).shape, [Split.chunked(0, self.axis.size, [self.axis])])
 
-    def _as_term(self, x: fx.Node) -> fx.Node:
-        term = self._emit(aten.alias.default, x)
+    def _as_partial(self, x: fx.Node) -> fx.Node:
+        alias = self._emit(aten.alias.default, x)
         reduction: Any = reduction_of(self.start)
         return _declare(
-            term, rule_for(call_of(term)), 0, _whole(x), _whole(x).with_partial([self.axis], reduction)
+            alias,
+            rule_for(call_of(alias)),
+            0,
+            _replicated(x),
+            _replicated(x).with_partial([self.axis], reduction),
         )
 
     def _as_entry(self, x: fx.Node) -> fx.Node:
@@ -90,7 +97,7 @@ class _Lifting:
         entry = insert_before(self.start, aten.select.int, (stacked, 0, 0), self.like)
         labels = range(self.like.ndim + 1)
         rule = Rule.of(call_of(entry), [labels], [labels[1:]], local=_only_entry, is_view=True)
-        return _declare(entry, rule, 0, self._by_rank(stacked), _whole(entry))
+        return _declare(entry, rule, 0, self._by_rank(stacked), _replicated(entry))
 
     def _move(self, x: fx.Node, target: Layout, value: torch.Tensor | None = None) -> fx.Node:
         if value is None:
@@ -109,7 +116,7 @@ class _Lifting:
         maker = arg(self.start, 0)
         while kind_of(maker.target) == "alias" or maker.target is aten.clone.default:
             maker = arg(maker, 0)
-        name = getattr(maker.target, "__name__", "").partition(".")[0]
+        name = name_of(maker.target)
         cause = f"the model {_ACTIONS[kind]} " + (f"the result of {name}" if name else "an input")
         count = info(self.start).merged_count
         return cause + (f", merged from {count} collectives" if count > 1 else "")

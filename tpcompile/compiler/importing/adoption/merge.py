@@ -1,4 +1,4 @@
-"""Adds terms up before they are reduced: `reduce(a) + reduce(b)` becomes `reduce(a + b)`.
+"""Adds partial sums before they are reduced: `reduce(a) + reduce(b)` becomes `reduce(a + b)`.
 
 DTensor reduces the input's gradient once for each column-parallel layer, so three times behind q, k and v.
 """
@@ -11,9 +11,18 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten, prims, select_decomp_table
-from tpcompile.compiler.importing.canonicalize import rewrite_as, terms_of_sum
+from tpcompile.compiler.importing.canonicalize import addends_of, rewrite_as
 from tpcompile.compiler.ir.node import info, set_info
-from tpcompile.compiler.ir.program import Program, arg, is_wait, phase_of, provenance, restore_order, value_of
+from tpcompile.compiler.ir.program import (
+    Program,
+    arg,
+    erase_with_users,
+    is_wait,
+    phase_of,
+    provenance,
+    restore_order,
+    value_of,
+)
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
 from tpcompile.rules import shape_of
 
@@ -24,7 +33,7 @@ _REARRANGEMENTS = (*_RESHAPES, aten.permute.default, aten.slice.Tensor, aten.con
 
 
 class _Reduced(NamedTuple):
-    """A term that is a collective's result. `path` leads from the start to the term, and nowhere else."""
+    """An addend that is a collective's result. `path` leads from the start to it, and has no other reader."""
 
     path: list[fx.Node]
 
@@ -34,7 +43,7 @@ class _Reduced(NamedTuple):
 
     @property
     def kind(self) -> Hashable:
-        """Equal where the rest of the path is one linear function."""
+        """Equal for collectives that can merge: the same linear ops follow both."""
         sent, start = value_of(arg(self.start, 0)), self.start
         steps = tuple(_action(node) for node in self.path[2:] if node.target not in _RESHAPES)
         return start.target, group_of(start), str(sent.numel()), sent.dtype, steps
@@ -45,27 +54,27 @@ def merge_reductions(program: Program) -> None:
     recorder = Recorder(graph, program.fake_mode, select_decomp_table())
     sums = {x for x in adopted(program) if x.target is not ALL_GATHER and reduction_of(x) == "sum"}
     for root in list(graph.nodes):
-        terms, alike = terms_of_sum(root), dict[Hashable, list[_Reduced]]()
-        for term in terms:
+        addends, alike = addends_of(root), dict[Hashable, list[_Reduced]]()
+        for addend in addends:
             if (
-                terms.count(term) == 1
-                and (reduced := _reduced(term, phase_of(root)))
+                addends.count(addend) == 1
+                and (reduced := _reduced(addend, phase_of(root)))
                 and reduced.start in sums
             ):
                 alike.setdefault(reduced.kind, []).append(reduced)
         absorbed = [each for group in alike.values() for each in _merge(recorder, group)]
         if absorbed:
             gone = {each.path[-1] for each in absorbed}
-            kept = [term for term in terms if term not in gone]
+            kept = [addend for addend in addends if addend not in gone]
             rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), *kept)
             for each in absorbed:
-                _erase(each.start)
+                erase_with_users(each.start)
     restore_order(graph)
     graph.eliminate_dead_code()
 
 
-def _reduced(term: fx.Node, phase: str) -> _Reduced | None:
-    path = [term]
+def _reduced(addend: fx.Node, phase: str) -> _Reduced | None:
+    path = [addend]
     while _rearranges(path[0]) or _casts_floats(path[0]) or is_wait(path[0]):
         path.insert(0, arg(path[0], 0))
     is_private = all(len(node.users) == 1 and phase_of(node) == phase for node in path)
@@ -92,14 +101,14 @@ def _merge(recorder: Recorder, group: list[_Reduced]) -> list[_Reduced]:
     *others, last = sorted(group, key=lambda each: each.start)
     if others:
         reader, *_ = readers = _before_common_steps([each.start for each in (last, *others)])
-        like, (total, *terms) = value_of(arg(reader, 0)), sorted(arg(each, 0) for each in readers)
+        like, (total, *addends) = value_of(arg(reader, 0)), sorted(arg(each, 0) for each in readers)
 
         def add(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             return laid_out_like(_shaped(a, like) + _shaped(b, like), like)
 
-        for term in terms:  # each beside its later operand, so that no term lives longer than it must
-            with reader.graph.inserting_before(max(term, min(readers)).next):
-                total = recorder.call(add, total, term, meta=provenance(last.start))
+        for addend in addends:  # each addition follows its later operand, to free both early
+            with reader.graph.inserting_before(max(addend, min(readers)).next):
+                total = recorder.call(add, total, addend, meta=provenance(last.start))
         reader.update_arg(0, total)
         set_info(last.start, merged_count=sum(info(each.start).merged_count for each in group))
     return others
@@ -110,7 +119,7 @@ def _shaped(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def _before_common_steps(readers: Sequence[fx.Node]) -> Sequence[fx.Node]:
-    """Goes back over the rearrangements that all terms go through, so that only their sum does."""
+    """Steps back over the views that all addends share, so that only their sum goes through them."""
     while True:
         makers = [arg(reader, 0) for reader in readers]
         if (
@@ -119,10 +128,3 @@ def _before_common_steps(readers: Sequence[fx.Node]) -> Sequence[fx.Node]:
         ):
             return readers
         readers = makers
-
-
-def _erase(node: fx.Node) -> None:
-    """With all that reads it. A wait counts as a side effect, so nothing else would remove it."""
-    while node.users:
-        _erase(next(iter(node.users)))
-    node.graph.erase_node(node)

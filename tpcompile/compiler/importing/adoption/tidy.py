@@ -47,7 +47,7 @@ def _same_tensor(node: fx.Node) -> fx.Node | None:
     operand = arg(node, node.target is aten.copy.default)
     new, old = value_of(node), value_of(operand)
     if node.target is aten.copy.default and not (isinstance(operand, fx.Node) and is_wait(operand)):
-        return None  # only an in-place collective's copy is idle, since nothing else holds its source
+        return None  # only an in-place collective's copy can go, since nothing else holds its source
     is_alike = (shape_of(new), new.dtype, new.device) == (shape_of(old), old.dtype, old.device)
     return operand if is_alike and same_place(new, old) else None
 
@@ -57,7 +57,10 @@ def _only_reads(node: fx.Node, user: fx.Node) -> bool:
 
 
 def _drop_repeats(program: Program) -> bool:
-    """As where each of q, k and v gathers their one input. A constant may stand in for different tensors."""
+    """Merges equal collectives, as where q, k and v each gather the same input.
+
+    Those of constants stay apart: two that send equal constants from this rank may not from another.
+    """
     variables: set[fx.Node] = set()
     for node in program.graph.nodes:
         if node.op == "placeholder" or not variables.isdisjoint(node.all_input_nodes):
@@ -96,13 +99,13 @@ def _as_permutation(recorder: Recorder, cat: fx.Node) -> None:
         return
     if [piece.args for piece in pieces] != [(split, i) for i in range(len(value_of(split)))]:
         return
-    cut, joined, piece = call_of(split).dim(), call_of(cat).dim(), value_of(pieces[0])
+    split_dim, cat_dim, piece = call_of(split).dim(), call_of(cat).dim(), value_of(pieces[0])
 
     def permuted(x: torch.Tensor) -> torch.Tensor:
-        stacked = x.unflatten(cut, (count, piece.shape[cut])).movedim(cut, joined)
+        stacked = x.unflatten(split_dim, (count, piece.shape[split_dim])).movedim(split_dim, cat_dim)
         return stacked.reshape(value_of(cat).shape)
 
-    if cut != joined and len(set(map(shape_of, value_of(split)))) == 1 and _is_internal(cat):
+    if split_dim != cat_dim and len(set(map(shape_of, value_of(split)))) == 1 and _is_internal(cat):
         rewrite_as(recorder, cat, permuted, arg(split, 0))
 
 
