@@ -55,15 +55,15 @@ def meeting_outside_graphs(
     signature = CallSignature([call_fact(text, tuple(sizes), advice[0].lower() + advice[1:-1])])
     # Rank 0 is often late, after logging or evaluating, so the others wait for the group's full timeout.
     patience = SAVE_SECONDS if is_save and torch.distributed.get_rank() == 0 else None
-    return Meeting([Visit(x, signature, advice=advice, patience=patience) for x in boards_along(axes)])
+    exchanges = boards_along(axes)
+    return Meeting([Visit(each, signature, advice=advice, patience=patience) for each in exchanges])
 
 
 def gather(shard: torch.Tensor, layout: Layout, mesh: Mesh, annotation: Annotation) -> torch.Tensor:
     """The full tensor, from a shard in `layout`, which uses the axes of `annotation`."""
     shape: Any = layout.shape
-    text = (
-        f"a gather of {tensor_text(shard.dtype, len(shape))} {shards_text(annotation.cuts, annotation.mesh)}"
-    )
+    how = shards_text(annotation.cuts, annotation.mesh)
+    text = f"a gather of {tensor_text(shard.dtype, len(shape))} {how}"
     with meeting_outside_graphs((annotation.mesh[x.axis] for x in annotation.cuts), text, shape):
         return _resharded(shard, layout, Layout.of(shape), mesh)
 

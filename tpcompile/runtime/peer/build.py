@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 
+from tpcompile_kernels.files import cache_folder
+
 from .agreement import Unavailable
 
 _SOURCES = [Path(__file__).with_name(name) for name in ("channel.cpp", "protocol.h", "reduce.h")]
@@ -31,14 +33,15 @@ def load_library() -> ctypes.CDLL:
     facts = (source_digest(), flags, platform.machine(), platform.libc_ver())
     name = f"channel-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.so"
     try:
-        return _load_from(_cache_folder() / name, flags)
+        return _load_from(_private_folder() / name, flags)
     except OSError:  # no home, or one that is read-only or may not hold programs
         with tempfile.TemporaryDirectory() as folder:
             return _load_from(Path(folder, name), flags)
 
 
-def _cache_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tpcompile")
+def _private_folder() -> Path:
+    """The library is code that this process will run, so no other user may be able to replace it."""
+    folder = cache_folder()
     folder.mkdir(0o700, parents=True, exist_ok=True)
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
