@@ -12,7 +12,7 @@ from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile_kernels import attention as kernels
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
 
-from .attention_sites import AttentionBackward, AttentionMatch, backend_site, skip_idle_permutes, softmax_site
+from .attention_match import AttentionBackward, AttentionMatch, match_sdpa, match_softmax, skip_noop_permutes
 from .fuser import Fuser
 from .matching import RESHAPES, last_spelling, only_reader, origin, reduced_dims, same, same_sizes, shape
 
@@ -20,13 +20,13 @@ from .matching import RESHAPES, last_spelling, only_reader, origin, reduced_dims
 def fuse(fuser: Fuser) -> None:
     for node in fuser.find(*ATTENTION_OPS):
         with fuser.attempt("attention", node):
-            _replace(fuser, with_grouped_heads(fuser, backend_site(node)))
+            _replace(fuser, with_grouped_heads(fuser, match_sdpa(node)))
             fuser.erase(node)
-    skip_idle_permutes(fuser)
+    skip_noop_permutes(fuser)
     for node in fuser.find(aten.amax.default):
         with fuser.attempt("attention", node):
-            if site := softmax_site(fuser, node):
-                _replace(fuser, with_grouped_heads(fuser, site))
+            if match := match_softmax(fuser, node):
+                _replace(fuser, with_grouped_heads(fuser, match))
 
 
 def _is_rearranged(node: fx.Node) -> bool:
@@ -59,40 +59,40 @@ def _summed_over_copies(gradient: fx.Node, repeat: fx.Node) -> fx.Node | None:
     return total if reduced_dims(total) == {2} else None
 
 
-def with_grouped_heads(fuser: Fuser, site: AttentionMatch) -> AttentionMatch:
+def with_grouped_heads(fuser: Fuser, match: AttentionMatch) -> AttentionMatch:
     """The kernels read each key once for all its query heads, so copies that the model makes are skipped."""
-    q, *others = site.inputs
+    q, *others = match.inputs
     repeats = [repeat for x in others if (repeat := _repeat_of(x))]
     if len(repeats) < 2 or not same(shape(repeats[0])[1], shape(repeats[1])[1]):
-        return site
-    if site.backward:
-        dq, *repeated = site.backward.gradients
+        return match
+    if match.backward:
+        dq, *repeated = match.backward.gradients
         totals = [x and _summed_over_copies(x, repeat) for x, repeat in zip(repeated, repeats, strict=True)]
-        if site.backward.transposes_keys or totals.count(None) > repeated.count(None):
-            return site
-        site = site._replace(backward=AttentionBackward(site.backward.grad_out, [dq, *totals]))
+        if match.backward.transposes_keys or totals.count(None) > repeated.count(None):
+            return match
+        match = match._replace(backward=AttentionBackward(match.backward.grad_out, [dq, *totals]))
     k, v = (fuser.emit(repeat, lambda x: x.squeeze(2), arg(repeat, 0)) for repeat in repeats)
-    return site._replace(inputs=[q, k, v])
+    return match._replace(inputs=[q, k, v])
 
 
-def _mask_tensor(fuser: Fuser, site: AttentionMatch) -> fx.Node | None:
-    mask, keys = site.mask, shape(site.inputs[1])[2]
+def _mask_tensor(fuser: Fuser, match: AttentionMatch) -> fx.Node | None:
+    mask, keys = match.mask, shape(match.inputs[1])[2]
     if not mask.nodes:
         return None
-    make = functools.partial(fuser.emit, site.out, functools.partial(mask.as_tensor, keys), *mask.nodes)
+    make = functools.partial(fuser.emit, match.out, functools.partial(mask.as_tensor, keys), *mask.nodes)
     return fuser.share((mask.conditions, mask.biases, str(keys)), make)
 
 
-def _replace(fuser: Fuser, site: AttentionMatch) -> None:
-    q, k, v = map(value_of, site.inputs)
+def _replace(fuser: Fuser, match: AttentionMatch) -> None:
+    q, k, v = map(value_of, match.inputs)
     batch, heads, q_length, head_size = q.shape
-    mask, (lowest, highest), fill = _mask_tensor(fuser, site), site.mask.band, site.mask.fill
-    is_decode = site.backward is None and statically_known_true(q_length <= kernels.MAX_DECODE_QUERIES)
+    mask, (lowest, highest), fill = _mask_tensor(fuser, match), match.mask.band.diagonals, match.mask.fill
+    is_decode = match.backward is None and statically_known_true(q_length <= kernels.MAX_DECODE_QUERIES)
     fuser.require(
-        site.inputs[0],
+        match.inputs[0],
         kernels.attention_declines(q, k, v, value_of(mask)),
         DecodeWorkload if is_decode else AttentionWorkload,
-        training=site.backward is not None,
+        training=match.backward is not None,
         batch=batch,
         heads=heads,
         kv_heads=k.shape[1],
@@ -101,16 +101,16 @@ def _replace(fuser: Fuser, site: AttentionMatch) -> None:
         head_size=head_size,
         causal=highest is not None,
         window=0 if lowest is None or highest is None else traced_size(highest - lowest + 1),
-        mask=site.mask.kind,
-        softcap=site.softcap,
+        mask=match.mask.kind,
+        softcap=match.softcap,
     )
-    settings = (float(site.scale), float(site.softcap), lowest, highest, fill)
+    settings = (float(match.scale), float(match.softcap), lowest, highest, fill)
     if is_decode:
         fuser.insert(
             "attention_decode",
             lambda *xs: [kernels.attention_decode(*xs, *settings)],
-            [*site.inputs, mask],
-            [site.out],
+            [*match.inputs, mask],
+            [match.out],
         )
         return
 
@@ -119,16 +119,16 @@ def _replace(fuser: Fuser, site: AttentionMatch) -> None:
 
     def backward(grad_out: Tensor, *others: Any) -> Any:
         dq, dk, dv = kernels.attention_backward(grad_out.reshape(q.shape), *others, *settings)
-        return dq, dk.mT if site.backward and site.backward.transposes_keys else dk, dv
+        return dq, dk.mT if match.backward and match.backward.transposes_keys else dk, dv
 
     key = (mask, str((q_length, lowest, highest, fill)))
-    summary = mask and fuser.share(key, lambda: fuser.emit(site.out, summarise, mask))
+    summary = mask and fuser.share(key, lambda: fuser.emit(match.out, summarise, mask))
     out, lse = fuser.insert(
         "attention_forward",
         lambda *xs: kernels.attention_forward(*xs, *settings),
-        [*site.inputs, mask, summary],
-        [site.out, None],
+        [*match.inputs, mask, summary],
+        [match.out, None],
     )
-    if site.backward:
-        operands = [site.backward.grad_out, *site.inputs, out, lse, mask, summary]
-        fuser.insert("attention_backward", backward, operands, site.backward.gradients)
+    if match.backward:
+        operands = [match.backward.grad_out, *match.inputs, out, lse, mask, summary]
+        fuser.insert("attention_backward", backward, operands, match.backward.gradients)

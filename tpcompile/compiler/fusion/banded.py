@@ -1,6 +1,6 @@
-"""Attention that stays with PyTorch is told of a causal or sliding mask, in place of reading a dense one.
+"""Where attention stays with PyTorch, replaces a dense causal or sliding-window mask by arguments.
 
-Its kernels then skip the hidden blocks, and nothing of the length squared is built.
+Its kernels then skip the hidden blocks, and no tensor of the length squared is built.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from tpcompile.compiler.ir.program import named_arguments, results_of, value_of
 from tpcompile_kernels.attention.flash import flash_takes_window, window_backward, window_forward
 
 from .attention import with_grouped_heads
-from .attention_sites import AttentionMatch, backend_site
+from .attention_match import AttentionMatch, match_sdpa
 from .fuser import Fuser
 from .matching import FusionDeclined, readers, same, shape
 
@@ -25,27 +25,24 @@ def fuse(fuser: Fuser) -> None:
     for node in fuser.find(*ATTENTION_OPS):
         if any(map(named_arguments(node).get, _MASKS)):
             with contextlib.suppress(FusionDeclined):  # the attention fusion has reported why
-                _drop_mask(fuser, node, backend_site(node))
+                _drop_mask(fuser, node, match_sdpa(node))
 
 
-def _drop_mask(fuser: Fuser, node: fx.Node, site: AttentionMatch) -> None:
-    (lowest, highest), queries, keys = site.mask.band, shape(site.inputs[0])[2], shape(site.inputs[1])[2]
-    sees_back = lowest is None or statically_known_true(lowest <= 1 - queries)
-    sees_ahead = highest is None or statically_known_true(highest >= keys - 1)
-    is_causal = highest is not None and same(highest, 0) and same(queries, keys)
-    if site.mask.nodes or not (sees_ahead or is_causal):
+def _drop_mask(fuser: Fuser, node: fx.Node, match: AttentionMatch) -> None:
+    (left, right), queries, keys = match.mask.band, shape(match.inputs[0])[2], shape(match.inputs[1])[2]
+    sees_back = left is None or statically_known_true(left >= queries - 1)
+    sees_ahead = right is None or statically_known_true(right >= keys - 1)
+    is_causal = right is not None and same(right, 0) and same(queries, keys)
+    if match.mask.nodes or not (sees_ahead or is_causal):
         return
     if sees_back:
         statistics = results_of(node).get(1)
         for call in (node, *(readers(statistics, ATTENTION_OPS[node.target]) if statistics else ())):
             _set_arguments(call, **dict.fromkeys(_MASKS), is_causal=not sees_ahead)
     elif (
-        is_causal
-        and isinstance(lowest, int)
-        and lowest <= 0
-        and flash_takes_window(*map(value_of, site.inputs))
+        is_causal and isinstance(left, int) and left >= 0 and flash_takes_window(*map(value_of, match.inputs))
     ):
-        _slide(fuser, with_grouped_heads(fuser, site), 1 - lowest)
+        _use_flash_window(fuser, with_grouped_heads(fuser, match), left + 1)
         fuser.erase(node)
 
 
@@ -57,14 +54,16 @@ def _set_arguments(node: fx.Node, **values: Any) -> None:
             node.update_kwarg(parameter.name, values[parameter.name])
 
 
-def _slide(fuser: Fuser, site: AttentionMatch, window: int) -> None:
+def _use_flash_window(fuser: Fuser, match: AttentionMatch, window: int) -> None:
     def forward(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        return window_forward(q, k, v, window, site.scale)
+        return window_forward(q, k, v, window, match.scale)
 
     def backward(grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> Any:
         out, lse, seed, offset = saved
-        return window_backward(grad_out.reshape(q.shape), q, k, v, out, lse, seed, offset, window, site.scale)
+        return window_backward(
+            grad_out.reshape(q.shape), q, k, v, out, lse, seed, offset, window, match.scale
+        )
 
-    saved = fuser.replace(forward, site.inputs, [site.out, None, None, None])
-    if site.backward:
-        fuser.replace(backward, [site.backward.grad_out, *site.inputs, *saved], site.backward.gradients)
+    saved = fuser.replace(forward, match.inputs, [match.out, None, None, None])
+    if match.backward:
+        fuser.replace(backward, [match.backward.grad_out, *match.inputs, *saved], match.backward.gradients)

@@ -1,6 +1,11 @@
-"""Reads causal and sliding-window masks from the index arithmetic that builds them."""
+"""Reads causal and sliding-window masks from the index arithmetic that builds them.
 
-from collections.abc import Callable
+Integer tensors that come from `arange` are read as affine functions of their indices. Take the mask
+`(key <= query) & (key > query - 4) & padding`. The first comparison is `key - query <= 0`, so
+`window_right` is 0. The second is `query - key <= 3`, so `window_left` is 3. Together they are a *band* of
+the scores' diagonals, which needs no tensor. `padding` is not affine, and remains as a `Condition`.
+"""
+
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +14,7 @@ from torch import fx
 from tpcompile.compat import aten, prims
 from tpcompile.compiler.ir.program import arg, is_tensor, named_arguments, value_of
 
-from .matching import ADDS, CAST, RESHAPES, constant_of, same, same_sizes, shape
+from .matching import ADDS, CAST, RESHAPES, constant_of, packet_of, same, same_sizes, shape
 
 _QUERY, _KEY = -2, -1
 # Each comparison as `sign * (left - right) <= bound`.
@@ -25,18 +30,22 @@ _ORS = (aten.bitwise_or.Tensor, aten.logical_or.default)
 
 
 class WindowBounds(NamedTuple):
-    """Bounds on a key's index minus a query's."""
+    """Query i sees the keys from `i - window_left` to `i + window_right`, where None sets no bound.
 
-    lowest: Any = None
-    highest: Any = None
+    These are FlashAttention's, except that it aligns the last query with the last key, and this the first.
+    """
+
+    window_left: Any = None
+    window_right: Any = None
 
     def __and__(self, other: "WindowBounds") -> "WindowBounds":
-        def tighter(choose: Callable[..., Any], a: Any, b: Any) -> Any:
-            return b if a is None else a if b is None else choose(a, b)
+        pairs = zip(self, other, strict=True)
+        return WindowBounds(*(b if a is None else a if b is None else torch.sym_min(a, b) for a, b in pairs))
 
-        return WindowBounds(
-            tighter(torch.sym_max, self[0], other[0]), tighter(torch.sym_min, self[1], other[1])
-        )
+    @property
+    def diagonals(self) -> tuple[Any, Any]:
+        """The `lowest` and `highest` that the attention ops take."""
+        return None if self.window_left is None else -self.window_left, self.window_right
 
 
 class Condition(NamedTuple):
@@ -69,10 +78,10 @@ def split_off_band(condition: Condition, queries: Any) -> tuple[WindowBounds, li
 
 
 def _truth_of(node: fx.Node) -> bool | None:
-    """If all its elements have the same, as when consecutive positions are searched for packed documents."""
+    """The value of all its elements, if known. Searching an `arange` for packed documents gives one."""
     if (constant := constant_of(node)) is not None:
         return bool(constant)
-    packet = getattr(node.target, "overloadpacket", None)
+    packet = packet_of(node)
     if packet not in (aten.eq, aten.ne):
         return None
     left, right = _affine(arg(node, 0)), _affine(arg(node, 1))
@@ -100,7 +109,7 @@ def _conjuncts(condition: Condition) -> list[Condition]:
 
 
 def _has_the_same_truth(node: fx.Node) -> bool:
-    """As its operand, wherever broadcasting puts the two."""
+    """Whether `node` is true exactly where its operand is, after broadcasting."""
     if node.target in RESHAPES:
         short, long = sorted((shape(node), shape(arg(node, 0))), key=len)
         return same_sizes(long[len(long) - len(short) :], short)
@@ -112,7 +121,7 @@ def _has_the_same_truth(node: fx.Node) -> bool:
 
 def _band_of(condition: Condition, queries: Any) -> WindowBounds | None:
     node, holds = condition
-    if (comparison := _COMPARISONS.get(getattr(node.target, "overloadpacket", None))) is None:
+    if (comparison := _COMPARISONS.get(packet_of(node))) is None:
         return None
     left, right = _affine(arg(node, 0)), _affine(arg(node, 1))
     if left is None or right is None:
@@ -122,7 +131,7 @@ def _band_of(condition: Condition, queries: Any) -> WindowBounds | None:
     slope = coefficients.get(_KEY, 0)
     if abs(slope) != 1 or coefficients != {_KEY: slope} | ({} if same(queries, 1) else {_QUERY: -slope}):
         return None
-    return WindowBounds(highest=-offset) if slope > 0 else WindowBounds(lowest=offset)
+    return WindowBounds(window_right=-offset) if slope > 0 else WindowBounds(window_left=-offset)
 
 
 def _affine(node: Any) -> _Affine | None:
@@ -150,16 +159,16 @@ def _affine(node: Any) -> _Affine | None:
 
 
 def _sliced(node: fx.Node) -> _Affine | None:
-    base, cut = _affine(arg(node, 0)), named_arguments(node)
-    dim, start = cut["dim"] % len(shape(node)) - len(shape(node)), cut["start"] or 0
-    if base is None or not isinstance(start, int) or start < 0 or cut["step"] != 1:
+    base, named = _affine(arg(node, 0)), named_arguments(node)
+    dim, start = named["dim"] % len(shape(node)) - len(shape(node)), named["start"] or 0
+    if base is None or not isinstance(start, int) or start < 0 or named["step"] != 1:
         return None
     coefficients = {d: n for d, n in base.coefficients.items() if not same(shape(node)[d], 1)}
     return _Affine(coefficients, base.offset + start * base.coefficients.get(dim, 0))
 
 
 def _joined(node: fx.Node) -> _Affine | None:
-    """If the parts continue one another."""
+    """A concatenation is affine if each part continues the one before."""
     dim = named_arguments(node)["dim"] % len(shape(node)) - len(shape(node))
     parts = [
         affine for part in arg(node, 0) if len(shape(part)) == len(shape(node)) and (affine := _affine(part))
@@ -178,7 +187,7 @@ def _joined(node: fx.Node) -> _Affine | None:
 
 
 def _reshaped(node: fx.Node) -> _Affine | None:
-    """If only dimensions of size 1 come or go."""
+    """A reshape stays affine if it only adds or removes dimensions of size 1."""
     old, new = (
         {dim - len(sizes): size for dim, size in enumerate(sizes) if not same(size, 1)}
         for sizes in (shape(arg(node, 0)), shape(node))

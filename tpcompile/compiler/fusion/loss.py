@@ -44,7 +44,7 @@ def fuse(fuser: Fuser) -> None:
     shared = {start for softmax, _ in losses for start in collectives_between(softmax.peak, softmax.shift)}
     for start in fuser.find(collectives.all_reduce.default):
         if arg(start, 1) == "max" and info(start).collective and start not in shared:
-            fuser.all_vote(start, False)  # with no words, this rank has no loss. Its peers need not wait.
+            fuser.all_vote(start, False)  # this rank's vocabulary is empty, so its peers need not wait
     for softmax, pick in losses:
         with fuser.attempt("head_loss", softmax.result):
             _replace(fuser, softmax, pick, is_alone=len(losses) == 1)
@@ -82,25 +82,25 @@ def _replace(fuser: Fuser, softmax: LogSoftmax, pick: fx.Node, is_alone: bool) -
         softcap=scores.softcap,
         bias=head.bias is not None,
     )
-    site, statistics = Loss(fuser, softmax, head, scores.softcap, pick), None
+    match, statistics = Loss(fuser, softmax, head, scores.softcap, pick), None
     if backward:
         with fuser.attempt("head_loss_forward_backward", softmax.result):
             if not is_alone:
                 raise FusionDeclined(
                     "the graph has several losses, and each would keep a gradient of its head"
                 )
-            statistics = with_gradients(site, backward, functools.partial(require, MeanLossWorkload))
+            statistics = with_gradients(match, backward, functools.partial(require, MeanLossWorkload))
     if statistics is None:
         require(HeadLossWorkload)
-        statistics = _alone(site, backward)
-    _replace_reductions(site, statistics, forward)
+        statistics = _with_recomputation(match, backward)
+    _replace_reductions(match, statistics, forward)
     for node, matrix in backward.sums.items() if backward else ():
         fuser.substitute(node, row_sums(fuser, node, matrix))
 
 
-def _alone(site: Loss, backward: LossBackward | None) -> list[fx.Node]:
-    """A forward that only reads off the statistics, which it returns, and a backward that starts anew."""
-    fuser, softmax, head, softcap, pick = site
+def _with_recomputation(match: Loss, backward: LossBackward | None) -> list[fx.Node]:
+    """A forward that only computes the statistics, which are returned, and a backward that recomputes."""
+    fuser, softmax, head, softcap, pick = match
 
     def forward_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Any:
         factors = x, head.own_weight(weight), head.own_bias(bias)
@@ -125,8 +125,8 @@ def _alone(site: Loss, backward: LossBackward | None) -> list[fx.Node]:
     return statistics
 
 
-def _replace_reductions(site: Loss, statistics: list[fx.Node], old: list[fx.Node]) -> None:
-    fuser, softmax, head, *_ = site
+def _replace_reductions(match: Loss, statistics: list[fx.Node], old: list[fx.Node]) -> None:
+    fuser, softmax, head, *_ = match
     _, total, pick, *sums = old
 
     def shifted_total(total: Tensor, peak: Tensor, shift: Tensor) -> Tensor:

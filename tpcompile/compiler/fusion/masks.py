@@ -40,7 +40,7 @@ class ScoreMask(NamedTuple):
     @property
     def kind(self) -> str:
         """As the attention workloads name it."""
-        if self.biases:  # the kernels skip what they hide only if that lies far enough down
+        if self.biases:  # the kernels skip hidden blocks only if the bias is negative enough
             fills = map(_as_fill, self.biases)
             return "additive" if all(fill and fill.value <= _NEGLIGIBLE for fill in fills) else "bias"
         by_query = any(not statically_known_true((1, 1, *shape(node))[-2] == 1) for node in self.nodes)
@@ -85,10 +85,10 @@ def combine(steps: list[Fill | fx.Node], band: WindowBounds, queries: Any, keys:
 
 
 def _leaves_every_query_a_key(band: WindowBounds, queries: Any, keys: Any) -> bool:
-    lowest, highest = band
-    facts = [keys > 0] if highest is None else [highest >= 0]
-    if lowest is not None:
-        facts += [lowest + queries <= keys, highest is None or lowest <= highest]
+    left, right = band
+    facts = [keys > 0] if right is None else [right >= 0]
+    if left is not None:
+        facts += [queries - left <= keys, right is None or left + right >= 0]
     return all(map(statically_known_true, facts))
 
 
@@ -96,8 +96,12 @@ def _unpadded(bias: fx.Node) -> fx.Node:
     """PyTorch expands a bias, and pads its rows, for kernels that need that. Ours do not."""
     bias = origin(bias, lambda node: node.target is aten.expand.default)
     if bias.target is aten.slice.Tensor and (padded := arg(bias, 0)).target is aten.constant_pad_nd.default:
-        cut, inner, starts = named_arguments(bias), arg(padded, 0), arg(padded, 1)[::2]
-        if not any([cut["start"], *starts]) and cut["step"] == 1 and same_sizes(shape(inner), shape(bias)):
+        named, inner, starts = named_arguments(bias), arg(padded, 0), arg(padded, 1)[::2]
+        if (
+            not any([named["start"], *starts])
+            and named["step"] == 1
+            and same_sizes(shape(inner), shape(bias))
+        ):
             return _unpadded(inner)
     return bias
 
@@ -111,11 +115,12 @@ def _as_fill(bias: fx.Node) -> Fill | None:
     if if_true is None or if_false is None or 0 not in (if_true, if_false):
         return None
     return Fill(
-        Condition(arg(bias, 0), holds=if_true == 0), -math.inf if _is_sdpas(bias) else if_true + if_false
+        Condition(arg(bias, 0), holds=if_true == 0),
+        -math.inf if _is_made_by_sdpa(bias) else if_true + if_false,
     )
 
 
-def _is_sdpas(bias: fx.Node) -> bool:
+def _is_made_by_sdpa(bias: fx.Node) -> bool:
     """Whether SDPA made it from a bool mask. For cuDNN, torch 2.11 spells a hidden key as -65504."""
     return any(
         function is scaled_dot_product_attention for _, function in bias.meta.get("source_fn_stack", ())

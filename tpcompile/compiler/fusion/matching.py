@@ -1,7 +1,12 @@
-"""Reads through the many ways in which a graph spells one value. Nothing here adds a guard."""
+"""Reads through the many ways in which a graph can express one value. Nothing here adds a guard.
 
+A *spelling* of a value is a node that differs from it only by copies, casts and reshapes that keep the last
+dimension. Fusions see every tensor as a matrix, whose columns are that dimension.
+"""
+
+import heapq
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,8 +32,8 @@ SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 ADDS = (aten.add.Tensor, aten.add.Scalar)
 MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar)
 DIVIDES = (aten.div.Tensor, aten.div.Scalar)
-_MAY_BE_IDLE = (aten.alias.default, aten.view.default, aten.expand.default, aten.slice.Tensor)
-_KEEP_A_CONSTANT = (*RESHAPES, *_MAY_BE_IDLE, aten.clone.default)
+_MAY_BE_NOOP = (aten.alias.default, aten.view.default, aten.expand.default, aten.slice.Tensor)
+_KEEP_A_CONSTANT = (*RESHAPES, *_MAY_BE_NOOP, aten.clone.default)
 SYMBOLIC_FLOATS = "under dynamic=True, set torch._dynamo.config.specialize_float to keep floats constant"
 _LARGEST_PATTERN = 200  # nodes
 
@@ -49,6 +54,11 @@ def shape(node: fx.Node) -> torch.Size:
     return value_of(node).shape
 
 
+def packet_of(node: fx.Node) -> Any:
+    """The op without its overload, such as `aten.add`."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 def row_count(node: fx.Node) -> Any:
     return math.prod(shape(node)[:-1])
 
@@ -63,7 +73,7 @@ def is_forward(node: fx.Node) -> bool:
 
 def drop_idle_views(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        if node.target in _MAY_BE_IDLE and same_sizes(shape(node), shape(arg(node, 0))):
+        if node.target in _MAY_BE_NOOP and same_sizes(shape(node), shape(arg(node, 0))):
             replace_node(node, arg(node, 0), (x for x in node.users if x.op != "output" and not mutates(x)))
 
 
@@ -82,13 +92,14 @@ def keeps_rows(node: fx.Node) -> bool:
 
 
 def origin(node: fx.Node, through: Callable[[fx.Node], bool] = keeps_rows) -> fx.Node:
+    """The first spelling of `node`."""
     while through(node):
         node = arg(node, 0)
     return node
 
 
 def last_spelling(node: fx.Node, through: Callable[[fx.Node], bool] = keeps_rows) -> fx.Node:
-    """Follows `node` for as long as its phase reads it in one place only."""
+    """Follows the spellings of `node` for as long as each has one reader in its phase."""
     while (user := only_reader(node)) is not None and through(user):
         node = user
     return node
@@ -107,17 +118,27 @@ def readers(node: fx.Node, *targets: Any, through: Callable[[fx.Node], bool] = k
     return sorted({user for x in spellings(node, through) for user in x.users if user.target in targets})
 
 
+def downstream(seeds: Iterable[fx.Node], accept: Callable[[fx.Node], bool], limit: int) -> Iterator[fx.Node]:
+    """In graph order, the nodes that `seeds` reach through accepted ones, until `limit` have been seen."""
+    queue = sorted({user for seed in seeds for user in seed.users})
+    seen = set(queue)
+    while queue and len(seen) < limit:
+        if accept(node := heapq.heappop(queue)):
+            yield node
+            for user in node.users.keys() - seen:
+                seen.add(user)
+                heapq.heappush(queue, user)
+
+
 def other_operand(node: fx.Node, known: fx.Node) -> Any:
     return arg(node, arg(node, 0) is known)
 
 
 def is_plain_sum(node: fx.Node) -> bool:
-    """Of two tensors, neither of which is broadcast or scaled."""
+    """Whether it adds two tensors, neither of which is broadcast or scaled."""
     if node.target is not aten.add.Tensor or node.kwargs.get("alpha", 1) != 1:
         return False
-    return all(
-        is_tensor(term) and same_sizes(shape(term), shape(node)) for term in map(arg, [node] * 2, (0, 1))
-    )
+    return all(is_tensor(x) and same_sizes(shape(x), shape(node)) for x in (arg(node, 0), arg(node, 1)))
 
 
 def is_vector_for(vector: Any, matrix: fx.Node) -> bool:
@@ -127,7 +148,7 @@ def is_vector_for(vector: Any, matrix: fx.Node) -> bool:
 
 
 def reduced_dims(node: fx.Node) -> set[int]:
-    """Those of size 1 are left out."""
+    """The dimensions that a reduction runs over, except those of size 1."""
     sizes = shape(arg(node, 0))
     dims = named_arguments(node).get("dim") or range(len(sizes))
     return {dim % len(sizes) for dim in dims if sizes and not same(sizes[dim], 1)}
@@ -167,7 +188,7 @@ def is_transpose(node: fx.Node) -> bool:
 
 
 def matrix_of(node: fx.Node, transposed: bool = False) -> tuple[fx.Node, bool]:
-    """Equal for two operands of products that are the same matrix, the same way up."""
+    """The matrix behind a product's operand, and whether the operand is its transpose."""
     return matrix_of(arg(node, 0), not transposed) if is_transpose(node) else (origin(node), transposed)
 
 

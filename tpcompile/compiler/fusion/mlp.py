@@ -20,6 +20,7 @@ from .matching import (
     last_spelling,
     origin,
     outlives,
+    packet_of,
     shape,
     spellings,
 )
@@ -62,7 +63,7 @@ def fuse(fuser: Fuser) -> None:
 def _only_variable(node: fx.Node) -> fx.Node | None:
     """What `node` is an element-wise function of."""
     node = origin(node)
-    if getattr(node.target, "overloadpacket", None) not in ELEMENTWISE or projection_at(node):
+    if packet_of(node) not in ELEMENTWISE or projection_at(node):
         return node if is_tensor(node) and shape(node) else None
     operands = [x for x in tensor_operands(node) if constant_of(x) is None]
     variables = set(map(_only_variable, dict.fromkeys(operands))) if _is_shallow(node) else set()
@@ -105,7 +106,7 @@ def _replace(fuser: Fuser, activation: Activation) -> None:
 
 
 def _padded(items: list[Any]) -> list[Any]:
-    """The gate's and the up projection's, of which the second may not exist."""
+    """A pair for the gate and the up projection, with None if there is no up projection."""
     return [*items, None][:2]
 
 

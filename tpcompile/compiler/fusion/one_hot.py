@@ -1,4 +1,4 @@
-"""Reads the gradient that `nll_loss` sends to the log-probabilities, without its columns."""
+"""Describes the gradient that `nll_loss` sends to the log-probabilities by three numbers for each row."""
 
 import math
 import operator
@@ -66,7 +66,7 @@ def _is_narrow(x: Any) -> bool:
 
 
 def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
-    """A function of some matrices and other operands that gives `node`, and those."""
+    """How to compute `node` as a `OneHot`: a function, its `OneHot` operands, and its other ones."""
     if columns_taken := _taken_columns(node):
         matrix, first = columns_taken
         return (lambda x: x._replace(target=x.target - first)), [matrix], []
@@ -92,18 +92,18 @@ def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
 
 def _taken_columns(node: fx.Node) -> tuple[fx.Node, int] | None:
     """The matrix of which `node` has some adjacent columns, and the first of them."""
-    cut = arg(node, 0) if node.target is aten.view.default else node
-    if cut.target is not aten.slice.Tensor:
+    sliced = arg(node, 0) if node.target is aten.view.default else node
+    if sliced.target is not aten.slice.Tensor:
         return None
-    matrix, arguments = arg(cut, 0), named_arguments(cut)
+    matrix, arguments = arg(sliced, 0), named_arguments(sliced)
     sizes, start = shape(matrix), arguments["start"] or 0
     if len(sizes) not in (2, 3) or arguments["dim"] % len(sizes) != 1 or arguments["step"] != 1:
         return None
     block = math.prod(sizes[2:])
-    if len(sizes) == 3 and matrix.target is aten.view.default:  # a rank's share of an even split is a block
+    if len(sizes) == 3 and matrix.target is aten.view.default:  # a rank's shard of an even split is a block
         matrix = arg(matrix, 0)
     is_plain = same_sizes(shape(matrix), (sizes[0], sizes[1] * block))
-    if not is_plain or not same(shape(node)[-1], shape(cut)[1] * block) or not isinstance(start, int):
+    if not is_plain or not same(shape(node)[-1], shape(sliced)[1] * block) or not isinstance(start, int):
         return None
     return matrix, slice(start, None).indices(sizes[1])[0] * block
 

@@ -1,11 +1,15 @@
-"""Recognises row-wise formulas by their values, so that it does not matter how a model spells them.
+"""Recognises row-wise formulas by their values, so that it does not matter how a model writes them.
 
-A piece of the graph is run in fp64 on a few random rows. Only analytic ops take part, and two analytic
-functions that agree at random points are the same function. A clamp, say, ends the match. Within a
-tolerance that holds only near those points, so the rows have magnitudes from all over a float's range.
+To find SiLU after a node `gate`, `Probe(gate)` gives that node a few random rows in fp64, `probe.x`.
+`explore` runs the ops that follow it on those, and `equals(node, silu(probe.x))` tests each. That matches
+`x * sigmoid(x)` and `x / (1 + exp(-x))` alike. On reaching `silu(gate) * up`, it gives `up` random rows too,
+as an *unknown*. `gradients` finds backward in the same way, by comparing its nodes with autograd's result.
+
+Only analytic ops are run, and two analytic functions that agree at random points are the same function.
+A clamp, say, ends the match. With a tolerance, agreement says little about points far away, so the rows
+have magnitudes from all over a float's range.
 """
 
-import heapq
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,9 +24,11 @@ from tpcompile_kernels.domain import DTYPES
 
 from .matching import (
     constant_of,
+    downstream,
     keeps_rows,
     only_reader,
     origin,
+    packet_of,
     reduces_columns,
     reduces_rows,
     row_count,
@@ -35,14 +41,14 @@ ELEMENTWISE = frozenset(
     + [aten.exp, aten.erf, aten.tanh, aten.sigmoid, aten.sqrt, aten.rsqrt]
 )
 ROW_WISE = ELEMENTWISE | {aten.sum, aten.mean, aten.var, aten.var_mean, aten.expand}
-# Not analytic, but `where` only reads assumed masks, and a softmax is the same whatever it subtracts.
+# `where` and `amax` are not analytic. But the masks are free variables, and a softmax cancels its maximum.
 SOFTMAX = ELEMENTWISE | {aten.sum, aten.expand, aten.amax, aten.where}
 _REDUCTIONS = (aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax)
 
 _ROW_SCALES = (1e-30, 1e-3, 1.0, 8.0, 1e2, 1e4, 1e6)
 _TOLERANCE = 1e-7  # a constant may be written with only the digits that fp32 keeps
-_GUESSES = 4  # at which of the matrices that backward reads is the incoming gradient
-_REACH = 96  # nodes; a residual stream would lead a search through the whole model
+_GUESSES = 4  # how many of the matrices that backward reads are tried as the incoming gradient
+_MAX_NODES = 96  # nodes; a residual stream would lead a search through the whole model
 
 
 class Gradient(NamedTuple):
@@ -51,7 +57,7 @@ class Gradient(NamedTuple):
 
 
 class Probe:
-    """Holds stand-ins for nodes that have the rows and columns of `x`, or one row, or one column."""
+    """Holds small test values for nodes that have the shape of `x`, or one of its rows or columns."""
 
     def __init__(self, x: fx.Node, ops: frozenset[Any] = ELEMENTWISE, columns: int = 16) -> None:
         self._x, self._ops, self._columns = x, ops, columns
@@ -82,7 +88,7 @@ class Probe:
         return self._values[node]
 
     def depends_on_x(self, node: fx.Node) -> bool:
-        """Such a node cannot be assumed, since that would cut the formulas that lead through it."""
+        """Such a node cannot be assumed, since that would hide its dependence from the formulas after it."""
         return getattr(self.value(node), "requires_grad", False)
 
     def equals(self, node: fx.Node, expected: Tensor) -> bool:
@@ -98,27 +104,23 @@ class Probe:
         return self._unknowns.get(node, frozenset())
 
     def explore(self, seeds: Iterable[fx.Node], phase: Phase) -> Iterator[fx.Node]:
-        """The formulas that follow `seeds`, in order. Other matrices that they read become variables."""
-        queue = sorted({user for seed in seeds for user in seed.users})
-        seen = set(queue)
-        while queue and len(seen) < _REACH:
-            node = heapq.heappop(queue)
+        """The nodes after `seeds` that get a value, in order. Other matrices they read become unknowns."""
+
+        def evaluate(node: fx.Node) -> bool:
             if phase_of(node) != phase or not self._admits(node):
-                continue
+                return False
             for operand in node.all_input_nodes:
                 root = origin(operand, lambda x: x not in self._values and keeps_rows(x))
                 if self.value(root, depth=0) is None and self._is_matrix(root):
                     self._assume_unknown(root)
-            if self.value(node, depth=4) is not None:
-                yield node
-                for user in node.users.keys() - seen:
-                    seen.add(user)
-                    heapq.heappush(queue, user)
+            return self.value(node, depth=4) is not None
+
+        return downstream(seeds, evaluate, _MAX_NODES)
 
     def gradients(
         self, result: fx.Node, inputs: Sequence[fx.Node], incoming: fx.Node | None = None
     ) -> tuple[fx.Node | None, dict[fx.Node, Gradient]]:
-        """`result`'s gradient, unless that is given, and the nodes that make those of `inputs` from it."""
+        """The node that holds `result`'s gradient, and those that hold the gradients of `inputs`."""
         value = self.value(result)
         forward, self._unknowns = dict(self._values), {}
         read = (x for node in self.explore(forward, "backward") for x in sorted(self.unknowns(node)))
@@ -136,6 +138,8 @@ class Probe:
     def _find(
         self, formulas: list[fx.Node], incoming: fx.Node, wanted: dict[fx.Node, Tensor]
     ) -> dict[fx.Node, Gradient]:
+        """For each input, the last of `formulas` that is its `wanted` gradient, perhaps plus other ones."""
+
         def addends(node: fx.Node) -> list[fx.Node]:
             return sorted(self.unknowns(node) - {incoming})
 
@@ -167,7 +171,7 @@ class Probe:
     def _admits(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
             return arg(node, 0).target is aten.var_mean.correction
-        packet = getattr(node.target, "overloadpacket", None)
+        packet = packet_of(node)
         if packet not in self._ops or node.kwargs.get("rounding_mode"):
             return keeps_rows(node) and self._fits(node)
         if packet in _REDUCTIONS:
@@ -184,7 +188,7 @@ class Probe:
         if op is aten.expand.default:
             sides = zip(_sides(node), (len(_ROW_SCALES), self._columns), strict=True)
             return args[0].expand([-1 if same(size, 1) else stand_in for size, stand_in in sides])
-        if getattr(op, "overloadpacket", None) in _REDUCTIONS:
+        if packet_of(node) in _REDUCTIONS:
             settings = {"correction": kwargs["correction"]} if "correction" in kwargs else {}
             return op(args[0], [int(reduces_columns(node))], keepdim=True, **settings)
         return op(*args, **kwargs)

@@ -74,25 +74,25 @@ def projection_at(node: fx.Node) -> Projection | None:
             whole = projection_at(rows)
             if whole is not None and value_of(bias).dtype == value_of(whole.x).dtype:
                 return whole._replace(result=node, bias=bias)
-    elif (cut := _column_range(node)) is not None and (whole := projection_at(cut[0])) is not None:
-        start = whole.start + cut[1]
+    elif (sliced := _column_range(node)) is not None and (whole := projection_at(sliced[0])) is not None:
+        start = whole.start + sliced[1]
         return whole._replace(result=node, start=start, stop=start + shape(node)[-1])
     return None
 
 
 def _column_range(node: fx.Node) -> tuple[fx.Node, int] | None:
     """What `node` is a run of columns of, and the first of them."""
-    if node.target is operator.getitem and (cut := arg(node, 0)).target in SPLITS:
-        start = sum(part.shape[-1] for part in value_of(cut)[: arg(node, 1)])
-    elif node.target is aten.slice.Tensor and named_arguments(cut := node)["step"] == 1:
+    if node.target is operator.getitem and (sliced := arg(node, 0)).target in SPLITS:
+        start = sum(part.shape[-1] for part in value_of(sliced)[: arg(node, 1)])
+    elif node.target is aten.slice.Tensor and named_arguments(sliced := node)["step"] == 1:
         start = named_arguments(node)["start"] or 0
     else:
         return None
-    sizes = shape(arg(cut, 0))
+    sizes = shape(arg(sliced, 0))
     is_static = all(isinstance(size, int) for size in (start, sizes[-1], shape(node)[-1]))
-    if not is_static or named_arguments(cut)["dim"] % len(sizes) != len(sizes) - 1:
+    if not is_static or named_arguments(sliced)["dim"] % len(sizes) != len(sizes) - 1:
         return None
-    return arg(cut, 0), slice(start, None).indices(sizes[-1])[0]
+    return arg(sliced, 0), slice(start, None).indices(sizes[-1])[0]
 
 
 def share_an_input(projections: Sequence[Projection]) -> bool:
@@ -110,7 +110,7 @@ def fuse_gradients(fuser: Fuser, name: str, projections: Sequence[Projection]) -
 
 
 def terms_of(node: fx.Node) -> list[fx.Node]:
-    """Of the sum that ends in `node`. No step on the way is read by anything else."""
+    """The addends of the sum that ends in `node`. It stops at a subtotal that has other readers."""
     if not (is_plain_sum(node) or keeps_rows(node)):
         return [node]
     return [term for x in tensor_operands(node) for term in (terms_of(x) if len(x.users) == 1 else [x])]
@@ -139,7 +139,7 @@ def _sum_of_products(grads: list[Tensor], weights: list[Tensor], others: list[Te
 
 
 def _fuse_weight_gradients(fuser: Fuser, name: str, x: fx.Node) -> None:
-    """Where the tokens are cut into parts, these products read all the parts joined."""
+    """Where the tokens are divided into parts, these products read all the parts joined."""
     for whole in [x, *readers(origin(x), aten.cat.default)]:
         products = [
             product for product in products_of(whole, 1) if product.users and is_transpose(arg(product, 0))

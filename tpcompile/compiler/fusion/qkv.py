@@ -72,12 +72,12 @@ def _source(embedding: Embedding) -> Projection:
 
 def _parts(whole: Projection, rotated: dict[fx.Node, Embedding]) -> list[Projection]:
     """A weight that holds q, k and v is taken in those parts, if that lets one of them be rotated."""
-    for cuts in (
+    for candidates in (
         readers(whole.result, aten.add.Tensor),
         readers(whole.result, aten.slice.Tensor),
         _splits(whole),
     ):
-        parts = [part for cut in cuts if (part := projection_at(cut)) and part.features]
+        parts = [part for node in candidates if (part := projection_at(node)) and part.features]
         results = [part.result for part in parts]
         if not rotated.keys().isdisjoint(results) and not outlives([whole.result], results):
             return parts

@@ -1,10 +1,18 @@
-"""Finds rotary position embeddings, however they are spelled.
+"""Finds rotary position embeddings (RoPE), however a model writes them.
 
-The ops after a tensor of heads are run on an identity matrix, with a distinct code in each column of each
-table. The result shows which input column and which table entry make each output column.
+RoPE is linear in the heads, so running its ops on an identity matrix gives the matrix that it multiplies
+by. Each column of cos and sin is replaced by a distinct random number, so that every entry of that matrix
+names its source. For a head of 4, `x * cos + rotate_half(x) * sin` gives, with a row for each input column:
+
+     c0    0   s2    0
+      0   c1    0   s3
+    -s0    0   c2    0
+      0  -s1    0   c3
+
+So column 0 pairs with column 2, which is RoPE by halves, and the first half takes `-sin[0:2]`. Any other
+pattern than halves or adjacent pairs is not a match.
 """
 
-import heapq
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,14 +24,14 @@ from tpcompile.compat import aten
 from tpcompile.compiler.ir.program import arg, is_tensor, named_arguments, tensor_operands, value_of
 
 from .fuser import Fuser
-from .matching import SPLITS, is_copy, is_forward, last_spelling, origin, same, same_sizes, shape
+from .matching import SPLITS, downstream, is_copy, is_forward, last_spelling, origin, same, same_sizes, shape
 
 _LEADING = 3  # batch, length and heads, in any order
 _PARTS = (*SPLITS, aten.unbind.int)
-_CUTS = (aten.slice.Tensor, aten.select.int, *_PARTS)
-_ALONG_A_DIM = (*_CUTS, aten.cat.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
-_IN_PLACE = (operator.getitem, aten.neg.default, aten.view_as_complex.default, aten.view_as_real.default)
-_MAX_HEAD_SIZE, _REACH = 1024, 48
+_SLICES = (aten.slice.Tensor, aten.select.int, *_PARTS)
+_ALONG_A_DIM = (*_SLICES, aten.cat.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
+_WITHIN_HEADS = (operator.getitem, aten.neg.default, aten.view_as_complex.default, aten.view_as_real.default)
+_MAX_HEAD_SIZE, _MAX_NODES = 1024, 48
 
 
 class RotaryTable(NamedTuple):
@@ -48,7 +56,7 @@ class ColumnRange(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Equal for two embeddings that one pair of tables serves."""
+    """Equal for two embeddings that can share their cos and sin. It rotates `size` columns of a head."""
 
     head_size: int
     size: int
@@ -58,7 +66,7 @@ class Rotation(NamedTuple):
 
     @property
     def tables(self) -> list[RotaryTable]:
-        return [run.table for run in (*self.cos, *self.sin)]
+        return [columns.table for columns in (*self.cos, *self.sin)]
 
 
 class Embedding(NamedTuple):
@@ -69,8 +77,8 @@ class Embedding(NamedTuple):
 
 
 def embeddings(fuser: Fuser) -> Iterator[Embedding]:
-    cuts = (node for node in fuser.find(*_CUTS, aten.view_as_complex.default) if _is_within_heads(node))
-    for heads in dict.fromkeys(origin(arg(cut, 0), _is_on_the_way) for cut in cuts):
+    slices = (node for node in fuser.find(*_SLICES, aten.view_as_complex.default) if _is_within_heads(node))
+    for heads in dict.fromkeys(origin(arg(node, 0), _leads_to_heads) for node in slices):
         size = shape(heads)[-1] if is_tensor(heads) and len(shape(heads)) == _LEADING + 1 else None
         if isinstance(size, int) and 1 < size <= _MAX_HEAD_SIZE and (found := _Tracer(heads).search()):
             yield found
@@ -91,7 +99,7 @@ def _is_within_heads(node: fx.Node) -> bool:
         return len(shape(node)) > _LEADING and same_sizes(
             shape(node)[:_LEADING], shape(operands[0])[:_LEADING]
         )
-    return node.target in _IN_PLACE or is_copy(node)
+    return node.target in _WITHIN_HEADS or is_copy(node)
 
 
 def _reorders_leading(node: fx.Node) -> bool:
@@ -100,8 +108,8 @@ def _reorders_leading(node: fx.Node) -> bool:
     return [dim % len(dims) for dim in dims[_LEADING:]] == list(range(_LEADING, len(dims)))
 
 
-def _is_on_the_way(node: fx.Node) -> bool:
-    """From the heads to a cut. A concatenation has several operands, so the way ends there."""
+def _leads_to_heads(node: fx.Node) -> bool:
+    """Whether to look through it for the heads. Not a concatenation, which has several operands."""
     return node.target is not aten.cat.default and (_reorders_leading(node) or _is_within_heads(node))
 
 
@@ -116,20 +124,14 @@ class _Tracer:
         self._columns: dict[float, tuple[RotaryTable, int]] = {}
 
     def search(self) -> Embedding | None:
-        queue, seen = sorted(self._heads.users), set(self._heads.users)
-        while queue and len(seen) < _REACH:
-            node = heapq.heappop(queue)
-            if is_forward(node) and self._run(node):
-                is_heads = is_tensor(node) and same_sizes(shape(node)[_LEADING:], [self._size])
-                if is_heads and (rotation := self._decode(self._values[node][:, 0, 0])):
-                    return Embedding(self._heads, last_spelling(node, is_copy), self._orders[node], rotation)
-                for user in node.users.keys() - seen:
-                    seen.add(user)
-                    heapq.heappush(queue, user)
+        for node in downstream([self._heads], lambda x: is_forward(x) and self._run(x), _MAX_NODES):
+            is_heads = is_tensor(node) and same_sizes(shape(node)[_LEADING:], [self._size])
+            if is_heads and (rotation := self._decode(self._values[node][:, 0, 0])):
+                return Embedding(self._heads, last_spelling(node, is_copy), self._orders[node], rotation)
         return None
 
     def _run(self, node: fx.Node) -> bool:
-        """Takes only ops that are linear in the heads."""
+        """Gives `node` a value, if its op is linear in the heads."""
         op: Any = node.target
         known = [x for x in node.all_input_nodes if x in self._values]
         others = [x for x in node.all_input_nodes if x not in self._values]
@@ -178,12 +180,14 @@ class _Tracer:
         for interleaved in (False, True):
             first, second = columns.view(-1, 2).T if interleaved else columns.view(2, -1)
             cells = ((first, first), (second, second), (second, first), (first, second))
-            runs = [run for rows, results in cells if (run := self._as_run(matrix[rows, results].tolist()))]
-            if len(runs) == len(cells):
-                return Rotation(self._size, size, interleaved, (runs[0], runs[1]), (runs[2], runs[3]))
+            ranges = [
+                found for rows, results in cells if (found := self._as_range(matrix[rows, results].tolist()))
+            ]
+            if len(ranges) == len(cells):
+                return Rotation(self._size, size, interleaved, (ranges[0], ranges[1]), (ranges[2], ranges[3]))
         return None
 
-    def _as_run(self, codes: list[float]) -> ColumnRange | None:
+    def _as_range(self, codes: list[float]) -> ColumnRange | None:
         sign = 1 if codes[0] > 0 else -1
         entries = [self._columns.get(sign * code) for code in codes]
         if entries[0] is None or (second := entries[:2][-1]) is None:
@@ -201,12 +205,12 @@ def _adds_heads(node: fx.Node) -> bool:
 def kernel_tables(rotation: Rotation, tokens: tuple[Any, ...], *tables: Tensor) -> list[Tensor]:
     """Cosines and signed sines, for each token or for each position if all sequences share them."""
     parts = []
-    for run, table in zip((*rotation.cos, *rotation.sin), tables, strict=True):
-        table = table[(None,) * (run.table.ndim - table.ndim)]
+    for columns, table in zip((*rotation.cos, *rotation.sin), tables, strict=True):
+        table = table[(None,) * (columns.table.ndim - table.ndim)]
         table = (torch.view_as_real(table) if table.is_complex() else table).flatten(_LEADING)
-        table = table.permute([*map(run.table.order.index, range(_LEADING)), _LEADING])[:, :, 0]
-        part = table[..., run.start :: run.step][..., : rotation.size // 2].float()
-        parts.append(part if run.sign > 0 else -part)
+        table = table.permute([*map(columns.table.order.index, range(_LEADING)), _LEADING])[:, :, 0]
+        part = table[..., columns.start :: columns.step][..., : rotation.size // 2].float()
+        parts.append(part if columns.sign > 0 else -part)
     sequences = 1 if all(same(part.shape[0], 1) for part in parts) else tokens[0]
     parts = [part.expand(sequences, tokens[1], -1) for part in parts]
     pairs = (torch.stack(pair, -1 if rotation.interleaved else -2) for pair in (parts[:2], parts[2:]))

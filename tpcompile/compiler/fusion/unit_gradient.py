@@ -24,9 +24,10 @@ _MOST_OPS = 100
 def at_unit_gradient(
     fuser: Fuser, before: fx.Node, wanted: Sequence[fx.Node], equal: Mapping[fx.Node, fx.Node]
 ) -> tuple[fx.Node, list[fx.Node]]:
-    """The factor, and forward nodes just `before` that are the backward nodes `wanted` where it is 1.
+    """The scalar factor, and copies in forward of the backward nodes `wanted`, with that factor set to 1.
 
-    `equal` has cheaper spellings of some nodes. Of the factors that would do, the earliest is most often 1.
+    `equal` maps some nodes to cheaper ones of the same value. If several scalars could be the factor, the
+    earliest is taken, since that is most often 1 at run time.
     """
     for factor in _ancestors(wanted, equal, None):
         if _is_scalar(factor):
@@ -96,13 +97,13 @@ def _inputs(node: fx.Node, equal: Mapping[fx.Node, fx.Node]) -> list[fx.Node]:
 def _require_linear(node: fx.Node, scaled: set[fx.Node], equal: Mapping[fx.Node, fx.Node]) -> None:
     """A hook or a custom function may do anything to a gradient."""
     varies = [isinstance(x, fx.Node) and equal.get(x, x) in scaled for x in node.args]
-    are_terms = [varies[i] or constant_of(arg(node, i)) == 0 for i in range(len(varies))]
+    are_linear = [varies[i] or constant_of(arg(node, i)) == 0 for i in range(len(varies))]
     is_linear = (
         node.target in _LINEAR
         or (node.target in MULTIPLIES and varies.count(True) == 1)
         or (node.target in DIVIDES and not varies[1])
-        or (node.target in ADDS and all(are_terms[:2]))
-        or (node.target is aten.where.self and all(are_terms[1:]))
+        or (node.target in ADDS and all(are_linear[:2]))
+        or (node.target is aten.where.self and all(are_linear[1:]))
     )
     if not is_linear or not value_of(node).is_floating_point():
         raise FusionDeclined

@@ -52,7 +52,7 @@ class AttentionMatch(NamedTuple):
     backward: AttentionBackward | None
 
 
-def backend_site(node: fx.Node) -> AttentionMatch:
+def match_sdpa(node: fx.Node) -> AttentionMatch:
     arguments, results = named_arguments(node), results_of(node)
     inputs = [arguments[name] for name in ("query", "key", "value")]
     *_, queries, head_size = shape(inputs[0])
@@ -68,7 +68,7 @@ def backend_site(node: fx.Node) -> AttentionMatch:
         raise FusionDeclined("its bias needs a gradient")
     band = WindowBounds()
     if arguments["is_causal"]:
-        band = WindowBounds(highest=keys - queries if node.target in BOTTOM_RIGHT_CAUSAL_OPS else 0)
+        band = WindowBounds(window_right=keys - queries if node.target in BOTTOM_RIGHT_CAUSAL_OPS else 0)
     biases = [x for name in ("attn_mask", "attn_bias") if (x := arguments.get(name)) is not None]
     backward = (
         AttentionBackward(arg(calls[0], 0), [results_of(calls[0]).get(i) for i in range(3)])
@@ -79,8 +79,8 @@ def backend_site(node: fx.Node) -> AttentionMatch:
     return AttentionMatch(inputs, results[0], scale, 0.0, combine(biases, band, queries, keys), backward)
 
 
-def softmax_site(fuser: Fuser, peak: fx.Node) -> AttentionMatch | None:
-    """`peak` is the row maximum that a softmax subtracts. None if that softmax mixes no values."""
+def match_softmax(fuser: Fuser, peak: fx.Node) -> AttentionMatch | None:
+    """`peak` is the row maximum that a softmax subtracts. None if that softmax is not attention's."""
     logits = arg(peak, 0)
     if not reduces_columns(peak) or len(shape(logits)) < 3:
         return None
@@ -115,7 +115,7 @@ def softmax_site(fuser: Fuser, peak: fx.Node) -> AttentionMatch | None:
 
 
 def _unflattened(fuser: Fuser, node: fx.Node, leading: Sequence[Any], reader: fx.Node) -> fx.Node:
-    """The operand of a batched product as it was before it was copied for that."""
+    """An operand of `bmm` with its batch and heads apart, as it was before any copy that joined them."""
     sizes, earliest, step = (*leading, *shape(node)[-2:]), None, node
     while step.target in RESHAPES or step.target is aten.clone.default:
         step = arg(step, 0)
@@ -166,7 +166,7 @@ def _transposed_back(node: fx.Node) -> fx.Node | None:
     return user if user is not None and is_transpose(user) else None
 
 
-def skip_idle_permutes(fuser: Fuser) -> None:
+def skip_noop_permutes(fuser: Fuser) -> None:
     """`einsum` wraps its product in permutes that only move dimensions of size 1, or undo each other."""
     products = fuser.graph.find_nodes(op="call_function", target=aten.bmm.default)
     for product in products:
