@@ -2,59 +2,74 @@
 
 import statistics
 import time
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile.compiler.cost.machine import NCCL_LOAD, Device, Figures, Line, Link, gloo, remember, route_of
-
-from .mesh import axes_of
+from .context import PROCESS, Route, group_context
+from .mesh import MeshAxis, axes_of
 
 SECONDS_PER_AXIS = 0.15
 LEAST_ROUNDS, MOST_ROUNDS = 2, 12
-# A link counts as idle time only beyond this multiple of the time that it keeps the cores busy.
+# The cores count as idle during a collective only if it lasts this many times as long as they are busy.
 NOISE = 2.5
 
-_measured: weakref.WeakKeyDictionary[dist.ProcessGroup, set[frozenset[str]]] = weakref.WeakKeyDictionary()
+
+class Device(NamedTuple):
+    flops_16: float  # per second, in products of 16-bit operands
+    flops_32: float
+    bandwidth: float  # of its memory, in bytes per second
+    launch: float  # the seconds that starting a kernel takes
+
+
+class MeasuredLink(NamedTuple):
+    """An all-reduce along one mesh axis."""
+
+    latency: float
+    bandwidth: float  # bytes of the tensor per second
+    launch: float  # the seconds for which starting it keeps the host's cores busy
+    load: float  # the share of the transfer time for which they are busy
+
+
+class Measurements(NamedTuple):
+    device: Device
+    links: Mapping[Route, MeasuredLink]
+
+
+def route_of(axis: MeshAxis) -> Route:
+    return axis.device_type, axis.ranks
+
+
+def measurements_of(axes: Iterable[MeshAxis]) -> Measurements | None:
+    """Those of the first calibrated mesh that has all of `axes`."""
+    routes = set(map(route_of, axes))
+    return next((known for mesh, known in PROCESS.figures.items() if routes and routes <= mesh), None)
 
 
 def calibrate(mesh: DeviceMesh) -> None:
     """Every rank of `mesh` must call this. It measures once per set of process groups."""
     groups = mesh.get_all_groups()
-    if mesh.size() == 1 or dist.get_backend(groups[0]) == "fake" or not _is_first_time(groups):
+    names = frozenset(group.group_name for group in groups)
+    calibrated = group_context(groups[0].group_name).calibrated
+    if mesh.size() == 1 or dist.get_backend(groups[0]) == "fake" or names in calibrated:
         return
+    calibrated.add(names)
     device = torch.device(mesh.device_type)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         # Links first: after a product, idle threads may spin, and would count as the link's work.
         times = [seconds for group in groups for seconds in _time_link(group, device)]
-        chip = _time_device(device)
+        device_times = _time_device(device)
     # The slowest rank sets the pace.
-    shared = torch.tensor([*chip, *times], dtype=torch.float32, device=device)
+    shared = torch.tensor([*device_times, *times], dtype=torch.float32, device=device)
     for group in groups:
         dist.all_reduce(shared, dist.ReduceOp.MAX, group)
     per_flop_16, per_flop_32, per_byte, launch, *times = shared.tolist()
-    links = {
-        route_of(a): _link(device, launch, *times[4 * i : 4 * i + 4]) for i, a in enumerate(axes_of(mesh))
-    }
-    remember(
-        Figures("the calibration", Device(1 / per_flop_16, 1 / per_flop_32, 1 / per_byte, launch), links)
-    )
-
-
-def assume(mesh: DeviceMesh, origin: str, device: Device, link: Link) -> None:
-    """Has the cost model take these figures for `mesh`. Every rank must pass the same."""
-    _is_first_time(mesh.get_all_groups())  # so that no calibration replaces them
-    remember(Figures(origin, device, {route_of(axis): link for axis in axes_of(mesh)}))
-
-
-def _is_first_time(groups: list[dist.ProcessGroup]) -> bool:
-    names, seen = frozenset(group.group_name for group in groups), _measured.setdefault(groups[0], set())
-    is_new = names not in seen
-    seen.add(names)
-    return is_new
+    links = {route_of(axis): _link(device, *times[4 * i : 4 * i + 4]) for i, axis in enumerate(axes_of(mesh))}
+    speeds = Device(1 / per_flop_16, 1 / per_flop_32, 1 / per_byte, launch)
+    PROCESS.figures[frozenset(links)] = Measurements(speeds, links)
 
 
 def _payload(device: torch.device) -> int:
@@ -63,7 +78,7 @@ def _payload(device: torch.device) -> int:
 
 
 def _clock(action: Callable[[], object], device: torch.device) -> tuple[float, float]:
-    """The time that passes, and the time for which this process has a core."""
+    """Wall time and CPU time."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     wall, busy = time.perf_counter(), time.process_time()
@@ -73,7 +88,10 @@ def _clock(action: Callable[[], object], device: torch.device) -> tuple[float, f
 
 
 def _time_device(device: torch.device) -> list[float]:
-    """Medians, while all ranks compute: they may share caches and cores. Time off the core does not count."""
+    """Seconds per FLOP in 16 and 32 bits, per byte and per launch.
+
+    All ranks compute meanwhile, since they may share caches. Time spent waiting for a core does not count.
+    """
 
     def typical(action: Callable[[], object], repeats: int = 1) -> float:
         clocks = (_clock(lambda: [action() for _ in range(repeats)], device) for _ in range(9))
@@ -92,8 +110,8 @@ def _time_device(device: torch.device) -> list[float]:
     return [half, single, per_byte, typical(lambda: tiny @ tiny, repeats=16)]
 
 
-def _time_link(group: dist.ProcessGroup, device: torch.device) -> Sequence[float]:
-    """The passing and the busy time of a tiny all-reduce, and of a large one. Noise only adds to them."""
+def _time_link(group: dist.ProcessGroup, device: torch.device) -> tuple[float, ...]:
+    """Wall and CPU time of a tiny all-reduce, and of a large one. Noise only adds, so the least counts."""
     spent, large = torch.zeros(1, device=device), torch.zeros(_payload(device) // 4, device=device)
     dist.all_reduce(large, group=group)  # connects, waits for the last rank, and uses up any burst
     began, rounds = time.perf_counter(), []
@@ -110,14 +128,9 @@ def _time_link(group: dist.ProcessGroup, device: torch.device) -> Sequence[float
     return short_wall, short_busy, long_wall, long_busy
 
 
-def _link(
-    device: torch.device, launch: float, short: float, short_busy: float, long: float, busy: float
-) -> Link:
+def _link(device: torch.device, short: float, short_busy: float, long: float, busy: float) -> MeasuredLink:
     transfer = max(long - short, long / 2)
-    line = Line(short, _payload(device) / transfer)
-    if device.type != "cpu":
-        half = Line(short, 2 * line.bandwidth)
-        return Link(line, half, half, launch, NCCL_LOAD)
+    bandwidth = _payload(device) / transfer
     if long < NOISE * busy:
-        return gloo(line, launch=short, load=1.0)
-    return gloo(line, launch=min(short, short_busy), load=max(busy - short_busy, 0.0) / transfer)
+        return MeasuredLink(short, bandwidth, launch=short, load=1.0)
+    return MeasuredLink(short, bandwidth, min(short, short_busy), max(busy - short_busy, 0.0) / transfer)

@@ -18,12 +18,15 @@ from tests.support.checks import (
     train_step,
 )
 from tests.support.pool import on_ranks
-from tpcompile.compiler.cost import machine
 from tpcompile.runtime import calibration
+from tpcompile.runtime.calibration import Device, MeasuredLink, Measurements
+from tpcompile.runtime.context import PROCESS, group_context
+from tpcompile.runtime.mesh import axes_of
 
-from .test_chunks import ALWAYS, Mlps, cut_collectives
+from .test_chunks import ALWAYS, Mlps, collectives_of_parts
 
-SLOW_DEVICE = machine.Device(flops_16=1e6, flops_32=1e6, bandwidth=1e9, launch=1e-6)
+SLOW_DEVICE = Device(flops_16=1e6, flops_32=1e6, bandwidth=1e9, launch=1e-6)
+SLOW_LINK = MeasuredLink(latency=1e-5, bandwidth=1e5, launch=1e-5, load=0.05)
 
 
 def uncalibrated(test):
@@ -31,28 +34,36 @@ def uncalibrated(test):
 
     @functools.wraps(test)
     def run(**arguments):
-        with mock.patch.dict(machine._known, clear=True), mock.patch.object(calibration, "_measured", {}):
+        context = group_context(line().get_group().group_name)
+        with mock.patch.dict(PROCESS.figures, clear=True), mock.patch.object(context, "calibrated", set()):
             test(**arguments)
 
     return run
 
 
+def assume(mesh, link):
+    """Calibrates first, so that `parallelize` does not measure again."""
+    calibration.calibrate(mesh)
+    links = {calibration.route_of(axis): link for axis in axes_of(mesh)}
+    PROCESS.figures[frozenset(links)] = Measurements(SLOW_DEVICE, links)
+
+
 @pytest.mark.parametrize(
     "link, reason",
     [
-        (machine.gloo(machine.Line(1e-5, 1e5), launch=1e-5, load=0.05), None),
-        (machine.gloo(machine.Line(1e-5, 1e9), launch=1e-5, load=0.05), "ms in parts"),
-        (machine.LOOPBACK, "keep the cores busy"),
+        (SLOW_LINK, None),
+        (SLOW_LINK._replace(bandwidth=1e9), "ms in parts"),
+        (SLOW_LINK._replace(load=1.0), "keep the cores busy"),
     ],
 )
 @on_ranks(2)
 @uncalibrated
 def test_tokens_are_cut_only_where_the_link_makes_it_pay(link, reason):
     mesh, reference = line(), Mlps()
-    calibration.assume(mesh, "a test", SLOW_DEVICE, link)
+    assume(mesh, link)
     check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"})
     notes = [note.reason for note in last_report().declined if note.name == "overlap"]
-    assert bool(cut_collectives()) == (reason is None)
+    assert bool(collectives_of_parts()) == (reason is None)
     assert [reason in note for note in notes] == [True] * (reason is not None)
 
 
@@ -61,13 +72,13 @@ def test_tokens_are_cut_only_where_the_link_makes_it_pay(link, reason):
 def test_calibration_runs_once_and_all_ranks_share_it():
     mesh, state = line(), torch.get_rng_state()
     calibration.calibrate(mesh)
-    (figures,) = machine._known.values()
+    (figures,) = PROCESS.figures.values()
     assert_same_on_all_ranks(figures)
     assert torch.equal(state, torch.get_rng_state())
     assert not observed(lambda: calibration.calibrate(mesh))
     reference = Mlps(depth=1)
     check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"})
-    assert not cut_collectives()
+    assert not collectives_of_parts()
     assert "by the calibration" in last_report().declined[0].reason
 
 
@@ -82,9 +93,9 @@ def test_calibration_sees_a_link_that_leaves_the_cores_idle():
 
     with mock.patch.object(dist, "all_reduce", throttled):
         calibration.calibrate(mesh)
-    (link,) = (link for figures in machine._known.values() for link in figures.links.values())
+    (link,) = (link for figures in PROCESS.figures.values() for link in figures.links.values())
     assert link.load < 0.5
-    assert link.all_reduce.bandwidth < 25e6
+    assert link.bandwidth < 25e6
 
 
 @on_ranks(2)
@@ -111,8 +122,7 @@ def test_the_pipeline_survives_inductor():
 @on_ranks(2)
 @uncalibrated
 def test_the_projection_shows_a_gain_within_its_limit():
-    link = machine.gloo(machine.Line(1e-5, 1e5), launch=1e-5, load=0.05)
-    calibration.assume(line(), "a test", SLOW_DEVICE, link)
+    assume(line(), SLOW_LINK)
     row = forecast.project("tiny", forecast.Case((16, 2, 2, 8, 24), (2, 4), depth=1), line())
     *_, gain, limit, _ = (cell.strip(" x") for cell in row.split("|"))
     assert 1.1 < float(gain) < float(limit)

@@ -14,7 +14,7 @@ LENGTH = sympy.Symbol("length", integer=True, positive=True)
 
 @settings(max_examples=settings().max_examples // 3)
 @given(st.data(), st.integers(2, 13), st.booleans(), st.sampled_from([1, 2, 3]), st.sampled_from([1, 3]))
-def test_a_rank_takes_its_shard_of_a_part_and_joins_its_shard_of_the_whole(
+def test_a_rank_takes_its_shard_of_a_part_and_joins_its_shard_of_the_full_tensor(
     data, length, is_dynamic, outer, inner
 ):
     tp, dp = Axis("tp", data.draw(st.integers(2, 4))), Axis("dp", 2)
@@ -25,21 +25,21 @@ def test_a_rank_takes_its_shard_of_a_part_and_joins_its_shard_of_the_whole(
     )
     shape = (outer * count * inner, 2)
     others = [Split.chunked(0, outer, [dp]).moved(0, count * inner)] * (outer > 1 and not is_dynamic)
-    whole = Layout.of(shape, others)
+    full = Layout.of(shape, others)
     scattered = Layout.of(shape, [*others, Split.chunked(0, count, [tp]).moved(0, inner)])
-    layouts = [whole, scattered][: data.draw(st.integers(1, 2))]
+    layouts = [full, scattered][: data.draw(st.integers(1, 2))]
     tokens = Tokens(count, owners_of(layouts[-1], place, count))
     assume(tokens.most_parts > 1)
-    cut = TokenChunks(place, tokens, data.draw(st.integers(2, min(4, tokens.most_parts))))
+    chunks = TokenChunks(place, tokens, data.draw(st.integers(2, min(4, tokens.most_parts))))
     values = torch.arange(outer * length * inner * 2.0).view(-1, 2)
     nobody = World([], world.lengths).ranks[0]
-    parts = [cut.take(values, Layout.of(shape), part, nobody) for part in range(cut.parts)]
+    parts = [chunks.take(values, Layout.of(shape), part, nobody) for part in range(chunks.parts)]
     assert is_dynamic or torch.equal(torch.cat(parts).flatten().sort().values, values.flatten())
     for layout in layouts:
-        shards = [world.distribute(x, cut.layout(layout, part)) for part, x in enumerate(parts)]
+        shards = [world.distribute(x, chunks.layout(layout, part)) for part, x in enumerate(parts)]
         for i, (rank, shard) in enumerate(zip(world.ranks, world.distribute(values, layout), strict=True)):
             real = world.element_numbers(layout, rank) >= 0
-            taken = [cut.take(shard, layout, part, rank) for part in range(cut.parts)]
+            taken = [chunks.take(shard, layout, part, rank) for part in range(chunks.parts)]
             assert [x.shape for x in taken] == [each[i].shape for each in shards]
             for pieces in (taken, [each[i] for each in shards]):
-                assert torch.equal(cut.join(pieces, layout, rank)[real], shard[real])
+                assert torch.equal(chunks.join(pieces, layout, rank)[real], shard[real])

@@ -29,7 +29,7 @@ from tpcompile.testing.families import batch_for, hugging_face
 ALWAYS = {"overlap": "always", "transport": "process_group"}
 
 
-def cut_collectives():
+def collectives_of_parts():
     return [c for c in last_report().collectives if ", part " in c.cause]
 
 
@@ -53,7 +53,7 @@ def test_a_block_trains_alike_in_parts(batch, length, sequence_parallel):
     reference = Tower(depth=1, bias=True)
     inputs = reference.inputs(batch, length)
     run = check_model(reference, inputs, PLAN, ALWAYS, sequence_parallel=sequence_parallel)
-    assert len(cut_collectives()) >= (12 if sequence_parallel else 8)
+    assert len(collectives_of_parts()) >= (12 if sequence_parallel else 8)
     assert_runs_as_reported(lambda: train_step(run, inputs))
 
 
@@ -88,7 +88,7 @@ def check_lengths(reference, plan, batch, sequence_parallel, **options):
         torch._dynamo.mark_dynamic(inputs["x"], 1)
         assert_trains_alike(run, model, reference, inputs)
     assert len(tpcompile.reports()) == before + 1
-    assert {c.phase for c in cut_collectives()} == {"forward", "backward"}
+    assert {c.phase for c in collectives_of_parts()} == {"forward", "backward"}
 
 
 @pytest.mark.extended
@@ -116,7 +116,7 @@ def test_products_behind_one_gather_are_summed_into_one_scatter():
 
     shapes = [(9, 8), (8, 6), (8, 5), (6, 8), (5, 8), (8,)]
     check_function(function, *map(torch.randn, shapes), **ALWAYS)
-    assert [c.kind for c in cut_collectives() if c.phase == "forward"].count("reduce_scatter") == 2
+    assert [c.kind for c in collectives_of_parts() if c.phase == "forward"].count("reduce_scatter") == 2
 
 
 @pytest.mark.extended
@@ -125,7 +125,7 @@ def test_ranks_without_features_or_tokens_run_the_same_collectives():
     reference = Mlps(hidden=3)
     inputs = reference.inputs(1, 5)
     run = check_model(reference, inputs, dict(Mlps.PLAN), ALWAYS, sequence_parallel=True)
-    assert cut_collectives()
+    assert collectives_of_parts()
     assert_runs_as_reported(lambda: train_step(run, inputs))
 
 
@@ -139,7 +139,7 @@ def test_a_batch_that_another_axis_splits_is_cut_on_each_rank():
     mesh, reference = grid(), Replicas(depth=1)
     inputs = reference.inputs(batch=5, length=1)
     run = check_model(reference, inputs, PLAN, ALWAYS, mesh=mesh)
-    assert sum(c.axis == "tp" for c in cut_collectives()) >= 8
+    assert sum(c.axis == "tp" for c in collectives_of_parts()) >= 8
     assert_runs_as_reported(lambda: train_step(run, inputs))
 
 
@@ -160,7 +160,7 @@ def test_dropout_keeps_its_mask_under_checkpointing(sequence_parallel):
         torch.manual_seed(1)
         output = train_step(compiled(model, overlap=overlap), inputs)
         results.append([output, *(p.grad.full_tensor() for p in model.parameters())])
-    assert cut_collectives()
+    assert collectives_of_parts()
     assert (output == 0).any()
     for want, got in zip(*results, strict=True):
         assert_close(got, want)
@@ -177,7 +177,7 @@ def test_a_weight_gradient_is_rounded_once():
     with torch.autocast("cpu", torch.bfloat16):
         output = compiled(model, **ALWAYS)(torch.ones(4, 4))
     output.backward(weights.bfloat16())
-    assert len(cut_collectives()) == 2
+    assert len(collectives_of_parts()) == 2
     assert all((parameter.grad.full_tensor() == 258).all() for parameter in model.parameters())
 
 
@@ -189,11 +189,11 @@ def test_inference_in_parts_writes_to_its_input():
 
     reference = Writing()
     run, x = compiled(sharded_copy(reference, dict(Mlps.PLAN)), **ALWAYS), torch.randn(2, 6, 16)
-    twin = copy.deepcopy(x)
+    expected = copy.deepcopy(x)
     with torch.no_grad():
-        assert_close(run(x), reference(twin))
-    assert_close(x, twin)
-    assert len(cut_collectives()) == 4
+        assert_close(run(x), reference(expected))
+    assert_close(x, expected)
+    assert len(collectives_of_parts()) == 4
 
 
 @pytest.mark.extended
@@ -206,7 +206,7 @@ def test_kernels_run_on_the_parts(batch):
         reference.zero_grad()
         assert_trains_alike(run, model, reference, reference.inputs(batch, 6))
         names.append({kernel.name for kernel in last_report().kernels})
-    assert len(cut_collectives()) == 8
+    assert len(collectives_of_parts()) == 8
     assert names[1] == names[0] > {"attention_backward", "qkv_backward_weight"}
 
 
@@ -218,5 +218,5 @@ def test_a_language_model_is_cut_up_to_its_head(family, sequence_parallel):
     check_model(
         hugging_face(family), batch, None, ALWAYS, example_inputs=batch, sequence_parallel=sequence_parallel
     )
-    assert len(cut_collectives()) >= 16
-    assert not [c for c in cut_collectives() if "loss" in c.source]
+    assert len(collectives_of_parts()) >= 16
+    assert not [c for c in collectives_of_parts() if "loss" in c.source]

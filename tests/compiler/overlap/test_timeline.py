@@ -2,7 +2,9 @@
 
 import pytest
 
-from tpcompile.compiler.overlap.timeline import Limits, Task, arrange, peak_memory
+from tpcompile.compiler.cost.ops import Task
+from tpcompile.compiler.overlap.order import StartOrder
+from tpcompile.compiler.overlap.timeline import Limits, arrange, peak_memory
 from tpcompile.errors import CompilerError
 
 ROOMY = Limits(delay=100, memory=1e9)
@@ -16,9 +18,9 @@ class Tasks(list):
         self.append(Task(list(needs), seconds, allocates=allocates, reads=list(needs)))
         return len(self) - 1
 
-    def reduce(self, term, seconds=1.0):
+    def reduce(self, partial, seconds=1.0):
         self.starts.append(len(self))
-        self.append(Task([term], link="tp", link_seconds=seconds))
+        self.append(Task([partial], link="tp", link_seconds=seconds))
         self.append(Task([len(self) - 1], waits_for=len(self) - 1))
         return len(self) - 1
 
@@ -27,11 +29,34 @@ def test_two_parts_hide_all_but_the_last_collective():
     tasks = Tasks()
     parts = [tasks.add(seconds=0)] * 2
     for _ in range(5):
-        parts = [tasks.reduce(term) for term in [tasks.add(part) for part in parts]]
+        parts = [tasks.reduce(partial) for partial in [tasks.add(part) for part in parts]]
     assert arrange(tasks, tasks.starts, ROOMY)[1] == (11, 10, 10)
     order, serial = arrange(tasks, tasks.starts, None)
     assert serial.total == 20
     assert all(order[order.index(start) + 1] == start + 1 for start in tasks.starts)
+
+
+def test_a_weight_gradient_moves_behind_the_start_of_the_input_gradients_collective():
+    tasks = Tasks()
+    weight, partial = tasks.add(), tasks.add()
+    wait = tasks.reduce(partial)
+    assert arrange(tasks, tasks.starts, ROOMY)[0] == [partial, *tasks.starts, weight, wait]
+
+
+def test_a_part_goes_through_a_stage_before_the_next_part():
+    order = StartOrder()
+    for op, operand in [
+        ("scatter", "x"),
+        ("gather", "scatter"),
+        ("product", "gather"),
+        ("reduce", "product"),
+    ]:
+        for part in (1, 2):
+            order.add((op, part), [(operand, part)], ends_stage=op == "product")
+            if op != "product":
+                order.add_start((op, part), part)
+    first_stage = [("scatter", 1), ("gather", 1), ("scatter", 2), ("gather", 2)]
+    assert order.starts() == [*first_stage, ("reduce", 1), ("reduce", 2)]
 
 
 def test_spare_work_is_kept_for_the_waits_that_need_it():

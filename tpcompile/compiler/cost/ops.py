@@ -1,37 +1,40 @@
-"""Prices a graph's ops as tasks: products by their arithmetic, and the rest by the memory that they touch."""
+"""The cost of each op of a graph: products by their FLOPs, and other ops by the memory that they touch."""
 
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from tpcompile.compat import ATTENTION_OPS, aten
-from tpcompile.compiler.overlap.timeline import Limits, Task
+import torch
+from torch import fx
 
-from .machine import Device, Link
+from tpcompile.compat import aten, tree_leaves
+from tpcompile.compiler.ir.node import info, move_of
+from tpcompile.compiler.ir.ops import communicates, constrain, move
+from tpcompile.compiler.ir.program import is_wait, starts_collective, value_of
+from tpcompile.compiler.ir.recorder import traced_size
+from tpcompile.layout import Axis
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
-PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
-_WINDOWED_ATTENTION = (aten._flash_attention_forward.default, aten._flash_attention_backward.default)
-# A block keeps about this many tensors of the size of its largest collective.
-BLOCK_TENSORS = 16
+from .machine import Device, Link, Machine, buffer_share, loopback, nvswitch, op_seconds
+from .products import _is_always_heavy, flops_of, is_heavy_op
 
-# `fusible` ops touch memory only where they meet ops of other kinds, and an `alias` touches none.
+# Inductor fuses neighbouring `fusible` ops, so they touch memory only where they meet ops of other kinds.
+# An `alias` touches none. A collective is a `start` and a `wait`.
 Kind = Literal["input", "output", "alias", "fusible", "heavy", "start", "wait"]
+_COLLECTIVES = ("all_reduce", "reduce_scatter", "all_to_all")
 
 
 class Extent(NamedTuple):
+    """The size of a tensor on one rank."""
+
     shape: tuple[float, ...]
     itemsize: int
 
     @property
-    def elements(self) -> float:
-        return math.prod(self.shape)
-
-    @property
     def bytes(self) -> float:
-        return self.elements * self.itemsize
+        return math.prod(self.shape) * self.itemsize
 
 
 @dataclass
@@ -39,49 +42,107 @@ class Item:
     """An op as one rank runs it. `inputs` are the numbers of earlier items."""
 
     kind: Kind
+    node: fx.Node
     inputs: list[int]
-    results: Sequence[Extent] = ()
-    target: Any = None
-    is_causal: bool = False
+    results: Sequence[Extent]
+    # Of a `start`:
     collective: str = ""
     link: Link | None = None
     axis: str = ""
 
+    @property
+    def bytes(self) -> float:
+        return sum(result.bytes for result in self.results)
 
-def is_heavy(target: Any) -> bool:
-    attends = target in ATTENTION_OPS or target in (*ATTENTION_OPS.values(), *_WINDOWED_ATTENTION)
-    is_kernel = getattr(target, "namespace", None) == "tpcompile_kernels"
-    return attends or is_kernel or target in PRODUCTS or target in _CONVOLUTIONS
+    def start(self, collective: str, axis: Axis, machine: Machine) -> None:
+        self.kind, self.collective, self.axis, self.link = "start", collective, axis.name, machine.links[axis]
 
 
-def kind_of(target: Any) -> Kind:
-    if target is operator.getitem or getattr(target, "is_view", False) or target is aten._unsafe_view.default:
-        return "alias"
-    return "heavy" if is_heavy(target) else "fusible"
+@dataclass
+class Task:
+    """What an item costs, in seconds and bytes, and which earlier tasks it `needs`."""
+
+    needs: list[int]
+    seconds: float = 0.0  # on the stream of compute
+    allocates: float = 0.0
+    reads: list[int] = field(default_factory=list)  # the tasks whose memory this one keeps alive
+    is_urgent: bool = False  # it costs nothing, so it is never put off
+    # Of a collective's start:
+    link: Hashable = None
+    link_seconds: float = 0.0
+    buffer: float = 0.0  # in bytes
+    # Of its wait:
+    waits_for: int | None = None
+
+
+def is_alias(target: Any) -> bool:
+    return (
+        target is operator.getitem or getattr(target, "is_view", False) or target is aten._unsafe_view.default
+    )
+
+
+def extents_of(value: Any) -> list[Extent]:
+    """Of the tensors in a node's value, at the sizes that it was traced with."""
+    tensors = [value] if isinstance(value, torch.Tensor) else filter(torch.is_tensor, tree_leaves(value))
+    return [Extent(tuple(map(traced_size, x.shape)), x.element_size()) for x in tensors]
+
+
+def items_of(nodes: Sequence[fx.Node], machine: Machine) -> list[Item]:
+    """For the nodes of a rank's own graph."""
+    numbers, items = {node: number for number, node in enumerate(nodes)}, []
+    for node in nodes:
+        inputs: list[fx.Node] = []
+        fx.map_arg((node.args, node.kwargs), inputs.append)
+        items.append(item_of(node, [numbers[x] for x in inputs], extents_of(value_of(node)), machine))
+    return items
+
+
+def item_of(node: fx.Node, inputs: list[int], results: Sequence[Extent], machine: Machine) -> Item:
+    """For a node from before or after `localize`. `results` are the shards on one rank."""
+    item = Item("fusible", node, inputs, results)
+    if node.op != "call_function":
+        item.kind = "output" if node.op == "output" else "input"
+    elif communicates(node):
+        item.start(move_of(node).step.kind, move_of(node).axis, machine)
+    elif (planned := info(node).collective) and starts_collective(node):
+        item.start(planned.kind, planned.axis, machine)
+    elif starts_collective(node):  # one of the model's own, on a group of which nothing is known
+        item.kind = "start"
+        item.collective = next((kind for kind in _COLLECTIVES if kind in str(node.target)), "all_gather")
+        is_cuda = any(getattr(x, "is_cuda", False) for x in tree_leaves(value_of(node)))
+        item.link = nvswitch(8) if is_cuda else loopback(2)
+    elif is_wait(node) and starts_collective(node.all_input_nodes[0]):
+        item.kind = "wait"
+    elif is_alias(node.target) or node.target in (move, constrain, FROM_SHARDS, TO_SHARDS):
+        item.kind = "alias"
+    elif is_heavy_op(node):
+        item.kind = "heavy"
+    return item
 
 
 def tasks_of(items: Sequence[Item], device: Device) -> list[Task]:
-    owners: list[int] = []
+    owners: list[int] = []  # for each item, the one that allocated its memory
     for number, item in enumerate(items):
         owners.append(owners[item.inputs[0]] if item.kind in ("alias", "wait") and item.inputs else number)
+    sizes = [item.bytes for item in items]
     stored = {owners[i] for item in items if item.kind in ("heavy", "start", "output") for i in item.inputs}
     loaded: set[int] = set()
     tasks: list[Task] = []
     for number, item in enumerate(items):
-        size = _bytes(item) if owners[number] == number else 0.0
+        size = sizes[number] if owners[number] == number else 0.0
         task = Task(list(item.inputs), allocates=size, reads=[owners[i] for i in item.inputs])
         if item.kind == "heavy":
             task.seconds = _heavy_seconds(item, [x for i in item.inputs for x in items[i].results], device)
         elif item.kind == "fusible":
+            # A fused kernel is charged to the ops that first read its inputs, and to the one that it stores.
             fresh = {i for i in item.inputs if items[owners[i]].kind != "fusible"} - loaded
             loaded |= fresh
-            traffic = sum(min(_bytes(items[i]), _bytes(items[owners[i]])) for i in sorted(fresh))
-            task.seconds = (traffic + size * (number in stored)) / device.bandwidth
-            task.seconds += device.launch * (number in stored)
+            read = sum(min(sizes[i], sizes[owners[i]]) for i in sorted(fresh))
+            task.seconds = op_seconds(device, read + size) if number in stored else read / device.bandwidth
         elif item.kind == "start":
             assert item.link is not None
-            task.link = item.axis
-            task.link_seconds, task.seconds = item.link.seconds(item.collective, _sent(item, items))
+            task.link, task.buffer = item.axis, _buffer_bytes(item, sum(sizes[i] for i in item.inputs))
+            task.link_seconds, task.seconds = item.link.seconds(item.collective, task.buffer)
         elif item.kind == "wait":
             task.waits_for = item.inputs[0]
             task.reads += tasks[task.waits_for].reads
@@ -90,38 +151,30 @@ def tasks_of(items: Sequence[Item], device: Device) -> list[Task]:
     return tasks
 
 
-def limits_of(items: Sequence[Item], parts: int) -> Limits:
-    """Work is put off by a block at most, and holds no more than a block's tensors meanwhile."""
-    largest = max((_sent(item, items) for item in items if item.kind == "start"), default=0.0)
-    return Limits(delay=4 * parts, memory=BLOCK_TENSORS * parts * largest)
-
-
-def _bytes(item: Item) -> float:
-    return sum(result.bytes for result in item.results)
-
-
-def _sent(start: Item, items: Sequence[Item]) -> float:
-    return max(_bytes(start), sum(_bytes(items[i]) for i in start.inputs))
+def _buffer_bytes(start: Item, input_bytes: float) -> float:
+    if start.node.target is not move:
+        return max(start.bytes, input_bytes)
+    step = move_of(start.node).step
+    return start.bytes / step.target.largest_share * buffer_share(step)
 
 
 def _heavy_seconds(item: Item, operands: list[Extent], device: Device) -> float:
-    rate = device.flops_16 if operands and operands[0].itemsize <= 2 else device.flops_32
-    traffic = _bytes(item) + sum(operand.bytes for operand in operands)
-    return _flops(item, operands) / rate + traffic / device.bandwidth + device.launch
+    flops = flops_of(item.node, [x.shape for x in operands], [x.shape for x in item.results])
+    traffic = item.bytes + sum(operand.bytes for operand in operands)
+    return op_seconds(device, traffic, flops, operands[0].itemsize if operands else 4)
 
 
-def _flops(item: Item, operands: list[Extent]) -> float:
-    name = str(item.target)
-    matrices = [operand for operand in operands if len(operand.shape) > 1]
-    if item.target in PRODUCTS:
-        return 2 * item.results[0].elements * operands[-1].shape[-2]
-    if len(matrices) < 2 or "norm" in name:
-        return 0.0
-    if "attention" in name:
-        # Forward is two products and backward five. The keys are third or, in forward, as long as the third.
-        products = 5 if "backward" in name else 2
-        keys = matrices[min(2, len(matrices) - 1)].shape[-2]
-        return 2 * products * matrices[0].elements * keys * (0.5 if item.is_causal else 1)
-    # The sizes of a product's three matrices multiply to (m k n)^2. Kernels of several come near that.
-    others, made = (sum(x.elements for x in xs) for xs in (matrices[1:], item.results))
-    return 2 * math.sqrt(matrices[0].elements * others * made)
+# For callers that have an op and not its node.
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+
+
+def is_heavy(target: Any) -> bool:
+    return _is_always_heavy(target) or target in (
+        *PRODUCTS,
+        aten.convolution.default,
+        aten.convolution_backward.default,
+    )
+
+
+def kind_of(target: Any) -> Kind:
+    return "alias" if is_alias(target) else "heavy" if is_heavy(target) else "fusible"

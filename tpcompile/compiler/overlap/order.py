@@ -1,41 +1,50 @@
 """The order in which every rank starts the collectives."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import Generic, TypeVar
 
-from tpcompile.compiler.cost.ops import is_heavy
+from torch import fx
+
+from tpcompile.compiler.cost.products import is_heavy_op
 from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.ops import add_parts, communicates, join_parts
 from tpcompile.compiler.ir.program import Program, is_foreign_collective, mutates, phase_of
 
-
-class Slot(NamedTuple):
-    """A collective. Those of one `stage` have only light work on a single part between them."""
-
-    stage: Hashable
-    part: int | None
+Op = TypeVar("Op", bound=Hashable)
 
 
-def in_turn(slots: Sequence[Slot]) -> Iterable[int]:
-    """A part goes through a whole stage, such as reduce-scatter, norm and all-gather, before the next does.
+class StartOrder(Generic[Op]):
+    """Keeps the graph's order, except that a part goes through a whole stage before the next part does.
 
-    Otherwise each part's second collective would queue behind the first ones of all later parts.
+    A stage is what lies between two products, such as a reduce-scatter, a norm and an all-gather. For two
+    parts the graph has `scatter 1, scatter 2, gather 1, gather 2`, so the first part's next product would
+    wait for the second scatter. The order becomes `scatter 1, gather 1, scatter 2, gather 2`.
     """
-    runs = itertools.groupby(range(len(slots)), lambda i: (slots[i].stage, slots[i].part is None))
-    for _, run in runs:
-        yield from sorted(run, key=lambda i: slots[i].part or 0)
+
+    def __init__(self) -> None:
+        self._depths: dict[Op, int] = {}
+        self._starts: list[tuple[Hashable, int, Op]] = []
+
+    def add(self, op: Op, inputs: Iterable[Op], ends_stage: bool) -> None:
+        """Heavy ops end a stage, and so do those that put parts together."""
+        self._depths[op] = max((self._depths.get(x, 0) for x in inputs), default=0) + ends_stage
+
+    def add_start(self, op: Op, part: int | None, section: Hashable = None) -> None:
+        """After `add`, for a collective. It never changes places with one of another `section`."""
+        self._starts.append(((section, self._depths[op], part is None), part or 0, op))
+
+    def starts(self) -> list[Op]:
+        stages = itertools.groupby(self._starts, lambda start: start[0])
+        return [op for _, stage in stages for _, _, op in sorted(stage, key=lambda start: start[1])]
 
 
 def order_collectives(program: Program) -> None:
-    depths: dict[Hashable, int] = {}
-    moves, slots, writes = [], [], 0
+    order, writes = StartOrder[fx.Node](), 0
     for node in program.graph.nodes:
-        ends_stage = is_heavy(node.target) or node.target in (join_parts, add_parts)
-        depths[node] = max((depths[x] for x in node.all_input_nodes), default=0) + ends_stage
+        order.add(node, node.all_input_nodes, node.target in (join_parts, add_parts) or is_heavy_op(node))
         writes += mutates(node) or is_foreign_collective(node)
         if communicates(node):
-            moves.append(node)
-            slots.append(Slot((phase_of(node), writes, depths[node]), info(node).part))
-    for turn, number in enumerate(in_turn(slots)):
-        set_info(moves[number], order=turn)
+            order.add_start(node, info(node).part, (phase_of(node), writes))
+    for number, node in enumerate(order.starts()):
+        set_info(node, order=number)

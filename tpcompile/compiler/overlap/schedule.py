@@ -1,14 +1,14 @@
-"""Orders one half of the rank's graph: collectives as planned, and other work inside their waits.
+"""Orders a rank's forward or backward graph: collectives as planned, and other work while they are in flight.
 
-Ranks may order their other work differently, so this may go by local sizes.
+Only the order of the collectives must be the same on all ranks, so this may go by the rank's own sizes.
 """
 
 import torch
 from torch import fx
 
-from tpcompile.compat import OpOverload, tree_leaves
-from tpcompile.compiler.cost.machine import LOOPBACK, Machine, nvswitch
-from tpcompile.compiler.cost.ops import Extent, Item, kind_of, limits_of, tasks_of
+from tpcompile.compat import OpOverload
+from tpcompile.compiler.cost.machine import Machine
+from tpcompile.compiler.cost.ops import Task, items_of, tasks_of
 from tpcompile.compiler.ir.node import collective_of, info
 from tpcompile.compiler.ir.program import (
     is_foreign_collective,
@@ -17,11 +17,9 @@ from tpcompile.compiler.ir.program import (
     named_arguments,
     nodes_inside,
     starts_collective,
-    value_of,
 )
-from tpcompile.compiler.ir.recorder import traced_size
 
-from .timeline import Forecast, Task, arrange
+from .timeline import Forecast, arrange, limits_of
 
 
 def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> Forecast:
@@ -30,47 +28,18 @@ def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> Forecast:
     if not starts:
         return Forecast()
     numbers = {node: number for number, node in enumerate(nodes)}
-    items = items_of(nodes, machine)
-    tasks = tasks_of(items, machine.device)
+    tasks = tasks_of(items_of(nodes, machine), machine.device)
     _keep_effects_in_order(nodes, numbers, tasks)
     # Collectives that the model brought with it keep their places among ours.
     ours = [start for start in starts if info(start).collective]
     planned = iter(sorted(ours, key=lambda start: collective_of(start).number))
     turns = [numbers[next(planned) if info(start).collective else start] for start in starts]
     parts = max((collective_of(start).parts for start in ours), default=1)
-    order, forecast = arrange(tasks, turns, limits_of(items, parts) if overlap else None)
+    order, forecast = arrange(tasks, turns, limits_of(tasks, parts) if overlap else None)
     for node in map(nodes.__getitem__, order):
         if node.op not in ("placeholder", "output"):
             nodes[-1].prepend(node)
     return forecast
-
-
-def items_of(nodes: list[fx.Node], machine: Machine) -> list[Item]:
-    numbers = {node: number for number, node in enumerate(nodes)}
-    return [_item(node, numbers, machine) for node in nodes]
-
-
-def _item(node: fx.Node, numbers: dict[fx.Node, int], machine: Machine) -> Item:
-    tensors = [x for x in tree_leaves(value_of(node)) if isinstance(x, torch.Tensor)]
-    results = [Extent(tuple(map(traced_size, x.shape)), x.element_size()) for x in tensors]
-    inputs: list[int] = []
-    fx.map_arg((node.args, node.kwargs), lambda operand: inputs.append(numbers[operand]))
-    item = Item(kind_of(node.target), inputs, results, node.target)
-    if node.op != "call_function":
-        item.kind = "output" if node.op == "output" else "input"
-    elif is_wait(node) and starts_collective(node.all_input_nodes[0]):
-        item.kind = "wait"
-    elif starts_collective(node):
-        kinds = ("all_reduce", "reduce_scatter")
-        item.kind, item.collective = "start", next((k for k in kinds if k in str(node.target)), "all_gather")
-        if planned := info(node).collective:
-            item.axis, item.link = planned.axis.name, machine.links[planned.axis]
-        else:
-            item.link = nvswitch(8) if any(x.is_cuda for x in tensors) else LOOPBACK
-    elif item.kind == "heavy":
-        arguments = named_arguments(node)
-        item.is_causal = bool(arguments.get("is_causal")) or arguments.get("highest") is not None
-    return item
 
 
 def _keep_effects_in_order(nodes: list[fx.Node], numbers: dict[fx.Node, int], tasks: list[Task]) -> None:

@@ -3,30 +3,27 @@
 import heapq
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tpcompile.compiler.cost.ops import Task
 from tpcompile.errors import CompilerError
 
-# A wait is trusted to be over this share of its collective's duration after the estimate.
-PATIENCE = 0.1
-
-
-@dataclass
-class Task:
-    needs: list[int]
-    seconds: float = 0.0  # on the stream of compute
-    link: Hashable = None
-    link_seconds: float = 0.0
-    waits_for: int | None = None
-    allocates: float = 0.0
-    reads: list[int] = field(default_factory=list)  # the tasks whose memory this one keeps alive
-    is_urgent: bool = False
+# Estimates are rough, so a collective counts as finished only after this share more than its estimated time.
+MARGIN = 0.1
+# A Transformer block has about this many collectives in a half, and keeps about this many tensors of the size
+# of its largest one.
+BLOCK_COLLECTIVES, BLOCK_TENSORS = 4, 16
 
 
 class Limits(NamedTuple):
     delay: int  # the number of collectives by which work may be put off
     memory: float  # the bytes by which the peak may exceed that of the given order
+
+
+def limits_of(tasks: Sequence[Task], parts: int) -> Limits:
+    """Work is put off by a block at most, and holds no more than a block's tensors meanwhile."""
+    largest = max((task.buffer for task in tasks), default=0.0)
+    return Limits(delay=BLOCK_COLLECTIVES * parts, memory=BLOCK_TENSORS * parts * largest)
 
 
 class Forecast(NamedTuple):
@@ -45,8 +42,11 @@ def arrange(
 ) -> tuple[list[int], Forecast]:
     """Orders the tasks so that `collectives` start in turn, each as early as it can.
 
-    While the next one is held up by a wait, other work runs, the most pressing first. Where that would
+    While the next one waits for an earlier one, other work runs, the soonest needed first. Where that would
     take too much memory, the given order takes over. Without `limits`, each wait follows its start.
+
+    A linear layer's backward may come as `weight gradient, input gradient, start, wait`. It becomes
+    `input gradient, start, weight gradient, wait`, since only the input gradient is needed for the start.
     """
     run = _Run(tasks, collectives, limits)
     while len(run.order) < len(tasks):
@@ -102,7 +102,7 @@ class _Run:
         for number, needs in enumerate(self.needs):
             for need in needs:
                 self.users[need].append(number)
-        self.turns = {number: turn for turn, number in enumerate(collectives)}
+        self.turns = {number: turn for turn, number in enumerate(collectives)}  # each one's place in order
         self.deadlines = self._deadlines(limits.delay if limits else 0)
         self.ceiling = peak_memory(tasks, range(len(tasks))) + limits.memory if limits else 0.0
         self.missing = [len(needs) for needs in self.needs]
@@ -110,10 +110,10 @@ class _Run:
         self.now, self.order, self.placed = 0.0, list[int](), set[int]()
         self.link_free: dict[Hashable, float] = {}
         self.arrivals: dict[int, float] = {}
-        # Heaps of the tasks whose needs are placed. The last holds them all.
-        self.pressing: list[tuple[int, int, int]] = []
-        self.in_flight: list[tuple[float, int]] = []
-        self.oldest: list[tuple[int]] = []
+        # Heaps of the tasks whose needs are placed.
+        self.ready: list[tuple[int, int, int]] = []  # those that can run now, by deadline
+        self.in_flight: list[tuple[float, int]] = []  # the waits, by when they will be over
+        self.oldest: list[tuple[int]] = []  # all of them, in the given order
         for number, needs in enumerate(self.needs):
             if not needs:
                 self._release(number)
@@ -135,14 +135,14 @@ class _Run:
     def _release(self, number: int) -> None:
         heapq.heappush(self.oldest, (number,))
         if (start := self.tasks[number].waits_for) is None:
-            self._offer(number)
+            self._make_ready(number)
         else:
             self.last_wait[number] = self.turns[start]
-            margin = self.tasks[start].seconds + PATIENCE * self.tasks[start].link_seconds
+            margin = self.tasks[start].seconds + MARGIN * self.tasks[start].link_seconds
             heapq.heappush(self.in_flight, (self.arrivals[start] + margin, number))
 
-    def _offer(self, number: int) -> None:
-        heapq.heappush(self.pressing, (self.deadlines[number], self.last_wait[number], number))
+    def _make_ready(self, number: int) -> None:
+        heapq.heappush(self.ready, (self.deadlines[number], self.last_wait[number], number))
 
     def _first(self, heap: list[Any]) -> int | None:
         while heap and heap[0][-1] in self.placed:
@@ -156,10 +156,10 @@ class _Run:
             wait = self._first(self.in_flight)
             return oldest if wait is None else wait
         while self._first(self.in_flight) is not None and (
-            self.in_flight[0][0] <= self.now or self._first(self.pressing) is None
+            self.in_flight[0][0] <= self.now or self._first(self.ready) is None
         ):
-            self._offer(heapq.heappop(self.in_flight)[1])
-        best = self._first(self.pressing)
+            self._make_ready(heapq.heappop(self.in_flight)[1])
+        best = self._first(self.ready)
         assert best is not None
         size = self.tasks[best].allocates
         return oldest if size and self.memory.live + size > self.ceiling else best

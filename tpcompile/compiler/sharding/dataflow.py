@@ -35,22 +35,25 @@ _SIZE_QUERIES = (
 
 
 @dataclass(eq=False)
-class Value:
+class OpResult:
+    """A tensor of the graph."""
+
     producer: "Op"
-    number: int
+    number: int  # among the producer's results
     itemsize: int
-    uses: list[tuple["Op", int]] = field(default_factory=list)
+    uses: list[tuple["Op", int]] = field(default_factory=list)  # each with its number among the operands
     # The axes along which this is a split weight, the gradient of one, or a cache.
-    anchored: frozenset[Axis] = frozenset()
-    is_activation: bool = False
-    # A product with a weight, past its views: batch and sequence are apart again.
+    resident_axes: frozenset[Axis] = frozenset()
+    is_activation: bool = False  # made by a product with a weight, and not reduced since
+    # The result of such a product, after the views that separate its batch from its sequence again.
     is_projection: bool = False
+    # Between `to_shards` and `from_shards`, a tensor differs by rank though its layout says replicated.
     is_rank_local: bool = False
 
 
 @dataclass(frozen=True)
 class Constraint(Strategy):
-    """A mark's layout. It speaks of its own mesh's `axes`, and any others may split the other dimensions."""
+    """A mark's layout. It binds only the `axes` of its own mesh. Others may split the other dimensions."""
 
     axes: tuple[Axis, ...] = ()
 
@@ -66,20 +69,20 @@ class Constraint(Strategy):
 
 @dataclass(eq=False)
 class Op:
-    """An op has a rule, or else one `fixed` strategy."""
+    """An op has a rule, or else one `fixed` strategy. Its ports are its operands, and then its results."""
 
     node: fx.Node
-    operands: list[Value]
+    operands: list[OpResult]
     rule: Rule | None = None
     fixed: Strategy | None = None
-    why_whole: str | None = None
-    results: list[Value] = field(default_factory=list)
+    fallback_reason: str | None = None  # why it has no rule, if the user should hear of it
+    results: list[OpResult] = field(default_factory=list)
 
 
 @dataclass
 class Dataflow:
     ops: list[Op] = field(default_factory=list)
-    values: dict[fx.Node, Value] = field(default_factory=dict)
+    values: dict[fx.Node, OpResult] = field(default_factory=dict)
 
 
 def reads_only_a_size(node: fx.Node) -> bool:
@@ -103,10 +106,12 @@ def read_dataflow(graph: fx.Graph, program: Program | None = None) -> Dataflow:
         elif (rule := _usable_rule(op, program)) is not None:
             op.rule = rules.setdefault(rule, rule)
         else:
-            op.fixed = Strategy(tuple(map(_whole, operands)), (_whole(node),) if is_tensor(node) else ())
+            op.fixed = Strategy(
+                tuple(map(_replicated, operands)), (_replicated(node),) if is_tensor(node) else ()
+            )
         results = call_of(node).results if op.rule else [value_of(node)] if is_tensor(node) else []
         op.results = [
-            Value(op, i, x.element_size() if torch.is_tensor(x) else 0) for i, x in enumerate(results)
+            OpResult(op, i, x.element_size() if torch.is_tensor(x) else 0) for i, x in enumerate(results)
         ]
         if is_tensor(node):
             flow.values[node] = op.results[0]
@@ -115,28 +120,28 @@ def read_dataflow(graph: fx.Graph, program: Program | None = None) -> Dataflow:
         _classify_results(op)
         flow.ops.append(op)
     for op in reversed(flow.ops):
-        _anchor_gradients(op)
+        _find_weight_gradients(op)
     return flow
 
 
-def _whole(node: fx.Node) -> Layout:
+def _replicated(node: fx.Node) -> Layout:
     return Layout.of(shape_of(value_of(node)))
 
 
 def _boundary_strategy(program: Program, node: fx.Node) -> Strategy:
     operand, text = arg(node, 0), arg(node, 1)
-    whole, lines = value_of(operand if node.target is TO_SHARDS else node), annotation_of(text).mesh
-    annotated = program.mesh.arranged(program.annotated_layout(text, whole), lines)
+    full, axes = value_of(operand if node.target is TO_SHARDS else node), annotation_of(text).mesh
+    annotated = program.mesh.arranged(program.annotated_layout(text, full), axes)
     if node.target is constrain:
-        return Constraint((annotated,), (annotated,), axes=program.mesh.adopt(lines))
+        return Constraint((annotated,), (annotated,), axes=program.mesh.adopt(axes))
     return Strategy(
-        (_whole(operand) if node.target is FROM_SHARDS else annotated,),
-        (_whole(node) if node.target is TO_SHARDS else annotated,),
+        (_replicated(operand) if node.target is FROM_SHARDS else annotated,),
+        (_replicated(node) if node.target is TO_SHARDS else annotated,),
     )
 
 
 def _usable_rule(op: Op, program: Program | None) -> Rule | None:
-    """Also records why an op has none, where that can make it fall back."""
+    """Also sets `op.fallback_reason`."""
     node = op.node
     if node.op != "call_function" or mutates(node) or any(value.is_rank_local for value in op.operands):
         return None
@@ -144,16 +149,17 @@ def _usable_rule(op: Op, program: Program | None) -> Rule | None:
         returns_tensors = not isinstance(node.target, OpOverload) or any(
             map(torch.is_tensor, call_of(node).results)
         )
-        op.why_whole = "it has no sharding rule" if returns_tensors and not has_rule(node.target) else None
+        if returns_tensors and not has_rule(node.target):
+            op.fallback_reason = "it has no sharding rule"
         return None
     call = call_of(node)
     tensors = [x for x in (*call.operands, *call.results) if isinstance(x, torch.Tensor)]
     if any(has_data_dependent_size(x) or x.layout != torch.strided for x in tensors):
-        op.why_whole = "a size depends on data"
+        op.fallback_reason = "a size depends on data"
     elif program and any(x.ndim and x.device.type != program.mesh.device_type for x in tensors):
-        op.why_whole = "it leaves the mesh's device"
+        op.fallback_reason = "it leaves the mesh's device"
     elif (rule := rule_for(call)) is None:
-        op.why_whole = "its rule does not cover this form"
+        op.fallback_reason = "its rule does not cover this form"
     else:
         return replace(rule, linear=((0,),)) if info(node).rounds_partial else rule
     return None
@@ -165,37 +171,37 @@ def _annotated_axes(op: Op, layout: Layout, roles: tuple[str, ...]) -> frozenset
 
 def _classify_results(op: Op) -> None:
     target, operands = op.node.target, op.operands
-    anchored: frozenset[Axis] = frozenset()
+    resident: frozenset[Axis] = frozenset()
     is_projection = False
     is_activation = target is constrain and operands[0].is_activation
     if op.fixed and target in (FROM_SHARDS, constrain):
-        anchored = _annotated_axes(op, op.fixed.results[0], ("weight", "cache"))
+        resident = _annotated_axes(op, op.fixed.results[0], ("weight", "cache"))
     elif op.rule and operands:
-        anchored = frozenset.intersection(*(value.anchored for value in operands))
+        resident = frozenset.intersection(*(value.resident_axes for value in operands))
         if op.rule.is_contraction or target is aten.embedding.default:
-            is_projection = is_activation = any(value.anchored for value in operands) and not anchored
+            is_projection = is_activation = any(value.resident_axes for value in operands) and not resident
         elif not op.rule.reduced:
             is_activation = any(value.is_activation for value in operands)
             if op.rule.is_view and operands[0].is_projection:
                 is_projection, operands[0].is_projection = True, False
-    # Between to_shards and from_shards, values differ by rank though they look whole.
     is_local = target is TO_SHARDS or (
         target is not FROM_SHARDS and any(value.is_rank_local for value in operands)
     )
     for value in op.results:
-        value.anchored, value.is_rank_local = anchored, is_local
+        value.resident_axes, value.is_rank_local = resident, is_local
         value.is_activation, value.is_projection = is_activation, is_projection
 
 
-def _anchor_gradients(op: Op) -> None:
-    anchored: frozenset[Axis] = frozenset()
+def _find_weight_gradients(op: Op) -> None:
+    """Goes back from where a gradient is stored, through its views and casts, to the op that sums it."""
+    resident: frozenset[Axis] = frozenset()
     if op.fixed and op.node.target in (TO_SHARDS, constrain):
-        anchored = _annotated_axes(op, op.fixed.operands[0], ("weight",)) if _is_gradient(op) else anchored
+        resident = _annotated_axes(op, op.fixed.operands[0], ("weight",)) if _is_gradient(op) else resident
     elif op.rule and not op.rule.reduced and len(op.results) == 1 and _is_gradient(op):
-        anchored = op.results[0].anchored
+        resident = op.results[0].resident_axes
     for value in op.operands:
         if len(value.uses) == 1:
-            value.anchored |= anchored
+            value.resident_axes |= resident
 
 
 def _is_gradient(op: Op) -> bool:

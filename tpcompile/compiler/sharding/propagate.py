@@ -1,11 +1,16 @@
 """Gives every op a strategy, and so every tensor a layout.
 
-Prices flow along the graph in both directions, as in min-sum message passing: producers quote what
-each layout costs to make, and users what it costs to go on from. A third sweep commits op by op.
+This is min-sum message passing, in three sweeps. Going forward, each op finds what each layout of its results
+costs to produce. Going backward, it finds what each layout of its operands costs from there on. Going forward
+again, it commits to a strategy, given the layouts that exist by then. `search.py` has the step at one op, and
+`refine.py` then checks the place of each collective against the exact cost.
 """
 
+from collections.abc import Collection, Mapping, Sequence
+
 from tpcompile.api.report import Note
-from tpcompile.compiler.cost.reshard import ReshardCost, cheapest_routes
+from tpcompile.api.roles import assign_roles
+from tpcompile.compiler.cost.reference import ReshardCost, cheapest_routes
 from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.ops import constrain
 from tpcompile.compiler.ir.program import Program
@@ -14,100 +19,102 @@ from tpcompile.layout import Axis, Layout
 from tpcompile.rules import Strategy
 from tpcompile.runtime.boundary import FROM_SHARDS
 
-from .dataflow import Op, Value, read_dataflow
+from .dataflow import Op, OpResult, read_dataflow
 from .refine import Refinement
-from .search import ConsumerCosts, LayoutCosts, OpSignature, Outcome, Search
+from .search import LayoutCosts, OpSignature, Outcome, Search
 
 
 def propagate(program: Program) -> None:
     flow = read_dataflow(program.graph, program)
-    data_axes = _data_axes(program, flow.ops)
-    reshard_costs = {
-        value: _reshard_cost(program, value, data_axes) for op in flow.ops for value in op.results
-    }
-    sweeps = _Sweeps(flow.ops, reshard_costs)
-    sweeps.quote_offers()
-    sweeps.quote_needs()
-    chosen = sweeps.commit()
-    Refinement(chosen, reshard_costs).run()
+    costs = reshard_costs(flow.ops, _data_axes(program, flow.ops), program.sequence_axes)
+    sweeps = Sweeps(flow.ops, costs)
+    chosen = sweeps.run()
+    Refinement(chosen, costs).run()
     for op, strategy in chosen.items():
         set_info(op.node, strategy=strategy, rule=op.rule)
-        # Judged by the offers, since the gather may have moved upstream of the op.
-        if op.why_whole and any(sweeps.offers[value].prices[0][0].splits for value in op.operands):
-            reason = f"{op.why_whole}, so it runs on gathered inputs"
+        # Not judged by the chosen layouts, since the gather may have moved upstream of the op.
+        if op.fallback_reason and any(sweeps.producers[x].ranking[0][0].splits for x in op.operands):
+            reason = f"{op.fallback_reason}, so it runs on gathered inputs"
             program.result.fallbacks.append(Note(str(op.node.target), reason, source_line(op.node)))
     for node, value in flow.values.items():
         layout = chosen[value.producer].results[value.number]
         wanted = tuple(dict.fromkeys(chosen[user].operands[port] for user, port in value.uses))
-        routes = cheapest_routes(reshard_costs[value], layout, wanted)[1]
-        set_info(node, layout=layout, routes=routes, is_resident=bool(value.anchored))
+        routes = cheapest_routes(costs[value], layout, wanted)[1]
+        set_info(node, layout=layout, routes=routes, is_resident=bool(value.resident_axes))
 
 
 def _data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
-    """The axes that split a batch, beside the model's. Along them weights travel to the data, as in FSDP."""
-    batch_axes = {
-        axis
+    """An axis splits the batch if an input or a marked activation has its first dimension split along it."""
+    splits_batch = {
+        axis.name
         for op in ops
-        if op.fixed and op.node.target in (FROM_SHARDS, constrain) and not op.results[0].anchored
+        if op.fixed and op.node.target in (FROM_SHARDS, constrain) and not op.results[0].resident_axes
         for split in op.fixed.results[0].splits
         if split.dim == 0
         for axis in split.axes
     }
-    ranked = sorted(program.mesh.axes, key=lambda axis: (axis.name == "tp", axis not in batch_axes))
-    return frozenset(batch_axes).difference(ranked[-1:])
+    roles = assign_roles([axis.name for axis in program.mesh.axes], splits_batch)
+    return frozenset(axis for axis in program.mesh.axes if axis.name in roles.data)
 
 
-def _reshard_cost(program: Program, value: Value, data_axes: frozenset[Axis]) -> ReshardCost:
-    scattered = frozenset(program.sequence_axes if value.is_activation else ())
-    starts_scatter = bool(scattered) and value.is_projection
-    discounted = data_axes if value.anchored else frozenset()
-    return ReshardCost(value.itemsize, value.anchored, scattered, starts_scatter, discounted)
+def reshard_costs(
+    ops: Sequence[Op], data_axes: Collection[Axis], sequence_axes: Collection[Axis]
+) -> dict[OpResult, ReshardCost]:
+    def of(value: OpResult) -> ReshardCost:
+        data = frozenset(data_axes if value.resident_axes else ())
+        sequence = frozenset(sequence_axes if value.is_activation else ())
+        starts_scatter = bool(sequence) and value.is_projection
+        return ReshardCost(value.itemsize, value.resident_axes, data, sequence, starts_scatter)
+
+    return {value: of(value) for op in ops for value in op.results}
 
 
-class _Sweeps:
-    def __init__(self, ops: list[Op], reshard_costs: dict[Value, ReshardCost]) -> None:
-        self.ops, self.reshard_costs, self.search = ops, reshard_costs, Search()
-        self.sites = {op: self._site(op) for op in ops}
-        self.offers: dict[Value, LayoutCosts] = {}
-        self.demands: dict[Value, ConsumerCosts] = {
-            v: self.search.demand(t, ()) for v, t in reshard_costs.items()
-        }
+class Sweeps:
+    def __init__(self, ops: Sequence[Op], costs: Mapping[OpResult, ReshardCost]) -> None:
+        self.ops, self.costs, self.search = ops, costs, Search()
+        self.signatures = {op: self._signature(op) for op in ops}
+        self.producers: dict[OpResult, LayoutCosts] = {}
+        self.consumers = {value: self.search.consumer_costs(cost, ()) for value, cost in costs.items()}
 
-    def _site(self, op: Op) -> OpSignature:
-        reshard_costs = tuple(self.reshard_costs[value] for value in (*op.operands, *op.results))
+    def run(self) -> dict[Op, Strategy]:
+        self._forward()
+        self._backward()
+        return self._commit()
+
+    def _signature(self, op: Op) -> OpSignature:
+        tensors = tuple(self.costs[value] for value in (*op.operands, *op.results))
         shared = frozenset(
             port
             for port, value in enumerate(op.operands)
             if len(value.uses) > 1 and not info(value.producer.node).fans_out_partial
         )
-        return OpSignature(op.rule, op.fixed, reshard_costs, shared)
+        return OpSignature(op.rule, op.fixed, tensors, shared)
 
-    def quote_offers(self) -> None:
+    def _forward(self) -> None:
         for op in self.ops:
-            outcome = self._visit(op, [self.offers[value] for value in op.operands])
-            self.offers.update(zip(op.results, outcome.offers, strict=True))
+            outcome = self._visit(op, [self.producers[value] for value in op.operands])
+            self.producers.update(zip(op.results, outcome.results, strict=True))
 
-    def quote_needs(self) -> None:
-        needs: dict[Op, tuple[LayoutCosts, ...]] = {}
+    def _backward(self) -> None:
+        operands: dict[Op, tuple[LayoutCosts, ...]] = {}
         for op in reversed(self.ops):
             for value in op.results:
-                quotes = tuple(needs[user][port] for user, port in value.uses)
-                self.demands[value] = self.search.demand(self.reshard_costs[value], quotes)
-            needs[op] = self._visit(op, [self.offers[value] for value in op.operands]).needs
+                each = tuple(operands[user][port] for user, port in value.uses)
+                self.consumers[value] = self.search.consumer_costs(self.costs[value], each)
+            operands[op] = self._visit(op, [self.producers[value] for value in op.operands]).operands
 
-    def commit(self) -> dict[Op, Strategy]:
+    def _commit(self) -> dict[Op, Strategy]:
         chosen: dict[Op, Strategy] = {}
-        at_hand: dict[Value, dict[Layout, None]] = {}
+        layouts: dict[OpResult, dict[Layout, None]] = {}  # in which each tensor exists, as an ordered set
         for op in self.ops:
-            supplies = [
-                self.search.at_hand(self.reshard_costs[value], at_hand[value]) for value in op.operands
-            ]
-            chosen[op] = strategy = self._visit(op, supplies).best
+            available = [self.search.available(self.costs[value], layouts[value]) for value in op.operands]
+            chosen[op] = strategy = self._visit(op, available).best
             for value, layout in zip(op.operands, strategy.operands, strict=True):
-                at_hand[value][layout] = None
+                layouts[value][layout] = None
             for value, layout in zip(op.results, strategy.results, strict=True):
-                at_hand[value] = dict.fromkeys([layout, self.demands[value].route(layout)[1]])
+                layouts[value] = dict.fromkeys([layout, self.consumers[value].route(layout)[1]])
         return chosen
 
-    def _visit(self, op: Op, supplies: list[LayoutCosts]) -> Outcome:
-        return self.search.visit(self.sites[op], tuple(supplies), tuple(self.demands[v] for v in op.results))
+    def _visit(self, op: Op, producers: list[LayoutCosts]) -> Outcome:
+        consumers = tuple(self.consumers[value] for value in op.results)
+        return self.search.visit(self.signatures[op], tuple(producers), consumers)

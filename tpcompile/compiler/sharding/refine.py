@@ -1,50 +1,52 @@
-"""Repairs a choice of strategies by its exact cost.
+"""Improves a choice of strategies by its exact cost.
 
-Prices count a cost once for each path that leads to it, so where branches meet again they can put a
-collective in the wrong place. Here each one is pushed downstream, then upstream, through a few ops,
+Message passing counts a cost once for each path that leads to it, so where branches meet again it can put a
+collective in the wrong place. Here each collective is pushed downstream, then upstream, through a few ops,
 and left wherever the whole graph is cheapest.
 """
 
 import heapq
 from collections import Counter
+from collections.abc import Mapping
 from functools import lru_cache
 
-from tpcompile.compiler.cost.reshard import LATENCY, ReshardCost, cheapest_routes, compute_cost
+from tpcompile.compiler.cost.reference import LINK_LATENCY, ReshardCost, cheapest_routes, compute_cost
 from tpcompile.layout import Layout
 from tpcompile.rules import Rule, Strategy
 from tpcompile.rules.strategy import Choice, choices_for, packed_choices, strategies
 
-from .dataflow import Op, Value
+from .dataflow import Op, OpResult
 
 REACH = 48  # ops that one push may change: a norm's backward has about 20
-DETOUR = 3  # a push does not enter an op where that costs more than this many of the collective
+DETOUR = 3  # a push skips an op whose change would cost more than this many times the collective
 SWEEPS = 2
 
 
 class Refinement:
-    def __init__(self, chosen: dict[Op, Strategy], reshard_costs: dict[Value, ReshardCost]) -> None:
-        self.chosen, self.reshard_costs = chosen, reshard_costs
+    def __init__(self, chosen: dict[Op, Strategy], costs: Mapping[OpResult, ReshardCost]) -> None:
+        self.chosen, self.costs = chosen, costs
         self.ops = list(chosen)
         self.position = {op: i for i, op in enumerate(self.ops)}
-        self.wanted = {v: Counter(chosen[op].operands[port] for op, port in v.uses) for v in reshard_costs}
+        # How many consumers read each tensor in each layout.
+        self.wanted = {v: Counter(chosen[op].operands[port] for op, port in v.uses) for v in costs}
 
     def run(self) -> None:
         for _ in range(SWEEPS):
-            moved = [value for value in self.reshard_costs if self._moving(value) > LATENCY]
+            moved = [value for value in self.costs if self._move_cost(value) > LINK_LATENCY]
             if not sum(self._push(value, downstream) for value in moved for downstream in (True, False)):
                 break
 
-    def _made(self, value: Value) -> Layout:
+    def _produced_as(self, value: OpResult) -> Layout:
         return self.chosen[value.producer].results[value.number]
 
-    def _moving(self, value: Value) -> int:
-        return cheapest_routes(self.reshard_costs[value], self._made(value), tuple(self.wanted[value]))[0]
+    def _move_cost(self, value: OpResult) -> int:
+        return cheapest_routes(self.costs[value], self._produced_as(value), tuple(self.wanted[value]))[0]
 
     def _cost_around(self, op: Op) -> int:
         assert op.rule is not None
         values = (*op.operands, *op.results)
         own = compute_cost(op.rule, self.chosen[op], tuple(value.itemsize for value in values))
-        return own + sum(map(self._moving, dict.fromkeys(values)))
+        return own + sum(map(self._move_cost, dict.fromkeys(values)))
 
     def _assign(self, op: Op, strategy: Strategy) -> None:
         for value, old, new in zip(op.operands, self.chosen[op].operands, strategy.operands, strict=True):
@@ -55,10 +57,20 @@ class Refinement:
                 del wanted[old]
         self.chosen[op] = strategy
 
-    def _push(self, seed: Value, downstream: bool) -> bool:
-        limit, sign = DETOUR * self._moving(seed), 1 if downstream else -1
-        targets: dict[Op, dict[int, Layout]] = {}
-        queue: list[int] = []
+    def _push(self, seed: OpResult, downstream: bool) -> bool:
+        """Has one op after another accept the layout from the other side of `seed`'s move.
+
+        A change may raise the cost and only pay off later, so all are made, and then those after the cheapest
+        point are undone. Returns whether any stays.
+
+        Take `relu(-a + b)`, where `a` and `b` are partial sums that are each all-reduced. Pushing `a`
+        downstream makes `neg` read it partial, which only moves the all-reduce behind `neg`. Then `add` reads
+        both operands partial, which leaves one all-reduce of the two. `relu` has no strategy that takes a
+        partial sum, so the push ends there, and both changes stay.
+        """
+        limit, sign = DETOUR * self._move_cost(seed), 1 if downstream else -1
+        targets: dict[Op, dict[int, Layout]] = {}  # the layouts that each op is asked to have, by port
+        queue: list[int] = []  # the positions of those ops, nearest first
 
         def ask(op: Op, port: int, layout: Layout) -> None:
             ports = (*self.chosen[op].operands, *self.chosen[op].results)
@@ -67,16 +79,16 @@ class Refinement:
                     heapq.heappush(queue, sign * self.position[op])
                 targets.setdefault(op, {}).setdefault(port, layout)
 
-        def spread(value: Value, wanted: Layout) -> None:
+        def spread(value: OpResult, wanted: Layout) -> None:
             if downstream:
                 for user, port in value.uses:
-                    ask(user, port, self._made(value))
+                    ask(user, port, self._produced_as(value))
             else:
                 ask(value.producer, len(value.producer.operands) + value.number, wanted)
 
-        spread(seed, max(self.wanted[seed], key=lambda x: self.reshard_costs[seed].move(self._made(seed), x)))
+        spread(seed, max(self.wanted[seed], key=lambda x: self.costs[seed].move(self._produced_as(seed), x)))
         undo: list[tuple[Op, Strategy]] = []
-        change = best = keep = 0
+        change = best = keep = 0  # the change in cost so far, its lowest, and the length of `undo` then
         while queue and len(undo) < REACH:
             op = self.ops[sign * heapq.heappop(queue)]
             old = self.chosen[op]
@@ -114,7 +126,7 @@ class Refinement:
 def _strategies_with(
     rule: Rule, current: Strategy, targets: tuple[tuple[int, Layout], ...]
 ) -> list[Strategy]:
-    """Those that meet the most targets, and at least one."""
+    """The strategies near `current` that have the most of the `targets`, and at least one."""
     layouts = dict(enumerate((*current.operands, *current.results)))
     choices: list[Choice] = [
         c for port, x in (*targets, *layouts.items()) for c in choices_for(rule, port, x)

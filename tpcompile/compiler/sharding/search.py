@@ -1,6 +1,19 @@
-"""One step of propagation: an op's best strategies, given what its neighbours charge for each layout.
+"""One step of propagation: an op's best strategies, given what each layout costs its neighbours.
 
-Everything here is interned and memoised, so equal layers cost one search between them.
+The candidates are the strategies that fit some neighbour's cheapest layouts. Each costs the op's own work,
+plus getting the operands into its layouts, plus going on from its results. The op then tells each neighbour
+what its best few layouts cost, leaving out the share that came from that neighbour.
+
+Take `y = x @ w` on 2 ranks, with 8 x 8 floats. `x` is split by column, `w` by row, and the user of `y` wants
+it replicated. In microseconds on the reference machine:
+
+    x, w -> y                           own work   operands   result   total
+    columns, rows -> partial                 394          0      197     590
+    replicated, replicated -> replicated     787        262        0    1049
+
+So the first is best. The user of `y` hears that a partial `y` costs 0, and a replicated one 1049 - 394 = 656.
+
+Everything here is interned and memoised, so equal layers share one search.
 """
 
 import contextlib
@@ -8,7 +21,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from tpcompile.compiler.cost.reshard import ReshardCost, compute_cost
+from tpcompile.compiler.cost.reference import ReshardCost, compute_cost
 from tpcompile.layout import Inexpressible, Layout, Split
 from tpcompile.layout.sizes import nominal
 from tpcompile.rules import Rule, Strategy
@@ -16,157 +29,148 @@ from tpcompile.rules.strategy import choices_for, packed_choices, strategies
 
 from .dataflow import Constraint
 
-BEAM = 5
-Prices: TypeAlias = tuple[tuple[Layout, int], ...]  # cheapest first, and the cheapest at 0
+BEAM = 5  # the number of layouts that are kept for each tensor
+Ranking: TypeAlias = tuple[tuple[Layout, int], ...]  # cheapest first, and the cheapest at 0
 
 
-def _prices(offers: Iterable[tuple[Layout, int]]) -> Prices:
+def _ranking(costs: Iterable[tuple[Layout, int]]) -> Ranking:
     best: dict[Layout, int] = {}
-    for layout, cost in sorted(offers, key=lambda offer: offer[1]):
+    for layout, cost in sorted(costs, key=lambda entry: entry[1]):
         best.setdefault(layout, cost)
     floor = min(best.values())
     return tuple((layout, cost - floor) for layout, cost in best.items())[:BEAM]
 
 
 class LayoutCosts:
-    """What one side of a value charges to have it in any layout, from its prices for a few."""
+    """What each layout of a tensor costs its producer, or one consumer. Unranked layouts need a move."""
 
-    def __init__(self, reshard_cost: ReshardCost, prices: Prices, is_supply: bool) -> None:
-        self.reshard_cost, self.prices, self.is_supply = reshard_cost, prices, is_supply
+    def __init__(self, tensor: ReshardCost, ranking: Ranking, is_producer: bool) -> None:
+        self.tensor, self.ranking, self.is_producer = tensor, ranking, is_producer
         self._known: dict[Layout, int] = {}
 
     def at(self, layout: Layout) -> int:
-        if (cost := self._known.get(layout)) is None:
-            move = self.reshard_cost.move
-            self._known[layout] = cost = min(
-                price + (move(quoted, layout) if self.is_supply else move(layout, quoted))
-                for quoted, price in self.prices
+        if (lowest := self._known.get(layout)) is None:
+            move = self.tensor.move
+            self._known[layout] = lowest = min(
+                cost + (move(ranked, layout) if self.is_producer else move(layout, ranked))
+                for ranked, cost in self.ranking
             )
-        return cost
+        return lowest
 
 
 class ConsumerCosts:
-    """What all the users of a value charge. They may share one move, to a hub."""
+    """What each layout of a tensor costs all its consumers. They may share one move, to a `hub` layout."""
 
-    def __init__(self, reshard_cost: ReshardCost, needs: tuple[tuple[LayoutCosts, int], ...]) -> None:
-        self.reshard_cost, self.needs = reshard_cost, needs
-        wanted = dict.fromkeys(layout for need, _ in needs for layout, _ in need.prices)
-        hubs = sorted(((layout, self.unshared(layout)) for layout in wanted), key=lambda hub: hub[1])
-        self.hubs = hubs[:BEAM]
+    def __init__(self, tensor: ReshardCost, consumers: tuple[LayoutCosts, ...]) -> None:
+        self.tensor, self._counts = tensor, Counter(consumers)
+        wanted = dict.fromkeys(layout for consumer in self._counts for layout, _ in consumer.ranking)
+        self.hubs = sorted(((x, self._unshared(x)) for x in wanted), key=lambda hub: hub[1])[:BEAM]
         self._known: dict[Layout, tuple[int, Layout]] = {}
 
-    def unshared(self, layout: Layout) -> int:
-        return sum(need.at(layout) * count for need, count in self.needs)
+    def _unshared(self, layout: Layout) -> int:
+        return sum(consumer.at(layout) * count for consumer, count in self._counts.items())
 
     def route(self, layout: Layout) -> tuple[int, Layout]:
-        """The cost of serving all users from `layout`, and the hub to go through."""
+        """The cost of serving all consumers from `layout`, and the hub to go through."""
         if layout not in self._known:
-            routes = [(self.reshard_cost.move(layout, hub) + cost, hub) for hub, cost in self.hubs]
-            self._known[layout] = min([(self.unshared(layout), layout), *routes], key=lambda route: route[0])
+            routes = [(self.tensor.move(layout, hub) + cost, hub) for hub, cost in self.hubs]
+            self._known[layout] = min([(self._unshared(layout), layout), *routes], key=lambda route: route[0])
         return self._known[layout]
 
 
 class OpSignature(NamedTuple):
+    """All that the search knows of an op."""
+
     rule: Rule | None
     fixed: Strategy | None
-    reshard_costs: tuple[ReshardCost, ...]  # operands, then results
+    tensors: tuple[ReshardCost, ...]  # operands, then results
     shared: frozenset[int]  # the operands that other ops read too
 
 
 class Outcome(NamedTuple):
     best: Strategy
-    needs: tuple[LayoutCosts, ...]
-    offers: tuple[LayoutCosts, ...]
+    operands: tuple[LayoutCosts, ...]  # for their producers
+    results: tuple[LayoutCosts, ...]  # for their consumers
+
+
+Producers: TypeAlias = tuple[LayoutCosts, ...]  # one for each operand
+Consumers: TypeAlias = tuple[ConsumerCosts, ...]  # one for each result
 
 
 class Search:
     def __init__(self) -> None:
-        self._quotes: dict[tuple[ReshardCost, Prices, bool], LayoutCosts] = {}
-        self._demands: dict[tuple[ReshardCost, tuple[LayoutCosts, ...]], ConsumerCosts] = {}
-        self._outcomes: dict[
-            tuple[OpSignature, tuple[LayoutCosts, ...], tuple[ConsumerCosts, ...]], Outcome
-        ] = {}
+        self._layout_costs: dict[tuple[ReshardCost, Ranking, bool], LayoutCosts] = {}
+        self._consumer_costs: dict[tuple[ReshardCost, tuple[LayoutCosts, ...]], ConsumerCosts] = {}
+        self._outcomes: dict[tuple[OpSignature, Producers, Consumers], Outcome] = {}
 
-    def quote(
-        self, reshard_cost: ReshardCost, offers: Iterable[tuple[Layout, int]], is_supply: bool
+    def layout_costs(
+        self, tensor: ReshardCost, costs: Iterable[tuple[Layout, int]], is_producer: bool
     ) -> LayoutCosts:
-        key = (reshard_cost, _prices(offers), is_supply)
-        return self._quotes.get(key) or self._quotes.setdefault(key, LayoutCosts(*key))
+        key = (tensor, _ranking(costs), is_producer)
+        return self._layout_costs.get(key) or self._layout_costs.setdefault(key, LayoutCosts(*key))
 
-    def at_hand(self, reshard_cost: ReshardCost, layouts: Iterable[Layout]) -> LayoutCosts:
-        return self.quote(reshard_cost, ((layout, 0) for layout in layouts), is_supply=True)
+    def available(self, tensor: ReshardCost, layouts: Iterable[Layout]) -> LayoutCosts:
+        """For a tensor that exists in `layouts` already."""
+        return self.layout_costs(tensor, ((layout, 0) for layout in layouts), is_producer=True)
 
-    def demand(self, reshard_cost: ReshardCost, needs: tuple[LayoutCosts, ...]) -> ConsumerCosts:
-        if (key := (reshard_cost, needs)) not in self._demands:
-            self._demands[key] = ConsumerCosts(reshard_cost, tuple(Counter(needs).items()))
-        return self._demands[key]
+    def consumer_costs(self, tensor: ReshardCost, consumers: tuple[LayoutCosts, ...]) -> ConsumerCosts:
+        key = (tensor, consumers)
+        return self._consumer_costs.get(key) or self._consumer_costs.setdefault(key, ConsumerCosts(*key))
 
-    def visit(
-        self, site: OpSignature, supplies: tuple[LayoutCosts, ...], demands: tuple[ConsumerCosts, ...]
-    ) -> Outcome:
-        if (key := (site, supplies, demands)) not in self._outcomes:
-            self._outcomes[key] = self._visit(site, supplies, demands)
-        return self._outcomes[key]
+    def visit(self, op: OpSignature, producers: Producers, consumers: Consumers) -> Outcome:
+        key = (op, producers, consumers)
+        return self._outcomes.get(key) or self._outcomes.setdefault(key, self._visit(*key))
 
-    def _visit(
-        self, site: OpSignature, supplies: tuple[LayoutCosts, ...], demands: tuple[ConsumerCosts, ...]
-    ) -> Outcome:
-        itemsizes = tuple(reshard_cost.itemsize for reshard_cost in site.reshard_costs)
+    def _visit(self, op: OpSignature, producers: Producers, consumers: Consumers) -> Outcome:
+        itemsizes = tuple(tensor.itemsize for tensor in op.tensors)
         rows = []
-        for strategy in _candidates(site, supplies, demands):
-            charges = [supply.at(layout) for supply, layout in zip(supplies, strategy.operands, strict=True)]
-            charges += [
-                demand.route(layout)[0] for demand, layout in zip(demands, strategy.results, strict=True)
+        for strategy in _candidates(op, producers, consumers):
+            shares = [each.at(layout) for each, layout in zip(producers, strategy.operands, strict=True)]
+            shares += [
+                each.route(layout)[0] for each, layout in zip(consumers, strategy.results, strict=True)
             ]
-            own = compute_cost(site.rule, strategy, itemsizes) if site.rule else 0
-            rows.append((own + sum(charges), strategy, (*strategy.operands, *strategy.results), charges))
+            own = compute_cost(op.rule, strategy, itemsizes) if op.rule else 0
+            rows.append((own + sum(shares), strategy, (*strategy.operands, *strategy.results), shares))
         rows.sort(key=lambda row: row[0])
-        quotes = []
-        for port, reshard_cost in enumerate(site.reshard_costs):
-            # A neighbour hears of the layouts that are best overall, less its own charge for them.
-            offers: dict[Layout, int] = {}
-            for total, _, layouts, charges in rows:
-                if len(offers) < BEAM:
-                    offers.setdefault(layouts[port], total - charges[port])
-            quotes.append(self.quote(reshard_cost, offers.items(), is_supply=port >= len(supplies)))
-        return Outcome(rows[0][1], tuple(quotes[: len(supplies)]), tuple(quotes[len(supplies) :]))
+        ports = []
+        for port, tensor in enumerate(op.tensors):
+            costs: dict[Layout, int] = {}
+            for total, _, layouts, shares in rows:
+                if len(costs) < BEAM:
+                    costs.setdefault(layouts[port], total - shares[port])
+            ports.append(self.layout_costs(tensor, costs.items(), is_producer=port >= len(producers)))
+        return Outcome(rows[0][1], tuple(ports[: len(producers)]), tuple(ports[len(producers) :]))
 
 
-def _candidates(
-    site: OpSignature, supplies: tuple[LayoutCosts, ...], demands: tuple[ConsumerCosts, ...]
-) -> list[Strategy]:
-    if isinstance(site.fixed, Constraint):
-        return site.fixed.variants(layout for layout, _ in (*supplies[0].prices, *demands[0].hubs))
-    if site.fixed:
-        return [site.fixed]
-    assert site.rule is not None
-    proposals = [[layout for layout, _ in supply.prices] for supply in supplies]
-    for layouts, supply in zip(proposals, supplies, strict=True):
-        layouts += [split for layout in layouts for split in _with_tokens_split(layout, supply.reshard_cost)]
-    proposals += [[layout for layout, _ in demand.hubs] for demand in demands]
+def _candidates(op: OpSignature, producers: Producers, consumers: Consumers) -> list[Strategy]:
+    if isinstance(op.fixed, Constraint):
+        return op.fixed.variants(layout for layout, _ in (*producers[0].ranking, *consumers[0].hubs))
+    if op.fixed:
+        return [op.fixed]
+    assert op.rule is not None
+    proposals = [[layout for layout, _ in producer.ranking] for producer in producers]
+    for layouts, producer in zip(proposals, producers, strict=True):
+        layouts += [split for layout in layouts for split in _with_tokens_split(layout, producer.tensor)]
+    proposals += [[layout for layout, _ in consumer.hubs] for consumer in consumers]
     choices = [
-        c for port, layouts in enumerate(proposals) for x in layouts for c in choices_for(site.rule, port, x)
+        c for port, layouts in enumerate(proposals) for x in layouts for c in choices_for(op.rule, port, x)
     ]
-    for rank in range(2):
-        choices += packed_choices(
-            site.rule, {p: layouts[rank] for p, layouts in enumerate(proposals) if layouts[rank:]}
-        )
-    # A sum is finished before it fans out. Where branches meet again, each would count on the other to pay.
-    choices = [choice for choice in choices if site.shared.isdisjoint(choice.carried)]
-    return list(dict.fromkeys(strategies(site.rule, choices)))
+    # A concatenation or a split can suit all its neighbours at once, in their best or second best layouts.
+    for nth in range(2):
+        choices += packed_choices(op.rule, {p: xs[nth] for p, xs in enumerate(proposals) if xs[nth:]})
+    # A partial sum with several readers is reduced first. If it stayed partial along branches that meet
+    # again, each would assume that the other has paid for the reduction.
+    choices = [choice for choice in choices if op.shared.isdisjoint(choice.carried)]
+    return list(dict.fromkeys(strategies(op.rule, choices)))
 
 
-def _with_tokens_split(layout: Layout, reshard_cost: ReshardCost) -> list[Layout]:
-    """Where sequence parallelism starts: a partial projection, scattered along its longest token axis."""
-    axes = [axis for axis in layout.partial if axis in reshard_cost.scattered]
+def _with_tokens_split(layout: Layout, tensor: ReshardCost) -> list[Layout]:
+    """Sequence parallelism starts here: a partial projection is split on its longest token dimension."""
+    axes = [axis for axis in layout.partial if axis in tensor.sequence_axes]
     free = [dim for dim in range(len(layout.shape) - 1) if all(split.dim != dim for split in layout.splits)]
-    if axes and free and reshard_cost.starts_scatter:
+    if axes and free and tensor.starts_scatter:
         dim = max(reversed(free), key=lambda dim: nominal(layout.shape[dim]))
         with contextlib.suppress(Inexpressible):
-            partial = [axis for axis in layout.partial if axis not in axes]
-            return [
-                Layout.of(
-                    layout.shape, (*layout.splits, Split.chunked(dim, layout.shape[dim], axes)), partial
-                )
-            ]
+            splits = (*layout.splits, Split.chunked(dim, layout.shape[dim], axes))
+            return [Layout.of(layout.shape, splits, (axis for axis in layout.partial if axis not in axes))]
     return []

@@ -5,7 +5,19 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from tpcompile.compiler.cost.machine import CPU_CORE, H100, LOOPBACK, Device, Line, Link, assuming, nvswitch
+from tpcompile.compiler.cost.machine import (
+    CPU_CORE,
+    H100,
+    Device,
+    Fit,
+    Link,
+    Machine,
+    assuming,
+    loopback,
+    nvswitch,
+    received_share,
+)
+from tpcompile.runtime.mesh import Mesh
 
 HOP_SECONDS = 5e-6  # assumed, for each level of a tree over the hosts
 NETWORK_EFFICIENCY = 0.9  # assumed
@@ -25,28 +37,39 @@ class Hardware:
         return self.memory is not None
 
     def assumed(self) -> AbstractContextManager[None]:
-        return assuming(f"the {self.name} preset", self.device, self.link)
+        return assuming(self.machine)
+
+    def machine(self, mesh: Mesh) -> Machine:
+        links = {axis: self.link(group.ranks) for axis, group in mesh.axes.items()}
+        return Machine(f"the {self.name} preset", self.device, links)
 
     def hosts(self, ranks: Sequence[int]) -> int:
         return len({rank // self.per_host for rank in ranks}) if self.is_gpu else 1
 
     def link(self, ranks: Sequence[int]) -> Link:
-        """Between hosts, a ring whose pace is set by the network cards of the ranks on one host."""
+        """NVSwitch within a host. Between hosts, the network cards set the pace."""
+        count, hosts = len(ranks), self.hosts(ranks)
         if not self.is_gpu:
-            return LOOPBACK
-        hosts = self.hosts(ranks)
-        neighbours, inside = len(ranks) // hosts, nvswitch(len(ranks) // hosts)
+            return loopback(count)
+        neighbours, card = count // hosts, self.network * NETWORK_EFFICIENCY
+        inside = nvswitch(neighbours)
 
-        def line(within: Line, passes: int) -> Line:
-            bandwidth = within.bandwidth * self.nvlink
-            if hosts > 1:
-                cards = neighbours * self.network * NETWORK_EFFICIENCY
-                bandwidth = min(bandwidth, cards / passes * len(ranks) / (len(ranks) - 1))
-            return Line(within.latency + passes * HOP_SECONDS * math.log2(hosts), bandwidth)
+        def fit(kind: str, hops: float, network: float) -> Fit:
+            """`network` is the bytes per second that a rank can receive in this kind of collective."""
+            latency, bandwidth = getattr(inside, kind)
+            limit = network / received_share(kind, count) if hosts > 1 else math.inf
+            return Fit(latency + hops * HOP_SECONDS, min(bandwidth * self.nvlink, limit))
 
-        gather = line(inside.all_gather, 1)
+        # A ring enters each host once, through the cards of all its ranks together. In an all-to-all, what
+        # a rank gets from other hosts comes through its own card.
+        levels, remote = math.log2(hosts), max(count - neighbours, 1) / max(count - 1, 1)
+        gather = fit("all_gather", levels, neighbours * card)
         return replace(
-            inside, all_reduce=line(inside.all_reduce, 2), reduce_scatter=gather, all_gather=gather
+            inside,
+            all_reduce=fit("all_reduce", 2 * levels, neighbours * card),
+            reduce_scatter=gather,
+            all_gather=gather,
+            all_to_all=fit("all_to_all", min(levels, 1), card / remote),
         )
 
 

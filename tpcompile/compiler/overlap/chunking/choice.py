@@ -48,19 +48,19 @@ def _chunk_or_decline(program: Program, moves: list[fx.Node]) -> str | None:
         return "no collective has two or more tokens to a rank that a product treats one by one"
     are_alike = [region.ops for region in batch] == [region.ops for region in sequence]
     choices = [batch] if are_alike else [regions for regions in (batch, sequence) if regions]
-    best = _best(_best(_cuts(program.graph, regions, machine)) for regions in choices)
+    best = _best(_best(_candidates(program.graph, regions, machine)) for regions in choices)
     if not is_forced:
-        uncut = estimate(pieces_of(program.graph, [], 1), machine).total
-        if best.seconds > uncut * (1 - LEAST_GAIN):
+        as_it_is = estimate(pieces_of(program.graph, [], 1), machine).total
+        if best.seconds > as_it_is * (1 - LEAST_GAIN):
             return (
-                f"by {machine.origin}, the graph takes {uncut * 1e3:.3g} ms as it is and "
+                f"by {machine.origin}, the graph takes {as_it_is * 1e3:.3g} ms as it is and "
                 f"{best.seconds * 1e3:.3g} ms in parts; overlap='always' cuts it anyway"
             )
     rewrite(program, best.pieces)
     return None
 
 
-def _cuts(graph: fx.Graph, regions: list[Region], machine: Machine) -> Iterator[_Candidate]:
+def _candidates(graph: fx.Graph, regions: list[Region], machine: Machine) -> Iterator[_Candidate]:
     most = max(region.tokens.most_parts for region in regions)
     for parts in dict.fromkeys(min(parts, most) for parts in PARTS):
         pieces = pieces_of(graph, regions, parts)
@@ -68,7 +68,7 @@ def _cuts(graph: fx.Graph, regions: list[Region], machine: Machine) -> Iterator[
 
 
 def _best(candidates: Iterator[_Candidate]) -> _Candidate:
-    """Goes on to the next, which is more intricate, only for as long as that clearly gains."""
+    """The candidates come simplest first. Takes the next one only for as long as it is clearly faster."""
     best = next(candidates)
     for candidate in candidates:
         if candidate.seconds > best.seconds * (1 - LEAST_FURTHER_GAIN):

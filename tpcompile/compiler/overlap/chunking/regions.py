@@ -1,6 +1,11 @@
 """Finds the ops around a collective that treat its tokens one by one, and so can run part by part.
 
-The sharding rules say which ops those are: the ones in which the tokens lie within a factor that is kept.
+The sharding rules say which ops those are: the ones in which the tokens are a factor, or part of one, that
+is neither reduced nor needed whole.
+
+Take the all-reduce of `[batch * length, width]` behind attention. Over the sequence, its region has the
+output projection, the residual sum, the norm, the MLP and so on, and ends at attention on both sides. Over
+the batch it has attention too.
 """
 
 import contextlib
@@ -13,7 +18,7 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.cost.ops import PRODUCTS
+from tpcompile.compiler.cost.products import is_matmul
 from tpcompile.compiler.ir.node import info, layout_of, move_of, strategy_of
 from tpcompile.compiler.ir.ops import communicates, constrain, move
 from tpcompile.compiler.ir.parts import TokenIndex, Tokens, owners_of
@@ -32,8 +37,8 @@ from tpcompile.rules.rule import Port
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
 
-# A rule with code of its own may depend on where a row is, as `iota` and `scatter` do. These do not.
-_BLIND_TO_POSITION = (
+# A rule with a `local` function may depend on a row's position, as `iota` and `scatter` do. These do not.
+_IGNORES_POSITION = (
     aten.cat.default,
     aten.slice_scatter.default,
     aten.mean.dim,
@@ -43,7 +48,7 @@ _BLIND_TO_POSITION = (
 SUMS = (aten.sum.default, aten.sum.dim_IntList)
 
 
-class Passage(NamedTuple):
+class TokenIndices(NamedTuple):
     """Where the tokens are in one op's factors, operands and results. None stands for nowhere."""
 
     factor: TokenIndex | None
@@ -54,12 +59,12 @@ class Passage(NamedTuple):
 @dataclass(eq=False)
 class Region:
     tokens: Tokens
-    ops: dict[fx.Node, Passage] = field(default_factory=dict)
+    ops: dict[fx.Node, TokenIndices] = field(default_factory=dict)
 
 
 def find_regions(graph: fx.Graph, outermost: bool) -> list[Region]:
-    """Regions that share no op, each with a collective and a product, over the batch or else the sequence."""
-    taken, regions = _products_with_a_head(graph), []
+    """Disjoint regions with a collective and a product: over the batch if `outermost`, else the sequence."""
+    taken, regions = _output_head_products(graph), []
     for seed in sorted(filter(_moves_activations, graph.nodes), key=_elements, reverse=True):
         if seed not in taken and (choices := list(_token_dimensions(seed))):
             region = _grow(seed, *choices[0 if outermost else -1], taken)
@@ -82,7 +87,7 @@ def _moves_activations(node: fx.Node) -> bool:
 
 
 def _token_dimensions(seed: fx.Node) -> Iterator[tuple[TokenIndex, Tokens]]:
-    """All but the last dimension, in the neighbouring view where batch and sequence are apart."""
+    """All dimensions but the last. If batch and sequence are flattened, those of a view beside `seed`."""
     (before,), (after,) = arg(seed, 0), seed.users
     shape = layout_of(after).shape
     views = [arg(before, 0)] if before.target is aten.view.default else []
@@ -104,31 +109,31 @@ def _grow(seed: fx.Node, place: TokenIndex, tokens: Tokens, taken: set[fx.Node])
     region, stack = Region(tokens), [(seed, 0, place)]
     while stack:
         op, port, place = stack.pop()
-        if op in taken or op in region.ops or (passage := _passage(op, port, place, tokens)) is None:
+        if op in taken or op in region.ops or (indices := _token_indices(op, port, place, tokens)) is None:
             continue
-        region.ops[op] = passage
-        for operand, where in zip(tensor_operands(op), passage.operands, strict=True):
-            stack += [(*_maker(operand), where)] if where else []
+        region.ops[op] = indices
+        for operand, where in zip(tensor_operands(op), indices.operands, strict=True):
+            stack += [(*_producer(operand), where)] if where else []
         for number, result in ({0: op} if is_tensor(op) else results_of(op)).items():
-            if where := passage.results[number]:
+            if where := indices.results[number]:
                 stack += [(user, tensor_operands(user).index(result), where) for user in result.users]
     return region
 
 
-def _maker(tensor: fx.Node) -> tuple[fx.Node, int]:
+def _producer(tensor: fx.Node) -> tuple[fx.Node, int]:
     """The op behind a tensor, and the tensor's number among its operands and results."""
     op, number = (arg(tensor, 0), arg(tensor, 1)) if tensor.target is operator.getitem else (tensor, 0)
     return op, len(tensor_operands(op)) + number
 
 
-def _passage(op: fx.Node, port: int, place: TokenIndex, tokens: Tokens) -> Passage | None:
+def _token_indices(op: fx.Node, port: int, place: TokenIndex, tokens: Tokens) -> TokenIndices | None:
     if info(op).shares_memory or op.op != "call_function":
         return None
     if op.target in (move, constrain):
         ends = (*tensor_operands(op), *(op.users if op.target is move else ()))
         fits = all(tokens.admits(layout_of(end), place) for end in ends)
-        return Passage(None, (place,), (place,)) if fits else None
-    if (rule := info(op).rule) is None or not _is_blind_to_position(op, rule, tokens):
+        return TokenIndices(None, (place,), (place,)) if fits else None
+    if (rule := info(op).rule) is None or not _ignores_position(op, rule, tokens):
         return None
     ports, strategy = (*rule.operands, *rule.results), strategy_of(op)
     if (factor := _factor_at(rule, ports[port], place, tokens.count)) is None or factor.dim in rule.whole:
@@ -141,15 +146,15 @@ def _passage(op: fx.Node, port: int, place: TokenIndex, tokens: Tokens) -> Passa
     layouts = zip((strategy.factors, *strategy.operands, *strategy.results), (factor, *places), strict=True)
     if not all(tokens.admits(layout, where) for layout, where in layouts if where):
         return None
-    return Passage(factor, tuple(places[: len(rule.operands)]), tuple(places[len(rule.operands) :]))
+    return TokenIndices(factor, tuple(places[: len(rule.operands)]), tuple(places[len(rule.operands) :]))
 
 
-def _is_blind_to_position(op: fx.Node, rule: Rule, tokens: Tokens) -> bool:
+def _ignores_position(op: fx.Node, rule: Rule, tokens: Tokens) -> bool:
     if rule.guarded and tokens.is_dynamic and tokens.owners:  # a part no longer knows which rows are padding
         return False
     if rule.is_contraction and named_arguments(op).get("dropout_p"):
         return False
-    return rule.local is None or rule.is_view or op.target in _BLIND_TO_POSITION
+    return rule.local is None or rule.is_view or op.target in _IGNORES_POSITION
 
 
 def _adds_up_exactly(op: fx.Node, tokens: Tokens) -> bool:
@@ -175,15 +180,16 @@ def _place_of(rule: Rule, port: Port, factor: TokenIndex) -> TokenIndex | None:
     return None
 
 
-def _products_with_a_head(graph: fx.Graph) -> set[fx.Node]:
-    """A weight whose product goes into a softmax stays whole: joining its logits would cost the most."""
+def _output_head_products(graph: fx.Graph) -> set[fx.Node]:
+    """The products with any weight that feeds a softmax. Joining the parts of logits would cost too much."""
     sources: dict[fx.Node, fx.Node] = {}  # where each tensor comes from, through its first operand
+    products = set(filter(is_matmul, graph.nodes))
     for node in graph.nodes:
         operands = tensor_operands(node) or node.all_input_nodes
-        sources[node] = node if node.target in PRODUCTS or not operands else sources[operands[0]]
+        sources[node] = node if node in products or not operands else sources[operands[0]]
     peaks = graph.find_nodes(op="call_function", target=aten.amax.default)
     logits = [
         sources[peak] for peak in peaks if sources[peak].target in (aten.mm.default, aten.addmm.default)
     ]
     heads = {sources[tensor_operands(product)[-1]] for product in logits}
-    return {n for n in graph.nodes if n.target in PRODUCTS and sources[tensor_operands(n)[-1]] in heads}
+    return {product for product in products if sources[tensor_operands(product)[-1]] in heads}

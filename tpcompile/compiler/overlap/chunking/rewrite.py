@@ -1,4 +1,4 @@
-"""Builds the graph of a list of pieces. It still has whole shapes and layouts, those of the parts."""
+"""Builds the graph of a list of pieces. Each part is a full tensor of its own, with a layout."""
 
 import operator
 from collections.abc import Sequence
@@ -43,14 +43,14 @@ class _Builder:
             target: Any = {"take": take_part, "join": join_parts, "add": add_parts}[piece.role]
             new = self.graph.call_function(target, (inputs[0] if piece.role == "take" else inputs,))
             new.meta.update(provenance(old), val=value_of(old))
-            set_info(new, layout=layout_of(old), chunks=piece.cut)
+            set_info(new, layout=layout_of(old), chunks=piece.chunks)
         if piece.phase != phase_of(old):
             new.meta["partitioner_tag"] = f"is_{piece.phase}"
             new.meta.pop("recompute", None)
         if piece.part is not None:
             set_info(new, part=piece.part)
-            if piece.cut:
-                set_info(new, chunks=piece.cut, layout=piece.cut.layout(layout_of(old), piece.part))
+            if piece.chunks:
+                set_info(new, chunks=piece.chunks, layout=piece.chunks.layout(layout_of(old), piece.part))
                 new.meta["val"] = self._value(value_of(old), layout_of(new).shape)
             if piece.region and old.target is not operator.getitem:
                 self._narrow_op(new, piece)
@@ -58,14 +58,14 @@ class _Builder:
 
     def _narrow_op(self, new: fx.Node, piece: Piece) -> None:
         assert piece.region is not None and piece.part is not None
-        tokens, passage, part = piece.region.tokens, piece.region.ops[piece.node], piece.part
+        tokens, indices, part = piece.region.tokens, piece.region.ops[piece.node], piece.part
 
         def narrowed(layout: Layout, place: TokenIndex | None) -> Layout:
             return TokenChunks(place, tokens, piece.parts).layout(layout, part) if place else layout
 
         if new.target is move:
             ((step, cause, source),) = info(new).moves
-            before, after = (narrowed(end, passage.operands[0]) for end in (step.source, step.target))
+            before, after = (narrowed(end, indices.operands[0]) for end in (step.source, step.target))
             cause = f"{cause}, part {part + 1} of {piece.parts}"
             set_info(
                 new,
@@ -76,9 +76,9 @@ class _Builder:
         else:
             strategy = strategy_of(new)
             strategy = Strategy(
-                tuple(map(narrowed, strategy.operands, passage.operands)),
-                tuple(map(narrowed, strategy.results, passage.results)),
-                narrowed(strategy.factors, passage.factor),
+                tuple(map(narrowed, strategy.operands, indices.operands)),
+                tuple(map(narrowed, strategy.results, indices.results)),
+                narrowed(strategy.factors, indices.factor),
             )
             set_info(new, strategy=strategy)
 

@@ -1,0 +1,104 @@
+"""Which ops multiply matrices, and how many FLOPs they take."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import fx
+
+from tpcompile.compat import ATTENTION_OPS, aten
+from tpcompile.compiler.ir.node import info
+from tpcompile.compiler.ir.program import call_of, named_arguments, tensor_operands, value_of
+from tpcompile.rules import Rule, has_rule, rule_for
+
+Shapes: TypeAlias = Sequence[Sequence[float]]
+
+
+class _Attention(NamedTuple):
+    products: int  # of the size of queries times keys
+    token_dim: int = -2
+
+
+# Their rules do not name the tokens, which they never split.
+_ATTENTION = {
+    **{op.name(): _Attention(2) for op in ATTENTION_OPS},
+    **{op.name(): _Attention(5) for op in ATTENTION_OPS.values()},
+    aten._flash_attention_forward.default.name(): _Attention(2, token_dim=-3),
+    aten._flash_attention_backward.default.name(): _Attention(5, token_dim=-3),
+    "tpcompile_kernels::attention_forward": _Attention(2),
+    "tpcompile_kernels::attention_decode": _Attention(2),
+    "tpcompile_kernels::attention_backward": _Attention(5),
+}
+_KERNELS_WITHOUT_PRODUCTS = ("tpcompile_kernels::norm_forward", "tpcompile_kernels::norm_backward")
+
+
+def is_heavy_op(node: fx.Node) -> bool:
+    """Whether it runs as a kernel of its own: a product, attention or one of our kernels."""
+    return _is_always_heavy(node.target) or _contraction_rule(node) is not None
+
+
+def is_matmul(node: fx.Node) -> bool:
+    """Whether it is a plain, batched or grouped matrix product."""
+    return (rule := _contraction_rule(node)) is not None and _is_matmul_rule(rule)
+
+
+def flops_of(node: fx.Node, operands: Shapes, results: Shapes) -> float:
+    """Of a heavy op, if its tensors have these shapes."""
+    name, matrices = node.target.name(), [x for x in operands if len(x) > 1]  # type: ignore[union-attr]
+    if attention := _ATTENTION.get(name):
+        # The first matrix has the shape of the queries, and the third is the values or the keys.
+        scores = math.prod(matrices[0]) * matrices[2][attention.token_dim]
+        arguments = named_arguments(node)
+        is_causal = arguments.get("is_causal") or arguments.get("highest") is not None
+        return 2 * attention.products * scores * (0.5 if is_causal else 1)
+    if (rule := _contraction_rule(node)) and _is_matmul_rule(rule):
+        return matmul_flops(rule, operands)
+    if len(matrices) < 2 or name in _KERNELS_WITHOUT_PRODUCTS:
+        return 0.0
+    # The sizes of a product's three matrices multiply to (m k n)^2. Convolutions, and kernels with several
+    # products, come near that.
+    first, others, made = (sum(map(math.prod, shapes)) for shapes in (matrices[:1], matrices[1:], results))
+    return 2 * math.sqrt(first * others * made)
+
+
+def matmul_flops(rule: Rule, operands: Shapes) -> float:
+    """A multiply and an add for each combination of the factors, in each result. 0 for any other op.
+
+    The groups of an expert product do not count: each row of `[m, k] @ [g, k, n]` meets just one of the `g`
+    matrices, which makes `2 m k n`. They are the factor of the offsets, a vector that cannot be split.
+    """
+    if not _is_matmul_rule(rule):
+        return 0.0
+    sizes: dict[int, float] = {}
+    for port, shape in zip(rule.operands, operands, strict=True):
+        sizes |= {f: size for dim, size in zip(port.dims or (), shape, strict=True) for f in dim.factors}
+    groups = {f for port in rule.operands if len(port.shape) == 1 for f in port.factors & rule.whole}
+    return 2 * len(rule.results) * math.prod(size for f, size in sizes.items() if f not in groups)
+
+
+def _is_matmul_rule(rule: Rule) -> bool:
+    """Attention and convolutions are contractions too, but have dimensions that are no factor."""
+    results = [port.dims or () for port in rule.results]
+    return rule.is_contraction and all(len(x) > 1 and all(len(d.factors) == 1 for d in x) for x in results)
+
+
+def _contraction_rule(node: fx.Node) -> Rule | None:
+    """A rank's own graph has no rules, and making one is slow. So most ops are excluded first."""
+    rule = info(node).rule
+    if rule is None and _may_contract(node.target):
+        is_pair = sum(value_of(x).ndim > 1 for x in tensor_operands(node)) > 1
+        rule = rule_for(call_of(node)) if is_pair else None
+    return rule if rule and rule.is_contraction else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_always_heavy(target: Any) -> bool:
+    namespace = getattr(target, "namespace", None)
+    return namespace == "tpcompile_kernels" or (namespace == "aten" and target.name() in _ATTENTION)
+
+
+def _may_contract(target: Any) -> bool:
+    is_light = getattr(target, "is_view", False) or torch.Tag.pointwise in getattr(target, "tags", ())
+    return not is_light and has_rule(target)
