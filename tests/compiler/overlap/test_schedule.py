@@ -8,7 +8,7 @@ from tests.support.checks import check_model, train_step
 from tests.support.models import PLAN, Tower
 from tests.support.pool import extended, on_ranks
 from tpcompile.compat import aten, collectives
-from tpcompile.compiler.cost.machine import CPU_CORE, LOOPBACK, Machine
+from tpcompile.compiler.cost.machine import CPU_CORE, Machine, loopback
 from tpcompile.compiler.ir.node import set_info
 from tpcompile.compiler.ir.plan import CollectivePlan, PlannedCollective
 from tpcompile.compiler.lowering.invariants import verify_half
@@ -36,7 +36,7 @@ def test_weight_gradients_run_while_the_input_gradient_is_reduced(codegen, overl
 
 
 TP = Axis("tp", 2)
-MACHINE = Machine("a test", CPU_CORE, {TP: LOOPBACK})
+MACHINE = Machine("a test", CPU_CORE, {TP: loopback(2)})
 
 
 def two_reductions(numbers, write_between=False):

@@ -1,5 +1,6 @@
 """The cost of each op of a graph: products by their FLOPs, and other ops by the memory that they touch."""
 
+import functools
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -23,6 +24,7 @@ from .products import _is_always_heavy, flops_of, is_heavy_op
 # Inductor fuses neighbouring `fusible` ops, so they touch memory only where they meet ops of other kinds.
 # An `alias` touches none. A collective is a `start` and a `wait`.
 Kind = Literal["input", "output", "alias", "fusible", "heavy", "start", "wait"]
+_RELABELLING = {move, constrain, FROM_SHARDS, TO_SHARDS}  # at most a slice, unless a move communicates
 _COLLECTIVES = ("all_reduce", "reduce_scatter", "all_to_all")
 
 
@@ -75,6 +77,7 @@ class Task:
     waits_for: int | None = None
 
 
+@functools.lru_cache(maxsize=4096)
 def is_alias(target: Any) -> bool:
     return (
         target is operator.getitem or getattr(target, "is_view", False) or target is aten._unsafe_view.default
@@ -104,16 +107,16 @@ def item_of(node: fx.Node, inputs: list[int], results: Sequence[Extent], machine
         item.kind = "output" if node.op == "output" else "input"
     elif communicates(node):
         item.start(move_of(node).step.kind, move_of(node).axis, machine)
-    elif (planned := info(node).collective) and starts_collective(node):
+    elif (is_start := starts_collective(node)) and (planned := info(node).collective):
         item.start(planned.kind, planned.axis, machine)
-    elif starts_collective(node):  # one of the model's own, on a group of which nothing is known
+    elif is_start:  # one of the model's own, on a group of which nothing is known
         item.kind = "start"
         item.collective = next((kind for kind in _COLLECTIVES if kind in str(node.target)), "all_gather")
         is_cuda = any(getattr(x, "is_cuda", False) for x in tree_leaves(value_of(node)))
         item.link = nvswitch(8) if is_cuda else loopback(2)
     elif is_wait(node) and starts_collective(node.all_input_nodes[0]):
         item.kind = "wait"
-    elif is_alias(node.target) or node.target in (move, constrain, FROM_SHARDS, TO_SHARDS):
+    elif is_alias(node.target) or node.target in _RELABELLING:
         item.kind = "alias"
     elif is_heavy_op(node):
         item.kind = "heavy"

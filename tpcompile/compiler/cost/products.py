@@ -2,7 +2,9 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,7 +13,8 @@ from torch import fx
 from tpcompile.compat import ATTENTION_OPS, aten
 from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import call_of, named_arguments, tensor_operands, value_of
-from tpcompile.rules import Rule, has_rule, rule_for
+from tpcompile.layout import Shape
+from tpcompile.rules import Rule, has_rule, rule_for, shape_of
 
 Shapes: TypeAlias = Sequence[Sequence[float]]
 
@@ -78,6 +81,7 @@ def matmul_flops(rule: Rule, operands: Shapes) -> float:
     return 2 * len(rule.results) * math.prod(size for f, size in sizes.items() if f not in groups)
 
 
+@functools.lru_cache(maxsize=4096)
 def _is_matmul_rule(rule: Rule) -> bool:
     """Attention and convolutions are contractions too, but have dimensions that are no factor."""
     results = [port.dims or () for port in rule.results]
@@ -85,12 +89,25 @@ def _is_matmul_rule(rule: Rule) -> bool:
 
 
 def _contraction_rule(node: fx.Node) -> Rule | None:
-    """A rank's own graph has no rules, and making one is slow. So most ops are excluded first."""
-    rule = info(node).rule
-    if rule is None and _may_contract(node.target):
-        is_pair = sum(value_of(x).ndim > 1 for x in tensor_operands(node)) > 1
-        rule = rule_for(call_of(node)) if is_pair else None
+    if (rule := info(node).rule) is None and _may_contract(node.target):
+        # A rank's own graph has no rules. Making one is slow, so equal calls share it.
+        operands = [*map(value_of, tensor_operands(node))]
+        if sum(x.ndim > 1 for x in operands) > 1:
+            rule = _rule_of(_CallKey(node.target, tuple(map(shape_of, operands)), weakref.ref(node)))
     return rule if rule and rule.is_contraction else None
+
+
+@dataclass(frozen=True)
+class _CallKey:
+    target: Any
+    shapes: tuple[Shape, ...]
+    example: weakref.ref[fx.Node] = field(compare=False)  # weak, since the cache outlives the graph
+
+
+@functools.lru_cache(maxsize=4096)
+def _rule_of(key: _CallKey) -> Rule | None:
+    node = key.example()
+    return rule_for(call_of(node)) if node else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -99,6 +116,7 @@ def _is_always_heavy(target: Any) -> bool:
     return namespace == "tpcompile_kernels" or (namespace == "aten" and target.name() in _ATTENTION)
 
 
+@functools.lru_cache(maxsize=4096)
 def _may_contract(target: Any) -> bool:
     is_light = getattr(target, "is_view", False) or torch.Tag.pointwise in getattr(target, "tags", ())
     return not is_light and has_rule(target)
