@@ -96,9 +96,9 @@ def _training_step(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> Ca
     return seconds
 
 
-def _compare_on_rank(arguments: argparse.Namespace, site: RankPlace) -> None:
+def _compare_on_rank(arguments: argparse.Namespace, place: RankPlace) -> None:
     torch.set_num_threads(1)
-    mesh = init_device_mesh(site.device_type, (2,), mesh_dim_names=("tp",))
+    mesh = init_device_mesh(place.device_type, (2,), mesh_dim_names=("tp",))
     rows = [
         "| Width | Tokens | overlap | Collectives | Forecast ms | Measured ms | Error |",
         "|---" * 7 + "|",

@@ -13,6 +13,7 @@ from tpcompile.compiler.cost.ops import items_of, tasks_of
 from tpcompile.compiler.cost.reference import ReshardCost
 from tpcompile.layout import Axis
 from tpcompile.tools.explain.hardware import HARDWARE
+from tpcompile_kernels import attention, norm
 
 FLOP_COUNTER = Device(flops_16=1, flops_32=1, bandwidth=float("inf"), launch=0)
 BYTE_COUNTER = Device(flops_16=float("inf"), flops_32=float("inf"), bandwidth=1, launch=0)
@@ -32,6 +33,10 @@ def causal_attention(q, k, v):
     return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True)
 
 
+def causal_kernel(q, k, v):
+    return attention.attention_forward(q, k, v, None, None, 1.0, 0.0, None, 0, float("-inf"))
+
+
 @pytest.mark.parametrize(
     "function, shapes, flops",
     [
@@ -43,6 +48,7 @@ def causal_attention(q, k, v):
         (aten._grouped_mm.default, [(8, 32), (32, 16), (4,)], 2 * 32 * 8 * 16),
         (aten._grouped_mm.default, [(4, 32, 8), (4, 8, 16)], 2 * 4 * 32 * 8 * 16),
         (causal_attention, [(2, 3, 10, 8)] * 3, 2 * 2 * (2 * 3 * 10 * 10 * 8) / 2),
+        (causal_kernel, [(2, 3, 10, 16)] * 3, 2 * 2 * (2 * 3 * 10 * 10 * 16) / 2),
         (lambda x, y: torch.cat([x, y]) * 2, [(3, 5), (3, 5)], 0),
     ],
 )
@@ -50,12 +56,10 @@ def test_products_cost_their_flops(function, shapes, flops):
     assert sum(task.seconds for task in tasks(FLOP_COUNTER, lambda *xs: function(*xs), *shapes)) == flops
 
 
-def test_the_tables_of_kernels_name_ops_that_exist():
-    from tpcompile_kernels import attention, norm  # noqa: F401
-
+def test_the_tables_name_kernels_that_exist():
     for name in (*products._ATTENTION, *products._KERNELS_WITHOUT_PRODUCTS):
         namespace, op = name.split("::")
-        assert hasattr(getattr(torch.ops, namespace), op), name
+        assert namespace == "aten" or hasattr(attention, op) or hasattr(norm, op), name
 
 
 def test_fused_ops_read_and_write_once():

@@ -48,9 +48,9 @@ class _Builder:
             new.meta["partitioner_tag"] = f"is_{piece.phase}"
             new.meta.pop("recompute", None)
         if piece.part is not None:
-            set_info(new, part=piece.part)
+            layout = piece.chunks.layout(layout_of(old), piece.part) if piece.chunks else info(new).layout
+            set_info(new, part=piece.part, chunks=piece.chunks, layout=layout)
             if piece.chunks:
-                set_info(new, chunks=piece.chunks, layout=piece.chunks.layout(layout_of(old), piece.part))
                 new.meta["val"] = self._value(value_of(old), layout_of(new).shape)
             if piece.region and old.target is not operator.getitem:
                 self._narrow_op(new, piece)
