@@ -26,7 +26,7 @@ from tests.support.checks import (
     sharded_copy,
 )
 from tests.support.pool import extended, on_ranks
-from tpcompile import ShardingError, backend
+from tpcompile import ShardingError
 from tpcompile.compiler.dynamo import specialize
 from tpcompile.testing.families import batch_for, hugging_face
 
@@ -264,7 +264,7 @@ def test_a_real_difference_is_still_refused():
 def test_a_failure_to_compile_the_static_graph_reaches_all_ranks():
     run, x = compiled(marked(line())), dynamic_on_peers(torch.randn(2, 3), [0])
     with (
-        mock.patch.object(backend, "at_fixed_sizes", side_effect=OSError("the disk is full")),
+        mock.patch.object(specialize, "at_fixed_sizes", side_effect=OSError("the disk is full")),
         pytest.raises(ShardingError, match=r"Rank 0 could not compile .* the disk is full"),
     ):
         run(x)
