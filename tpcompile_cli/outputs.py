@@ -3,14 +3,14 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 
-def find_overwrite(arguments: argparse.Namespace, flags: Mapping[str, str]) -> str | None:
-    """The error message, if any. `flags` maps each output flag to its attribute. Those after --versus win."""
+def find_overwrite(arguments: argparse.Namespace) -> str | None:
+    """The error message, if any. An output flag after --versus replaces the one before it."""
     sides = [arguments, *filter(None, [getattr(arguments, "versus", None)])]
-    outputs = {flag: path for flag, name in flags.items() if (path := getattr(sides[-1], name, None))}
+    outputs = {f"--{name}": path for name in ("json", "html") if (path := getattr(sides[-1], name, None))}
     taken = [each for side in sides for each in _inputs(side)] if outputs else []
     for flag, path in outputs.items():
         # Which Python files a model imports is known only once it has run, so all are protected.

@@ -3,22 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from . import explain, outputs, values, verify
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        self.output_flags: dict[str, str] = {}
-        super().__init__(**settings)
-
-    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
-        action = super().add_argument(*names, **settings)
-        if action.type is values.output_file:
-            self.output_flags[names[0]] = action.dest
-        return action
-
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
 
@@ -52,9 +42,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         arguments.versus = parser.parse_args(words[: -len(changes) - 1] + changes)
         if not changes or arguments.versus.versus is not None:
             parser.error("give --versus once, and after it the flags that differ, such as --mesh tp=4")
-    command = commands.choices[arguments.command]
-    if problem := outputs.find_overwrite(arguments, command.output_flags):
-        command.error(problem)
+    if problem := outputs.find_overwrite(arguments):
+        commands.choices[arguments.command].error(problem)
     return arguments
 
 

@@ -140,7 +140,7 @@ def test_a_mark_and_a_plans_entry_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind, words, name, settings",
+    "kind, words, name, arguments",
     [
         ("memory", "fully_shard", "vast", {"mesh": {"dp": 4, "tp": 2}}),
         ("fallback", "_fft_r2c", "Spectral", {"plan": {"up": "colwise", "down": "rowwise"}}),
@@ -156,8 +156,8 @@ def test_a_mark_and_a_plans_entry_are_named(tmp_path):
         ("uneven_batch", "multiple of 4", "Tower", {"mesh": {"dp": 4, "tp": 1}, "batch": 5}),
     ],
 )
-def test_a_surprise_comes_with_its_fix(kind, words, name, settings, tmp_path):
-    found = surprises_of(explained(name, tmp_path=tmp_path, **settings))
+def test_a_surprise_comes_with_its_fix(kind, words, name, arguments, tmp_path):
+    found = surprises_of(explained(name, tmp_path=tmp_path, **arguments))
     surprise = next(each for each in found if each.kind == kind)
     assert words in f"{surprise.text} {surprise.fix}"
     assert surprise.seconds is not None or surprise is found[0]

@@ -12,7 +12,7 @@ import yaml
 from tests.support import ROOT
 from tpcompile import Plan, ShardingError
 from tpcompile.tools.explain.hardware import HARDWARE
-from tpcompile.tools.loading import load
+from tpcompile.tools.loading.loader import load
 from tpcompile.tools.scenario import Scenario
 from tpcompile_cli import explain, main, values
 from tpcompile_cli.parser import parse

@@ -15,8 +15,8 @@ from tests.support.profiling import profile_step
 from tpcompile.api.options import Options
 from tpcompile.tools.explain.explanation import explain
 from tpcompile.tools.explain.hardware import HARDWARE
-from tpcompile.tools.loading import load
 from tpcompile.tools.loading.calling import loss_in, shard_model, split_batch
+from tpcompile.tools.loading.loader import load
 from tpcompile.tools.scenario import Scenario
 
 MODELS = Path(__file__).with_name("report_models.py")

@@ -35,9 +35,9 @@ def job_of(model, options=None, dynamic=False, loss_only=False, layers=None, **s
 
 def judge(job, folder):
     with mock.patch.dict(RULES):
-        verdict = verify_on_rank(job, line() if len(job.scenario.mesh) == 1 else grid(), folder)
-    if verdict:
-        (folder / "verdict.json").write_text(json.dumps(verdict))
+        conclusion = verify_on_rank(job, line() if len(job.scenario.mesh) == 1 else grid(), folder)
+    if conclusion:
+        (folder / "conclusion.json").write_text(json.dumps(conclusion))
     dist.barrier()
 
 
@@ -51,9 +51,9 @@ def on_four_ranks(job, folder):
     judge(job, folder)
 
 
-def verdict(folder, job, agrees):
+def verified(folder, job, agrees):
     (on_two_ranks if job.scenario.ranks == 2 else on_four_ranks)(job=job, folder=folder)
-    found, text = json.loads((folder / "verdict.json").read_text())
+    found, text = json.loads((folder / "conclusion.json").read_text())
     assert found == agrees, text
     assert "fails on full tensors" not in text, text
     return text
@@ -110,7 +110,7 @@ def case(name, job, shows, marks=extended):
     ],
 )
 def test_a_right_model_raises_no_alarm(job, shows, tmp_path):
-    text = verdict(tmp_path, job, agrees=True)
+    text = verified(tmp_path, job, agrees=True)
     assert shows in text
     assert int(re.search(r"(\d+) in forward", text)[1]) >= 15
 
@@ -122,13 +122,13 @@ def test_hugging_face_models_raise_no_alarm(family, dtype, tmp_path):
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 96, "bos_token_id": 1, "eos_token_id": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **sizes}))
     job = job_of(str(tmp_path), KERNELS, loss_only=True, dtype=dtype, batch=2, length=9)
-    assert "head_loss_forward_backward" in verdict(tmp_path, job, agrees=True)
+    assert "head_loss_forward_backward" in verified(tmp_path, job, agrees=True)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=extended)])
 def test_a_wrong_rule_is_named_and_the_ops_after_it_are_not(dtype, tmp_path):
-    text = verdict(tmp_path, job_of("wrong_rule_before_an_amplifier", dtype=dtype), agrees=False)
+    text = verified(tmp_path, job_of("wrong_rule_before_an_amplifier", dtype=dtype), agrees=False)
     assert "First difference: aten.mean.dim, in forward" in text
     assert place_of("hidden.mean(") in text
     assert re.search(rf"operand +{dtype}\[2, 6, 48\]  \[tp: dim 2\]", text)
@@ -138,7 +138,7 @@ def test_a_wrong_rule_is_named_and_the_ops_after_it_are_not(dtype, tmp_path):
 
 
 def test_a_rule_that_is_slightly_wrong_in_backward_on_one_rank(tmp_path):
-    text = verdict(tmp_path, job_of("wrong_backward_rule"), agrees=False)
+    text = verified(tmp_path, job_of("wrong_backward_rule"), agrees=False)
     assert "First difference: aten.where.self, in backward" in text
     assert place_of("F.relu(") in text
     assert "on rank 1\n" in text
@@ -147,13 +147,13 @@ def test_a_rule_that_is_slightly_wrong_in_backward_on_one_rank(tmp_path):
 
 @extended
 def test_a_wrong_rule_on_a_part_of_the_tokens(tmp_path):
-    text = verdict(tmp_path, job_of("wrong_backward_rule", IN_PARTS), agrees=False)
+    text = verified(tmp_path, job_of("wrong_backward_rule", IN_PARTS), agrees=False)
     assert "First difference: aten.where.self, in backward" in text
 
 
 @extended
 def test_a_difference_that_no_op_shows(tmp_path):
-    text = verdict(tmp_path, job_of("two_faced"), agrees=False)
+    text = verified(tmp_path, job_of("two_faced"), agrees=False)
     assert "First difference: output, against the unsharded model" in text
     assert "1.0e-03 of the norm" in text
 

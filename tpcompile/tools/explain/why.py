@@ -1,10 +1,10 @@
 """Why a value has its layout: for each mesh axis, the shortest chain of ops to an annotation.
 
-Take `y = x @ w.T` with `w` split by column over tp. `y` is replicated, which explains nothing, so the search
-goes back through its inputs to the all-reduce and then to the product, a partial sum. From there it follows
-only values that are split or partial over tp, and ends at an annotation:
+Take a row-parallel layer, `y = all_reduce(x @ w.T)`. `y` is replicated, which explains nothing, so the search
+goes back through its inputs to the product, a partial sum. From there it follows only values that are split
+or partial over the axis, and ends at an annotation:
 
-    y <- all_reduce <- mm (partial sum) <- permute (split on dim 0) <- w (split on dim 1, by the plan)
+    all_reduce (replicated) <- mm (partial sum) <- permute (split on dim 0) <- w (split on dim 1)
 
 A layout can also come from a later op, such as a mark on a result. So the search may step to a value's users,
 but at a cost so high that any chain through its inputs wins.

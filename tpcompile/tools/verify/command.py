@@ -11,7 +11,7 @@ from typing import Any
 from tpcompile.api.limits import MAX_PROCESSES
 from tpcompile.errors import ShardingError
 from tpcompile.integrations.transformers import from_config
-from tpcompile.tools.loading import load
+from tpcompile.tools.loading.loader import load
 from tpcompile.tools.local_ranks import RankKilled, RankPlace, device_type_for, devices_text, run_on_ranks
 from tpcompile.tools.scenario import Scenario
 

@@ -14,7 +14,7 @@ from tpcompile.compiler.ir.node import info, move_of
 from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
-from tpcompile.tools.text import counted
+from tpcompile.tools.text import counted, table
 
 from .ops import Difference, Findings
 from .reference import computes_nothing, is_given, maker_of
@@ -111,7 +111,7 @@ def _first(difference: Difference) -> Iterator[str]:
         *_sizes(difference.mismatch),
     ]
     yield f"First difference: {_title(difference)}"
-    yield from _table(rows)
+    yield from table([row for row in rows if row[1]])
     if difference.kernels:
         yield "If --kernels torch shows no difference, the kernel or its fusion is at fault, not a rule."
 
@@ -129,7 +129,7 @@ def _only_at_the_end(comparison: Comparison, by_inductor: bool) -> Iterator[str]
     (name, mismatch), *others = comparison.mismatches.items()
     yield f"First difference: {name}, against the unsharded model"
     rows = [("type", mismatch)] if isinstance(mismatch, str) else _sizes(mismatch)
-    yield from _table([*rows, ("also", _listed(name for name, _ in others))])
+    yield from table(rows + [("also", _listed(name for name, _ in others))] * bool(others))
     yield (
         "Each op agrees with the traced graph. So look at tracing, code that is not compiled"
         + (", or Inductor's code." if by_inductor else ", or the rewrites before sharding.")
@@ -176,10 +176,6 @@ def _sizes(mismatch: Mismatch) -> list[tuple[str, str]]:
     elements = f"{int(mismatch.wrong.sum()):,} of {mismatch.wrong.numel():,} are wrong"
     worst = f"{list(mismatch.worst) or 'it'} is {mismatch.got:.6g}, and should be {mismatch.wanted:.6g}"
     return [("error", f"{mismatch.error:.1e} of the norm{explained}"), ("elements", f"{elements}; {worst}")]
-
-
-def _table(rows: Iterable[tuple[str, str]]) -> Iterator[str]:
-    return (f"  {title:<11}  {text}" for title, text in rows if text)
 
 
 def _listed(names: Iterable[str], most: int = _MAX_LISTED) -> str:

@@ -16,10 +16,9 @@ from tpcompile.api.marks import MARK_ATTRIBUTE
 from tpcompile.backend import compile_graph
 from tpcompile.compat import tree_map_only
 from tpcompile.errors import ShardingError
-from tpcompile.tools.loading import LoadedModel, load
 from tpcompile.tools.loading.calling import is_sharded, shard_model, split_batch
 from tpcompile.tools.loading.layers import layer_lists, truncate
-from tpcompile.tools.loading.loader import error_summary
+from tpcompile.tools.loading.loader import LoadedModel, error_summary, load
 from tpcompile.tools.scenario import Scenario
 
 from .conclusion import Conclusion, conclude

@@ -18,8 +18,8 @@ async function unpack(graph, number) {
 
 /** Gives each layout the colour of its family. */
 function colourLayouts(graph) {
-  for (const [kind, layouts] of groupBy(graph.layouts.filter(Boolean), (layout) => layout.kind)) {
-    [...groupBy(layouts, (layout) => layout.family).values()].forEach((family, number) => {
+  for (const [kind, layouts] of Map.groupBy(graph.layouts.filter(Boolean), (layout) => layout.kind)) {
+    [...Map.groupBy(layouts, (layout) => layout.family).values()].forEach((family, number) => {
       for (const layout of family) layout.colour = PALETTES[kind][number % PALETTES[kind].length];
     });
   }

@@ -40,16 +40,6 @@ const bytes = (count) => scaled(count, ["B", "kB", "MB", "GB", "TB"]);
 const duration = (seconds) => scaled(seconds * 1e9, ["ns", "µs", "ms", "s"]);
 const shortPlace = (place) => place.split(/[\\/]/).at(-1);
 
-function groupBy(items, keyOf) {
-  const groups = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    if (groups.has(key)) groups.get(key).push(item);
-    else groups.set(key, [item]);
-  }
-  return groups;
-}
-
 /** Rows for the first of `items`, and a button for more. */
 function paged(items, row, size = 100) {
   const rest = items.slice(size);

@@ -41,7 +41,7 @@ function edgesOf(group) {
     ["from", "to"],
     ["to", "from"],
   ]) {
-    const [atNear, atFar] = [near, far].map((end) => groupBy(edges, (edge) => edge[end]));
+    const [atNear, atFar] = [near, far].map((end) => Map.groupBy(edges, (edge) => edge[end]));
     const isAtHub = (edge) => atNear.get(edge[near]).length > HUB;
     const isNeeded = (edge) => atFar.get(edge[far]).every(isAtHub) && atFar.get(edge[far])[0] === edge;
     edges = edges.filter((edge) => !isAtHub(edge) || isNeeded(edge) || atNear.get(edge[near])[0] === edge);
@@ -49,10 +49,10 @@ function edgesOf(group) {
   return edges;
 }
 
-/** Each box after those that it reads. In a cycle, as of a module called twice, the program's order decides. */
+/** Each box after those that it reads. In a cycle, as when a module is called twice, the earliest wins. */
 function topologicalOrder(children, edges) {
   const [left, ordered] = [new Set(children), []];
-  const incoming = groupBy(edges, (edge) => edge.to);
+  const incoming = Map.groupBy(edges, (edge) => edge.to);
   const isReady = (child) => !incoming.get(child)?.some((edge) => left.has(edge.from));
   while (left.size) {
     ordered.push([...left].find(isReady) ?? [...left][0]);

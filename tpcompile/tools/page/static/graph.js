@@ -26,23 +26,14 @@ function noteOf(node) {
 
 function groupChips(group) {
   const count = (test) => group.nodes.filter(test).length;
-  const kinds = groupBy(
-    group.nodes.filter((node) => node.collective),
-    (node) => node.collective.kind,
-  );
-  const collectives = [...kinds].map(([kind, { length }]) => (length > 1 ? `${length} × ${kind}` : kind));
+  const collectives = group.nodes.filter((node) => node.collective);
+  const kinds = Map.groupBy(collectives, (node) => node.collective.kind);
+  const byKind = [...kinds].map(([kind, { length }]) => (length > 1 ? `${length} × ${kind}` : kind));
+  const texts = kinds.size > 2 ? [plural(collectives.length, "collective")] : byKind;
   const [kernels, changed] = [count((node) => node.isKernel), count((node) => node.change)];
   return [
     ["plain", plural(group.nodes.length, "op")],
-    ...(kinds.size > 2
-      ? [
-          plural(
-            count((node) => node.collective),
-            "collective",
-          ),
-        ]
-      : collectives
-    ).map((text) => ["collective", text]),
+    ...texts.map((text) => ["collective", text]),
     kernels && ["kernel", plural(kernels, "kernel")],
     changed && state.tab === "changes" && ["changed", `${changed} touched`],
   ].filter(Boolean);
@@ -69,16 +60,17 @@ function drawNode(node, style) {
   );
 }
 
-/** The share of each family of layouts among a group's ops. */
+/** As `[family, nodes]`, for each family of layouts. */
+function byFamily(nodes) {
+  const tinted = nodes.filter((node) => node.tint);
+  const families = [...Map.groupBy(tinted, (node) => node.tint.family)];
+  return families.sort(([a], [b]) => a.length - b.length || a.localeCompare(b));
+}
+
+/** A bar with the share of each family of layouts among a group's ops. */
 function mixture(group) {
-  const colours = [
-    ...groupBy(
-      group.nodes.filter((node) => node.tint),
-      (node) => node.tint.colour,
-    ),
-  ].sort();
-  const parts = colours.map(([colour, { length }]) =>
-    html("i", { style: { background: colour, flex: length } }),
+  const parts = byFamily(group.nodes).map(([, nodes]) =>
+    html("i", { style: { background: nodes[0].tint.colour, flex: nodes.length } }),
   );
   return html("span", { class: "mixture" }, parts);
 }
@@ -167,13 +159,7 @@ function highlight(selected, matches) {
 function drawLegend(nodes) {
   const entry = (kind, colour, text) =>
     html("span", {}, html("i", { class: kind, style: { "--tint": colour } }), text);
-  const families = [
-    ...groupBy(
-      nodes.filter((node) => node.tint),
-      (node) => node.tint.family,
-    ),
-  ];
-  families.sort(([a], [b]) => a.length - b.length);
+  const families = byFamily(nodes);
   const isPlain = (node) => !node.tint && !node.collective && node.op !== "output";
   fill(
     byId("legend"),

@@ -19,7 +19,8 @@ const PURPOSES = {
   fuse: "Replaces ops with Triton kernels.",
   cut: "PyTorch partitions the graph into forward and backward, and chooses what to save.",
   overlap: "Orders the work so that it fills the waits for collectives.",
-  transport: "Moves collectives to peer memory or into kernels. This is the graph that runs.",
+  fuse_collectives: "Moves collectives into the kernels of the products beside them.",
+  transport: "Moves collectives to peer memory.",
 };
 
 /** From the partition on, nodes have the names that the timeline and Inductor know them by. */

@@ -34,7 +34,7 @@ function entryRow(kind, entries, { title, note, text, onclick }) {
 }
 
 function folded(entries, fields) {
-  return [...groupBy(entries, (entry) => JSON.stringify(fields.map((field) => entry[field]))).values()];
+  return [...Map.groupBy(entries, (entry) => JSON.stringify(fields.map((field) => entry[field]))).values()];
 }
 
 function collectiveRows(collectives) {

@@ -27,7 +27,7 @@ function drawTimeline(spans) {
     });
     return Object.assign(bar, { span });
   });
-  timeline.bars = groupBy(bars, (bar) => bar.span.node);
+  timeline.bars = Map.groupBy(bars, (bar) => bar.span.node);
   const figure = (kind, name) =>
     html("span", { class: `figure ${kind}` }, html("b", {}, duration(seconds(kind))), ` ${name}`);
   const basis = `By the cost model, with ${state.graph.machine}. Nothing was timed.`;

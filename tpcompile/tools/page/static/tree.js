@@ -76,7 +76,7 @@ function foldComponents(group, ops) {
       for (const node of members) loose.push(node);
       continue;
     }
-    const files = groupBy(members, (node) => shortPlace(node.source.place).replace(/:\d+$/, ""));
+    const files = Map.groupBy(members, (node) => shortPlace(node.source.place).replace(/:\d+$/, ""));
     const [[file]] = [...files].sort((a, b) => b[1].length - a[1].length);
     const namesakes = boxes.filter((box) => box.label === file).length;
     const box = newGroup(`${group.id}\n${file} ${namesakes}`, file);
@@ -100,7 +100,7 @@ function isInterleaved(members) {
 function foldLines(group, ops) {
   if (ops.length <= CROWDED) return ops;
   const lineOf = (node) => (node.op === "output" ? node : (node.home ?? node).source);
-  return [...groupBy(ops, lineOf)].flatMap(([{ place }, nodes]) => {
+  return [...Map.groupBy(ops, lineOf)].flatMap(([{ place }, nodes]) => {
     if (nodes.length <= 3 || nodes.length === ops.length) return nodes;
     return adopt(
       newGroup(`${group.id}\n${place}`, place === "unknown" ? "no source line" : shortPlace(place)),
