@@ -15,11 +15,11 @@ from tests.support.checks import compiled, line, sharded_copy
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
 from tpcompile.backend import compile_graph
-from tpcompile.compiler import pipeline
+from tpcompile.compiler.stage import on_joint
 from tpcompile.tools.page import write_page
 from tpcompile.tools.recording import Recording
 
-from .test_dump import planted_pass
+from .test_dump import planted_pass, with_stage
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--<script>$data"
 
@@ -262,7 +262,7 @@ def test_names_and_source_stay_text(visit, tmp_path):
 
 def test_the_page_of_a_failed_compile_opens_at_the_failure(visit, tmp_path):
     torch.compiler.reset()
-    with mock.patch.object(pipeline, "LOWERING", (planted_pass,)), pytest.raises(Exception, match="planted"):
+    with with_stage(on_joint(planted_pass)), pytest.raises(Exception, match="planted"):
         compiled(lambda x: x.sin(), dump=tmp_path)(torch.ones(3))
     tab = visit(tmp_path / "rank0" / "graph0" / "page.html")
     assert "RuntimeError: planted in a pass" in tab.text("#failure")
