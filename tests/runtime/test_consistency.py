@@ -221,7 +221,8 @@ def test_a_compile_that_fails_on_one_rank():
 
     (model, reference), x = pair(), torch.ones(2, 4)
     run = compiled(model)
-    with mock.patch.object(pipeline, "LOWERING", pick(pipeline.LOWERING, (full_disk,))):
+    failing = [pipeline.on_joint(full_disk) if x.name == "localize" else x for x in pipeline.STAGES]
+    with mock.patch.object(pipeline, "STAGES", pick(pipeline.STAGES, failing)):
         refused(lambda: run(x), r"Rank 1 could not compile, .* OSError: the disk is full")
     assert_close(run(x), reference(x))
     refused(lambda: (run if dist.get_rank() else compiled(model, overlp=True))(x), "Rank 0 .*'overlp'")
