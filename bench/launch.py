@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from bench.kernels.llama import CONTEXT, HEAD_SIZE, Rank
+from bench.kernels.llama import CONTEXT, HEAD_SIZE, LlamaShard
 from tpcompile.backend import compile_graph
 from tpcompile_kernels import attention, collective, mlp, norm, projection
 from tpcompile_kernels.runtime import Gpu
@@ -22,7 +22,7 @@ FEW, MANY = 2, 18  # calls in a graph. What a graph costs by itself drops out of
 ROUNDS = 400
 TARGET = 1.5
 
-Call = Callable[[int], Any]  # of a number, which sets a call apart so that none merges with another
+NumberedCall = Callable[[int], Any]  # of a number, which sets a call apart so that none merges with another
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def _zeros(*shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def _calls(rank: Rank) -> dict[str, Call]:
+def _calls(rank: LlamaShard) -> dict[str, NumberedCall]:
     """Each reads its own first tensor, and returns the results that a model would use."""
     xs, hiddens = ([_zeros(16, width) for _ in range(MANY)] for width in (rank.width, rank.hidden))
     prompts, tokens = ([_zeros(1, rank.heads, n, HEAD_SIZE) for _ in range(MANY)] for n in (512, 1))
@@ -63,7 +63,7 @@ def _calls(rank: Rank) -> dict[str, Call]:
     }
 
 
-def _inductors(results: int, width: int) -> Call:
+def _inductors(results: int, width: int) -> NumberedCall:
     """One kernel: an add and an RMSNorm that write so many tensors. Equal sizes would be fused into one."""
     xs, scale = [_zeros(2 + i, width) for i in range(MANY)], _zeros(width)
 
@@ -74,7 +74,7 @@ def _inductors(results: int, width: int) -> Call:
     return call
 
 
-def _graph(call: Call, count: int, backend: Any) -> Callable[[], Any]:
+def _graph(call: NumberedCall, count: int, backend: Any) -> Callable[[], Any]:
     def calls() -> list[Any]:
         return [call(i) for i in range(count)]
 
@@ -82,7 +82,7 @@ def _graph(call: Call, count: int, backend: Any) -> Callable[[], Any]:
     return torch.compile(calls, backend=backend, fullgraph=True, dynamic=False)
 
 
-def _launches(call: Call) -> int:
+def _launches(call: NumberedCall) -> int:
     """Of Triton kernels in one call, counted as its plan is recorded."""
     with mock.patch.object(Gpu, "driver_call", autospec=True, side_effect=Gpu.driver_call) as launch:
         call(0)
@@ -102,11 +102,11 @@ def run(arguments: argparse.Namespace) -> int:
         sys.exit(
             "bench launch: PyTorch sees no GPU. Run it as: python -m tests.stub_gpu python -m bench launch"
         )
-    calls = _calls(rank := Rank("8b", 8))
+    calls = _calls(rank := LlamaShard("8b", 8))
     launches = {name: _launches(call) for name, call in calls.items()}
     results = {name: len(call(0)) for name, call in calls.items()}
     ours = functools.partial(compile_graph, options={"kernels": "torch"})
-    candidates: dict[Any, tuple[Call, Any]] = {name: (call, ours) for name, call in calls.items()}
+    candidates: dict[Any, tuple[NumberedCall, Any]] = {name: (call, ours) for name, call in calls.items()}
     candidates |= {count: (_inductors(count, rank.width), "inductor") for count in set(results.values())}
     graphs = {
         (key, n): _graph(call, n, backend) for key, (call, backend) in candidates.items() for n in (FEW, MANY)

@@ -25,12 +25,12 @@ STEPS = 3  # under capture: one to warm up, one that is recorded, and a replay
 # Of the error that bf16 gives one process. Ranks round their partial sums, and may route a token otherwise.
 MOST_ERROR = 3
 
-Results = dict[str, Tensor]
+Tensors = dict[str, Tensor]
 LossOf = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Job:
+class ModelCase:
     family: str
     ranks: int
     sequence_parallel: bool
@@ -60,16 +60,16 @@ class Job:
 def cases(layers: int) -> Iterator[Case]:
     """The first four hold every pair of family, ranks and sequence parallelism."""
     choices = itertools.product(("llama", "mixtral"), (2, 4), (False, True))
-    jobs = [Job(family, ranks, split, layers=layers) for family, ranks, split in choices]
+    jobs = [ModelCase(family, ranks, split, layers=layers) for family, ranks, split in choices]
     jobs.sort(key=lambda job: ((job.family == "mixtral") + (job.ranks == 4) + job.sequence_parallel) % 2)
     return (Case("model", job.name, partial(_launch, job), usual_seconds=100) for job in jobs)
 
 
-def _launch(job: Job, setting: Setting) -> Outcome:
+def _launch(job: ModelCase, setting: Setting) -> Outcome:
     return run_on_ranks(partial(_on_rank, job), job.ranks, setting.device.type)
 
 
-def _on_rank(job: Job, site: RankPlace) -> Outcome:
+def _on_rank(job: ModelCase, site: RankPlace) -> Outcome:
     options = {"kernels": "triton", "transport": "peer"}
     variants = {"uncaptured": partial(whole_loss, options), "captured": partial(captured_logits, options)}
     return compare(job, site.device_type, variants)
@@ -86,7 +86,7 @@ def captured_logits(options: dict[str, Any], model: Any) -> LossOf:
     return lambda ids: model.loss_function(logits_of(ids), ids, model.config.vocab_size)
 
 
-def compare(job: Job, device: str, variants: Mapping[str, Callable[[nn.Module], LossOf]]) -> Outcome:
+def compare(job: ModelCase, device: str, variants: Mapping[str, Callable[[nn.Module], LossOf]]) -> Outcome:
     """On every rank."""
     torch.manual_seed(0)
     whole, batches = job.model(), torch.randint(8 * job.width, (STEPS, 2, job.length))
@@ -117,7 +117,7 @@ def _loss_of(model: nn.Module, ids: Tensor) -> Tensor:
     return model(ids, labels=ids).loss
 
 
-def _step(model: nn.Module, loss_of: LossOf, ids: Tensor) -> Results:
+def _step(model: nn.Module, loss_of: LossOf, ids: Tensor) -> Tensors:
     model.zero_grad()
     loss = loss_of(ids)
     loss.backward()
@@ -125,7 +125,7 @@ def _step(model: nn.Module, loss_of: LossOf, ids: Tensor) -> Results:
     return {"the loss": loss.detach(), **{f"the gradient of {name}": x for name, x in gradients.items()}}
 
 
-def _unequal_replicas(found: Results) -> Iterator[str]:
+def _unequal_replicas(found: Tensors) -> Iterator[str]:
     own = {
         name: _digest(x.to_local() if isinstance(x, DTensor) else x)
         for name, x in found.items()
@@ -140,7 +140,7 @@ def _digest(x: Tensor) -> str:
     return hashlib.sha256(x.cpu().flatten().view(torch.uint8).numpy().tobytes()).hexdigest()
 
 
-def _too_far(found: Results, exact: Results, rounded: Results) -> Iterator[str]:
+def _too_far(found: Tensors, exact: Tensors, rounded: Tensors) -> Iterator[str]:
     for name, wanted in exact.items():
         ours = found[name]
         ours = ours.full_tensor() if isinstance(ours, DTensor) else ours

@@ -18,19 +18,18 @@ from torch.distributed.device_mesh import init_device_mesh
 import tpcompile
 from bench.kernels.block import MAX_AUTOTUNE
 from bench.kernels.cases import DECODING_BATCH, TRAINING_TOKENS, Case, labels_of
-from bench.kernels.llama import HEAD_SIZE, Rank
+from bench.kernels.llama import HEAD_SIZE, LlamaShard
 from bench.kernels.setting import Setting
 from tpcompile.backend import compile_graph
 from tpcompile.compat import join_fake_world
 from tpcompile_kernels.tuning.comparison import OURS
 from tpcompile_kernels.tuning.measure import start_afresh
+from tpcompile_kernels.tuning.timing import Timed
 from tpcompile_kernels.tuning.worker import Outcome
 
 RANKS, LAYERS, SEQUENCES = 8, 32, 2
 PROMPT, CONTEXT = 1920, 2048  # the cache has room for every timed token
-WHOLE, SHARD = Rank("8b", 1), Rank("8b", RANKS)
-
-Step = Callable[[], object]
+WHOLE, SHARD = LlamaShard("8b", 1), LlamaShard("8b", RANKS)
 
 
 def cases() -> Iterator[Case]:
@@ -39,7 +38,7 @@ def cases() -> Iterator[Case]:
         yield Case("llama", facts.pop("shape"), partial(_measure, build), facts, usual_seconds=300)
 
 
-def _measure(build: Callable[..., Step], setting: Setting) -> Outcome:
+def _measure(build: Callable[..., Timed], setting: Setting) -> Outcome:
     assert setting.timer is not None
     start_afresh(setting.device)
     training, layers = build is _training, 1 if setting.dry_run else LAYERS
@@ -74,7 +73,7 @@ def _alone_among(ranks: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _llama(sizes: Rank, layers: int) -> nn.Module:
+def _llama(sizes: LlamaShard, layers: int) -> nn.Module:
     import transformers
 
     config = transformers.AutoConfig.for_model(
@@ -96,7 +95,7 @@ def _ids(rows: int, length: int) -> Tensor:
     return torch.randint(SHARD.vocabulary, (rows, length), device="cuda")
 
 
-def _training(model: nn.Module, **how: Any) -> Step:
+def _training(model: nn.Module, **how: Any) -> Timed:
     ids = _ids(SEQUENCES, TRAINING_TOKENS // SEQUENCES)
     loss_of = torch.compile(lambda ids: model(ids, labels=ids).loss, **how)
 
@@ -107,7 +106,7 @@ def _training(model: nn.Module, **how: Any) -> Step:
     return step
 
 
-def _token(model: Any, **how: Any) -> Step:
+def _token(model: Any, **how: Any) -> Timed:
     import transformers
 
     cache = transformers.StaticCache(config=model.config, max_cache_len=CONTEXT)

@@ -25,11 +25,11 @@ _DTYPE = torch.bfloat16
 _NORM = (None, None, 1e-5, False, 0.0, torch.float32)
 _REPLAYS = 20
 
-Results = dict[str, Tensor]
+Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Shape:
+class GroupSizes:
     ranks: int
     rows: int  # of each rank
     width: int
@@ -66,7 +66,7 @@ class Shape:
         ]
 
 
-def step(runner: Runner, peers: Peers, inputs: Sequence[Tensor]) -> Results:
+def step(runner: Runner, peers: Peers, inputs: Sequence[Tensor]) -> Tensors:
     """An odd number of calls, so that each changes its slot from one step to the next."""
     x, weight, partial, hidden = inputs
     (product,), gathered = launch_all_gather_gemm(runner, peers, x, [weight], [None], keep=True)
@@ -81,7 +81,7 @@ def step(runner: Runner, peers: Peers, inputs: Sequence[Tensor]) -> Results:
     }
 
 
-def _expected(inputs: Sequence[Sequence[Tensor]], rank: int) -> Results:
+def _expected(inputs: Sequence[Sequence[Tensor]], rank: int) -> Tensors:
     xs, weights, partials, hiddens = zip(*inputs, strict=True)
     (product,), gathered = collective.all_gather_gemm_reference(xs, [weights[rank]], [None], keep=True)
     factors = [[hidden.unflatten(0, (len(xs), -1))] for hidden in hiddens]
@@ -97,7 +97,7 @@ def _expected(inputs: Sequence[Sequence[Tensor]], rank: int) -> Results:
     }
 
 
-def first_wrong(when: str, inputs: Sequence[Sequence[Tensor]], results: Sequence[Results]) -> Outcome | None:
+def first_wrong(when: str, inputs: Sequence[Sequence[Tensor]], results: Sequence[Tensors]) -> Outcome | None:
     for rank, found in enumerate(results):
         for name, wanted in _expected(inputs, rank).items():
             if name == "normed":
@@ -121,14 +121,14 @@ class _Share(Runner):
         self._gpu.launch(kernel, 0 if self._dry_run else programs, **arguments)
 
 
-def _check_on_gpu(shape: Shape) -> Outcome:
+def _check_on_gpu(shape: GroupSizes) -> Outcome:
     device, ranks = torch.device("cuda", torch.cuda.current_device()), range(shape.ranks)
     buffers = [torch.zeros(shape.buffer_bytes, dtype=torch.uint8, device=device) for _ in ranks]
     group = [Peers(rank, buffers, timeout=20, link=shape.link) for rank in ranks]
     streams, graphs = [torch.cuda.Stream() for _ in ranks], [torch.cuda.CUDAGraph() for _ in ranks]
     inputs = [[tensor.to(device) for tensor in own] for own in shape.inputs(0)]
 
-    def run(runner: Runner) -> list[Results]:
+    def run(runner: Runner) -> list[Tensors]:
         torch.cuda.synchronize()
         results = []
         for rank in ranks:
@@ -160,10 +160,10 @@ def _check_on_gpu(shape: Shape) -> Outcome:
     return {"status": "ok"}
 
 
-def _check_on_cpu(shape: Shape) -> Outcome:
+def _check_on_cpu(shape: GroupSizes) -> Outcome:
     runner, steps = runner_for(torch.device("cpu")), [shape.inputs(seed) for seed in range(2)]
 
-    def body(peers: Peers) -> list[Results]:
+    def body(peers: Peers) -> list[Tensors]:
         return [step(runner, peers, inputs[peers.rank]) for inputs in steps]
 
     by_rank = run_ranks(shape.ranks, shape.buffer_bytes, body, link=shape.link)
@@ -188,10 +188,14 @@ def _check_missing_rank(device: str) -> Outcome:
 
 def cases(device: str) -> Iterator[tuple[str, Job]]:
     if device == "cpu":
-        check, shapes = _check_on_cpu, [Shape(2, 3, 32, 16), Shape(3, 5, 32, 16, rounds=3)]
+        check, shapes = _check_on_cpu, [GroupSizes(2, 3, 32, 16), GroupSizes(3, 5, 32, 16, rounds=3)]
     else:
         check = _check_on_gpu
-        shapes = [Shape(8, 333, 4096, 512, rounds=3), Shape(8, 256, 4096, 512), Shape(2, 333, 4096, 1792)]
+        shapes = [
+            GroupSizes(8, 333, 4096, 512, rounds=3),
+            GroupSizes(8, 256, 4096, 512),
+            GroupSizes(2, 333, 4096, 1792),
+        ]
     for shape in shapes:
         rounds = f"-{shape.rounds}rounds" * (shape.rounds > 1)
         yield (

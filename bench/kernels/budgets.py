@@ -15,7 +15,7 @@ TENSOR_MEMORY_COLUMNS = 512
 COMPUTE_BOUND_FLOPS_PER_BYTE = 100
 
 
-class Kind(Enum):
+class Bound(Enum):
     PRODUCTS = "products"  # bound by the tensor cores
     THIN = "thin"  # products of a few rows, bound by memory
     STREAMING = "streaming"  # no products
@@ -69,18 +69,18 @@ def is_compute_bound(workload: Workload) -> bool:
     return workload.flops >= COMPUTE_BOUND_FLOPS_PER_BYTE * workload.moved_bytes
 
 
-def kind_of(binary: Binary, compute_bound: bool) -> Kind:
+def kind_of(binary: Binary, compute_bound: bool) -> Bound:
     """It goes by the work and not by the tile, so a tile that is too small is no excuse."""
     if not binary.multiplies:
-        return Kind.STREAMING
-    return Kind.PRODUCTS if compute_bound else Kind.THIN
+        return Bound.STREAMING
+    return Bound.PRODUCTS if compute_bound else Bound.THIN
 
 
 def count(binary: Binary, pattern: str) -> int:
     return sum(times for mnemonic, times in binary.instructions.items() if re.match(pattern, mnemonic))
 
 
-def faults(binary: Binary, architecture: Architecture, kind: Kind) -> list[str]:
+def faults(binary: Binary, architecture: Architecture, kind: Bound) -> list[str]:
     found = {
         "spills": binary.stack_bytes > 0 or binary.count("STL") > 0,
         "too many registers": binary.registers * binary.warps > architecture.register_file,
@@ -88,9 +88,9 @@ def faults(binary: Binary, architecture: Architecture, kind: Kind) -> list[str]:
         "too much tensor memory": binary.tensor_memory > TENSOR_MEMORY_COLUMNS,
         "no wide loads": binary.loads_blocks and count(binary, architecture.wide_loads) == 0,
     }
-    if kind is not Kind.STREAMING:
+    if kind is not Bound.STREAMING:
         found["no tensor cores"] = count(binary, architecture.tensor_cores) == 0
-    if kind is Kind.PRODUCTS:
+    if kind is Bound.PRODUCTS:
         fastest = count(binary, architecture.fastest_tensor_cores)
         found |= {
             "an older generation's tensor cores": fastest < count(binary, architecture.tensor_cores),

@@ -10,7 +10,7 @@ import torch
 from bench.kernels.block import Block, measure_block
 from bench.kernels.ceilings import measure_ceilings
 from bench.kernels.compiler import measure_saved
-from bench.kernels.llama import RANKS, Rank
+from bench.kernels.llama import RANKS, LlamaShard
 from bench.kernels.offline import covering
 from bench.kernels.results import CEILINGS
 from bench.kernels.setting import Setting
@@ -94,13 +94,13 @@ def _saved_case(workload: Workload, shape: str, **labels: Any) -> Case:
     return Case("mlp_saved", shape, partial(measure_saved, workload), {**labels, "sizes": asdict(workload)})
 
 
-def labels_of(rank: Rank, tokens: int, training: bool, variant: str = "") -> dict[str, Any]:
+def labels_of(rank: LlamaShard, tokens: int, training: bool, variant: str = "") -> dict[str, Any]:
     words = [rank.name, f"{tokens}tok", "train" if training else "infer", variant]
     labels = {"rank": rank.name, "tokens": tokens, "training": training, "variant": variant}
     return {"shape": "-".join(filter(None, words)), **labels}
 
 
-def _layer(rank: Rank, tokens: int, training: bool) -> Iterator[Case]:
+def _layer(rank: LlamaShard, tokens: int, training: bool) -> Iterator[Case]:
     decoding = tokens <= DECODING_BATCH
     workloads = [
         rank.decode(tokens) if decoding else rank.attention(tokens, training),
@@ -115,12 +115,12 @@ def _layer(rank: Rank, tokens: int, training: bool) -> Iterator[Case]:
         yield workload_case(projection, **labels_of(rank, tokens, training, name))
 
 
-def _usual_layers(rank: Rank) -> Iterator[Case]:
+def _usual_layers(rank: LlamaShard) -> Iterator[Case]:
     yield from _layer(rank, TRAINING_TOKENS, training=True)
     yield from _layer(rank, DECODING_BATCH, training=False)
 
 
-def _through_the_compiler(rank: Rank) -> Iterator[Case]:
+def _through_the_compiler(rank: LlamaShard) -> Iterator[Case]:
     """They come after `_usual_layers`, whose tiles they use."""
     tokens, batch = TRAINING_TOKENS, DECODING_BATCH
     yield _block_case(rank.block(tokens, training=True), **labels_of(rank, tokens, True))
@@ -128,7 +128,7 @@ def _through_the_compiler(rank: Rank) -> Iterator[Case]:
     yield _saved_case(rank.mlp(tokens, training=True), **labels_of(rank, tokens, True))
 
 
-def _variants(rank: Rank) -> Iterator[Case]:
+def _variants(rank: LlamaShard) -> Iterator[Case]:
     tokens, batch = TRAINING_TOKENS, DECODING_BATCH
     attention, mlp = rank.attention(tokens, training=True), rank.mlp(tokens, training=True)
     variants = {

@@ -11,7 +11,7 @@ HEAD_SIZE, KV_HEADS, VOCABULARY, CONTEXT = 128, 8, 128_256, 8192
 _SIZES = {"8b": (4096, 32, 14336), "70b": (8192, 64, 28672)}  # width, heads, hidden
 
 
-class Rank:
+class LlamaShard:
     def __init__(self, model: str, ranks: int) -> None:
         self.name = f"{model}-tp{ranks}"
         self.width, heads, hidden = _SIZES[model]
@@ -94,4 +94,4 @@ def _sequences(tokens: int) -> tuple[int, int]:
 
 
 # TP 8 comes first, as most jobs use it, and then the largest shards.
-RANKS = [Rank(*rank) for rank in [("8b", 8), ("70b", 8), ("8b", 2), ("70b", 2), ("8b", 4), ("70b", 4)]]
+RANKS = [LlamaShard(*rank) for rank in [("8b", 8), ("70b", 8), ("8b", 2), ("70b", 2), ("8b", 4), ("70b", 4)]]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from bench.kernels.budgets import ARCHITECTURES, Kind, count, faults, is_compute_bound, kind_of
+from bench.kernels.budgets import ARCHITECTURES, Bound, count, faults, is_compute_bound, kind_of
 from bench.text import aligned
 from tpcompile_kernels.collective.workloads import launch_covering
 from tpcompile_kernels.runtime import Runner
@@ -43,7 +43,7 @@ class Finding:
     tile: TileFields
     faults: list[str]
     binary: Binary | None = None  # None if it did not compile
-    kind: Kind | None = None
+    kind: Bound | None = None
 
 
 def covering() -> list[Workload]:

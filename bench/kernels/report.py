@@ -5,7 +5,7 @@ from collections import Counter
 
 from bench.kernels import results as figures
 from bench.kernels.results import CEILINGS, NOT_RUN, Result, Results
-from bench.kernels.targets import TARGETS, Target
+from bench.kernels.targets import TARGETS, Goal
 from bench.text import aligned
 from tpcompile_kernels.tuning.comparison import OURS
 
@@ -80,13 +80,13 @@ def _row(results: Results, name: str, result: Result) -> list[str]:
     ]
 
 
-def _beside(target: Target, figure: float | None) -> str:
+def _beside(target: Goal, figure: float | None) -> str:
     if figure is None:
         return f"not measured ({target})"
     return f"{target.format(figure)} {'met' if target.is_met(figure) else 'missed'} ({target})"
 
 
-def _target_row(results: Results, target: Target) -> list[str]:
+def _target_row(results: Results, target: Goal) -> list[str]:
     covered = [result for result in results.cases.values() if target.covers(result)]
     found = (target.figure(results, result) for result in covered)
     measured = sorted((figure for figure in found if figure is not None), reverse=target.at_most)

@@ -9,7 +9,7 @@ from bench.kernels.results import Result, Results, share_of_memory, speedup
 
 
 @dataclass(frozen=True)
-class Target:
+class Goal:
     kernel: str
     wanted: float
     of: str
@@ -31,9 +31,9 @@ class Target:
         return figure <= self.wanted if self.at_most else figure >= self.wanted
 
 
-def _faster(kernel: str, wanted: float, of: str, prefix: str, training: bool | None = None) -> Target:
+def _faster(kernel: str, wanted: float, of: str, prefix: str, training: bool | None = None) -> Goal:
     """Than the fastest baseline whose name starts with `prefix`."""
-    return Target(
+    return Goal(
         kernel,
         wanted,
         of,
@@ -42,8 +42,8 @@ def _faster(kernel: str, wanted: float, of: str, prefix: str, training: bool | N
     )
 
 
-def _bandwidth(kernel: str, wanted: float, least_tokens: int, note: str) -> Target:
-    return Target(
+def _bandwidth(kernel: str, wanted: float, least_tokens: int, note: str) -> Goal:
+    return Goal(
         kernel,
         wanted,
         f"of memory bandwidth, {note}",
@@ -53,8 +53,8 @@ def _bandwidth(kernel: str, wanted: float, least_tokens: int, note: str) -> Targ
     )
 
 
-def _memory(kernel: str, wanted: float, of: str, kind: str) -> Target:
-    return Target(kernel, wanted, of, lambda _, result: share_of_memory(result, kind), "%", at_most=True)
+def _memory(kernel: str, wanted: float, of: str, kind: str) -> Goal:
+    return Goal(kernel, wanted, of, lambda _, result: share_of_memory(result, kind), "%", at_most=True)
 
 
 def _share_beside_gradients(results: Results, result: Result) -> float | None:
@@ -76,7 +76,7 @@ TARGETS = [
     _faster("mlp", 1.1, "cuBLAS + Inductor", "inductor"),
     _memory("mlp_saved", 2 / 3, "of Inductor's saved activations", "saved_bytes"),
     _bandwidth("norm", 0.85, 2048, "from 2,048 tokens"),
-    Target(
+    Goal(
         "mean_loss", 0.25, "of the best baseline's working memory", _share_beside_gradients, "%", at_most=True
     ),
     _faster("mean_loss", 1.0, "the best baseline", ""),

@@ -47,7 +47,7 @@ def test_the_llama_steps_stand_beside_their_targets():
 @pytest.mark.parametrize("family", ["llama", extended("mixtral")])
 @on_ranks(2)
 def test_a_model_passes_and_a_gradient_that_differs_between_ranks_is_found(family):
-    job, step = models.Job(family, 2, False, width=64, length=16, layers=1), models._step
+    job, step = models.ModelCase(family, 2, False, width=64, length=16, layers=1), models._step
     variants = {"plain": partial(models.whole_loss, QUICK)}
     outcome = models.compare(job, "cpu", variants)
     assert outcome["status"] == "ok", outcome

@@ -218,7 +218,7 @@ class Recording(Interpreter):
 
 
 def test_recorded_launches_can_be_replayed_on_new_values():
-    shape = peer_checks.Shape(2, 3, 32, 16)
+    shape = peer_checks.GroupSizes(2, 3, 32, 16)
     steps = [shape.inputs(seed) for seed in range(3)]
 
     def body(peers):

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from bench.kernels import offline
-from bench.kernels.budgets import ARCHITECTURES, Kind, faults
+from bench.kernels.budgets import ARCHITECTURES, Bound, faults
 from tests.support import ROOT
 from tests.support.pool import extended
 from tpcompile_kernels.runtime import H100
@@ -117,6 +117,6 @@ def test_the_budgets_catch_a_careless_kernel():
     }
     greedy = replace(finding.binary, warps=64, shared_memory=2**18, tensor_memory=640)
     assert {"too many registers", "too much shared memory", "too much tensor memory"} < set(
-        faults(greedy, ARCHITECTURES["sm_100"], Kind.THIN)
+        faults(greedy, ARCHITECTURES["sm_100"], Bound.THIN)
     )
-    assert "no tensor cores" in faults(finding.binary, ARCHITECTURES["gfx942"], Kind.THIN)
+    assert "no tensor cores" in faults(finding.binary, ARCHITECTURES["gfx942"], Bound.THIN)

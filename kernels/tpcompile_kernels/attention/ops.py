@@ -19,13 +19,9 @@ from tpcompile_kernels.attention.summary import launch_summary
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.ops import checked_op
 
-
-@checked_op(domain.summary_declines, outputs.summary_output)
-def attention_mask_summary(
-    runner: Runner, mask: Tensor, q_length: int, lowest: int | None, highest: int | None, fill: float
-) -> Tensor:
-    """Where `mask` hides or alters scores. It serves every call with this mask, these bounds and `fill`."""
-    return launch_summary(runner, mask, q_length, lowest, highest, fill)
+attention_mask_summary = checked_op(
+    domain.summary_declines, outputs.summary_output, "attention_mask_summary"
+)(launch_summary)
 
 
 @checked_op(domain.forward_declines, outputs.forward_outputs)

@@ -175,6 +175,7 @@ def with_query_spans(runner: Runner, scoring: Scoring, q_length: int) -> Scoring
 def launch_summary(
     runner: Runner, mask: Tensor, q_length: int, lowest: int | None, highest: int | None, fill: float
 ) -> Tensor:
+    """Where `mask` hides or alters scores. It serves every call with this mask, these bounds and `fill`."""
     if mask.numel() == 0 or q_length == 0:
         return summary_output(mask, q_length).zero_()
     scoring = with_query_spans(runner, Scoring(mask, lowest=lowest, highest=highest, fill=fill), q_length)

@@ -23,7 +23,7 @@ def _chunk(elements: int, dtype: torch.dtype, link: Interconnect, most: int) -> 
 
 
 @dataclass(frozen=True)
-class Reduction:
+class AllReduceRound:
     """One round of an all-reduce. A slot holds each rank's partial sum, and with two shots also the total."""
 
     elements: int
@@ -35,18 +35,18 @@ class Reduction:
         return ranks * self.stride + self.two_shot * self.elements
 
 
-def _reduction(elements: int, dtype: torch.dtype, ranks: int, link: Interconnect) -> Reduction:
+def _reduction(elements: int, dtype: torch.dtype, ranks: int, link: Interconnect) -> AllReduceRound:
     # One shot sends (ranks - 1) tensors, and two shots send 2 / ranks of that.
     saved_bytes = elements * dtype.itemsize * (ranks - 1) * (ranks - 2) // ranks
     chunk = _chunk(elements, dtype, link, _TWO_SHOT_CHUNKS)
     if saved_bytes >= link.hop_bytes and elements >= ranks * chunk:
-        return Reduction(elements, chunk, True, ceil_div(elements, ranks * chunk) * chunk)
-    return Reduction(
+        return AllReduceRound(elements, chunk, True, ceil_div(elements, ranks * chunk) * chunk)
+    return AllReduceRound(
         elements, _chunk(elements, dtype, link, _ONE_SHOT_CHUNKS), False, _round_up(elements, _GRAIN)
     )
 
 
-def plan_reduction(peers: Peers, elements: int, dtype: torch.dtype) -> Reduction:
+def plan_reduction(peers: Peers, elements: int, dtype: torch.dtype) -> AllReduceRound:
     """For all the elements, or for rounds of fewer if a slot is too small."""
     plan = _reduction(elements, dtype, peers.ranks, peers.link)
     if plan.slot_elements(peers.ranks) * dtype.itemsize <= peers.slot_bytes:

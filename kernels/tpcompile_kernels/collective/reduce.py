@@ -23,7 +23,7 @@ from tpcompile_kernels.collective.flags import (
 )
 from tpcompile_kernels.collective.outputs import norm_outputs
 from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.collective.protocol import Reduction, plan_reduction
+from tpcompile_kernels.collective.protocol import AllReduceRound, plan_reduction
 from tpcompile_kernels.collective.tiles import streaming_block, waiting_programs
 from tpcompile_kernels.collective.transfers import send, slot_at, sum_partials
 from tpcompile_kernels.norm.forward import launch_forward
@@ -167,7 +167,7 @@ def all_reduce_norm_kernel(
 
 
 def _launch(
-    runner: Runner, peers: Peers, kernel: Any, x: Tensor, plan: Reduction, reads: int, **arguments: Any
+    runner: Runner, peers: Peers, kernel: Any, x: Tensor, plan: AllReduceRound, reads: int, **arguments: Any
 ) -> None:
     """`reads` is the number of programs that could share the reading of the sums."""
     sends = ceil_div(plan.elements, plan.chunk) * (1 if plan.two_shot else peers.ranks)

@@ -13,7 +13,7 @@ from tpcompile_kernels.operands import addressed, readable, tiled, writable
 from tpcompile_kernels.projection.epilogue import column_parts
 from tpcompile_kernels.projection.forward import with_nonzero_depth
 from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
-from tpcompile_kernels.projection.tiles import Gemm, schedule
+from tpcompile_kernels.projection.tiles import Gemm, choose_grid
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import load_tile, store_tile, tile_corner
 
@@ -84,13 +84,13 @@ def launch_backward(
     grad_out, (weight,) = with_nonzero_depth(grad_out, [w_down.T])
     target, (tokens, features), transposed = runner.target, gate.shape, stored_transposed(weight.T)
     gemm = Gemm("activation", gate.dtype, [tokens], [features], grad_out.shape[1], transposed)
-    scheduled = schedule(runner, "mlp_backward", gemm, gated=up is not None)
-    tile = scheduled.tile
+    grid = choose_grid(runner, "mlp_backward", gemm, gated=up is not None)
+    tile = grid.tile
     with writable(grad_gate, hidden, *([] if up is None else [grad_up])) as written:
         stores = [tiled(result, tile.rows, tile.part, target) for result in written]
         runner.launch(
             mlp_backward_kernel,
-            scheduled.programs,
+            grid.programs,
             grad_out=factor(grad_out, tile.rows, tile.depth, target),
             w_down=factor(weight.T, tile.depth, tile.columns, target, transposed),
             gate=addressed(readable(gate)),
@@ -100,7 +100,7 @@ def launch_backward(
             grad_up=None if up is None else stores[2],
             tokens=tokens,
             features=features,
-            steps=scheduled.steps,
+            steps=grid.steps,
             TRANSPOSED=transposed,
             ACTIVATION=activation,
             LOAD_AHEAD=tile.columns > 128,  # a narrower tile has a second program to hide its waits

@@ -5,6 +5,7 @@ wait for the one before. So the gated form is persistent only with specialized w
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -24,9 +25,11 @@ from tpcompile_kernels.projection.main_loop import (
     stored_transposed,
     turns,
 )
-from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, Kind, Schedule, schedule
+from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, GemmGrid, GemmKind, choose_grid
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import store_tile, tile_corner
+
+Matrices = Sequence[Tensor]
 
 _RESULTS = ("hidden", "saved_gate", "saved_up")
 
@@ -146,33 +149,28 @@ def launch_forward(
         return results
     x, weights = with_nonzero_depth(x, [w_gate] if w_up is None else [w_gate, w_up])
     biases = tuple(None if bias is None else bias.contiguous() for bias in (b_gate, b_up))
-    kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "gated" if gated else "forward"
+    kind: GemmKind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "gated" if gated else "forward"
     transposed = stored_transposed(weights[0])
     # With biases, Triton can fail to divide a tile among specialized warps, which then all compute all of it.
     may_persist = not gated or (b_gate is None and b_up is None and not transposed)
-    scheduled = schedule(
+    grid = choose_grid(
         runner,
         "mlp_skinny" if kind == "skinny" else "mlp_forward",
         Gemm(kind, x.dtype, [tokens], [features], x.shape[1], transposed, len(weights), may_persist),
         gated=gated,
         save=save,
     )
-    launch = _launch_unsplit if scheduled.splits == 1 else _launch_split
+    shared = {"biases": biases, "tokens": tokens, "features": features, "ACTIVATION": activation}
+    launch = _launch_unsplit if grid.splits == 1 else _launch_split
     with writable(*results[: 1 + save * len(weights)]) as written:
-        launch(runner, scheduled, x, weights, biases, activation, written)
+        launch(runner, grid, x, weights, written, **shared)
     return results
 
 
 def _launch_unsplit(
-    runner: Runner,
-    scheduled: Schedule,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: tuple[Tensor | None, ...],
-    activation: str,
-    results: Sequence[Tensor],
+    runner: Runner, grid: GemmGrid, x: Tensor, weights: Matrices, results: Matrices, **shared: Any
 ) -> None:
-    target, tile, transposed = runner.target, scheduled.tile, not stored_transposed(weights[0])
+    target, tile, transposed = runner.target, grid.tile, not stored_transposed(weights[0])
     if tile.specialized:
         factors = [addressed(readable(matrix)) for matrix in (x, *weights)]
         stores = [addressed(result) for result in results]
@@ -182,44 +180,32 @@ def _launch_unsplit(
         stores = [tiled(result, tile.rows, tile.part, target) for result in results]
     runner.launch(
         mlp_forward_kernel,
-        scheduled.programs,
+        grid.programs,
         **named(("x", "w_gate", "w_up"), factors),
         **named(_RESULTS, stores),
-        biases=biases,
-        tokens=x.shape[0],
-        features=weights[0].shape[0],
-        steps=scheduled.steps,
+        steps=grid.steps,
         PERSISTENT=tile.persistent,
         SPECIALIZED=tile.specialized,
         TRANSPOSED=transposed,
-        ACTIVATION=activation,
+        **shared,
         **tile.arguments(x.dtype, target),
     )
 
 
 def _launch_split(
-    runner: Runner,
-    scheduled: Schedule,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: tuple[Tensor | None, ...],
-    activation: str,
-    results: Sequence[Tensor],
+    runner: Runner, grid: GemmGrid, x: Tensor, weights: Matrices, results: Matrices, **shared: Any
 ) -> None:
     tokens, features = x.shape[0], weights[0].shape[0]
-    partials = tuple(empty_partials(results[0], scheduled.splits) for _ in weights)
-    launch_products(runner, scheduled, x, weights, partials)
+    partials = tuple(empty_partials(results[0], grid.splits) for _ in weights)
+    launch_products(runner, grid, x, weights, partials)
     tile = finishing_tile(runner.target, tokens, features)
     runner.launch(
         mlp_finish_kernel,
         ceil_div(tokens, tile["ROWS"]) * ceil_div(features, tile["COLUMNS"]),
         partials=partials,
-        biases=biases,
         **named(_RESULTS, [addressed(result) for result in results]),
-        tokens=tokens,
-        features=features,
         pitch=partials[0].shape[2],
-        SPLITS=scheduled.splits,
-        ACTIVATION=activation,
+        SPLITS=grid.splits,
+        **shared,
         **tile,
     )

@@ -22,7 +22,7 @@ from tpcompile_kernels.projection.main_loop import (
     pick,
     stored_transposed,
 )
-from tpcompile_kernels.projection.tiles import Gemm, schedule
+from tpcompile_kernels.projection.tiles import Gemm, choose_grid
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import banded_order, tile_corner
 
@@ -96,12 +96,12 @@ def launch_backward_input(runner: Runner, grads: Sequence[Tensor], weights: Sequ
     grads, weights = [grads[index] for index in kept], [weights[index] for index in kept]
     target, (tokens, width), transposed = runner.target, grad_x.shape, stored_transposed(weights[0])
     gemm = Gemm("gradient", grad_x.dtype, [tokens], [width], sum(map(len, weights)), transposed)
-    scheduled = schedule(runner, "projection_backward_input", gemm)
-    tile = scheduled.tile
+    grid = choose_grid(runner, "projection_backward_input", gemm)
+    tile = grid.tile
     with writable(grad_x) as (written,):
         runner.launch(
             projection_backward_input_kernel,
-            scheduled.programs,
+            grid.programs,
             **numbered("grad", [factor(grad, tile.rows, tile.depth, target) for grad in grads]),
             **numbered("weight", [factor(w, tile.depth, tile.columns, target, transposed) for w in weights]),
             grad_x=tiled(written, tile.rows, tile.part, target),
@@ -122,19 +122,19 @@ def launch_backward_weight(runner: Runner, grads: Sequence[Tensor], x: Tensor) -
         return [result.zero_() for result in results]
     grads = [grads[index] for index in kept]
     target, (tokens, width), features = runner.target, x.shape, tuple(grad.shape[1] for grad in grads)
-    scheduled = schedule(
+    grid = choose_grid(
         runner, "projection_backward_weight", Gemm("gradient", x.dtype, features, [width], tokens)
     )
-    tile = scheduled.tile
+    tile = grid.tile
     with writable(*(results[index] for index in kept)) as written:
         runner.launch(
             projection_backward_weight_kernel,
-            scheduled.programs,
+            grid.programs,
             **numbered("grad", [factor(grad.T, tile.rows, tile.depth, target, True) for grad in grads]),
             x=factor(x, tile.depth, tile.columns, target),
             **numbered("result", [tiled(result, tile.rows, tile.part, target) for result in written]),
             features=features,
-            steps=scheduled.steps,
+            steps=grid.steps,
             width=width,
             **tile.arguments(x.dtype, target),
         )

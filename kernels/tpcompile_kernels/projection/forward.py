@@ -25,7 +25,7 @@ from tpcompile_kernels.projection.main_loop import (
     turns,
 )
 from tpcompile_kernels.projection.rotary import Rotary, load_angles, rotary_arguments, rotate, swap_columns
-from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, Kind, Schedule, schedule
+from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, GemmGrid, GemmKind, choose_grid
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import banded_order, store_tile
 
@@ -108,7 +108,7 @@ def _bias_arguments(biases: Sequence[Tensor | None]) -> dict[str, Any]:
 
 def launch_products(
     runner: Runner,
-    scheduled: Schedule,
+    grid: GemmGrid,
     x: Tensor,
     weights: Sequence[Tensor],
     results: Sequence[Tensor],
@@ -116,20 +116,20 @@ def launch_products(
     rotary: Rotary | None = None,
 ) -> None:
     """Writes `results`, which are aligned and `[splits, M, N]`. Split-K takes no epilogue."""
-    target, tile = runner.target, scheduled.tile
+    target, tile = runner.target, grid.tile
     part, transposed = tile.part, not stored_transposed(weights[0])
     phases = 1 if rotary is None else min(tile.columns, math.lcm(rotary.head_size, part)) // part
     runner.launch(
         projection_kernel,
-        scheduled.programs,
+        grid.programs,
         x=factor(x, tile.rows, tile.depth, target),
         **numbered("weight", [factor(w.T, tile.depth, tile.columns, target, transposed) for w in weights]),
         **numbered("result", [tiled(result, tile.rows, part, target) for result in results]),
         **_bias_arguments(biases),
         features=tuple(weight.shape[0] for weight in weights),
         tokens=x.shape[0],
-        splits=scheduled.splits,
-        steps=scheduled.steps,
+        splits=grid.splits,
+        steps=grid.steps,
         PERSISTENT=tile.persistent,
         TRANSPOSED=transposed,
         PHASES=phases,
@@ -172,10 +172,10 @@ def _project(
     results: Sequence[Tensor],
 ) -> None:
     (tokens, width), features = x.shape, [weight.shape[0] for weight in weights]
-    kind: Kind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "forward"
+    kind: GemmKind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "forward"
     # This epilogue needs the registers that a persistent loop would take.
     crowded = rotary is not None and rotary.cos.dtype != x.dtype and any(b is not None for b in biases)
-    scheduled = schedule(
+    grid = choose_grid(
         runner,
         "projection_skinny" if kind == "skinny" else "projection_forward",
         Gemm(
@@ -184,16 +184,16 @@ def _project(
         min_columns=1 if rotary is None else rotary.min_tile_columns,
         rotary=rotary is not None,
     )
-    if scheduled.splits > 1:
-        partials = [empty_partials(result, scheduled.splits) for result in results]
-        launch_products(runner, scheduled, x, weights, partials)
+    if grid.splits > 1:
+        partials = [empty_partials(result, grid.splits) for result in results]
+        launch_products(runner, grid, x, weights, partials)
         launch_finish(runner, partials, biases, rotary, results)
-    elif rotary is None or rotary.min_tile_columns <= scheduled.tile.columns:
+    elif rotary is None or rotary.min_tile_columns <= grid.tile.columns:
         with writable(*(result[None] for result in results)) as written:
-            launch_products(runner, scheduled, x, weights, written, biases, rotary)
+            launch_products(runner, grid, x, weights, written, biases, rotary)
     else:
         rotating, others = results[: rotary.count], results[rotary.count :]
         unrotated = [padded_empty(x, (1, *result.shape), x.dtype) for result in rotating]
         with writable(*(result[None] for result in others)) as written:
-            launch_products(runner, scheduled, x, weights, [*unrotated, *written], biases)
+            launch_products(runner, grid, x, weights, [*unrotated, *written], biases)
         launch_finish(runner, unrotated, [None] * len(rotating), rotary, rotating)

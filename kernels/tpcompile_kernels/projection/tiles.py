@@ -12,7 +12,7 @@ from tpcompile_kernels.runtime import Runner, Target
 
 MAX_SKINNY_TOKENS = 16
 
-Kind = Literal["forward", "gated", "skinny", "activation", "gradient"]
+GemmKind = Literal["forward", "gated", "skinny", "activation", "gradient"]
 
 # Rough costs in multiply-adds of one multiprocessor. They only order the untuned candidates.
 _LOADED_ELEMENT = 48
@@ -53,7 +53,7 @@ class GemmTile:
 class Gemm:
     """Results of `rows[i]` by `columns[j]` for every i and j, with K equal to `depth`."""
 
-    kind: Kind
+    kind: GemmKind
     dtype: torch.dtype
     rows: Sequence[int]
     columns: Sequence[int]
@@ -64,7 +64,7 @@ class Gemm:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class GemmGrid:
     """A GEMM's grid. Each of its `tiles` is summed in `splits` partial sums (split-K) of `steps` steps.
 
     With split-K there is no epilogue that needs gate and up at once, so each gets tiles of its own.
@@ -78,7 +78,7 @@ class Schedule:
 
 
 # For 16-bit elements. Of two tiles that cost the same, the earlier is the guess.
-_HOPPER: dict[Kind, tuple[GemmTile, ...]] = {
+_HOPPER: dict[GemmKind, tuple[GemmTile, ...]] = {
     "forward": (
         GemmTile(128, 256, 64, 8, 4, part=32, persistent=True),
         GemmTile(128, 256, 64, 8, 4, part=32),
@@ -109,7 +109,7 @@ _HOPPER: dict[Kind, tuple[GemmTile, ...]] = {
 }
 
 # These fit 64 KiB on gfx942, and 99 KiB, the least shared memory of any NVIDIA GPU from sm_80 on.
-_PORTABLE: dict[Kind, tuple[GemmTile, ...]] = {
+_PORTABLE: dict[GemmKind, tuple[GemmTile, ...]] = {
     "forward": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(64, 128, 32, 4, 4, part=32, fill=1)),
     "gated": (GemmTile(128, 64, 32, 8, 4, part=64), GemmTile(64, 32, 64, 4, 4, part=32)),
     "skinny": (GemmTile(16, 32, 128, 4, 4, part=32), GemmTile(16, 64, 64, 4, 4, part=64, fill=2)),
@@ -138,7 +138,7 @@ def _candidates(target: Target, gemm: Gemm) -> Sequence[GemmTile]:
     return [tile for tile in tiles if gemm.may_persist or not tile.persistent]
 
 
-def _lay_out(target: Target, gemm: Gemm, tile: GemmTile) -> Schedule:
+def _grid_for(target: Target, gemm: Gemm, tile: GemmTile) -> GemmGrid:
     tiles = sum(ceil_div(size, tile.rows) for size in gemm.rows)
     tiles *= sum(ceil_div(size, tile.columns) for size in gemm.columns)
     all_steps = ceil_div(gemm.depth, tile.depth)
@@ -147,23 +147,21 @@ def _lay_out(target: Target, gemm: Gemm, tile: GemmTile) -> Schedule:
     if splits > 1:
         tiles *= gemm.accumulators
     programs = min(tiles * splits, target.multiprocessors) if tile.persistent else tiles * splits
-    return Schedule(tile, tiles, splits, steps, programs)
+    return GemmGrid(tile, tiles, splits, steps, programs)
 
 
-def schedule(
+def choose_grid(
     runner: Runner, kernel: str, gemm: Gemm, *, min_columns: int = 1, **variant: int | bool | str
-) -> Schedule:
+) -> GemmGrid:
     """Has `runner` choose a tile. One narrower than `min_columns` leaves work to a second launch."""
     target = runner.target
 
     def cost(tile: GemmTile) -> int:
-        scheduled = _lay_out(target, gemm, tile)
-        columns = tile.columns * (gemm.accumulators if scheduled.splits == 1 else 1)
+        grid = _grid_for(target, gemm, tile)
+        columns = tile.columns * (gemm.accumulators if grid.splits == 1 else 1)
         step = tile.depth * (tile.rows * columns + _LOADED_ELEMENT * (tile.rows + columns))
-        busiest = (
-            ceil_div(scheduled.tiles * scheduled.splits, target.multiprocessors) * scheduled.steps * step
-        )
-        return busiest + _SECOND_LAUNCH * (scheduled.splits > 1 or tile.columns < min_columns)
+        busiest = ceil_div(grid.tiles * grid.splits, target.multiprocessors) * grid.steps * step
+        return busiest + _SECOND_LAUNCH * (grid.splits > 1 or tile.columns < min_columns)
 
     problem: dict[str, int | bool | str] = {
         "dtype": str(gemm.dtype).removeprefix("torch."),
@@ -174,4 +172,4 @@ def schedule(
         **variant,
     }
     tile = runner.choose(kernel, problem, sorted(_candidates(target, gemm), key=cost))
-    return _lay_out(target, gemm, tile)
+    return _grid_for(target, gemm, tile)

@@ -10,7 +10,7 @@ import triton
 
 from tpcompile_kernels.runtime import triton_private as private
 from tpcompile_kernels.runtime.table import matching, shipped_table, tile_key
-from tpcompile_kernels.runtime.target import Problem, Runner, Target, Tile
+from tpcompile_kernels.runtime.target import AnyTile, Problem, Runner, Target
 
 
 class Gpu(Runner):
@@ -26,7 +26,7 @@ class Gpu(Runner):
         self._context = contextvars.Context()
         self._context.run(triton.set_allocator, self._scratch)
 
-    def choose(self, kernel: str, problem: Problem, candidates: Sequence[Tile]) -> Tile:
+    def choose(self, kernel: str, problem: Problem, candidates: Sequence[AnyTile]) -> AnyTile:
         return matching(candidates, self.tiles.get(tile_key(kernel, problem)))
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:

@@ -157,7 +157,7 @@ def _interpreting() -> Iterator[None]:
             patches.set_attr(tl.tensor, name, _as_python(method.fn))
         # Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses.
         patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
-        patches.set_attr(private.Reduction, "check_tensor", _refusing_bf16(private.Reduction.check_tensor))
+        patches.set_attr(private.ReduceScan, "check_tensor", _refusing_bf16(private.ReduceScan.check_tensor))
         patches.set_attr(private.builder, "__class__", _RepairedBuilder)
         # The overflow checks are computed on every integer operation and read only in debug mode.
         unchecked = dataclasses.replace(private.builder.options, sanitize_overflow=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tpcompile_kernels.domain import require
 from tpcompile_kernels.precision import allows_tf32
 from tpcompile_kernels.runtime import Runner, gpu_at, runner_for
-from tpcompile_kernels.runtime.recording import ALIGNMENT, Plan, record
+from tpcompile_kernels.runtime.recording import ALIGNMENT, LaunchPlan, record
 
 Launcher = Callable[..., Any]  # of a runner, and then the op's arguments
 
@@ -70,14 +70,14 @@ def _taking(parameters: list[str], function: Callable[..., Any]) -> Callable[[tu
     return lambda arguments: function(*(arguments[i] for i in positions))
 
 
-class _CallSites(dict[Hashable, Plan]):
+class _CallSites(dict[Hashable, LaunchPlan]):
     """For callers that know their tensors' sizes, strides and dtypes without looking, such as Inductor.
 
     `CALL_SITES[op, unused, ...](*arguments)` calls the op, and may give None for the results numbered
     in `unused`. The rest of the key must determine all of the arguments but the tensors' addresses.
     """
 
-    def __missing__(self, key: tuple[Any, ...]) -> Plan:
+    def __missing__(self, key: tuple[Any, ...]) -> LaunchPlan:
         def first_call(*arguments: Any) -> Any:
             result, plan = _by_signature(key[0], arguments, key[1])
             if plan:
@@ -88,7 +88,7 @@ class _CallSites(dict[Hashable, Plan]):
 
 
 CALL_SITES = _CallSites()
-_plans: dict[Hashable, Plan] = {}
+_plans: dict[Hashable, LaunchPlan] = {}
 
 
 def forget_plans() -> None:
@@ -99,7 +99,7 @@ def forget_plans() -> None:
 
 def _by_signature(
     name: str, arguments: tuple[Any, ...], unused: tuple[int, ...] = ()
-) -> tuple[Any, Plan | None]:
+) -> tuple[Any, LaunchPlan | None]:
     first = _first_tensor(arguments)
     gpu, tf32 = gpu_at(first.device), allows_tf32(first.dtype)
     if plan := _plans.get(key := (name, unused, tf32, _signature_of(arguments))):
@@ -120,7 +120,7 @@ def _by_signature(
     return result, plan
 
 
-def _keep(plans: dict[Hashable, Plan], key: Hashable, plan: Plan) -> None:
+def _keep(plans: dict[Hashable, LaunchPlan], key: Hashable, plan: LaunchPlan) -> None:
     if len(plans) >= MOST_PLANS:
         plans.pop(next(iter(plans)), None)
     plans[key] = plan

@@ -25,10 +25,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile_kernels.runtime import torch_private as private
 from tpcompile_kernels.runtime.gpu import Gpu
-from tpcompile_kernels.runtime.target import Problem, Runner, Tile
+from tpcompile_kernels.runtime.target import AnyTile, Problem, Runner
 from tpcompile_kernels.runtime.triton_private import TensorMap
 
-Plan = Callable[..., Any]  # of the launcher's arguments
+LaunchPlan = Callable[..., Any]  # of the launcher's arguments
 
 ALIGNMENT = 16  # all that Triton and the launchers ask of an address
 _MAPS_KEPT = 512  # for each operand. The allocator gives a layer the same addresses in step after step.
@@ -59,10 +59,10 @@ def record(
     gpu: Gpu,
     launcher: Callable[..., Any],
     arguments: Sequence[Any],
-    otherwise: Plan | None = None,
+    otherwise: LaunchPlan | None = None,
     is_stale: Callable[[], bool] | None = None,
     unused: Sequence[int] = (),
-) -> tuple[Any, Plan | None]:
+) -> tuple[Any, LaunchPlan | None]:
     """The result of `launcher(runner, *arguments)`, and its plan unless it read a value from the device.
 
     The plan is for tensors of the same sizes, strides and dtypes. It leaves a call to `otherwise` if they are
@@ -102,7 +102,7 @@ class _Recorder(Runner):
         self._mismatches.append(f"{buffer.name}_at & {ALIGNMENT - 1} != {buffer.address % ALIGNMENT}")
         return x
 
-    def choose(self, kernel: str, problem: Problem, candidates: Sequence[Tile]) -> Tile:
+    def choose(self, kernel: str, problem: Problem, candidates: Sequence[AnyTile]) -> AnyTile:
         return self._gpu.choose(kernel, problem, candidates)
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
@@ -218,7 +218,7 @@ class _Recorder(Runner):
             return f"{name}_at = 0", "pass"
         return f"{name}_at = allocate({self._constant(buffer.bytes)}, stream)", f"free({name}_at)"
 
-    def plan(self, arguments: int, result: Any, otherwise: Plan, is_stale: Any) -> Plan | None:
+    def plan(self, arguments: int, result: Any, otherwise: LaunchPlan, is_stale: Any) -> LaunchPlan | None:
         # A result that no recorded op made means that the dispatcher did not show us the ops.
         if not self._is_repeatable or not all(map(self._buffer_of, _tensors_in(result))):
             return None

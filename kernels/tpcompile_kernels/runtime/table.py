@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpcompile_kernels.runtime.target import Problem, Tile
+from tpcompile_kernels.runtime.target import AnyTile, Problem
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "tables"
@@ -74,7 +74,7 @@ def fields_of(tile: Any) -> TileFields:
     return {name: getattr(tile, name) for name in tile.__dataclass_fields__}
 
 
-def matching(candidates: Sequence[Tile], wanted: TileFields | None) -> Tile:
+def matching(candidates: Sequence[AnyTile], wanted: TileFields | None) -> AnyTile:
     """The launcher's guess, unless `wanted` is one of its candidates."""
     if wanted is not None:
         for candidate in candidates:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-Tile = TypeVar("Tile")
+AnyTile = TypeVar("AnyTile")
 Problem = Mapping[str, int | bool | str]
 
 
@@ -44,7 +44,7 @@ class Runner(Protocol):
 
     target: Target
 
-    def choose(self, kernel: str, problem: Problem, candidates: Sequence[Tile]) -> Tile:
+    def choose(self, kernel: str, problem: Problem, candidates: Sequence[AnyTile]) -> AnyTile:
         """One of `candidates`, which are frozen dataclasses with the untuned guess first.
 
         `problem` holds what the best choice depends on. Its sizes are exact; the tuning table rounds them.

@@ -18,7 +18,7 @@ from tpcompile_kernels.runtime.target import Target
 InterpretedFunction = stock.InterpretedFunction
 InterpreterBuilder = stock.InterpreterBuilder
 PatchScope = stock._LangPatchScope
-Reduction = stock.ReduceScanOpInterface
+ReduceScan = stock.ReduceScanOpInterface
 TensorHandle = stock.TensorHandle
 builder = stock.interpreter_builder
 numpy_dtype = stock._get_np_dtype

@@ -10,7 +10,7 @@ import torch
 
 from tpcompile_kernels.runtime.offline import Collector, Launch
 from tpcompile_kernels.runtime.table import TileFields, Tiles, fields_of, matching, tile_key
-from tpcompile_kernels.runtime.target import Problem, Runner, Target, Tile
+from tpcompile_kernels.runtime.target import AnyTile, Problem, Runner, Target
 from tpcompile_kernels.workload import Workload
 
 
@@ -23,7 +23,7 @@ class WithTiles(Runner):
         self._runner = runner
         self._tiles = tiles
 
-    def choose(self, kernel: str, problem: Problem, candidates: Sequence[Tile]) -> Tile:
+    def choose(self, kernel: str, problem: Problem, candidates: Sequence[AnyTile]) -> AnyTile:
         key = tile_key(kernel, problem)
         if len(candidates) > 1 and key not in self.offered:  # later calls cost what `Gpu.choose` does
             self.offered[key] = list(map(fields_of, candidates))
@@ -64,7 +64,7 @@ class _TileRecorder(WithTiles):
         self.labels: list[TileFields] = []
         self._unused: dict[str, TileFields] = {}
 
-    def choose(self, kernel: str, problem: Problem, candidates: Sequence[Tile]) -> Tile:
+    def choose(self, kernel: str, problem: Problem, candidates: Sequence[AnyTile]) -> AnyTile:
         tile = super().choose(kernel, problem, candidates)
         self._unused[kernel] = fields_of(tile)
         return tile

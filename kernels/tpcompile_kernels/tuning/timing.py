@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-Function = Callable[[], object]
+Timed = Callable[[], object]
 
 WARM_UP_CALLS = 3
 MIN_ROUNDS, MAX_ROUNDS = 5, 50
@@ -28,7 +28,7 @@ class Timing:
         return max(self.median_us, self.host_us) if host_counts else self.median_us
 
 
-Timer = Callable[[Mapping[str, Function], torch.device], dict[str, Timing]]
+Timer = Callable[[Mapping[str, Timed], torch.device], dict[str, Timing]]
 
 
 def margin_between(a: Timing, b: Timing) -> float:
@@ -40,7 +40,7 @@ def margin_between(a: Timing, b: Timing) -> float:
 class HostClock:
     """CPU ops end before they return, and there is no cache that can be flushed."""
 
-    def sample(self, function: Function, host_seconds: float) -> tuple[float, float]:
+    def sample(self, function: Timed, host_seconds: float) -> tuple[float, float]:
         start = time.perf_counter()
         function()
         seconds = time.perf_counter() - start
@@ -50,8 +50,8 @@ class HostClock:
 class GpuClock:
     """`align` is queued just before each sample. A collective then starts on all ranks at once."""
 
-    def __init__(self, device: torch.device, align: Function = lambda: None) -> None:
-        self._align: Function = lambda: None
+    def __init__(self, device: torch.device, align: Timed = lambda: None) -> None:
+        self._align: Timed = lambda: None
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         # Four times L2. It is read, since lines that were written would be stored during the timed work.
         self._flush = torch.zeros(l2_bytes, dtype=torch.float32, device=device).sum
@@ -59,7 +59,7 @@ class GpuClock:
         self._flush_seconds = min(self.sample(self._flush, 0)[0] for _ in range(5))
         self._align = align
 
-    def sample(self, function: Function, host_seconds: float) -> tuple[float, float]:
+    def sample(self, function: Timed, host_seconds: float) -> tuple[float, float]:
         """Seconds on the device and on the host, given about how long the host needs."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The flushes last until the host has issued everything, so the events enclose no idle time.
@@ -73,7 +73,7 @@ class GpuClock:
         return start.elapsed_time(end) / 1e3, host_seconds
 
 
-def time_interleaved(functions: Mapping[str, Function], device: torch.device) -> dict[str, Timing]:
+def time_interleaved(functions: Mapping[str, Timed], device: torch.device) -> dict[str, Timing]:
     """Every round runs each function once, so that drifting clocks affect them all alike.
 
     A GPU must be the current device.
@@ -83,7 +83,7 @@ def time_interleaved(functions: Mapping[str, Function], device: torch.device) ->
 
 
 def take_turns(
-    functions: Mapping[str, Function], clock: HostClock | GpuClock, rounds: int, seconds: float = math.inf
+    functions: Mapping[str, Timed], clock: HostClock | GpuClock, rounds: int, seconds: float = math.inf
 ) -> dict[str, Timing]:
     """Without a limit in `seconds` the calls are the same in every process, as collectives need."""
     names = list(functions)
