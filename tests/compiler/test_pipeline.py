@@ -57,8 +57,10 @@ def test_every_stage_is_timed_and_observed_and_adds_no_key_to_a_node():
         {"fence", "direct_calls", "exclude_from_capture"},
     )
     assert skipped == for_adoption | for_inductor
-    added = set().union(*(keys[name] for name in names[names.index("capture") : names.index("cut_forward")]))
-    assert added - (keys["capture"] - {"tpcompile"}) == {"tpcompile"}, added - keys["capture"]
+    ours = names[
+        names.index("deduplicate") : names.index("cut_forward")
+    ]  # PyTorch's CSE adds a key of its own
+    assert set().union(*map(keys.get, ours)) - keys["deduplicate"] == {"tpcompile"}
 
 
 LOAD = """
