@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import tpcompile
 from bench.launcher import run_or_exit
 from tpcompile.api.options import Options
+from tpcompile.compiler.cost.machine import MachineFor
 from tpcompile.tools.demo.model import Block
 from tpcompile.tools.explain.dry_run import fake_mesh, rehearse
 from tpcompile.tools.explain.hardware import HARDWARE
@@ -39,10 +40,12 @@ class Case(NamedTuple):
     sequence_parallel: bool = False
 
 
-def _forecast(model: nn.Module, x: torch.Tensor, overlap: bool | str) -> tuple[Time, int]:
+def _forecast(
+    model: nn.Module, x: torch.Tensor, overlap: bool | str, machine: MachineFor | None = None
+) -> tuple[Time, int]:
     """The forecast for a training step, which is not run, and its number of collectives."""
     options = Options(kernels="torch", transport="process_group", overlap=overlap, codegen="eager")
-    calls, _ = rehearse(model, ((x,), {}), options)
+    calls, _ = rehearse(model, ((x,), {}), options, machine)
     tally = tally_of(calls, fuses=True)
     return tally.time, len(tally.reports[0].collectives)
 
@@ -52,11 +55,11 @@ def _blocks(case: Case, mesh: DeviceMesh, dtype: torch.dtype) -> nn.Module:
     return tpcompile.parallelize(model, mesh, PLAN, sequence_parallel=case.sequence_parallel)
 
 
-def project(name: str, case: Case, mesh: DeviceMesh) -> str:
+def project(name: str, case: Case, mesh: DeviceMesh, machine: MachineFor | None = None) -> str:
     with torch.device("meta"):
         model = _blocks(case, mesh, torch.bfloat16)
     x = torch.empty(*case.tokens, case.sizes[0], dtype=torch.bfloat16, device="meta", requires_grad=True)
-    (serial, few), (ours, many) = (_forecast(model, x, overlap) for overlap in (False, True))
+    (serial, few), (ours, many) = (_forecast(model, x, overlap, machine) for overlap in (False, True))
     hidden = (serial.step - ours.step) / (serial.step - serial.compute)
     return (
         f"| {name} | {case.tokens[0]} x {case.tokens[1]} | {'yes' if case.sequence_parallel else 'no'} | "
@@ -72,10 +75,15 @@ def _project_h100(arguments: argparse.Namespace) -> None:
     )
     print("|---" * 9 + "|")
     cases = itertools.product(LLAMAS, LLAMA_TOKENS, (False, True))
-    with fake_mesh({"tp": 8}) as mesh, HARDWARE["h100"].assumed():
+    with fake_mesh({"tp": 8}) as mesh:
         for name, tokens, sequence_parallel in cases:
             print(
-                project(name, Case(LLAMAS[name], tokens, arguments.depth, sequence_parallel), mesh),
+                project(
+                    name,
+                    Case(LLAMAS[name], tokens, arguments.depth, sequence_parallel),
+                    mesh,
+                    HARDWARE["h100"].machine,
+                ),
                 flush=True,
             )
 

@@ -16,6 +16,7 @@ from tpcompile.compat.patches import tracing_dynamic_dtensors
 from tpcompile.runtime.late_groups import with_stand_ins
 
 from . import pipeline
+from .cost.machine import MachineFor
 from .dynamo.compilation import Compilation, Run, Wrapper
 from .ir.program import DTensorInfo, Half, Program, value_of
 from .ir.result import CompileResult
@@ -30,7 +31,10 @@ class Runner:
 
     program: Program  # from the first stage on the joint graph on
 
-    def __init__(self, options: Options, watch: Watch | None = None) -> None:
+    def __init__(
+        self, options: Options, watch: Watch | None = None, machine: MachineFor | None = None
+    ) -> None:
+        self._machine = machine
         self.options, self.result = options, CompileResult()
         self.observers: list[Observer] = []
         self._watch: Watch = watch or (lambda *_: contextlib.nullcontext())
@@ -52,7 +56,9 @@ class Runner:
     def run_joint(self, module: fx.GraphModule, dtensors: DTensorInfo | None = None) -> None:
         inputs = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
         fake_mode = compat.detect_fake_mode(inputs) or compat.FakeTensorMode()
-        self.program = Program(module, self.options, self.result, fake_mode, dtensors or DTensorInfo())
+        self.program = Program(
+            module, self.options, self.result, fake_mode, dtensors or DTensorInfo(), self._machine
+        )
         for stage in self._stages("joint"):
             self._run(stage, module, self.program)
         module.recompile()
@@ -81,7 +87,7 @@ class Runner:
             return compat.compile_with_inductor(*traced, *passes, compilation.settings)
 
     def _recompile(self, changed: Compilation, inside: Wrapper, *, replaces_report: bool = False) -> Run:
-        again = Runner(self.options, self._watch)
+        again = Runner(self.options, self._watch, self._machine)
         again._early_notes = self._early_notes
         again.result.declined += self._early_notes
         with self._watch(again, changed.module):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed.device_mesh import DeviceMesh
 
+    from .calibration import Measurements
     from .consistency.digest_exchange import DigestExchange
     from .mesh import MeshAxis
     from .peer.channel import Channel
@@ -88,8 +89,7 @@ class GroupContext:
 class ProcessContext:
     meshes: dict[int, MeshContext] = field(default_factory=dict)  # by `id`, which is quicker than a weak key
     groups: dict[str, GroupContext] = field(default_factory=dict)  # by name
-    # What the cost model has measured of each mesh. Its type belongs to `compiler.cost`.
-    figures: dict[frozenset[Route], Any] = field(default_factory=dict)
+    figures: dict[frozenset[Route], Measurements] = field(default_factory=dict)  # of each calibrated mesh
     # By set of ranks. They are never dropped, since ranks collect a dead mesh at different times.
     write_counts: dict[frozenset[int], WriteCount] = field(default_factory=dict)
     rendezvous_count: int = 0  # of symmetric memory, which PyTorch counts by process too

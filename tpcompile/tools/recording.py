@@ -9,9 +9,8 @@ from torch import fx
 from tpcompile.api.report import Phase, Report
 from tpcompile.compat.provenance import input_sources
 from tpcompile.compiler.cost.machine import Machine, machine_of
-from tpcompile.compiler.cost.ops import tasks_of
+from tpcompile.compiler.cost.ops import items_of, tasks_of
 from tpcompile.compiler.ir.source import module_path
-from tpcompile.compiler.overlap.schedule import items_of
 from tpcompile.compiler.overlap.timeline import play
 from tpcompile.compiler.runner import Runner
 from tpcompile.compiler.stage import StageEnd

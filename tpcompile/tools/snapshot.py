@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from tpcompile.api.report import Phase
-from tpcompile.compiler.cost.ops import kind_of
+from tpcompile.compiler.cost.ops import is_alias
 from tpcompile.compiler.ir.node import Move, info
 from tpcompile.compiler.ir.program import is_wait, phase_of, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
@@ -73,7 +73,7 @@ def _describe(node: fx.Node, layout: Layout | None, phase: Phase) -> Node:
         moves=known.moves,
         collective=known.collective.number if known.collective and is_call else None,
         kernel=known.kernel.name if known.kernel and is_call else None,
-        is_view=kind_of(node.target) == "alias" or is_wait(node) or isinstance(value_of(node), torch.SymInt),
+        is_view=is_alias(node.target) or is_wait(node) or isinstance(value_of(node), torch.SymInt),
     )
 
 

@@ -1,9 +1,8 @@
 """How long an op or a collective takes on a machine. All ranks of a mesh must hold the same figures."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tpcompile.compiler.ir.program import Program
 from tpcompile.layout import Axis, Step
@@ -44,6 +43,9 @@ class Machine:
     origin: str  # where the figures come from, for messages
     device: Device
     links: Mapping[Axis, Link]
+
+
+MachineFor: TypeAlias = Callable[[Mesh], Machine]
 
 
 def op_seconds(device: Device, traffic: float, flops: float = 0.0, itemsize: int = 4) -> float:
@@ -102,23 +104,10 @@ def loopback(ranks: int) -> Link:
     return gloo(ranks, Fit(410e-6, 1e9), launch=410e-6, load=1.0)
 
 
-_assumed: list[Callable[[Mesh], Machine]] = []
-
-
-@contextlib.contextmanager
-def assuming(machine_for: Callable[[Mesh], Machine]) -> Iterator[None]:
-    """Meanwhile every graph is compiled for a machine other than this one."""
-    _assumed.append(machine_for)
-    try:
-        yield
-    finally:
-        _assumed.pop()
-
-
 def machine_of(program: Program) -> Machine:
     """The calibration, if one covers all of the graph's axes, since then all of its ranks have the same."""
-    if _assumed:
-        return _assumed[-1](program.mesh)
+    if program.machine_override:
+        return program.machine_override(program.mesh)
     axes, on_cpu = program.mesh.axes, program.mesh.device_type in ("cpu", None)
     if measured := measurements_of(axes.values()):
         origin, device = "the calibration", measured.device

@@ -19,7 +19,7 @@ from tpcompile.layout import Axis
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
 from .machine import Device, Link, Machine, buffer_share, loopback, nvswitch, op_seconds
-from .products import _is_always_heavy, flops_of, is_heavy_op
+from .products import flops_of, is_heavy_op
 
 # Inductor fuses neighbouring `fusible` ops, so they touch memory only where they meet ops of other kinds.
 # An `alias` touches none. A collective is a `start` and a `wait`.
@@ -165,19 +165,3 @@ def _heavy_seconds(item: Item, operands: list[Extent], device: Device) -> float:
     flops = flops_of(item.node, [x.shape for x in operands], [x.shape for x in item.results])
     traffic = item.bytes + sum(operand.bytes for operand in operands)
     return op_seconds(device, traffic, flops, operands[0].itemsize if operands else 4)
-
-
-# For callers that have an op and not its node.
-PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-
-
-def is_heavy(target: Any) -> bool:
-    return _is_always_heavy(target) or target in (
-        *PRODUCTS,
-        aten.convolution.default,
-        aten.convolution_backward.default,
-    )
-
-
-def kind_of(target: Any) -> Kind:
-    return "alias" if is_alias(target) else "heavy" if is_heavy(target) else "fusible"

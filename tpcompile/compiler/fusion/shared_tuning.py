@@ -10,10 +10,9 @@ import torch.distributed as dist
 from tpcompile.compat import default_store, process_group_named, timeout_of
 from tpcompile.compat.cuda_graphs import captures
 from tpcompile.compiler.cost.machine import machine_of
-from tpcompile.compiler.cost.ops import tasks_of
+from tpcompile.compiler.cost.ops import items_of, tasks_of
 from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import Program, value_of
-from tpcompile.compiler.overlap.schedule import items_of
 from tpcompile_kernels.tuning import Tuner
 from tpcompile_kernels.workload import Workload
 

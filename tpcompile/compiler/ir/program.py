@@ -2,7 +2,7 @@
 
 import heapq
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +40,8 @@ class Program:
     result: CompileResult
     fake_mode: FakeTensorMode
     dtensors: DTensorInfo = field(default_factory=DTensorInfo)
+    # Gives the `cost.Machine` to compile for, if that is not the one that runs the compile.
+    machine_override: Callable[[Mesh], Any] | None = None
     is_adopted: bool = False  # the graph was traced as one rank's, with the collectives in it
     mesh: Mesh = field(default_factory=Mesh)
     sequence_axes: set[Axis] = field(default_factory=set)  # that use sequence parallelism

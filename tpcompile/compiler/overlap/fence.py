@@ -10,7 +10,7 @@ Inductor's own `control_deps` orders ops too, but a graph that has one bypasses 
 import torch
 from torch import fx
 
-from tpcompile.compiler.cost.ops import is_heavy
+from tpcompile.compiler.cost.products import is_heavy_op
 from tpcompile.compiler.ir.node import info
 from tpcompile.compiler.ir.program import Half, arg, is_tensor, is_wait
 
@@ -46,4 +46,4 @@ def fence_waits(half: Half) -> None:
 
 def _is_heavy_result(node: fx.Node) -> bool:
     parents = [parent for parent in node.all_input_nodes[:1] if not is_tensor(parent)]
-    return is_heavy(node.target) or any(is_heavy(parent.target) for parent in parents)
+    return any(map(is_heavy_op, [node, *parents]))

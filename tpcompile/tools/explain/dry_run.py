@@ -19,6 +19,7 @@ from tpcompile.backend import dumping_if_asked
 from tpcompile.compat import FakeTensorMode, join_fake_world, own_buffers, own_parameters, tree_map_only
 from tpcompile.compat.dry_run import graph_break_of, input_number
 from tpcompile.compat.dtensors import shard_of
+from tpcompile.compiler.cost.machine import MachineFor
 from tpcompile.compiler.runner import Runner
 from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
@@ -85,7 +86,13 @@ class Graph:
 
 
 def rehearse(
-    model: nn.Module, inputs: Inputs, options: Options, *, loss_only: bool = False, records_all: bool = False
+    model: nn.Module,
+    inputs: Inputs,
+    options: Options,
+    machine: MachineFor | None = None,
+    *,
+    loss_only: bool = False,
+    records_all: bool = False,
 ) -> tuple[list[Graph], Any]:
     """The graphs that forward calls, in order and with repeats, and its result. `model` stays as it is."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
@@ -95,7 +102,7 @@ def rehearse(
     calls: list[Graph] = []
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        runner = Runner(options, dumping_if_asked)
+        runner = Runner(options, dumping_if_asked, machine)
         graph = Graph(runner, module, [names.get(id(x)) for x in examples], records_all)
         run = runner.compile(module, examples)
 

@@ -81,14 +81,15 @@ def explain(
     with (
         _quietly(),
         fake_mesh(scenario.mesh) as mesh,
-        hardware.assumed(),
         torch.set_grad_enabled(not scenario.inference),
     ):
         loaded = load(scenario, mesh=mesh)
         model, origins, scenario = loaded.model, origins_of(loaded), _as_used(scenario, loaded)
 
         def run() -> _DryRun:
-            calls, result = rehearse(model, inputs, unmeasured, loss_only=loss_only, records_all=records_all)
+            calls, result = rehearse(
+                model, inputs, unmeasured, hardware.machine, loss_only=loss_only, records_all=records_all
+            )
             return _DryRun(calls, loss_in(result) is not None, tally_of(calls, options.codegen == "inductor"))
 
         try:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from tpcompile.compiler.cost.machine import (
@@ -12,7 +11,6 @@ from tpcompile.compiler.cost.machine import (
     Fit,
     Link,
     Machine,
-    assuming,
     loopback,
     nvswitch,
     received_share,
@@ -35,9 +33,6 @@ class Hardware:
     @property
     def is_gpu(self) -> bool:
         return self.memory is not None
-
-    def assumed(self) -> AbstractContextManager[None]:
-        return assuming(self.machine)
 
     def machine(self, mesh: Mesh) -> Machine:
         links = {axis: self.link(group.ranks) for axis, group in mesh.axes.items()}

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import fx
 
 from tpcompile.compat import aten, collectives, prims, process_group_named
-from tpcompile.compiler.cost.ops import PRODUCTS, kind_of
+from tpcompile.compiler.cost.ops import is_alias
+from tpcompile.compiler.cost.products import is_matmul
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -79,10 +80,10 @@ def _sends_a_product(start: fx.Node) -> bool:
     """Looks through element-wise ops, in which ranks may differ: often one rank alone adds the bias."""
     seen, stack = set[fx.Node](), [arg(start, 0)]
     while stack:
-        if (node := stack.pop()).target in PRODUCTS:
+        if is_matmul(node := stack.pop()):
             return True
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if node not in seen and (is_pointwise or node.target in _COPIES or kind_of(node.target) == "alias"):
+        if node not in seen and (is_pointwise or node.target in _COPIES or is_alias(node.target)):
             seen.add(node)
             stack += node.all_input_nodes
     return False

@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten, on_fake_tensors, select_decomp_table
-from tpcompile.compiler.cost.ops import kind_of
+from tpcompile.compiler.cost.ops import is_alias
 from tpcompile.compiler.ir.node import Move, info, layout_of, replace_node, set_info, strategy_of
 from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import Program, arg, call_of, insert_before, name_of, provenance, value_of
@@ -114,7 +114,7 @@ class _Lifting:
 
     def _cause(self, kind: str) -> str:
         maker = arg(self.start, 0)
-        while kind_of(maker.target) == "alias" or maker.target is aten.clone.default:
+        while is_alias(maker.target) or maker.target is aten.clone.default:
             maker = arg(maker, 0)
         name = name_of(maker.target)
         cause = f"the model {_ACTIONS[kind]} " + (f"the result of {name}" if name else "an input")
