@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from tpcompile.compat import join_fake_world
 from tpcompile.runtime.context import PROCESS, group_context, mesh_context, writes_among
-from tpcompile.runtime.mesh import axes_of, mesh_along
+from tpcompile.runtime.mesh import axes_of
 
 
 @pytest.fixture(autouse=True)
@@ -60,11 +60,10 @@ def test_a_new_group_with_an_old_name_starts_afresh():
 def test_contexts_end_with_their_mesh_and_its_groups():
     mesh = grid()
     tp = axes_of(mesh)[1]
-    assert mesh_along(tp) is mesh_along(tp) and axes_of(mesh_along(tp)) == (tp,)
-    held = [mesh, mesh.get_group("tp"), mesh_context(mesh), mesh_along(tp), group_context(tp.group.name)]
+    held = [mesh, mesh.get_group("tp"), mesh_context(mesh), group_context(tp.group.name)]
     references = list(map(weakref.ref, held))
     dist.destroy_process_group()
     del mesh, held
     gc.collect()
-    assert [reference() for reference in references] == [None] * 5
+    assert [reference() for reference in references] == [None] * 4
     assert tp.group.name not in PROCESS.groups

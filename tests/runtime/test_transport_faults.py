@@ -225,10 +225,10 @@ def test_symmetric_memory_reaches_its_rendezvous_on_all_ranks_or_none():
         return torch.ones(size, dtype=dtype)
 
     def allocate(**provider):
-        with mock.patch.object(compat, "symmetric_memory", lambda: SimpleNamespace(**provider)):
+        with mock.patch.object(memory, "symmetric_memory", lambda: SimpleNamespace(**provider)):
             return memory.SymmetricMemory(dist.group.WORLD, torch.device("cpu"), 16)
 
-    real = compat.symmetric_memory()
+    real = memory.symmetric_memory()
     rendezvous = mock.create_autospec(real.rendezvous)
     with pytest.raises(Unavailable, match="on rank 1, OutOfMemoryError: full"):
         allocate(empty=functools.partial(empty, fails=dist.get_rank() == 1), rendezvous=rendezvous)

@@ -6,7 +6,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._guards import detect_fake_mode
 from torch._inductor.decomposition import select_decomp_table
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,18 +19,10 @@ from .compilers import (
     forward_outputs,
     inductor_modes,
     inductor_wrapper_is_python,
-    lower_as_collective,
     overwritten_inputs,
     seconds_in_inductor,
 )
-from .groups import (
-    default_store,
-    join_fake_world,
-    process_group_named,
-    symmetric_memory,
-    symmetric_workspace,
-    timeout_of,
-)
+from .groups import default_store, join_fake_world, process_group_named, timeout_of
 from .guards import (
     guard_attribute,
     merge_spec_guards,
@@ -38,15 +30,7 @@ from .guards import (
     stand_for_local_tensor,
     with_local_tensors,
 )
-from .modes import (
-    below_autograd,
-    dynamo_traces_rnns,
-    is_profiling,
-    on_fake_tensors,
-    on_real_tensors,
-    profiled,
-    without_subclass_overrides,
-)
+from .modes import dynamo_traces_rnns, on_fake_tensors, on_real_tensors, without_subclass_overrides
 from .ops import (
     ATTENTION_OPS,
     BOTTOM_RIGHT_CAUSAL_OPS,

@@ -15,11 +15,11 @@ from torch._functorch._aot_autograd.descriptors import (
 )
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import clone_preserve_strides, get_donated_idxs
 from torch._ops import OpOverload
 
 from . import caches
 from .cuda_graphs import capture_patches, leaving_out_of_capture
-from .donation import allow_retain_graph, donated_positions, with_copies_if_retained
 from .patches import without_autograd_cache
 from .provenance import tell_listener
 
@@ -130,6 +130,25 @@ def _as_traced(given: Any, traced: Any) -> Any:
     return traced if all(n == 1 or a == b for n, a, b in zip(sizes, ours, theirs, strict=True)) else given
 
 
+def _allow_retain_graph() -> None:
+    """Backward is compiled before `retain_graph` is known, and AOTAutograd refuses it after any donation."""
+    if donated := get_donated_idxs():
+        donated.clear()  # in place, since AOTAutograd holds the list twice
+
+
+def _with_copies_if_retained(backward: Callable[..., Any], donated: list[int]) -> Callable[..., Any]:
+    """Inductor's backward writes over the donated inputs: the saved tensors that nothing else refers to."""
+
+    def run(arguments: list[Any]) -> Any:
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            for position in donated:
+                arguments[position] = clone_preserve_strides(arguments[position])
+        return backward(arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
 def compile_with_inductor(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -144,14 +163,14 @@ def compile_with_inductor(
             traced = (node.meta.get("val") for node in half.graph.find_nodes(op="placeholder"))
             half_inputs = list(map(_as_traced, half_inputs, traced))
         half_pass(half, is_backward)
-        donated = donated_positions() if is_backward else []
+        donated = list(get_donated_idxs() or ()) if is_backward else []
         with caches.keyed_on_custom_ops(half), caches.keyed_on(donated), leaving_out_of_capture(half):
             code = compile_fx_inner(half, half_inputs, **kwargs)
         tell_listener(code, is_backward)
         if not donated or kwargs.get("cudagraphs"):  # a CUDA graph would not take copies at new addresses
             return code
-        allow_retain_graph()
-        return with_copies_if_retained(code, donated)
+        _allow_retain_graph()
+        return _with_copies_if_retained(code, donated)
 
     patches = {
         **settings,
@@ -181,7 +200,7 @@ def compile_op_by_op(
         return min_cut_rematerialization_partition(joint, joint_inputs, **kwargs)
 
     def compile_half(half: fx.GraphModule, _: Any, is_backward: bool = False) -> Any:
-        allow_retain_graph()  # nothing here writes over a saved tensor
+        _allow_retain_graph()  # nothing here writes over a saved tensor
         half_pass(half, is_backward)
         half.graph.set_codegen(fx.graph._BoxedCodeGen())  # so that inputs are freed after their last use
         half.recompile()

@@ -1,4 +1,4 @@
-"""What decides whether Inductor captures a graph as CUDA graphs, and where it cuts it."""
+"""What decides whether Inductor captures a graph as CUDA graphs, and where it partitions it."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -6,22 +6,9 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo import mark_static_address
+from torch._dynamo import mark_static_address  # noqa: F401
 
 from .patches import partitioning_every_op
-
-__all__ = [
-    "CAPTURE",
-    "NOT_CAPTURED",
-    "NO_CAPTURE",
-    "allowing_recompiles",
-    "capture_patches",
-    "captures",
-    "is_compiled",
-    "is_uncapturable",
-    "leaving_out_of_capture",
-    "mark_static_address",
-]
 
 CAPTURE, NO_CAPTURE = {"triton.cudagraphs": True}, {"triton.cudagraphs": False}
 NOT_CAPTURED = "tpcompile_not_captured"  # in a half's `meta`: the ops that keep it from being captured
@@ -34,11 +21,8 @@ def captures(settings: Mapping[str, Any] | None = None) -> bool:
 def capture_patches(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Later versions of Inductor put waits off, also past the end of a CUDA graph."""
     delays = hasattr(torch._inductor.config.aten_distributed_optimizations, "enable_simple_overlap")
-    return (
-        {"aten_distributed_optimizations.enable_simple_overlap": False}
-        if delays and captures(settings)
-        else {}
-    )
+    setting = "aten_distributed_optimizations.enable_simple_overlap"
+    return {setting: False} if delays and captures(settings) else {}
 
 
 @contextlib.contextmanager
@@ -47,11 +31,9 @@ def leaving_out_of_capture(half: fx.GraphModule) -> Iterator[None]:
     if not (ops := half.meta.get(NOT_CAPTURED)):
         yield
         return
-    from torch._inductor import config
-
     names = sorted(op.name() for op in ops)  # they set it apart in Inductor's cache
     with (
-        config.patch(graph_partition=True, custom_should_partition_ops=names),
+        torch._inductor.config.patch(graph_partition=True, custom_should_partition_ops=names),
         partitioning_every_op("it waits on the host"),
     ):
         yield

@@ -36,11 +36,8 @@ def call_by_site(op: OpOverload, module: str, table: str) -> None:
 
 def _unused_results(node: Any) -> tuple[int, ...]:
     results = node.outputs if len(node.op_overload._schema.returns) > 1 else ()
-    return tuple(
-        i
-        for i, x in enumerate(results)
-        if isinstance(x, ir.MultiOutput) and x.name in V.graph.removed_buffers
-    )
+    removed = V.graph.removed_buffers
+    return tuple(i for i, x in enumerate(results) if isinstance(x, ir.MultiOutput) and x.name in removed)
 
 
 def _trust_results(node: Any) -> None:

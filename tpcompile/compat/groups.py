@@ -7,23 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 
-def default_store() -> torch.distributed.Store:
+def default_store() -> dist.Store:
     return c10d._get_default_store()
 
 
-def process_group_named(name: Any) -> torch.distributed.ProcessGroup:
+def process_group_named(name: Any) -> dist.ProcessGroup:
     return c10d._resolve_process_group(name)
 
 
-def timeout_of(
-    group: torch.distributed.ProcessGroup, device: torch.device | None = None
-) -> Callable[[], float]:
+def timeout_of(group: dist.ProcessGroup, device: torch.device | None = None) -> Callable[[], float]:
     """Reads the present timeout in seconds, on `device` or the group's first. It does not hold the group."""
     options = getattr(group._get_backend(device or group._device_types[0]), "options", None)  # MPI has none
-    return lambda: getattr(options, "_timeout", torch.distributed.default_pg_timeout).total_seconds()
+    return lambda: getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
 
 def collective_counts() -> dict[str, int]:
@@ -63,4 +62,4 @@ def join_fake_world(rank: int, size: int) -> None:
     """A process group of any size in one process. Its collectives move nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    torch.distributed.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())

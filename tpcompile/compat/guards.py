@@ -68,9 +68,8 @@ def _spec_is_unchanged(builder: Any, guard: Any) -> None:
         hash(spec)  # fills `_hash`, so that the next call takes the quick path
         return spec == expected
 
-    builder.get_guard_manager(guard).add_lambda_guard(
-        check, [f"{guard.name} == {expected}"], guard.user_stack
-    )
+    manager = builder.get_guard_manager(guard)
+    manager.add_lambda_guard(check, [f"{guard.name} == {expected}"], guard.user_stack)
 
 
 def stand_for_local_tensor(placeholder: Any) -> None:

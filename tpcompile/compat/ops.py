@@ -44,15 +44,9 @@ def tags_of(name: str) -> set[torch.Tag]:
 
 
 def aten_ops() -> list[OpOverload]:
-    names = (
-        name.removeprefix("aten::")
-        for name in torch._C._dispatch_get_all_op_names()
-        if name.startswith("aten::")
-    )
-    return [
-        getattr(getattr(aten, op), overload or "default")
-        for op, _, overload in (n.partition(".") for n in sorted(names))
-    ]
+    names = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    parts = (name.removeprefix("aten::").partition(".") for name in names)
+    return [getattr(getattr(aten, op), overload or "default") for op, _, overload in parts]
 
 
 def memory_of(x: object) -> StorageWeakRef | None:

@@ -63,15 +63,6 @@ class Annotation:
         return held
 
 
-class Refusal(NamedTuple):
-    """Takes an annotation's place in a mark, which then raises a `ShardingError` when it runs.
-
-    Dynamo would wrap an error that is raised while it traces.
-    """
-
-    message: str
-
-
 def _split(size: Size, shards: list[AxisShard], axes: tuple[Axis, ...]) -> Split:
     used = [axes[shard.axis] for shard in shards]
     if not isinstance(size, int):
@@ -114,9 +105,7 @@ def text_of(annotation: Annotation) -> str:
     defaults = AxisShard(-1, -1)._asdict().items()
     fields = {
         "kind": annotation.role,
-        "shards": [
-            dict(x for x in shard._asdict().items() if x not in defaults) for shard in annotation.cuts
-        ],
+        "shards": [dict(x for x in each._asdict().items() if x not in defaults) for each in annotation.cuts],
         "sizes": annotation.sizes,
         "partial": annotation.partial,
         "sequence_axis": annotation.sequence_axis,
@@ -128,14 +117,13 @@ def text_of(annotation: Annotation) -> str:
 
 
 def refusal(error: ShardingError) -> str:
+    """Text for a mark that raises `error` when it runs. Dynamo would wrap one raised while it traces."""
     return json.dumps({"refusal": str(error)})
 
 
-def parse(text: str) -> Annotation | Refusal:
+def parse(text: str) -> Annotation:
     """Needs no process group."""
     fields: dict[str, Any] = json.loads(text)
-    if "refusal" in fields:
-        return Refusal(fields["refusal"])
     return Annotation(
         tuple(map(MeshAxis.from_json, fields.get("mesh", ()))),
         tuple(AxisShard(**shard) for shard in fields.get("shards", ())),
@@ -146,23 +134,21 @@ def parse(text: str) -> Annotation | Refusal:
     )
 
 
-def _read(text: str) -> Annotation | Refusal:
+def annotation_of(text: str) -> Annotation:
     """A pickled tensor keeps its mark. On another rank or mesh, that would name the wrong shard."""
     if known := _parsed.get(text):
         return known
+    reason = f"The mark {brief(text)} was made in another process. Call mark_sharding again here."
     with contextlib.suppress(ValueError, LookupError, TypeError):  # such as the mark of an earlier release
-        if isinstance(found := parse(text), Refusal):
-            return found
-        if all(axis.is_of_this_rank() for axis in found.mesh):
-            return _parsed.setdefault(text, found)
-    return Refusal(f"The mark {brief(text)} was made in another process. Call mark_sharding again here.")
+        if "refusal" in (fields := json.loads(text)):
+            reason = fields["refusal"]
+        elif all(axis.is_of_this_rank() for axis in parse(text).mesh):
+            return _parsed.setdefault(text, parse(text))
+    raise ShardingError(reason)
 
 
 def is_refusal(text: str) -> bool:
-    return isinstance(_read(text), Refusal)
-
-
-def annotation_of(text: str) -> Annotation:
-    if isinstance(found := _read(text), Refusal):
-        raise ShardingError(found.message)
-    return found
+    with contextlib.suppress(ShardingError):
+        annotation_of(text)
+        return False
+    return True

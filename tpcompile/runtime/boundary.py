@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tpcompile.compat import below_autograd
+from tpcompile.compat.modes import below_autograd
 from tpcompile.layout import Layout
 from tpcompile.shards import Rank
 
@@ -41,9 +41,8 @@ def _shard_shape(full: torch.Tensor, annotation: Annotation) -> list[Any]:
     sizes = dict(annotation.sizes)
     for dim, size in sizes.items():
         if full.shape[dim] != size:  # while tracing, this also pins a dynamic size
-            raise ValueError(
-                f"A tensor of shape {list(full.shape)} should have {size} along dimension {dim}."
-            )
+            shape = list(full.shape)
+            raise ValueError(f"A tensor of shape {shape} should have {size} along dimension {dim}.")
     return [annotation.held(dim) if dim in sizes else size for dim, size in enumerate(full.shape)]
 
 

@@ -153,13 +153,8 @@ def _decode(wire: torch.Tensor, like: torch.Tensor, reduction: Reduction = "sum"
 
 _WIRE_TYPES = {
     torch.bool: torch.uint8,
-    torch.int16: torch.int32,
-    torch.uint16: torch.int32,
-    torch.uint32: torch.int64,
-    torch.uint64: torch.int64,
-    torch.float8_e4m3fn: torch.float16,
-    torch.float8_e4m3fnuz: torch.float16,
-    torch.float8_e5m2: torch.float16,
-    torch.float8_e5m2fnuz: torch.float32,
-    torch.float8_e8m0fnu: torch.float32,
+    **dict.fromkeys([torch.int16, torch.uint16], torch.int32),
+    **dict.fromkeys([torch.uint32, torch.uint64], torch.int64),
+    **dict.fromkeys([torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2], torch.float16),
+    **dict.fromkeys([torch.float8_e5m2fnuz, torch.float8_e8m0fnu], torch.float32),
 }

@@ -3,7 +3,6 @@
     mesh_context(mesh).writes.count += 1     # state of one DeviceMesh
     group_context(axis.group.name).votes     # state of one mesh axis
     PROCESS.figures                          # the little that outlasts both
-    mesh_along(axis)                         # an axis as a DeviceMesh, from `mesh.py`
 
 A mesh and its slices, such as `mesh["tp"]`, share process groups, and a compiled graph knows only a group's
 name. So what belongs to an axis is kept with its group.
@@ -49,7 +48,6 @@ class WriteCount:
 class MeshContext:
     mesh: weakref.ref[DeviceMesh]
     axes: tuple[MeshAxis, ...] = ()  # read them with `mesh.axes_of`
-    axis_meshes: dict[MeshAxis, DeviceMesh] = field(default_factory=dict)  # read them with `mesh.mesh_along`
     is_adopted: bool = False  # other code, such as FSDP2, has made parameters on this mesh
 
     @functools.cached_property

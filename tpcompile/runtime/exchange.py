@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from tpcompile.layout import Axis, Layout, Reduction, Size, Step
 from tpcompile.layout import ranges as sets
@@ -40,21 +41,21 @@ class Exchange:
 
     kind: Kind
     axis: Axis
-    data: Sequence[torch.Tensor]
+    data: Sequence[Tensor]
     reduction: Reduction = "sum"
     incoming: Sequence[Any] = ()
 
 
-Resharding: TypeAlias = Generator[Exchange, list[torch.Tensor], torch.Tensor]
-Piece: TypeAlias = tuple[Box, torch.Tensor]
-COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+Resharding: TypeAlias = Generator[Exchange, list[Tensor], Tensor]
+Piece: TypeAlias = tuple[Box, Tensor]
+COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,
     "min": torch.minimum,
 }
 
 
-def run_step(x: torch.Tensor, step: Step, rank: Rank) -> Resharding:
+def run_step(x: Tensor, step: Step, rank: Rank) -> Resharding:
     """This rank's shard in `step.target`, from its shard `x` in `step.source`."""
     view = _FramedShard(x, step, rank)
     held, wanted = step.boxes(rank.coordinate) if step.axis else ([view.held], [view.wanted])
@@ -79,7 +80,7 @@ class _FramedShard:
     two dimensions: the slot, and the row within it.
     """
 
-    def __init__(self, x: torch.Tensor, step: Step, rank: Rank) -> None:
+    def __init__(self, x: Tensor, step: Step, rank: Rank) -> None:
         self.x, self.step, self.rank, self.frame = x, step, rank, step.frame
         self.held = self.frame.box(step.source, rank.coordinate)
         self.wanted = self.frame.box(step.target, rank.coordinate)
@@ -94,7 +95,7 @@ class _FramedShard:
                 shape.insert(dim + 1, digit.slot_rows)
         return self.rank.sizes(shape)
 
-    def enter(self) -> torch.Tensor:
+    def enter(self) -> Tensor:
         """The shard, padded and reshaped into the frame."""
         x = self.x
         if unpadded := self.frame.whole_dynamic_digits(self.step.source):
@@ -105,7 +106,7 @@ class _FramedShard:
             x = pad_end(x, self._flat_dims[i], self.rank.size(digit.extent * digit.slot_rows - digit.length))
         return x.reshape(self.shape(self.held))
 
-    def leave(self, x: torch.Tensor) -> torch.Tensor:
+    def leave(self, x: Tensor) -> Tensor:
         """The inverse of `enter`, for the target layout."""
         if unpadded := self.frame.whole_dynamic_digits(self.step.target):
             x = x.reshape(self._flat_shape(self.wanted, None))
@@ -124,25 +125,23 @@ class _FramedShard:
         ]
         return self.rank.sizes(self.frame.view(counts)[0])
 
-    def filled(
-        self, box: Box, reduction: Reduction = "sum", dtype: torch.dtype | None = None
-    ) -> torch.Tensor:
+    def filled(self, box: Box, reduction: Reduction = "sum", dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.x.dtype
         return torch.full(self.shape(box), identity(reduction, dtype), dtype=dtype, device=self.x.device)
 
-    def take(self, x: torch.Tensor, held: Box, wanted: Box) -> torch.Tensor:
+    def take(self, x: Tensor, held: Box, wanted: Box) -> Tensor:
         if not sets.volume(wanted):
             return self.filled(wanted)
         for i in differing_digits([held, wanted]):
             x = take(x, self.dims[i], sets.positions(wanted[i], held[i]))
         return x
 
-    def assemble(self, pieces: list[Piece], reduction: Reduction) -> torch.Tensor:
+    def assemble(self, pieces: list[Piece], reduction: Reduction) -> Tensor:
         """The wanted box from pieces that may leave gaps. Where they overlap, they are reduced."""
         if not pieces:
             return self.filled(self.wanted, reduction)
         dtype = accumulator_type(self.x.dtype) if _overlap(box for box, _ in pieces) else self.x.dtype
-        totals: dict[Box, torch.Tensor] = {}
+        totals: dict[Box, Tensor] = {}
         for box, x in pieces:
             totals[box] = COMBINE[reduction](totals[box], x) if box in totals else x.to(dtype)
         differing = differing_digits([*totals, self.wanted])
@@ -151,14 +150,12 @@ class _FramedShard:
         spread = []
         for box, x in totals.items():
             for i in differing_digits([box, self.wanted]):
-                box, x = (
-                    (*box[:i], self.wanted[i], *box[i + 1 :]),
-                    self._concatenate([(box, x)], i, reduction),
-                )
+                x = self._concatenate([(box, x)], i, reduction)
+                box = (*box[:i], self.wanted[i], *box[i + 1 :])
             spread.append(x)
         return functools.reduce(COMBINE[reduction], spread).to(self.x.dtype)
 
-    def _concatenate(self, pieces: list[Piece], i: int, reduction: Reduction) -> torch.Tensor:
+    def _concatenate(self, pieces: list[Piece], i: int, reduction: Reduction) -> Tensor:
         """Concatenates pieces that differ in digit `i` alone, with the identity in the gaps."""
         runs = [
             (run, take(x, self.dims[i], sets.positions((run,), box[i])) if len(box[i]) > 1 else x)
@@ -175,7 +172,7 @@ def _overlap(boxes: Iterable[Box]) -> bool:
     return any(sets.volume(sets.overlap(a, b)) for a, b in itertools.combinations(boxes, 2))
 
 
-def _keep_once(view: _FramedShard, earlier: list[Box]) -> torch.Tensor:
+def _keep_once(view: _FramedShard, earlier: list[Box]) -> Tensor:
     """Turns copies into partial results: what an earlier rank holds too becomes the identity here."""
     kept = [view.held]
     for other in earlier:
@@ -198,9 +195,7 @@ def _all_gather(view: _FramedShard, axis: Axis, held: list[Box], wanted: list[Bo
     (stacked,) = yield Exchange("all_gather", axis, [part])
     if _is_even(held, view.wanted, i):
         return stacked.movedim(0, dim).reshape(view.shape(view.wanted))
-    pieces = [
-        (box, stacked[peer].narrow(dim, 0, counts[peer])) for peer, box in enumerate(held) if counts[peer]
-    ]
+    pieces = [(held[peer], stacked[peer].narrow(dim, 0, n)) for peer, n in enumerate(counts) if n]
     return view.assemble(pieces, "sum")
 
 

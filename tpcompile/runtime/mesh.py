@@ -44,10 +44,8 @@ class MeshAxis:
             members = dist.get_process_group_ranks(process_group_named(self.group.name))
         except RuntimeError:  # no group has that name
             return False
-        return (
-            members == [self.ranks[i] for i in self.group.indices]
-            and self.ranks[self.place] == dist.get_rank()
-        )
+        expected = [self.ranks[i] for i in self.group.indices]
+        return members == expected and self.ranks[self.place] == dist.get_rank()
 
 
 @functools.cache
@@ -84,15 +82,6 @@ def meshes_in_use() -> list[DeviceMesh]:
     """The latest first."""
     meshes = [context.mesh() for context in list(PROCESS.meshes.values()) if context.axes]
     return [mesh for mesh in reversed(meshes) if mesh is not None] if dist.is_initialized() else []
-
-
-def mesh_along(axis: MeshAxis) -> DeviceMesh:
-    """A 1-D mesh of `axis`. It holds the process group, so it is kept with a mesh that holds it anyway."""
-    made = next((each.axis_meshes for each in list(PROCESS.meshes.values()) if axis in each.axes), {})
-    if axis not in made:
-        group = process_group_named(axis.group.name)
-        made[axis] = DeviceMesh.from_group(group, axis.device_type, mesh_dim_names=(axis.name,))
-    return made[axis]
 
 
 def _axis_of(mesh: DeviceMesh, number: int) -> MeshAxis:

@@ -19,8 +19,7 @@ from tpcompile.runtime.peer.agreement import CHECK_SECONDS
 
 from .digest_exchange import Deadlock, DigestExchange, MissingRanks, open_digest_exchange
 from .facts import DIGEST_BITS, FAILURE, CallSignature, Fact, RankMismatch, difference, shown
-from .fingerprints import Fingerprints, is_capturing
-from .generators import generator_digest, generator_states, set_generator_states
+from .fingerprints import Fingerprints, generator_digest, generator_states, is_capturing, set_generator_states
 
 _RELAYED = "a relayed error"  # a topic, whose fact has the topic and the message of another group's mismatch
 _DIGEST_MASK = (1 << DIGEST_BITS) - 1
@@ -113,8 +112,8 @@ class Meeting:
             self._locked.pop().lock.release()
 
 
-def agree(checks: list[Visit]) -> None:
-    with Meeting(checks):
+def agree(checks: list[Visit], is_failing: bool = False) -> None:
+    with Meeting(checks, is_failing):
         pass
 
 
@@ -123,8 +122,7 @@ def announce_failure(groups: Iterable[str], action: str, error: BaseException) -
     reason = f"{type(error).__name__}: {error}".strip()
     signature = CallSignature([Fact(FAILURE, "", action, note=reason[:1000])])
     try:
-        with Meeting([Visit(board_of(name), signature) for name in groups], is_failing=True):
-            pass
+        agree([Visit(board_of(name), signature) for name in groups], is_failing=True)
     except ShardingError as mismatch:
         raise mismatch from error
 

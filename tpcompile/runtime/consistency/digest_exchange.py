@@ -1,6 +1,7 @@
 """All-gathers one digest from each rank of a process group, on the host, and not by the group's backend."""
 
 import abc
+import contextlib
 import os
 import threading
 import time
@@ -41,10 +42,8 @@ class DigestExchange(abc.ABC):
         self.timeout = timeout_of(group)
         self.members, self.turn = frozenset(self.ranks), 0  # `turn` counts the exchanges
         self.is_off = False  # the last graph that the ranks compared had `checks=False`
-        self.lock, self.is_contended = (
-            threading.RLock(),
-            False,
-        )  # whether a thread has had to wait for the lock
+        self.lock = threading.RLock()
+        self.is_contended = False  # a thread has had to wait for the lock
         self.deferred: list[Fingerprints] = []  # to be compared at the next check
         self.writes = writes_among(self.members)  # at the last check
         self.has_own_rows = False  # the ranks load different data, so each keeps its random state
@@ -83,10 +82,8 @@ class DigestExchange(abc.ABC):
 def open_digest_exchange(group: dist.ProcessGroup) -> DigestExchange:
     """All ranks call this together, and get the fastest kind that works for all of them."""
     with on_real_tensors(), torch.device("cpu"):
-        try:
+        with contextlib.suppress(Unavailable):
             return SharedMemoryExchange(group)
-        except Unavailable:
-            pass
         try:
             return together(group, lambda: GlooBoard(group))
         except Unavailable as reason:
@@ -179,7 +176,7 @@ class StoreExchange(DigestExchange):
 
     def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
         keys = [f"digest/{self.turn + 1}/{i}" for i in range(len(self.ranks))]
-        self.store.set(keys[self.index], str(digest))
+        self.store.set(own := keys[self.index], str(digest))
 
         def missing() -> list[int]:
             return [rank for rank, key in zip(self.ranks, keys, strict=True) if not self.store.check([key])]
@@ -187,9 +184,7 @@ class StoreExchange(DigestExchange):
         try:
             self._poll(lambda: self.store.check(keys), missing, patience)
         except BaseException:
-            self.store.delete_key(
-                keys[self.index]
-            )  # this rank skips the call, so a late peer must not make it
+            self.store.delete_key(own)  # this rank skips the call, so a late peer must not make it
             raise
         digests = list(map(int, self.store.multi_get(keys)))
         self.store.delete_key(f"digest/{self.turn}/{self.index}")  # all have read the last turn's

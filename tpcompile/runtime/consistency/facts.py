@@ -58,9 +58,7 @@ class Fact(NamedTuple):
     topic: str
     subject: str
     text: str
-    sizes: tuple[
-        Size, ...
-    ] = ()  # these fill the holes in `text`; any further ones are compared but not shown
+    sizes: tuple[Size, ...] = ()  # they fill the holes in `text`; further ones are compared but not shown
     name: str = ""  # this rank's name for the subject
     note: str = ""
 

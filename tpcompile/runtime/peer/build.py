@@ -89,8 +89,7 @@ def _build(library: Path, flags: list[str]) -> None:
         built = Path(folder, library.name)
         done = subprocess.run([*compiler, *flags, _SOURCES[0], "-o", built], capture_output=True, text=True)
         if done.returncode:
-            raise Unavailable(
-                f"{compiler[0]} could not build {_SOURCES[0].name}: {done.stderr.strip()[:300]}"
-            )
+            output = done.stderr.strip()[:300]
+            raise Unavailable(f"{compiler[0]} could not build {_SOURCES[0].name}: {output}")
         built.write_bytes(_sealed(built.read_bytes()))
         built.replace(library)

@@ -88,9 +88,7 @@ class Channel:
     def start(self, code: int, x: torch.Tensor, result: torch.Tensor, blocks: Any = None) -> int:
         """Returns a ticket. Both tensors are contiguous, and neither may be touched before the wait."""
         if self._failure:
-            raise dist.DistBackendError(
-                f"An earlier collective failed on this process group. {self._failure}"
-            )
+            raise dist.DistBackendError(self._failure)
         # Native code keeps their addresses. Ctrl-C may strike on any line, so they are held first.
         self._starts += 1
         self._in_use.append((self._starts, x, result))
@@ -127,7 +125,7 @@ class Channel:
             raise dist.DistBackendError(self._fail(f"In a collective, rank {me} waited for {problem}."))
 
     def _fail(self, message: str) -> str:
-        self._failure = message
+        self._failure = f"An earlier collective failed on this process group. {message}"
         self.memory.leave()
         return message
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile.compat import is_profiling, profiled
+from tpcompile.compat.modes import is_profiling, profiled
 from tpcompile.runtime.context import PROCESS, group_context
 
 from .channel import CODES, Channel

@@ -72,11 +72,9 @@ def _all_reduces(site: RacedCollective, x: Tensor, group: str, ranks: int) -> di
         return _kernel("all_reduce", x, peers, ranks, None)[:1]
 
     # A graph reduces in place. The sums grow from round to round, which changes no time.
-    partial = x.clone()
+    partial, wait = x.clone(), collectives.wait_tensor
     return {
-        PROCESS_GROUP: lambda _: finished(
-            collectives.wait_tensor(collectives.all_reduce_(partial, "sum", group))
-        ),
+        PROCESS_GROUP: lambda _: finished(wait(collectives.all_reduce_(partial, "sum", group))),
         KERNELS: in_kernels,
         SYMMETRIC: lambda _: finished(symmetric.all_reduce(x, group, ranks, None)[0]),
     }
@@ -110,11 +108,8 @@ def _scatters(
 
     def by_process_group(_: str) -> Sequence[Tensor]:
         partial = (x @ weight.T if site.features else x).flatten(0, 1)
-        return [
-            collectives.wait_tensor(
-                overlapped(collectives.reduce_scatter_tensor(partial, "sum", ranks, group))
-            )
-        ]
+        started = collectives.reduce_scatter_tensor(partial, "sum", ranks, group)
+        return [collectives.wait_tensor(overlapped(started))]
 
     def in_kernels(peers: str) -> Sequence[Tensor]:
         call = ("gemm_reduce_scatter", [x], [weight]) if site.features else ("reduce_scatter", x)

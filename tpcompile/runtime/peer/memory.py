@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 import torch.distributed as dist
 
-from tpcompile import compat
+from tpcompile.compat.groups import symmetric_memory
 from tpcompile.runtime.context import PROCESS
 
 from .agreement import CHECK_SECONDS, Unavailable, gathered, together
@@ -102,7 +102,7 @@ class SymmetricMemory(PeerMemory):
     """GPU memory that PyTorch maps into every rank. Its signal pads are left alone."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, size: int) -> None:
-        provider = compat.symmetric_memory()
+        provider = symmetric_memory()
         # The rendezvous is a collective, so whatever can stop one rank alone comes before it.
         facts = socket.gethostname(), device, _identity_of(device)
         hosts, devices, gpus = zip(*gathered(group, facts), strict=True)

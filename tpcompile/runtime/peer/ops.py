@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tpcompile import compat
+from tpcompile.compat.compilers import lower_as_collective
 
 from . import collectives
 
@@ -19,7 +20,7 @@ def _define(name: str, arguments: str) -> Any:
     _library.impl(name, fake, "Meta")
     # Peers need this rank's part even where its own result is empty or unused.
     op: Any = torch.fx.node.has_side_effect(getattr(torch.ops.tpcompile_peer, name).default)
-    compat.lower_as_collective(op, function, is_wait=is_wait)
+    lower_as_collective(op, function, is_wait=is_wait)
     return op
 
 

@@ -96,9 +96,8 @@ def _measure(
     clock = together(group, lambda: GpuClock(device, align=lambda: dist.all_reduce(token, group=group)))
     by_rank = gathered(group, take_turns(calls, clock, ROUNDS))
     slowest = {each: max((own[each] for own in by_rank), key=lambda x: x.median_us) for each in calls}
-    return {
-        each: replace(x, host_us=max(own[each].host_us for own in by_rank)) for each, x in slowest.items()
-    }
+    host_us = {each: max(own[each].host_us for own in by_rank) for each in calls}
+    return {each: replace(x, host_us=host_us[each]) for each, x in slowest.items()}
 
 
 def _require_memory(device: torch.device, needed: int) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tpcompile import compat
+from tpcompile.compat.groups import symmetric_memory, symmetric_workspace
 from tpcompile.runtime.context import PROCESS, group_context
 from tpcompile_kernels.collective import outputs
 
@@ -17,13 +17,13 @@ from .memory import require_equal_rendezvous
 
 def reserve(group: dist.ProcessGroup, device: torch.device, kind: str, size: int) -> None:
     """Makes room for `size` bytes now, since a CUDA graph cannot. All ranks call this together."""
-    provider, name = compat.symmetric_memory(), group.group_name
+    provider, name = symmetric_memory(), group.group_name
     context = group_context(name)
     require_equal_rendezvous(group)
     if kind != "all_reduce":
-        before = compat.symmetric_workspace(name)
+        before = symmetric_workspace(name)
         together(group, lambda: provider.get_symm_mem_workspace(name, size))
-        if compat.symmetric_workspace(name) is not before:
+        if symmetric_workspace(name) is not before:
             PROCESS.rendezvous_count += 1
             context.old_workspaces += [] if before is None else [before]
     elif context.staging is None:
@@ -86,6 +86,5 @@ gemm_reduce_scatter.register_fake(
 
 def reduce_scatter(x: Tensor, group: str, ranks: int, after: Tensor | None) -> tuple[Tensor, Tensor]:
     """For a rank that fused no product where its peers did. It must still call the same op as they do."""
-    return gemm_reduce_scatter(
-        [x], [torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)], group, ranks, after
-    )
+    identity = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+    return gemm_reduce_scatter([x], [identity], group, ranks, after)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+import torch.distributed as dist
 from torch import fx, nn
 from torch.distributed.tensor import DTensor
 
@@ -18,6 +19,7 @@ from tpcompile.compat.dry_run import graph_break_of
 from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of, outputs_of, parts_of
 from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.ir.schedule import CollectiveSchedule
+from tpcompile.errors import ShardingError
 from tpcompile.model.consistency.saved_weights import SavedWeights
 from tpcompile.model.consistency.uncompiled import passes_own_rows
 from tpcompile.runtime.annotation import annotation_of, is_refusal
@@ -26,7 +28,7 @@ from tpcompile.runtime.consistency.compare import Meeting, Visit, agree, board_o
 from tpcompile.runtime.consistency.digest_exchange import DigestExchange
 from tpcompile.runtime.consistency.facts import HOLE, CallSignature, Fact, call_fact
 from tpcompile.runtime.consistency.fingerprints import Fingerprints
-from tpcompile.runtime.consistency.writes import writes_among
+from tpcompile.runtime.context import writes_among
 from tpcompile.runtime.mesh import MeshAxis, backend_of
 
 from .inputs import (
@@ -111,11 +113,8 @@ class CallChecks:
         self._traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
         arguments = options.shared | {"mode": mode or "default", "dynamic": dynamic_argument()}
         self._options = [Fact("the options", name, repr(value)) for name, value in arguments.items()]
-        self._autocasts = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
-        }
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        self._autocasts = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
         self._claims: dict[str, CallSignature] = {}
         self._readers: dict[str, ValueReader] = {}
 
@@ -140,11 +139,13 @@ class CallChecks:
             result.is_random and _draws_replicas(self._module, schedule, groups)
         )
         self._device_type = lines[0].device_type if lines else "cpu"
-        self._peers: list[_Peers] | None = None  # known from the first call on
+        self._peers: list[_Peers] = []  # known from the first call on
+        self._world: Callable[[], object] = lambda: None  # the default process group of that call
         # Replicas may differ while they infer. They meet in backward, where a difference would spoil them.
         compares_replicas = self._level and self._has_backward and self._is_one_program
         trained = _training_lines(self._module) if compares_replicas else []
-        groups = groups_along([*(lines and lines + splitting), *trained])
+        self._axes = [*(lines and lines + splitting), *trained]
+        groups = groups_along(self._axes)
         self._readers = {name: self._reader(schedule, ranks) for name, ranks in groups.items()}
 
     def _alike(self, schedule: CollectiveSchedule, ranks: Ranks) -> list[GraphInput]:
@@ -169,14 +170,15 @@ class CallChecks:
         return ValueReader(inputs, self._has_backward, self._level == "values")
 
     def _facts(self, result: CompileResult, group: str, ranks: Ranks) -> list[Fact]:
-        schedule = result.schedule
+        schedule, ways = result.schedule, sorted(result.plan.protocols(group).items())
         inputs = input_facts(self._alike(schedule, ranks), result.has_backward)
         return [
             Fact("the modes", "the recording of gradients", "on" if result.has_backward else "off"),
             Fact("the modes", "autocast", str(self._autocasts or "off")),
             *inputs.values(),
             *schedule.facts(group),
-            *_protocol_facts(result, group),
+            # Ranks that carry one collective in different ways would wait for each other for ever.
+            *(Fact("the transports", f"collective {number + 1}", way) for number, way in ways),
             *operation_facts(self._module, schedule.origins, {x: fact.subject for x, fact in inputs.items()}),
         ]
 
@@ -194,8 +196,8 @@ class CallChecks:
             return run(*args)
 
         def checked(*args: Any) -> Any:
-            if self._peers is None:
-                self._peers = list(self._connect(args))
+            if (world := dist.GroupMember.WORLD) is not self._world() and world is not None:
+                self._peers, self._world = list(self._connect(args)), weakref.ref(world)
             sizes, visits, calls = self._read_sizes(args), [], []
             for board_ref, claim, reader, shares_generators in self._peers:
                 if (board := board_ref()) is None:
@@ -212,6 +214,12 @@ class CallChecks:
         return checked if self._level else unchecked
 
     def _connect(self, args: Sequence[Any]) -> Iterator[_Peers]:
+        """Runs again after a new `init_process_group`, whose groups take the names of the old ones."""
+        if self._peers and not all(axis.is_of_this_rank() for axis in self._axes):
+            raise ShardingError(
+                "This graph was compiled before destroy_process_group(), for a mesh that no longer exists. "
+                "Call torch.compiler.reset(), and parallelize the model on a new mesh."
+            )
         for name, reader in self._readers.items():
             board, claim = board_of(name), self._claims.get(name)
             if claim is not None and name in self._undated:
@@ -228,9 +236,8 @@ class CallChecks:
         if node := behind(results, first_number) or behind(args, first_number):
             saved = SavedWeights(node, [args[i] for i in self._weights], list(self._weights.values()))
             node.register_prehook(saved.check)
-            node.register_prehook(
-                functools.partial(self._check_backward, calls, self._compared(node, results))
-            )
+            compared = self._compared(node, results)
+            node.register_prehook(functools.partial(self._check_backward, calls, compared))
         return results
 
     def _compared(self, node: Any, results: Sequence[Any]) -> Container[int]:
@@ -246,14 +253,13 @@ class CallChecks:
     def _check_backward(self, calls: list[_Call], compared: Container[int], gradients: Sequence[Any]) -> None:
         named = ((f"the gradient of output {i}", x) for i, x in enumerate(gradients) if i in compared)
         values = fingerprints_of_all(named, self._level == "values")
-        agree(
-            [
-                Visit(board, _BACKWARD, (turn,), values)
-                if turn is not None
-                else Visit(board, _REPLICAS_BACKWARD, (), values, earlier_values=inputs)
-                for board, turn, inputs in calls
-            ]
-        )
+        visits = [
+            Visit(board, _BACKWARD, (turn,), values)
+            if turn is not None
+            else Visit(board, _REPLICAS_BACKWARD, (), values, earlier_values=inputs)
+            for board, turn, inputs in calls
+        ]
+        agree(visits)
 
 
 def _draws_replicas(module: fx.GraphModule, schedule: CollectiveSchedule, groups: dict[str, Ranks]) -> bool:
@@ -263,12 +269,6 @@ def _draws_replicas(module: fx.GraphModule, schedule: CollectiveSchedule, groups
     nodes = set().union(*(whole_inputs(module, schedule, ranks) for ranks in groups.values()))
     names = (getattr(x.target, "__name__", str(x.target)) for x in nodes if x.op.startswith("call"))
     return any(torch.Tag.nondeterministic_seeded in tags_of(name) for name in names)
-
-
-def _protocol_facts(result: CompileResult, group: str) -> list[Fact]:
-    """Ranks that carry one collective in different ways would wait for each other for ever."""
-    ways = result.plan.protocols(group).items()
-    return [Fact("the transports", f"collective {number + 1}", way) for number, way in sorted(ways)]
 
 
 def _uses_nccl(group: str) -> bool:

@@ -72,10 +72,8 @@ def whole_inputs(module: fx.GraphModule, schedule: CollectiveSchedule, ranks: Ra
         return replicated
 
     def reads_shards(node: fx.Node) -> bool:  # as the ops inside a KV cache do
-        is_boundary = node.target is FROM_SHARDS or isinstance(example_of(node), DTensor)
-        return is_boundary or (
-            node.op != "output" and any(x.target is TO_SHARDS for x in node.all_input_nodes)
-        )
+        takes_shard = node.op != "output" and any(x.target is TO_SHARDS for x in node.all_input_nodes)
+        return takes_shard or node.target is FROM_SHARDS or isinstance(example_of(node), DTensor)
 
     shards = upstream(module.graph, reads_shards, lambda node: node.target is not TO_SHARDS)
     return replicated | set(module.graph.find_nodes(op="placeholder")) - shards
@@ -85,12 +83,8 @@ def own_parts(module: fx.GraphModule) -> set[fx.Node]:
     """The nodes that are computed from a plain shard, as a KV cache's are, and so differ between ranks."""
     found: set[fx.Node] = set()
     for node in module.graph.nodes:
-        follows = (
-            node.target is not FROM_SHARDS
-            and not is_number(node)
-            and not found.isdisjoint(node.all_input_nodes)
-        )
-        if node.target is TO_SHARDS or follows:
+        passes = node.target is not FROM_SHARDS and not is_number(node)
+        if node.target is TO_SHARDS or (passes and not found.isdisjoint(node.all_input_nodes)):
             found.add(node)
     return found
 
@@ -117,10 +111,8 @@ def input_facts(inputs: Iterable[GraphInput], has_backward: bool) -> dict[fx.Nod
     facts, count = {}, 0
     for _, node, x, name, _ in (each for each in inputs if not each.is_python_number):
         traits = [str(list(x.placements))] if isinstance(x, DTensor) else []
-        traits += ["with no gradient"] * (
-            has_backward and isinstance(x, nn.Parameter) and not x.requires_grad
-        )
-        traits += ["with a gradient"] * (has_backward and not isinstance(x, nn.Parameter) and x.requires_grad)
+        if has_backward and x.requires_grad != isinstance(x, nn.Parameter):  # only the unusual is named
+            traits.append("with a gradient" if x.requires_grad else "with no gradient")
         text = " ".join([tensor_text(x.dtype, x.ndim), *traits])
         if isinstance(x, nn.Parameter):
             facts[node] = Fact("the parameters", name, text, shape_of(x))

@@ -33,9 +33,7 @@ class FloatCode(sympy.Function):
 def is_number(node: fx.Node) -> bool:
     """Whether `node` is a number or a shape. A static graph has no such node, so the facts leave it out."""
     value = example_of(node)
-    return isinstance(value, _NUMBERS) or (
-        type(value) is tuple and all(isinstance(x, _NUMBERS) for x in value)
-    )
+    return all(isinstance(x, _NUMBERS) for x in (value if type(value) is tuple else [value]))
 
 
 def upstream(
@@ -100,9 +98,7 @@ class _Writer:
             annotation = annotation_of(str(node.args[1]))
             yield from (self._text(node.args[0]), shards_text(annotation.cuts, annotation.mesh))
         elif has_bodies:  # its other operands are the dynamic sizes that they use
-            yield from (
-                self._text(x) for x in node.all_input_nodes if isinstance(example_of(x), torch.Tensor)
-            )
+            yield from (self._text(x) for x in node.all_input_nodes if torch.is_tensor(example_of(x)))
         else:  # each rank has its own device, which it may name by a string or a number
             moves = node.target in ("to", "cuda")
             yield from (self._text(x) for x in node.args if not (moves and isinstance(x, str | int)))

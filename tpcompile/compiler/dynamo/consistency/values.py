@@ -20,6 +20,7 @@ from tpcompile.runtime.consistency.fingerprints import (
 )
 
 _SAMPLED = 256  # elements
+_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 class Compared(NamedTuple):
@@ -35,9 +36,6 @@ class Compared(NamedTuple):
 def has_values(x: Any) -> bool:
     """Whether `x` is a plain tensor with elements to read: not fake, not sparse, and not inside `vmap`."""
     return type(x) in _PLAIN and not x.is_meta and has_storage(x) and x.numel() > 0
-
-
-_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 def _sample(key: str, name: str, x: torch.Tensor) -> Named:
@@ -65,9 +63,8 @@ class ValueReader:
     def read(self, args: Sequence[Any], writes: int) -> list[Fingerprints]:
         """`writes` counts the writes to sharded weights. For a plain parameter, its version counter does."""
         if self._plain_parameters is None:
-            self._plain_parameters = [
-                x.position for x in self._inputs if type(args[x.position]) is nn.Parameter
-            ]
+            positions = (x.position for x in self._inputs)
+            self._plain_parameters = [i for i in positions if type(args[i]) is nn.Parameter]
             data = (args[x.position] for x in self._data)
             self._is_plain_memory = all(has_values(x) and is_plain_memory(x) for x in data)
         stamp = [writes]
