@@ -27,8 +27,8 @@ def digest_of(packages: Sequence[Path]) -> str:
 SOURCE_DIGEST = digest_of([Path(__file__).parents[1], Path(tpcompile_kernels.__file__).parent])
 
 
-def keyed_on_custom_ops(module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
-    """Inductor's key names each op, but its code also relies on what the op's schema, tags and fake say."""
+def with_full_key(module: fx.GraphModule, donated: list[int]) -> contextlib.AbstractContextManager[None]:
+    """Adds to Inductor's key the inputs that it may overwrite, and each custom op's schema, tags and fake."""
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
     facts = [
         (str(op._schema), sorted(map(str, op.tags)), list(map(_memory_of, tree_leaves(node.meta.get("val")))))
@@ -36,13 +36,9 @@ def keyed_on_custom_ops(module: fx.GraphModule) -> contextlib.AbstractContextMan
         for node in graph.nodes
         if isinstance(op := node.target, OpOverload) and op.namespace not in ("aten", "prims")
     ]
-    return keyed_on(facts)
-
-
-def keyed_on(facts: Any) -> contextlib.AbstractContextManager[None]:
-    """Adds to Inductor's key what its code depends on, and the graph does not show."""
     config: Any = torch.compiler.config
-    return config.patch(cache_key_tag=config.cache_key_tag + hashlib.sha256(repr(facts).encode()).hexdigest())
+    digest = hashlib.sha256(repr((facts, donated)).encode()).hexdigest()
+    return config.patch(cache_key_tag=config.cache_key_tag + digest)
 
 
 def _memory_of(x: Any) -> Any:

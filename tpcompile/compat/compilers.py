@@ -164,7 +164,7 @@ def compile_with_inductor(
             half_inputs = list(map(_as_traced, half_inputs, traced))
         half_pass(half, is_backward)
         donated = list(get_donated_idxs() or ()) if is_backward else []
-        with caches.keyed_on_custom_ops(half), caches.keyed_on(donated), leaving_out_of_capture(half):
+        with caches.with_full_key(half, donated), leaving_out_of_capture(half):
             code = compile_fx_inner(half, half_inputs, **kwargs)
         tell_listener(code, is_backward)
         if not donated or kwargs.get("cudagraphs"):  # a CUDA graph would not take copies at new addresses

@@ -99,10 +99,7 @@ class Fingerprints:
         self.table = table
 
     def digest(self) -> int:
-        digest = 0
-        for _, number in self.table.values():
-            digest = hash((digest, number))
-        return digest
+        return hash(tuple([number for _, number in self.table.values()]))
 
     def reference(self) -> dict[str, Any]:
         """What the first rank sends the others if their digests differ."""

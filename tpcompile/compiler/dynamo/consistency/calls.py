@@ -52,7 +52,7 @@ _BACKWARD = CallSignature([call_fact(f"the backward of call {HOLE}", (_TURN,))],
 _REPLICAS_BACKWARD = CallSignature([call_fact("a backward that trains replicated weights")])
 
 
-def annotated_lines(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAxis]]:
+def annotated_axes(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAxis]]:
     """The axes that split a tensor of Dynamo's graph, and those of the meshes that its marks name."""
     splitting, marked = list[MeshAxis](), list[MeshAxis]()
     for node in all_nodes(module):
@@ -65,22 +65,22 @@ def annotated_lines(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAx
 
 def _take_entries(module: fx.GraphModule) -> list[MeshAxis]:
     """Removes the ops that say which models the graph enters. Returns their axes if more code follows it."""
-    lines = list[MeshAxis]()
+    axes = list[MeshAxis]()
     for part in parts_of(module):
         if entries := part.graph.find_nodes(op="call_function", target=ENTER):
             for node in entries:
-                lines += annotation_of(node.args[0]).mesh
+                axes += annotation_of(node.args[0]).mesh
                 part.graph.erase_node(node)
             part.recompile()
-    return lines if graph_break_of(module) else []
+    return axes if graph_break_of(module) else []
 
 
-def _training_lines(module: fx.GraphModule) -> list[MeshAxis]:
+def _training_axes(module: fx.GraphModule) -> list[MeshAxis]:
     """All axes of the meshes of the weights that the graph trains."""
     reads = (node for node in all_nodes(module) if node.target in (FROM_SHARDS, MARK))
     trained = (node.args[1] for node in reads if getattr(example_of(node.args[0]), "requires_grad", False))
     annotations = (annotation_of(text) for text in dict.fromkeys(map(str, trained)) if not is_refusal(text))
-    return [line for annotation in annotations if annotation.role == "weight" for line in annotation.mesh]
+    return [axis for annotation in annotations if annotation.role == "weight" for axis in annotation.mesh]
 
 
 class _Peers(NamedTuple):
@@ -109,7 +109,7 @@ class CallChecks:
         self._overwritten = {x.position for x in self._inputs if write_count(x.value)}
         self._weights = {x.position: x.name for x in self._inputs if isinstance(x.value, nn.Parameter)}
         parts, outputs = own_parts(module), outputs_of(module)
-        self._whole_outputs = [i for i, x in enumerate(outputs) if x not in parts] if parts else None
+        self._replicated_outputs = [i for i, x in enumerate(outputs) if x not in parts] if parts else None
         self._traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
         arguments = options.shared | {"mode": mode or "default", "dynamic": dynamic_argument()}
         self._options = [Fact("the options", name, repr(value)) for name, value in arguments.items()]
@@ -120,9 +120,9 @@ class CallChecks:
 
     def expect(self, result: CompileResult, is_captured: bool) -> None:
         """A graph with no collective and no mark is not checked, so one rank may run its forward alone."""
-        schedule, (splitting, marked) = result.schedule, annotated_lines(self._module)
-        lines = [each.axis for each in schedule.records] + (marked + self._entered if self._level else [])
-        groups = groups_along(lines and lines + splitting)
+        schedule, (splitting, marked) = result.schedule, annotated_axes(self._module)
+        axes = [each.axis for each in schedule.records] + (marked + self._entered if self._level else [])
+        groups = groups_along(axes and axes + splitting)
         facts = {
             name: [_CALL, *self._options, *(self._facts(result, name, ranks) if self._level else ())]
             for name, ranks in groups.items()
@@ -138,22 +138,22 @@ class CallChecks:
         self._shares_generators = self._is_one_program or (
             result.is_random and _draws_replicas(self._module, schedule, groups)
         )
-        self._device_type = lines[0].device_type if lines else "cpu"
+        self._device_type = axes[0].device_type if axes else "cpu"
         self._peers: list[_Peers] = []  # known from the first call on
         self._world: Callable[[], object] = lambda: None  # the default process group of that call
         # Replicas may differ while they infer. They meet in backward, where a difference would spoil them.
         compares_replicas = self._level and self._has_backward and self._is_one_program
-        trained = _training_lines(self._module) if compares_replicas else []
-        self._axes = [*(lines and lines + splitting), *trained]
+        trained = _training_axes(self._module) if compares_replicas else []
+        self._axes = [*(axes and axes + splitting), *trained]
         groups = groups_along(self._axes)
         self._readers = {name: self._reader(schedule, ranks) for name, ranks in groups.items()}
 
     def _alike(self, schedule: CollectiveSchedule, ranks: Ranks) -> list[GraphInput]:
         """The inputs that have one shape on these ranks."""
-        whole = whole_inputs(self._module, schedule, ranks)
+        replicated = whole_inputs(self._module, schedule, ranks)
 
         def is_alike(x: GraphInput) -> bool:
-            return ranks in placements_of(x.value) if isinstance(x.value, DTensor) else x.node in whole
+            return ranks in placements_of(x.value) if isinstance(x.value, DTensor) else x.node in replicated
 
         return list(filter(is_alike, self._inputs))
 
@@ -244,10 +244,10 @@ class CallChecks:
         """The numbers of the gradients that must be equal, among those that `node` will be given."""
         if not self._is_one_program:
             return ()
-        if self._whole_outputs is None:
+        if self._replicated_outputs is None:
             return range(sys.maxsize)
-        wholes = (results[i] for i in self._whole_outputs)
-        return {x.output_nr for x in wholes if getattr(x, "grad_fn", None) is node}
+        replicated = (results[i] for i in self._replicated_outputs)
+        return {x.output_nr for x in replicated if getattr(x, "grad_fn", None) is node}
 
     @torch.compiler.disable
     def _check_backward(self, calls: list[_Call], compared: Container[int], gradients: Sequence[Any]) -> None:

@@ -12,13 +12,13 @@ from tpcompile.errors import ShardingError
 from tpcompile.runtime.consistency.compare import announce_failure, in_order
 from tpcompile.runtime.late_groups import lacks_its_group
 
-from .calls import annotated_lines
+from .calls import annotated_axes
 from .inputs import ranks_of
 
 
 def groups_that_may_wait(module: fx.GraphModule) -> list[str]:
     """The groups whose ranks would check a call of this graph, as far as Dynamo's graph alone shows."""
-    splitting, marked = annotated_lines(module)
+    splitting, marked = annotated_axes(module)
     names = {axis.group.name for axis in splitting + marked if not lacks_its_group(axis)}
     for x in map(example_of, () if names else module.graph.nodes):
         if isinstance(x, DTensor):
