@@ -11,8 +11,12 @@ with _requirements.naming_versions():
     from .api.report import Report, reports
     from .errors import ShardingError
     from .integrations import xla as _xla  # noqa: F401  # registers torch.ops.tpcompile.dynamo_mark_sharding
-    from .model.parameter.storing import load_shard as _load_shard  # noqa: F401  # saved shards name it
+    from .model.modules import load_module as _load_module  # noqa: F401
+    from .model.parameter.storing import load_shard as _load_shard  # noqa: F401
     from .model.state.materialize import materialize
+    from .model.state.methods import shard_loaded_tensors as _before_loading  # noqa: F401
+    from .model.state.uninitialized import UninitializedBuffer as _UninitializedBuffer  # noqa: F401
+    from .model.state.uninitialized import note_blanks as _after_loading  # noqa: F401
 
 __all__ = [
     "Plan",
@@ -26,3 +30,8 @@ __all__ = [
     "reports",
     "shard",
 ]
+
+# Pickles name these as `tpcompile.NAME`, so that stored files load wherever the code moves. Never rename one.
+_HOOKS = ("_before_loading", "_after_loading")
+for _name in ("Plan", "_load_shard", "_load_module", "_UninitializedBuffer", *_HOOKS):
+    globals()[_name].__module__, globals()[_name].__qualname__ = __name__, _name

@@ -1,4 +1,4 @@
-"""A user's mistake raises ShardingError, says how to mend it, and changes nothing."""
+"""A user's mistake raises ShardingError, says how to fix it, and changes nothing."""
 
 import pytest
 import torch

@@ -143,7 +143,7 @@ def test_cross_entropy_never_gathers_the_logits(reduction, spec):
 
 
 @on_ranks(2)
-def test_a_mutated_input_gets_the_whole_result():
+def test_a_mutated_input_gets_the_full_result():
     mesh, x = line(), torch.randn(5, 3)
     want = x + x.exp()
     compiled(lambda x: x.add_(tpcompile.mark_sharding(x, mesh, ("tp", None)).exp()))(x)

@@ -60,7 +60,7 @@ def test_family(family, attention):
 def test_sequence_parallelism(family):
     check_family(family, sequence_parallel=True)
     counts = planned()
-    # The embedding and the head add one of each to the four of the layers. The logits go out whole.
+    # The embedding and the head add one of each to the four of the layers. The logits are gathered.
     assert (counts["forward", "reduce_scatter"], counts["forward", "all_gather"]) == (5, 6)
     assert (counts["backward", "reduce_scatter"], counts["backward", "all_gather"]) == (5, 5)
     assert (counts["forward", "all_reduce"], counts["backward", "all_reduce"]) == (0, 1)

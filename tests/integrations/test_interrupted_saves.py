@@ -18,7 +18,7 @@ import tpcompile
 from tests.support.checks import sharded_copy
 from tests.support.pool import extended, on_ranks
 from tests.support.state import assert_same_values, one_layer
-from tpcompile.model.state.atomic_save import Draft
+from tpcompile.model.state.atomic_save import StagingFolder
 from tpcompile.model.state.checkpoint import Checkpoint
 
 ONE, FEW, MORE = "1GB", "80KB", "40KB"
@@ -93,8 +93,8 @@ def marks_in(folder, reference, variant, changes_config):
         names = (f"model.{variant}.safetensors", f"model.safetensors.index.{variant}.json")
         path = next((folder / name for name in names if (folder / name).exists()), folder)
         checkpoint = Checkpoint(path)
-        assert checkpoint.outlines.keys() == dict(reference.named_parameters()).keys()
-        return list(map(checkpoint.read, checkpoint.outlines))
+        assert checkpoint.on_meta.keys() == dict(reference.named_parameters()).keys()
+        return list(map(checkpoint.read, checkpoint.on_meta))
 
     return mark_of(theirs), mark_of(ours)
 
@@ -152,7 +152,7 @@ def test_a_save_after_a_kill_keeps_what_loads_and_then_tidies_up(tmp_path):
     if dist.get_rank() == 0:
         assert sorted(os.listdir(folder)) != names
         (stale := folder / f".model-{'0' * 32}.draft").mkdir()
-        with Draft(folder, None):  # a save that fails
+        with StagingFolder(folder, None):  # a save that fails
             assert not stale.exists()
         assert marks_in(folder, old, None, False) == (2, 2)
     dist.barrier()
@@ -169,4 +169,4 @@ def test_one_file_of_several_is_not_a_checkpoint(tmp_path):
     with pytest.raises(tpcompile.ShardingError, match="interrupted"):
         Checkpoint(tmp_path)
     first.rename(tmp_path / "model-00001-of-00001.safetensors")
-    assert Checkpoint(tmp_path).outlines
+    assert Checkpoint(tmp_path).on_meta

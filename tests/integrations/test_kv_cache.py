@@ -107,9 +107,9 @@ def save_and_load(cache, layer):
 
 
 def edit_beside_a_copy(cache, layer):
-    twin = copy.deepcopy(cache)
+    duplicate = copy.deepcopy(cache)
     layer.keys.zero_()
-    return twin
+    return duplicate
 
 
 def keep_the_last_tokens(cache, layer):
@@ -179,12 +179,12 @@ def test_the_caches_own_methods_send_nothing(kind):
 
     run, reference = pair()
     with torch.no_grad():
-        cache, whole, got = filled(run, kind), filled(reference, kind), []
-        want, _ = rearrange(whole), whole.reset()
+        cache, full, got = filled(run, kind), filled(reference, kind), []
+        want, _ = rearrange(full), full.reset()
         assert not observed(lambda: cache.layers[0].keys.mul_(1).shape)
         assert not observed(lambda: (got.append(rearrange(cache)), cache.reset()))
         assert own_heads(got[0]) == 2
-        assert_close(step(run, cache), step(reference, whole))
+        assert_close(step(run, cache), step(reference, full))
         assert_close(step(run, got[0]), step(reference, want))
 
 
@@ -211,7 +211,7 @@ def test_a_token_costs_the_same_after_reads_and_edits(kind):
 
 @pytest.mark.parametrize("heads", [1, extended(4)])
 @on_ranks(2)
-def test_a_cache_passes_between_split_and_whole_models(heads):
+def test_a_cache_passes_between_sharded_and_unsharded_models(heads):
     run, reference = pair(heads=heads)
     with torch.no_grad():
         got, want = filled(reference), filled(reference)
@@ -227,7 +227,7 @@ def test_a_cache_passes_between_meshes():
     narrow = compiled(sharded_copy(reference, PLAN, grid()["tp"]))
     with torch.no_grad():
         got, want = filled(wide), filled(reference)
-        with pytest.raises(ShardingError, match="Make the cache whole first"):
+        with pytest.raises(ShardingError, match="Gather the cache first"):
             step(narrow, got)
         got = pickle.loads(pickle.dumps(got))
         assert_close(step(narrow, got), step(reference, want))

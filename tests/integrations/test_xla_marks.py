@@ -57,7 +57,7 @@ def test_two_orders_in_one_graph(dynamic):
 @pytest.mark.parametrize("codegen", ["eager", pytest.param("inductor", marks=pytest.mark.extended)])
 @on_ranks(4)
 def test_groups_are_made_when_the_graph_first_runs(codegen):
-    ids = [2, 1, 3, 0] if codegen == "eager" else [3, 1, 0, 2]  # with lines that no mesh of the tests has
+    ids = [2, 1, 3, 0] if codegen == "eager" else [3, 1, 0, 2]  # with groups that no mesh of the tests has
 
     def function(x, w):
         x = xla_mark(x, ids, [2, 2], NAMES, NAMES).sin()

@@ -74,7 +74,7 @@ def test_training_resumes_on_another_mesh(family, api, compile_on, tmp_path):
 
 @pytest.mark.parametrize("layout", ["tp4", "2x2"])
 @on_ranks(4)
-def test_whole_state_dicts_go_in_and_out(layout):
+def test_full_state_dicts_go_in_and_out(layout):
     reference, model = five_rows("one"), five_rows(layout)
     state = reference.state_dict()
     model.load_state_dict(state)
@@ -92,7 +92,7 @@ def test_whole_state_dicts_go_in_and_out(layout):
 
 
 @on_ranks(2)
-def test_a_whole_state_dict_is_assigned_to_a_meta_model():
+def test_a_full_state_dict_is_assigned_to_a_meta_model():
     reference, x = Tower(depth=1), torch.randn(1, 3, 64)
     model = tpcompile.parallelize(on_meta(Tower, depth=1), line(), PLAN)
     model.load_state_dict(copy.deepcopy(reference.state_dict()), assign=True)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import peft
 import pytest
@@ -160,6 +161,28 @@ def test_an_adapter_is_split_as_its_layer_is(route):
     assert plan["up_proj.base_layer.weight"] == plan["up_proj.lora_B.default.weight"] == ("tp", None)
     assert plan["down_proj.base_layer.weight"] == plan["down_proj.lora_A.default.weight"] == (None, "tp")
     assert plan["up_proj.lora_A.default.weight"] == plan["down_proj.lora_B.default.weight"] == (None, None)
+
+
+@on_ranks(2)
+def test_adapters_have_full_sizes_whatever_peft_calls_its_functions():
+    def tuned(model):
+        torch.manual_seed(0)
+        model = lora(model, target_modules=["0", "1"], task_type=None)
+        for each in (model, copy.deepcopy(model)):
+            each.add_adapter("second", peft.LoraConfig(target_modules=["0", "1", "2"]))
+        return model
+
+    base = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 8), nn.Linear(8, 2))
+    sizing = peft.tuners.tuners_utils._get_in_out_features
+    code = sizing.__code__
+    sizing.__code__ = code.replace(co_name="renamed", co_qualname="renamed")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "(?i).*tp.plan")
+            model = tuned(sharded_copy(base, {"[02]": "rowwise", "1": "colwise"}))
+    finally:
+        sizing.__code__ = code
+    assert_same_values(model, tuned(base))
 
 
 @pytest.mark.extended

@@ -29,7 +29,7 @@ def saved(model, folder, **how):
     return folder
 
 
-def blank(family, mesh=None, **changes):
+def uninitialized(family, mesh=None, **changes):
     model = on_meta(one_layer, family, **changes)
     return tpcompile.parallelize(model, mesh or line(), example_inputs=batch_for(family))
 
@@ -51,7 +51,7 @@ def assert_same_files(folder, original):
 def test_a_checkpoint_is_loaded_and_written_back(family, tmp_path):
     reference = one_layer(family, attention="eager")
     original, copied = saved(reference, tmp_path / "original", max_shard_size="40KB"), tmp_path / "copy"
-    model = tpcompile.materialize(blank(family, attention="eager"), original)
+    model = tpcompile.materialize(uninitialized(family, attention="eager"), original)
     assert_same_values(model, reference)
     assert len(list(model.parameters())) == len(list(reference.parameters()))
     for size in ("1GB", "40KB", "1GB"):  # each save replaces the one before
@@ -65,7 +65,7 @@ def test_a_checkpoint_is_loaded_and_written_back(family, tmp_path):
 @on_ranks(2)
 def test_a_base_models_checkpoint_in_another_dtype(tmp_path):
     reference = one_layer("gpt2").bfloat16()
-    model = tpcompile.materialize(blank("gpt2"), saved(reference.transformer, tmp_path))
+    model = tpcompile.materialize(uninitialized("gpt2"), saved(reference.transformer, tmp_path))
     assert model.lm_head.weight is model.transformer.wte.weight
     model.bfloat16().save_pretrained(tmp_path / "copy")
     assert_same_values(type(reference).from_pretrained(tmp_path / "copy"), reference)
@@ -75,7 +75,7 @@ def test_a_base_models_checkpoint_in_another_dtype(tmp_path):
 @on_ranks(4)
 def test_loading_and_saving_under_fsdp(tmp_path):
     reference, batch = one_layer("llama", intermediate_size=75), batch_for("llama")
-    model = with_fsdp(blank("llama", grid()["tp"], intermediate_size=75))
+    model = with_fsdp(uninitialized("llama", grid()["tp"], intermediate_size=75))
     tpcompile.materialize(model, saved(reference, tmp_path / "original"))
     assert_trains_alike(model, model, reference, batch)
     model.save_pretrained(tmp_path / "copy")
@@ -153,7 +153,7 @@ def test_initialisation_after_to_empty(route):
 @pytest.mark.parametrize("route", ["materialize", "to_empty"])
 @on_ranks(2)
 def test_a_hugging_face_model_is_initialised(route):
-    model, reference = blank("llama"), one_layer("llama")
+    model, reference = uninitialized("llama"), one_layer("llama")
     if route == "materialize":
         tpcompile.materialize(model)
     else:
@@ -211,11 +211,11 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
         tpcompile.materialize(model)
     tpcompile.parallelize(model, line(), PLAN)
     q, up = "blocks.0.q.weight", "blocks.0.up.weight"
-    cut = edited(tmp_path, "cut.safetensors", len)
-    os.truncate(cut, 5000)
+    truncated = edited(tmp_path, "truncated.safetensors", len)
+    os.truncate(truncated, 5000)
     for path, message in [
         (tmp_path / "nobody/model", "no checkpoint at"),
-        (cut, "Cannot read"),
+        (truncated, "Cannot read"),
         (edited(tmp_path, "a.safetensors", len), "ties blocks.0.gate.weight to blocks.0.up.weight"),
         (edited(tmp_path, "b.safetensors", lambda s: s.update({up: s[up][1:]})), r"shape \[79, 64\]"),
         (edited(tmp_path, "c.safetensors", lambda s: s.update({up: s[up].char()})), "quantization"),
@@ -237,7 +237,7 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
 @on_ranks(2)
 def test_a_save_that_fails_raises_on_every_rank(tmp_path):
     with pytest.raises(ShardingError, match="no values to save"):
-        blank("llama").save_pretrained(tmp_path)
+        uninitialized("llama").save_pretrained(tmp_path)
     model = copy.deepcopy(sharded_copy(one_layer("llama")))
     (tmp_path / "file").touch()
     with pytest.raises(OSError):

@@ -1,4 +1,4 @@
-"""`parallelize` replaces each parameter. Nothing that hung on the old one is lost without a word."""
+"""`parallelize` replaces each parameter. Nothing attached to the old one is silently lost."""
 
 import copy
 import warnings
@@ -13,7 +13,7 @@ from tests.support.pool import extended, on_ranks
 
 
 def add_hooks(layer):
-    """They need the whole gradient, and one another's results."""
+    """They need the full gradient, and one another's results."""
     calls, mask = [], torch.ones(5, 3).tril()
     layer.weight.register_hook(lambda gradient: gradient * mask)
     layer.weight.register_hook(lambda gradient: gradient / gradient.norm())

@@ -1,11 +1,23 @@
 """Weights are right across graph breaks, in frames that Dynamo skips, and with no compiler."""
 
 import copy
+import threading
+import warnings
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
-from tests.support.checks import assert_trains_alike, check_model, sharded_copy, whole
+from tests.support.checks import (
+    assert_close,
+    assert_trains_alike,
+    check_model,
+    compiled,
+    sharded_copy,
+    train_step,
+    whole,
+)
 from tests.support.models import PLAN, Checkpointed, Tower
 from tests.support.pool import on_ranks
 
@@ -66,3 +78,92 @@ def test_uncompiled_code_is_right_too(model_type):
     reference = model_type(hidden=33)
     model = sharded_copy(reference, PLAN)
     assert_trains_alike(model, model, reference, reference.inputs())
+
+
+class Noting(torch.nn.Linear):
+    """Notes whether its weight reads as a DTensor, in a method with any name and in another thread."""
+
+    def note(self):
+        self.seen.append(isinstance(self.weight, DTensor))
+
+    @torch.compiler.disable
+    def compute(self, x):
+        self.note()
+        (thread := threading.Thread(target=self.note)).start()
+        thread.join()
+        return x @ self.weight.T
+
+    forward = compute
+
+
+@pytest.mark.parametrize("compile_it", [False, True])
+@on_ranks(2)
+def test_what_a_weight_reads_as_depends_on_no_functions_name(compile_it):
+    def forward():
+        return model.weight
+
+    model = sharded_copy(Noting(4, 4), {"": "colwise"})
+    model.seen, run = [], compiled(model, fullgraph=False) if compile_it else model
+    with pytest.warns(UserWarning, match="Noting runs uncompiled"):
+        run(torch.ones(4))
+    assert model.seen == [False, True]
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        run(torch.ones(2, 3))
+    assert forward() is next(model.parameters())
+
+
+class Probing(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if hasattr(self, "weight") else x
+
+
+@on_ranks(2)
+def test_dynamos_guards_gather_nothing():
+    run, x = compiled(sharded_copy(Probing(4, 4), {"": "colwise"})), torch.ones(2, 4)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*runs uncompiled")
+        assert_close(run(x), run(x))
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.T @ x
+
+
+class Parent(torch.nn.Module):
+    def __init__(self, child, how):
+        super().__init__()
+        self.child, self.how = child, how
+
+    def head(self, x):
+        return x @ self.child.weight.tanh()
+
+    def forward(self, x):
+        if self.how == "function":
+            return Product.apply(x, self.child.weight)
+        x = self.child(x)
+        if self.how == "plain":
+            return self.head(x)
+        return checkpoint(self.head, x, use_reentrant=self.how == "reentrant")
+
+
+@pytest.mark.parametrize("how", ["plain", "function", "checkpoint", "reentrant"])
+@pytest.mark.parametrize("parallelized", ["child", "parent"])
+@on_ranks(2)
+def test_a_parent_reads_its_childs_weight(parallelized, how):
+    reference = Parent(torch.nn.Linear(5, 5), how)
+    if parallelized == "parent":
+        model = sharded_copy(reference, {"child": "colwise"})
+    else:
+        model = Parent(sharded_copy(reference.child, {"": "colwise"}), how)
+    x = torch.randn(3, 5)
+    for _ in range(2):
+        assert_close(*(train_step(each, {"x": x.clone().requires_grad_()}) for each in (model, reference)))
+    assert_close(model.child.weight.grad, reference.child.weight.grad)

@@ -1,4 +1,4 @@
-"""`mark_sharding`, `shard`, and reading a DTensor as the whole tensor that it stands for.
+"""`mark_sharding`, `shard`, and reading a DTensor as its full tensor.
 
 Dynamo traces these functions. What it cannot trace is in constant functions that return plain values.
 """
@@ -58,22 +58,24 @@ def _summary(text: str) -> str:
 def shard(t: torch.Tensor, mesh: DeviceMesh, spec: Spec) -> DTensor:
     """`t`, which is equal on all ranks, as a DTensor of which each rank keeps its part."""
     if isinstance(t, DTensor):
-        t = read_whole(t, "value", None)
+        t = read_full(t, "value", None)
     text = _describe_mark(mesh, _pinned(spec), _facts(t), True)
     if _is_refusal(text):
         MARK(torch.empty(0), text)
         return t  # type: ignore[return-value]  # the mark raises when it runs
     placements = _placements(text)
-    local = to_shards(t, _describe_shards(mesh, placements, t.ndim, _cut_sizes(t, placements), "value", None))
+    local = to_shards(
+        t, _describe_shards(mesh, placements, t.ndim, _sharded_sizes(t, placements), "value", None)
+    )
     stride = t.new_empty(t.shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=t.shape, stride=stride)
 
 
-def read_whole(t: DTensor, role: Role, sequence_axis: str | None) -> torch.Tensor:
+def read_full(t: DTensor, role: Role, sequence_axis: str | None) -> torch.Tensor:
     """The plain tensor that `t` stands for. In compiled code this moves nothing."""
     if any(placement.is_partial() for placement in t.placements):
         t = t.redistribute(placements=[Replicate() if p.is_partial() else p for p in t.placements])
-    sizes = _cut_sizes(t, t.placements)
+    sizes = _sharded_sizes(t, t.placements)
     is_ragged = any(dim > 0 and size % t.device_mesh.size() for dim, size in sizes)
     local = _to_local(t) if is_ragged else t.to_local()
     text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, role, sequence_axis)
@@ -107,20 +109,21 @@ def _to_local(t: DTensor) -> torch.Tensor:
     return _ToLocal.apply(t)
 
 
-def _cut_sizes(t: torch.Tensor, placements: Any) -> tuple[tuple[int, int], ...]:
-    """Pins the lengths that a DTensor cuts, because each rank's share depends on them."""
+def _sharded_sizes(t: torch.Tensor, placements: Any) -> tuple[tuple[int, int], ...]:
+    """Pins the lengths that a DTensor shards, because each rank's share depends on them."""
     dims = [operator.index(p.dim) % t.ndim for p in placements if isinstance(p, SPLITS)]
     return tuple((dim, operator.index(t.shape[dim])) for dim in dims)
 
 
 def _pinned(spec: Any, levels: int = 2) -> Any:
-    """Dynamo turns an int that changes between calls into a symbol."""
+    """Makes the ints in `spec` constants. Dynamo turns one that changes between calls into a symbol."""
     if levels and isinstance(spec, (tuple, list)):
         return tuple(_pinned(entry, levels - 1) for entry in spec)
     return operator.index(spec) if isinstance(spec, int) and not isinstance(spec, bool) else spec
 
 
 def _facts(t: Any) -> tuple[Any, ...]:
+    """As constants: why `t` cannot be marked, its number of dimensions, and whether it is a parameter."""
     if not isinstance(t, torch.Tensor):
         return (f"a {type(t).__name__}", 0, False)
     problem = "a DTensor, which has its placements already" if isinstance(t, DTensor) else None
@@ -128,7 +131,7 @@ def _facts(t: Any) -> tuple[Any, ...]:
 
 
 def role_of(t: torch.Tensor) -> Role:
-    """Of a mark on `t`."""
+    """The role that a mark on `t` gives it."""
     return _role(_facts(t))
 
 
@@ -165,5 +168,5 @@ def _describe_shards(
     mesh: DeviceMesh, placements: Any, ndim: int, sizes: Any, role: Role, sequence_axis: str | None
 ) -> str:
     axes = axes_of(real_object(mesh))
-    cuts = cuts_from_placements(placements, axes, ndim)
-    return text_of(Annotation(axes, cuts, tuple(sorted(set(sizes))), role, sequence_axis))
+    sharding = cuts_from_placements(placements, axes, ndim)
+    return text_of(Annotation(axes, sharding, tuple(sorted(set(sizes))), role, sequence_axis))

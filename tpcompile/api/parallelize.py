@@ -11,21 +11,25 @@ from torch.distributed.tensor import DTensor
 from tpcompile.compat import on_real_tensors
 from tpcompile.compiler.sharding.infer import choose_split_dimensions
 from tpcompile.errors import ShardingError
-from tpcompile.integrations.peft import adapter_cuts, plan_behind_adapters
+from tpcompile.integrations.peft import Peft, adapter_shardings, plan_behind_adapters
+from tpcompile.integrations.transformers.models import Transformers, own_plan
 from tpcompile.model.aliasing import refuse_shared_memory
 from tpcompile.model.consistency.models import agree_on_plan, sharing_failures
-from tpcompile.model.distribute import distribute, stored_cuts, update_holders, was_parallelized
+from tpcompile.model.distribute import distribute, stored_shardings, update_holders, was_parallelized
+from tpcompile.model.integration import INTEGRATIONS
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
 from tpcompile.runtime.peer.connection import connect
 
 from .plan import Plan, folded
-from .resolve import Resolution, tensor_parallel_axis
-from .specs import Axes, cuts_from_placements, placements_from_cuts, spec_from_cuts
+from .resolve import Resolution
+from .specs import Axes, placements_from_cuts, spec_from_cuts
 from .tracing import ExampleInputs, trace
 
 Model = TypeVar("Model", bound=nn.Module)
+
+INTEGRATIONS.update(peft=Peft(), transformers=Transformers())
 
 
 def parallelize(
@@ -50,13 +54,14 @@ def parallelize(
         refuse_reordered_ranks(resolution.mesh)
         layouts = resolution.layouts.bind(mesh)
     sequence_parallel |= resolution.sequence_parallel
-    # Here the ranks are together, whereas one may compile alone.
+    # These need every rank. They cannot wait until the compile, since one rank may compile alone.
     with on_real_tensors(), torch.device("cpu"):
-        agree_on_plan(resolution, mesh, sequence_parallel, layouts)
+        agree_on_plan(model, mesh, resolution.shardings, sequence_parallel, layouts)
         connect(mesh)
         calibrate(mesh)
-    axis = resolution.mesh[tensor_parallel_axis(resolution.mesh)]
-    replaced = distribute(model, mesh, resolution.cuts, axis.name if sequence_parallel else None, layouts)
+    axis = resolution.mesh[resolution.tensor_axis]
+    sequence_axis = axis.name if sequence_parallel else None
+    replaced = distribute(model, mesh, resolution.shardings, sequence_axis, layouts)
     del resolution  # it holds the old parameters too
     update_holders(replaced)
     return model
@@ -73,27 +78,25 @@ def infer_plan(
     resolution = _resolve(model, mesh, plan, example_inputs)
     parameters = model.named_parameters()
     return folded(
-        {name: _entry(resolution.cuts.get(p, ()), resolution.mesh, p.ndim) for name, p in parameters}
+        {name: _entry(resolution.shardings.get(p, ()), resolution.mesh, p.ndim) for name, p in parameters}
     )
 
 
 def plan_of(model: nn.Module) -> Plan:
     """How the parameters of a parallelized model are stored."""
-    entries = {}
+    entries, stored = {}, stored_shardings(model)
     for name, parameter in _uncompiled(model).named_parameters():
         if not isinstance(parameter, DTensor):
             raise ShardingError(f"{name} is not sharded. Call parallelize first, or use infer_plan.")
-        mesh = axes_of(parameter.device_mesh)
-        entries[name] = _entry(
-            cuts_from_placements(parameter.placements, mesh, parameter.ndim), mesh, parameter.ndim
-        )
+        entries[name] = _entry(stored[parameter], axes_of(parameter.device_mesh), parameter.ndim)
     return folded(entries)
 
 
-def _entry(cuts: tuple[AxisShard, ...], mesh: Axes, ndim: int) -> Any:
-    placements = placements_from_cuts(cuts, mesh)
-    ordered = sorted(cuts, key=lambda cut: cut.stripes)
-    plain = tuple(cut._replace(stripes=1) for cut in ordered)
+def _entry(sharding: tuple[AxisShard, ...], mesh: Axes, ndim: int) -> Any:
+    """A spec, or placements where no spec gives the same shards."""
+    placements = placements_from_cuts(sharding, mesh)
+    ordered = sorted(sharding, key=lambda shard: shard.stripes)
+    plain = tuple(shard._replace(stripes=1) for shard in ordered)
     return (
         spec_from_cuts(plain, mesh, ndim) if placements_from_cuts(plain, mesh) == placements else placements
     )
@@ -110,33 +113,34 @@ def _resolve(
     resolution = Resolution(model, axes_of(mesh))
     resolution.add_marks()
     if plan is not None:
-        resolution.add_plan(plan_behind_adapters(model, plan))
+        resolution.add_plan(plan_behind_adapters(model, plan), optional=own_plan(model))
     elif example_inputs is None and not was_parallelized(model):
-        resolution.add_plan(plan_behind_adapters(model, getattr(model, "tp_plan", None) or {}), strict=False)
-        if not resolution.cuts:
+        resolution.add_plan(plan_behind_adapters(model, own_plan(model)), strict=False)
+        if not resolution.shardings:
             raise ShardingError(
                 "parallelize has nothing to go by. Pass example_inputs=... to have a plan inferred, "
                 "or plan={...}, or mark parameters with mark_sharding first."
             )
-    _keep_stored_cuts(resolution)
-    given = dict(resolution.cuts)
+    _keep_stored_shardings(resolution)
+    given = dict(resolution.shardings)
     if example_inputs is not None:
         _complete(resolution, example_inputs)
-    resolution.cuts |= adapter_cuts(model, resolution.cuts) | given
+    resolution.shardings |= adapter_shardings(model, resolution.shardings) | given
     return resolution
 
 
-def _keep_stored_cuts(resolution: Resolution) -> None:
-    """A later call places new parameters, and may split those that an earlier one left whole."""
-    stored, parameters = stored_cuts(resolution.model), dict(resolution.model.named_parameters())
+def _keep_stored_shardings(resolution: Resolution) -> None:
+    """A later call places new parameters, and may shard those that an earlier one left replicated."""
+    stored, parameters = stored_shardings(resolution.model), dict(resolution.model.named_parameters())
     for name, parameter in parameters.items():
         if parameter in stored:
-            cuts = resolution.cuts.setdefault(parameter, stored[parameter])
-            if stored[parameter] and cuts != stored[parameter]:
+            sharding = resolution.shardings.setdefault(parameter, stored[parameter])
+            if stored[parameter] and sharding != stored[parameter]:
                 raise ShardingError(
                     f"{name} is a DTensor already, and split otherwise. Leave it out of the plan."
                 )
-    if stored and len(stored) == len(parameters) and resolution.cuts == stored and not resolution.layouts:
+    is_unchanged = resolution.shardings == stored and not resolution.layouts
+    if stored and len(stored) == len(parameters) and is_unchanged:
         raise ShardingError(
             f"{next(iter(parameters))} is a DTensor already, and this call would change nothing. Remove it."
         )
@@ -158,12 +162,12 @@ def _check_model(model: Any, mesh: DeviceMesh) -> None:
 
 
 def _complete(resolution: Resolution, example_inputs: ExampleInputs) -> None:
-    axis = tensor_parallel_axis(resolution.mesh)
+    axis = resolution.tensor_axis
     module, weights = trace(resolution.model, example_inputs)
     given = {
-        node: next((cut.dim for cut in resolution.cuts[parameter] if cut.axis == axis), None)
+        node: next((shard.dim for shard in resolution.shardings[parameter] if shard.axis == axis), None)
         for node, parameter in weights.items()
-        if parameter in resolution.cuts
+        if parameter in resolution.shardings
     }
     chosen = choose_split_dimensions(module.graph, list(weights), given, len(resolution.mesh[axis].ranks))
-    resolution.cuts |= {weights[node]: (AxisShard(axis, dim),) for node, dim in chosen.items()}
+    resolution.shardings |= {weights[node]: (AxisShard(axis, dim),) for node, dim in chosen.items()}

@@ -1,4 +1,4 @@
-"""Notes the Python state that a forward can reach, and puts it back.
+"""Records the Python state that a forward can reach, and puts it back.
 
 Running a copy would not do: hooks and patched methods are closures over the original, and tables outside
 the model find its modules by identity.
@@ -31,7 +31,7 @@ _ABSENT = object()
 
 
 class Snapshot:
-    """Of the model, `others` and the random generators. Tensors are listed, but their values are not kept."""
+    """The state of the model, `others` and the random generators. Tensors are listed, but not copied."""
 
     def __init__(self, model: nn.Module, *others: Any) -> None:
         self.tensors: set[torch.Tensor] = set()

@@ -1,7 +1,6 @@
-"""Turns a plan and a model's marks into cuts of parameters and layouts of activations, changing nothing."""
+"""Turns a plan and a model's marks into shardings of parameters and layouts of activations."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
@@ -14,55 +13,45 @@ from tpcompile.runtime.annotation import AxisShard
 from .limits import MAX_CHARACTERS, MAX_PLAN_DEPTH, tensor_axis_excess
 from .marks import recorded_mark
 from .plan import matching, with_stars
+from .roles import tensor_axis
 from .specs import Axes, cuts_from_placements, cuts_from_spec, placements_from_cuts
-from .style_layouts import Layouts
-from .styles import Style, is_style, parse_style, split_dimension
+from .style_layouts import StyleLayouts, split_dimension
+from .styles import Style, is_style, parse_style
 
 
-def tensor_parallel_axis(mesh: Axes) -> int:
-    """The axis that styles and inferred plans use: the one named "tp", or else the last."""
-    return next((i for i, axis in enumerate(mesh) if axis.name == "tp"), len(mesh) - 1)
-
-
-def axis_for_weights(mesh: Axes) -> int:
-    """The same axis, for a caller that goes on to split weights along it."""
-    axis = tensor_parallel_axis(mesh)
-    if excess := tensor_axis_excess(len(mesh[axis].ranks)):
-        raise ShardingError(f"The mesh axis {mesh[axis].name!r} {excess}.")
-    return axis
-
-
-@dataclass
 class Resolution:
-    """Parameters are keys by identity, so tied weights have one entry."""
+    """The model stays as it is. Parameters are keys by identity, so tied weights have one entry."""
 
-    model: nn.Module
-    mesh: Axes
-    cuts: dict[nn.Parameter, tuple[AxisShard, ...]] = field(default_factory=dict)
-    sequence_parallel: bool = False
-    _origins: dict[nn.Parameter, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self._parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        self._modules = dict(self.model.named_modules(remove_duplicate=False))
-        self.layouts = Layouts(self.model, self.mesh[tensor_parallel_axis(self.mesh)])
+    def __init__(self, model: nn.Module, mesh: Axes) -> None:
+        self.model, self.mesh, names = model, mesh, [axis.name for axis in mesh]
+        self.tensor_axis = names.index(tensor_axis(names))
+        self.shardings: dict[nn.Parameter, tuple[AxisShard, ...]] = {}
+        self.layouts = StyleLayouts(model, mesh[self.tensor_axis])
+        self.sequence_parallel = False
+        self._origins: dict[nn.Parameter, str] = {}
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._modules = dict(model.named_modules(remove_duplicate=False))
 
     def add_marks(self) -> None:
-        lines = [axis.ranks for axis in self.mesh]
+        axis_ranks = [axis.ranks for axis in self.mesh]
         for name, parameter in self._parameters.items():
             if (mark := recorded_mark(parameter)) is not None:
-                if any(mark.mesh[cut.axis].ranks not in lines for cut in mark.cuts):
+                if any(mark.mesh[shard.axis].ranks not in axis_ranks for shard in mark.cuts):
                     raise ShardingError(
                         f"{name} is marked on another mesh. Mark it on the one that parallelize gets."
                     )
-                cuts = tuple(cut._replace(axis=lines.index(mark.mesh[cut.axis].ranks)) for cut in mark.cuts)
-                self._assign(name, cuts, f"the mark on {name}")
+                sharding = tuple(
+                    shard._replace(axis=axis_ranks.index(mark.mesh[shard.axis].ranks)) for shard in mark.cuts
+                )
+                self._assign(name, sharding, f"the mark on {name}")
 
-    def add_plan(self, plan: Any, strict: bool = True) -> None:
-        """A model's own plan is not strict: it covers variants of the model that have other modules."""
-        own = getattr(self.model, "tp_plan", None)
+    def add_plan(self, plan: Any, strict: bool = True, optional: Any = None) -> None:
+        """If `strict`, each key must match something, unless the same entry is in the `optional` plan.
+
+        That is for a model's own plan, which also covers variants of the model that have other modules.
+        """
         for key, entry in _entries(plan):
-            is_strict = strict and not (isinstance(own, Mapping) and own.get(key) == entry)
+            is_strict = strict and not (isinstance(optional, Mapping) and optional.get(key) == entry)
             modules, names = matching(key, self._modules), matching(key, self._parameters)
             if modules or names:
                 self._add_entry(key, entry, modules, names, is_strict)
@@ -78,30 +67,38 @@ class Resolution:
             names += [name for name, _ in own if is_style(entry) or name.rpartition(".")[2] == "weight"]
         try:
             style = parse_style(entry) if is_style(entry) else None
-            cuts = self._style_cuts(style, modules, names) if style else self._spec_cuts(entry, names)
+            found = (
+                self._style_shardings(style, modules, names) if style else self._spec_shardings(entry, names)
+            )
             if style:
                 self._add_layouts(key, type(entry).__name__, style, modules, names)
         except ShardingError as error:
             raise ShardingError(f"Plan key {key!r}: {error}") from None
-        if strict and not cuts and not (style and style.splits is None):
+        if strict and not found and not (style and style.splits is None):
             raise ShardingError(
                 f"The plan key {key!r} matches only modules with no weight of their own, such as "
                 f"{modules[0]!r}. Name the layers inside them."
             )
-        for name in cuts:
-            self._assign(name, cuts[name], f"the plan key {key!r}")
+        for name, sharding in found.items():
+            self._assign(name, sharding, f"the plan key {key!r}")
 
-    def _style_cuts(
+    def _style_shardings(
         self, style: Style, modules: list[str], names: list[str]
     ) -> dict[str, tuple[AxisShard, ...]]:
-        cuts = dict[str, tuple[AxisShard, ...]]()
+        found = dict[str, tuple[AxisShard, ...]]()
         self.sequence_parallel |= style.sequence_parallel
         if style.splits is None:
             names = names + [name for m in modules for name, _ in self._modules[m].named_parameters(m)]
         for name in names if style.stores_parameters else ():
             dim = split_dimension(style, self._modules[name.rpartition(".")[0]], self._parameters[name].ndim)
-            cuts[name] = () if dim is None else (AxisShard(axis_for_weights(self.mesh), dim),)
-        return cuts
+            found[name] = () if dim is None else (self._along_tensor_axis(dim),)
+        return found
+
+    def _along_tensor_axis(self, dim: int) -> AxisShard:
+        axis = self.mesh[self.tensor_axis]
+        if excess := tensor_axis_excess(len(axis.ranks)):
+            raise ShardingError(f"The mesh axis {axis.name!r} {excess}.")
+        return AxisShard(self.tensor_axis, dim)
 
     def _add_layouts(self, key: str, kind: str, style: Style, modules: list[str], names: list[str]) -> None:
         owners = [name.rpartition(".")[0] for name in names]
@@ -111,7 +108,7 @@ class Resolution:
         for name in dict.fromkeys(outermost if style.splits is None and modules else owners):
             self.layouts.add(self._modules[name], kind, style)
 
-    def _spec_cuts(self, entry: Any, names: list[str]) -> dict[str, tuple[AxisShard, ...]]:
+    def _spec_shardings(self, entry: Any, names: list[str]) -> dict[str, tuple[AxisShard, ...]]:
         entry = (entry,) if isinstance(entry, Placement) else entry
         if not isinstance(entry, list | tuple):
             raise ShardingError(
@@ -119,27 +116,29 @@ class Resolution:
                 f"({self.mesh[-1].name!r}, None), for example."
             )
         parse = cuts_from_placements if any(isinstance(item, Placement) for item in entry) else cuts_from_spec
-        cuts = {}
+        found = {}
         for name in names:
             try:
-                cuts[name] = parse(entry, self.mesh, self._parameters[name].ndim)
+                found[name] = parse(entry, self.mesh, self._parameters[name].ndim)
             except ShardingError as error:
                 raise ShardingError(f"for {name}: {error}") from None
-        return cuts
+        return found
 
-    def _assign(self, name: str, cuts: tuple[AxisShard, ...], origin: str) -> None:
+    def _assign(self, name: str, sharding: tuple[AxisShard, ...], origin: str) -> None:
         parameter = self._parameters[name]
-        old, new = (placements_from_cuts(c, self.mesh) for c in (self.cuts.get(parameter, cuts), cuts))
+        old, new = (
+            placements_from_cuts(c, self.mesh) for c in (self.shardings.get(parameter, sharding), sharding)
+        )
         if old != new:
             tied = [other for other, p in self._parameters.items() if p is parameter]
             raise ShardingError(
                 f"Two annotations contradict each other on {' = '.join(tied)}: {self._origins[parameter]} "
                 f"gives {old}, and {origin} gives {new}. Remove or narrow one of them."
             )
-        self.cuts[parameter], self._origins[parameter] = cuts, origin
+        self.shardings[parameter], self._origins[parameter] = sharding, origin
 
     def _nearest(self, key: str) -> str:
-        """Looks among the kinds of names first, which are few however deep the model is."""
+        """Searches the names with `*` for layer numbers first, which are few however deep the model is."""
         names = [name for name in (*self._modules, *self._parameters) if name]
         if not names:
             return 'The model has neither, and its own key is "".'

@@ -1,4 +1,4 @@
-"""Collects the layout arguments of a plan's styles, and checks them against the modules that they are for."""
+"""Applies a plan's styles to modules: which dimension each shards, and where its layout arguments go."""
 
 import inspect
 from collections.abc import Iterator
@@ -9,13 +9,29 @@ from torch.distributed.tensor import Placement, Replicate
 
 from tpcompile.compat import own_parameters
 from tpcompile.errors import ShardingError, suggestion
-from tpcompile.model.activations import MESH_ATTRIBUTE, Activations, Exit, Hold
+from tpcompile.model.activations import MESH_ATTRIBUTE, Activations, LayoutMark, OutputPlacement
+from tpcompile.model.integration import INTEGRATIONS
 from tpcompile.runtime.mesh import MeshAxis
 
-from .styles import Style, split_dimension
+from .styles import Style
 
 
-class Layouts:
+def split_dimension(style: Style, owner: nn.Module, ndim: int) -> int | None:
+    """The dimension that `style` shards in one of `owner`'s parameters."""
+    if style.splits is None or ndim == 0:
+        return None
+    if style.splits == "experts":
+        return 0
+    if ndim == 1:
+        return 0 if style.splits == "outputs" else None
+    outputs, inputs = (0, 1) if hasattr(owner, "kernel_size") else (ndim - 2, ndim - 1)
+    is_transposed = isinstance(owner, nn.Embedding | nn.EmbeddingBag) or getattr(owner, "transposed", False)
+    if is_transposed or any(each.stores_inputs_first(owner) for each in INTEGRATIONS.values()):
+        outputs, inputs = inputs, outputs
+    return outputs if style.splits == "outputs" else inputs
+
+
+class StyleLayouts:
     def __init__(self, model: nn.Module, axis: MeshAxis) -> None:
         self._model, self._axis = model, axis
         self._styles: dict[nn.Module, dict[Style, str]] = {}
@@ -28,7 +44,7 @@ class Layouts:
                     f"{kind} has layouts for a {type(module).__name__} that does not run its class's "
                     "forward. Name the modules inside it, or replace its forward only after parallelize."
                 )
-            _input_holds(module, kind, style)
+            _input_marks(module, kind, style)
         self._styles.setdefault(module, {})[style] = kind
 
     def __bool__(self) -> bool:
@@ -36,34 +52,36 @@ class Layouts:
 
     def bind(self, mesh: DeviceMesh) -> dict[nn.Module, Activations]:
         """What the modules' forwards must do. A model that returns DTensors is handed their mesh."""
-        # A plan that scatters some sums spells its layouts out, and so means the others to stay whole.
-        is_spelt_out = any(
+        # If one row-parallel layer reduce-scatters, the plan's author has chosen the layouts. So the layers
+        # that keep the default are meant to all-reduce.
+        is_explicit = any(
             style.splits == "inputs" and style.sequence_parallel
             for styles in self._styles.values()
             for style in styles
         )
         found = {}
         for module, styles in self._styles.items():
-            inputs, outputs = list[Hold](), list[Hold]()
+            inputs, outputs = list[LayoutMark](), list[LayoutMark]()
             for style, kind in styles.items():
-                inputs += _input_holds(module, kind, style)
-                routes = ((0, (Replicate(),)),) if style.all_reduces and is_spelt_out else style.outputs
-                outputs += [Hold(kind, int(slot), None, route) for slot, route in routes]
+                inputs += _input_marks(module, kind, style)
+                slots = ((0, (Replicate(),)),) if style.all_reduces and is_explicit else style.outputs
+                outputs += [LayoutMark(kind, int(slot), None, placements) for slot, placements in slots]
             if inputs or outputs:
                 found[module] = Activations(self._axis, tuple(inputs), tuple(outputs))
-        if exits := self._exits():
-            found[self._model] = found.get(self._model, Activations(self._axis))._replace(exits=exits)
-            line = mesh[self._axis.name] if mesh.ndim > 1 and mesh.mesh_dim_names else mesh
-            setattr(self._model, MESH_ATTRIBUTE, line)
+        if returns := self._returns():
+            found[self._model] = found.get(self._model, Activations(self._axis))._replace(returns=returns)
+            submesh = mesh[self._axis.name] if mesh.ndim > 1 and mesh.mesh_dim_names else mesh
+            setattr(self._model, MESH_ATTRIBUTE, submesh)
         return found
 
-    def _exits(self) -> tuple[Exit, ...]:
-        """A returned tensor is taken to come from the last layer of its width, whatever casts follow that.
+    def _returns(self) -> tuple[OutputPlacement, ...]:
+        """Which of the model's outputs are DTensors, because a layer has `use_local_output=False`.
 
+        An output is taken to come from the last layer whose width is the size of its last dimension.
         Following the tensor itself would need state, which checkpoints and separate compiles do not pass on.
         """
         if own := self._dtensors_of(self._model):
-            return tuple(Exit(position, None, placement) for position, placement in own.items())
+            return tuple(OutputPlacement(position, None, placement) for position, placement in own.items())
         by_width: dict[int | None, Placement | None] = {}
         for module in _children_first(self._model):
             placement, width = self._dtensors_of(module).get(0), _width_of(module)
@@ -73,11 +91,13 @@ class Layouts:
                 by_width = {None: placement}
         if not any(by_width.values()):
             return ()
-        return tuple(Exit(None, width, placement) for width, placement in reversed(by_width.items()))
+        return tuple(
+            OutputPlacement(None, width, placement) for width, placement in reversed(by_width.items())
+        )
 
     def _dtensors_of(self, module: nn.Module) -> dict[int, Placement]:
         styles = self._styles.get(module, ())
-        return {int(slot): route[-1] for style in styles for slot, route in style.dtensors}
+        return {int(slot): placements[-1] for style in styles for slot, placements in style.dtensors}
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:
@@ -93,7 +113,7 @@ def _width_of(module: nn.Module) -> int | None:
     return weight.shape[split_dimension(Style("outputs"), module, 2)]
 
 
-def _input_holds(module: nn.Module, kind: str, style: Style) -> list[Hold]:
+def _input_marks(module: nn.Module, kind: str, style: Style) -> list[LayoutMark]:
     """A layout holds for its argument whether the caller passes that by position or by keyword."""
     if not style.inputs:
         return []
@@ -101,21 +121,25 @@ def _input_holds(module: nn.Module, kind: str, style: Style) -> list[Hold]:
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     kinds, forward = {p.kind for p in parameters}, f"{type(module).__name__}.forward"
-    holds = []
-    for slot, route in style.inputs:
+    marks = []
+    for slot, placements in style.inputs:
         if isinstance(slot, str):
             if slot not in named and inspect.Parameter.VAR_KEYWORD not in kinds:
                 raise ShardingError(
                     f"{kind} has a layout for the argument {slot!r}, which {forward} lacks. "
                     f"{suggestion(slot, named)}"
                 )
-            holds.append(Hold(kind, positional.index(slot) if slot in positional else None, slot, route))
+            marks.append(
+                LayoutMark(kind, positional.index(slot) if slot in positional else None, slot, placements)
+            )
         elif slot < len(positional) or inspect.Parameter.VAR_POSITIONAL in kinds:
-            holds.append(Hold(kind, slot, positional[slot] if slot < len(positional) else None, route))
+            marks.append(
+                LayoutMark(kind, slot, positional[slot] if slot < len(positional) else None, placements)
+            )
         else:
             raise ShardingError(
                 f"{kind} has a layout for input {slot}, but {forward} takes only {tuple(positional)}. "
                 "Give one layout for each of those."
             )
-    # Projections share their input, as q, k and v do, and their terms of its gradient should meet first.
-    return [hold._replace(holds_gradient=style.splits is None) for hold in holds]
+    # Projections share an input, as q, k and v do. Unmarked, their partial gradients take one all-reduce.
+    return [layout._replace(marks_gradient=style.splits is None) for layout in marks]

@@ -44,12 +44,12 @@ def trace(
     snapshot = Snapshot(model, arguments)
 
     def forward(*fakes: torch.Tensor) -> list[torch.Tensor]:
-        stand_ins = dict(zip(real, fakes, strict=True))
-        args, kwargs = tree_map_only(torch.Tensor, stand_ins.__getitem__, arguments)
+        fake_of = dict(zip(real, fakes, strict=True))
+        args, kwargs = tree_map_only(torch.Tensor, fake_of.__getitem__, arguments)
         for module in model.modules():
             for table in (own_parameters(module), own_buffers(module)):
-                table.update({name: stand_ins[t] for name, t in table.items() if t is not None})
-        with _StandingIn(stand_ins, snapshot.tensors), _without_fused_layers():
+                table.update({name: fake_of[t] for name, t in table.items() if t is not None})
+        with _UsingFakes(fake_of, snapshot.tensors), _without_fused_layers():
             return _tensors_in(model(*args, **kwargs))
 
     try:
@@ -81,25 +81,25 @@ def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     )
 
 
-class _StandingIn(TorchFunctionMode):
-    """Swaps in stand-ins wherever a tensor is held, and gives one to each `real` tensor that is written.
+class _UsingFakes(TorchFunctionMode):
+    """Swaps in fakes wherever a tensor is held, and gives one to each `real` tensor that is written.
 
     The fake mode alone would run `steps += 1` on the real tensor, since no operand is fake.
     """
 
-    def __init__(self, stand_ins: dict[torch.Tensor, torch.Tensor], real: set[torch.Tensor]) -> None:
+    def __init__(self, fake_of: dict[torch.Tensor, torch.Tensor], real: set[torch.Tensor]) -> None:
         super().__init__()
-        self.stand_ins, self.real = dict(stand_ins), real
+        self.fake_of, self.real = dict(fake_of), real
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         for t in tree_leaves(_written(func, args, kwargs)):
-            if isinstance(t, torch.Tensor) and t in self.real and t not in self.stand_ins:
-                self.stand_ins[t] = t.clone()
-        if any(isinstance(t, torch.Tensor) and t in self.stand_ins for t in tree_leaves((args, kwargs))):
-            args, kwargs = tree_map_only(torch.Tensor, lambda t: self.stand_ins.get(t, t), (args, kwargs))
+            if isinstance(t, torch.Tensor) and t in self.real and t not in self.fake_of:
+                self.fake_of[t] = t.clone()
+        if any(isinstance(t, torch.Tensor) and t in self.fake_of for t in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: self.fake_of.get(t, t), (args, kwargs))
         return func(*args, **kwargs)
 
 

@@ -4,9 +4,9 @@ import gc
 import operator
 import os
 import sys
-import types
+import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -78,7 +78,7 @@ def key_caches_on_the_rank(kind: type) -> None:
 
 
 def never_compile(function: Callable[..., Any]) -> None:
-    """Nor what it calls. Unlike `torch.compiler.disable`, this costs a call nothing."""
+    """Dynamo skips `function` and all that it calls. Unlike `torch.compiler.disable`, it is free."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
@@ -87,22 +87,21 @@ def is_tracing() -> bool:
     return TracingContext.try_get() is not None
 
 
-def _frames() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def is_checkpointing() -> bool:
+    """Whether this thread is in a function that the non-reentrant `checkpoint` runs or recomputes."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+never_compile(is_checkpointing)
 
 
 def file_being_saved() -> str | None:
-    """The real path of the ordinary file that `torch.save` is writing, which pickle does not pass on."""
-    frame = next((frame for frame in _frames() if frame.f_code is torch.serialization.save.__code__), None)
-    target = frame and frame.f_locals["f"]
+    """The real path of the ordinary file that `torch.save` is writing.
+
+    Neither pickle nor torch tells an object where it is going, so this reads the running call's argument.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    target = next((x.f_locals["f"] for x in frames if x.f_code is torch.serialization.save.__code__), None)
     path = target if isinstance(target, str) else getattr(target, "name", None)
     return os.path.realpath(path) if isinstance(path, str) and os.path.isfile(path) else None
-
-
-def running_optimizer() -> torch.optim.Optimizer | None:
-    """The one whose `step` this is called from."""
-    found = (frame.f_locals.get("self") for frame in _frames() if frame.f_globals is vars(optimizer))
-    return next((each for each in found if isinstance(each, torch.optim.Optimizer)), None)

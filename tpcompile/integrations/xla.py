@@ -13,6 +13,7 @@ from tpcompile.api.limits import MAX_CHARACTERS, mesh_excess
 from tpcompile.api.marks import record_mark, role_of
 from tpcompile.api.specs import cuts_from_spec
 from tpcompile.compat.late_groups import is_fake
+from tpcompile.compiler.ir.dynamo_graph import parts_of
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.errors import ShardingError, brief
 from tpcompile.runtime.annotation import Annotation, annotation_of, text_of
@@ -47,7 +48,7 @@ _library.impl("dynamo_mark_sharding", _run_eagerly, "CompositeImplicitAutograd")
 def lower_xla_marks(module: fx.GraphModule) -> Callable[[Any], Any]:
     """Turns the calls in Dynamo's graph into marks. Returns a decorator for the code compiled from it."""
     axes: list[MeshAxis] = []
-    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+    for part in parts_of(module):
         calls = [node for node in part.graph.nodes if node.target in _OPS]
         for call in calls:
             _lower(call)
@@ -101,20 +102,20 @@ def _describe(
             raise ShardingError(f"mesh_shape {excess}.")
         names = _checked_names(names, shape)
         _check_devices(ids, shape)
-        outline = tuple(
+        unbound = tuple(
             MeshAxis(name, (0,) * size, 0, Group("", ()), "") for name, size in zip(names, shape, strict=True)
         )
-        cuts = cuts_from_spec((None,) * t.ndim if spec is None else spec, outline, t.ndim)
+        sharding = cuts_from_spec((None,) * t.ndim if spec is None else spec, unbound, t.ndim)
         if len(ids) == 1 or not (needs_ranks or dist.is_initialized()):
             return None
-        lines = _lines(ids, shape)
+        axis_ranks = _ranks_along_axes(ids, shape)
     except ShardingError as error:
         raise ShardingError(f"dynamo_mark_sharding: {error}") from None
     used = [number for number, size in enumerate(shape) if size > 1]
     device_type = "cpu" if t.is_meta else t.device.type
-    mesh = tuple(axis_through(names[number], lines[number], device_type) for number in used)
-    cuts = tuple(cut._replace(axis=used.index(cut.axis)) for cut in cuts if cut.axis in used)
-    return text_of(Annotation(mesh, cuts, role=role))
+    mesh = tuple(axis_through(names[number], axis_ranks[number], device_type) for number in used)
+    sharding = tuple(shard._replace(axis=used.index(shard.axis)) for shard in sharding if shard.axis in used)
+    return text_of(Annotation(mesh, sharding, role=role))
 
 
 def _literal(argument: str, text: str) -> tuple[Any, ...] | None:
@@ -176,8 +177,11 @@ def _check_devices(ids: list[int], shape: list[int]) -> None:
         raise ShardingError(f"device_ids is {brief(ids)}. List ranks, each once.")
 
 
-def _lines(ids: list[int], shape: list[int]) -> list[tuple[int, ...]]:
-    """The ranks along each axis through this one, where `ids` fill the mesh with the last axis fastest."""
+def _ranks_along_axes(ids: list[int], shape: list[int]) -> list[tuple[int, ...]]:
+    """The ranks along each axis through this one, where `ids` fill the mesh with the last axis fastest.
+
+    For ids 0 to 5 in a 2 x 3 mesh, rank 4 gets [(1, 4), (3, 4, 5)].
+    """
     if not dist.is_initialized():
         raise ShardingError("there is no process group. Call torch.distributed.init_process_group first.")
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -189,9 +193,9 @@ def _lines(ids: list[int], shape: list[int]) -> list[tuple[int, ...]]:
         raise ShardingError(
             f"rank {rank} is not in device_ids {brief(ids)}. Use a mesh only on its own ranks."
         )
-    lines, index = [], ids.index(rank)
+    axis_ranks, index = [], ids.index(rank)
     for number, length in enumerate(shape):
         stride = math.prod(shape[number + 1 :])
         first = index - index // stride % length * stride
-        lines.append(tuple(ids[first : first + length * stride : stride]))
-    return lines
+        axis_ranks.append(tuple(ids[first : first + length * stride : stride]))
+    return axis_ranks

@@ -5,33 +5,33 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import Placement
 
-from tpcompile.api.marks import read_whole, shard
+from tpcompile.api.marks import shard
 from tpcompile.api.specs import SPLITS, cuts_from_placements
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.annotation import Annotation, refusal, text_of
 from tpcompile.runtime.boundary import MARK
 from tpcompile.runtime.mesh import MeshAxis
 
-from .containers import holds_any, items_of, mapped, rebuilt
+from .containers import items_of, mapped, rebuilt
 
 MESH_ATTRIBUTE = "_tpcompile_mesh"
 Function: TypeAlias = Callable[..., Any]
 
 
-class Hold(NamedTuple):
-    """A style's layouts for one input or output, which passes through each in turn."""
+class LayoutMark(NamedTuple):
+    """A style's placements for one input or output, which is given each of them in turn."""
 
     style: str
     position: int | None
     keyword: str | None
-    route: tuple[Placement, ...]
-    holds_gradient: bool = True
+    placements: tuple[Placement, ...]
+    marks_gradient: bool = True
 
 
-class Exit(NamedTuple):
-    """How the model returns the tensors at a position or of a width, None being any."""
+class OutputPlacement(NamedTuple):
+    """How the model returns the tensors at a position, or with a last dimension of a width. None is any."""
 
     position: int | None
     width: int | None
@@ -42,23 +42,23 @@ class Activations(NamedTuple):
     """Equal for equal blocks, so that they share a class and a compiled graph."""
 
     axis: MeshAxis
-    inputs: tuple[Hold, ...] = ()
-    outputs: tuple[Hold, ...] = ()
-    exits: tuple[Exit, ...] = ()
+    inputs: tuple[LayoutMark, ...] = ()
+    outputs: tuple[LayoutMark, ...] = ()
+    returns: tuple[OutputPlacement, ...] = ()
 
     def after(self, earlier: "Activations | None") -> "Activations":
-        """With what an earlier plan said of the same module."""
+        """Adds these layouts to those that an earlier call gave the same module."""
         if earlier is None:
             return self
         inputs, outputs = earlier.inputs + self.inputs, earlier.outputs + self.outputs
-        return Activations(self.axis, inputs, outputs, self.exits or earlier.exits)
+        return Activations(self.axis, inputs, outputs, self.returns or earlier.returns)
 
     def around(self, base: Any) -> Function:
         """The forward of the module class `base`, with these layouts."""
         inner, module = base.forward, base.__name__
-        inputs = [_input_marker(hold, self.axis, module) for hold in self.inputs]
-        outputs = [_output_marker(hold, self.axis, module) for hold in self.outputs]
-        leave = _leaver(self.exits, self.axis) if self.exits else None
+        inputs = [_input_marker(layout, self.axis, module) for layout in self.inputs]
+        outputs = [_output_marker(layout, self.axis, module) for layout in self.outputs]
+        wrap_output = _output_wrapper(self.returns, self.axis) if self.returns else None
 
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
@@ -68,16 +68,14 @@ class Activations(NamedTuple):
             if torch.compiler.is_dynamo_compiling():
                 for mark in outputs:
                     mark(output)
-            return output if leave is None else leave(output, getattr(self, MESH_ATTRIBUTE))
+            return output if wrap_output is None else wrap_output(output, getattr(self, MESH_ATTRIBUTE))
 
-        # Dynamo's cache and its recompile limit belong to the code object.
-        forward.__code__ = forward.__code__.replace(co_qualname=f"{module}.forward")
         return forward
 
 
-def _input_marker(hold: Hold, axis: MeshAxis, module: str) -> Function:
-    position, keyword = hold.position, hold.keyword
-    mark = _marker(hold, axis, f"input {keyword or position!r} of {module}")
+def _input_marker(layout: LayoutMark, axis: MeshAxis, module: str) -> Function:
+    position, keyword = layout.position, layout.keyword
+    mark = _marker(layout, axis, f"input {keyword or position!r} of {module}")
 
     def marked(x: Any) -> Any:
         # On a view, the layouts hold in this module and not for the caller's other uses, such as a residual.
@@ -95,8 +93,8 @@ def _input_marker(hold: Hold, axis: MeshAxis, module: str) -> Function:
     return mark_input
 
 
-def _output_marker(hold: Hold, axis: MeshAxis, module: str) -> Function:
-    position, mark = hold.position or 0, _marker(hold, axis, f"output {hold.position} of {module}")
+def _output_marker(layout: LayoutMark, axis: MeshAxis, module: str) -> Function:
+    position, mark = layout.position or 0, _marker(layout, axis, f"output {layout.position} of {module}")
 
     def mark_output(output: Any) -> None:
         items = items_of(output)
@@ -107,19 +105,19 @@ def _output_marker(hold: Hold, axis: MeshAxis, module: str) -> Function:
     return mark_output
 
 
-def _marker(hold: Hold, axis: MeshAxis, place: str) -> Function:
-    """The gradient follows the first split. Made whole, it would be summed once for each of its uses."""
-    splits = [i for i, placement in enumerate(hold.route) if isinstance(placement, SPLITS)]
-    followed = splits[0] if splits and hold.holds_gradient else None
+def _marker(layout: LayoutMark, axis: MeshAxis, place: str) -> Function:
+    """Only the first sharded placement marks the gradient. A replicated one would be summed at each use."""
+    splits = [i for i, placement in enumerate(layout.placements) if isinstance(placement, SPLITS)]
+    followed = splits[0] if splits and layout.marks_gradient else None
 
     @torch.compiler.assume_constant_result
     def describe(ndim: int | None) -> tuple[tuple[str, ...], str | None]:
         try:
             if ndim is None:
                 raise ShardingError("It is not a tensor. Give None as its layout.")
-            return tuple(text_of(_annotation(placement, axis, ndim)) for placement in hold.route), None
+            return tuple(text_of(_annotation(placement, axis, ndim)) for placement in layout.placements), None
         except ShardingError as error:
-            return (), refusal(ShardingError(f"{hold.style} cannot place {place}: {error}"))
+            return (), refusal(ShardingError(f"{layout.style} cannot place {place}: {error}"))
 
     def mark(x: Any) -> None:
         if x is None:  # an optional argument
@@ -140,20 +138,20 @@ def _annotation(placement: Placement, axis: MeshAxis, ndim: int) -> Annotation:
     return Annotation((axis,), cuts_from_placements([placement], (axis,), ndim))
 
 
-def _leaver(exits: tuple[Exit, ...], axis: MeshAxis) -> Function:
-    positions, widths = [way.position for way in exits], [way.width for way in exits]
+def _output_wrapper(returns: tuple[OutputPlacement, ...], axis: MeshAxis) -> Function:
+    positions, widths = [returned.position for returned in returns], [returned.width for returned in returns]
 
     @torch.compiler.assume_constant_result
     def spec_of(number: int, ndim: int) -> tuple[str | None, ...] | None:
-        """A partial sum leaves finished."""
-        way = exits[number]
-        if way.placement is None or (way.position is None and ndim < 2):  # such as a loss
+        """None for a plain tensor. A partial sum is returned reduced."""
+        returned = returns[number]
+        if returned.placement is None or (returned.position is None and ndim < 2):  # such as a loss
             return None
-        dim = getattr(way.placement, "dim", None)
+        dim = getattr(returned.placement, "dim", None)
         return tuple(axis.name if dim in (d, d - ndim) else None for d in range(ndim))
 
-    def leave(output: Any, mesh: Any) -> Any:
-        def labelled(x: torch.Tensor, position: int) -> torch.Tensor:
+    def wrap_output(output: Any, mesh: Any) -> Any:
+        def wrapped(x: torch.Tensor, position: int) -> torch.Tensor:
             for number, width in enumerate(widths):
                 fits = width is None or (x.is_floating_point() and x.ndim > 0 and x.shape[-1] == width)
                 if fits and positions[number] in (None, position):
@@ -162,15 +160,8 @@ def _leaver(exits: tuple[Exit, ...], axis: MeshAxis) -> Function:
             return x
 
         if (items := items_of(output)) is None:
-            return mapped(output, torch.Tensor, labelled, 0)
-        new = {key: mapped(item, torch.Tensor, labelled, i) for i, (key, item) in enumerate(items.items())}
+            return mapped(output, torch.Tensor, wrapped, 0)
+        new = {key: mapped(item, torch.Tensor, wrapped, i) for i, (key, item) in enumerate(items.items())}
         return rebuilt(output, new)
 
-    return leave
-
-
-def whole_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The arguments, with each DTensor in them as the plain tensor that it stands for."""
-    if not holds_any((*args, *kwargs.values()), DTensor):
-        return args, kwargs
-    return mapped((args, kwargs), DTensor, read_whole, "value", None)
+    return wrap_output

@@ -1,4 +1,4 @@
-"""Refuses a trained parameter whose memory another tensor shares, since sharding would part the two."""
+"""Refuses a trained parameter whose memory another tensor shares, since sharding would separate them."""
 
 import gc
 import itertools
@@ -11,8 +11,9 @@ from torch import nn
 
 from tpcompile.compat import memory_of
 from tpcompile.compat.hooks import users_of_memory
-from tpcompile.compiler.dynamo.consistency.values import has_values
 from tpcompile.errors import ShardingError
+
+from .consistency.tensors import has_values
 
 
 def refuse_shared_memory(model: nn.Module) -> None:
@@ -34,7 +35,7 @@ def refuse_shared_memory(model: nn.Module) -> None:
         if (a in trained or b in trained) and _overlap(a, b):
             raise ShardingError(
                 f"{names[a]} shares its memory with {names[b]}, which sharding cannot keep: training would "
-                "part them. To tie them, assign one parameter to both places. To part them now, clone one. "
+                "make them differ. To tie them, assign one parameter to both places. Else clone one. "
                 "If neither is trained, call requires_grad_(False)."
             )
 
@@ -70,7 +71,7 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
         return False
     if a.itemsize != b.itemsize:
         return True
-    # Columns of one matrix lie between each other.
-    marks = torch.zeros(a.untyped_storage().nbytes() // a.itemsize, dtype=torch.bool, device="cpu")
-    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
-    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+    # Extents can overlap with no element in common, as two columns of one matrix do.
+    covered = torch.zeros(a.untyped_storage().nbytes() // a.itemsize, dtype=torch.bool, device="cpu")
+    covered.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+    return bool(covered.as_strided(b.shape, b.stride(), b.storage_offset()).any())

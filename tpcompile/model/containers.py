@@ -57,7 +57,7 @@ def rebuilt(value: Any, items: dict[Any, Any]) -> Any:
 
 @torch.compiler.assume_constant_result
 def _is_record(kind: type) -> bool:
-    """A dataclass that its fields make anew, such as Hugging Face's outputs."""
+    """A dataclass whose constructor takes exactly its fields, so that it can be rebuilt from them."""
     return dataclasses.is_dataclass(kind) and tuple(inspect.signature(kind).parameters) == _fields(kind)
 
 

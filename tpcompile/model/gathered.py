@@ -30,6 +30,9 @@ class ReplicatedWeight(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return copy.deepcopy(self.as_subclass(torch.Tensor), memo)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -38,12 +41,12 @@ class ReplicatedWeight(torch.Tensor):
                 return func(*args, **kwargs)
             return _run_watched(func, args, kwargs)
 
-    # Compiled alone, it would give one attribute for another: no guard tells their getters apart.
+    # Dynamo has no guard that tells the getters of `.T` and `.real` apart, and would reuse one's graph.
     skip_code(__torch_function__.__func__.__code__)  # type: ignore[attr-defined]
 
 
 class GatheredWeight(ReplicatedWeight):
-    """A whole copy of a split parameter, or a view of one."""
+    """A gathered copy of a split parameter, or a view of one."""
 
 
 def _lost_write(kind: type, place: str = "") -> ShardingError:

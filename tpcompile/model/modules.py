@@ -1,8 +1,7 @@
 """Makes a module with DTensor parameters run as the one-device code that it was written as."""
 
+import contextvars
 import functools
-import sys
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,34 +10,43 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tpcompile.api.marks import read_whole
+from tpcompile.api.marks import read_full
 from tpcompile.compat import dynamo_traces_rnns, own_parameters, skip_code
+from tpcompile.compat.dtensors import is_checkpointing
 from tpcompile.compat.higher_order_ops import caller_wants_the_gradient, leave_bodies, return_to_bodies
-from tpcompile.integrations.transformers.kv_cache import call_with_split_caches
 from tpcompile.runtime.annotation import Annotation, text_of
 from tpcompile.runtime.boundary import ENTER
 from tpcompile.runtime.mesh import MeshAxis
 
-from .activations import Activations, whole_inputs
+from .activations import Activations
 from .consistency.uncompiled import check_gradient, enter_model
+from .containers import holds_any, mapped
 from .gathered import GatheredWeight, ReplicatedWeight, watched
+from .integration import INTEGRATIONS
 from .parameter.attributes import adopted
 from .parameter.full_tensor import is_split
-from .pickling import layouts_for_pickle, splitting_again
+from .pickling import from_plain, layouts_for_pickle, restore, to_plain
+from .state.methods import keeping_buffers
+from .state.uninitialized import refusing_to_run, watch
 
 _ORIGIN = "_tpcompile_origin"
+# True while the forward of a parallelized module runs as Python, and not as part of a graph.
+_in_forward = contextvars.ContextVar("in_forward", default=False)
 
 
 class Adaptation(NamedTuple):
-    parameters: tuple[str, ...] = ()
+    """What the subclass that replaces a module's class adds to it. Pickled models store these fields."""
+
+    parameters: tuple[str, ...] = ()  # each becomes a property
     sequence_axis: str | None = None
-    takes_shards: bool = False
-    shards_caches: bool = False
-    extend: Callable[[type, dict[str, Any]], None] | None = None  # adds to the class's members
+    has_weights: bool = False  # it has a forward that may read sharded weights, its own or its children's
+    is_root: bool = False  # the user calls it as the model
+    on_meta: bool = False  # it is a root that had no values, and refuses to run until it has
+    wrapped_by: tuple[str, ...] = ()  # the integrations that wrap its forward
     activations: Activations | None = None
-    mesh_ndim: int = 0  # of the parameters when they were split
-    entered: tuple[MeshAxis, ...] = ()  # for a whole model, the axes that split its weights
-    replicas: tuple[MeshAxis, ...] = ()  # and the others of its mesh
+    mesh_ndim: int = 0  # of the parameters when they were sharded
+    weight_axes: tuple[MeshAxis, ...] = ()  # for a root, the axes that shard its weights
+    replica_axes: tuple[MeshAxis, ...] = ()  # and the other axes of its mesh
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
@@ -56,7 +64,13 @@ def adaptation_of(module: nn.Module) -> Adaptation | None:
 @functools.cache  # with a class per instance, Dynamo would compile each of a model's equal blocks anew
 def _adapted_class(base: Any, adaptation: Adaptation) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_instance, (base, adaptation), self.__getstate__() | layouts_for_pickle(self)
+        fields = {name: to_plain(value) for name, value in adaptation._asdict().items()}
+        return load_module, (base, fields), self.__getstate__() | layouts_for_pickle(self)
+
+    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
+        restore(self, state, base.__setstate__)
+        if adaptation.on_meta:
+            watch(self)
 
     members: dict[str, Any] = {
         name: _parameter(name, adaptation.sequence_axis, adaptation.mesh_ndim)
@@ -64,17 +78,22 @@ def _adapted_class(base: Any, adaptation: Adaptation) -> type:
     }
     if adaptation.parameters:
         members["__setattr__"] = _keeping_the_type(base, adaptation.mesh_ndim)
-        members["__setstate__"] = splitting_again(base.__setstate__)
-    if adaptation.takes_shards or adaptation.shards_caches or adaptation.activations:
+    if adaptation.has_weights or adaptation.wrapped_by or adaptation.activations:
         members["forward"] = _forward(base, adaptation)
-    if adaptation.extend:
-        adaptation.extend(base, members)
+    members |= {
+        "to_empty": keeping_buffers(base.to_empty),
+        "__reduce_ex__": reduce,
+        "__setstate__": set_state,
+    }
+    for integration in INTEGRATIONS.values():
+        members |= integration.members(base, adaptation.is_root)
     # Libraries look a model's class up by name and module.
-    members |= {"__reduce_ex__": reduce, "__module__": base.__module__, "__qualname__": base.__qualname__}
+    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
     return type(base.__name__, (base,), members | {_ORIGIN: (base, adaptation)})
 
 
-def _new_instance(base: type, adaptation: Adaptation) -> Any:
+def load_module(base: type, fields: dict[str, Any]) -> Any:
+    adaptation = Adaptation(**{name: from_plain(value) for name, value in fields.items()})
     return object.__new__(_adapted_class(base, adaptation))
 
 
@@ -91,8 +110,10 @@ def _keeping_the_type(base: Any, mesh_ndim: int) -> Callable[[nn.Module, str, An
 
 
 def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property:
+    """Inside forward the parameter reads as a plain full tensor, and elsewhere as the DTensor that it is."""
+
     def is_ours(parameter: DTensor) -> bool:
-        """With more axes it is FSDP's to gather. Read here, it would mix replicas with different data."""
+        """With more axes it is FSDP's to gather. A gather here would mix replicas that see different data."""
         return parameter.device_mesh.ndim <= mesh_ndim
 
     def get(self: nn.Module) -> Any:
@@ -105,14 +126,15 @@ def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property
         if not isinstance(parameter, DTensor):
             return parameter
         if torch.compiler.is_dynamo_compiling():
-            if caller_wants_the_gradient():  # which the whole tensor would give as None
+            if caller_wants_the_gradient():  # the full tensor's `.grad` would be None
                 return parameter
-            has_left = leave_bodies()  # a branch of `cond`, say, is handed the whole weight
-            weight = read_whole(parameter, "weight", sequence_axis) if is_ours(parameter) else parameter
+            has_left = leave_bodies()  # a branch of `cond`, say, is handed the full weight
+            weight = read_full(parameter, "weight", sequence_axis) if is_ours(parameter) else parameter
             if has_left:
                 return_to_bodies()
             return weight
-        if is_ours(parameter) and _inside_forward():
+        # A checkpoint's recomputation must save what its first run saved, so both count as forward.
+        if is_ours(parameter) and (_in_forward.get() or is_checkpointing()):
             return _read_eagerly(parameter, type(self).__name__)
         return parameter
 
@@ -135,49 +157,60 @@ def _read_eagerly(parameter: DTensor, layer: str) -> torch.Tensor:
             "module.compile(backend='tpcompile', fullgraph=True), which also names any graph break.",
             stacklevel=1,  # one place, so that it is said once for each kind of layer
         )
-    whole = read_whole(parameter, "weight", None)
-    check_gradient(whole, parameter, f"an uncompiled {layer}")
-    return watched(whole, GatheredWeight if is_split(parameter) else ReplicatedWeight)
-
-
-def _inside_forward() -> bool:
-    """Read off the call stack, which unlike hooks or counters survives graph breaks and exceptions."""
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("torch.distributed.fsdp"):
-            return False
-        if frame.f_code.co_name == "forward" or module == "torch.utils.checkpoint":
-            return True
-        frame = frame.f_back
-    return False
-
-
-skip_code(_inside_forward.__code__)
+    full = read_full(parameter, "weight", None)
+    check_gradient(full, parameter, f"an uncompiled {layer}")
+    return watched(full, GatheredWeight if is_split(parameter) else ReplicatedWeight)
 
 
 def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
     """It also lets `embedding.compile()` work: Dynamo starts no graph in torch's own layers."""
-    takes_shards, shards_caches = adaptation.takes_shards, adaptation.shards_caches
-    inner = adaptation.activations.around(base) if adaptation.activations else base.forward
+    inner, has_weights = base.forward, adaptation.has_weights
+    if adaptation.activations:
+        inner = _named(adaptation.activations.around(base), base)
     if issubclass(base, nn.RNNBase):
         inner = _recurrent(inner)
-    entry = text_of(Annotation(adaptation.entered)) if adaptation.entered else None
+    for name in adaptation.wrapped_by:
+        inner = INTEGRATIONS[name].wrap_forward(inner)
+    inner = _setting_in_forward(inner)
+    entry = text_of(Annotation(adaptation.weight_axes)) if adaptation.weight_axes else None
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if entry is not None and torch.compiler.is_dynamo_compiling():
             ENTER(entry)
         elif entry is not None:
-            enter_model(self, adaptation.entered, adaptation.replicas, args, kwargs)
-        if takes_shards:
-            args, kwargs = whole_inputs(args, kwargs)
-        if shards_caches:
-            return call_with_split_caches(inner, self, args, kwargs)
+            enter_model(self, adaptation.weight_axes, adaptation.replica_axes, args, kwargs)
+        if has_weights and holds_any((*args, *kwargs.values()), DTensor):
+            args, kwargs = mapped((args, kwargs), DTensor, read_full, "value", None)
         return inner(self, *args, **kwargs)
 
-    # Dynamo's cache and its recompile limit belong to the code object.
+    outer = _named(refusing_to_run(_named(forward, base)) if adaptation.on_meta else forward, base)
+    return functools.wraps(base.forward)(outer)
+
+
+def _named(forward: Callable[..., Any], base: type) -> Callable[..., Any]:
+    """Gives `forward` a code object of its own, since Dynamo's cache and recompile limit belong to that."""
     forward.__code__ = forward.__code__.replace(co_qualname=f"{base.__qualname__}.forward")
-    return functools.wraps(base.forward)(forward)
+    return forward
+
+
+def _setting_in_forward(inner: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo inlines this wrapper, but never starts a graph in it.
+
+    So it runs as Python exactly when `inner` is not all inside one graph: in eager mode, or because `inner`
+    has a graph break. The variable is then set for all of `inner`, the frames that Dynamo skips included.
+    """
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return inner(*args, **kwargs)
+        token = _in_forward.set(True)
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            _in_forward.reset(token)
+
+    skip_code(run.__code__)
+    return run
 
 
 def _recurrent(inner: Callable[..., Any]) -> Callable[..., Any]:

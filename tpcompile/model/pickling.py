@@ -1,4 +1,7 @@
-"""A pickled model holds whole parameters. In a job that has its mesh, they are split again as they load."""
+"""What the pickle of a parallelized module holds besides its state: plain data that names no class of ours.
+
+Its parameters are stored as full tensors. In a job that has their mesh, they are sharded again as they load.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,17 +11,45 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import own_parameters
-from tpcompile.runtime.mesh import meshes_in_use
+from tpcompile.runtime.mesh import MeshAxis, axes_of, meshes_in_use
 
+from .activations import Activations, LayoutMark, OutputPlacement
 from .parameter.full_tensor import split_as
-from .references import ReplacedParameter, forward_to
+from .replacing import ReplacedParameter, forward_to
 
 _LAYOUTS = "_tpcompile_layouts"
+_RECORDS: dict[str, Any] = {"activations": Activations, "mark": LayoutMark, "output": OutputPlacement}
 
 
 def _description(mesh: DeviceMesh) -> tuple[Any, ...]:
     """Unlike the mesh itself, this is the same on all its ranks."""
     return mesh.device_type, mesh.mesh.tolist(), mesh.mesh_dim_names
+
+
+def _meshes_like(described: tuple[Any, ...] | None) -> list[DeviceMesh]:
+    return [mesh for mesh in meshes_in_use() if _description(mesh) == described]
+
+
+def to_plain(x: Any) -> Any:
+    """A record of ours becomes a list of its kind and its fields."""
+    if isinstance(x, MeshAxis):
+        described = next((_description(mesh) for mesh in meshes_in_use() if x in axes_of(mesh)), None)
+        return ["axis", described, x.to_json()]
+    if not isinstance(x, tuple):
+        return x
+    kind = next((name for name, record in _RECORDS.items() if type(x) is record), None)
+    return tuple(map(to_plain, x)) if kind is None else [kind, *map(to_plain, x)]
+
+
+def from_plain(x: Any) -> Any:
+    if type(x) is not list:
+        return tuple(map(from_plain, x)) if type(x) is tuple else x
+    if x[0] != "axis":
+        return _RECORDS[x[0]](*map(from_plain, x[1:]))
+    described, stored = x[1], MeshAxis.from_json(x[2])
+    # Another rank or job may have written the file. This rank then has its own place and process group.
+    own = [axis for mesh in _meshes_like(described) for axis in axes_of(mesh) if axis.name == stored.name]
+    return own[0] if own and stored not in own else stored
 
 
 def layouts_for_pickle(module: nn.Module) -> dict[str, Any]:
@@ -27,19 +58,16 @@ def layouts_for_pickle(module: nn.Module) -> dict[str, Any]:
     return {_LAYOUTS: layouts} if layouts else {}
 
 
-def splitting_again(inner: Callable[[nn.Module, Any], None]) -> Callable[[nn.Module, Any], None]:
-    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
-        layouts = state.pop(_LAYOUTS, {})
-        inner(self, state)
-        table = own_parameters(self)
-        for name, (described, placements) in layouts.items():
-            if isinstance(old := table[name], DTensor):  # in a deep copy, or from a rank's own file
-                continue
-            mesh = next((mesh for mesh in meshes_in_use() if _description(mesh) == described), None)
-            if mesh is not None and not isinstance(old, ReplacedParameter):  # a tied one may be done
-                values = split_as(old.detach(), mesh, placements)
-                values = values if old.is_meta else values.to(mesh.device_type)
-                forward_to(old, nn.Parameter(values, old.requires_grad))
-            table[name] = old.successor if isinstance(old, ReplacedParameter) else old
-
-    return set_state
+def restore(module: nn.Module, state: dict[str, Any], set_state: Callable[[nn.Module, Any], None]) -> None:
+    """Sets the module's state with its class's own `set_state`, and then shards its parameters again."""
+    layouts = state.pop(_LAYOUTS, {})
+    set_state(module, state)
+    table = own_parameters(module)
+    for name, (described, placements) in layouts.items():
+        if isinstance(old := table[name], DTensor):  # in a deep copy, or from a rank's own file
+            continue
+        if (meshes := _meshes_like(described)) and not isinstance(old, ReplacedParameter):  # else it is tied
+            values = split_as(old.detach(), meshes[0], placements)
+            values = values if old.is_meta else values.to(meshes[0].device_type)
+            forward_to(old, nn.Parameter(values, old.requires_grad))
+        table[name] = old.successor if isinstance(old, ReplacedParameter) else old

@@ -37,7 +37,7 @@ def solve(call: Call) -> Rule:
 @rule(aten._grouped_mm.default)
 def grouped_matmul(call: Call) -> Rule:
     a, b, *offsets = call.operands
-    ragged = {(2, 3): "gm", (3, 2): "gn", (2, 2): "gk"}.get((a.ndim, b.ndim), "")  # what the offsets cut up
+    ragged = {(2, 3): "gm", (3, 2): "gn", (2, 2): "gk"}.get((a.ndim, b.ndim), "")  # what the offsets divide
     return Rule.of(
         call,
         ["gmk"[-a.ndim :], "gkn"[-b.ndim :], *["g"] * len(offsets)],
@@ -60,11 +60,3 @@ def _multiply_aligned(local: Local) -> torch.Tensor:
         operands[i] = x.mT.contiguous().mT if by_columns else x.contiguous()
     product, (*_, rows, columns) = local.call.with_operands(operands).run(), local.shape()
     return product.narrow(-2, 0, rows).narrow(-1, 0, columns)
-
-
-# What Hugging Face's experts call instead, in dtypes other than bf16.
-@rule("transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
-def grouped_matmul_by_loop(call: Call) -> Rule:
-    if len(call.operands) == 3:
-        return Rule.of(call, ["mk", "gkn", "g"], ["mn"], whole="gm", linear=[[0], [1]], is_contraction=True)
-    return Rule.of(call, ["mk", "gkn", "g", "mn"], ["mk", "gkn"], whole="gm", is_contraction=True)

@@ -73,7 +73,7 @@ def test_clipping_takes_one_collective_and_any_rank_may_log_its_norm(order):
 
 
 @on_ranks(2)
-def test_hooks_and_autograd_grad_see_whole_gradients():
+def test_hooks_and_autograd_grad_see_full_gradients():
     (model, reference), x, found = pair(), torch.randn(3, 4), ([], [])
     for m, run, seen in zip((model, reference), (compiled(model), reference), found, strict=True):
         m.up.weight.register_hook(

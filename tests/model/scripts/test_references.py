@@ -61,8 +61,8 @@ class Borrowing(Mlp):
 @on_ranks(2)
 def test_a_parameter_in_nested_containers():
     (model, reference), inputs = pair(Borrowing), {"x": torch.randn(3, 4)}
-    twin = copy.deepcopy(model)
-    for m, run in ((model, compiled(model)), (twin, twin)):
+    duplicate = copy.deepcopy(model)
+    for m, run in ((model, compiled(model)), (duplicate, duplicate)):
         reference.zero_grad()
         assert_trains_alike(run, m, reference, inputs)
 
@@ -76,7 +76,7 @@ def test_a_buffer_keeps_its_identity():
 
 @on_ranks(2)
 def test_shared_memory_is_refused_before_anything_changes():
-    def twin(model):
+    def tied_memory(model):
         model.down.weight = nn.Parameter(model.up.weight.t())
 
     def view(model):
@@ -85,7 +85,11 @@ def test_shared_memory_is_refused_before_anything_changes():
     def outsider(model):
         return nn.Parameter(model.up.weight.data)
 
-    for share, name in ((twin, "down.weight"), (view, "rows"), (outsider, "a parameter outside the model")):
+    for share, name in (
+        (tied_memory, "down.weight"),
+        (view, "rows"),
+        (outsider, "a parameter outside the model"),
+    ):
         model = Mlp()
         kept = share(model)
         refused(

@@ -1,4 +1,4 @@
-"""A save gives a whole file, a file for each rank, or a refusal at once."""
+"""A save gives a file of full tensors, a file for each rank, or a refusal at once."""
 
 import copy
 import io
@@ -97,6 +97,22 @@ def test_training_resumes_from_torch_save(files, kind):
     assert_same_weights(model, reference, 1e-4)
     for p, state in optimizer.state.items():
         assert type(state["exp_avg"]) is type(p) and state["exp_avg"].placements == p.placements
+
+
+@on_ranks(2)
+def test_only_torchs_own_save_writes_shards_whatever_a_caller_is_called():
+    def save(obj, f):
+        f.write_bytes(pickle.dumps(obj))
+
+    def write(obj, f):
+        torch.save(obj, f)
+
+    model, _ = pair()
+    with shared_folder() as folder:
+        for function, has_shards in ((save, False), (write, True)):
+            (path := folder / str(dist.get_rank())).touch()
+            function(model.state_dict(), path)
+            assert (b"_load_shard" in path.read_bytes()) == has_shards
 
 
 @on_ranks(2)

@@ -1,1 +1,1 @@
-"""Hugging Face's transformers: `generate()`, the KV cache and checkpoints."""
+"""Hugging Face's transformers: `generate()`, the KV cache, checkpoints, styles and ops."""

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from tpcompile.compat.cuda_graphs import allowing_recompiles, is_compiled
 from tpcompile.compiler.dynamo.cuda_graphs import is_decoding
+from tpcompile.model.distribute import uses_fsdp
 from tpcompile.runtime.peer.build import find_compiler
 
 Run = Callable[..., Any]
@@ -25,15 +25,17 @@ MOST_NEW_TOKENS = 8192  # beyond this, a cache for them all may not fit where on
 RECOMPILES = 32  # prompts and steps share one `forward`, and each meets several batches and lengths
 _OURS = "_tpcompile_compiled_for_generate"
 
-# The cache of each model's last request, with what it suits and its length. A CUDA graph holds its addresses.
+# For each model's last request: its batch size and modes, its length and its cache. A CUDA graph holds the
+# cache's addresses, so the next request reuses it if it can.
 _caches: weakref.WeakKeyDictionary[nn.Module, tuple[Any, int, Any]] = weakref.WeakKeyDictionary()
 
 
-def add_generation(base: Any, members: dict[str, Any]) -> None:
-    members["get_compiled_call"] = _capturing_steps(base.get_compiled_call)
+def generation_methods(base: Any) -> dict[str, Run]:
+    methods = {"get_compiled_call": _capturing_steps(base.get_compiled_call)}
     if hasattr(base, "_prepare_cache_for_generation"):
-        members["generate"] = _compiling(base.generate)
-        members["_prepare_cache_for_generation"] = _preferring_static(base._prepare_cache_for_generation)
+        methods["generate"] = _compiling(base.generate)
+        methods["_prepare_cache_for_generation"] = _preferring_static(base._prepare_cache_for_generation)
+    return methods
 
 
 def _compiled(module: nn.Module, **arguments: Any) -> Run:
@@ -81,7 +83,7 @@ def _compiling(inner: Run) -> Run:
 def _can_capture(model: nn.Module) -> bool:
     """FSDP moves the weights at each step, and blocks that were compiled apart would overwrite each other."""
     in_blocks = not is_compiled(model) and any(map(is_compiled, model.modules()))
-    return not in_blocks and not any(isinstance(module, FSDPModule) for module in model.modules())
+    return not in_blocks and not uses_fsdp(model)
 
 
 def _capturing_steps(inner: Run) -> Run:
@@ -115,7 +117,7 @@ def _capturing_steps(inner: Run) -> Run:
 
 
 def _preferring_static(inner: Run) -> Run:
-    """Only steps over a static cache can be captured. It is used where the caller cannot tell."""
+    """Only steps over a static cache can be captured. So one is used wherever the caller cannot notice."""
 
     @functools.wraps(inner)
     def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -148,12 +150,12 @@ def _suits_a_static_cache(model: Any, config: Any, model_kwargs: dict[str, Any],
 
 
 def _last_cache_or(new: Any, model: Any, batch: int, length: int) -> Any:
-    """`new` has no memory yet."""
+    """The last request's cache if it fits, and else `new`, which has allocated nothing yet."""
     # Tensors that were made under inference mode cannot be written outside it.
-    held = batch, model.dtype, torch.is_autocast_enabled("cuda"), torch.is_inference_mode_enabled()
+    key = batch, model.dtype, torch.is_autocast_enabled("cuda"), torch.is_inference_mode_enabled()
     last = _caches.get(model)
-    if last and last[0] == held and last[1] >= length:
+    if last and last[0] == key and last[1] >= length:
         last[2].reset()
         return last[2]
-    _caches[model] = held, length, new
+    _caches[model] = key, length, new
     return new

@@ -1,4 +1,4 @@
-"""A split KV cache's keys or values: the heads that this rank holds, and the whole that the user reads."""
+"""A split KV cache's keys or values: the heads that this rank holds, and the full tensor that users read."""
 
 import contextlib
 import copy
@@ -14,13 +14,13 @@ from tpcompile.compat.dtensors import new_spec
 from tpcompile.errors import ShardingError
 from tpcompile.model.parameter import GlobalTensor
 from tpcompile.model.parameter.base import replicated, shard_for_ops, wrap
-from tpcompile.model.parameter.full_tensor import from_first_rank, whole_of
+from tpcompile.model.parameter.full_tensor import from_first_rank, full_tensor_of
 from tpcompile.model.parameter.views import GlobalView, RowView
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import from_shards, to_shards
+from tpcompile.runtime.mesh import axes_of, meshes_in_use
 
 HEADS = 1  # of [batch, heads, length, head size]
-_MESHES: weakref.WeakKeyDictionary[Any, DeviceMesh] = weakref.WeakKeyDictionary()  # by process group
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -31,16 +31,16 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class OwnHeads:
-    """Takes a tensor's place in transformers' layer. It is no tensor, so it cannot pass for the whole."""
+    """Takes a tensor's place in transformers' layer. It is no tensor, so it cannot pass for all heads."""
 
-    is_replaced = False  # in a cache that writes in place, by the same heads split another way or whole
+    is_replaced = False  # a static cache has since gathered these heads, or split them another way
     readings: tuple[weakref.ref[Any], ...] = ()  # the tensors that were handed out
 
     def __init__(self, shard: torch.Tensor, text: str) -> None:
         self.shard, self.text = shard, text
 
     def __del__(self) -> None:
-        """Not when it is replaced, since that may be in compiled code, which cannot change a class."""
+        """Invalidates the readings. Replacing cannot: it may be in compiled code, which changes no class."""
         for reading in self.readings if self.is_replaced else ():
             if (x := reading()) is not None:
                 x.__class__ = _Outdated
@@ -84,8 +84,8 @@ class _Outdated(GlobalTensor):
 class _AllHeads(RowView):
     """For heads that no DTensor can place, as 2 on 4 ranks. Nothing counts the cache's writes."""
 
-    def __init__(self, heads: OwnHeads, whole: torch.Tensor, mesh: DeviceMesh) -> None:
-        self.heads, self._mesh, self.copy = copy.copy(heads), mesh, whole.detach()
+    def __init__(self, heads: OwnHeads, full: torch.Tensor, mesh: DeviceMesh) -> None:
+        self.heads, self._mesh, self.copy = copy.copy(heads), mesh, full.detach()
 
     @torch.no_grad()
     def renew(self, before_a_write: bool = False) -> None:
@@ -99,20 +99,21 @@ class _AllHeads(RowView):
 
 
 def _mesh_and_count(text: str) -> tuple[DeviceMesh, int]:
-    """The axis that splits the heads, alone: replicas along the others may hold different requests."""
+    """A mesh of only the axis that splits the heads: replicas along others may hold different requests."""
     annotation = annotation_of(text)
     axis = annotation.mesh[annotation.cuts[0].axis]
-    if (group := process_group_named(axis.group.name)) not in _MESHES:
-        _MESHES[group] = DeviceMesh.from_group(group, axis.device_type, mesh_dim_names=(axis.name,))
-    return _MESHES[group], dict(annotation.sizes)[HEADS]
+    if (mesh := next((mesh for mesh in meshes_in_use() if axes_of(mesh) == (axis,)), None)) is None:
+        group = process_group_named(axis.group.name)
+        mesh = DeviceMesh.from_group(group, axis.device_type, mesh_dim_names=(axis.name,))
+    return mesh, dict(annotation.sizes)[HEADS]
 
 
 @torch.compiler.disable
 def read(heads: OwnHeads) -> GlobalTensor:
     (mesh, count), shard = _mesh_and_count(heads.text), heads.shard
     if count % mesh.size() or shard.requires_grad:  # a view refuses the writes that autograd would miss
-        x = replicated(whole := gather(heads), mesh, GlobalView)
-        x.window = _AllHeads(heads, whole, mesh)
+        x = replicated(full := gather(heads), mesh, GlobalView)
+        x.rows = _AllHeads(heads, full, mesh)
     else:
         shape = torch.Size([len(shard), count, *shard.shape[2:]])
         stride = torch.empty(shape, device="meta").stride()
@@ -131,11 +132,11 @@ def to_hold(value: GlobalTensor, held: Any) -> Any:
         lies_alike = value.device_mesh == mesh and value.placements == (Shard(HEADS),)
         if lies_alike and value.ndim == 4 and value.shape[HEADS] == count:
             return OwnHeads(shard_for_ops(value), held.text)
-    return value.full_tensor() if type(value) is GlobalView else whole_of(value)
+    return value.full_tensor() if type(value) is GlobalView else full_tensor_of(value)
 
 
 def _is_present(reading: Any, heads: OwnHeads) -> bool:
     """Whether the cache has not moved on to another shard since."""
-    window = getattr(reading, "window", None)
-    shard = window.heads.shard if window else shard_for_ops(reading)
+    rows = getattr(reading, "rows", None)
+    shard = rows.heads.shard if rows else shard_for_ops(reading)
     return shard is heads.shard

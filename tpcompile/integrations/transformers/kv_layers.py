@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from tpcompile.api.marks import read_whole
+from tpcompile.api.marks import read_full
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import real_object
 from tpcompile.compat.cuda_graphs import mark_static_address
@@ -46,9 +46,9 @@ def _tensor(name: str) -> property:
 
 
 class SplitLayer:
-    """Stands for `inner`, transformers' own layer, whose keys and values are each an `OwnHeads` or whole.
+    """Wraps `inner`, transformers' own layer, whose keys and values are each an `OwnHeads` or a full tensor.
 
-    A whole tensor, as one that the user assigned, is split when a split attention module next updates it.
+    A full tensor, such as one that the user assigned, is split when a split attention module next updates it.
     """
 
     inner: Any
@@ -83,7 +83,7 @@ class SplitLayer:
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
         inner, weight, text = self.inner, self.split_like, None
         if isinstance(key_states, DTensor) or isinstance(value_states, DTensor):  # in an update by hand
-            key_states, value_states = mapped((key_states, value_states), DTensor, read_whole, "value", None)
+            key_states, value_states = mapped((key_states, value_states), DTensor, read_full, "value", None)
         if (
             weight is not None
             and key_states.ndim == 4
@@ -117,15 +117,15 @@ class SplitLayer:
         return type(self).__bases__[-1]
 
     def _inner_with(self, convert: Callable[[OwnHeads], Any]) -> Any:
-        twin = copy.copy(self.inner)
+        duplicate = copy.copy(self.inner)
         for name in _TENSORS:
-            if isinstance(held := getattr(twin, name), OwnHeads):
-                setattr(twin, name, convert(held))
-        return twin
+            if isinstance(held := getattr(duplicate, name), OwnHeads):
+                setattr(duplicate, name, convert(held))
+        return duplicate
 
 
 def split_layer(layer: Any) -> SplitLayer | None:
-    """None for a kind of layer that must stay whole."""
+    """None for a kind of layer that cannot be split by head."""
     if isinstance(layer, SplitLayer):
         return layer
     name = _name_of_split_class(type(layer))
@@ -173,7 +173,7 @@ def _on_shards(inner: Any, call: Callable[[], Any], text: str | None = None) -> 
 
 
 def _hold(inner: Any, name: str, text: str | None) -> None:
-    """Has the layer hold one of its tensors split as `text` says, or whole."""
+    """Has the layer hold one of its tensors split as `text` says, or as a full tensor if that is None."""
     held = getattr(inner, name)
     if isinstance(held, OwnHeads):
         if held.text == text:
@@ -183,7 +183,7 @@ def _hold(inner: Any, name: str, text: str | None) -> None:
         held.is_replaced = inner.is_compileable
         held = from_shards(held.shard, held.text) if torch.compiler.is_compiling() else gather(held)
     elif isinstance(held, DTensor):  # read from another cache
-        held = read_whole(held, "value", None)
+        held = read_full(held, "value", None)
     elif text is None or not _has_heads(held):
         return
     tensor = held if text is None else to_shards(held, text)
@@ -197,8 +197,8 @@ def _cannot_move(old: str, new: str) -> str:
     """A refusal, if the cache and the model are split over different ranks. A graph has only one mesh."""
     before, after = (x.mesh[x.cuts[0].axis].ranks for x in map(annotation_of, (old, new)))
     error = ShardingError(
-        f"This KV cache is split over ranks {before}, and the model over ranks {after}. Make the cache "
-        "whole first, on all ranks: cache = pickle.loads(pickle.dumps(cache))."
+        f"This KV cache is split over ranks {before}, and the model over ranks {after}. Gather the "
+        "cache first, on all ranks: cache = pickle.loads(pickle.dumps(cache))."
     )
     return "" if before == after else refusal(error)
 
@@ -211,5 +211,5 @@ def _has_heads(x: Any) -> bool:
 def _describe_heads(mesh: DeviceMesh, placements: Any, heads: int) -> str:
     axis = max(i for i, placement in enumerate(placements) if isinstance(placement, SPLITS))
     # A cache reads an empty tensor as "no tokens yet", so every rank gets a head.
-    cut = AxisShard(axis, HEADS, never_empty=True)
-    return text_of(Annotation(axes_of(real_object(mesh)), (cut,), ((HEADS, heads),), "cache"))
+    shard = AxisShard(axis, HEADS, never_empty=True)
+    return text_of(Annotation(axes_of(real_object(mesh)), (shard,), ((HEADS, heads),), "cache"))

@@ -1,37 +1,23 @@
 """The names and shapes that a Hugging Face model's weights have in its checkpoints.
 
 They may differ from the model's own: a base model's lack a prefix, and experts are stored one by one.
-Transformers knows how. Its own loader would split each tensor before it converts them, and so mix them up.
+We use transformers' rules, but not its loader, which would shard each tensor before converting it.
 """
 
 import contextlib
 import copy
 import functools
 import re
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from torch import nn
 
-Tensors: TypeAlias = dict[str, torch.Tensor]
-# Makes a few of the model's tensors, given a function that reads a stored one.
-Recipe: TypeAlias = Callable[[Callable[[str], torch.Tensor]], Tensors]
+from tpcompile.model.integration import Recipe, Tensors, renamed
 
 
-def is_pretrained_class(kind: type) -> bool:
-    return issubclass(kind, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
-
-
-def is_pretrained_model(module: nn.Module) -> bool:
-    return is_pretrained_class(type(module))
-
-
-def recipes_for(model: nn.Module, keys: Iterable[str], names: Collection[str]) -> list[Recipe]:
+def recipes_for(model: Any, keys: Iterable[str], names: Collection[str]) -> list[Recipe]:
     """For a checkpoint with these `keys`, and a model with these `names`."""
-    if not is_pretrained_model(model):
-        return [functools.partial(_renamed, key, key) for key in keys]
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -39,14 +25,17 @@ def recipes_for(model: nn.Module, keys: Iterable[str], names: Collection[str]) -
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     known, prefix = dict.fromkeys(names, True), model.base_model_prefix
+    obsolete = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     recipes: list[Recipe] = []
     parts: dict[str, list[tuple[str, str]]] = {}
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
         if name not in known:
             name, pattern = loading.rename_source_key(key, [], [], prefix, known)
+        if name not in known and any(re.search(each, name) for each in obsolete):
+            continue
         if pattern is None:
-            recipes.append(functools.partial(_renamed, key, name))
+            recipes.append(functools.partial(renamed, key, name))
         else:
             parts.setdefault(name, []).append((key, pattern))
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -54,10 +43,6 @@ def recipes_for(model: nn.Module, keys: Iterable[str], names: Collection[str]) -
         functools.partial(_converted, model, by_pattern[sources[0][1]], sources, name)
         for name, sources in parts.items()
     ]
-
-
-def _renamed(key: str, name: str, read: Callable[[str], torch.Tensor]) -> Tensors:
-    return {name: read(key)}
 
 
 def _converted(
@@ -68,12 +53,6 @@ def _converted(
         rule.add_tensor(name, key, pattern, read(key))
     made = rule.convert(name, model=model, config=model.config)
     return {name: t[0] if isinstance(t, list) else t for name, t in made.items()}
-
-
-def is_obsolete(model: nn.Module, key: str) -> bool:
-    """Whether the model expects that checkpoints hold `key`, and has no use for it."""
-    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    return any(re.search(pattern, key) for pattern in patterns)
 
 
 def saved_tensors(model: Any, state: Mapping[str, torch.Tensor]) -> Tensors:
@@ -90,13 +69,16 @@ def in_stored_form(model: Any, tensors: Tensors) -> Tensors:
     return revert_weight_conversion(model, dict(tensors))
 
 
-def stored_together(model: Any, outlines: Tensors, stored: Tensors) -> Iterator[list[str]]:
-    """The shortest runs of the model's tensors that convert to finished `stored` ones. All are on `meta`."""
+def stored_together(model: Any, on_meta: Tensors, stored: Tensors) -> Iterator[list[str]]:
+    """Groups the model's tensors into the shortest runs that convert to complete `stored` tensors.
+
+    If the checkpoint fuses q, k and v, the run [q] does not convert, nor does [q, k], but [q, k, v] does.
+    """
     run: Tensors = {}
-    for name, outline in outlines.items():
-        run[name], made = outline, {}
-        if outlines.keys() == stored.keys() and stored[name].shape == outline.shape:
-            made = {name: outline}
+    for name, meta in on_meta.items():
+        run[name], made = meta, {}
+        if on_meta.keys() == stored.keys() and stored[name].shape == meta.shape:
+            made = {name: meta}
         else:
             with contextlib.suppress(Exception):  # a conversion lacks some of its parts
                 made = in_stored_form(model, run)

@@ -7,16 +7,16 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile.api.resolve import Resolution
 from tpcompile.model.activations import Activations
+from tpcompile.model.replacing import Shardings
 from tpcompile.runtime.consistency.compare import Visit, agree, announce_failure, boards_along, groups_along
 from tpcompile.runtime.consistency.facts import CallSignature, Fact, call_fact, cuts_text, tensor_text
-from tpcompile.runtime.mesh import axes_of
+from tpcompile.runtime.mesh import MeshAxis, axes_of
 
 
 @contextlib.contextmanager
 def sharing_failures(mesh: DeviceMesh) -> Iterator[None]:
-    """The other ranks hear of an error in the block, as they come to `agree_on_plan`."""
+    """If the block raises on this rank, the others raise when they reach `agree_on_plan`, and do not hang."""
     groups = groups_along(axes_of(mesh))
     try:
         yield
@@ -26,8 +26,9 @@ def sharing_failures(mesh: DeviceMesh) -> Iterator[None]:
 
 
 def agree_on_plan(
-    resolution: Resolution,
+    model: nn.Module,
     mesh: DeviceMesh,
+    shardings: Shardings,
     sequence_parallel: bool,
     layouts: Mapping[nn.Module, Activations],
 ) -> None:
@@ -35,22 +36,22 @@ def agree_on_plan(
         call_fact("parallelize"),
         Fact("the plan", "the mesh", f"{mesh.mesh.tolist()} with the axes {mesh.mesh_dim_names}"),
         Fact("the plan", "sequence_parallel", str(sequence_parallel)),
-        *_tensor_facts(resolution),
+        *_tensor_facts(model, axes_of(mesh), shardings),
     ]
-    for name, module in resolution.model.named_modules():
+    for name, module in model.named_modules():
         if module in layouts:
-            _, inputs, outputs, exits = layouts[module]
-            routes = ", ".join(map(str, [hold.route for hold in inputs + outputs] + list(exits)))
-            facts.append(Fact("the plan", f"the layout around {name or 'the model'}", routes))
-    claim = CallSignature(facts)
+            _, inputs, outputs, returns = layouts[module]
+            text = ", ".join(map(str, [layout.placements for layout in inputs + outputs] + list(returns)))
+            facts.append(Fact("the plan", f"the layout around {name or 'the model'}", text))
+    signature = CallSignature(facts)
     boards = boards_along(axes_of(mesh))
-    agree([Visit(board, claim) for board in boards])
+    agree([Visit(board, signature) for board in boards])
     for board in boards:
-        board.has_own_rows = False  # that was another model's data
+        board.has_own_rows = False  # an earlier model's inputs say nothing of this one's
 
 
-def _tensor_facts(resolution: Resolution) -> Iterator[Fact]:
-    model, first_names = resolution.model, dict[torch.Tensor, str]()
+def _tensor_facts(model: nn.Module, mesh: tuple[MeshAxis, ...], shardings: Shardings) -> Iterator[Fact]:
+    first_names = dict[torch.Tensor, str]()
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     for number, (name, t) in enumerate(tensors, 1):
         first = first_names.setdefault(t, name)
@@ -59,4 +60,4 @@ def _tensor_facts(resolution: Resolution) -> Iterator[Fact]:
         yield Fact("the model", name, ", ".join([tensor_text(t.dtype, t.ndim), *traits]), tuple(t.shape))
         yield Fact("the order of the model's tensors", f"number {number}", name)
         if isinstance(t, nn.Parameter):
-            yield Fact("the plan", name, cuts_text(resolution.cuts.get(t, ()), resolution.mesh))
+            yield Fact("the plan", name, cuts_text(shardings.get(t, ()), mesh))

@@ -1,4 +1,4 @@
-"""What the ranks compare, and make alike, where a parallelized model runs outside our graphs."""
+"""What the ranks compare, and synchronise, where a parallelized model runs outside our graphs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,19 +9,19 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat import tree_leaves
 from tpcompile.compat.dtensors import is_tracing
-from tpcompile.compiler.dynamo.consistency.inputs import placements_of
-from tpcompile.compiler.dynamo.consistency.values import fingerprints_of_all
 from tpcompile.runtime.consistency.compare import Visit, agree, boards_along
 from tpcompile.runtime.consistency.digest_exchange import DigestExchange
 from tpcompile.runtime.consistency.facts import CallSignature, call_fact
 from tpcompile.runtime.mesh import MeshAxis, axes_of
+
+from .tensors import fingerprints_of_all, placements_of
 
 _CALL = CallSignature([call_fact("an uncompiled call of the model")])
 _GRADIENT = CallSignature([call_fact("the backward of an uncompiled layer")])
 
 
 def passes_own_rows(board: DigestExchange, inputs: Sequence[Any]) -> bool:
-    """Such ranks may also draw their rows, and must then not draw alike, in this call or any later one."""
+    """Whether each rank passes its own data. It may sample that, so generators stay apart from now on."""
     data = (x for x in inputs if type(x) is DTensor and not isinstance(x, nn.Parameter))
     found = any(not placements_of(x).get(board.members, Replicate()).is_replicate() for x in data)
     board.has_own_rows |= found
@@ -50,13 +50,13 @@ def _drops_out(model: nn.Module) -> bool:
     return any(isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in model.modules())
 
 
-def check_gradient(whole: torch.Tensor, parameter: DTensor, name: str) -> None:
-    """Each rank keeps its part of its own gradient of `whole`, which is right only if all have the same."""
+def check_gradient(full: torch.Tensor, parameter: DTensor, name: str) -> None:
+    """Each rank keeps its part of its own gradient of `full`, which is right only if all have the same."""
     axes = axes_of(parameter.device_mesh)
 
     def compare(gradient: torch.Tensor | None) -> None:
         values = fingerprints_of_all([(f"the gradient of {name}", gradient)])
         agree([Visit(board, _GRADIENT, (), values) for board in boards_along(axes)])
 
-    if whole.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        whole.register_hook(compare)
+    if full.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        full.register_hook(compare)

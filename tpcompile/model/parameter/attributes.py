@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tpcompile.compat import tree_map_only
 from tpcompile.compat.dtensors import (
@@ -20,10 +19,11 @@ from tpcompile.compat.dtensors import (
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.boundary import meeting_outside_graphs
 from tpcompile.runtime.consistency.compare import boards_along
+from tpcompile.runtime.context import mesh_context
 from tpcompile.runtime.mesh import axes_of
 
 from .base import GlobalTensor, as_global, handles, is_weight, name_of, note_writes, on_dtensor, wrap
-from .full_tensor import from_first_rank, laid_out_as, settled, splitting_axes, whole_copy
+from .full_tensor import from_first_rank, full_copy, laid_out_as, splitting_axes
 from .views import GlobalView, renewed
 
 # Attributes that have no handler are metadata too.
@@ -48,23 +48,20 @@ def _alias(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x = args[0] if args else kwargs["input"]
     alias = wrap(func(local_tensor(x)), spec_of(x), type(x))
     if type(x) is GlobalView:
-        alias.window = x.window
+        alias.rows = x.rows
     elif is_weight(x) or name_of(func) == "data":  # writes through `.data` show in no version counter
         alias.is_weight_alias = True
     return alias
 
 
-_ADOPTED_MESHES = WeakIdKeyDictionary()
-
-
 @torch.compiler.disable
 def adopted(parameter: DTensor, own_ndim: int) -> Any:
-    """A parameter that other code has made, as FSDP2 does, with our class. The last axes are the plan's."""
-    _ADOPTED_MESHES[parameter.device_mesh] = True
-    boards_along(axes_of(parameter.device_mesh))  # here all ranks are together, and one may later come alone
+    """Gives our class to a parameter that FSDP2 has made. The last `own_ndim` mesh axes are the plan's."""
+    mesh_context(parameter.device_mesh).is_adopted = True
+    boards_along(axes_of(parameter.device_mesh))  # this needs every rank, and a later use may not have them
     added = zip(axes_of(parameter.device_mesh), parameter.placements[:-own_ndim], strict=False)
     if replicas := [axis for axis, placement in added if placement.is_replicate()]:
-        # HSDP leaves each replica the weights that it drew.
+        # HSDP does not broadcast, so each replica still has its own random weights.
         local_tensor(parameter).detach().copy_(from_first_rank(local_tensor(parameter), replicas))
     return as_global(parameter)
 
@@ -73,7 +70,7 @@ def adopted(parameter: DTensor, own_ndim: int) -> Any:
 def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     x, value = args
     if not isinstance(x, DTensor):
-        return func(x, whole_copy(value))
+        return func(x, full_copy(value))
     if getattr(x, "is_borrowed", False):
         raise ShardingError(
             "Assigning to this tensor's .data would not reach the KV cache that it was read from. "
@@ -84,10 +81,11 @@ def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
             f"A tensor that is split as {x.placements} cannot take data of the shape {list(value.shape)}. "
             "Assign a new nn.Parameter, and call parallelize again."
         )
-    owner = fsdp_parameter_of(x) if isinstance(x, nn.Parameter) and x.device_mesh in _ADOPTED_MESHES else None
+    may_be_fsdps = isinstance(x, nn.Parameter) and mesh_context(x.device_mesh).is_adopted
+    owner = fsdp_parameter_of(x) if may_be_fsdps else None
     if owner is not None and (value.shape, value.dtype) != (x.shape, x.dtype):
         raise ShardingError("FSDP2 has fixed this parameter's shape and type. Change it before fully_shard.")
-    new = laid_out_as(whole_copy(value) if type(value) is GlobalView else value, x)
+    new = laid_out_as(full_copy(value) if type(value) is GlobalView else value, x)
     rebind(x, new)
     x.__class__ = GlobalTensor if type(x) is GlobalView else type(x)
     if owner is not None:
@@ -106,7 +104,7 @@ def _gradients(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The attribute, or `torch.autograd.grad`."""
     if func.__name__ == "__get__":
         return args[0].grad
-    return tree_map_only(DTensor, settled, _backward(func, args, kwargs))
+    return tree_map_only(DTensor, as_global, _backward(func, args, kwargs))
 
 
 @handles("grad=", "_grad=")
@@ -126,10 +124,10 @@ def _as_gradient(value: Any, like: DTensor) -> Any:
 
 @handles("backward")
 def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """From plain outputs, so that hooks and recomputed code run with tensor subclasses in force."""
+    """Starts from plain outputs, or hooks and recomputed code would run with `__torch_function__` off."""
     outputs, *others = args
     outputs = tree_map_only(GlobalTensor, lambda x: x.full_tensor(), outputs)
-    given = {key: tree_map_only(DTensor, whole_copy, x) for key, x in kwargs.items() if "grad" in key}
+    given = {key: tree_map_only(DTensor, full_copy, x) for key, x in kwargs.items() if "grad" in key}
     if kwargs.get("inputs") is None and not others:
         return func(outputs, **kwargs | given)
     return on_dtensor(func, (outputs, *others), kwargs | given)
@@ -138,16 +136,16 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @handles("register_hook", "register_post_accumulate_grad_hook")
 def _register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x, hook = args[0], args[1] if len(args) > 1 else kwargs["hook"]
-    return on_dtensor(func, (x, _seeing_wholes(hook)), {})
+    return on_dtensor(func, (x, _seeing_full_tensors(hook)), {})
 
 
-def _seeing_wholes(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`hook` sees the gradient as the whole tensor that it stands for, and may return one in any form."""
+def _seeing_full_tensors(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`hook` sees the gradient as a `GlobalTensor`, and may return one in any form."""
 
     @functools.wraps(hook)
     def run(gradient: Any) -> Any:
         with with_subclass_overrides():
-            changed = hook(gradient := settled(gradient))
+            changed = hook(gradient := as_global(gradient))
             return changed if gradient is None else _as_gradient(changed, gradient)
 
     return run
@@ -155,7 +153,7 @@ def _seeing_wholes(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 @handles("redistribute")
 def _redistribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """And so `full_tensor`, which would wait for ever on a rank that came alone."""
+    """`full_tensor` calls this too. A rank that calls it alone gets an error, and does not hang."""
     x = renewed(args[0])
     placements = kwargs.get("placements", args[2] if len(args) > 2 else None)
     sends = not x.is_meta and tuple(placements or ()) != x.placements

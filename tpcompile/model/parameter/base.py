@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -22,7 +21,7 @@ from tpcompile.compat.dtensors import (
     new_spec,
     spec_of,
 )
-from tpcompile.runtime.consistency.writes import WriteCount, write_count_for
+from tpcompile.runtime.context import WriteCount, mesh_context
 
 Handler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # of func, args and kwargs
 Chooser: TypeAlias = Callable[[str], Handler | None]  # by the name of func
@@ -33,7 +32,7 @@ _GRADIENT: Any = torch.Tensor.grad
 _BY_NAME: dict[str, Handler] = {}
 _FAMILIES: list[Chooser] = []
 _NO_KEYWORDS: dict[str, Any] = {}
-_WHOLE, _STORED = Replicate(), frozenset([Replicate, Shard, StridedShard])
+_REPLICATE, _STORED = Replicate(), frozenset([Replicate, Shard, StridedShard])
 _weight_flags = operator.attrgetter(PARAMETER_FLAG, "is_weight_alias")
 
 
@@ -48,7 +47,7 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
 
 
 def handles_family(choose: Chooser) -> Chooser:
-    """`choose` is asked of each name that has no handler of its own."""
+    """`choose` is given each name that has no handler of its own, and may return one."""
     _FAMILIES.append(choose)
     return choose
 
@@ -87,7 +86,7 @@ def _handled(name: str) -> Callable[..., Any]:
 
 
 def _gradient_of(x: DTensor) -> Any:
-    """Autograd and FSDP2 make plain DTensors. This is read so often that it goes past the dispatch."""
+    """Gives our class to the plain DTensors of autograd and FSDP2. For speed, it bypasses the handlers."""
     with without_subclass_overrides():
         gradient = _GRADIENT.__get__(x)
     if gradient is not None and is_tracing():
@@ -99,7 +98,7 @@ never_compile(_gradient_of)
 
 
 class GlobalTensor(DTensor):
-    """A DTensor on which every op means what it means on the whole tensor on one device."""
+    """A DTensor on which every op means what it means on the full tensor on one device."""
 
     # No `__slots__` of its own: the stager of `dcp.async_save` copies those that it finds under that name.
     is_weight_alias = False  # such as `weight.data`: a write to it counts as a write to the weight
@@ -137,8 +136,8 @@ allow_foreach(GlobalTensor)
 key_caches_on_the_rank(GlobalTensor)
 
 
-def as_global(x: DTensor) -> Any:
-    """`x` itself with its class changed, unless it is a partial sum, which is finished first."""
+def as_global(x: Any) -> Any:
+    """Gives a plain DTensor our class in place, after reducing a partial sum. Other values pass through."""
     if type(x) is DTensor:
         if not _STORED.issuperset(map(type, spec_of(x).placements)):
             x = x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
@@ -147,7 +146,7 @@ def as_global(x: DTensor) -> Any:
 
 
 def wrap(local: torch.Tensor, spec: Any, kind: type = GlobalTensor) -> Any:
-    """A tensor with this shard, which lies as `spec` says. Gradients flow back to `local`."""
+    """A tensor with this shard and the placements of `spec`. Gradients flow back to `local`."""
     meta = spec.tensor_meta
     if local.dtype is not meta.dtype:
         spec = new_spec(spec.mesh, spec.placements, meta.shape, meta.stride, local.dtype)
@@ -161,11 +160,11 @@ def wrap(local: torch.Tensor, spec: Any, kind: type = GlobalTensor) -> Any:
 
 
 def replicated_spec(like: torch.Tensor, mesh: DeviceMesh) -> Any:
-    return new_spec(mesh, (_WHOLE,) * mesh.ndim, like.shape, like.stride(), like.dtype)
+    return new_spec(mesh, (_REPLICATE,) * mesh.ndim, like.shape, like.stride(), like.dtype)
 
 
-def replicated(whole: torch.Tensor, mesh: DeviceMesh, kind: type = GlobalTensor) -> Any:
-    return wrap(whole, replicated_spec(whole, mesh), kind)
+def replicated(full: torch.Tensor, mesh: DeviceMesh, kind: type = GlobalTensor) -> Any:
+    return wrap(full, replicated_spec(full, mesh), kind)
 
 
 def needs_gradient(x: torch.Tensor) -> bool:
@@ -187,17 +186,12 @@ def is_weight(x: Any) -> bool:
     return isinstance(x, GlobalTensor) and any(_weight_flags(x))
 
 
-_COUNTS: dict[int, WriteCount] = {}  # by the id of a mesh, which is far quicker than a weak key
-
-
 def writes_on(mesh: DeviceMesh) -> WriteCount:
-    if (count := _COUNTS.get(id(mesh))) is None:
-        count = _COUNTS[id(mesh)] = write_count_for(mesh.mesh.flatten().tolist())
-        weakref.finalize(mesh, _COUNTS.pop, id(mesh))
-    return count
+    return mesh_context(mesh).writes
 
 
 def note_writes(*targets: Any) -> None:
+    """Counts writes to weights. The ranks compare the counts, to find a write that one made alone."""
     for x in targets:
         if isinstance(x, GlobalTensor) and True in _weight_flags(x):
-            writes_on(spec_of(x).mesh).count += 1
+            mesh_context(spec_of(x).mesh).writes.count += 1

@@ -1,4 +1,4 @@
-"""Between a DTensor and the whole tensor that it stands for, outside compiled code."""
+"""Between a DTensor and its full tensor, outside compiled code."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from tpcompile.runtime.consistency.facts import tensor_text
 from tpcompile.runtime.consistency.fingerprints import checksum
 from tpcompile.runtime.mesh import MeshAxis, axes_of
 
-from .base import as_global, shard_for_ops, wrap
+from .base import shard_for_ops, wrap
 
 
 def is_split(t: DTensor) -> bool:
@@ -46,7 +46,7 @@ def refuse_anothers_shard(t: DTensor, name: str = "A tensor") -> None:
         )
 
 
-def whole_of(t: DTensor) -> torch.Tensor:
+def full_tensor_of(t: DTensor) -> torch.Tensor:
     """A copy if `t` is split, and else its own memory. Gradients flow back to `t`."""
     if type(t) is DTensor:
         refuse_anothers_shard(t)
@@ -61,37 +61,30 @@ def whole_of(t: DTensor) -> torch.Tensor:
 
 @torch.no_grad()
 def gathered(t: torch.Tensor) -> torch.Tensor:
-    return whole_of(t) if isinstance(t, DTensor) else t
+    return full_tensor_of(t) if isinstance(t, DTensor) else t
 
 
-def whole_copy(t: Any) -> torch.Tensor:
+def full_copy(t: Any) -> torch.Tensor:
     """Detached, and with memory of its own."""
     return t.detach().full_tensor().clone()
 
 
-def own_part(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """What this rank would hold of `whole`, if it were split as `like` is. Nothing is sent."""
-    return to_shards(whole.detach(), text_of(annotation_like(like))) if isinstance(like, DTensor) else whole
+def copy_own_shard(target: torch.Tensor, full: torch.Tensor) -> None:
+    """Writes this rank's part of `full` to `target`. Nothing is sent."""
+    part = to_shards(full.detach(), text_of(annotation_like(target))) if isinstance(target, DTensor) else full
+    shard_of(target).detach().copy_(part)
 
 
-def keep_own_part(target: torch.Tensor, whole: torch.Tensor) -> None:
-    shard_of(target).detach().copy_(own_part(whole, target))
-
-
-def split_like(local: torch.Tensor, like: DTensor) -> Any:
-    return wrap(local, spec_of(like))
-
-
-def split_as(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Any:
-    """`whole` is the same on all ranks, so nothing is sent."""
-    annotation = _annotation(whole.shape, mesh, placements)
-    local = to_shards(whole, text_of(annotation)) if annotation.cuts else whole
-    stride = torch.empty(whole.shape, device="meta").stride() if annotation.cuts else whole.stride()
-    return wrap(local, new_spec(mesh, placements, whole.shape, stride, whole.dtype))
+def split_as(full: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Any:
+    """`full` is the same on all ranks, so nothing is sent."""
+    annotation = _annotation(full.shape, mesh, placements)
+    local = to_shards(full, text_of(annotation)) if annotation.cuts else full
+    stride = torch.empty(full.shape, device="meta").stride() if annotation.cuts else full.stride()
+    return wrap(local, new_spec(mesh, placements, full.shape, stride, full.dtype))
 
 
 def laid_out_as(value: torch.Tensor, like: DTensor) -> Any:
-    """Any tensor, on the mesh of `like` and with its placements. A plain one is the first rank's."""
+    """`value` with the mesh and placements of `like`. A plain one takes the first rank's values."""
     mesh, placements = like.device_mesh, like.placements
     if not isinstance(value, DTensor):
         return split_as(from_first_rank(value, mesh), mesh, placements)
@@ -101,16 +94,11 @@ def laid_out_as(value: torch.Tensor, like: DTensor) -> Any:
         spec = new_spec(mesh, placements, value.shape, value.stride(), value.dtype)
         if value.shape == like.shape and local_tensor(value).shape != local_tensor(like).shape:
             raise ShardingError(
-                f"A DTensor of the shape {list(value.shape)} is cut otherwise than the parameter, as "
-                "distribute_tensor cuts some uneven sizes. Pass the whole tensor, or use tpcompile.shard."
+                f"A DTensor of the shape {list(value.shape)} has other shards than the parameter, as "
+                "distribute_tensor makes at some uneven sizes. Pass the full tensor, or use tpcompile.shard."
             )
         return wrap(local_tensor(value).detach(), spec)
-    return split_as(whole_copy(value), mesh, placements)
-
-
-def settled(x: Any) -> Any:
-    """A result of PyTorch's own code, such as a gradient, as a `GlobalTensor`."""
-    return as_global(x) if isinstance(x, DTensor) else x
+    return split_as(full_copy(value), mesh, placements)
 
 
 def annotation_like(t: DTensor) -> Annotation:
@@ -119,8 +107,8 @@ def annotation_like(t: DTensor) -> Annotation:
 
 def _annotation(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Annotation:
     axes = axes_of(mesh)
-    cuts = cuts_from_placements(placements, axes, len(shape))
-    return Annotation(axes, cuts, tuple(sorted({(cut.dim, shape[cut.dim]) for cut in cuts})))
+    sharding = cuts_from_placements(placements, axes, len(shape))
+    return Annotation(axes, sharding, tuple(sorted({(shard.dim, shape[shard.dim]) for shard in sharding})))
 
 
 def from_first_rank(t: torch.Tensor, axes: DeviceMesh | Sequence[MeshAxis]) -> torch.Tensor:

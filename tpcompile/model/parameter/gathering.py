@@ -1,4 +1,4 @@
-"""Any op, run on whole tensors. This is right for all ops, and the other modules are shortcuts past it."""
+"""Any op, run on full tensors. This is right for all ops, and the other modules are faster special cases."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ from .base import (
     replicated,
     shard_for_ops,
 )
-from .full_tensor import from_first_rank, is_split, keep_own_part, split_as, whole_of
+from .full_tensor import copy_own_shard, from_first_rank, full_tensor_of, is_split, split_as
 from .optimizers import split_state_after_this_step
 from .views import GlobalView, RowView
 
@@ -56,66 +56,66 @@ def targets_of(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tenso
 
 
 class _Operand:
-    """A DTensor among a call's arguments, and the plain tensor that stands in for it."""
+    """A DTensor among a call's arguments, and the plain tensor that the call gets in its place."""
 
     def __init__(self, x: DTensor, is_target: bool, is_read: bool, with_gradients: bool) -> None:
         self.x, self._is_target = x, is_target
-        self._window = x.window if isinstance(x, GlobalView) else None
-        if self._window:
-            self._window.renew(before_a_write=is_target)
+        self._rows = x.rows if isinstance(x, GlobalView) else None
+        if self._rows:
+            self._rows.renew(before_a_write=is_target)
         self._is_copy = is_split(x) or (is_target and with_gradients)
         if not is_split(x):
-            self.whole = shard_for_ops(x).clone() if self._is_copy else shard_for_ops(x)
-            self.whole = self.whole.detach() if is_target and not self._is_copy else self.whole
+            self.full = shard_for_ops(x).clone() if self._is_copy else shard_for_ops(x)
+            self.full = self.full.detach() if is_target and not self._is_copy else self.full
         else:
             records = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(records):  # so that writes are counted
-                self.whole = whole_of(x) if is_read else local_tensor(x).new_empty(x.shape)
-        self._version, self._memory = write_count(self.whole), memory_of(self.whole)
-        self._history = self.whole.grad_fn
-        self._geometry = self.whole.shape, self.whole.stride(), self._memory
+                self.full = full_tensor_of(x) if is_read else local_tensor(x).new_empty(x.shape)
+        self._version, self._memory = write_count(self.full), memory_of(self.full)
+        self._history = self.full.grad_fn
+        self._geometry = self.full.shape, self.full.stride(), self._memory
 
     def write_back(self, func: Any) -> None:
-        x, whole = self.x, self.whole
-        if not self._is_target and write_count(whole) == self._version:
+        x, full = self.x, self.full
+        if not self._is_target and write_count(full) == self._version:
             return
-        if self._geometry != (whole.shape, whole.stride(), memory_of(whole)):  # as after `t_()`
-            if is_weight(x) or self._window or x.requires_grad:
+        if self._geometry != (full.shape, full.stride(), memory_of(full)):  # as after `t_()`
+            if is_weight(x) or self._rows or x.requires_grad:
                 raise ShardingError(
                     f"{name_of(func)} would change the shape or the memory of a sharded weight in place. "
                     "Assign the new value to its .data instead."
                 )
-            rebind(x, replicated(whole, x.device_mesh))
-        elif whole.grad_fn is not self._history:
-            if self._window:
+            rebind(x, replicated(full, x.device_mesh))
+        elif full.grad_fn is not self._history:
+            if self._rows:
                 raise RuntimeError(
                     "A view of a sharded tensor cannot be written in place while gradients are recorded. "
                     "Write under torch.no_grad(), or to a clone."
                 )
-            on_dtensor(torch.Tensor.copy_, (x, split_as(whole, x.device_mesh, x.placements)), {})
+            on_dtensor(torch.Tensor.copy_, (x, split_as(full, x.device_mesh, x.placements)), {})
             torch.autograd.graph.increment_version(local_tensor(x))
-        elif self._window:
+        elif self._rows:
             if self._is_copy:
-                local_tensor(x).data.copy_(whole.detach())
-            self._window.write_back()
+                local_tensor(x).data.copy_(full.detach())
+            self._rows.write_back()
         else:
-            keep_own_part(x, from_first_rank(whole, x.device_mesh))
+            copy_own_shard(x, from_first_rank(full, x.device_mesh))
         note_writes(x)
 
     def view(self, result: torch.Tensor) -> Any:
         """`result` as a view of the operand, or None if it has other memory."""
-        if result is self.whole:
+        if result is self.full:
             return self.x
         if result.layout != torch.strided or memory_of(result) != self._memory:
             return None
-        if self._window is None and is_split(self.x):
-            self._window = RowView(self.x, 0, len(self.x), self.whole)
-        return _view_through(self._window, result, self.x)
+        if self._rows is None and is_split(self.x):
+            self._rows = RowView(self.x, 0, len(self.x), self.full)
+        return _view_through(self._rows, result, self.x)
 
 
-def _view_through(window: RowView | None, memory: torch.Tensor, x: DTensor) -> Any:
-    view = replicated(memory, x.device_mesh, GlobalView if window else GlobalTensor)
-    vars(view).update({"window": window} if window else {"is_weight_alias": is_weight(x)})
+def _view_through(rows: RowView | None, memory: torch.Tensor, x: DTensor) -> Any:
+    view = replicated(memory, x.device_mesh, GlobalView if rows else GlobalTensor)
+    vars(view).update({"rows": rows} if rows else {"is_weight_alias": is_weight(x)})
     return view
 
 
@@ -126,8 +126,12 @@ def gives_plain_results(tensors: list[torch.Tensor]) -> bool:
 
 
 @handles(OTHERWISE, "T", "mT", "H", "mH", "real", "imag")
-def on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A result is replicated, unless it is a view. Where a plain tensor takes part, it is plain too."""
+def on_full_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Gathers the operands, runs the op, and copies what it wrote back to the shards.
+
+    For a [4, 2] weight on two ranks, `w.tril_()` gathers 4 rows, changes them, and each rank keeps its 2.
+    `w.cumsum(0)` gives a replicated result, `w.view(-1)` a `GlobalView`, and `w @ plain` a plain tensor.
+    """
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     ours = [x for x in tensors if isinstance(x, DTensor)]
     if not ours:
@@ -138,9 +142,9 @@ def on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = _operands(func, ours, targets_of(func, args, kwargs), any(map(needs_gradient, tensors)))
     is_random = torch.Tag.nondeterministic_seeded in tags_of(name)
     for operand in operands.values() if is_plain or is_random else ():  # either may differ between ranks
-        check_gradient(operand.whole, operand.x, f"a weight in {name}")
-    whole_args, whole_kwargs = tree_map_only(DTensor, lambda x: operands[id(x)].whole, (args, kwargs))
-    results = func(*whole_args, **whole_kwargs)
+        check_gradient(operand.full, operand.x, f"a weight in {name}")
+    full_args, full_kwargs = tree_map_only(DTensor, lambda x: operands[id(x)].full, (args, kwargs))
+    results = func(*full_args, **full_kwargs)
     for operand in operands.values():
         operand.write_back(func)
 
@@ -182,29 +186,29 @@ def _on_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x, index, *value = args
     first, *others = index if type(index) is tuple and index else (index,)
     if type(x) is not GlobalTensor or not is_split(x) or needs_gradient(x):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     if type(first) is int and -len(x) <= first < len(x):
-        rows, first = range(len(x))[first:][:1], 0
+        wanted, first = range(len(x))[first:][:1], 0
     elif type(first) is slice and all(type(n) in (int, type(None)) for n in (first.start, first.stop)):
-        rows, first = range(len(x))[first.start : first.stop], slice(None, None, first.step)
+        wanted, first = range(len(x))[first.start : first.stop], slice(None, None, first.step)
     else:
-        rows = range(0)
-    if not rows or not x.numel():
-        return on_wholes(func, args, kwargs)
-    window = RowView(x, rows.start, rows.stop)
-    return on_wholes(func, (_view_through(window, window.copy, x), (first, *others), *value), kwargs)
+        wanted = range(0)
+    if not wanted or not x.numel():
+        return on_full_tensors(func, args, kwargs)
+    rows = RowView(x, wanted.start, wanted.stop)
+    return on_full_tensors(func, (_view_through(rows, rows.copy, x), (first, *others), *value), kwargs)
 
 
 @handles("normal_", "uniform_", "kaiming_uniform_", "constant_")
 def _initialize(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Those of `nn.init` turn gradients off only once they are inside."""
     with torch.set_grad_enabled(torch.is_grad_enabled() and "tensor" not in kwargs):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
 
 
 @handles("numpy", "__array__")
 def _as_array(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    array = on_wholes(func, args, kwargs)
+    array = on_full_tensors(func, args, kwargs)
     if is_split(args[0]) or isinstance(args[0], GlobalView):
         array.flags.writeable = False  # a write would not reach the shards
     return array

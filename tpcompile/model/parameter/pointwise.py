@@ -1,4 +1,4 @@
-"""Ops that work element by element. On tensors that lie alike they run on the shards, and send nothing."""
+"""Ops that work element by element. Where placements match they run on the shards, and send nothing."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from .base import (
     wrap,
 )
 from .full_tensor import refuse_anothers_shard, widest_mesh
-from .gathering import ASSIGNMENTS, OPERATORS, on_wholes
+from .gathering import ASSIGNMENTS, OPERATORS, on_full_tensors
 from .views import GlobalView
 
 _UNTAGGED = {
@@ -54,7 +54,7 @@ def _choose(name: str) -> Handler | None:
 
 
 def _shards(operands: Sequence[Any]) -> tuple[list[Any], Any] | None:
-    """Each operand's shard, and one that has the layout of all, if any has. A scalar goes with any layout."""
+    """Each operand's shard, and the lead: an operand with the result's layout. None if layouts differ."""
     shards, lead = list(operands), None
     for i, x in enumerate(operands):
         if type(x) is GlobalTensor or (type(x) is DTensor and _is_usable(x)):
@@ -88,11 +88,11 @@ def _record_gradients(operands: Sequence[Any]) -> bool:
 def _map(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     found = None if kwargs and _have_tensors(kwargs) else _shards(args)
     if found is None or found[1] is None or (not local_tensor(found[1]).ndim and _has_plain(args)):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     shards, spec = found[0], spec_of(found[1])
     if torch.is_grad_enabled() and _record_gradients(args):
         if _record_gradients([x for x in args if isinstance(x, Tensor) and not x.ndim]):
-            return on_wholes(func, args, kwargs)  # a scalar's gradient is a sum over all shards
+            return on_full_tensors(func, args, kwargs)  # a scalar's gradient is a sum over all shards
         shards = [shard_for_ops(x) if isinstance(x, DTensor) else x for x in args]
     result = func(*shards, **kwargs)
     return result if result is NotImplemented else wrap(result, spec)
@@ -100,15 +100,15 @@ def _map(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handles("where")
 def _where(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return (_map if len(args) == 3 else on_wholes)(func, args, kwargs)
+    return (_map if len(args) == 3 else on_full_tensors)(func, args, kwargs)
 
 
 def _update(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     found = None if kwargs and _have_tensors(kwargs) else _shards(args)
     if found is None or found[1] is not args[0]:
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     if torch.is_grad_enabled() and _record_gradients(args):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     func(*found[0], **kwargs)
     note_writes(args[0])
     return args[0]
@@ -119,12 +119,12 @@ def _is_list(x: Any) -> bool:
 
 
 def _rows(args: Any) -> list[Sequence[Any]]:
-    """The operands for each place in a foreach op's lists."""
+    """The operands for each position in a foreach op's lists."""
     return list(zip(*(x if _is_list(x) else [x] * len(args[0]) for x in args), strict=True))
 
 
 def _list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
-    """As `_shards`, with a lead for each place. None if the operands lie differently at some place."""
+    """As `_shards`, with a lead for each position in the lists. None if layouts differ at any position."""
     if torch.is_grad_enabled() and any(map(_record_gradients, _rows(args))):
         return None
     if found := _usual_list_shards(args):
@@ -141,7 +141,7 @@ def _list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
 
 
 def _usual_list_shards(args: Any) -> tuple[list[Any], Sequence[Any]] | None:
-    """Where each list is all ours or all scalars, this runs no Python for each tensor."""
+    """The fast path, with no Python for each tensor: each list holds only `GlobalTensor`s or only scalars."""
     shards, layouts = list[Any](), None
     for x in args:
         items = x if _is_list(x) else [x]
@@ -165,16 +165,16 @@ def _local_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _one_by_one(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """So that only one tensor is whole at a time."""
+    """So that only one tensor is gathered at a time."""
     if len(args[0]) == 1:
-        return [on_wholes(func, args, kwargs)]
+        return [on_full_tensors(func, args, kwargs)]
     calls = ([[x] if _is_list(of) else x for x, of in zip(row, args, strict=True)] for row in _rows(args))
     return [func(*call, **kwargs) for call in calls]
 
 
 def _map_lists(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if type(args[0]) not in (list, tuple):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     if (found := _list_shards(args)) is None:
         return tuple(result for (result,) in _one_by_one(func, args, kwargs))
     results = zip(func(*found[0], **_local_keywords(kwargs)), found[1], strict=True)
@@ -198,7 +198,7 @@ def _update_lists(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _convert(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Of any other tensor among the arguments, only the type and the device matter."""
     if not args or isinstance(x := args[0], GlobalView):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     others = map(shard_of, args[1:])
     if not isinstance(x, DTensor):
         return func(x, *others, **kwargs)
@@ -213,7 +213,7 @@ def _new(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handles("new_empty", "new_zeros", "new_ones", "new_full")
 def _new_of_a_size(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A tensor of the same shape lies alike, and any other is plain."""
+    """A tensor of the same shape is sharded alike, and any other is plain."""
     x, size, *others = args if len(args) > 1 else (*args, None)
     if isinstance(x, DTensor) and isinstance(size, tuple | list) and tuple(size) == x.shape:
         return wrap(func(local_tensor(x), local_tensor(x).shape, *others, **kwargs), spec_of(x))

@@ -28,7 +28,7 @@ from .base import (
     wrap,
 )
 from .full_tensor import is_split, splitting_axes
-from .gathering import on_wholes
+from .gathering import on_full_tensors
 
 
 def _from_all_ranks(part: torch.Tensor, axes: list[MeshAxis]) -> torch.Tensor:
@@ -39,14 +39,10 @@ def _from_all_ranks(part: torch.Tensor, axes: list[MeshAxis]) -> torch.Tensor:
         # Gloo's latency would be most of a small model's gradient clipping.
         with meeting_outside_graphs(axes, f"a gather of {tensor_text(part.dtype, part.ndim)}", part.shape):
             return peer.wait_tensor(peer.all_gather_into_tensor(part.unsqueeze(0), len(axes[0].ranks), group))
-    cuts, ranks = (
-        tuple(AxisShard(i, 0) for i in range(len(axes))),
-        math.prod(len(axis.ranks) for axis in axes),
-    )
+    sharding = tuple(AxisShard(i, 0) for i in range(len(axes)))
+    annotation = Annotation(tuple(axes), sharding, ((0, math.prod(len(axis.ranks) for axis in axes)),))
     sent = part if part.is_meta else part.to(axes[0].device_type)
-    return from_shards(sent.unsqueeze(0), text_of(Annotation(tuple(axes), cuts, ((0, ranks),)))).to(
-        part.device
-    )
+    return from_shards(sent.unsqueeze(0), text_of(annotation)).to(part.device)
 
 
 def _is_plainly_split(x: Any) -> bool:
@@ -59,7 +55,7 @@ def _reduce(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_extreme = name in ("max", "min", "amax", "amin")
     # The gradient of an extreme is shared between ties, which may lie on several ranks.
     if len(args) != 1 or kwargs or not _is_plainly_split(x := args[0]) or (is_extreme and needs_gradient(x)):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     local, axes = shard_for_ops(x), splitting_axes(x)
     if name in ("sum", "mean") and (local.is_floating_point() or local.is_complex()):
         total = _from_all_ranks(local.sum(dtype=accumulator_type(local.dtype)), axes).sum()
@@ -71,7 +67,7 @@ def _reduce(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _order(args: Any, kwargs: dict[str, Any]) -> float | None:
-    """Of a norm over all elements, if it is also the norm of the shards' norms."""
+    """The `p` of a norm over all elements. None unless the norm of the shards' norms gives the result."""
     options = dict(kwargs)
     order = args[1] if len(args) > 1 else options.pop("p", options.pop("ord", 2))
     order = 2 if order is None or order == "fro" else order
@@ -101,7 +97,7 @@ def _norm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     order = _order(args, kwargs)
     is_of_a_matrix = name_of(func) == "linalg_norm" and (len(args) > 1 or kwargs)
     if order is None or is_of_a_matrix or not _is_plainly_split(args[0]):
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     return _norms([args[0]], order)[0]
 
 
@@ -110,15 +106,15 @@ def _foreach_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     order = _order(args, kwargs)
     ours = [x for x in args[0] if isinstance(x, DTensor)]
     if order is None or set(map(type, ours)) != {GlobalTensor}:
-        return on_wholes(func, args, kwargs)
+        return on_full_tensors(func, args, kwargs)
     norms = iter(_norms(ours, order))
     return tuple([next(norms) if isinstance(x, DTensor) else func([x], order)[0] for x in args[0]])
 
 
 @handles("stack")
 def _stack(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Quicker than `on_wholes` for the many norms of a model's gradients."""
+    """Quicker than `on_full_tensors` for the many norms of a model's gradients."""
     tensors: Any = args[0] if len(args) == 1 and not kwargs and not torch.is_grad_enabled() else ()
     if set(map(type, tensors)) == {GlobalTensor} and not any(x.ndim for x in map(local_tensor, tensors)):
         return replicated(func(list(map(local_tensor, tensors))), tensors[0].device_mesh)
-    return on_wholes(func, args, kwargs)
+    return on_full_tensors(func, args, kwargs)

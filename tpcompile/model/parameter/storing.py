@@ -23,7 +23,7 @@ from .base import as_global, handles, on_dtensor, wrap
 from .full_tensor import annotation_like, gathered, is_split, owner_of, splitting_axes
 from .views import renewed
 
-_OURS = ("window", "is_weight_alias", "is_borrowed")
+_OURS = ("rows", "is_weight_alias", "is_borrowed")
 
 
 def _attributes(x: DTensor) -> dict[str, Any]:
@@ -36,10 +36,10 @@ def _values(x: DTensor) -> torch.Tensor:
 
 
 def _on_one_device(x: DTensor, device: str | None = None) -> torch.Tensor:
-    whole = gathered(x).to(device) if is_split(x) else _values(x)
+    full = gathered(x).to(device) if is_split(x) else _values(x)
     if isinstance(x, nn.Parameter):
-        return nn.Parameter(whole, x.requires_grad)
-    return whole.requires_grad_(x.requires_grad)
+        return nn.Parameter(full, x.requires_grad)
+    return full.requires_grad_(x.requires_grad)
 
 
 @handles("__repr__")
@@ -54,9 +54,9 @@ def _formatted(func: Any, args: Any, kwargs: dict[str, Any]) -> str:
 
 @handles("__copy__")
 def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    twin = args[0].detach().requires_grad_(args[0].requires_grad)
-    vars(twin).update(vars(args[0]))
-    return twin
+    duplicate = args[0].detach().requires_grad_(args[0].requires_grad)
+    vars(duplicate).update(vars(args[0]))
+    return duplicate
 
 
 @handles("__deepcopy__")
@@ -83,12 +83,10 @@ def _pickled(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def load_shard(shard: DTensor) -> DTensor:
-    """Another rank's stays a plain DTensor, which a model refuses."""
+    """Another rank's shard stays a plain DTensor, which a model refuses to load."""
     return as_global(shard) if dist.is_initialized() and owner_of(shard) == dist.get_rank() else shard
 
 
-# Files name this function, so the name is fixed wherever the code lives.
-load_shard.__module__, load_shard.__qualname__ = "tpcompile", "_load_shard"
 torch.serialization.add_safe_globals([load_shard])
 
 
@@ -101,10 +99,12 @@ def _each_rank_has_a_file(x: DTensor) -> bool:
 
 
 def _chunks(x: DTensor) -> Iterator[tuple[ChunkStorageMetadata, torch.Tensor]]:
-    """PyTorch misplaces a shard that two axes split unevenly, as FSDP2 and a plan may."""
+    """This rank's blocks, with their offsets. PyTorch's are wrong if two axes shard a size unevenly."""
     annotation = annotation_like(x)
-    cut = dict(annotation.sizes)
-    held = [annotation.indices(dim) if dim in cut else sets.whole(size) for dim, size in enumerate(x.shape)]
+    sharded = dict(annotation.sizes)
+    held = [
+        annotation.indices(dim) if dim in sharded else sets.whole(size) for dim, size in enumerate(x.shape)
+    ]
     for box in itertools.product(
         *(ranges or ((size, size),) for ranges, size in zip(held, x.shape, strict=True))
     ):

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tpcompile.api.marks import read_whole
+from tpcompile.api.marks import read_full
 from tpcompile.compat import tree_leaves, tree_map_only, without_subclass_overrides
 from tpcompile.compat.hooks import accumulation_hooks
 from tpcompile.compat.late_groups import is_fake
 
-from .base import TRACED, TRACED_GRADIENT, handles, name_of, replicated
-from .full_tensor import settled
+from .base import TRACED, TRACED_GRADIENT, as_global, handles, name_of, replicated
 from .gathering import gives_plain_results, targets_of
 
 # PyTorch's own machinery calls these, and relies on what DTensor does.
@@ -24,7 +23,7 @@ _LAYOUT = (
 
 @handles(TRACED)
 def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Code for one device reads whole tensors. An optimizer's is left to DTensor and its shards."""
+    """An op of the model reads full tensors. An op of an optimizer is left to DTensor, and runs on shards."""
     with without_subclass_overrides():
         name, tensors = name_of(func), [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         ours = [x for x in tensors if isinstance(x, DTensor)]
@@ -34,8 +33,8 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         records = torch.is_grad_enabled() and any(x.requires_grad for x in ours)
         writes = any(isinstance(x, DTensor) for x in targets_of(func, args, kwargs))
         if writes or name in _LAYOUT or not (is_plain or records) or not is_fake(ours[0]):
-            return tree_map_only(DTensor, settled, func(*args, **kwargs))
-        args, kwargs = tree_map_only(DTensor, lambda x: read_whole(x, "weight", None), (args, kwargs))
+            return tree_map_only(DTensor, as_global, func(*args, **kwargs))
+        args, kwargs = tree_map_only(DTensor, lambda x: read_full(x, "weight", None), (args, kwargs))
         results = func(*args, **kwargs)
         mesh = ours[0].device_mesh
         return results if is_plain else tree_map_only(torch.Tensor, lambda x: replicated(x, mesh), results)
@@ -43,14 +42,14 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handles(TRACED_GRADIENT)
 def _gradient_for_guards(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Dynamo's guards read `.grad` behind our back, so from now on it has its class as soon as it is made."""
+    """Dynamo's guards bypass our `grad` property, so a hook gives each later gradient our class at once."""
     with without_subclass_overrides():
         if is_fake(x := args[0]):
             return func(x)
         if x.is_leaf and x.requires_grad and _read_gradient not in accumulation_hooks(x).values():
             x.register_post_accumulate_grad_hook(_read_gradient)
-        return settled(func(x))
+        return as_global(func(x))
 
 
 def _read_gradient(x: DTensor) -> None:
-    settled(x.grad)
+    as_global(x.grad)

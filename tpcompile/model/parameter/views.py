@@ -22,35 +22,39 @@ from .full_tensor import annotation_like, from_first_rank
 
 
 class RowView:
-    """The rows `start` to `stop` of a split tensor, whole on every rank."""
+    """The rows `start` to `stop` of a split tensor, copied to every rank."""
 
     def __init__(self, x: DTensor, start: int, stop: int, copy: torch.Tensor | None = None) -> None:
         # An alias, since a view stays with the old memory when `x.data` is assigned.
         self.base = wrap(local_tensor(x).detach(), spec_of(x))
         self.base.is_weight_alias = is_weight(x)
-        self._annotation, self._rows = annotation_like(x), ((start, stop),)
+        self._annotation, self._range = annotation_like(x), ((start, stop),)
         self.copy = self._gathered() if copy is None else copy.detach()
         self._seen = self._writes()
 
     def _writes(self) -> tuple[int, int]:
-        """A write through `.data` shows only in the second."""
+        """The shard's version, and the mesh's count of writes, which also has those through `.data`."""
         return write_count(local_tensor(self.base)), writes_on(self.base.device_mesh).count
 
     def _parts(self) -> tuple[torch.Tensor, Layout, Mesh]:
-        """This rank's memory for the rows, and how the ranks share them."""
-        mesh, shape, ((start, stop),) = Mesh(), tuple(self.base.shape), self._rows
-        whole = self._annotation.layout(shape, mesh.adopt(self._annotation.mesh))
+        """This rank's memory for the rows, and how the ranks share them.
+
+        Of 6 rows on two ranks, `x[2:5]` is `shard[2:3]` on rank 0 and `shard[0:2]` on rank 1. As a layout
+        of 3 rows, rank 0 holds row 0, and rank 1 holds rows 1 and 2.
+        """
+        mesh, shape, ((start, stop),) = Mesh(), tuple(self.base.shape), self._range
+        full = self._annotation.layout(shape, mesh.adopt(self._annotation.mesh))
         held = self._annotation.indices(0) if self._annotation.sizes[0][0] == 0 else sets.whole(shape[0])
-        first, count = (sets.count(sets.intersect(held, x)) for x in (sets.whole(start), self._rows))
+        first, count = (sets.count(sets.intersect(held, x)) for x in (sets.whole(start), self._range))
 
         def narrowed(split: Split) -> Split:
             def owned(rank: Coordinate) -> sets.Ranges:
                 rows = split.digit.translate(split.owned(rank), Digit(1, shape[0]))
-                return sets.shift(sets.intersect(rows, self._rows), -start)
+                return sets.shift(sets.intersect(rows, self._range), -start)
 
             return Split.of(0, Digit(1, stop - start), split.axes, owned) if split.dim == 0 else split
 
-        layout = Layout.of((stop - start, *shape[1:]), map(narrowed, whole.splits))
+        layout = Layout.of((stop - start, *shape[1:]), map(narrowed, full.splits))
         return local_tensor(self.base)[first : first + count], layout, mesh
 
     def _gathered(self) -> torch.Tensor:
@@ -70,7 +74,7 @@ class RowView:
 
     def write_back(self) -> None:
         self.copy.data.copy_(from_first_rank(self.copy, self.base.device_mesh))
-        rows, part = self._rows, self.copy
+        rows, part = self._range, self.copy
         local, _, _ = self._parts()
         for dim, _ in self._annotation.sizes:
             held = self._annotation.indices(dim)
@@ -81,9 +85,9 @@ class RowView:
 
 
 class GlobalView(GlobalTensor):
-    """It is replicated, and its memory is part of its window's copy."""
+    """It is replicated, and its memory is part of `rows.copy`."""
 
-    window: RowView
+    rows: RowView
 
     def to_local(self, **options: Any) -> torch.Tensor:
         return DTensor.to_local(renewed(self), **options)
@@ -91,5 +95,5 @@ class GlobalView(GlobalTensor):
 
 def renewed(x: DTensor) -> Any:
     if type(x) is GlobalView:
-        x.window.renew()
+        x.rows.renew()
     return x

@@ -1,1 +1,1 @@
-"""The values of a parallelized model: initialising, loading and saving them, one whole tensor at a time."""
+"""The values of a parallelized model: initialising, loading and saving them, one full tensor at a time."""

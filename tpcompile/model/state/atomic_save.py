@@ -21,7 +21,7 @@ _INTERRUPTED = (
 )
 
 
-class Draft:
+class StagingFolder:
     """A hidden folder inside `folder`, where a save is finished before any of it replaces the last one."""
 
     def __init__(self, folder: Path, variant: str | None) -> None:
@@ -31,14 +31,14 @@ class Draft:
         self._root = folder / f".{self.stem}-{uuid.uuid4().hex}.draft"
         self.weights, self.configuration = self._root / "weights", self._root / "configuration"
 
-    def __enter__(self) -> "Draft":
+    def __enter__(self) -> "StagingFolder":
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._remove_drafts()
+        self._remove_staging_folders()
         self.weights.mkdir(parents=True)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._remove_drafts()
+        self._remove_staging_folders()
 
     def publish(self, index: dict[str, Any] | None) -> None:
         """`index` is None for a single file."""
@@ -56,7 +56,11 @@ class Draft:
                 path.unlink()
 
     def _publish_shards(self, names: list[str], index: dict[str, Any]) -> None:
-        """The old index may name the same files, so it goes before the first of them is replaced."""
+        """The old index may name the same files, so it must change before the first of them does.
+
+        So the new files get hard links in the staging folder, and an index of those links replaces the old
+        one. Then the files move into place, and the final index replaces that one.
+        """
         try:
             for name in names:
                 os.link(self.weights / name, self._root / name)
@@ -71,7 +75,7 @@ class Draft:
 
     @contextlib.contextmanager
     def _changing_configuration(self) -> Iterator[None]:
-        """It cannot change in one step with the weights, so meanwhile `from_pretrained` must fail."""
+        """No one rename changes both weights and configuration, so meanwhile the latter is unreadable."""
         files = (path for path in sorted(self.configuration.rglob("*")) if path.is_file())
         places = {path: self._folder / path.relative_to(self.configuration) for path in files}
         if all(old.is_file() and filecmp.cmp(new, old, shallow=False) for new, old in places.items()):
@@ -93,7 +97,7 @@ class Draft:
         (self._root / path.name).write_bytes(data)
         (self._root / path.name).replace(path)
 
-    def _remove_drafts(self) -> None:
+    def _remove_staging_folders(self) -> None:
         """Also those of killed saves, but not one that holds the files which the index names."""
         index = self._index.read_bytes() if self._index.is_file() else b""
         for path in self._named(rf"\.{re.escape(self.stem)}-[0-9a-f]{{32}}\.draft"):

@@ -22,13 +22,13 @@ class Checkpoint:
         from safetensors import SafetensorError
 
         self._files: dict[str, Path] = {}
-        self.outlines: dict[str, torch.Tensor] = {}  # on `meta`
+        self.on_meta: dict[str, torch.Tensor] = {}  # their shapes and types
         for file in _files_at(Path(path).expanduser()):
             try:
                 with _opened(file) as contents:
                     for key in contents.offset_keys():
                         self._files[key] = file
-                        self.outlines[key] = torch.empty_like(contents.get_tensor(key), device="meta")
+                        self.on_meta[key] = torch.empty_like(contents.get_tensor(key), device="meta")
             except (OSError, SafetensorError) as error:
                 raise ShardingError(
                     f"Cannot read {file}: {error}. Give complete safetensors files, on every rank."
@@ -80,11 +80,14 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def write_files(
-    outlines: Mapping[Path, Mapping[str, torch.Tensor]], tensors: Iterable[tuple[str, torch.Tensor]]
+    on_meta: Mapping[Path, Mapping[str, torch.Tensor]], tensors: Iterable[tuple[str, torch.Tensor]]
 ) -> None:
-    """Fills each file with the tensors that it outlines. Safetensors' own writer needs them all at once."""
+    """Lays each file out from its `meta` tensors, and then writes the real ones as they arrive.
+
+    The writers of safetensors and of `torch.distributed.checkpoint` hold all of a file's tensors at once.
+    """
     places: dict[str, tuple[Path, int]] = {}
-    for file, tensors_of_file in outlines.items():
+    for file, tensors_of_file in on_meta.items():
         header, offsets = _header(tensors_of_file)
         file.write_bytes(header)
         places |= {key: (file, len(header) + offset) for key, offset in offsets.items()}
@@ -97,15 +100,15 @@ def write_files(
     assert not places, f"{list(places)} were not written"
 
 
-def _header(outlines: Mapping[str, torch.Tensor]) -> tuple[bytes, dict[str, int]]:
+def _header(on_meta: Mapping[str, torch.Tensor]) -> tuple[bytes, dict[str, int]]:
     from safetensors import deserialize
     from safetensors.torch import save
 
-    samples = {str(t.dtype): torch.zeros(1, dtype=t.dtype, device="cpu") for t in outlines.values()}
+    samples = {str(t.dtype): torch.zeros(1, dtype=t.dtype, device="cpu") for t in on_meta.values()}
     dtypes = {name: entry["dtype"] for name, entry in deserialize(save(samples))}
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offsets, end = {}, 0
-    for key, t in sorted(outlines.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
+    for key, t in sorted(on_meta.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
         offsets[key], end = end, end + t.nbytes
         entries[key] = {"dtype": dtypes[str(t.dtype)], "shape": t.shape, "data_offsets": (offsets[key], end)}
     text = json.dumps(entries).encode()

@@ -1,39 +1,68 @@
 """Runs a model's own initialisation on the tensors that have no values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from tpcompile.integrations.peft import reset_adapters
-from tpcompile.integrations.transformers.weight_names import is_pretrained_model
+from tpcompile.compat import memory_of
+from tpcompile.compat.dtensors import shard_of
+from tpcompile.model.integration import INTEGRATIONS
+from tpcompile.model.parameter.base import name_of
+from tpcompile.model.parameter.gathering import targets_of
+from tpcompile.model.parameter.views import GlobalView
 
-from .init_writes import Sparing
 from .uninitialized import named_tensors
 
+Initializer = Callable[[Any], object]
 
-def initialize(
-    model: nn.Module, wanted: set[torch.Tensor], init: Callable[[Any], object] | None = None
-) -> None:
-    """Every other tensor keeps its values."""
-    with torch.no_grad(), Sparing(t for _, t in named_tensors(model) if t not in wanted):
-        _visit(model, None, set(wanted))
-        reset_adapters(model, wanted)
+
+def initialize(model: nn.Module, wanted: set[torch.Tensor], init: Initializer | None = None) -> None:
+    """Every tensor that is not `wanted` keeps its values."""
+    with torch.no_grad(), _SkipWrites(t for _, t in named_tensors(model) if t not in wanted):
+        _visit(model, _reset, set(wanted))
+        for integration in INTEGRATIONS.values():
+            integration.after_initializing(model, wanted)
         if init is not None:
             init(model)
 
 
-def _visit(module: nn.Module, pretrained: Any, waiting: set[torch.Tensor]) -> bool:
+def library_initializer(module: nn.Module) -> Initializer | None:
+    return next(filter(None, (each.initializer(module) for each in INTEGRATIONS.values())), None)
+
+
+def _reset(module: nn.Module) -> None:
+    if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+        reset()
+
+
+def _visit(module: nn.Module, initializer: Initializer, waiting: set[torch.Tensor]) -> bool:
     """Children first, as when the model is built. A tied weight is left to its first owner."""
-    pretrained = module if is_pretrained_model(module) else pretrained
-    below = [_visit(child, pretrained, waiting) for child in module.children()]
+    initializer = library_initializer(module) or initializer
+    below = [_visit(child, initializer, waiting) for child in module.children()]
     own = waiting & {*module.parameters(recurse=False), *module.buffers(recurse=False)}
     if not own and not any(below):
         return False
     waiting -= own
-    if pretrained is not None:
-        pretrained._init_weights(module)
-    elif reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
-        reset()
+    initializer(module)
     return True
+
+
+class _SkipWrites(TorchFunctionMode):
+    """Skips writes to these tensors, and to their views."""
+
+    def __init__(self, protected: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._protected = set(map(_memory, protected))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for target in targets_of(func, args, kwargs or {}):
+            if not target.is_meta and _memory(target) in self._protected:
+                return None if name_of(func) == "data=" else target
+        return func(*args, **(kwargs or {}))
+
+
+def _memory(t: torch.Tensor) -> Any:
+    return memory_of(shard_of(t.rows.base if isinstance(t, GlobalView) else t))

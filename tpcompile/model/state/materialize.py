@@ -1,5 +1,6 @@
 """`materialize`: give memory and values to a model that was parallelized on `meta`."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable
@@ -11,22 +12,29 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import own_buffers
-from tpcompile.compat.dtensors import shard_of
+from tpcompile.compat.dtensors import shard_of, spec_of
 from tpcompile.compat.hooks import swap_keeping_hooks
 from tpcompile.errors import ShardingError, suggestion
-from tpcompile.integrations.peft import is_adapter, original_name, without_peft
-from tpcompile.integrations.transformers.weight_names import Recipe, is_obsolete, recipes_for
+from tpcompile.model.integration import INTEGRATIONS, Recipe, inner_model, renamed
+from tpcompile.model.parameter.base import wrap
 from tpcompile.model.parameter.full_tensor import (
+    copy_own_shard,
     from_first_rank,
-    keep_own_part,
     on_any_rank,
-    split_like,
     widest_mesh,
 )
 
 from .checkpoint import Checkpoint
 from .initialize import initialize
-from .uninitialized import blank_buffer, holds_poison, is_blank, listed, named_tensors, note_blanks, poisoned
+from .uninitialized import (
+    holds_poison,
+    is_uninitialized,
+    listed,
+    named_tensors,
+    note_blanks,
+    poisoned,
+    uninitialized_buffer,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,7 +46,7 @@ def materialize(
     init: Callable[[Any], object] | None = None,
     strict: bool = True,
 ) -> Model:
-    """Loads or initialises a parallelized model, one whole tensor at a time, and returns it.
+    """Loads or initialises a parallelized model, one full tensor at a time, and returns it.
 
     checkpoint: a safetensors file, or a folder as `save_pretrained` writes.
     init: called with the model, after its own initialisation. It changes only what is not loaded.
@@ -48,16 +56,16 @@ def materialize(
     mesh = widest_mesh(root.parameters()) if isinstance(root, nn.Module) else None
     if mesh is None:
         raise ShardingError("materialize takes a parallelized model. Call parallelize first.")
-    bare = without_peft(root)
+    bare = inner_model(root)
     loader = None if checkpoint is None else _Loader(bare, checkpoint, strict)
-    blanks = {t for _, t in named_tensors(root) if is_blank(t)}
-    if loader is None and not any(is_blank(parameter) for parameter in root.parameters()):
+    uninitialized = {t for _, t in named_tensors(root) if is_uninitialized(t)}
+    if loader is None and not any(is_uninitialized(parameter) for parameter in root.parameters()):
         raise ShardingError(
             "materialize has nothing to initialise, since no parameter is on the meta device. "
             "Call it in place of to_empty, or pass a checkpoint."
         )
     loaded = loader.targets if loader else set()
-    allocation = _Allocation(root, blanks, loaded, mesh.device_type)
+    allocation = _Allocation(root, uninitialized, loaded, mesh.device_type)
     try:
         _initialize(root, allocation.unwritten, init, mesh)
         if loader:
@@ -79,17 +87,21 @@ class _Loader:
         state = self._state()
         sources: dict[torch.Tensor, tuple[str, Recipe]] = {}
         unused = []
-        for recipe in recipes_for(model, self._checkpoint.outlines, state):
-            for name, outline in recipe(self._checkpoint.outlines.__getitem__).items():
+        keys, integrations = self._checkpoint.on_meta, INTEGRATIONS.values()
+        offered = (each.recipes(model, keys, state) for each in integrations)
+        plain = [functools.partial(renamed, key, key) for key in keys]
+        for recipe in next((recipes for recipes in offered if recipes is not None), plain):
+            for name, meta in recipe(keys.__getitem__).items():
                 if name not in state:
                     unused.append(name)
                 for target in state.get(name, ()):
-                    _check_fit(name, outline, target)
+                    _check_fit(name, meta, target)
                     if sources.setdefault(target, (name, recipe)) != (name, recipe):
                         self._check_tie(sources[target], (name, recipe))
         self._recipes = list(dict.fromkeys(recipe for _, recipe in sources.values()))
         self.targets = set(sources)
-        missing = [name for name, (t, *_) in state.items() if t not in sources and not is_adapter(name)]
+        missing = [name for name, (t, *_) in state.items() if t not in sources]
+        missing = [name for name in missing if not any(each.is_optional(name) for each in integrations)]
         if missing and (strict or not sources):
             raise ShardingError(
                 f"The checkpoint {path} lacks {listed(missing)}. "
@@ -97,15 +109,17 @@ class _Loader:
                 + "Check the model's configuration, or pass strict=False to initialise what is missing."
             )
         buffers = dict(model.named_buffers())
-        if unused := [name for name in unused if name not in buffers and not is_obsolete(model, name)]:
+        if unused := [name for name in unused if name not in buffers]:
             warnings.warn(f"The model has no use for {listed(unused)} in {path}.", stacklevel=3)
 
     def _state(self) -> dict[str, list[torch.Tensor]]:
-        """By their names in a checkpoint. PEFT may hold a layer and a copy to train."""
+        """By their names in a checkpoint. A wrapper may hold both a layer and a copy of it to train."""
         found: dict[str, list[torch.Tensor]] = {}
         for name, t in self._model.state_dict(keep_vars=True).items():
             if isinstance(t, torch.Tensor):
-                found.setdefault(original_name(name), []).append(t)
+                for integration in INTEGRATIONS.values():
+                    name = integration.checkpoint_name(name)
+                found.setdefault(name.replace("_orig_mod.", ""), []).append(t)
         return found
 
     def _check_tie(self, *pair: tuple[str, Recipe]) -> None:
@@ -118,9 +132,9 @@ class _Loader:
     def load(self) -> None:
         state = self._state()
         for recipe in self._recipes:
-            for name, whole in recipe(self._checkpoint.read).items():
+            for name, full in recipe(self._checkpoint.read).items():
                 for target in state.get(name, ()):
-                    keep_own_part(target, whole)
+                    copy_own_shard(target, full)
 
 
 def _check_fit(name: str, stored: torch.Tensor, target: torch.Tensor) -> None:
@@ -138,20 +152,25 @@ def _check_fit(name: str, stored: torch.Tensor, target: torch.Tensor) -> None:
 
 
 class _Allocation:
-    """Parameters keep their identity, so ties, FSDP2 and an optimizer that was made earlier still hold."""
+    """Gives the uninitialized tensors memory.
+
+    Parameters keep their identity, so ties, FSDP2 and an optimizer that was made earlier still hold.
+    """
 
     def __init__(
-        self, model: nn.Module, blanks: set[torch.Tensor], loaded: set[torch.Tensor], device: str
+        self, model: nn.Module, uninitialized: set[torch.Tensor], loaded: set[torch.Tensor], device: str
     ) -> None:
         self._tables = [(table, dict(table)) for table in map(own_buffers, model.modules())]
-        self._swaps = {p: _parameter_like(p, device, p in loaded) for p in model.parameters() if p in blanks}
-        buffers = {b: blank_buffer(b, device) for b in model.buffers() if b in blanks}
+        self._swaps = {
+            p: _parameter_like(p, device, p in loaded) for p in model.parameters() if p in uninitialized
+        }
+        buffers = {b: uninitialized_buffer(b, device) for b in model.buffers() if b in uninitialized}
         for old in buffers.keys() & loaded:
             buffers[old].zero_()
         self._swap()
         for table, _ in self._tables:
             table.update({name: buffers.get(old, old) for name, old in table.items()})
-        self.unwritten = {buffers.get(t, t) for t in blanks - loaded}
+        self.unwritten = {buffers.get(t, t) for t in uninitialized - loaded}
 
     def _swap(self) -> None:
         for parameter, other in self._swaps.items():
@@ -166,7 +185,7 @@ class _Allocation:
 def _parameter_like(old: torch.Tensor, device: str, is_loaded: bool) -> nn.Parameter:
     local = torch.empty_like(shard_of(old), device=device, requires_grad=False)
     local = local if is_loaded else poisoned(local)
-    new = nn.Parameter(split_like(local, old) if isinstance(old, DTensor) else local, old.requires_grad)
+    new = nn.Parameter(wrap(local, spec_of(old)) if isinstance(old, DTensor) else local, old.requires_grad)
     vars(new).update(vars(old))
     return new
 

@@ -1,7 +1,6 @@
-"""The methods that a parallelized module needs, so that code for one device loads, saves and resets it."""
+"""What `load_state_dict` and `to_empty` need on a parallelized module, to do what they do on one device."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,36 +9,17 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import own_buffers, own_parameters
-from tpcompile.integrations.peft import has_whole_features
-from tpcompile.integrations.transformers.generation import add_generation
-from tpcompile.integrations.transformers.saving import save_pretrained
-from tpcompile.integrations.transformers.weight_names import is_pretrained_class, is_pretrained_model
-from tpcompile.model.parameter.full_tensor import laid_out_as, refuse_anothers_shard, widest_mesh
-from tpcompile.runtime.boundary import meeting_outside_graphs
-from tpcompile.runtime.mesh import axes_of
+from tpcompile.model.parameter.full_tensor import laid_out_as, refuse_anothers_shard
 
-from .initialize import initialize
-from .uninitialized import blank_buffer, is_blank, note_blanks
+from .initialize import initialize, library_initializer
+from .uninitialized import is_uninitialized, note_blanks, uninitialized_buffer
 
 
-def add_methods(base: Any, members: dict[str, Any]) -> None:
-    members["to_empty"] = _keeping_buffers(base.to_empty)
-    if issubclass(base, nn.Linear | nn.Embedding):
-        members["_hf_tp_plan"] = property(has_whole_features)
-    if is_pretrained_class(base):
-        members["save_pretrained"] = _gathering(base.save_pretrained)
-        add_generation(base, members)
-
-
-def refuse_others_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook before the root's `load_state_dict`, so that nothing is loaded from another rank's file."""
-    for name, value in state.items():
+def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook before `load_state_dict`, which works on its own copy of the dict."""
+    for name, value in state.items():  # the root sees all of them, before anything is loaded
         if type(value) is DTensor and name.startswith(prefix):
             refuse_anothers_shard(value, name)
-
-
-def lay_out_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook before `load_state_dict`, which works on its own copy of the dict."""
     for name, parameter in own_parameters(module).items():
         value = state.get(prefix + name)
         if (
@@ -50,8 +30,8 @@ def lay_out_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str
             state[prefix + name] = laid_out_as(value, parameter)
 
 
-def _keeping_buffers(inner: Callable[..., Any]) -> Callable[..., Any]:
-    """No checkpoint brings back a buffer that is not persistent, such as RoPE's frequencies."""
+def keeping_buffers(inner: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `to_empty`. No checkpoint would bring back a buffer that is not persistent, such as RoPE's."""
 
     @functools.wraps(inner)
     def to_empty(self: nn.Module, *, device: Any, recurse: bool = True) -> Any:
@@ -63,28 +43,10 @@ def _keeping_buffers(inner: Callable[..., Any]) -> Callable[..., Any]:
         inner(self, device=device, recurse=recurse)
         for table, name, old in places:
             if not table[name].is_meta:
-                table[name] = blank_buffer(old, device) if is_blank(old) else old.to(device)
-        if any(map(is_pretrained_model, self.modules())):
-            initialize(self, {table[name] for table, name, old in places if is_blank(old)})
+                table[name] = uninitialized_buffer(old, device) if is_uninitialized(old) else old.to(device)
+        if any(map(library_initializer, self.modules())):
+            initialize(self, {table[name] for table, name, old in places if is_uninitialized(old)})
         note_blanks(self)
         return self
 
     return to_empty
-
-
-def _gathering(inner: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(inner)
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        from transformers import PreTrainedModel
-
-        bound = inspect.signature(PreTrainedModel.save_pretrained).bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        arguments = dict(bound.arguments)
-        del arguments["self"]
-        given = arguments["state_dict"]
-        if mesh := widest_mesh(self.parameters() if given is None else given.values()):
-            with meeting_outside_graphs(axes_of(mesh), "save_pretrained", is_save=True):
-                pass
-        save_pretrained(inner, self, arguments.pop("kwargs") | arguments)
-
-    return method
