@@ -12,13 +12,25 @@ from .support import ROOT
 KERNELS, COMMAND = "tpcompile_kernels", "tpcompile_cli"
 PACKAGES = {"tpcompile": ROOT, COMMAND: ROOT, KERNELS: ROOT / "kernels"}
 
-# A part may import only those in earlier rows. All but the first row lie in `tpcompile`.
+# A part may import only those in earlier rows.
 LAYERS = [
-    [KERNELS, "errors"],
-    ["layout", "requirements"],
-    ["shards", "compat"],
+    [KERNELS, "errors", "api", "compiler"],  # of the last two, only the `__init__`
+    ["layout", "requirements", "api.limits", "api.options", "api.report", "api.roles"],
+    ["compat", "shards"],
     ["rules", "runtime"],
-    ["compiler", "model", "integrations", "api"],
+    ["api.specs", "api.plan_file", "compiler.ir"],
+    ["api.marks", "api.plan", "api.styles", "compiler.cost"],
+    ["compiler.sharding", "compiler.overlap"],
+    ["compiler.lowering"],
+    ["compiler.importing", "compiler.fusion"],
+    ["model", "api.python_state"],
+    ["api.style_layouts", "api.tracing"],
+    ["api.resolve"],
+    ["integrations"],
+    ["compiler.dynamo"],
+    ["compiler.stage"],
+    ["compiler.pipeline"],
+    ["compiler.runner", "api.parallelize"],
     ["backend", "__init__"],
     ["testing"],
     ["tools"],
@@ -26,10 +38,8 @@ LAYERS = [
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-# Inside a function, so only once a dump is asked for or a command runs.
-ON_DEMAND = {
-    ("tpcompile.backend", "tpcompile.tools.dump"),
-}
+# Inside a function, so only once a dump is asked for.
+ON_DEMAND = {("tpcompile.backend", "tpcompile.tools.dump")}
 
 
 class Import(NamedTuple):
@@ -81,7 +91,9 @@ def imports_in(node, module, is_deferred):
 
 def part_of(module):
     package, *inner = module.split(".")
-    return (inner or ["__init__"])[0] if package == "tpcompile" else package
+    if package != "tpcompile":
+        return package
+    return ".".join(inner[:2] if inner[:1] in (["api"], ["compiler"]) else inner[:1]) or "__init__"
 
 
 def is_private(word):
@@ -133,3 +145,15 @@ def test_private_torch_names_are_in_one_place():
 
 def test_no_module_imports_the_private_names_of_another():
     assert not [x for x in imports() if x.module and is_private(x.name.rpartition(".")[2])]
+
+
+def test_only_the_integrations_import_other_model_libraries():
+    importers = {x.importer for x in imports() if x.name.partition(".")[0] in ("transformers", "peft")}
+    assert {part_of(module) for module in importers} == {"integrations", "testing"}
+
+
+def test_nothing_depends_on_the_call_stack():
+    nodes = [(module, x) for module in modules() for x in ast.walk(tree_of(module))]
+    attributes = [(module, x.attr) for module, x in nodes if isinstance(x, ast.Attribute)]
+    assert attributes
+    assert not [each for each in attributes if each[1] in ("_getframe", "currentframe", "f_back")]

@@ -15,9 +15,9 @@ Op = TypeVar("Op", bound=Hashable)
 
 
 class StartOrder(Generic[Op]):
-    """Keeps the graph's order, except that a part goes through a whole stage before the next part does.
+    """Keeps the graph's order, except that a part goes through a whole segment before the next part does.
 
-    A stage is what lies between two products, such as a reduce-scatter, a norm and an all-gather. For two
+    A segment is what lies between two products, such as a reduce-scatter, a norm and an all-gather. For two
     parts the graph has `scatter 1, scatter 2, gather 1, gather 2`, so the first part's next product would
     wait for the second scatter. The order becomes `scatter 1, gather 1, scatter 2, gather 2`.
     """
@@ -26,17 +26,17 @@ class StartOrder(Generic[Op]):
         self._depths: dict[Op, int] = {}
         self._starts: list[tuple[Hashable, int, Op]] = []
 
-    def add(self, op: Op, inputs: Iterable[Op], ends_stage: bool) -> None:
-        """Heavy ops end a stage, and so do those that put parts together."""
-        self._depths[op] = max((self._depths.get(x, 0) for x in inputs), default=0) + ends_stage
+    def add(self, op: Op, inputs: Iterable[Op], ends_segment: bool) -> None:
+        """Heavy ops end a segment, and so do those that put parts together."""
+        self._depths[op] = max((self._depths.get(x, 0) for x in inputs), default=0) + ends_segment
 
     def add_start(self, op: Op, part: int | None, section: Hashable = None) -> None:
         """After `add`, for a collective. It never changes places with one of another `section`."""
         self._starts.append(((section, self._depths[op], part is None), part or 0, op))
 
     def starts(self) -> list[Op]:
-        stages = itertools.groupby(self._starts, lambda start: start[0])
-        return [op for _, stage in stages for _, _, op in sorted(stage, key=lambda start: start[1])]
+        segments = itertools.groupby(self._starts, lambda start: start[0])
+        return [op for _, segment in segments for _, _, op in sorted(segment, key=lambda start: start[1])]
 
 
 def order_collectives(program: Program) -> None:
