@@ -4,7 +4,9 @@ Importing a family (`attention`, `projection`, `mlp`, `norm`, `loss`, `collectiv
 `tuning` decides by measurement where they pay. Each family has these files beside its kernels:
 
 - `ops.py` makes ops of the launchers, which are the functions that choose tiles and launch kernels.
-- `outputs.py` allocates the results, for the launchers and as the ops' fakes.
 - `reference.py` computes the same in plain PyTorch.
 - `workloads.py` describes the uses that are tuned, benchmarked and compiled offline.
+
+A function such as `forward_outputs` allocates a launcher's results. The op's fake and the reference call it
+too, so that their strides agree.
 """

@@ -200,8 +200,8 @@ def test_every_plan_fits_its_slot_and_flags(ranks, elements, link, slot_bytes):
         plan = protocol.plan_reduction(peers, elements, FP32)
         chunks = -(-plan.elements // plan.chunk)
         flags = ranks * -(-chunks // ranks) + chunks if plan.two_shot else ranks * chunks
-        assert flags <= buffer.FLAGS.value
-        assert 4 * plan.slot_elements(ranks) <= peers.slot_bytes
+        assert 0 < flags <= buffer.FLAGS.value
+        assert 0 < 4 * plan.elements <= 4 * plan.slot_elements(ranks) <= peers.slot_bytes
         return plan
 
     plan_in(buffer.buffer_bytes(slot_bytes))

@@ -1,10 +1,12 @@
 """Sharding rules, in a file for each kind of op. docs/extending.md says how to add one."""
 
+# ruff: noqa: F401
+
 import torch
 
 from tpcompile.compat import OpOverload, schema_of
 
-from . import (  # noqa: F401
+from . import (
     attention,
     convolution,
     creation,
@@ -20,8 +22,6 @@ from .call import Call, shape_of
 from .local import run_local
 from .rule import RULES, Rule, RuleMaker
 from .strategy import Strategy
-
-__all__ = ["Call", "Rule", "Strategy", "has_rule", "rule_for", "run_local", "shape_of"]
 
 
 def has_rule(op: object) -> bool:

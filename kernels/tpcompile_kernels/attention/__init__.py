@@ -1,5 +1,7 @@
 """Flash attention with masks, windows, soft caps and grouped heads, for training and for decoding."""
 
+# ruff: noqa: F401
+
 from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES
 from tpcompile_kernels.attention.domain import attention_declines
 from tpcompile_kernels.attention.ops import (
@@ -15,18 +17,3 @@ from tpcompile_kernels.attention.reference import (
     attention_mask_summary_reference,
 )
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
-
-__all__ = [
-    "MAX_DECODE_QUERIES",
-    "AttentionWorkload",
-    "DecodeWorkload",
-    "attention_backward",
-    "attention_backward_reference",
-    "attention_declines",
-    "attention_decode",
-    "attention_decode_reference",
-    "attention_forward",
-    "attention_forward_reference",
-    "attention_mask_summary",
-    "attention_mask_summary_reference",
-]

@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.attention.forward import with_positive_scale
-from tpcompile_kernels.attention.outputs import token_major_like
+from tpcompile_kernels.attention.forward import token_major_like, with_positive_scale
 from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
 from tpcompile_kernels.attention.softmax import LEAST_PEAK, Queries, Stream, attend
 from tpcompile_kernels.attention.spans import (

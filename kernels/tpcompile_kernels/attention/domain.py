@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES
-from tpcompile_kernels.attention.outputs import summary_shape
+from tpcompile_kernels.attention.summary import summary_shape
 from tpcompile_kernels.domain import DTYPES, Size, companion_declines, shape_declines, tensors_decline
 
 MIN_HEAD_SIZE = 16

@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.attention.outputs import forward_outputs
 from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
 from tpcompile_kernels.attention.softmax import Queries, Stream, after_block, attend, finished, nothing_seen
 from tpcompile_kernels.attention.spans import Band, keys_in_band, keys_seen_by
@@ -116,6 +116,16 @@ def _operands(
         MASKED_KEYS=_NARROW_KEYS if narrows else tile.keys,
         SPECIALIZED=tile.specialized,
     )
+
+
+def token_major_like(tensor: Tensor) -> Tensor:
+    """[B, H, L, D] stored as [B, L, H, D], which the next projection reads without a copy."""
+    batch, heads, length, head_size = tensor.shape
+    return tensor.new_empty((batch, length, heads, head_size)).transpose(1, 2)
+
+
+def forward_outputs(q: Tensor) -> tuple[Tensor, Tensor]:
+    return token_major_like(q), q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def launch_forward(

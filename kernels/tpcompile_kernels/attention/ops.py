@@ -10,21 +10,21 @@ is `-lowest` and its `window_right` is `highest`.
 
 from torch import Tensor
 
-from tpcompile_kernels.attention import domain, outputs
-from tpcompile_kernels.attention.backward import launch_backward
+from tpcompile_kernels.attention import domain
+from tpcompile_kernels.attention.backward import backward_outputs, launch_backward
 from tpcompile_kernels.attention.decode import launch_decode
-from tpcompile_kernels.attention.forward import launch_forward
+from tpcompile_kernels.attention.forward import forward_outputs, launch_forward, token_major_like
 from tpcompile_kernels.attention.scoring import Scoring
-from tpcompile_kernels.attention.summary import launch_summary
+from tpcompile_kernels.attention.summary import launch_summary, summary_output
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.ops import checked_op
 
-attention_mask_summary = checked_op(
-    domain.summary_declines, outputs.summary_output, "attention_mask_summary"
-)(launch_summary)
+attention_mask_summary = checked_op(domain.summary_declines, summary_output, "attention_mask_summary")(
+    launch_summary
+)
 
 
-@checked_op(domain.forward_declines, outputs.forward_outputs)
+@checked_op(domain.forward_declines, forward_outputs)
 def attention_forward(
     runner: Runner,
     q: Tensor,
@@ -47,7 +47,7 @@ def attention_forward(
     return launch_forward(runner, q, k, v, scoring)
 
 
-@checked_op(domain.backward_declines, outputs.backward_outputs)
+@checked_op(domain.backward_declines, backward_outputs)
 def attention_backward(
     runner: Runner,
     grad_out: Tensor,
@@ -69,7 +69,7 @@ def attention_backward(
     return launch_backward(runner, grad_out, q, k, v, out, lse, scoring)
 
 
-@checked_op(domain.decode_declines, lambda q: outputs.token_major_like(q))
+@checked_op(domain.decode_declines, lambda q: token_major_like(q))
 def attention_decode(
     runner: Runner,
     q: Tensor,

@@ -6,8 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.attention.products import row_products
-from tpcompile_kernels.attention.scores import masked_scores, raw_scores
+from tpcompile_kernels.attention.scores import masked_scores, raw_scores, row_products
 from tpcompile_kernels.attention.spans import masked_step, walk_of
 from tpcompile_kernels.tile_access import load_tile
 

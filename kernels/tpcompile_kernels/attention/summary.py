@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.attention.outputs import granules, summary_output
 from tpcompile_kernels.attention.scores import in_band, mask_values, with_mask
 from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
 from tpcompile_kernels.attention.spans import (
@@ -144,6 +144,20 @@ def attention_key_spans_kernel(
         spans = _extended(spans, starts, tl.minimum(starts + GRANULE, q_length), needed, full, q_length)
     records = key_spans_at(mask, band, batch, head) + key_granules * SPAN_FIELDS
     store_spans(records, spans, key_granules * GRANULE < kv_length)
+
+
+def granules(length: int) -> int:
+    return (length + GRANULE.value - 1) // GRANULE.value
+
+
+def summary_shape(mask: Tensor, q_length: int) -> tuple[int, int, int]:
+    batch, heads, _, kv_length = mask.shape
+    records = granules(q_length) + granules(kv_length)
+    return batch, heads, records * SPAN_FIELDS.value + granules(q_length) * GRANULE.value
+
+
+def summary_output(mask: Tensor, q_length: int) -> Tensor:
+    return mask.new_empty(summary_shape(mask, q_length), dtype=torch.int32)
 
 
 def _without_repeats(mask: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Collectives inside kernels, over memory that all ranks of a host map."""
 
+# ruff: noqa: F401
+
 from tpcompile_kernels.collective.domain import (
     all_gather_gemm_declines,
     all_reduce_declines,
@@ -30,29 +32,3 @@ from tpcompile_kernels.collective.reference import (
     gemm_reduce_scatter_reference,
     reduce_scatter_reference,
 )
-
-__all__ = [
-    "Interconnect",
-    "MissingRankError",
-    "Peers",
-    "all_gather_gemm",
-    "all_gather_gemm_declines",
-    "all_gather_gemm_reference",
-    "all_reduce",
-    "all_reduce_buffer_bytes",
-    "all_reduce_declines",
-    "all_reduce_norm",
-    "all_reduce_norm_declines",
-    "all_reduce_norm_reference",
-    "all_reduce_reference",
-    "gemm_reduce_scatter",
-    "gemm_reduce_scatter_declines",
-    "gemm_reduce_scatter_reference",
-    "reduce_scatter",
-    "reduce_scatter_declines",
-    "reduce_scatter_reference",
-    "register_group",
-    "retire",
-    "rows_buffer_bytes",
-    "unregister_group",
-]

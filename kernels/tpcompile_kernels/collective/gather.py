@@ -25,7 +25,6 @@ from tpcompile_kernels.collective.peers import Peers
 from tpcompile_kernels.collective.protocol import gather_chunk, rows_per_round
 from tpcompile_kernels.collective.transfers import copy, send, slot_at
 from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
-from tpcompile_kernels.projection.epilogue import add_bias, column_parts
 from tpcompile_kernels.projection.forward import with_nonzero_depth
 from tpcompile_kernels.projection.main_loop import (
     accumulate,
@@ -37,7 +36,7 @@ from tpcompile_kernels.projection.main_loop import (
     stored_transposed,
 )
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import banded_order, store_tile
+from tpcompile_kernels.tile_access import add_bias, banded_order, column_parts, store_tile
 
 _ARRIVALS, _SENDS, _TILES = (tl.constexpr(queue) for queue in range(3))
 _PROGRAMS_PER_SENDER = 6  # one program in this many is expected to fill the link

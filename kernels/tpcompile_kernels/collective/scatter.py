@@ -20,10 +20,9 @@ from tpcompile_kernels.collective.peers import Peers
 from tpcompile_kernels.collective.protocol import row_pitch, rows_per_round
 from tpcompile_kernels.collective.transfers import copy, slot_at, sum_partials
 from tpcompile_kernels.operands import ceil_div, readable, writable
-from tpcompile_kernels.projection.epilogue import column_parts
 from tpcompile_kernels.projection.main_loop import accumulate, factor, numbered, stored_transposed
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import banded_order
+from tpcompile_kernels.tile_access import banded_order, column_parts
 
 
 @triton.jit(do_not_specialize=["rows", "band"])

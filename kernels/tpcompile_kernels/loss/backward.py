@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.chunks import Chunk, padded_classes, plan_chunks
+from tpcompile_kernels.loss.chunks import Chunk, choose_tile, padded_classes, plan_chunks
 from tpcompile_kernels.loss.logits import (
     load_column,
     load_targets,
@@ -20,9 +20,7 @@ from tpcompile_kernels.loss.logits import (
     product_parts,
     to_logits,
 )
-from tpcompile_kernels.loss.outputs import gradients
 from tpcompile_kernels.loss.running_sum import RunningSum
-from tpcompile_kernels.loss.tiles import choose_tile
 from tpcompile_kernels.operands import ceil_div, tiled, writable
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import store_tile, tile_corner
@@ -74,6 +72,14 @@ def _chunk_memory(chunk: Chunk, written: Tensor, shape: tuple[int, int]) -> Tens
     return written[chunk.rows.stop :].view(-1)[: shape[0] * shape[1]].view(shape)
 
 
+def backward_outputs(
+    x: Tensor, weight: Tensor, bias: Tensor | None, needs_weight: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_weight = weight.new_empty(weight.shape if needs_weight else (0,))
+    grad_bias = x.new_empty((0,)) if bias is None or not needs_weight else bias.new_empty(bias.shape)
+    return x.new_empty(x.shape), grad_weight, grad_bias
+
+
 @torch.no_grad()  # `out=` refuses factors that require a gradient
 def launch_backward(
     runner: Runner,
@@ -92,7 +98,7 @@ def launch_backward(
 
     The gradient of z is softmax_scale * exp(z - lse) + target_scale * onehot(target) + uniform.
     """
-    grad_x, grad_weight, grad_bias = gradients(x, weight, bias, needs_weight)
+    grad_x, grad_weight, grad_bias = backward_outputs(x, weight, bias, needs_weight)
     (tokens, width), vocabulary = x.shape, weight.shape[0]
     if tokens == 0 or vocabulary == 0:
         return grad_x.zero_(), grad_weight.zero_(), grad_bias.zero_()

@@ -1,12 +1,16 @@
-"""Divides the logits' gradient into chunks, and finds memory for them.
+"""Divides the loss's products into chunks and tiles, and finds memory for the chunks.
 
-Each chunk yields some rows of one result, the gradient of x or of the weight. Chunks run in order, so the
-rows that are not written yet are free memory, and a chunk that fits there borrows them.
+Each chunk of the logits' gradient yields some rows of one result, the gradient of x or of the weight. Chunks
+run in order, so the rows that are not written yet are free memory, and a chunk that fits there borrows them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
 
 from tpcompile_kernels.operands import ceil_div
+from tpcompile_kernels.projection.tiles import Gemm, GemmTile, choose_grid
+from tpcompile_kernels.runtime import Runner
 
 STEP = 256  # whole tiles, and addresses that stay aligned
 _LEAST_ROWS = 1024  # with fewer, moving the running sum takes longer than the product that adds to it
@@ -39,3 +43,13 @@ def plan_chunks(rows: int, length: int, width: int, spare: int, sum_elements: in
         chunks.append(Chunk(slice(start, stop), borrows=borrowed >= own))
         start = stop
     return chunks
+
+
+def choose_tile(
+    runner: Runner, kernel: str, dtype: torch.dtype, rows: int, columns: int, depth: int, roomy: bool = False
+) -> GemmTile:
+    """From the projections' table. A `roomy` one leaves a long epilogue a second accumulator's registers."""
+    gemm = Gemm("gated" if roomy else "activation", dtype, [rows], [columns], depth, may_persist=False)
+    tile = choose_grid(runner, kernel, gemm, roomy=roomy).tile
+    # On AMD, dividing a tile into parts passes it through more shared memory than there is.
+    return replace(tile, part=tile.columns) if runner.target.amd_architecture else tile

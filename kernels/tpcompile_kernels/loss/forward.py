@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tpcompile_kernels.loss.chunks import choose_tile
 from tpcompile_kernels.loss.logits import (
+    LOWEST,
     fold_logits,
     load_targets,
     logits_arguments,
@@ -13,8 +15,6 @@ from tpcompile_kernels.loss.logits import (
     product_parts,
     to_logits,
 )
-from tpcompile_kernels.loss.outputs import LOWEST, empty_statistics
-from tpcompile_kernels.loss.tiles import choose_tile
 from tpcompile_kernels.operands import ceil_div
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import banded_order
@@ -69,11 +69,16 @@ def _tiles_per_program(blocks: int, tiles: int, multiprocessors: int) -> int:
     )
 
 
+def forward_outputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    peak, total, picked, logit_sum = (x.new_empty(x.shape[:1], dtype=torch.float32) for _ in range(4))
+    return peak, total, picked, logit_sum
+
+
 def launch_forward(
     runner: Runner, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each token, in fp32: the peak of z, the sum of exp(z - peak), z[target] or 0, and the sum of z."""
-    peak, total, picked, logit_sum = empty_statistics(x)
+    peak, total, picked, logit_sum = forward_outputs(x)
     (tokens, width), vocabulary = x.shape, weight.shape[0]
     if tokens == 0 or vocabulary == 0:
         return peak.fill_(-torch.inf), total.zero_(), picked.zero_(), logit_sum.zero_()

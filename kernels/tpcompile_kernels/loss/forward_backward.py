@@ -13,7 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tpcompile_kernels.loss.backward import backward_outputs
 from tpcompile_kernels.loss.chunks import padded_classes
+from tpcompile_kernels.loss.forward import forward_outputs
 from tpcompile_kernels.loss.logits import (
     fold_logits,
     load_column,
@@ -22,7 +24,6 @@ from tpcompile_kernels.loss.logits import (
     no_statistics,
     to_logits,
 )
-from tpcompile_kernels.loss.outputs import statistics_and_gradients
 from tpcompile_kernels.operands import addressed, block_covering, ceil_div
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.tile_access import load_tile, store_tile
@@ -105,6 +106,12 @@ def head_loss_gradient_kernel(
     store_tile(products, (), row, column, logits_gradient(logits, columns, softcap, classes, vocabulary))
 
 
+def forward_backward_outputs(
+    x: Tensor, weight: Tensor, bias: Tensor | None, needs_weight: bool
+) -> tuple[Tensor, ...]:
+    return *forward_outputs(x), *backward_outputs(x, weight, bias, needs_weight)
+
+
 @torch.no_grad()  # `out=` refuses factors that require a gradient
 def launch_forward_backward(
     runner: Runner,
@@ -119,7 +126,7 @@ def launch_forward_backward(
     gather: Gather = lambda lse: lse,
 ) -> tuple[Tensor, ...]:
     """`scales` are those of the softmax, of the target and of every class."""
-    *statistics, grad_x, grad_weight, grad_bias = statistics_and_gradients(x, weight, bias, needs_weight)
+    *statistics, grad_x, grad_weight, grad_bias = forward_backward_outputs(x, weight, bias, needs_weight)
     tokens, vocabulary, step = x.shape[0], weight.shape[0], chunk_tokens(x.shape[0], x.device)
     if tokens == 0:
         return *statistics, grad_x, grad_weight.zero_(), grad_bias.zero_()

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile_kernels.domain import companion_declines, shape_declines, tensors_decline
-from tpcompile_kernels.loss import outputs
-from tpcompile_kernels.loss.backward import launch_backward
-from tpcompile_kernels.loss.forward import launch_forward
-from tpcompile_kernels.loss.forward_backward import SCALES, launch_forward_backward
+from tpcompile_kernels.loss.backward import backward_outputs, launch_backward
+from tpcompile_kernels.loss.forward import forward_outputs, launch_forward
+from tpcompile_kernels.loss.forward_backward import SCALES, forward_backward_outputs, launch_forward_backward
 from tpcompile_kernels.operands import MAX_ROW_STRIDE
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.ops import checked_op
@@ -43,16 +42,14 @@ def _scales_decline(x: Tensor, *scales: Tensor | None) -> str | None:
     return _per_token_decline(x, torch.float32, **dict(zip(SCALES, scales, strict=True)))
 
 
-head_loss_forward = checked_op(_forward_declines, outputs.empty_statistics, "head_loss_forward")(
-    launch_forward
-)
+head_loss_forward = checked_op(_forward_declines, forward_outputs, "head_loss_forward")(launch_forward)
 head_loss_backward = checked_op(
     lambda x, weight, bias, target, lse, softmax_scale, target_scale, uniform: (
         _forward_declines(x, weight, bias, target)
         or _per_token_decline(x, torch.float32, lse=lse)
         or _scales_decline(x, softmax_scale, target_scale, uniform)
     ),
-    outputs.gradients,
+    backward_outputs,
     "head_loss_backward",
 )(launch_backward)
 
@@ -63,7 +60,7 @@ head_loss_backward = checked_op(
         or _scales_decline(x, softmax_scale, target_scale, uniform)
         or _per_token_decline(x, torch.int64, picks=picks)
     ),
-    outputs.statistics_and_gradients,
+    forward_backward_outputs,
 )
 def head_loss_forward_backward(
     runner: Runner,

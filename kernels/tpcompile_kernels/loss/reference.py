@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.loss import outputs
+from tpcompile_kernels.loss.backward import backward_outputs
+from tpcompile_kernels.loss.logits import LOWEST
 from tpcompile_kernels.precision import widened
 
 
@@ -23,7 +24,7 @@ def head_loss_forward_reference(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     logits = _logits(x, weight, bias, softcap)
     peak = logits.amax(1) if weight.shape[0] else logits.new_full(x.shape[:1], -torch.inf)
-    total = (logits - peak.clamp(min=outputs.LOWEST)[:, None]).exp().sum(1)
+    total = (logits - peak.clamp(min=LOWEST)[:, None]).exp().sum(1)
     return peak, total, logits.where(_is_target(target, weight), 0).sum(1), logits.sum(1)
 
 
@@ -39,7 +40,7 @@ def head_loss_backward_reference(
     softcap: float,
     needs_weight: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad_x, grad_weight, grad_bias = outputs.gradients(x, weight, bias, needs_weight)
+    grad_x, grad_weight, grad_bias = backward_outputs(x, weight, bias, needs_weight)
     logits = _logits(x, weight, bias, softcap)
     grad = softmax_scale[:, None] * (logits - lse[:, None]).exp()
     grad = grad + target_scale[:, None].where(_is_target(target, weight), 0)

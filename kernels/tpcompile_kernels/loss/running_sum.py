@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.tiles import choose_tile
+from tpcompile_kernels.loss.chunks import choose_tile
 from tpcompile_kernels.operands import ceil_div, tiled
 from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
 from tpcompile_kernels.runtime import Runner

@@ -8,14 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tpcompile_kernels.mlp.activation import activate
-from tpcompile_kernels.mlp.outputs import backward_outputs
 from tpcompile_kernels.operands import addressed, readable, tiled, writable
-from tpcompile_kernels.projection.epilogue import column_parts
 from tpcompile_kernels.projection.forward import with_nonzero_depth
 from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
 from tpcompile_kernels.projection.tiles import Gemm, choose_grid
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import load_tile, store_tile, tile_corner
+from tpcompile_kernels.tile_access import column_parts, load_tile, store_tile, tile_corner
 
 
 @triton.jit
@@ -72,6 +70,12 @@ def mlp_backward_kernel(
             ahead = _load_saved(gate, up, row, start + PART, ROWS, PART)
         store_tile(grad_gate, (), row, start, grad * slope)
         store_tile(hidden, (), row, start, value)
+
+
+def backward_outputs(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """grad_gate, grad_up and hidden."""
+    shape = gate.shape
+    return gate.new_empty(shape), gate.new_empty((0,) if up is None else shape), gate.new_empty(shape)
 
 
 def launch_backward(

@@ -12,9 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tpcompile_kernels.mlp.activation import activate
-from tpcompile_kernels.mlp.outputs import forward_outputs
 from tpcompile_kernels.operands import addressed, ceil_div, readable, tiled, writable
-from tpcompile_kernels.projection.epilogue import add_bias, column_parts
 from tpcompile_kernels.projection.finish import empty_partials, finishing_tile, sum_partials
 from tpcompile_kernels.projection.forward import launch_products, with_nonzero_depth
 from tpcompile_kernels.projection.main_loop import (
@@ -27,7 +25,7 @@ from tpcompile_kernels.projection.main_loop import (
 )
 from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, GemmGrid, GemmKind, choose_grid
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import store_tile, tile_corner
+from tpcompile_kernels.tile_access import add_bias, column_parts, store_tile, tile_corner
 
 Matrices = Sequence[Tensor]
 
@@ -129,6 +127,15 @@ def mlp_finish_kernel(
     for index in tl.static_range(len(partials)):
         sums += (sum_partials(partials[index], pitch, rows, columns, tokens, inside, SPLITS),)
     _finish(sums, biases, hidden, saved_gate, saved_up, row, column, features, ACTIVATION)
+
+
+def forward_outputs(
+    x: Tensor, w_gate: Tensor, w_up: Tensor | None, save: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """hidden, gate and up."""
+    shape = (x.shape[0], w_gate.shape[0])
+    hidden, gate = x.new_empty(shape), x.new_empty(shape if save else (0,))
+    return hidden, gate, x.new_empty(shape if save and w_up is not None else (0,))
 
 
 def launch_forward(

@@ -6,10 +6,9 @@ Results that are not saved, or that do not exist without w_up, have shape [0].
 from torch import Tensor
 
 from tpcompile_kernels.domain import shape_declines
-from tpcompile_kernels.mlp import outputs
 from tpcompile_kernels.mlp.activation import ACTIVATIONS
-from tpcompile_kernels.mlp.backward import launch_backward
-from tpcompile_kernels.mlp.forward import launch_forward
+from tpcompile_kernels.mlp.backward import backward_outputs, launch_backward
+from tpcompile_kernels.mlp.forward import forward_outputs, launch_forward
 from tpcompile_kernels.projection.domain import bias_declines, linear_declines, matrices_decline
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.ops import checked_op
@@ -62,7 +61,7 @@ def _backward_declines(
     return mlp_backward_declines(grad_out, w_down, gate, up) or _activation_declines(activation)
 
 
-@checked_op(_forward_declines, outputs.forward_outputs)
+@checked_op(_forward_declines, forward_outputs)
 def mlp_forward(
     runner: Runner,
     x: Tensor,
@@ -76,4 +75,4 @@ def mlp_forward(
     return launch_forward(runner, x, w_gate, w_up, b_gate, b_up, activation, save)
 
 
-mlp_backward = checked_op(_backward_declines, outputs.backward_outputs, "mlp_backward")(launch_backward)
+mlp_backward = checked_op(_backward_declines, backward_outputs, "mlp_backward")(launch_backward)

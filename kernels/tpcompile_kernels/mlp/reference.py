@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.mlp import outputs
 from tpcompile_kernels.mlp.activation import ACTIVATIONS
+from tpcompile_kernels.mlp.backward import backward_outputs
+from tpcompile_kernels.mlp.forward import forward_outputs
 from tpcompile_kernels.precision import widened
 from tpcompile_kernels.projection.reference import project
 
@@ -24,7 +25,7 @@ def mlp_forward_reference(
     activation: str,
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    hidden, saved_gate, saved_up = outputs.forward_outputs(x, w_gate, w_up, save)
+    hidden, saved_gate, saved_up = forward_outputs(x, w_gate, w_up, save)
     gate, up = project(x, w_gate, b_gate), None if w_up is None else project(x, w_up, b_up)
     if save:
         saved_gate.copy_(gate)
@@ -52,7 +53,7 @@ def activation_gradients(
 def mlp_backward_reference(
     grad_out: Tensor, w_down: Tensor, gate: Tensor, up: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results = outputs.backward_outputs(gate, up)
+    results = backward_outputs(gate, up)
     values = activation_gradients(widened(grad_out) @ widened(w_down), gate, up, activation)
     for result, value in zip(results, values, strict=True):
         if value is not None:

@@ -11,7 +11,7 @@ from tpcompile_kernels.mlp.activation import ACTIVATIONS
 from tpcompile_kernels.mlp.backward import launch_backward
 from tpcompile_kernels.mlp.forward import launch_forward
 from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
-from tpcompile_kernels.projection.linear_layers import joiner, random_layers
+from tpcompile_kernels.projection.workloads import joiner, random_layers
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.workload import Forward, Workload
 

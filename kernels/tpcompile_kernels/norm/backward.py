@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.norm.outputs import gradients
+from tpcompile_kernels.norm.forward import empty_vector
 from tpcompile_kernels.norm.rows import load_parameter, load_rows, strided_rows
 from tpcompile_kernels.norm.tiles import backward_tiles
 from tpcompile_kernels.operands import block_covering, ceil_div
@@ -95,6 +95,12 @@ def norm_backward_kernel(
         tl.store(bias_partials + offsets, tl.sum(bias_total, 0, keep_dims=True), mask=columns < WIDTH)
 
 
+def backward_outputs(summed: Tensor, weight: Tensor | None, has_bias: bool) -> tuple[Tensor, Tensor, Tensor]:
+    width = summed.shape[1]
+    grad_weight = empty_vector(summed, 0 if weight is None else width)
+    return summed.new_empty(summed.shape), grad_weight, empty_vector(summed, width if has_bias else 0)
+
+
 def launch_backward(
     runner: Runner,
     grad_normed: Tensor,
@@ -108,7 +114,7 @@ def launch_backward(
     has_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The whole gradient of `summed`, and in fp32 those of the weight and the bias, [0] where absent."""
-    grad, grad_weight, grad_bias = gradients(summed, weight, has_bias)
+    grad, grad_weight, grad_bias = backward_outputs(summed, weight, has_bias)
     if grad.numel() == 0:
         return grad, grad_weight.zero_(), grad_bias.zero_()
     tokens, width = summed.shape

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.norm.outputs import forward_outputs
+from tpcompile_kernels.domain import Size
 from tpcompile_kernels.norm.rows import load_rows, normalize_rows, strided_rows
 from tpcompile_kernels.norm.tiles import forward_tiles
 from tpcompile_kernels.operands import block_covering, ceil_div
@@ -43,6 +43,21 @@ def norm_forward_kernel(
     tl.store(rstds + rows, rstd, mask=rows < tokens)
     if means is not None:
         tl.store(means + rows, mean, mask=rows < tokens)
+
+
+def empty_vector(like: Tensor, size: Size) -> Tensor:
+    return like.new_empty((size,), dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+def forward_outputs(
+    x: Tensor, residual: Tensor | None, centered: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if residual is None:
+        summed = x.new_empty((0,))
+    else:
+        summed = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    mean, rstd = empty_vector(summed, x.shape[0] if centered else 0), empty_vector(summed, x.shape[0])
+    return x.new_empty(x.shape, dtype=dtype), summed, mean, rstd
 
 
 def launch_forward(

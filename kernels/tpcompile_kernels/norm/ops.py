@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile_kernels.domain import Size, companion_declines, dtype_declines, tensors_decline
-from tpcompile_kernels.norm import outputs
-from tpcompile_kernels.norm.backward import launch_backward
-from tpcompile_kernels.norm.forward import launch_forward
+from tpcompile_kernels.norm.backward import backward_outputs, launch_backward
+from tpcompile_kernels.norm.forward import forward_outputs, launch_forward
 from tpcompile_kernels.norm.tiles import MAX_WIDTH
 from tpcompile_kernels.runtime.ops import checked_op
 
@@ -68,5 +67,5 @@ def _backward_declines(
     )
 
 
-norm_forward = checked_op(_forward_declines, outputs.forward_outputs, "norm_forward")(launch_forward)
-norm_backward = checked_op(_backward_declines, outputs.gradients, "norm_backward")(launch_backward)
+norm_forward = checked_op(_forward_declines, forward_outputs, "norm_forward")(launch_forward)
+norm_backward = checked_op(_backward_declines, backward_outputs, "norm_backward")(launch_backward)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.norm import outputs
+from tpcompile_kernels.norm.backward import backward_outputs
+from tpcompile_kernels.norm.forward import forward_outputs
 from tpcompile_kernels.precision import widened
 
 
@@ -17,7 +18,7 @@ def norm_forward_reference(
     weight_offset: float,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    normed, summed, mean, rstd = outputs.forward_outputs(x, residual, centered, dtype)
+    normed, summed, mean, rstd = forward_outputs(x, residual, centered, dtype)
     values = widened(x if residual is None else summed.copy_(x + residual))
     if centered:
         values = values - mean.copy_(values.mean(1))[:, None]
@@ -38,7 +39,7 @@ def norm_backward_reference(
     weight_offset: float,
     has_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, grad_weight, grad_bias = outputs.gradients(summed, weight, has_bias)
+    grad, grad_weight, grad_bias = backward_outputs(summed, weight, has_bias)
     normalized = (widened(summed) - (mean[:, None] if centered else 0)) * rstd[:, None]
     scaled = widened(grad_normed)
     if has_bias:

@@ -11,8 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tpcompile_kernels.operands import ceil_div, tiled, writable
-from tpcompile_kernels.projection import outputs
-from tpcompile_kernels.projection.epilogue import store_parts
 from tpcompile_kernels.projection.main_loop import (
     accumulate,
     count_tiles,
@@ -24,7 +22,7 @@ from tpcompile_kernels.projection.main_loop import (
 )
 from tpcompile_kernels.projection.tiles import Gemm, choose_grid
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import banded_order, tile_corner
+from tpcompile_kernels.tile_access import banded_order, store_parts, tile_corner
 
 
 @triton.jit(do_not_specialize=["tokens", "width"])
@@ -87,9 +85,17 @@ def projection_backward_weight_kernel(
     store_parts(pick(which, result0, result1, result2), row, column, totals[0], PART)
 
 
+def backward_input_output(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    return grads[0].new_empty((grads[0].shape[0], weights[0].shape[1]))
+
+
+def backward_weight_outputs(grads: Sequence[Tensor], x: Tensor) -> list[Tensor]:
+    return [x.new_empty((grad.shape[1], x.shape[1])) for grad in grads]
+
+
 def launch_backward_input(runner: Runner, grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """The sum of grads[i] @ weights[i], rounded once."""
-    grad_x = outputs.input_gradient(grads, weights)
+    grad_x = backward_input_output(grads, weights)
     kept = [index for index, weight in enumerate(weights) if weight.shape[0] > 0]
     if grad_x.numel() == 0 or not kept:
         return grad_x.zero_()
@@ -116,7 +122,7 @@ def launch_backward_input(runner: Runner, grads: Sequence[Tensor], weights: Sequ
 
 def launch_backward_weight(runner: Runner, grads: Sequence[Tensor], x: Tensor) -> list[Tensor]:
     """Each grads[i].T @ x."""
-    results = outputs.weight_gradients(grads, x)
+    results = backward_weight_outputs(grads, x)
     kept = [index for index, grad in enumerate(grads) if grad.shape[1] > 0]
     if x.numel() == 0 or not kept:
         return [result.zero_() for result in results]

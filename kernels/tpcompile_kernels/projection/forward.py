@@ -10,8 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tpcompile_kernels.operands import padded_empty, tiled, writable
-from tpcompile_kernels.projection import outputs
-from tpcompile_kernels.projection.epilogue import add_bias, column_parts
 from tpcompile_kernels.projection.finish import empty_partials, launch_finish
 from tpcompile_kernels.projection.main_loop import (
     accumulate,
@@ -27,7 +25,7 @@ from tpcompile_kernels.projection.main_loop import (
 from tpcompile_kernels.projection.rotary import Rotary, load_angles, rotary_arguments, rotate, swap_columns
 from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, GemmGrid, GemmKind, choose_grid
 from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import banded_order, store_tile
+from tpcompile_kernels.tile_access import add_bias, banded_order, column_parts, store_tile
 
 
 @triton.jit(do_not_specialize=["tokens", "steps", "period", "rotated"])
@@ -145,6 +143,10 @@ def with_nonzero_depth(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Se
     return x.new_zeros((x.shape[0], 1)), [x.new_zeros((weight.shape[0], 1)) for weight in weights]
 
 
+def forward_outputs(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    return [x.new_empty((x.shape[0], weight.shape[0])) for weight in weights]
+
+
 def launch_qkv(
     runner: Runner,
     x: Tensor,
@@ -152,25 +154,16 @@ def launch_qkv(
     biases: Sequence[Tensor | None],
     rotary: Rotary | None = None,
 ) -> list[Tensor]:
-    results = outputs.projections(x, weights)
-    if kept := [index for index, result in enumerate(results) if result.numel() > 0]:
-        if rotary is not None:
-            count = sum(index < rotary.count for index in kept)
-            rotary = replace(rotary, count=count) if count else None
-        x, weights = with_nonzero_depth(x, [weights[index] for index in kept])
-        biases = [None if (bias := biases[index]) is None else bias.contiguous() for index in kept]
-        _project(runner, x, weights, biases, rotary, [results[index] for index in kept])
-    return results
-
-
-def _project(
-    runner: Runner,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    rotary: Rotary | None,
-    results: Sequence[Tensor],
-) -> None:
+    outputs = forward_outputs(x, weights)
+    kept = [index for index, result in enumerate(outputs) if result.numel() > 0]
+    if not kept:
+        return outputs
+    if rotary is not None:
+        count = sum(index < rotary.count for index in kept)
+        rotary = replace(rotary, count=count) if count else None
+    x, weights = with_nonzero_depth(x, [weights[index] for index in kept])
+    biases = [None if (bias := biases[index]) is None else bias.contiguous() for index in kept]
+    results = [outputs[index] for index in kept]
     (tokens, width), features = x.shape, [weight.shape[0] for weight in weights]
     kind: GemmKind = "skinny" if tokens <= MAX_SKINNY_TOKENS else "forward"
     # This epilogue needs the registers that a persistent loop would take.
@@ -197,3 +190,4 @@ def _project(
         with writable(*(result[None] for result in others)) as written:
             launch_products(runner, grid, x, weights, [*unrotated, *written], biases)
         launch_finish(runner, unrotated, [None] * len(rotating), rotary, rotating)
+    return outputs

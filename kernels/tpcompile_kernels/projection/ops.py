@@ -3,15 +3,20 @@
 from torch import Tensor
 
 from tpcompile_kernels.domain import require
-from tpcompile_kernels.projection import domain, outputs
-from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
-from tpcompile_kernels.projection.forward import launch_qkv
+from tpcompile_kernels.projection import domain
+from tpcompile_kernels.projection.backward import (
+    backward_input_output,
+    backward_weight_outputs,
+    launch_backward_input,
+    launch_backward_weight,
+)
+from tpcompile_kernels.projection.forward import forward_outputs, launch_qkv
 from tpcompile_kernels.projection.rotary import rotary_of
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.ops import checked_op
 
 
-@checked_op(domain.qkv_forward_declines, outputs.projections)
+@checked_op(domain.qkv_forward_declines, forward_outputs)
 def qkv_forward(
     runner: Runner,
     x: Tensor,
@@ -36,7 +41,7 @@ def qkv_forward(
     lambda x, weight, bias: (
         domain.linear_declines(x, {"weight": weight}) or domain.bias_declines("bias", bias, weight)
     ),
-    lambda x, weight: outputs.projections(x, [weight])[0],
+    lambda x, weight: forward_outputs(x, [weight])[0],
 )
 def skinny_forward(runner: Runner, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The projection of at most `MAX_SKINNY_TOKENS` tokens."""
@@ -45,8 +50,8 @@ def skinny_forward(runner: Runner, x: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 projection_backward_input = checked_op(
-    domain.backward_input_declines, outputs.input_gradient, "projection_backward_input"
+    domain.backward_input_declines, backward_input_output, "projection_backward_input"
 )(launch_backward_input)
 projection_backward_weight = checked_op(
-    domain.backward_weight_declines, outputs.weight_gradients, "projection_backward_weight"
+    domain.backward_weight_declines, backward_weight_outputs, "projection_backward_weight"
 )(launch_backward_weight)

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tpcompile_kernels.precision import widened
-from tpcompile_kernels.projection import outputs
+from tpcompile_kernels.projection.backward import backward_input_output, backward_weight_outputs
+from tpcompile_kernels.projection.forward import forward_outputs
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -61,18 +62,18 @@ def qkv_forward_reference(
 ) -> list[Tensor]:
     products = [project(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     values = rotate_some(products, cos, sin, rotated, head_size, interleaved)
-    return [result.copy_(y) for result, y in zip(outputs.projections(x, weights), values, strict=True)]
+    return [result.copy_(y) for result, y in zip(forward_outputs(x, weights), values, strict=True)]
 
 
 def skinny_forward_reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return outputs.projections(x, [weight])[0].copy_(project(x, weight, bias))
+    return forward_outputs(x, [weight])[0].copy_(project(x, weight, bias))
 
 
 def projection_backward_input_reference(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
     total = widened(torch.cat(grads, 1)) @ widened(torch.cat(weights))
-    return outputs.input_gradient(grads, weights).copy_(total)
+    return backward_input_output(grads, weights).copy_(total)
 
 
 def projection_backward_weight_reference(grads: list[Tensor], x: Tensor) -> list[Tensor]:
-    pairs = zip(outputs.weight_gradients(grads, x), grads, strict=True)
+    pairs = zip(backward_weight_outputs(grads, x), grads, strict=True)
     return [result.copy_(widened(grad).T @ widened(x)) for result, grad in pairs]

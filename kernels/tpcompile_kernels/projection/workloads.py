@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +12,41 @@ from torch.nn import functional
 from tpcompile_kernels.precision import widened
 from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
 from tpcompile_kernels.projection.forward import launch_qkv
-from tpcompile_kernels.projection.linear_layers import joiner, random_layers
 from tpcompile_kernels.projection.reference import partners, rope
 from tpcompile_kernels.projection.rotary import rotary_of
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.workload import Forward, Workload
+
+
+def random_layers(
+    shapes: Sequence[tuple[int, int]], bias: bool, transposed: bool, dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    """A weight of each `[N, K]`, stored as `[K, N]` if `transposed`, and then their biases if any."""
+    weights = [torch.randn(n, k, dtype=dtype, device=device) / max(k, 1) ** 0.5 for n, k in shapes]
+    if transposed:
+        weights = [weight.T.contiguous().T for weight in weights]
+    return weights + [torch.randn(n, dtype=dtype, device=device) for n, _ in shapes if bias]
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, *parts: Tensor) -> Tensor:
+        ctx.sizes = [part.shape[0] for part in parts]
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *grad.split(ctx.sizes)
+
+
+def joiner() -> Callable[[Sequence[Tensor]], Tensor]:
+    """`torch.cat` that copies only the first time, as for a model that stores its layers joined."""
+
+    @functools.lru_cache(maxsize=2)  # the weights and the biases
+    def whole(*parts: Tensor) -> Tensor:
+        return torch.cat([part.detach() for part in parts])
+
+    return lambda parts: _Joined.apply(whole(*parts), *parts)
 
 
 def _unrotate(

@@ -1,5 +1,7 @@
 """Where a kernel goes: to a GPU, to the interpreter, or only through the compiler."""
 
+# ruff: noqa: F401
+
 import functools
 
 import torch
@@ -7,20 +9,6 @@ import torch
 from tpcompile_kernels.runtime.gpu import Gpu
 from tpcompile_kernels.runtime.interpreter import Interpreter
 from tpcompile_kernels.runtime.target import A100, B200, CPU, H100, MI300, Runner, Target
-
-__all__ = [
-    "A100",
-    "B200",
-    "CPU",
-    "H100",
-    "MI300",
-    "Gpu",
-    "Interpreter",
-    "Runner",
-    "Target",
-    "gpu_at",
-    "runner_for",
-]
 
 _INTERPRETER = Interpreter()
 

@@ -1,13 +1,13 @@
 """Every private torch name that the kernels use. They cannot import the compiler's `compat`."""
 
+# ruff: noqa: F401
+
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-__all__ = ["TorchDispatchMode", "tree_leaves"]
 
 # What Inductor's own code calls, since none of them goes through the dispatcher.
 _guards: Any = torch._C._dynamo.guards  # its stubs lack them
