@@ -4,6 +4,7 @@ Importing a family (`attention`, `projection`, `mlp`, `norm`, `loss`, `collectiv
 `tuning` decides by measurement where they pay. Each family has these files beside its kernels:
 
 - `ops.py` makes ops of the launchers, which are the functions that choose tiles and launch kernels.
+  Its `*_declines` functions say why an op cannot take some tensors, and add no guard on a dynamic length.
 - `reference.py` computes the same in plain PyTorch.
 - `workloads.py` describes the uses that are tuned, benchmarked and compiled offline.
 

@@ -3,9 +3,9 @@
 # ruff: noqa: F401
 
 from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES
-from tpcompile_kernels.attention.domain import attention_declines
 from tpcompile_kernels.attention.ops import (
     attention_backward,
+    attention_declines,
     attention_decode,
     attention_forward,
     attention_mask_summary,

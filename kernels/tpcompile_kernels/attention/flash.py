@@ -19,11 +19,8 @@ def flash_takes_window(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 @torch.compiler.assume_constant_result
 def _has_flash(device: torch.device) -> bool:
-    if (
-        not torch.cuda.is_available()
-        or torch.version.hip
-        or torch.cuda.get_device_capability(device) < (8, 0)
-    ):
+    is_nvidia = torch.cuda.is_available() and not torch.version.hip
+    if not is_nvidia or torch.cuda.get_device_capability(device) < (8, 0):
         return False
     return torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
 

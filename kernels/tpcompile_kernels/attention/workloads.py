@@ -126,10 +126,8 @@ class AttentionWorkload(Workload):
             )
             scoring = replace(scoring, summary=summary)
         out, lse = launch_forward(runner, q, k, v, scoring)
-        return [
-            out,
-            *(launch_backward(runner, grads[0], q, k, v, out, lse, scoring) if self.training else ()),
-        ]
+        gradients = launch_backward(runner, grads[0], q, k, v, out, lse, scoring) if self.training else ()
+        return [out, *gradients]
 
     def baselines(self) -> Mapping[str, Forward]:
         baselines: dict[str, Forward] = {}

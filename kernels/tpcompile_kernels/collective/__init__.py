@@ -2,19 +2,17 @@
 
 # ruff: noqa: F401
 
-from tpcompile_kernels.collective.domain import (
-    all_gather_gemm_declines,
-    all_reduce_declines,
-    all_reduce_norm_declines,
-    gemm_reduce_scatter_declines,
-    reduce_scatter_declines,
-)
 from tpcompile_kernels.collective.ops import (
     all_gather_gemm,
+    all_gather_gemm_declines,
     all_reduce,
+    all_reduce_declines,
     all_reduce_norm,
+    all_reduce_norm_declines,
     gemm_reduce_scatter,
+    gemm_reduce_scatter_declines,
     reduce_scatter,
+    reduce_scatter_declines,
     retire,
 )
 from tpcompile_kernels.collective.peers import (

@@ -27,8 +27,7 @@ from tpcompile_kernels.collective.protocol import AllReduceRound, plan_reduction
 from tpcompile_kernels.collective.tiles import streaming_block, waiting_programs
 from tpcompile_kernels.collective.transfers import send, slot_at, sum_partials
 from tpcompile_kernels.norm.forward import launch_forward
-from tpcompile_kernels.norm.rows import load_rows, normalize_rows, strided_rows
-from tpcompile_kernels.norm.tiles import forward_tiles
+from tpcompile_kernels.norm.tiles import forward_tiles, load_rows, normalize_rows, strided_rows
 from tpcompile_kernels.operands import block_covering, ceil_div
 from tpcompile_kernels.runtime import Runner
 

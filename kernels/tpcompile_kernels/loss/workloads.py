@@ -76,18 +76,14 @@ class MeanLossWorkload(HeadLossWorkload):
 
     def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
         target, x, weight = inputs[:3]
-        bias, per_token = (
-            inputs[3] if self.bias else None,
-            torch.full_like(target, 1 / self.tokens, dtype=torch.float32),
-        )
+        bias = inputs[3] if self.bias else None
+        per_token = torch.full_like(target, 1 / self.tokens, dtype=torch.float32)
         scales = per_token, -per_token, torch.zeros_like(per_token)
         peak, total, picked, _, *gradients = launch_forward_backward(
             runner, x, weight, bias, target, target, scales, self.softcap, needs_weight=True
         )
-        return (
-            (peak + total.log() - picked).mean(),
-            *(each.mul_(grads[0]) for each in gradients[: 2 + self.bias]),
-        )
+        loss = (peak + total.log() - picked).mean()
+        return loss, *(each.mul_(grads[0]) for each in gradients[: 2 + self.bias])
 
 
 COVERING: tuple[Workload, ...] = (

@@ -9,7 +9,7 @@ from tpcompile_kernels.domain import shape_declines
 from tpcompile_kernels.mlp.activation import ACTIVATIONS
 from tpcompile_kernels.mlp.backward import backward_outputs, launch_backward
 from tpcompile_kernels.mlp.forward import forward_outputs, launch_forward
-from tpcompile_kernels.projection.domain import bias_declines, linear_declines, matrices_decline
+from tpcompile_kernels.projection.ops import bias_declines, linear_declines, matrices_decline
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.ops import checked_op
 

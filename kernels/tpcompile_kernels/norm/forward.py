@@ -6,8 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tpcompile_kernels.domain import Size
-from tpcompile_kernels.norm.rows import load_rows, normalize_rows, strided_rows
-from tpcompile_kernels.norm.tiles import forward_tiles
+from tpcompile_kernels.norm.tiles import forward_tiles, load_rows, normalize_rows, strided_rows
 from tpcompile_kernels.operands import block_covering, ceil_div
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.target import Problem

@@ -2,11 +2,13 @@
 
 # ruff: noqa: F401
 
-from tpcompile_kernels.projection.domain import projection_declines, qkv_declines, skinny_declines
 from tpcompile_kernels.projection.ops import (
     projection_backward_input,
     projection_backward_weight,
+    projection_declines,
+    qkv_declines,
     qkv_forward,
+    skinny_declines,
     skinny_forward,
 )
 from tpcompile_kernels.projection.reference import (

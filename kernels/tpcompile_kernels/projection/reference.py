@@ -24,12 +24,8 @@ def partners(values: Tensor, interleaved: bool) -> Tensor:
 def rope(y: Tensor, cos: Tensor, sin: Tensor, head_size: int, interleaved: bool) -> Tensor:
     """Rotates `[M, N]` by tables that have a row for each token, in the dtype that they promote to."""
     heads, size = y.unflatten(1, (y.shape[1] // head_size, head_size)), cos.shape[1]
-    rotated_values = (
-        heads[..., :size] * cos[:, None] + partners(heads[..., :size], interleaved) * sin[:, None]
-    )
-    return (
-        rotated_values if size == head_size else torch.cat((rotated_values, heads[..., size:]), -1)
-    ).flatten(1)
+    rotated = heads[..., :size] * cos[:, None] + partners(heads[..., :size], interleaved) * sin[:, None]
+    return (rotated if size == head_size else torch.cat((rotated, heads[..., size:]), -1)).flatten(1)
 
 
 def rotate_some(
@@ -44,10 +40,8 @@ def rotate_some(
     if not rotated or cos is None or sin is None:
         return products
     rows = torch.arange(products[0].shape[0], device=cos.device) % cos.shape[0]
-    rotated_values = [
-        rope(widened(y), cos[rows], sin[rows], head_size, interleaved) for y in products[:rotated]
-    ]
-    return rotated_values + products[rotated:]
+    embedded = [rope(widened(y), cos[rows], sin[rows], head_size, interleaved) for y in products[:rotated]]
+    return embedded + products[rotated:]
 
 
 def qkv_forward_reference(

@@ -40,23 +40,16 @@ def _repeat_of(node: fx.Node) -> fx.Node | None:
         return None
     batch, heads, _, length, head_size = shape(repeat)
     is_repeat = same_sizes(shape(arg(repeat, 0)), (batch, heads, 1, length, head_size))
-    return (
-        repeat
-        if is_repeat and same_sizes((shape(node)[0], *shape(node)[2:]), (batch, length, head_size))
-        else None
-    )
+    only_heads_grow = same_sizes((shape(node)[0], *shape(node)[2:]), (batch, length, head_size))
+    return repeat if is_repeat and only_heads_grow else None
 
 
 def _summed_over_copies(gradient: fx.Node, repeat: fx.Node) -> fx.Node | None:
     grouped = last_spelling(gradient, _is_rearranged)
     total = only_reader(grouped)
-    if (
-        total is None
-        or total.target is not aten.sum.dim_IntList
-        or not same_sizes(shape(grouped), shape(repeat))
-    ):
+    if total is None or total.target is not aten.sum.dim_IntList:
         return None
-    return total if reduced_dims(total) == {2} else None
+    return total if same_sizes(shape(grouped), shape(repeat)) and reduced_dims(total) == {2} else None
 
 
 def with_grouped_heads(fuser: Fuser, match: AttentionMatch) -> AttentionMatch:

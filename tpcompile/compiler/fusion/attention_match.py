@@ -70,11 +70,9 @@ def match_sdpa(node: fx.Node) -> AttentionMatch:
     if arguments["is_causal"]:
         band = WindowBounds(window_right=keys - queries if node.target in BOTTOM_RIGHT_CAUSAL_OPS else 0)
     biases = [x for name in ("attn_mask", "attn_bias") if (x := arguments.get(name)) is not None]
-    backward = (
-        AttentionBackward(arg(calls[0], 0), [results_of(calls[0]).get(i) for i in range(3)])
-        if calls
-        else None
-    )
+    backward = None
+    if calls:
+        backward = AttentionBackward(arg(calls[0], 0), [results_of(calls[0]).get(i) for i in range(3)])
     scale = 1 / math.sqrt(head_size) if scale is None else scale
     return AttentionMatch(inputs, results[0], scale, 0.0, combine(biases, band, queries, keys), backward)
 
@@ -152,12 +150,8 @@ def _softmax_backward(scores: Scores, weights: fx.Node, out: fx.Node) -> Attenti
     if outlives([product], [out, dq, dk, dv]) or len(set(map(origin, grad_outs))) > 1:
         raise FusionDeclined("other ops read its scores or weights, or a mask needs a gradient")
     dk_by_row = dk and _transposed_back(dk)
-    gradients = [dq, dk_by_row or dk, dv]
-    return (
-        AttentionBackward(grad_outs[0], gradients, dk_by_row is None and dk is not None)
-        if grad_outs
-        else None
-    )
+    transposes_keys = dk_by_row is None and dk is not None
+    return AttentionBackward(grad_outs[0], [dq, dk_by_row or dk, dv], transposes_keys) if grad_outs else None
 
 
 def _transposed_back(node: fx.Node) -> fx.Node | None:

@@ -205,12 +205,9 @@ def _indexed(node: fx.Node) -> _Affine | None:
     total = _Affine({}, base.offset)
     for dim, factor in base.coefficients.items():
         index = _affine(indices[dim])
-        # A negative index would count from the end.
-        if (
-            index is None
-            or not isinstance(index.offset, int)
-            or min(index.offset, *index.coefficients.values(), 0) < 0
-        ):
+        if index is None or not isinstance(index.offset, int):
+            return None
+        if min(index.offset, *index.coefficients.values(), 0) < 0:  # a negative index counts from the end
             return None
         total = total.plus(index, factor)
     return total

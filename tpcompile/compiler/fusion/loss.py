@@ -57,11 +57,8 @@ def _replace(fuser: Fuser, softmax: LogSoftmax, pick: fx.Node, is_alone: bool) -
     head = projection_at(scores.product) if scores else None
     if scores is None or head is None or scores.masks or not math.isclose(scores.scale, 1, rel_tol=1e-12):
         raise FusionDeclined("its logits are gathered, or are not just a projection and perhaps a soft cap")
-    if (
-        len(shape(arg(pick, 0))) != 2
-        or arg(pick, 1) not in (1, -1)
-        or not is_column(arg(pick, 2), arg(pick, 0))
-    ):
+    matrix, dim, index = (arg(pick, i) for i in range(3))
+    if len(shape(matrix)) != 2 or dim not in (1, -1) or not is_column(index, matrix):
         raise FusionDeclined("it does not pick one target for each token")
     backward = read_backward(fuser, softmax, head)
     forward = [softmax.peak, softmax.total, pick, *filter(is_forward, column_sums(softmax.result))]

@@ -97,11 +97,8 @@ def _unpadded(bias: fx.Node) -> fx.Node:
     bias = origin(bias, lambda node: node.target is aten.expand.default)
     if bias.target is aten.slice.Tensor and (padded := arg(bias, 0)).target is aten.constant_pad_nd.default:
         named, inner, starts = named_arguments(bias), arg(padded, 0), arg(padded, 1)[::2]
-        if (
-            not any([named["start"], *starts])
-            and named["step"] == 1
-            and same_sizes(shape(inner), shape(bias))
-        ):
+        is_prefix = not any([named["start"], *starts]) and named["step"] == 1
+        if is_prefix and same_sizes(shape(inner), shape(bias)):
             return _unpadded(inner)
     return bias
 
@@ -114,10 +111,8 @@ def _as_fill(bias: fx.Node) -> Fill | None:
     if_true, if_false = constant_of(arg(bias, 1)), constant_of(arg(bias, 2))
     if if_true is None or if_false is None or 0 not in (if_true, if_false):
         return None
-    return Fill(
-        Condition(arg(bias, 0), holds=if_true == 0),
-        -math.inf if _is_made_by_sdpa(bias) else if_true + if_false,
-    )
+    value = -math.inf if _is_made_by_sdpa(bias) else if_true + if_false
+    return Fill(Condition(arg(bias, 0), holds=if_true == 0), value)
 
 
 def _is_made_by_sdpa(bias: fx.Node) -> bool:

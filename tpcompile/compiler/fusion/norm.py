@@ -212,16 +212,6 @@ def _replace(fuser: Fuser, norm: Norm) -> None:
         own = [
             gradients.get(x) if x and norm.weight is not norm.bias else None for x in (norm.weight, norm.bias)
         ]
-        fuser.insert(
-            "norm_backward",
-            backward,
-            [
-                incoming,
-                gradients[norm.x].addends,
-                summed if has_residual else norm.x,
-                norm.weight,
-                mean,
-                rstd,
-            ],
-            [gradients[norm.x].node, *(None if x is None or x.addends else x.node for x in own)],
-        )
+        (grad_x, addends), saved = gradients[norm.x], summed if has_residual else norm.x
+        replaced = [grad_x, *(None if x is None or x.addends else x.node for x in own)]
+        fuser.insert("norm_backward", backward, [incoming, addends, saved, norm.weight, mean, rstd], replaced)

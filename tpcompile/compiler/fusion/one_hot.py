@@ -70,8 +70,8 @@ def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
     if columns_taken := _taken_columns(node):
         matrix, first = columns_taken
         return (lambda x: x._replace(target=x.target - first)), [matrix], []
-    op, is_matrix = node.target, is_tensor(node) and len(shape(node)) == 2
-    if not is_matrix:
+    op = node.target
+    if not is_tensor(node) or len(shape(node)) != 2:
         raise FusionDeclined("its backward is not just cross-entropy's")
     if op is aten.scatter.value and constant_of(arg(node, 0)) == 0 and arg(node, 1) in (1, -1):
         if _is_narrow(index := arg(node, 2)) and same(shape(index)[0], shape(node)[0]):
@@ -80,11 +80,8 @@ def _step(node: fx.Node) -> tuple[Any, list[fx.Node], list[Any]]:
         return _spread, [], [arg(node, 0), value_of(node).shape[0]]
     elif op in (*MULTIPLIES, *DIVIDES) and _is_narrow(arg(node, 1)):
         apply = operator.mul if op in MULTIPLIES else operator.truediv
-        return (
-            (lambda x, y: OneHot(x.target, apply(x.scale, y), apply(x.uniform, y))),
-            [arg(node, 0)],
-            [arg(node, 1)],
-        )
+        matrix, factor = arg(node, 0), arg(node, 1)
+        return (lambda x, y: OneHot(x.target, apply(x.scale, y), apply(x.uniform, y))), [matrix], [factor]
     elif is_plain_sum(node):
         return _added, [arg(node, 0), arg(node, 1)], []
     raise FusionDeclined("its backward is not just cross-entropy's")
