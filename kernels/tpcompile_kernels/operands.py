@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tpcompile_kernels.runtime import Target
+from .runtime import Target
 
 VECTOR_BYTES = 16
 MAX_TILE_ROWS = 512

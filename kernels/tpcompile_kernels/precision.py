@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.runtime import Target
+from .runtime import Target
 
 
 def full_precision(dtype: torch.dtype, target: Target) -> str:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.runtime import Runner
+from .runtime import Runner
 
 Forward = Callable[..., Sequence[Tensor]]
 

@@ -2,18 +2,18 @@
 
 # ruff: noqa: F401
 
-from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES
-from tpcompile_kernels.attention.ops import (
+from .decode import MAX_DECODE_QUERIES
+from .ops import (
     attention_backward,
     attention_declines,
     attention_decode,
     attention_forward,
     attention_mask_summary,
 )
-from tpcompile_kernels.attention.reference import (
+from .reference import (
     attention_backward_reference,
     attention_decode_reference,
     attention_forward_reference,
     attention_mask_summary_reference,
 )
-from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
+from .workloads import AttentionWorkload, DecodeWorkload

@@ -6,12 +6,12 @@ import torch
 import triton
 from torch import Tensor
 
-from tpcompile_kernels.attention.forward import token_major_like
-from tpcompile_kernels.attention.gradients import attention_dkdv_kernel, attention_dq_kernel
-from tpcompile_kernels.attention.scoring import Scoring
-from tpcompile_kernels.attention.tiles import Tile, choose_tile, group_splits, l2_group_size
-from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
-from tpcompile_kernels.runtime import Runner
+from ..operands import ceil_div, readable, tiled, writable
+from ..runtime import Runner
+from .forward import token_major_like
+from .gradients import attention_dkdv_kernel, attention_dq_kernel
+from .scoring import Scoring
+from .tiles import Tile, choose_tile, group_splits, l2_group_size
 
 
 def _launch_dkdv(

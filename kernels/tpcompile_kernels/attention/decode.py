@@ -9,23 +9,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.attention.forward import token_major_like, with_positive_scale
-from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
-from tpcompile_kernels.attention.softmax import LEAST_PEAK, Queries, Stream, attend
-from tpcompile_kernels.attention.spans import (
-    GRANULE,
-    Band,
-    Spans,
-    keys_in_band,
-    load_spans,
-    merged,
-    query_spans_at,
-)
-from tpcompile_kernels.attention.summary import with_query_spans
-from tpcompile_kernels.attention.tiles import MAX_SPLITS, cache_splits, choose_tile
-from tpcompile_kernels.operands import block_covering, ceil_div, is_aligned, readable, tiled
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import load_tile, store_tile
+from ..operands import block_covering, ceil_div, is_aligned, readable, tiled
+from ..runtime import Runner
+from ..tile_access import load_tile, store_tile
+from .forward import token_major_like, with_positive_scale
+from .scoring import BAND_ARGUMENTS, Scoring
+from .softmax import LEAST_PEAK, Queries, Stream, attend
+from .spans import GRANULE, Band, Spans, keys_in_band, load_spans, merged, query_spans_at
+from .summary import with_query_spans
+from .tiles import MAX_SPLITS, cache_splits, choose_tile
 
 MAX_DECODE_QUERIES: int = GRANULE.value  # so one record of spans serves all of a head's queries
 

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
-from tpcompile_kernels.attention.softmax import Queries, Stream, after_block, attend, finished, nothing_seen
-from tpcompile_kernels.attention.spans import Band, keys_in_band, keys_seen_by
-from tpcompile_kernels.attention.tiles import Tile, choose_tile, l2_group_size
-from tpcompile_kernels.operands import addressed, ceil_div, readable, tiled, writable
-from tpcompile_kernels.runtime import Runner, Target
-from tpcompile_kernels.tile_access import at_least_once, banded_order, load_tile, store_tile
+from ..operands import addressed, ceil_div, readable, tiled, writable
+from ..runtime import Runner, Target
+from ..tile_access import at_least_once, banded_order, load_tile, store_tile
+from .scoring import BAND_ARGUMENTS, Scoring
+from .softmax import Queries, Stream, after_block, attend, finished, nothing_seen
+from .spans import Band, keys_in_band, keys_seen_by
+from .tiles import Tile, choose_tile, l2_group_size
 
 _NARROW_KEYS = 64  # the most that leave registers for a tile of the mask
 

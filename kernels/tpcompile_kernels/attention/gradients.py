@@ -7,10 +7,10 @@ the same bits on every run.
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.attention.scores import masked_scores, raw_scores, row_products
-from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS
-from tpcompile_kernels.attention.spans import Band, keys_seen_by, masked_step, queries_seeing, walk_of
-from tpcompile_kernels.tile_access import banded_order, load_tile, store_tile
+from ..tile_access import banded_order, load_tile, store_tile
+from .scores import masked_scores, raw_scores, row_products
+from .scoring import BAND_ARGUMENTS
+from .spans import Band, keys_seen_by, masked_step, queries_seeing, walk_of
 
 
 @triton.jit

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile_kernels.attention.backward import backward_outputs, launch_backward
-from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES, launch_decode
-from tpcompile_kernels.attention.forward import forward_outputs, launch_forward, token_major_like
-from tpcompile_kernels.attention.scoring import Scoring
-from tpcompile_kernels.attention.summary import launch_summary, summary_output, summary_shape
-from tpcompile_kernels.domain import DTYPES, Size, companion_declines, shape_declines, tensors_decline
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.runtime.ops import checked_op
+from ..domain import DTYPES, Size, companion_declines, shape_declines, tensors_decline
+from ..runtime import Runner
+from ..runtime.ops import checked_op
+from .backward import backward_outputs, launch_backward
+from .decode import MAX_DECODE_QUERIES, launch_decode
+from .forward import forward_outputs, launch_forward, token_major_like
+from .scoring import Scoring
+from .summary import launch_summary, summary_output, summary_shape
 
 MIN_HEAD_SIZE = 16
 MAX_HEAD_SIZE = 256

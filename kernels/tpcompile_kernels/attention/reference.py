@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tpcompile_kernels.attention.backward import backward_outputs
-from tpcompile_kernels.attention.forward import forward_outputs
-from tpcompile_kernels.attention.scores import LOG2_E
-from tpcompile_kernels.attention.scoring import Scoring, within_fp32
-from tpcompile_kernels.attention.spans import GRANULE
-from tpcompile_kernels.attention.summary import NEGLIGIBLE, granules, summary_output
-from tpcompile_kernels.precision import widened
+from ..precision import widened
+from .backward import backward_outputs
+from .forward import forward_outputs
+from .scores import LOG2_E
+from .scoring import Scoring, within_fp32
+from .spans import GRANULE
+from .summary import NEGLIGIBLE, granules, summary_output
 
 
 def band_mask(

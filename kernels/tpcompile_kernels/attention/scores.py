@@ -8,9 +8,9 @@ import math
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.attention.spans import shifts_at
-from tpcompile_kernels.soft_cap import rough_tanh, tanh
-from tpcompile_kernels.tile_access import load_tile
+from ..soft_cap import rough_tanh, tanh
+from ..tile_access import load_tile
+from .spans import shifts_at
 
 LOG2_E = tl.constexpr(1 / math.log(2))
 

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.runtime.target import Problem
+from ..runtime.target import Problem
 
 BAND_ARGUMENTS = ["lowest", "highest", "q_length", "kv_length"]  # no kernel is specialised on these
 

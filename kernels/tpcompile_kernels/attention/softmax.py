@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.attention.scores import masked_scores, raw_scores, row_products
-from tpcompile_kernels.attention.spans import masked_step, walk_of
-from tpcompile_kernels.tile_access import load_tile
+from ..tile_access import load_tile
+from .scores import masked_scores, raw_scores, row_products
+from .spans import masked_step, walk_of
 
 LEAST_PEAK = tl.constexpr(torch.finfo(torch.float32).min)  # finite, so that -inf less it is not NaN
 

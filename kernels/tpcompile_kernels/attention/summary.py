@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.attention.scores import in_band, mask_values, with_mask
-from tpcompile_kernels.attention.scoring import BAND_ARGUMENTS, Scoring
-from tpcompile_kernels.attention.spans import (
+from ..operands import block_covering, ceil_div
+from ..runtime import Runner
+from .scores import in_band, mask_values, with_mask
+from .scoring import BAND_ARGUMENTS, Scoring
+from .spans import (
     GRANULE,
     SPAN_FIELDS,
     Band,
@@ -21,8 +23,6 @@ from tpcompile_kernels.attention.spans import (
     shifts_at,
     store_spans,
 )
-from tpcompile_kernels.operands import block_covering, ceil_div
-from tpcompile_kernels.runtime import Runner
 
 # A bias this far under its row's largest leaves no weight. Scores that could make up for it
 # are 32 or more apart in fp32, where a softmax means nothing.

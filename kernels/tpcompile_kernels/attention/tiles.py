@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tpcompile_kernels.attention.scoring import Scoring
-from tpcompile_kernels.operands import block_covering, ceil_div
-from tpcompile_kernels.precision import full_precision
-from tpcompile_kernels.runtime import Runner, Target
+from ..operands import block_covering, ceil_div
+from ..precision import full_precision
+from ..runtime import Runner, Target
+from .scoring import Scoring
 
 MAX_SPLITS = 128  # of one head's cache
 

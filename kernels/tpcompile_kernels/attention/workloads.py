@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tpcompile_kernels.attention.backward import launch_backward
-from tpcompile_kernels.attention.decode import MAX_DECODE_QUERIES, launch_decode
-from tpcompile_kernels.attention.flash import flash_takes_window, window_forward
-from tpcompile_kernels.attention.forward import launch_forward
-from tpcompile_kernels.attention.reference import band_mask
-from tpcompile_kernels.attention.scoring import Scoring
-from tpcompile_kernels.attention.summary import launch_summary
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.workload import Forward, Workload
+from ..runtime import Runner
+from ..workload import Forward, Workload
+from .backward import launch_backward
+from .decode import MAX_DECODE_QUERIES, launch_decode
+from .flash import flash_takes_window, window_forward
+from .forward import launch_forward
+from .reference import band_mask
+from .scoring import Scoring
+from .summary import launch_summary
 
 _FLOAT_MASKS = ("additive", "bias")
 _DENSE_MASKS = ("bool", *_FLOAT_MASKS)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from tpcompile_kernels.collective.ops import (
+from .ops import (
     all_gather_gemm,
     all_gather_gemm_declines,
     all_reduce,
@@ -15,15 +15,9 @@ from tpcompile_kernels.collective.ops import (
     reduce_scatter_declines,
     retire,
 )
-from tpcompile_kernels.collective.peers import (
-    Interconnect,
-    MissingRankError,
-    Peers,
-    register_group,
-    unregister_group,
-)
-from tpcompile_kernels.collective.protocol import all_reduce_buffer_bytes, rows_buffer_bytes
-from tpcompile_kernels.collective.reference import (
+from .peers import Interconnect, MissingRankError, Peers, register_group, unregister_group
+from .protocol import all_reduce_buffer_bytes, rows_buffer_bytes
+from .reference import (
     all_gather_gemm_reference,
     all_reduce_norm_reference,
     all_reduce_reference,

@@ -5,7 +5,7 @@ Calls alternate between the two sets and slots. Positions count 64-bit words.
 
 import triton.language as tl
 
-from tpcompile_kernels.operands import ceil_div
+from ..operands import ceil_div
 
 MAX_RANKS = 16
 QUEUES = tl.constexpr(3)

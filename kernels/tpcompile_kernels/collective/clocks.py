@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 from triton.language.extra.hip import memrealtime
 
-from tpcompile_kernels.runtime import Target
+from ..runtime import Target
 
 _SHORTEST_NAP, _LONGEST_NAP = 200_000, 20_000_000
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.collective.buffer import (
+from .buffer import (
     ADDRESSES,
     DEPARTED,
     EPOCH,

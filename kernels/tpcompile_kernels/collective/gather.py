@@ -10,33 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.collective import tiles
-from tpcompile_kernels.collective.flags import (
-    ASSERTING,
-    KernelCall,
-    enter,
-    fence_copy_engine,
-    leave,
-    take_ticket,
-    wait,
-)
-from tpcompile_kernels.collective.outputs import gather_outputs
-from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.collective.protocol import gather_chunk, rows_per_round
-from tpcompile_kernels.collective.transfers import copy, send, slot_at
-from tpcompile_kernels.operands import ceil_div, readable, tiled, writable
-from tpcompile_kernels.projection.forward import with_nonzero_depth
-from tpcompile_kernels.projection.main_loop import (
-    accumulate,
-    count_tiles,
-    factor,
-    locate,
-    numbered,
-    pick,
-    stored_transposed,
-)
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import add_bias, banded_order, column_parts, store_tile
+from ..operands import ceil_div, readable, tiled, writable
+from ..projection.forward import with_nonzero_depth
+from ..projection.main_loop import accumulate, count_tiles, factor, locate, numbered, pick, stored_transposed
+from ..runtime import Runner
+from ..tile_access import add_bias, banded_order, column_parts, store_tile
+from . import tiles
+from .flags import ASSERTING, KernelCall, enter, fence_copy_engine, leave, take_ticket, wait
+from .outputs import gather_outputs
+from .peers import Peers
+from .protocol import gather_chunk, rows_per_round
+from .transfers import copy, send, slot_at
 
 _ARRIVALS, _SENDS, _TILES = (tl.constexpr(queue) for queue in range(3))
 _PROGRAMS_PER_SENDER = 6  # one program in this many is expected to fill the link

@@ -11,18 +11,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.collective.buffer import MAX_RANKS
-from tpcompile_kernels.collective.gather import launch_all_gather_gemm
-from tpcompile_kernels.collective.outputs import gather_outputs, norm_outputs, scatter_output, token
-from tpcompile_kernels.collective.peers import Peers, group_named
-from tpcompile_kernels.collective.reduce import launch_all_reduce, launch_all_reduce_norm
-from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
-from tpcompile_kernels.domain import dtype_declines, shape_declines, tensors_decline
-from tpcompile_kernels.norm import norm_declines
-from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
-from tpcompile_kernels.projection.ops import companions_decline, projection_declines
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.runtime.ops import checked_op
+from ..domain import dtype_declines, shape_declines, tensors_decline
+from ..norm import norm_declines
+from ..projection.main_loop import MAX_PROJECTIONS
+from ..projection.ops import companions_decline, projection_declines
+from ..runtime import Runner
+from ..runtime.ops import checked_op
+from .buffer import MAX_RANKS
+from .gather import launch_all_gather_gemm
+from .outputs import gather_outputs, norm_outputs, scatter_output, token
+from .peers import Peers, group_named
+from .reduce import launch_all_reduce, launch_all_reduce_norm
+from .scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
 
 
 def _ranks_decline(ranks: int) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.norm.forward import forward_outputs
+from ..norm.forward import forward_outputs
 
 
 def token(like: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from tpcompile_kernels.collective import buffer
-from tpcompile_kernels.collective.peers import Interconnect, Peers
-from tpcompile_kernels.operands import VECTOR_BYTES, ceil_div
+from ..operands import VECTOR_BYTES, ceil_div
+from . import buffer
+from .peers import Interconnect, Peers
 
 _GRAIN = 16  # chunks are multiples of this many elements, from which Triton infers wide accesses
 _ONE_SHOT_CHUNKS = buffer.FLAGS.value // buffer.MAX_RANKS

@@ -12,24 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.collective.flags import (
-    ASSERTING,
-    KernelCall,
-    enter,
-    leave,
-    signal_all,
-    take_ticket,
-    wait,
-)
-from tpcompile_kernels.collective.outputs import norm_outputs
-from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.collective.protocol import AllReduceRound, plan_reduction
-from tpcompile_kernels.collective.tiles import streaming_block, waiting_programs
-from tpcompile_kernels.collective.transfers import send, slot_at, sum_partials
-from tpcompile_kernels.norm.forward import launch_forward
-from tpcompile_kernels.norm.tiles import forward_tiles, load_rows, normalize_rows, strided_rows
-from tpcompile_kernels.operands import block_covering, ceil_div
-from tpcompile_kernels.runtime import Runner
+from ..norm.forward import launch_forward
+from ..norm.tiles import forward_tiles, load_rows, normalize_rows, strided_rows
+from ..operands import block_covering, ceil_div
+from ..runtime import Runner
+from .flags import ASSERTING, KernelCall, enter, leave, signal_all, take_ticket, wait
+from .outputs import norm_outputs
+from .peers import Peers
+from .protocol import AllReduceRound, plan_reduction
+from .tiles import streaming_block, waiting_programs
+from .transfers import send, slot_at, sum_partials
 
 
 @triton.jit

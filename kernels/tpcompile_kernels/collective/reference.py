@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.norm import norm_forward_reference
-from tpcompile_kernels.precision import widened
-from tpcompile_kernels.projection.reference import project
+from ..norm import norm_forward_reference
+from ..precision import widened
+from ..projection.reference import project
 
 
 def all_reduce_reference(x_by_rank: Sequence[Tensor]) -> Tensor:

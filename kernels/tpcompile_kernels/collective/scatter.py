@@ -13,16 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.collective import tiles
-from tpcompile_kernels.collective.flags import ASSERTING, enter, leave, signal_all, take_ticket, wait
-from tpcompile_kernels.collective.outputs import scatter_output
-from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.collective.protocol import row_pitch, rows_per_round
-from tpcompile_kernels.collective.transfers import copy, slot_at, sum_partials
-from tpcompile_kernels.operands import ceil_div, readable, writable
-from tpcompile_kernels.projection.main_loop import accumulate, factor, numbered, stored_transposed
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import banded_order, column_parts
+from ..operands import ceil_div, readable, writable
+from ..projection.main_loop import accumulate, factor, numbered, stored_transposed
+from ..runtime import Runner
+from ..tile_access import banded_order, column_parts
+from . import tiles
+from .flags import ASSERTING, enter, leave, signal_all, take_ticket, wait
+from .outputs import scatter_output
+from .peers import Peers
+from .protocol import row_pitch, rows_per_round
+from .transfers import copy, slot_at, sum_partials
 
 
 @triton.jit(do_not_specialize=["rows", "band"])

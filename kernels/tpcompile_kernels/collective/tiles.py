@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.operands import MAX_TILE_ROWS, block_covering, ceil_div
-from tpcompile_kernels.projection.tiles import GemmTile
-from tpcompile_kernels.runtime import Runner, Target
+from ..operands import MAX_TILE_ROWS, block_covering, ceil_div
+from ..projection.tiles import GemmTile
+from ..runtime import Runner, Target
+from .peers import Peers
 
 # By the bytes of an element, the large tile first. A part of a row is a whole 128-byte packet on the link.
 _HOPPER = {

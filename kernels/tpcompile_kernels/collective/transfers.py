@@ -6,8 +6,8 @@ Data is always pushed. A store does not wait for the link as a load does, and ev
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.collective.buffer import ADDRESSES
-from tpcompile_kernels.collective.flags import KernelCall, signal
+from .buffer import ADDRESSES
+from .flags import KernelCall, signal
 
 
 @triton.jit

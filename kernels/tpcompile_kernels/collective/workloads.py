@@ -6,11 +6,11 @@ They are not `Workload`s, since a collective cannot be run or timed by one rank 
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.collective.gather import launch_all_gather_gemm
-from tpcompile_kernels.collective.peers import Peers
-from tpcompile_kernels.collective.reduce import launch_all_reduce, launch_all_reduce_norm
-from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
-from tpcompile_kernels.runtime import Runner
+from ..runtime import Runner
+from .gather import launch_all_gather_gemm
+from .peers import Peers
+from .reduce import launch_all_reduce, launch_all_reduce_norm
+from .scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
 
 
 def launch_covering(

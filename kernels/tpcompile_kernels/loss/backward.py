@@ -11,19 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.chunks import Chunk, choose_tile, padded_classes, plan_chunks
-from tpcompile_kernels.loss.logits import (
-    load_column,
-    load_targets,
-    logits_arguments,
-    logits_gradient,
-    product_parts,
-    to_logits,
-)
-from tpcompile_kernels.loss.running_sum import RunningSum
-from tpcompile_kernels.operands import ceil_div, tiled, writable
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import store_tile, tile_corner
+from ..operands import ceil_div, tiled, writable
+from ..runtime import Runner
+from ..tile_access import store_tile, tile_corner
+from .chunks import Chunk, choose_tile, padded_classes, plan_chunks
+from .logits import load_column, load_targets, logits_arguments, logits_gradient, product_parts, to_logits
+from .running_sum import RunningSum
 
 
 @triton.jit(do_not_specialize=["tokens", "vocabulary", "width", "first_class"])

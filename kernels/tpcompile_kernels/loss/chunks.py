@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tpcompile_kernels.operands import ceil_div
-from tpcompile_kernels.projection.tiles import Gemm, GemmTile, choose_grid
-from tpcompile_kernels.runtime import Runner
+from ..operands import ceil_div
+from ..projection.tiles import Gemm, GemmTile, choose_grid
+from ..runtime import Runner
 
 STEP = 256  # whole tiles, and addresses that stay aligned
 _LEAST_ROWS = 1024  # with fewer, moving the running sum takes longer than the product that adds to it

@@ -5,8 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.chunks import choose_tile
-from tpcompile_kernels.loss.logits import (
+from ..operands import ceil_div
+from ..runtime import Runner
+from ..tile_access import banded_order
+from .chunks import choose_tile
+from .logits import (
     LOWEST,
     fold_logits,
     load_targets,
@@ -15,9 +18,6 @@ from tpcompile_kernels.loss.logits import (
     product_parts,
     to_logits,
 )
-from tpcompile_kernels.operands import ceil_div
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import banded_order
 
 _LEAST_SPLITS = 16  # so that the programs in flight cover few rows of x, which then stay in L2
 _LONGEST_SPAN = 16

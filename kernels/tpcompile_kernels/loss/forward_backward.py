@@ -13,20 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.backward import backward_outputs
-from tpcompile_kernels.loss.chunks import padded_classes
-from tpcompile_kernels.loss.forward import forward_outputs
-from tpcompile_kernels.loss.logits import (
-    fold_logits,
-    load_column,
-    load_targets,
-    logits_gradient,
-    no_statistics,
-    to_logits,
-)
-from tpcompile_kernels.operands import addressed, block_covering, ceil_div
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import load_tile, store_tile
+from ..operands import addressed, block_covering, ceil_div
+from ..runtime import Runner
+from ..tile_access import load_tile, store_tile
+from .backward import backward_outputs
+from .chunks import padded_classes
+from .forward import forward_outputs
+from .logits import fold_logits, load_column, load_targets, logits_gradient, no_statistics, to_logits
 
 Gather = Callable[[Tensor], Tensor]  # all ranks' vectors, one after another
 

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
-from tpcompile_kernels.projection.tiles import GemmTile
-from tpcompile_kernels.runtime import Target
-from tpcompile_kernels.soft_cap import tanh
-from tpcompile_kernels.tile_access import add_bias, column_parts
+from ..projection.main_loop import accumulate, factor, stored_transposed
+from ..projection.tiles import GemmTile
+from ..runtime import Target
+from ..soft_cap import tanh
+from ..tile_access import add_bias, column_parts
 
 LOWEST = torch.finfo(torch.float32).min  # stands in for a peak of -inf, which cannot be subtracted
 _LOWEST = tl.constexpr(LOWEST)

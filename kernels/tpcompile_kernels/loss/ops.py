@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile_kernels.domain import companion_declines, shape_declines, tensors_decline
-from tpcompile_kernels.loss.backward import backward_outputs, launch_backward
-from tpcompile_kernels.loss.forward import forward_outputs, launch_forward
-from tpcompile_kernels.loss.forward_backward import SCALES, forward_backward_outputs, launch_forward_backward
-from tpcompile_kernels.operands import MAX_ROW_STRIDE
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.runtime.ops import checked_op
+from ..domain import companion_declines, shape_declines, tensors_decline
+from ..operands import MAX_ROW_STRIDE
+from ..runtime import Runner
+from ..runtime.ops import checked_op
+from .backward import backward_outputs, launch_backward
+from .forward import forward_outputs, launch_forward
+from .forward_backward import SCALES, forward_backward_outputs, launch_forward_backward
 
 
 def head_loss_declines(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.loss.backward import backward_outputs
-from tpcompile_kernels.loss.logits import LOWEST
-from tpcompile_kernels.precision import widened
+from ..precision import widened
+from .backward import backward_outputs
+from .logits import LOWEST
 
 
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float) -> Tensor:

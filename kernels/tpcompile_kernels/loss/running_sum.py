@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.loss.chunks import choose_tile
-from tpcompile_kernels.operands import ceil_div, tiled
-from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import load_tile, store_tile, tile_corner
+from ..operands import ceil_div, tiled
+from ..projection.main_loop import accumulate, factor, stored_transposed
+from ..runtime import Runner
+from ..tile_access import load_tile, store_tile, tile_corner
+from .chunks import choose_tile
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "steps", "resumes", "finishes"])

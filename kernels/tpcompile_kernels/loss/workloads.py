@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tpcompile_kernels.loss.backward import launch_backward
-from tpcompile_kernels.loss.forward import launch_forward
-from tpcompile_kernels.loss.forward_backward import launch_forward_backward
-from tpcompile_kernels.precision import widened
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.workload import Workload
+from ..precision import widened
+from ..runtime import Runner
+from ..workload import Workload
+from .backward import launch_backward
+from .forward import launch_forward
+from .forward_backward import launch_forward_backward
 
 
 @dataclass(frozen=True, kw_only=True)

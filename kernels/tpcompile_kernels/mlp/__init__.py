@@ -2,6 +2,6 @@
 
 # ruff: noqa: F401
 
-from tpcompile_kernels.mlp.activation import ACTIVATIONS
-from tpcompile_kernels.mlp.ops import mlp_backward, mlp_backward_declines, mlp_declines, mlp_forward
-from tpcompile_kernels.mlp.reference import mlp_backward_reference, mlp_forward_reference
+from .activation import ACTIVATIONS
+from .ops import mlp_backward, mlp_backward_declines, mlp_declines, mlp_forward
+from .reference import mlp_backward_reference, mlp_forward_reference

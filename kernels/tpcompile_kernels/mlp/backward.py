@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.mlp.activation import activate
-from tpcompile_kernels.operands import addressed, readable, tiled, writable
-from tpcompile_kernels.projection.forward import with_nonzero_depth
-from tpcompile_kernels.projection.main_loop import accumulate, factor, stored_transposed
-from tpcompile_kernels.projection.tiles import Gemm, choose_grid
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import column_parts, load_tile, store_tile, tile_corner
+from ..operands import addressed, readable, tiled, writable
+from ..projection.forward import with_nonzero_depth
+from ..projection.main_loop import accumulate, factor, stored_transposed
+from ..projection.tiles import Gemm, choose_grid
+from ..runtime import Runner
+from ..tile_access import column_parts, load_tile, store_tile, tile_corner
+from .activation import activate
 
 
 @triton.jit

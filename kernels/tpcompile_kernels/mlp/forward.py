@@ -11,21 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.mlp.activation import activate
-from tpcompile_kernels.operands import addressed, ceil_div, readable, tiled, writable
-from tpcompile_kernels.projection.finish import empty_partials, finishing_tile, sum_partials
-from tpcompile_kernels.projection.forward import launch_products, with_nonzero_depth
-from tpcompile_kernels.projection.main_loop import (
-    accumulate,
-    described,
-    factor,
-    named,
-    stored_transposed,
-    turns,
-)
-from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, GemmGrid, GemmKind, choose_grid
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import add_bias, column_parts, store_tile, tile_corner
+from ..operands import addressed, ceil_div, readable, tiled, writable
+from ..projection.finish import empty_partials, finishing_tile, sum_partials
+from ..projection.forward import launch_products, with_nonzero_depth
+from ..projection.main_loop import accumulate, described, factor, named, stored_transposed, turns
+from ..projection.tiles import MAX_SKINNY_TOKENS, Gemm, GemmGrid, GemmKind, choose_grid
+from ..runtime import Runner
+from ..tile_access import add_bias, column_parts, store_tile, tile_corner
+from .activation import activate
 
 Matrices = Sequence[Tensor]
 

@@ -5,13 +5,13 @@ Results that are not saved, or that do not exist without w_up, have shape [0].
 
 from torch import Tensor
 
-from tpcompile_kernels.domain import shape_declines
-from tpcompile_kernels.mlp.activation import ACTIVATIONS
-from tpcompile_kernels.mlp.backward import backward_outputs, launch_backward
-from tpcompile_kernels.mlp.forward import forward_outputs, launch_forward
-from tpcompile_kernels.projection.ops import bias_declines, linear_declines, matrices_decline
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.runtime.ops import checked_op
+from ..domain import shape_declines
+from ..projection.ops import bias_declines, linear_declines, matrices_decline
+from ..runtime import Runner
+from ..runtime.ops import checked_op
+from .activation import ACTIVATIONS
+from .backward import backward_outputs, launch_backward
+from .forward import forward_outputs, launch_forward
 
 
 def mlp_declines(x: Tensor, w_gate: Tensor, w_up: Tensor | None) -> str | None:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.mlp.activation import ACTIVATIONS
-from tpcompile_kernels.mlp.backward import backward_outputs
-from tpcompile_kernels.mlp.forward import forward_outputs
-from tpcompile_kernels.precision import widened
-from tpcompile_kernels.projection.reference import project
+from ..precision import widened
+from ..projection.reference import project
+from .activation import ACTIVATIONS
+from .backward import backward_outputs
+from .forward import forward_outputs
 
 
 def activate(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:

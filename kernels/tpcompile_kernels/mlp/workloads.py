@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tpcompile_kernels.mlp.activation import ACTIVATIONS
-from tpcompile_kernels.mlp.backward import launch_backward
-from tpcompile_kernels.mlp.forward import launch_forward
-from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
-from tpcompile_kernels.projection.workloads import joiner, random_layers
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.workload import Forward, Workload
+from ..projection.backward import launch_backward_input, launch_backward_weight
+from ..projection.workloads import joiner, random_layers
+from ..runtime import Runner
+from ..workload import Forward, Workload
+from .activation import ACTIVATIONS
+from .backward import launch_backward
+from .forward import launch_forward
 
 
 @dataclass(frozen=True, kw_only=True)

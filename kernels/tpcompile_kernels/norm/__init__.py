@@ -2,5 +2,5 @@
 
 # ruff: noqa: F401
 
-from tpcompile_kernels.norm.ops import norm_backward, norm_declines, norm_forward
-from tpcompile_kernels.norm.reference import norm_backward_reference, norm_forward_reference
+from .ops import norm_backward, norm_declines, norm_forward
+from .reference import norm_backward_reference, norm_forward_reference

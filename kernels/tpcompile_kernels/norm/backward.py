@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.norm.forward import empty_vector
-from tpcompile_kernels.norm.tiles import backward_tiles, load_parameter, load_rows, strided_rows
-from tpcompile_kernels.operands import block_covering, ceil_div
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.runtime.target import Problem
+from ..operands import block_covering, ceil_div
+from ..runtime import Runner
+from ..runtime.target import Problem
+from .forward import empty_vector
+from .tiles import backward_tiles, load_parameter, load_rows, strided_rows
 
 
 @triton.jit

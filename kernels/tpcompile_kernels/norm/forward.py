@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.domain import Size
-from tpcompile_kernels.norm.tiles import forward_tiles, load_rows, normalize_rows, strided_rows
-from tpcompile_kernels.operands import block_covering, ceil_div
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.runtime.target import Problem
+from ..domain import Size
+from ..operands import block_covering, ceil_div
+from ..runtime import Runner
+from ..runtime.target import Problem
+from .tiles import forward_tiles, load_rows, normalize_rows, strided_rows
 
 
 @triton.jit(do_not_specialize=["tokens"])

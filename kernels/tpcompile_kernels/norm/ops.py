@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile_kernels.domain import Size, companion_declines, dtype_declines, tensors_decline
-from tpcompile_kernels.norm.backward import backward_outputs, launch_backward
-from tpcompile_kernels.norm.forward import forward_outputs, launch_forward
-from tpcompile_kernels.norm.tiles import MAX_WIDTH
-from tpcompile_kernels.runtime.ops import checked_op
+from ..domain import Size, companion_declines, dtype_declines, tensors_decline
+from ..runtime.ops import checked_op
+from .backward import backward_outputs, launch_backward
+from .forward import forward_outputs, launch_forward
+from .tiles import MAX_WIDTH
 
 
 def _rows_decline(name: str, matrix: Tensor) -> str | None:

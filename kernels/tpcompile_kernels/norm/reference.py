@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.norm.backward import backward_outputs
-from tpcompile_kernels.norm.forward import forward_outputs
-from tpcompile_kernels.precision import widened
+from ..precision import widened
+from .backward import backward_outputs
+from .forward import forward_outputs
 
 
 def norm_forward_reference(

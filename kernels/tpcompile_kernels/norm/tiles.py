@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.operands import block_covering, ceil_div
-from tpcompile_kernels.runtime import Target
+from ..operands import block_covering, ceil_div
+from ..runtime import Target
 
 MAX_WIDTH = 2**14  # LayerNorm's two fp32 gradient sums then take half of a multiprocessor's registers
 _MAX_WARPS = 16  # AMD's limit; on NVIDIA it leaves each thread 128 registers

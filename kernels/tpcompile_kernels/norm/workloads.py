@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tpcompile_kernels.norm.backward import launch_backward
-from tpcompile_kernels.norm.forward import launch_forward
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.workload import Workload
+from ..runtime import Runner
+from ..workload import Workload
+from .backward import launch_backward
+from .forward import launch_forward
 
 _EPS = 1e-5
 

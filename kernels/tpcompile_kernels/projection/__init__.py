@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from tpcompile_kernels.projection.ops import (
+from .ops import (
     projection_backward_input,
     projection_backward_weight,
     projection_declines,
@@ -11,10 +11,10 @@ from tpcompile_kernels.projection.ops import (
     skinny_declines,
     skinny_forward,
 )
-from tpcompile_kernels.projection.reference import (
+from .reference import (
     projection_backward_input_reference,
     projection_backward_weight_reference,
     qkv_forward_reference,
     skinny_forward_reference,
 )
-from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS
+from .tiles import MAX_SKINNY_TOKENS

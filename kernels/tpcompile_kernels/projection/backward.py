@@ -10,19 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.operands import ceil_div, tiled, writable
-from tpcompile_kernels.projection.main_loop import (
-    accumulate,
-    count_tiles,
-    factor,
-    locate,
-    numbered,
-    pick,
-    stored_transposed,
-)
-from tpcompile_kernels.projection.tiles import Gemm, choose_grid
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import banded_order, store_parts, tile_corner
+from ..operands import ceil_div, tiled, writable
+from ..runtime import Runner
+from ..tile_access import banded_order, store_parts, tile_corner
+from .main_loop import accumulate, count_tiles, factor, locate, numbered, pick, stored_transposed
+from .tiles import Gemm, choose_grid
 
 
 @triton.jit(do_not_specialize=["tokens", "width"])

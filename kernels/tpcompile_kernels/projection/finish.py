@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.operands import block_covering, ceil_div, padded_empty
-from tpcompile_kernels.projection.main_loop import count_tiles, locate
-from tpcompile_kernels.projection.rotary import Rotary, load_angles, partner_columns, rotary_arguments, rotate
-from tpcompile_kernels.runtime import Runner, Target
-from tpcompile_kernels.tile_access import add_bias
+from ..operands import block_covering, ceil_div, padded_empty
+from ..runtime import Runner, Target
+from ..tile_access import add_bias
+from .main_loop import count_tiles, locate
+from .rotary import Rotary, load_angles, partner_columns, rotary_arguments, rotate
 
 
 def empty_partials(result: Tensor, splits: int) -> Tensor:

@@ -9,9 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.operands import padded_empty, tiled, writable
-from tpcompile_kernels.projection.finish import empty_partials, launch_finish
-from tpcompile_kernels.projection.main_loop import (
+from ..operands import padded_empty, tiled, writable
+from ..runtime import Runner
+from ..tile_access import add_bias, banded_order, column_parts, store_tile
+from .finish import empty_partials, launch_finish
+from .main_loop import (
     accumulate,
     count_tiles,
     element,
@@ -22,10 +24,8 @@ from tpcompile_kernels.projection.main_loop import (
     stored_transposed,
     turns,
 )
-from tpcompile_kernels.projection.rotary import Rotary, load_angles, rotary_arguments, rotate, swap_columns
-from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS, Gemm, GemmGrid, GemmKind, choose_grid
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.tile_access import add_bias, banded_order, column_parts, store_tile
+from .rotary import Rotary, load_angles, rotary_arguments, rotate, swap_columns
+from .tiles import MAX_SKINNY_TOKENS, Gemm, GemmGrid, GemmKind, choose_grid
 
 
 @triton.jit(do_not_specialize=["tokens", "steps", "period", "rotated"])

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.operands import is_aligned, readable, tiled
-from tpcompile_kernels.runtime import Target
-from tpcompile_kernels.tile_access import at_least_once, load_tile
+from ..operands import is_aligned, readable, tiled
+from ..runtime import Target
+from ..tile_access import at_least_once, load_tile
 
 MAX_PROJECTIONS = 3
 

@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile_kernels.domain import companion_declines, require, shape_declines, tensors_decline
-from tpcompile_kernels.operands import MAX_ROW_STRIDE
-from tpcompile_kernels.projection.backward import (
+from ..domain import companion_declines, require, shape_declines, tensors_decline
+from ..operands import MAX_ROW_STRIDE
+from ..runtime import Runner
+from ..runtime.ops import checked_op
+from .backward import (
     backward_input_output,
     backward_weight_outputs,
     launch_backward_input,
     launch_backward_weight,
 )
-from tpcompile_kernels.projection.forward import forward_outputs, launch_qkv
-from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
-from tpcompile_kernels.projection.rotary import rotary_of
-from tpcompile_kernels.projection.tiles import MAX_SKINNY_TOKENS
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.runtime.ops import checked_op
+from .forward import forward_outputs, launch_qkv
+from .main_loop import MAX_PROJECTIONS
+from .rotary import rotary_of
+from .tiles import MAX_SKINNY_TOKENS
 
 MIN_HEAD_SIZE, MAX_HEAD_SIZE = 16, 256
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tpcompile_kernels.precision import widened
-from tpcompile_kernels.projection.backward import backward_input_output, backward_weight_outputs
-from tpcompile_kernels.projection.forward import forward_outputs
+from ..precision import widened
+from .backward import backward_input_output, backward_weight_outputs
+from .forward import forward_outputs
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

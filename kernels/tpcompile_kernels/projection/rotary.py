@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tpcompile_kernels.operands import MAX_ROW_STRIDE
+from ..operands import MAX_ROW_STRIDE
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import torch
 
-from tpcompile_kernels.operands import MAX_TILE_ROWS, block_covering, ceil_div
-from tpcompile_kernels.precision import matmul_precision
-from tpcompile_kernels.runtime import Runner, Target
+from ..operands import MAX_TILE_ROWS, block_covering, ceil_div
+from ..precision import matmul_precision
+from ..runtime import Runner, Target
 
 MAX_SKINNY_TOKENS = 16
 

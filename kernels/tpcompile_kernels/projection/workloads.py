@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tpcompile_kernels.precision import widened
-from tpcompile_kernels.projection.backward import launch_backward_input, launch_backward_weight
-from tpcompile_kernels.projection.forward import launch_qkv
-from tpcompile_kernels.projection.reference import partners, rope
-from tpcompile_kernels.projection.rotary import rotary_of
-from tpcompile_kernels.runtime import Runner
-from tpcompile_kernels.workload import Forward, Workload
+from ..precision import widened
+from ..runtime import Runner
+from ..workload import Forward, Workload
+from .backward import launch_backward_input, launch_backward_weight
+from .forward import launch_qkv
+from .reference import partners, rope
+from .rotary import rotary_of
 
 
 def random_layers(

@@ -6,9 +6,9 @@ import functools
 
 import torch
 
-from tpcompile_kernels.runtime.gpu import Gpu
-from tpcompile_kernels.runtime.interpreter import Interpreter
-from tpcompile_kernels.runtime.target import A100, B200, CPU, H100, MI300, Runner, Target
+from .gpu import Gpu
+from .interpreter import Interpreter
+from .target import A100, B200, CPU, H100, MI300, Runner, Target
 
 _INTERPRETER = Interpreter()
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import triton
 
-from tpcompile_kernels.runtime import triton_private as private
-from tpcompile_kernels.runtime.table import matching, shipped_table, tile_key
-from tpcompile_kernels.runtime.target import AnyTile, Problem, Runner, Target
+from . import triton_private as private
+from .table import matching, shipped_table, tile_key
+from .target import AnyTile, Problem, Runner, Target
 
 
 class Gpu(Runner):

@@ -17,8 +17,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from tpcompile_kernels.runtime import triton_private as private
-from tpcompile_kernels.runtime.target import CPU, Runner, Target
+from . import triton_private as private
+from .target import CPU, Runner, Target
 
 Handle = Any  # the interpreter's value: a numpy array in `data` and a Triton type in `dtype`
 

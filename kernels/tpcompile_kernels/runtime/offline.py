@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpcompile_kernels.runtime import triton_private as private
-from tpcompile_kernels.runtime.target import Runner, Target
+from . import triton_private as private
+from .target import Runner, Target
 
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
 _TILE_STORE = re.compile(r"tt\.descriptor_store|tt\.store .*tensor<\d+x(?!1x)\d+x")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.domain import require
-from tpcompile_kernels.precision import allows_tf32
-from tpcompile_kernels.runtime import Runner, gpu_at, runner_for
-from tpcompile_kernels.runtime.recording import ALIGNMENT, LaunchPlan, record
+from ..domain import require
+from ..precision import allows_tf32
+from . import Runner, gpu_at, runner_for
+from .recording import ALIGNMENT, LaunchPlan, record
 
 Launcher = Callable[..., Any]  # of a runner, and then the op's arguments
 

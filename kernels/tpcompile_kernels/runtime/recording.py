@@ -23,10 +23,10 @@ from typing import Any
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile_kernels.runtime import torch_private as private
-from tpcompile_kernels.runtime.gpu import Gpu
-from tpcompile_kernels.runtime.target import AnyTile, Problem, Runner
-from tpcompile_kernels.runtime.triton_private import TensorMap
+from . import torch_private as private
+from .gpu import Gpu
+from .target import AnyTile, Problem, Runner
+from .triton_private import TensorMap
 
 LaunchPlan = Callable[..., Any]  # of the launcher's arguments
 

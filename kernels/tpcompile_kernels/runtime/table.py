@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpcompile_kernels.runtime.target import AnyTile, Problem
+from .target import AnyTile, Problem
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "tables"

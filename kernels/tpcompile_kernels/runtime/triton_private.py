@@ -13,7 +13,7 @@ from triton.runtime import interpreter as stock
 from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tpcompile_kernels.runtime.target import Target
+from .target import Target
 
 InterpretedFunction = stock.InterpretedFunction
 InterpreterBuilder = stock.InterpreterBuilder

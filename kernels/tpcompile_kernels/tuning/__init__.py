@@ -2,5 +2,5 @@
 
 # ruff: noqa: F401
 
-from tpcompile_kernels.runtime.table import Verdict
-from tpcompile_kernels.tuning.tuner import Tuner
+from ..runtime.table import Verdict
+from .tuner import Tuner

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 import triton
 
-from tpcompile_kernels.files import cache_folder, source_digest, write_atomically
-from tpcompile_kernels.runtime.table import TileFields, Verdict
+from ..files import cache_folder, source_digest, write_atomically
+from ..runtime.table import TileFields, Verdict
 
 FORMAT_VERSION = 2
 PACKAGE = Path(__file__).parents[1]

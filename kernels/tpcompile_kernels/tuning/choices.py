@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from tpcompile_kernels.runtime.offline import Collector, Launch
-from tpcompile_kernels.runtime.table import TileFields, Tiles, fields_of, matching, tile_key
-from tpcompile_kernels.runtime.target import AnyTile, Problem, Runner, Target
-from tpcompile_kernels.workload import Workload
+from ..runtime.offline import Collector, Launch
+from ..runtime.table import TileFields, Tiles, fields_of, matching, tile_key
+from ..runtime.target import AnyTile, Problem, Runner, Target
+from ..workload import Workload
 
 
 class WithTiles(Runner):

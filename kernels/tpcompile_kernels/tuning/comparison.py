@@ -7,9 +7,9 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.tuning.timing import Timer
-from tpcompile_kernels.tuning.worker import Outcome, context_is_usable, first_line
-from tpcompile_kernels.workload import Forward
+from ..workload import Forward
+from .timing import Timer
+from .worker import Outcome, context_is_usable, first_line
 
 Computation = Callable[[], Sequence[Tensor]]
 

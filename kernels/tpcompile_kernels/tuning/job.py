@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from tpcompile_kernels.runtime import gpu_at
-from tpcompile_kernels.runtime.table import Tiles
-from tpcompile_kernels.tuning.choices import precompile, usable_cores
-from tpcompile_kernels.tuning.measure import measure
-from tpcompile_kernels.tuning.timing import time_interleaved
-from tpcompile_kernels.tuning.worker import Outcome
-from tpcompile_kernels.workload import Workload
+from ..runtime import gpu_at
+from ..runtime.table import Tiles
+from ..workload import Workload
+from .choices import precompile, usable_cores
+from .measure import measure
+from .timing import time_interleaved
+from .worker import Outcome
 
 COMPILING_THREADS = 4
 MOST_SHRINKING = 8

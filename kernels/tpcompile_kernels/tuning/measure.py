@@ -11,21 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile_kernels.runtime import Gpu, Runner, runner_for
-from tpcompile_kernels.runtime.recording import record
-from tpcompile_kernels.runtime.table import TileFields, Tiles
-from tpcompile_kernels.tuning.choices import WithTiles
-from tpcompile_kernels.tuning.comparison import (
-    INDUCTOR,
-    Computation,
-    Reference,
-    compare_with_baselines,
-    compiled,
-    step,
-)
-from tpcompile_kernels.tuning.timing import Timer, Timing
-from tpcompile_kernels.tuning.worker import Outcome, first_line
-from tpcompile_kernels.workload import Workload
+from ..runtime import Gpu, Runner, runner_for
+from ..runtime.recording import record
+from ..runtime.table import TileFields, Tiles
+from ..workload import Workload
+from .choices import WithTiles
+from .comparison import INDUCTOR, Computation, Reference, compare_with_baselines, compiled, step
+from .timing import Timer, Timing
+from .worker import Outcome, first_line
 
 
 def measure(

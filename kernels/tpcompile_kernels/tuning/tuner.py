@@ -12,15 +12,15 @@ from typing import Self
 import torch
 from tqdm import tqdm
 
-from tpcompile_kernels.precision import allows_tf32
-from tpcompile_kernels.runtime import gpu_at
-from tpcompile_kernels.runtime.ops import forget_plans
-from tpcompile_kernels.runtime.table import Verdict, bucket
-from tpcompile_kernels.tuning.cache import Cache, Decision
-from tpcompile_kernels.tuning.job import measure_on_gpu
-from tpcompile_kernels.tuning.verdicts import is_reproducible, verdict_of
-from tpcompile_kernels.tuning.worker import Outcome, Worker, first_line
-from tpcompile_kernels.workload import Workload
+from ..precision import allows_tf32
+from ..runtime import gpu_at
+from ..runtime.ops import forget_plans
+from ..runtime.table import Verdict, bucket
+from ..workload import Workload
+from .cache import Cache, Decision
+from .job import measure_on_gpu
+from .verdicts import is_reproducible, verdict_of
+from .worker import Outcome, Worker, first_line
 
 # Takes a key and this process's proposal, and returns the first proposal that any rank made for that key.
 Agree = Callable[[str, str], str]

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tpcompile_kernels.runtime.table import Verdict
-from tpcompile_kernels.tuning.comparison import CANNOT_RUN, INDUCTOR, OURS
-from tpcompile_kernels.tuning.timing import Timing, margin_between
-from tpcompile_kernels.tuning.worker import Outcome
+from ..runtime.table import Verdict
+from .comparison import CANNOT_RUN, INDUCTOR, OURS
+from .timing import Timing, margin_between
+from .worker import Outcome
 
 # Saved memory buys a larger batch, so a kernel that needs half as much may take about 10% longer.
 MEMORY_WORTH = 0.2
