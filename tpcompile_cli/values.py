@@ -1,14 +1,24 @@
 """The `type` of each flag. A function parses one value, or says in one line what is wrong with it."""
 
+import importlib.util
+import json
 import os
 import re
 import reprlib
+import runpy
 from argparse import ArgumentTypeError
 from pathlib import Path
+from types import SimpleNamespace
 
-from .library import read_library_file
 
-limits, roles = read_library_file("api/limits.py"), read_library_file("api/roles.py")
+def _read_library_file(path: str) -> SimpleNamespace:
+    """Without importing `tpcompile`, which imports torch."""
+    package = importlib.util.find_spec("tpcompile")
+    assert package and package.origin
+    return SimpleNamespace(**runpy.run_path(str(Path(package.origin).parent / path)))
+
+
+limits, roles = _read_library_file("api/limits.py"), _read_library_file("api/roles.py")
 
 _MESH_FORM = "Write it as tp=8 or dp=4,tp=8"
 _DTYPES = {
@@ -86,6 +96,16 @@ def model(text: str) -> str:
             f"there is no file or folder {text!r}. Give a Hugging Face name or folder, or file.py:function"
         )
     return text
+
+
+def config_change(text: str) -> tuple[str, object]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not all(name.isidentifier() for name in key.split(".")):
+        raise ArgumentTypeError(f"{text!r} is not a change. Write it as vocab_size=1024")
+    try:
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except (ValueError, RecursionError):
+        return key, value
 
 
 def input_file(text: str) -> Path:

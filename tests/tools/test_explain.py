@@ -14,6 +14,7 @@ from torch import nn
 from bench.cost import FULL_SIZE
 from tests.support import ROOT
 from tpcompile import ShardingError
+from tpcompile.api.report import Reports
 from tpcompile.testing.families import hugging_face
 from tpcompile.tools.explain.command import as_json
 from tpcompile.tools.explain.explanation import explain
@@ -67,7 +68,7 @@ def test_the_view_fits_a_screen_and_folds_equal_layers(llama):
 
 def test_the_json_extends_the_reports_format(llama):
     document = json.loads(json.dumps(as_json(llama)))
-    (graph,), (plain,) = document["graphs"], json.loads(llama.reports.to_json())["graphs"]
+    (graph,), (plain,) = document["graphs"], json.loads(Reports(llama.totals.reports).to_json())["graphs"]
     assert document["version"] == 1
     assert graph == plain | {"calls": 1}
     assert document["plan"]["lm_head.weight"] == ["tp", None]

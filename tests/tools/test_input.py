@@ -14,7 +14,7 @@ from tpcompile import Plan, ShardingError
 from tpcompile.tools.explain.hardware import HARDWARE
 from tpcompile.tools.loading.loader import load
 from tpcompile.tools.scenario import Scenario
-from tpcompile_cli import explain, main, values
+from tpcompile_cli import main, parser, values
 from tpcompile_cli.parser import parse
 
 from . import explain_models
@@ -35,7 +35,7 @@ def test_help_and_bad_flags_need_no_torch(words):
 
 
 def test_the_parser_offers_each_preset():
-    assert list(explain.HARDWARE) == list(HARDWARE)
+    assert list(parser.HARDWARE) == list(HARDWARE)
 
 
 @pytest.mark.parametrize("text", ["dp=2,tp=4", " dp = 2 , TP = 4 ", "dp=2,tp=4,"])
@@ -177,7 +177,8 @@ def test_a_model_has_no_data_or_seeded_data():
     scenario = Scenario(f"{MODELS}:Block", {"dp": 3, "tp": 2}, length=5, dtype="bfloat16")
     empty, first, again, other = (load(scenario, seed=seed) for seed in (None, 1, 1, 2))
     assert empty.model.up.weight.is_meta
-    assert (first.args[0].shape, first.args[0].dtype) == ((3, 5, 32), torch.bfloat16)
+    (x,), _ = first.inputs
+    assert (x.shape, x.dtype) == ((3, 5, 32), torch.bfloat16)
     assert torch.equal(first.model.up.weight, again.model.up.weight)
     assert not torch.equal(first.model.up.weight, other.model.up.weight)
 

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+from importlib import resources
 from unittest import mock
 
 import pytest
@@ -15,6 +17,7 @@ from tests.support.checks import compiled, line, sharded_copy
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
 from tpcompile.backend import compile_graph
+from tpcompile.compiler.pipeline import STAGES
 from tpcompile.compiler.stage import on_joint
 from tpcompile.tools.page import write_page
 from tpcompile.tools.recording import Recording
@@ -95,6 +98,12 @@ def tower_dump(tmp_path_factory):
 @pytest.fixture
 def tower(visit, tower_dump):
     return visit(tower_dump / "page.html")
+
+
+def test_every_pass_has_its_purpose():
+    script = (resources.files("tpcompile.tools.page") / "static" / "passes.js").read_text("utf-8")
+    described = re.findall(r'^  (\w+): "[A-Z].*\.",$', script, re.MULTILINE)
+    assert set(described) == {"trace", *(stage.name for stage in STAGES if stage.level in ("joint", "half"))}
 
 
 def test_modules_fold_and_nodes_have_the_colours_of_the_legend(tower):

@@ -39,7 +39,7 @@ def run_for_real(scenario, options, collectives, peak):
     mesh = line() if len(scenario.mesh) == 1 else grid()
     loaded = load(scenario, seed=0, mesh=mesh)
     shard_model(loaded, mesh, scenario)
-    args, kwargs = split_batch((loaded.args, loaded.kwargs), mesh, scenario)
+    args, kwargs = split_batch(loaded.inputs, mesh, scenario)
     model = compiled(loaded.model, **options)
 
     def forward():

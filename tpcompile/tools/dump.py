@@ -25,8 +25,7 @@ from .snapshot import Node, Snapshots
 @contextlib.contextmanager
 def dumping(runner: Runner, traced: fx.GraphModule, root: Path) -> Iterator[None]:
     """Dumps the compile of Dynamo's graph `traced` that runs inside, however it ends."""
-    dump = _Dump(_new_folder(root), Recording(runner, traced))
-    runner.observers.append(dump.write_stage)
+    dump = _Dump(runner, traced, _new_folder(root))
     uses_inductor = runner.options.codegen == "inductor"
     try:
         with listening_to_inductor(dump.write_code) if uses_inductor else contextlib.nullcontext():
@@ -41,15 +40,16 @@ def dumping(runner: Runner, traced: fx.GraphModule, root: Path) -> Iterator[None
     dump.finish()
 
 
-class _Dump:
+class _Dump(Recording):
     """Each stage is written as it ends, so that a process that is killed leaves what it got to."""
 
-    def __init__(self, folder: Path, recording: Recording) -> None:
-        self.folder, self.recording = folder, recording
+    def __init__(self, runner: Runner, traced: fx.GraphModule, folder: Path) -> None:
+        super().__init__(runner, traced)
+        self.folder = folder
         self._dynamo_snapshots, self._dynamo_numbers = Snapshots(), itertools.count()
         self._wrappers = ["# Innermost first\n"]
 
-    def write_stage(self, end: StageEnd) -> None:
+    def observe(self, end: StageEnd) -> None:
         if end.level == "wrapper":
             self._wrappers.append(f"{end.name}: {'wraps the call' if end.has_wrapped else 'not needed'}\n")
             self._write("wrappers.txt", "".join(self._wrappers))
@@ -57,30 +57,27 @@ class _Dump:
             nodes = self._dynamo_snapshots.take(end.graph)
             self._write(f"dynamo/{next(self._dynamo_numbers):02}_{end.name}.txt", _text(nodes, {}))
         else:
-            self._write_last_recorded()
+            self.add(end)
 
-    def _write_last_recorded(self) -> None:
-        stages = self.recording.stages
-        self._write(
-            f"{len(stages) - 1:02}_{stages[-1].name}.txt", _text(stages[-1].nodes, self.recording.inputs)
-        )
+    def add(self, end: StageEnd) -> None:
+        super().add(end)
+        self._write(f"{len(self.stages) - 1:02}_{end.name}.txt", _text(self.stages[-1].nodes, self.inputs))
 
     def write_code(self, is_backward: bool, code: str, origins: dict[str, list[str]]) -> None:
         phase: Phase = "backward" if is_backward else "forward"
-        self.recording.generated[phase] = Generated(code, origins)
+        self.generated[phase] = Generated(code, origins)
         self._write(f"inductor_{phase}.py", code)
 
     def write_failure(self, error: BaseException, traced: fx.Graph) -> None:
-        if not self.recording.stages:  # no pass was reached, so there is only Dynamo's graph to show
-            self.recording.add(StageEnd("trace", "dynamo", traced, has_failed=True))
-            self._write_last_recorded()
-        self.recording.error = "".join(traceback.format_exception(error))
-        self._write("error.txt", self.recording.error)
+        if not self.stages:  # no pass was reached, so there is only Dynamo's graph to show
+            self.add(StageEnd("trace", "dynamo", traced, has_failed=True))
+        self.error = "".join(traceback.format_exception(error))
+        self._write("error.txt", self.error)
 
     def finish(self) -> None:
-        self._write("report.json", self.recording.report.to_json() + "\n")
+        self._write("report.json", self.report.to_json() + "\n")
         with self._tolerating_the_disk():
-            write_page(self.folder / "page.html", [self.recording], "/".join(self.folder.parts[-2:]))
+            write_page(self.folder / "page.html", [self], "/".join(self.folder.parts[-2:]))
 
     def _write(self, name: str, text: str) -> None:
         with self._tolerating_the_disk():

@@ -55,11 +55,6 @@ class RankPlace(NamedTuple):
         return init_device_mesh(self.device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
-class _Outcome(NamedTuple):
-    kind: str  # "result", "mistake" (a `ShardingError`) or "failure"
-    value: Any
-
-
 def device_type_for(ranks: int) -> str:
     return "cuda" if ranks <= MAX_RANKS_PER_GPU * torch.cuda.device_count() else "cpu"
 
@@ -139,7 +134,7 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 def _collect(workers: dict[Connection, Any]) -> list[Any]:
     """When one rank ends, its peers' collectives fail too. So a death or a mistake is reported first."""
-    waiting, results, failures = {pipe: rank for rank, pipe in enumerate(workers)}, {}, list[str]()
+    waiting, results, failures = {pipe: rank for rank, pipe in enumerate(workers)}, {}, list[RankFailure]()
     while waiting:
         ready = multiprocessing.connection.wait(waiting, _GRACE_SECONDS)
         # A dead rank's pipe stays open while a child of that rank lives.
@@ -148,23 +143,17 @@ def _collect(workers: dict[Connection, Any]) -> list[Any]:
             break
         for pipe in ended:
             rank = waiting.pop(pipe)
-            if (outcome := _receive(pipe)) is None:
-                raise _death_of(rank, workers[pipe])
-            if outcome.kind == "mistake":
-                raise ShardingError(outcome.value)
-            if outcome.kind == "failure":
-                failures.append(f"Rank {rank} failed:\n{outcome.value}")
-            results[rank] = outcome.value
+            try:
+                results[rank] = pickle.loads(pipe.recv_bytes() if pipe.poll() else b"")
+            except (EOFError, OSError):  # nothing came, or only a part
+                raise _death_of(rank, workers[pipe]) from None
+            if isinstance(results[rank], ShardingError):
+                raise results[rank]
+            if isinstance(results[rank], RankFailure):
+                failures.append(results[rank])
     if failures:
-        raise RankFailure(failures[0])
+        raise failures[0]
     return [results[rank] for rank in range(len(workers))]
-
-
-def _receive(pipe: Connection) -> _Outcome | None:
-    try:
-        return pickle.loads(pipe.recv_bytes()) if pipe.poll() else None
-    except (EOFError, OSError):
-        return None
 
 
 def _death_of(rank: int, worker: Any) -> RankFailure:
@@ -184,11 +173,11 @@ def _serve(body: Callable[[int], Any], rank: int, scratch: Path | None, pipe: Co
     threading.Thread(target=_end_with_the_parent, args=(scratch,), daemon=True).start()
     # `pipe.send` would pass a tensor as a handle to shared memory that dies with this rank, so pickle here.
     try:
-        message = pickle.dumps(_Outcome("result", body(rank)))
+        message = pickle.dumps(body(rank))
     except ShardingError as error:
-        message = pickle.dumps(_Outcome("mistake", str(error)))
+        message = pickle.dumps(ShardingError(str(error)))
     except BaseException as error:
-        message = pickle.dumps(_Outcome("failure", _describe(error)))
+        message = pickle.dumps(RankFailure(f"Rank {rank} failed:\n{_describe(error)}"))
     with contextlib.suppress(OSError):  # as after `| head`
         sys.stdout.flush()
     pipe.send_bytes(message)

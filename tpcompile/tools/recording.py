@@ -53,7 +53,7 @@ class Recording:
     """Follows `runner` from now on. With `traced`, Dynamo's graph, the inputs get the user's names."""
 
     def __init__(self, runner: Runner, traced: fx.GraphModule | None = None) -> None:
-        self.result, self.options = runner.result, runner.options
+        self.result = runner.result
         self.stages: list[RecordedStage] = []
         self.timelines: dict[Phase, list[Span]] = {}
         self.machine: Machine | None = None  # for which the timelines are estimated
@@ -81,8 +81,9 @@ class Recording:
             self.machine = machine_of(self._runner.program)
             self.timelines[end.phase] = list(_spans(list(end.graph.nodes), self.machine))
 
-    def stage(self, name: str) -> RecordedStage | None:
-        return next((stage for stage in self.stages if stage.name == name), None)
+    def nodes_after(self, name: str) -> dict[str, Node]:
+        """By their names. There are none if the stage did not run."""
+        return {node.name: node for stage in self.stages if stage.name == name for node in stage.nodes}
 
 
 def _spans(nodes: list[fx.Node], machine: Machine) -> Iterator[Span]:

@@ -65,7 +65,7 @@ def _describe(node: fx.Node, layout: Layout | None, phase: Phase) -> Node:
         op=_op(node),
         inputs=tuple(operand.name for operand in node.all_input_nodes),
         arguments=", ".join(arguments),
-        type=_type(meta.get("val", meta.get("example_value"))),
+        type=type_of(meta.get("val", meta.get("example_value"))),
         layout=layout,
         module=module_of(node),
         phase=phase,
@@ -85,7 +85,7 @@ def _op(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 
-def _type(value: object) -> str:
+def type_of(value: object) -> str:
     if not isinstance(value, torch.Tensor):
         return "SymInt" if isinstance(value, torch.SymInt) else ""
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"

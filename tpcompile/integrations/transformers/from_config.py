@@ -26,6 +26,7 @@ _AUTO_CLASSES = {
     "AutoModelForQuestionAnswering": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
     "AutoModel": "MODEL_MAPPING",
 }
+_NEEDS_TRUST = "is defined by code in its repository. To run that, pass --trust-remote-code."
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers|depth")
 
 
@@ -75,15 +76,9 @@ def _read_config(transformers: Any, name: str, changes: Mapping[str, Any], trust
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **changes)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            raise _needs_trust(name) from None
+            raise ShardingError(f"{name} {_NEEDS_TRUST}") from None
         reason = str(error).strip().partition("\n")[0][:300]
         raise ShardingError(f"Cannot read the config of {name}: {reason}") from None
-
-
-def _needs_trust(name: str) -> ShardingError:
-    return ShardingError(
-        f"{name} is defined by code in its repository. To run that, pass --trust-remote-code."
-    )
 
 
 def _auto_class(transformers: Any, config: Any, trusted: bool) -> str:
@@ -96,12 +91,9 @@ def _auto_class(transformers: Any, config: Any, trusted: bool) -> str:
         if type(config) in mapping:
             classes[auto] = mapping[type(config)]
     if remote and not classes:
-        raise _needs_trust(config.name_or_path)
-    named = [
-        auto
-        for auto, kind in classes.items()
-        if getattr(kind, "__name__", "") in (config.architectures or ())
-    ]
+        raise ShardingError(f"{config.name_or_path} {_NEEDS_TRUST}")
+    architectures = config.architectures or ()
+    named = [auto for auto, kind in classes.items() if getattr(kind, "__name__", "") in architectures]
     return next(iter(named or classes), "AutoModel")
 
 

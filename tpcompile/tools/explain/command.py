@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from tpcompile.api.plan import Plan
+from tpcompile.api.report import Reports
 from tpcompile.errors import ShardingError
 from tpcompile.tools.scenario import Scenario
 from tpcompile.tools.text import printable
 
-from .comparison import side_by_side
 from .explanation import Explanation, explain
 from .grid import grid
 from .hardware import HARDWARE
 from .lookup import find_value
 from .surprises import surprises_of
-from .view import view
+from .view import side_by_side, view
 from .why import why
 
 
@@ -45,32 +45,27 @@ def run(arguments: argparse.Namespace) -> int:
             )
             for side, scenario in zip(sides, scenarios, strict=True)
         ]
-    first = explanations[0]
+    first, second = explanations[0], explanations[-1]
     if asked.json:
-        document = as_json(first) | ({"versus": as_json(explanations[1])} if arguments.versus else {})
+        document = as_json(first) | ({"versus": as_json(second)} if arguments.versus else {})
         _write(asked.json, lambda path: path.write_text(json.dumps(document, indent=2) + "\n", "utf-8"))
     if asked.html:
         from tpcompile.tools.page import write_page
 
         title = f"{first.scenario.model} on {first.scenario.mesh_text}"
         title += f", {first.shortening}" if first.shortening else ""
-        _write(
-            asked.html,
-            lambda path: write_page(path, [x.recording for x in first.graphs], title, view(first, True)),
-        )
+        _write(asked.html, lambda path: write_page(path, first.graphs, title, view(first, True)))
     answers = [why(e, find_value(e, name)) for name in asked.why for e in explanations]
     answers += [grid(e.scenario.mesh, find_value(e, name)) for name in asked.grid for e in explanations]
     if not answers:
-        answers = [
-            side_by_side(first, explanations[1], asked.all) if arguments.versus else view(first, asked.all)
-        ]
+        answers = [side_by_side(first, second, asked.all) if arguments.versus else view(first, asked.all)]
     print(printable("\n\n".join(answers)))
     return 0
 
 
 def as_json(e: Explanation) -> dict[str, Any]:
     """The format of `reports().to_json()`, with more keys. Scripts read these, so they must not change."""
-    document = json.loads(e.reports.to_json())
+    document = json.loads(Reports(e.totals.reports).to_json())
     for graph, calls in zip(document["graphs"], e.totals.calls, strict=True):
         graph["calls"] = calls
     plan_file = e.scenario.plan and str(e.scenario.plan)

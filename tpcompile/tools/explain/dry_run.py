@@ -14,7 +14,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tpcompile.api.marks import MARK_ATTRIBUTE
 from tpcompile.api.options import Options
-from tpcompile.api.report import Report
 from tpcompile.backend import dumping_if_asked
 from tpcompile.compat import FakeTensorMode, join_fake_world, own_buffers, own_parameters, tree_map_only
 from tpcompile.compat.dry_run import graph_break_of, input_number
@@ -24,13 +23,15 @@ from tpcompile.compiler.runner import Runner
 from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
 from tpcompile.model.state.uninitialized import note_blanks
-from tpcompile.tools.loading.calling import Inputs, loss_of
+from tpcompile.tools.loading.calling import loss_of
+from tpcompile.tools.loading.loader import Inputs
 from tpcompile.tools.recording import Recording
 
 from .transfers import ParameterInput, Transfer, transfers_in
 
 # The stages that an explanation reads. The others are recorded only for a page.
 _NEEDED = ("capture", "reshard", "overlap_forward", "overlap_backward")
+_TENSOR_TABLES: list[Callable[[nn.Module], dict[str, Any]]] = [own_parameters, own_buffers, vars]
 
 
 @contextlib.contextmanager
@@ -47,32 +48,23 @@ def fake_mesh(sizes: Mapping[str, int]) -> Iterator[DeviceMesh]:
         dist.destroy_process_group()
 
 
-class Graph:
+class Graph(Recording):
     """What is kept of one compiled graph."""
 
     def __init__(
-        self,
-        runner: Runner,
-        traced: fx.GraphModule,
-        inputs: list[ParameterInput | None],
-        records_all: bool,
+        self, runner: Runner, traced: fx.GraphModule, inputs: list[ParameterInput | None], records_all: bool
     ) -> None:
-        self.recording = Recording(runner, traced)
+        super().__init__(runner, traced)
         self.parameters: dict[str, ParameterInput] = {}  # by the names of their nodes
         self.transfers: list[Transfer] = []
         self.halves: dict[str, fx.Graph] = {}
         self.graph_break = graph_break_of(traced)
         self._inputs, self._records_all = inputs, records_all
-        runner.observers[:] = [self._observe]
 
-    @property
-    def report(self) -> Report:
-        return self.recording.report
-
-    def _observe(self, end: StageEnd) -> None:
+    def observe(self, end: StageEnd) -> None:
         stage, graph = end.name, end.graph
         if self._records_all or stage in _NEEDED:
-            self.recording.observe(end)
+            super().observe(end)
         if end.has_failed:
             return
         if stage == "capture":
@@ -137,11 +129,7 @@ class _StandIns:
 
     @contextlib.contextmanager
     def within(self, model: nn.Module) -> Iterator[None]:
-        tables = [
-            t
-            for module in model.modules()
-            for t in (own_parameters(module), own_buffers(module), vars(module))
-        ]
+        tables = [table_of(x) for x in model.modules() for table_of in _TENSOR_TABLES]
         own = [{key: x for key, x in table.items() if isinstance(x, torch.Tensor)} for table in tables]
         try:
             for table, tensors in zip(tables, own, strict=True):

@@ -14,7 +14,7 @@ from torch import nn
 
 from tpcompile.api.options import Options
 from tpcompile.api.plan import Plan
-from tpcompile.api.report import Report, Reports
+from tpcompile.api.report import Report
 from tpcompile.compat import tree_leaves
 from tpcompile.compat.dry_run import needs_values
 from tpcompile.errors import ShardingError
@@ -47,10 +47,6 @@ class Explanation:
     totals: StepTotals
     graphs: list[Graph]
     shortening: Shortening | None  # if `graphs` have fewer layers. All other fields are for the full depth.
-
-    @property
-    def reports(self) -> Reports:
-        return Reports(self.totals.reports)
 
     @property
     def step(self) -> Report:
@@ -95,11 +91,10 @@ def explain(
         try:
             if not is_sharded(model):
                 shard_model(loaded, mesh, scenario)
-            inputs = split_batch((loaded.args, loaded.kwargs), mesh, scenario)
+            inputs = split_batch(loaded.inputs, mesh, scenario)
             shortening = None if every_layer else find_shortening(model)
-            calls, has_loss, totals, shortening = (
-                shortening and _run_shortened(model, shortening, run)
-            ) or run()
+            shortened = shortening and _run_shortened(model, shortening, run)
+            calls, has_loss, totals, shortening = shortened or run()
         except Exception as error:
             raise _one_line(error, scenario) from error
         if loss_only and not has_loss:
@@ -145,8 +140,7 @@ def _run_shortened(model: nn.Module, shortening: Shortening, run: Callable[[], _
 
 def _as_used(scenario: Scenario, loaded: LoadedModel) -> Scenario:
     """With the sizes of the real inputs, which a function may have made itself. An image has no length."""
-    inputs = tree_leaves((loaded.args, loaded.kwargs))
-    shape = next((x.shape for x in inputs if isinstance(x, torch.Tensor) and x.ndim), torch.Size())
+    shape = next((x.shape for x in tree_leaves(loaded.inputs) if isinstance(x, torch.Tensor) and x.ndim), ())
     dtypes = Counter(str(p.dtype).removeprefix("torch.") for p in loaded.model.parameters())
     return replace(
         scenario,

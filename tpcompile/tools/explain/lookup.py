@@ -15,8 +15,7 @@ class LayoutGraph:
     """The tensors of a graph after `reshard`. A move and the `getitem` of its result are one node."""
 
     def __init__(self, compiled: Graph) -> None:
-        stage = compiled.recording.stage("reshard")
-        given = {node.name: node for node in stage.nodes} if stage else {}
+        given = compiled.nodes_after("reshard")
         self.nodes: dict[str, Node] = {}
         self.users: dict[str, list[Node]] = {}
         self.parameters = {node: each.name for node, each in compiled.parameters.items()}
@@ -31,9 +30,8 @@ class LayoutGraph:
         # A split parameter's input is only its shard. Pass its name on to `from_shards`, the full tensor.
         for node in self.nodes.values():
             if node.op.startswith(("aten.view.", "aten.alias.", "tpcompile.from_shards.")) and node.inputs:
-                is_on_the_way = "from_shards" in node.op or any(
-                    map(is_annotation, self.users.get(node.name, ()))
-                )
+                users = self.users.get(node.name, ())
+                is_on_the_way = "from_shards" in node.op or any(map(is_annotation, users))
                 if is_on_the_way and node.inputs[0] in self.parameters:
                     self.parameters[node.name] = self.parameters[node.inputs[0]]
 
@@ -56,9 +54,8 @@ def find_value(e: Explanation, name: str) -> NamedValue:
         if found := _find(graph, wanted):
             like = f", as for {name}" if wanted != name else ""
             return NamedValue(graph, found[0], found[1] + like)
-    known = {
-        x for graph in graphs for x in (*graph.parameters.values(), *(n.module for n in graph.nodes.values()))
-    }
+    known = {x for graph in graphs for x in graph.parameters.values()}
+    known |= {node.module for graph in graphs for node in graph.nodes.values()}
     hint = suggestion(name, sorted({with_stars(x) for x in known if x}), always=True) if any(known) else ""
     raise ShardingError(f"{name!r} is no parameter, module, file.py:line or node of the graph. {hint}")
 

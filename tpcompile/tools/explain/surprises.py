@@ -38,7 +38,8 @@ def _memory(e: Explanation) -> Iterator[Surprise]:
     if capacity is None or memory.peak <= capacity:
         return
     state, fixes = memory.parameters + memory.gradients + memory.optimizer, []
-    if state > capacity / 2 and scenario.replicas > 1 and not _splits_weights_over_replicas(e):
+    has_fsdp = any(x.payload == "weight" and x.axis in scenario.batch_axes for x in e.totals.transfers)
+    if state > capacity / 2 and scenario.replicas > 1 and not has_fsdp:
         fixes.append(
             f"shard the {size(state)} of weights and their state over {listed(scenario.batch_axes)} "
             f"with fully_shard, to {size(state / scenario.replicas)}"
@@ -51,11 +52,7 @@ def _memory(e: Explanation) -> Iterator[Surprise]:
         ways = ["take fewer tokens at once"] + ["checkpoint the layers"] * bool(memory.activations)
         fixes.append(listed(ways + ["use --sequence-parallel"] * (not scenario.sequence_parallel), "or"))
     text = f"It does not fit: a rank peaks at about {size(memory.peak)}, and has {size(capacity)}."
-    yield Surprise("memory", text, " ".join(map(_sentence, fixes)), None)
-
-
-def _splits_weights_over_replicas(e: Explanation) -> bool:
-    return any(x.payload == "weight" and x.axis in e.scenario.batch_axes for x in e.totals.transfers)
+    yield Surprise("memory", text, " ".join(f"{fix[0].upper()}{fix[1:]}." for fix in fixes), None)
 
 
 def _graph_breaks(e: Explanation) -> Iterator[Surprise]:
@@ -170,7 +167,3 @@ def _exposed(e: Explanation) -> Iterator[Surprise]:
             fix = f"Make {axis} smaller if the model still fits, and split the batch over the other ranks."
         text = f"Waiting for the sums of {what} over {axis} takes {seconds / e.time.step:.0%} of the step."
         yield Surprise("exposed_communication", text, fix, seconds)
-
-
-def _sentence(text: str) -> str:
-    return f"{text[0].upper()}{text[1:]}."

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tpcompile.api.plan import with_stars
 from tpcompile.api.report import Report
-from tpcompile.tools.recording import Recording
 
 from .dry_run import Graph
 from .memory import Use, in_sequence, use_of
@@ -45,17 +44,16 @@ def tally_of(calls: Sequence[Graph], fuses: bool) -> StepTotals:
     uses = {graph: use_of(graph.halves, graph.parameters, fuses, graph is not calls[0]) for graph in counts}
     seconds: Counter[tuple[str, str]] = Counter()
     for graph, count in counts.items():
-        for key, each in _seconds(graph.recording):
+        for key, each in _seconds(graph):
             seconds[key] += each * count  # type: ignore[assignment]
     transfers = Counter(x._replace(name=with_stars(x.name)) for graph in calls for x in graph.transfers)
     use = in_sequence([uses[graph] for graph in calls])
     return StepTotals([graph.report for graph in counts], list(counts.values()), transfers, use, seconds)
 
 
-def _seconds(recording: Recording) -> Iterator[tuple[tuple[str, str], float]]:
-    for phase, spans in recording.timelines.items():
-        stage = recording.stage(f"overlap_{phase}")
-        nodes = {node.name: node for node in stage.nodes} if stage else {}
+def _seconds(graph: Graph) -> Iterator[tuple[tuple[str, str], float]]:
+    for phase, spans in graph.timelines.items():
+        nodes = graph.nodes_after(f"overlap_{phase}")
         axes = {span.node: span.axis for span in spans if span.kind == "communication"}
         for span in spans:
             node, seconds = nodes[span.node], span.end - span.start

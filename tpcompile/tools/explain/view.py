@@ -1,4 +1,4 @@
-"""The terminal's view of an explanation."""
+"""The terminal's view of an explanation, or of two side by side."""
 
 import json
 import re
@@ -16,38 +16,28 @@ from .surprises import surprises_of
 
 WIDTH = 120
 # How many rows of each section are shown without --all, so that the view fits a screen.
-ROWS = {"surprises": 3, "plan": 4, "collectives": 9, "notes": 2}
+ROWS = {"surprises": 3, "plan": 4, "collectives": 9, "notes": 2, "changed entries": 10}
 PLAN_LINES = 2
 
 
 def view(e: Explanation, everything: bool = False) -> str:
     rows = {section: None if everything else count for section, count in ROWS.items()}
+    notes = {"Fallbacks": e.step.fallbacks, "Declined": e.step.declined}
     sections = [
         _heading(e),
-        surprise_lines(e, rows["surprises"]),
+        _surprise_lines(e, rows["surprises"]),
         _estimates(e),
         ["Plan", *_first(_plan(e, everything), rows["plan"])],
         _collectives(e.step.collectives, rows["collectives"]),
-        [
-            *_kernels(e),
-            *_notes("Fallbacks", e.step.fallbacks, rows["notes"]),
-            *_notes("Declined", e.step.declined, rows["notes"]),
-        ],
+        _kernels(e) + [line for title, each in notes.items() for line in _notes(title, each, rows["notes"])],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
 def _wrapped(text: str, indent: str = "  ", further: str = "    ", most: int | None = None) -> list[str]:
-    return textwrap.wrap(
-        text,
-        WIDTH,
-        initial_indent=indent,
-        subsequent_indent=further,
-        break_long_words=False,
-        break_on_hyphens=False,
-        max_lines=most,
-        placeholder=" ...",
-    )
+    wrapper = textwrap.TextWrapper(WIDTH, indent, further, break_long_words=False, break_on_hyphens=False)
+    wrapper.max_lines, wrapper.placeholder = most, " ..."
+    return wrapper.wrap(text)
 
 
 def _first(entries: Sequence[list[str]], count: int | None) -> list[str]:
@@ -56,7 +46,7 @@ def _first(entries: Sequence[list[str]], count: int | None) -> list[str]:
     return [line for entry in shown for line in entry] + rest
 
 
-def step_text(e: Explanation) -> str:
+def _step_text(e: Explanation) -> str:
     scenario = e.scenario
     batch = (
         f"{scenario.batch} x {scenario.length} tokens" if scenario.length else f"a batch of {scenario.batch}"
@@ -66,13 +56,13 @@ def step_text(e: Explanation) -> str:
 
 def _heading(e: Explanation) -> list[str]:
     parameters = amount(sum(weight.elements for weight in e.weights))
-    text = f"{e.scenario.model}: {parameters} parameters on {e.scenario.mesh_text}, {step_text(e)}"
+    text = f"{e.scenario.model}: {parameters} parameters on {e.scenario.mesh_text}, {_step_text(e)}"
     text += ", sequence parallel" * e.scenario.sequence_parallel
     note = f"Compiled with {e.shortening}, and extrapolated to all. --every-layer compiles each."
     return _wrapped(text, "") + [note] * bool(e.shortening)
 
 
-def surprise_lines(e: Explanation, count: int | None) -> list[str]:
+def _surprise_lines(e: Explanation, count: int | None) -> list[str]:
     entries = []
     for number, each in enumerate(surprises_of(e), 1):
         cost = f" Estimated at {duration(each.seconds)}." if each.seconds else ""
@@ -95,14 +85,14 @@ def _estimates(e: Explanation) -> list[str]:
     ]
 
 
-def spec_text(entry: Any) -> str:
+def _spec_text(entry: Any) -> str:
     return "replicate" if not any(entry) else json.dumps(entry, default=repr).replace('"', "")
 
 
 def _plan(e: Explanation, everything: bool) -> list[list[str]]:
     groups: dict[str, list[str]] = {}
     for name, entry in sorted(e.plan.items(), key=lambda item: not any(item[1])):
-        groups.setdefault(spec_text(entry), []).append(name)
+        groups.setdefault(_spec_text(entry), []).append(name)
     width = max(map(len, groups), default=0)
     lines = None if everything else PLAN_LINES
     return [
@@ -128,14 +118,14 @@ def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
         key = each.phase, each.kind, each.axis, *_folded(each, is_brief=count is not None)
         groups.setdefault(key, []).append(each)
     rows, causes = [], []
-    for (*what, _, cause), members in sorted(groups.items(), key=lambda item: -total_bytes(item[1])):
-        mean = "~" * (len({x.bytes for x in members}) > 1) + size(total_bytes(members) / len(members))
+    for (*what, _, cause), members in sorted(groups.items(), key=lambda item: -_total_bytes(item[1])):
+        mean = "~" * (len({x.bytes for x in members}) > 1) + size(_total_bytes(members) / len(members))
         sources = Counter(short_source(each.source) for each in members)
         rows.append([f"{len(members)} x", mean, *what, sources.most_common(1)[0][0], "|"])
         causes.append(cause)
     lines = [line[:-1] for line in table(rows, right=(0, 1), gap=" ")]
     entries = [_wrapped(cause, line, " " * len(line)) for cause, line in zip(causes, lines, strict=True)]
-    title = f"Collectives: {len(collectives):,}, of {size(total_bytes(collectives))} in all"
+    title = f"Collectives: {len(collectives):,}, of {size(_total_bytes(collectives))} in all"
     return [title if collectives else "Collectives: none", *_first(entries, count)]
 
 
@@ -149,7 +139,7 @@ def _folded(collective: Collective, is_brief: bool) -> tuple[str, str]:
     return collective.source, re.sub(r"bucket with \d+ more", "bucket", cause)
 
 
-def total_bytes(collectives: Iterable[Collective]) -> int:
+def _total_bytes(collectives: Iterable[Collective]) -> int:
     return sum(each.bytes for each in collectives)
 
 
@@ -167,3 +157,44 @@ def _notes(title: str, notes: list[Note], count: int | None) -> list[str]:
     counts = Counter(str(Note(note.name, note.reason, short_source(note.source))) for note in notes)
     entries = [_wrapped(f"{times} x {text}") for text, times in counts.most_common()]
     return [title if notes else f"{title}: none", *_first(entries, count)]
+
+
+def side_by_side(a: Explanation, b: Explanation, everything: bool = False) -> str:
+    lines = [f"{a.scenario.model}, for a rank. Memory and time are estimates: nothing was measured."]
+    differences = [[*row, ""] for row in _differences(a, b, everything)]
+    lines += table([["", "A", "B", "B / A"], *differences, *_compared_estimates(a, b)])
+    for label, e in (("A", a), ("B", b)):
+        title, *entries = _surprise_lines(e, None if everything else 1)
+        lines += ["", f"{label}: {title}", *entries]
+    return "\n".join(lines)
+
+
+def _differences(a: Explanation, b: Explanation, everything: bool) -> Iterator[list[str]]:
+    yield ["Mesh", *(f"{e.scenario.mesh_text} of {e.hardware.name}" for e in (a, b))]
+    yield ["Step", _step_text(a), _step_text(b)]
+    if a.scenario.sequence_parallel or b.scenario.sequence_parallel:
+        yield ["Sequence parallel", *("yes" if e.scenario.sequence_parallel else "no" for e in (a, b))]
+    changed = [name for name in a.plan | b.plan if a.plan.get(name) != b.plan.get(name)]
+    shown = changed if everything else changed[: ROWS["changed entries"]]
+    for name in shown:
+        yield [name, *(_spec_text(e.plan[name]) if name in e.plan else "-" for e in (a, b))]
+    if shown != changed:
+        yield [f"and {len(changed) - len(shown)} more, which --all shows", "", ""]
+    steps = a.step, b.step
+    for kind, axis in dict.fromkeys((each.kind, each.axis) for step in steps for each in step.collectives):
+        sides = ([x for x in step.collectives if (x.kind, x.axis) == (kind, axis)] for step in steps)
+        yield [
+            f"{kind} over {axis}",
+            *(f"{len(x):,} of {size(_total_bytes(x))}" if x else "-" for x in sides),
+        ]
+    for name in ("kernels", "fallbacks", "declined"):
+        yield [name.capitalize(), *(f"{len(getattr(step, name)):,}" for step in steps)]
+
+
+def _compared_estimates(a: Explanation, b: Explanation) -> Iterator[list[str]]:
+    for title, show, ours, theirs in (
+        ("Memory", size, a.memory, b.memory),
+        ("Time", duration, a.time, b.time),
+    ):
+        for name, x, y in zip(ours._fields, ours, theirs, strict=True):
+            yield [f"{title}: {name}", show(x), show(y), f"{y / x:.2f}x" if x else ""]

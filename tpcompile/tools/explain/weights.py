@@ -1,7 +1,7 @@
 """How a model's weights are stored, and what decided it."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -30,25 +30,20 @@ def weights_of(model: nn.Module, origins: Mapping[str, str]) -> list[Weight]:
 
 def stored_plan(model: nn.Module) -> Plan:
     """Like `plan_of`, but also after `parallelize_module`, which leaves some parameters plain."""
-    entries = {}
-    for name, parameter in model.named_parameters():
-        (entries[name],) = (
-            plan_of(nn.ParameterList([parameter])).values()
-            if isinstance(parameter, DTensor)
-            else [(None,) * parameter.ndim]
-        )
-    return folded(entries)
+
+    def entry(parameter: nn.Parameter) -> Any:
+        if isinstance(parameter, DTensor):
+            return next(iter(plan_of(nn.ParameterList([parameter])).values()))
+        return (None,) * parameter.ndim
+
+    return folded({name: entry(parameter) for name, parameter in model.named_parameters()})
 
 
 def origins_of(loaded: LoadedModel) -> dict[str, str]:
     """For each parameter, what will decide its layout. Call it before the model is sharded."""
     names, keys = dict(loaded.model.named_parameters(remove_duplicate=False)), dict[nn.Parameter, str]()
     for key, entry in (loaded.plan or {}).items():
-        for name in (
-            *matching(key, names),
-            *matching(f"{key}.weight", names),
-            *matching(f"{key}.bias", names),
-        ):
+        for name in (x for suffix in ("", ".weight", ".bias") for x in matching(key + suffix, names)):
             keys.setdefault(names[name], f"the plan's entry {key!r}: {entry!r}")
 
     def origin(parameter: nn.Parameter) -> str:

@@ -11,7 +11,7 @@ but at a cost so high that any chain through its inputs wins.
 """
 
 import heapq
-from collections.abc import Iterator
+import itertools
 
 from tpcompile.api.plan import with_stars
 from tpcompile.tools.snapshot import Node
@@ -30,7 +30,7 @@ def why(e: Explanation, value: NamedValue) -> str:
     lines = [f"{title}: {node.type}, {_layout(node)}"]
     for axis in (name for name, count in e.scenario.mesh.items() if count > 1):
         if chain := _chain(graph, node, axis):
-            lines += [f"Along {axis}:", *table(list(_rows(chain, axis))), f"  {_origin(e, graph, chain[-1])}"]
+            lines += [f"Along {axis}:", *table(_rows(chain, axis)), f"  {_origin(e, graph, chain[-1])}"]
         else:
             stored = next((w.origin for w in e.weights if w.name == graph.parameters.get(node.name)), None)
             reason = f"it is replicated, by {stored}" if stored else "nothing that it is made from is split"
@@ -65,25 +65,19 @@ def _chain(graph: LayoutGraph, start: Node, axis: str) -> list[Node]:
     return []
 
 
-def _rows(chain: list[Node], axis: str) -> Iterator[list[str]]:
-    for number, (before, node) in enumerate(zip([None, *chain], chain, strict=False)):
-        if (
-            SHOWN_AT_EACH_END <= number < len(chain) - SHOWN_AT_EACH_END
-            and len(chain) > 2 * SHOWN_AT_EACH_END + 1
-        ):
-            if number == SHOWN_AT_EACH_END:
-                yield ["", f"({len(chain) - 2 * SHOWN_AT_EACH_END} more ops)", "", "", ""]
-            continue
-        link = "" if before is None else "from" if node.name in before.inputs else "for"
-        op = node.moves[0].step.kind if node.moves else node.op.split(".")[:2][-1]
-        op = _OPS.get(op, op)
-        yield [
-            link,
-            f"{op} {node.type}",
-            _layout(node, axis),
-            node.module,
-            short_source(node.source).replace("unknown", ""),
-        ]
+def _rows(chain: list[Node], axis: str) -> list[list[str]]:
+    hidden = len(chain) - 2 * SHOWN_AT_EACH_END
+    rows = [_row(before, node, axis) for before, node in itertools.pairwise([None, *chain]) if node]
+    if hidden > 1:
+        rows[SHOWN_AT_EACH_END:-SHOWN_AT_EACH_END] = [["", f"({hidden} more ops)", "", "", ""]]
+    return rows
+
+
+def _row(before: Node | None, node: Node, axis: str) -> list[str]:
+    link = "" if before is None else "from" if node.name in before.inputs else "for"
+    op = node.moves[0].step.kind if node.moves else node.op.split(".")[:2][-1]
+    source = short_source(node.source).replace("unknown", "")
+    return [link, f"{_OPS.get(op, op)} {node.type}", _layout(node, axis), node.module, source]
 
 
 def _layout(node: Node, axis: str | None = None) -> str:

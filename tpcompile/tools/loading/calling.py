@@ -13,9 +13,7 @@ from tpcompile.api.parallelize import parallelize
 from tpcompile.compat import tree_leaves, tree_map_only
 from tpcompile.tools.scenario import Scenario
 
-from .loader import LoadedModel
-
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+from .loader import Inputs, LoadedModel
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -24,10 +22,9 @@ def is_sharded(model: nn.Module) -> bool:
 
 def shard_model(loaded: LoadedModel, mesh: DeviceMesh, scenario: Scenario) -> None:
     """A plan is followed as it stands. Without one, it is inferred."""
-    examples = loaded.example_inputs if loaded.plan is None else None
-    parallelize(
-        loaded.model, mesh, loaded.plan, example_inputs=examples, sequence_parallel=scenario.sequence_parallel
-    )
+    model, (args, kwargs), plan = loaded
+    examples = (kwargs or args) if plan is None else None
+    parallelize(model, mesh, plan, example_inputs=examples, sequence_parallel=scenario.sequence_parallel)
 
 
 def split_batch(inputs: Inputs, mesh: DeviceMesh, scenario: Scenario) -> Inputs:

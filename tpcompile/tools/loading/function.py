@@ -13,12 +13,10 @@ from torch import nn
 
 from tpcompile.errors import ShardingError, suggestion
 
-ExampleInputs = tuple[Any, ...] | dict[str, Any]
-
 
 def build(
     name: str, device: torch.device, offered: Mapping[str, Any], given: Collection[str]
-) -> tuple[nn.Module, ExampleInputs | None, Mapping[str, Any] | None]:
+) -> tuple[nn.Module, Any, Mapping[str, Any] | None]:
     """The function may take any argument in `offered`. Its own default wins unless that one was `given`."""
     function = _find(name)
     arguments = {}
@@ -47,7 +45,7 @@ def build(
     unused = [flag for flag in ("batch", "length") if flag in given and flag not in arguments]
     if inputs is not None and unused:
         print(f"{name} makes its own inputs and takes no {' or '.join(unused)}: ignored.", file=sys.stderr)
-    return model, _as_arguments(inputs), plan
+    return model, inputs, plan
 
 
 def _find(name: str) -> Callable[..., Any]:
@@ -73,24 +71,16 @@ def _find(name: str) -> Callable[..., Any]:
     return found
 
 
-def _as_arguments(inputs: Any) -> ExampleInputs | None:
-    if inputs is None:
-        return None
-    if isinstance(inputs, Mapping):
-        return dict(inputs)
-    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-
-
-def guess_inputs(model: nn.Module, batch: int, length: int) -> ExampleInputs:
+def guess_inputs(model: nn.Module, batch: int, length: int) -> torch.Tensor:
     """One tensor that suits the model's first layer."""
     for module in model.modules():
         if isinstance(module, nn.Embedding):
-            return (torch.randint(module.num_embeddings, (batch, length)),)
+            return torch.randint(module.num_embeddings, (batch, length))
         for attribute in ("in_features", "embed_dim", "normalized_shape"):
             if width := getattr(module, attribute, None):
                 features = (width,) if isinstance(width, int) else tuple(width)
                 dtype = next(model.parameters(), torch.empty(0)).dtype
-                return (torch.randn(batch, length, *features, dtype=dtype),)
+                return torch.randn(batch, length, *features, dtype=dtype)
         if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
             break
     raise ShardingError("Cannot tell what inputs the model takes. Have the function return (model, inputs).")

@@ -3,8 +3,7 @@
 import os
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,20 +18,13 @@ from tpcompile.tools.scenario import Scenario
 from . import function
 
 DEFAULT_LENGTH = 2048
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-@dataclass
-class LoadedModel:
-    """Call it as `model(*args, **kwargs)`. At most one of the two is not empty."""
-
+class LoadedModel(NamedTuple):
     model: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    inputs: Inputs  # positional or by keyword, and never both
     plan: Mapping[str, Any] | None
-
-    @property
-    def example_inputs(self) -> tuple[Any, ...] | dict[str, Any]:
-        return self.kwargs or self.args
 
 
 def load(
@@ -47,21 +39,19 @@ def load(
     plan: Mapping[str, Any] | None = Plan.load(scenario.plan) if scenario.plan else None
     dtype = getattr(torch, scenario.dtype) if scenario.dtype else None
     batch, length = scenario.batch or scenario.replicas, scenario.length or default_length
-    device = torch.device("meta" if seed is None else "cpu")
+    name, device = scenario.model, torch.device("meta" if seed is None else "cpu")
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed or 0)
             if scenario.is_function:
                 offered = {"batch": batch, "length": length, "dtype": dtype or torch.float32, "mesh": mesh}
-                given = {name for name in offered if getattr(scenario, name) is not None}
-                model, inputs, own_plan = function.build(scenario.model, device, offered, given)
+                given = {key for key in offered if getattr(scenario, key) is not None}
+                model, inputs, own_plan = function.build(name, device, offered, given)
                 plan = own_plan if plan is None else plan
             else:
+                changes, inputs = config_changes or {}, None
                 with device:
-                    changes, inputs = config_changes or {}, None
-                    model = from_config.build_model(
-                        scenario.model, dtype, changes, scenario.trust_remote_code
-                    )
+                    model = from_config.build_model(name, dtype, changes, scenario.trust_remote_code)
             with device:
                 if inputs is None and from_config.is_transformers_model(model):
                     inputs = from_config.random_inputs(
@@ -72,20 +62,18 @@ def load(
     except ShardingError:
         raise
     except (Exception, SystemExit) as error:
-        raise ShardingError(
-            f"Cannot build the model {scenario.model}: {error_summary(error, scenario)}"
-        ) from error
+        raise ShardingError(f"Cannot build the model {name}: {error_summary(error, scenario)}") from error
+    if isinstance(inputs, Mapping):
+        inputs = (), dict(inputs)
+    else:
+        inputs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
     if dtype is not None:
         if any(p.is_floating_point() and p.dtype != dtype for p in model.parameters()):
             model.to(dtype)
         inputs = tree_map_only(torch.Tensor, lambda t: _cast(t, dtype), inputs)
     if scenario.inference:
         model.eval()
-    return (
-        LoadedModel(model, (), inputs, plan)
-        if isinstance(inputs, dict)
-        else LoadedModel(model, inputs, {}, plan)
-    )
+    return LoadedModel(model, inputs, plan)
 
 
 def error_summary(error: BaseException, scenario: Scenario) -> str:

@@ -26,14 +26,9 @@ def changes_between(before: Sequence[Node], after: Sequence[Node]) -> Changes:
             changes.added.add(node.name)
             continue
         kept[place] = node.name
-        if (old := before[place]) is not node:
-            was = {
-                field: getattr(old, field)
-                for field in _COMPARED
-                if getattr(old, field) != getattr(node, field)
-            }
-            if was:
-                changes.changed[node.name] = was
+        old = before[place]
+        if differing := [x for x in _COMPARED if old is not node and getattr(old, x) != getattr(node, x)]:
+            changes.changed[node.name] = {field: getattr(old, field) for field in differing}
     changes.removed.extend(before[place] for place in places.values())
     changes.moved.update({kept[place] for place in _out_of_order(list(kept))} - changes.changed.keys())
     return changes

@@ -37,13 +37,12 @@ def triton_kernels(op: str) -> list[Listing]:
     """The kernels that `op` can launch, if it is one of ours, found through the globals that it names."""
     namespace, _, name = op.rpartition(".")[0].partition(".")
     body = custom_op_body(f"{namespace}::{name}") if namespace == _PACKAGE else None
-    listings = []
-    for kernel in _kernels_behind(body, set()) if body else ():
-        lines, first = inspect.getsourcelines(kernel)
-        listings.append(
-            Listing(title=f"{kernel.__module__}.{kernel.__name__}", first=first, text="".join(lines))
-        )
-    return listings
+    return [_listing_of(kernel) for kernel in _kernels_behind(body, set())] if body else []
+
+
+def _listing_of(kernel: types.FunctionType) -> Listing:
+    lines, first = inspect.getsourcelines(kernel)
+    return Listing(title=f"{kernel.__module__}.{kernel.__name__}", first=first, text="".join(lines))
 
 
 def _kernels_behind(thing: Any, seen: set[int]) -> Iterator[types.FunctionType]:
@@ -96,15 +95,11 @@ def inductor_kernels(generated: Generated) -> tuple[list[Listing], dict[str, int
 
 def _definitions(code: str) -> dict[str, str]:
     """Inductor defines a kernel as `name = async_compile.language(..., source)`."""
-    found = {}
-    for statement in ast.parse(code).body:
-        match statement:
-            case ast.Assign(
-                targets=[ast.Name(id=name)],
-                value=ast.Call(
-                    func=ast.Attribute(value=ast.Name(id="async_compile")),
-                    args=[*_, ast.Constant(value=str(source))],
-                ),
-            ):
-                found[name] = source.strip("\n")
-    return found
+    return {
+        ast.unparse(statement.targets[0]): ast.literal_eval(statement.value.args[-1]).strip("\n")
+        for statement in ast.parse(code).body
+        if isinstance(statement, ast.Assign)
+        and isinstance(statement.value, ast.Call)
+        and ast.unparse(statement.value.func).startswith("async_compile.")
+        and any(isinstance(last, ast.Constant) for last in statement.value.args[-1:])
+    }

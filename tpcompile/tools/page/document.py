@@ -1,12 +1,15 @@
 """The data of the page. Each pass's graph is compressed by itself, and unpacked only when shown."""
 
 import base64
+import itertools
 import json
 import zlib
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tpcompile.api.report import Phase
+from tpcompile.compiler.ir.node import Move
 from tpcompile.layout import Layout
 from tpcompile.tools.recording import PHASES, Recording
 from tpcompile.tools.snapshot import Node
@@ -17,7 +20,6 @@ from .code import excerpt, inductor_kernels, triton_kernels
 FORMAT_VERSION = 1
 LONGEST_ARGUMENTS = 400
 Json = dict[str, Any]
-Key = TypeVar("Key", bound=Hashable)
 
 
 def document_of(recordings: Sequence[Recording], title: str, summary: str) -> Json:
@@ -25,18 +27,11 @@ def document_of(recordings: Sequence[Recording], title: str, summary: str) -> Js
     return {"version": FORMAT_VERSION, "title": title, "summary": summary, "graphs": graphs}
 
 
-class _Table(dict[Key, int], Generic[Key]):
-    """Numbers its keys as they are first asked for."""
-
-    def __missing__(self, key: Key) -> int:
-        return self.setdefault(key, len(self))
-
-
 class _Writer:
     def __init__(self, recording: Recording) -> None:
         self.recording, self.packs = recording, list[str]()
-        self.ops, self.modules, self.sources = _Table[str](), _Table[str](), _Table[str]()
-        self.layouts = _Table[Layout | None]()
+        # Rows refer to these by number, since many nodes share each.
+        self.ops, self.modules, self.sources, self.layouts = (_numbering() for _ in range(4))
 
     def graph(self) -> Json:
         recording = self.recording
@@ -84,20 +79,8 @@ class _Writer:
 
     def _row(self, node: Node, added_by: int, changes: Changes) -> list[Any]:
         """`nodeOf` in data.js reads it."""
-        optional: Json = {}
-        if node.moves:
-            optional["moves"] = [
-                {
-                    "kind": move.step.kind,
-                    "axis": move.step.axis.name if move.step.axis and move.step.communicates else None,
-                    "cause": move.cause,
-                }
-                for move in node.moves
-            ]
-        if node.collective is not None:
-            optional["collective"] = node.collective
-        if node.kernel:
-            optional["kernel"] = node.kernel
+        facts = {"moves": list(map(_move, node.moves)), "collective": node.collective, "kernel": node.kernel}
+        optional: Json = {name: value for name, value in facts.items() if value not in (None, [])}
         if node.name in changes.added:
             optional["change"] = "added"
         elif node.name in changes.moved:
@@ -114,6 +97,16 @@ class _Writer:
         packed = zlib.compress(json.dumps(value, separators=(",", ":")).encode(), level=4)
         self.packs.append(base64.b64encode(packed).decode())
         return len(self.packs) - 1
+
+
+def _numbering() -> defaultdict[Any, int]:
+    """Numbers its keys as they are first asked for."""
+    return defaultdict(itertools.count().__next__)
+
+
+def _move(move: Move) -> Json:
+    axis = move.step.axis.name if move.step.axis and move.step.communicates else None
+    return {"kind": move.step.kind, "axis": axis, "cause": move.cause}
 
 
 def _earlier(field: str, value: Any) -> str:

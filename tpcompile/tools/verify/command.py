@@ -65,14 +65,11 @@ def _job_of(arguments: argparse.Namespace) -> VerifyJob:
 
 
 def _config_changes(scenario: Scenario, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Refuses a model that, even with them, would not fit in memory."""
     on_meta = functools.partial(load, scenario, default_length=DEFAULT_LENGTH)
     model: Any = on_meta().model
-    changes = from_config.config_changes(model.config, arguments.layers, arguments.config)
-    _require_memory(scenario, on_meta(config_changes=changes).model if changes else model)
-    return changes
-
-
-def _require_memory(scenario: Scenario, model: Any) -> None:
+    if changes := from_config.config_changes(model.config, arguments.layers, arguments.config):
+        model = on_meta(config_changes=changes).model
     needed = (scenario.ranks + _COPIES) * sum(parameter.nbytes for parameter in model.parameters())
     available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > available:
@@ -80,3 +77,4 @@ def _require_memory(scenario: Scenario, model: Any) -> None:
             f"Verifying {scenario.model} takes about {needed / 1e9:,.0f} GB, and this machine "
             f"has {available / 1e9:,.0f} GB. Shrink it, as with --layers 1 --config vocab_size=1024."
         )
+    return changes

@@ -79,7 +79,7 @@ class _Checker:
     def check(self) -> None:
         shards = self._stored_shards()
         wrong: dict[fx.Node, int] = {}  # with the number of versions of each
-        for node in self.graph.whole:
+        for node in self.graph.nodes:
             versions = [] if node in shards else self.versions(node)
             if versions and (difference := self._check(node, versions)):
                 wrong[node] = len(versions)
@@ -133,7 +133,7 @@ class _Checker:
     def _labels(self, node: fx.Node) -> list[list[Label]]:
         """A value may have been recorded in parts of the tokens, in one piece, or both."""
         place = position_of(node)
-        chunks = self.graph.cuts.get(place)
+        chunks = self.graph.chunks.get(place)
         return [*([[Label(place, part) for part in range(chunks.parts)]] if chunks else []), [Label(place)]]
 
     def _sightings(self, node: fx.Node) -> list[Sighting]:
@@ -147,9 +147,7 @@ class _Checker:
             seen = [[run.seen.get(label, []) for label in labels] for run in self.runs]
             for repeat in range(max(map(len, itertools.chain(*seen)))):
                 held = [[each[: repeat + 1][-1] for each in parts if each] for parts in seen]
-                shards = [
-                    self._shard(node, labels, *pair) for pair in zip(held, self.world.ranks, strict=True)
-                ]
+                shards = [self._shard(node, labels, *x) for x in zip(held, self.world.ranks, strict=True)]
                 if len(complete := [x for x in shards if x is not None]) == len(shards):
                     copies = assemble(self.world, info(node).layout, complete)
                     found += [_Version(full, list(itertools.chain(*held))) for full in copies]
@@ -165,16 +163,16 @@ class _Checker:
             return None
         if labels[0].part is None:
             return parts[0].shard
-        return self.graph.cuts[labels[0].value].join([x.shard for x in parts], layout_of(node), rank)
+        return self.graph.chunks[labels[0].value].join([x.shard for x in parts], layout_of(node), rank)
 
     def _stored_shards(self) -> set[fx.Node]:
         """Before `from_shards` and after `to_shards`, values differ by rank though they have no layout."""
         gathered: set[fx.Node] = set()
-        for node in reversed(self.graph.whole):
+        for node in reversed(self.graph.nodes):
             if node.target is FROM_SHARDS or (node in gathered and node.target is not TO_SHARDS):
                 gathered.update(node.all_input_nodes)
         shards: set[fx.Node] = set()
-        for node in self.graph.whole:
+        for node in self.graph.nodes:
             if node.op == "placeholder":
                 is_shard = node in gathered and len(self.versions(node)) > 1
             else:

@@ -13,7 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import tree_map_only
 from tpcompile.errors import ShardingError
-from tpcompile.tools.loading.calling import Inputs, loss_in, loss_of
+from tpcompile.tools.loading.calling import loss_in, loss_of
+from tpcompile.tools.loading.loader import Inputs
+from tpcompile.tools.snapshot import type_of
 
 from .rounding import Mismatch, compare, is_inexact, relative_error, unit_of, widened
 
@@ -39,10 +41,9 @@ class ModelStep:
         model.zero_grad()
         with torch.set_grad_enabled(self.trains):
             args, kwargs = placed(inputs)
-            output = (
-                compiled(loss_of)(model, args, kwargs) if self.loss_only else compiled(model)(*args, **kwargs)
-            )
-            if self.loss_only and output is None:
+            if not self.loss_only:
+                output = compiled(model)(*args, **kwargs)
+            elif (output := compiled(loss_of)(model, args, kwargs)) is None:
                 raise ShardingError("The model returns no loss here. Leave out --loss-only.")
             outputs = {name: _full(x) for name, x in _tensors_in(output, "output")}
             if self.trains:
@@ -60,8 +61,7 @@ def _backward(outputs: list[torch.Tensor]) -> None:
 
 
 def _full(x: torch.Tensor) -> torch.Tensor:
-    x = x.full_tensor() if isinstance(x, DTensor) else x
-    return x.to_dense()
+    return (x.full_tensor() if isinstance(x, DTensor) else x).to_dense()
 
 
 def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -133,7 +133,3 @@ def _perturbed(model: nn.Module, generator: torch.Generator) -> nn.Module:
         noise = 4 * torch.rand(weight.shape, generator=generator).to(weight.device) - 2
         weight.copy_(weight + weight * (noise * unit_of(weight.dtype)))
     return model
-
-
-def type_of(x: torch.Tensor) -> str:
-    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"

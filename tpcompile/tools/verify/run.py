@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpcompile.api.marks import MARK_ATTRIBUTE
 from tpcompile.backend import compile_graph
 from tpcompile.compat import tree_map_only
+from tpcompile.compiler.importing.randomness import is_random
 from tpcompile.errors import ShardingError
 from tpcompile.tools.loading.calling import is_sharded, shard_model, split_batch
 from tpcompile.tools.loading.layers import layer_lists, truncate
@@ -42,7 +43,7 @@ class VerifyJob:
 def verify_on_rank(job: VerifyJob, mesh: DeviceMesh, folder: Path) -> Conclusion | None:
     """Every rank calls this, with a folder that all share. Only the first gets a conclusion."""
     loaded, rank, scenario = _load(job, mesh), dist.get_rank(), job.scenario
-    step = ModelStep((loaded.args, loaded.kwargs), not scenario.inference, job.loss_only)
+    step = ModelStep(loaded.inputs, not scenario.inference, job.loss_only)
     # A function may have used the mesh, so even its unsharded model may communicate, and runs on all ranks.
     reference = copy.deepcopy(loaded.model) if rank == 0 or scenario.is_function else None
     if reference is not None:
@@ -63,7 +64,7 @@ def verify_on_rank(job: VerifyJob, mesh: DeviceMesh, folder: Path) -> Conclusion
         for peer in range(1, dist.get_world_size())
     }
     findings = check_ops(watcher.graphs, {0: watcher.runs} | others)
-    reports = [watcher.graphs[run.graph].report for run in watcher.runs]
+    reports = [watcher.graphs[run.graph].runner.result.report() for run in watcher.runs]
     return conclude(findings, reports, comparison, job.options, without_dropout)
 
 
@@ -83,7 +84,7 @@ def _run_sharded(
 
     results = run((watcher := Watcher()).backend)
     # Dropout's masks differ from eager PyTorch's, and Inductor's values cannot be recorded. So run again.
-    without_dropout = any(graph.draws for graph in watcher.graphs)
+    without_dropout = any(is_random(node) for graph in watcher.graphs for node in graph.nodes)
     if without_dropout:
         model.eval()
     if without_dropout or options["codegen"] == "inductor":
@@ -102,16 +103,16 @@ def _device(mesh: DeviceMesh) -> torch.device:
 
 
 def _load(job: VerifyJob, mesh: DeviceMesh) -> LoadedModel:
-    loaded = load(
+    model, inputs, plan = load(
         job.scenario, seed=0, mesh=mesh, default_length=DEFAULT_LENGTH, config_changes=job.config_changes
     )
-    if is_sharded(loaded.model):
+    if is_sharded(model):
         raise ShardingError(
             f"{job.scenario.model} returns a sharded model, and verify needs it unsharded. "
             "Return (model, inputs, plan) instead."
         )
     if job.layers:
-        for _, layers in layer_lists(loaded.model, lambda layers: len(set(map(type, layers))) == 1):
+        for _, layers in layer_lists(model, lambda layers: len(set(map(type, layers))) == 1):
             truncate(layers, job.layers)
 
     def moved(x: torch.Tensor) -> torch.Tensor:
@@ -119,8 +120,7 @@ def _load(job: VerifyJob, mesh: DeviceMesh) -> LoadedModel:
         new.__dict__.update({key: text for key, text in x.__dict__.items() if key == MARK_ATTRIBUTE})
         return new
 
-    args, kwargs = tree_map_only(torch.Tensor, moved, (loaded.args, loaded.kwargs))
-    return LoadedModel(loaded.model.to(_device(mesh)), args, kwargs, loaded.plan)
+    return LoadedModel(model.to(_device(mesh)), tree_map_only(torch.Tensor, moved, inputs), plan)
 
 
 def _try_unsharded(model: nn.Module, step: ModelStep, scenario: Scenario) -> None:
@@ -130,6 +130,5 @@ def _try_unsharded(model: nn.Module, step: ModelStep, scenario: Scenario) -> Non
     except ShardingError:
         raise
     except Exception as error:
-        raise ShardingError(
-            f"{scenario.model} fails before it is sharded: {error_summary(error, scenario)}"
-        ) from error
+        summary = error_summary(error, scenario)
+        raise ShardingError(f"{scenario.model} fails before it is sharded: {summary}") from error

@@ -1,4 +1,4 @@
-"""Keeps the graph of whole tensors, and this rank's shard of each of its values as the final graphs run."""
+"""Keeps the graph of full tensors, and this rank's shard of each of its values as the final graphs run."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -9,10 +9,9 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile.api.report import Phase, Report
+from tpcompile.api.report import Phase
 from tpcompile.backend import compile_graph
 from tpcompile.compat import aten, memory_of, write_count
-from tpcompile.compiler.importing.randomness import is_random
 from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.ops import add_parts, join_parts
 from tpcompile.compiler.ir.parts import TokenChunks
@@ -28,17 +27,13 @@ UNINITIALIZED = (aten.empty.memory_format, aten.empty_strided.default, aten.empt
 class Label(NamedTuple):
     """What a node of a rank's graph holds. It travels in `NodeInfo.labels`."""
 
-    value: int  # its place in the graph of whole tensors
+    value: int  # its place in the graph of full tensors
     part: int | None = None  # of the tokens
 
 
 def position_of(node: fx.Node) -> int:
     """In the graph of full tensors."""
     return cast(int, info(node).position)
-
-
-def labels_of(node: fx.Node) -> frozenset[Label]:
-    return cast(frozenset[Label], info(node).labels)
 
 
 class Sighting(NamedTuple):
@@ -74,24 +69,16 @@ class Watcher:
 
 
 class WatchedGraph:
-    """`whole` is the graph after `reshard`: one device's program, in which every value has one layout."""
+    """`nodes` are the graph after `reshard`: one device's program, in which every value has one layout."""
 
     def __init__(self, watcher: Watcher, runner: Runner) -> None:
         runner.observers.append(self._observe)
         self.runner = runner
-        self.whole: list[fx.Node] = []
-        self.cuts: dict[int, TokenChunks] = {}  # of the values that are computed in parts
+        self.nodes: list[fx.Node] = []
+        self.chunks: dict[int, TokenChunks] = {}  # of the values that are computed in parts
         self._watcher, self._number = watcher, len(watcher.graphs)
         self._awaiting_backward: list[tuple[WatchedCall, set[StorageWeakRef]]] = []
         self._copies: dict[tuple[StorageWeakRef, torch.dtype, int], torch.UntypedStorage] = {}
-
-    @property
-    def report(self) -> Report:
-        return self.runner.result.report()
-
-    @property
-    def draws(self) -> bool:
-        return any(map(is_random, self.whole))
 
     def _observe(self, end: StageEnd) -> None:
         if end.has_failed:
@@ -99,33 +86,30 @@ class WatchedGraph:
         stage, graph = end.name, end.graph
         is_unsharded = stage == "deduplicate" and not self.runner.program.mesh.axes
         if stage == "reshard" or is_unsharded:
-            self._keep_whole(graph)
+            self._keep_nodes(graph)
         if stage == "verify_layouts" or is_unsharded:
             self._label(graph)
         if end.phase and stage == f"transport_{end.phase}":
             self._tap(graph, end.phase)
 
-    def _keep_whole(self, graph: fx.Graph) -> None:
+    def _keep_nodes(self, graph: fx.Graph) -> None:
         self.constants, copies = graph.owning_module, dict[fx.Node, fx.Node]()
         kept = fx.Graph(self.constants)
         for place, node in enumerate(graph.nodes):
             set_info(node, position=place)
             copies[node] = kept.node_copy(node, copies.__getitem__)
-        self.whole = list(copies.values())
+        self.nodes = list(copies.values())
 
     def _label(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
             known = info(node)
+            is_joinable = known.part is None or known.chunks
             if node.target in (join_parts, add_parts):
                 set_info(node, labels=frozenset([Label(position_of(arg(node, 0)[0]))]))
-            elif (
-                known.position is not None
-                and _stands_for_a_whole(node)
-                and (known.chunks or known.part is None)
-            ):
+            elif known.position is not None and is_joinable and _is_part_of_a_full_tensor(node):
                 set_info(node, labels=frozenset([Label(known.position, known.part)]))
                 if known.chunks:
-                    self.cuts[known.position] = known.chunks
+                    self.chunks[known.position] = known.chunks
 
     def _tap(self, half: fx.Graph, phase: Phase) -> None:
         inputs, output = half.find_nodes(op="placeholder"), half.output_node()
@@ -158,7 +142,7 @@ class WatchedGraph:
     def _see(
         self, node: fx.Node, kernels: tuple[str, ...], phase: Phase, run: WatchedCall, shard: torch.Tensor
     ) -> None:
-        labels = [x for x in labels_of(node) if node.op != "placeholder" or x not in run.seen]
+        labels = [cast(Label, x) for x in info(node).labels if node.op != "placeholder" or x not in run.seen]
         if node.target in UNINITIALIZED:
             shard.zero_()  # so that ranks can be compared
         if labels:
@@ -190,7 +174,7 @@ def _as_function(method: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
     return tap
 
 
-def _stands_for_a_whole(node: fx.Node) -> bool:
+def _is_part_of_a_full_tensor(node: fx.Node) -> bool:
     """Not a stored shard, nor a result that only its own rank can read, such as attention's seeds."""
     if not is_tensor(node) or value_of(node).layout != torch.strided or node.target is TO_SHARDS:
         return False

@@ -21,11 +21,8 @@ function middleOf(element) {
 function fit() {
   const content = byId("canvas").firstChild?.getBoundingClientRect();
   if (!content) return;
-  const room = Math.min(
-    (viewport.clientWidth - 60) / content.width,
-    (viewport.clientHeight - 60) / content.height,
-  );
-  zoomTo(Math.min(1, zoom * room));
+  const [width, height] = [viewport.clientWidth - 60, viewport.clientHeight - 60];
+  zoomTo(Math.min(1, (zoom * width) / content.width, (zoom * height) / content.height));
 }
 
 function bringIntoView(element) {

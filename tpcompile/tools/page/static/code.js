@@ -12,7 +12,7 @@ function coloured(line) {
   let done = 0;
   for (const match of line.matchAll(TOKEN)) {
     const kind = Object.keys(match.groups).find((name) => match.groups[name] !== undefined);
-    parts.push(line.slice(done, match.index), html("span", { class: kind }, match[0]));
+    parts.push(line.slice(done, match.index), styled(kind, match[0]));
     done = match.index + match[0].length;
   }
   return [...parts, line.slice(done), "\n"];
@@ -21,12 +21,10 @@ function coloured(line) {
 function drawListing({ first, text }, marked) {
   const lines = text.trimEnd().split("\n");
   const indent = Math.min(...lines.filter((line) => line.trim()).map((line) => line.search(/\S/)));
-  const row = (line, i) =>
-    html(
-      "span",
-      { class: classes("line", first + i === marked && "marked"), "data-line": first + i },
-      coloured(line.slice(indent)),
-    );
+  const row = (line, i) => {
+    const kind = classes("line", first + i === marked && "marked");
+    return html("span", { class: kind, "data-line": first + i }, coloured(line.slice(indent)));
+  };
   return html("pre", { class: "listing" }, html("code", {}, lines.map(row)));
 }
 

@@ -27,21 +27,11 @@ function colourLayouts(graph) {
 
 function nodeOf(graph, row, place) {
   const [name, op, inputs, args, type, layout, module, source, isView, addedBy, optional] = row;
-  const node = {
-    name,
-    inputs,
-    args,
-    type,
-    addedBy,
-    place,
-    ...optional,
-    op: graph.ops[op],
-    layout: graph.layouts[layout],
-    module: graph.modules[module],
-    source: graph.sources[source],
-    isView: Boolean(isView),
-    users: [],
-  };
+  const node = { name, inputs, args, type, addedBy, place, isView: Boolean(isView), users: [], ...optional };
+  node.op = graph.ops[op];
+  node.layout = graph.layouts[layout];
+  node.module = graph.modules[module];
+  node.source = graph.sources[source];
   node.number = optional.collective;
   node.collective = graph.report.collectives[optional.collective] ?? node.moves?.find((move) => move.axis);
   if (node.op.startsWith("_c10d_functional.") && !isView) node.collective ??= { kind: node.op.split(".")[1] };
@@ -82,19 +72,15 @@ function firstReader(node) {
   return readers.find((reader) => reader && reader.op !== "output");
 }
 
+const parentOf = (path) => path.slice(0, Math.max(path.lastIndexOf("."), 0));
+
 /** A kernel that does the work of several modules, such as q, k and v, belongs to their parent. */
 function sharedModule(kernel) {
-  const path = kernel.module.split(".");
-  const parent = path.slice(0, -1).join(".");
+  const parent = parentOf(kernel.module);
   for (let operand of kernel.operands) {
     while (operand?.isView) operand = operand.operands[0];
-    const owner = operand?.op === "placeholder" && operand.label.split(".").slice(0, -1);
-    if (
-      owner?.length === path.length &&
-      owner.join(".") !== kernel.module &&
-      owner.slice(0, -1).join(".") === parent
-    )
-      return parent;
+    const owner = operand?.op === "placeholder" && parentOf(operand.label);
+    if (owner && owner !== kernel.module && parentOf(owner) === parent) return parent;
   }
   return kernel.module;
 }

@@ -9,22 +9,13 @@ function nodeRow(node, where = {}) {
     onclick: () => show({ ...where, selected: node.name, tab: "node" }),
   };
   const place = [where.phase, node.module, node.name].filter(Boolean).join(" · ");
-  return html(
-    "button",
-    attributes,
-    html("b", {}, node.label),
-    html("span", {}, noteOf(node)),
-    html("small", {}, place),
-  );
+  return html("button", attributes, bold(node.label), html("span", {}, noteOf(node)), small(place));
 }
 
 function definitionList(entries) {
   const known = Object.entries(entries).filter(([, value]) => value);
-  return html(
-    "dl",
-    {},
-    known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]),
-  );
+  const row = ([name, value]) => [html("dt", {}, name), html("dd", {}, value)];
+  return html("dl", {}, known.map(row));
 }
 
 function originOf(node) {
@@ -47,12 +38,8 @@ function causeSection(node) {
 
 function sourceSection({ source: { place, listing } }) {
   if (place === "unknown") return null;
-  const title = html("span", { class: "place", title: place }, shortPlace(place));
-  const line = Number(place.split(":").at(-1));
-  return section(
-    ["Source", title],
-    listing ? drawListing(listing, line) : hint("Its file could not be read."),
-  );
+  const code = listing && drawListing(listing, Number(place.split(":").at(-1)));
+  return section(["Source", placeLabel(place)], code ?? hint("Its file could not be read."));
 }
 
 async function kernelSection(node) {
@@ -66,29 +53,17 @@ async function kernelSection(node) {
   return section("Inductor's code", found ? foldedListings([found]) : none);
 }
 
-function operandRows(node) {
+/** The operand `name` may be computed in the other phase. */
+function operandRow(name) {
+  if (scene.view.byName.has(name)) return nodeRow(scene.view.byName.get(name));
   const phase = PHASES.find((other) => other !== state.phase);
-  const elsewhere = (name) =>
-    html(
-      "button",
-      { class: "row", onclick: () => show({ phase, selected: name }) },
-      html("b", {}, name),
-      html("span", {}, `in ${phase}`),
-    );
-  return paged(
-    node.inputs,
-    (name) => (scene.view.byName.has(name) ? nodeRow(scene.view.byName.get(name)) : elsewhere(name)),
-    8,
-  );
+  const onclick = () => show({ phase, selected: name });
+  return html("button", { class: "row", onclick }, bold(name), html("span", {}, `in ${phase}`));
 }
 
 async function nodePanel({ selected: node }) {
-  if (!node)
-    return hint(
-      state.selected
-        ? `This pass has no node ${state.selected}.`
-        : "Click a node to see its source line, its cause and its kernel.",
-    );
+  if (!node && state.selected) return hint(`This pass has no node ${state.selected}.`);
+  if (!node) return hint("Click a node to see its source line, its cause and its kernel.");
   const { collective, layout } = node;
   const fullShape = layout && !node.type.endsWith(layout.fullShape) && layout.fullShape;
   const earlier = Object.entries(node.was ?? {}).map(([field, value]) => [field, value || "none"]);
@@ -107,11 +82,7 @@ async function nodePanel({ selected: node }) {
     sourceSection(node),
     await kernelSection(node),
     section("Op", html("p", { class: "call" }, `${node.name} = ${node.op}(${node.args})`)),
-    node.inputs.length > 0 && section("Reads", operandRows(node)),
-    node.users.length > 0 &&
-      section(
-        "Read by",
-        paged(node.users, (user) => nodeRow(user), 8),
-      ),
+    node.inputs.length > 0 && section("Reads", paged(node.inputs, operandRow, 8)),
+    node.users.length > 0 && section("Read by", paged(node.users, nodeRow, 8)),
   ];
 }

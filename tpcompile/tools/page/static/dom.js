@@ -17,13 +17,17 @@ const html = (tag, attributes = {}, ...children) => filled(document.createElemen
 const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-function fill(element, ...children) {
-  element.replaceChildren();
-  filled(element, {}, children);
+/** Replaces the children of the element `id`. */
+function fill(id, ...children) {
+  byId(id).replaceChildren();
+  filled(byId(id), {}, children);
 }
 
 const classes = (...names) => names.filter(Boolean).join(" ");
-const chip = (kind, text) => html("span", { class: `chip ${kind}` }, text);
+const styled = (kind, ...children) => html("span", { class: kind }, children);
+const bold = (...children) => html("b", {}, children);
+const small = (...children) => html("small", {}, children);
+const chip = (kind, text) => styled(`chip ${kind}`, text);
 const hint = (text) => html("p", { class: "hint" }, text);
 const section = (title, ...children) => html("section", {}, html("h3", {}, title), children);
 
@@ -39,11 +43,13 @@ function scaled(value, units) {
 const bytes = (count) => scaled(count, ["B", "kB", "MB", "GB", "TB"]);
 const duration = (seconds) => scaled(seconds * 1e9, ["ns", "µs", "ms", "s"]);
 const shortPlace = (place) => place.split(/[\\/]/).at(-1);
+const placeLabel = (place) => html("span", { class: "place", title: place }, shortPlace(place));
 
 /** Rows for the first of `items`, and a button for more. */
 function paged(items, row, size = 100) {
   const rest = items.slice(size);
   const onclick = (event) => event.target.replaceWith(paged(rest, row, size));
   const more = rest.length > 0 && html("button", { class: "more", onclick }, `${rest.length} more`);
-  return html("div", {}, items.slice(0, size).map(row), more);
+  const rows = items.slice(0, size).map((item) => row(item));
+  return html("div", {}, rows, more);
 }

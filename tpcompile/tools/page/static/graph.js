@@ -19,9 +19,8 @@ function noteOf(node) {
   if (node.isKernel) return "Triton kernel";
   if (node.op === "output") return plural(node.inputs.length, "value");
   const shape = node.type.replace(/^\w+/, "");
-  return (
-    [shape, node.layout?.kind !== "replicated" && node.layout?.text].filter(Boolean).join(" ") || node.name
-  );
+  const layout = node.layout?.kind !== "replicated" && node.layout?.text;
+  return [shape, layout].filter(Boolean).join(" ") || node.name;
 }
 
 function groupChips(group) {
@@ -40,11 +39,8 @@ function groupChips(group) {
 }
 
 function drawNode(node, style) {
-  const kind = node.collective
-    ? "collective"
-    : node.isKernel
-      ? "kernel"
-      : node.op === "placeholder" && "input";
+  const isInput = node.op === "placeholder";
+  const kind = (node.collective && "collective") || (node.isKernel && "kernel") || (isInput && "input");
   const attributes = {
     class: classes("node", kind, !node.tint && "bare", state.tab === "changes" && node.change),
     title: `${node.name}${node.type && ": "}${node.type}\n${node.layout?.text ?? ""}`.trim(),
@@ -52,12 +48,7 @@ function drawNode(node, style) {
     style: { ...style, "--tint": colourOf(node.tint) },
     onclick: () => show({ selected: node.name, tab: "node" }),
   };
-  return html(
-    "button",
-    attributes,
-    html("b", {}, boxLabel(node)),
-    kind !== "input" && html("small", {}, noteOf(node)),
-  );
+  return html("button", attributes, bold(boxLabel(node)), kind !== "input" && small(noteOf(node)));
 }
 
 /** As `[family, nodes]`, for each family of layouts. */
@@ -67,12 +58,11 @@ function byFamily(nodes) {
   return families.sort(([a], [b]) => a.length - b.length || a.localeCompare(b));
 }
 
-/** A bar with the share of each family of layouts among a group's ops. */
-function mixture(group) {
-  const parts = byFamily(group.nodes).map(([, nodes]) =>
-    html("i", { style: { background: nodes[0].tint.colour, flex: nodes.length } }),
-  );
-  return html("span", { class: "mixture" }, parts);
+/** A closed group's chips, and a bar with the share of each family of layouts among its ops. */
+function summaryOf(group) {
+  const chips = groupChips(group).map((each) => chip(...each));
+  const part = ([, nodes]) => html("i", { style: { background: nodes[0].tint.colour, flex: nodes.length } });
+  return [styled("chips", chips), styled("mixture", byFamily(group.nodes).map(part))];
 }
 
 function drawGroup({ item: group, inside }, style) {
@@ -83,15 +73,8 @@ function drawGroup({ item: group, inside }, style) {
   const header = html(
     "button",
     { class: "header", "aria-expanded": String(Boolean(inside)), title: group.id, onclick: toggle },
-    html("b", {}, group.label),
-    !inside && [
-      html(
-        "span",
-        { class: "chips" },
-        groupChips(group).map((each) => chip(...each)),
-      ),
-      mixture(group),
-    ],
+    bold(group.label),
+    !inside && summaryOf(group),
   );
   const attributes = { class: classes("group", inside ? "open" : "closed"), "data-group": group.id, style };
   return html("div", attributes, header, inside && drawContent(inside));
@@ -105,10 +88,8 @@ function drawEdge({ from, to, tint, points }) {
   const end = points.at(-1);
   const back = end.y > points[0].y ? -5 : 5;
   const head = to === "out" ? "" : `m-3,${back}l3,${-back}l3,${back}`;
-  const path = svg("path", {
-    d: `M${points[0].x},${points[0].y}${steps.join("")}${head}`,
-    stroke: colourOf(tint),
-  });
+  const d = `M${points[0].x},${points[0].y}${steps.join("")}${head}`;
+  const path = svg("path", { d, stroke: colourOf(tint) });
   drawn.edges.push({ from, to, path });
   return path;
 }
@@ -121,19 +102,15 @@ function drawContent({ content, boxes, edges }) {
     drawn.boxes.set(item, isGroup(item) ? drawGroup(box, style) : drawNode(item, style));
     return drawn.boxes.get(item);
   });
-  return html(
-    "div",
-    { class: "content", style: pixels(content) },
-    svg("svg", content, edges.map(drawEdge)),
-    elements,
-  );
+  const lines = svg("svg", content, edges.map(drawEdge));
+  return html("div", { class: "content", style: pixels(content) }, lines, elements);
 }
 
 const drawn = { boxes: new Map(), edges: [] };
 
 function drawGraph(tree) {
   Object.assign(drawn, { boxes: new Map(), edges: [] });
-  fill(byId("canvas"), drawContent(layOut(tree, (group) => state.open.has(group.id))));
+  fill("canvas", drawContent(layOut(tree, (group) => state.open.has(group.id))));
 }
 
 /** The box that shows `node`: its own, or that of the closed group that holds it. */
@@ -146,7 +123,7 @@ function highlight(selected, matches) {
   const marks = {
     selected: selected ? [selected] : [],
     neighbour: selected ? [...selected.reads, ...shownUsers(selected)] : [],
-    match: matches,
+    match: matches.filter(({ phase }) => phase === state.phase).map(({ node }) => node),
   };
   for (const [mark, nodes] of Object.entries(marks)) {
     const marked = new Set(nodes.filter((node) => node?.parent).map(boxOf));
@@ -162,7 +139,7 @@ function drawLegend(nodes) {
   const families = byFamily(nodes);
   const isPlain = (node) => !node.tint && !node.collective && node.op !== "output";
   fill(
-    byId("legend"),
+    "legend",
     families.map(([family, [node]]) => entry("", node.tint.colour, family)),
     nodes.some(isPlain) &&
       entry("bare", NO_LAYOUT, families.length ? "no layout of its own" : "no layouts in this pass"),

@@ -10,9 +10,8 @@ const PORT = 7;
 const WIDEST_BOX = 260;
 
 const ruler = document.createElement("canvas").getContext("2d");
-const FONTS = Object.fromEntries(
-  ["label", "note"].map((name) => [name, getComputedStyle(document.body).getPropertyValue(`--${name}-font`)]),
-);
+const fontOf = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}-font`);
+const FONTS = { label: fontOf("label"), note: fontOf("note") };
 
 function widthOf(text, font) {
   ruler.font = FONTS[font];
@@ -22,26 +21,19 @@ function widthOf(text, font) {
 function closedSize(item) {
   if (isGroup(item)) {
     const chips = sum(groupChips(item).map(([, text]) => widthOf(text, "note") + 17));
-    return {
-      width: Math.max(Math.min(widthOf(item.label, "label") + 44, WIDEST_BOX), chips + 20),
-      height: GROUP_HEIGHT,
-    };
+    const label = Math.min(widthOf(item.label, "label") + 44, WIDEST_BOX);
+    return { width: Math.max(label, chips + 20), height: GROUP_HEIGHT };
   }
-  const isInput = item.op === "placeholder";
-  const text = Math.max(
-    widthOf(boxLabel(item), isInput ? "note" : "label"),
-    isInput ? 0 : widthOf(noteOf(item), "note"),
-  );
-  return { width: Math.min(text + 26, WIDEST_BOX), height: isInput ? INPUT_HEIGHT : BOX_HEIGHT };
+  const around = (text, height) => ({ width: Math.min(text + 26, WIDEST_BOX), height });
+  if (item.op === "placeholder") return around(widthOf(boxLabel(item), "note"), INPUT_HEIGHT);
+  return around(Math.max(widthOf(boxLabel(item), "label"), widthOf(noteOf(item), "note")), BOX_HEIGHT);
 }
 
 /** The size of an open `group`, with its boxes and edges at coordinates below its header. */
 function layOut(group, isOpen) {
   const edges = edgesOf(group);
-  const ports = ["in", "out"].map((port) =>
-    edges.some((edge) => edge.from === port || edge.to === port) ? [port] : [],
-  );
-  const items = [...ports[0], ...topologicalOrder(group.children, edges), ...ports[1]];
+  const port = (name) => (edges.some((edge) => edge.from === name || edge.to === name) ? [name] : []);
+  const items = [...port("in"), ...topologicalOrder(group.children, edges), ...port("out")];
   const numbers = new Map(items.map((item, number) => [item, number]));
   const graph = new dagre.graphlib.Graph();
   graph.setGraph({ nodesep: 16, edgesep: 10, ranksep: GAP });
@@ -60,17 +52,13 @@ function layOut(group, isOpen) {
     const points = routed(graph.edge(...ends.map(String)).points, ...ends.map((end) => boxes[end]));
     return { ...edge, points: items[ends[0]] === edge.from ? points : points.reverse() };
   });
-  const content = framed(
-    boxes,
-    lines.flatMap((line) => line.points),
-  );
+  const content = framed([...boxes, ...lines.flatMap((line) => line.points)]);
   const width = Math.max(content.width, group.parent ? closedSize(group).width : 0);
   return { width, height: content.height + HEADER_HEIGHT, content, boxes, edges: lines };
 }
 
-/** Moves everything to just inside the margin, and returns the size with it. dagre's ignores the edges. */
-function framed(boxes, points) {
-  const things = [...boxes, ...points];
+/** Moves boxes and points to just inside the margin, and returns the size with it. dagre's ignores edges. */
+function framed(things) {
   const extent = (axis, size) => {
     const reach = (side) =>
       things.reduce((far, x) => Math.max(far, side * x[axis] + (x[size] ?? 0) / 2), -Infinity);

@@ -39,26 +39,16 @@ async function redraw(changes, keep) {
     if (!phases.includes(state.phase)) state.phase = phases[0];
     await redrawGraph("selected" in changes || "step" in changes, keep);
   }
-  const choice = (name, value, role) => {
-    const attributes = {
-      role,
-      "aria-selected": String(state[name] === value),
-      onclick: () => show({ [name]: value }),
-    };
-    return html("button", attributes, value);
+  const choice = (name, role) => (value) => {
+    const onclick = () => show({ [name]: value });
+    return html("button", { role, "aria-selected": String(state[name] === value), onclick }, value);
   };
   const tabs = phases.length ? Object.keys(PANELS) : [(state.tab = "report")];
   drawPasses();
-  fill(
-    byId("phases"),
-    phases.map((phase) => choice("phase", phase)),
-  );
-  fill(
-    byId("tabs"),
-    tabs.map((tab) => choice("tab", tab, "tab")),
-  );
+  fill("phases", phases.map(choice("phase")));
+  fill("tabs", tabs.map(choice("tab", "tab")));
   if (keep === undefined) {
-    fill(byId("panel"), await PANELS[state.tab](scene));
+    fill("panel", await PANELS[state.tab](scene));
     byId("panel").scrollTop = 0;
   }
 }
@@ -84,10 +74,7 @@ async function redrawGraph(follows, keep) {
     keepingInPlace(kept, () => drawGraph(scene.tree));
     scene.picture = picture;
   }
-  highlight(
-    selected,
-    scene.matches.filter(({ phase }) => phase === state.phase).map(({ node }) => node),
-  );
+  highlight(selected, scene.matches);
   if (isNewPhase) {
     const innermost = groupBox(initiallyOpen(scene.tree).at(-1));
     viewport.scrollTo((viewport.scrollWidth - viewport.clientWidth) / 2, 0);
@@ -101,13 +88,9 @@ async function redrawGraph(follows, keep) {
 function openGraph(graph) {
   colourLayouts(graph);
   scene.view = null;
-  for (const id of ["canvas", "legend", "lanes", "tracks", "forecast"]) fill(byId(id));
+  for (const id of ["canvas", "legend", "lanes", "tracks", "forecast"]) fill(id);
   byId("failure").hidden = !graph.error;
-  fill(
-    byId("failure"),
-    html("b", {}, "The compile failed. "),
-    graph.error?.match(/^(?!Traceback)\S.*/m)?.[0],
-  );
+  fill("failure", bold("The compile failed. "), graph.error?.match(/^(?!Traceback)\S.*/m)?.[0]);
   const failed = graph.steps.findIndex(hasFailed);
   const step = failed >= 0 ? failed : graph.steps.length - 1;
   const phase = PHASES.find((each) => graph.steps[step]?.[each]?.seconds === null) ?? "forward";
@@ -116,11 +99,9 @@ function openGraph(graph) {
 
 function start() {
   const { graphs, title } = DOCUMENT;
-  fill(byId("title"), title);
-  fill(
-    byId("graphs"),
-    graphs.map((_, i) => html("option", { value: i }, `Graph ${i + 1} of ${graphs.length}`)),
-  );
+  fill("title", title);
+  const option = (_, i) => html("option", { value: i }, `Graph ${i + 1} of ${graphs.length}`);
+  fill("graphs", graphs.map(option));
   byId("graphs").hidden = graphs.length < 2;
   byId("graphs").onchange = (event) => openGraph(graphs[event.target.value]);
   byId("previous").onclick = () => show(() => atStep(state.step - 1));
@@ -137,7 +118,7 @@ function start() {
   attachSearch();
   attachTimeline();
   if (graphs.length) return openGraph(graphs[0]);
-  fill(byId("panel"), hint("No graph was compiled."));
+  fill("panel", hint("No graph was compiled."));
   document.body.setAttribute("aria-busy", "false");
 }
 

@@ -4,23 +4,37 @@ const PURPOSES = {
   trace: "Dynamo's graph. The compile failed before any pass.",
   capture: "One device's forward and backward graph, as traced, with the mesh and the marks read.",
   deduplicate: "Computes equal values once.",
+  note_randomness: "Notes whether the graph draws random numbers, which all ranks must then draw alike.",
+  adopt_groups: "Finds the mesh from the collectives of a graph that is already sharded.",
   choose_transport: "Decides what carries each mesh axis's collectives.",
   share_randomness: "Makes random values independent of the layout.",
   canonicalize: "Puts the graph in a form that shards well.",
   propagate: "Gives every value a layout.",
   reshard: "Inserts a move wherever an op needs another layout than its operand has.",
+  find_gathered_outputs: "Notes the outputs that are gathered, to warn if nothing reads them.",
+  tidy: "Removes the bookkeeping of DTensor and torch.distributed from around the collectives.",
+  merge_reductions: "Adds partial sums before they are reduced, so that one collective does for several.",
+  lift: "Rewrites each of the model's own collectives as a move between layouts.",
   chunk: "Splits work into parts, so that one part computes while another communicates.",
   bucket: "Merges small collectives.",
   order_collectives: "Fixes the order in which all ranks start the collectives.",
   verify_layouts: "Checks that layouts agree along every edge.",
-  adopt_groups: "Finds the mesh from the collectives of a graph that is already sharded.",
+  record_schedule: "Notes the collectives as all ranks see them, so that the ranks can be compared.",
   localize: "Turns the graph of full tensors into this rank's graph of shards.",
   choose_carriers: "Times the collectives that a kernel could carry, and picks the fastest way for each.",
   fuse: "Replaces ops with Triton kernels.",
+  record_peer_access: "Notes the mesh axes whose ranks must reach each other's memory.",
+  keep_old_values: "Copies the inputs that forward overwrites, in case backward recomputes from them.",
+  anchor_backward: "Keeps the backward collectives whose results a rank with empty shards does not use.",
   cut: "PyTorch partitions the graph into forward and backward, and chooses what to save.",
   overlap: "Orders the work so that it fills the waits for collectives.",
+  verify: "Checks that the planned collectives are in order, and that none is disturbed in flight.",
+  report_foreign: "Reports the collectives that the model calls itself and that run as they were written.",
   fuse_collectives: "Moves collectives into the kernels of the products beside them.",
   transport: "Moves collectives to peer memory.",
+  fence: "Keeps Inductor's fusions from moving a wait ahead of the work that should hide it.",
+  direct_calls: "Takes the dispatcher out of the calls that Inductor's code makes to our ops.",
+  exclude_from_capture: "Names the ops that wait on the host, and so must stay outside CUDA graphs.",
 };
 
 /** From the partition on, nodes have the names that the timeline and Inductor know them by. */
@@ -43,14 +57,9 @@ function drawPasses() {
       title: PURPOSES[step.name],
       onclick: () => show(() => atStep(number)),
     };
-    return html(
-      "button",
-      attributes,
-      html("b", {}, step.name),
-      html("small", {}, hasFailed(step) ? "failed" : counts),
-    );
+    return html("button", attributes, bold(step.name), small(hasFailed(step) ? "failed" : counts));
   };
-  fill(byId("passes"), steps.map(row));
+  fill("passes", steps.map(row));
   byId("previous").disabled = state.step <= 0;
   byId("next").disabled = state.step >= steps.length - 1;
 }
@@ -66,13 +75,8 @@ function changesPanel({ view }) {
   const lists = Object.keys(CHANGES).map((kind) => {
     const nodes = kind === "removed" ? view.removed : view.nodes.filter((node) => node.change === kind);
     const row = (node) => nodeRow(node, { step: state.step - (kind === "removed") });
-    return (
-      nodes.length > 0 &&
-      section(
-        [html("span", { class: kind }, CHANGES[kind]), ` ${nodes.length} ${kind}`],
-        paged(nodes, row, 12),
-      )
-    );
+    const title = [styled(kind, CHANGES[kind]), ` ${nodes.length} ${kind}`];
+    return nodes.length > 0 && section(title, paged(nodes, row, 12));
   });
   const time =
     about.seconds === null ? "It failed, and left this graph." : `It took ${duration(about.seconds)}.`;

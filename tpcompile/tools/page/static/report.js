@@ -4,7 +4,7 @@ function drawTotals() {
   const { collectives, kernels, fallbacks } = state.graph.report;
   const sent = collectives.length ? ` · ${bytes(sum(collectives.map((each) => each.bytes)))}` : "";
   fill(
-    byId("totals"),
+    "totals",
     chip("collective", plural(collectives.length, "collective") + sent),
     chip("kernel", plural(kernels.length, "kernel")),
     chip(fallbacks.length ? "changed" : "plain", plural(fallbacks.length, "fallback")),
@@ -22,12 +22,11 @@ async function latest(phase, test) {
 
 function entryRow(kind, entries, { title, note, text, onclick }) {
   const [{ source }] = entries;
-  const place =
-    source && source !== "unknown" && html("span", { class: "place", title: source }, shortPlace(source));
+  const place = source && source !== "unknown" && placeLabel(source);
   return html(
     onclick ? "button" : "div",
     { class: `row ${kind}`, onclick },
-    html("b", {}, entries.length > 1 && `${entries.length} × `, title),
+    bold(entries.length > 1 && `${entries.length} × `, title),
     html("span", {}, note),
     html("small", { class: "wrapped" }, text, place),
   );
@@ -40,21 +39,14 @@ function folded(entries, fields) {
 function collectiveRows(collectives) {
   const groups = folded(collectives, ["kind", "phase", "axis", "bytes", "source"]);
   groups.sort((a, b) => b.length * b[0].bytes - a.length * a[0].bytes);
-  return paged(
-    groups,
-    (entries) => {
-      const [{ kind, phase, axis, cause, bytes: size }] = entries;
-      const number = collectives.indexOf(entries[0]);
-      const onclick = () => show(() => latest(phase, (node) => node.number === number));
-      return entryRow("collective", entries, {
-        title: kind,
-        note: `${phase} · ${axis} · ${bytes(size)}`,
-        text: cause,
-        onclick,
-      });
-    },
-    12,
-  );
+  const row = (entries) => {
+    const [{ kind, phase, axis, cause, bytes: size }] = entries;
+    const number = collectives.indexOf(entries[0]);
+    const onclick = () => show(() => latest(phase, (node) => node.number === number));
+    const note = `${phase} · ${axis} · ${bytes(size)}`;
+    return entryRow("collective", entries, { title: kind, note, text: cause, onclick });
+  };
+  return paged(groups, row, 12);
 }
 
 function kernelRows(kernels) {

@@ -1,20 +1,9 @@
 // Finds the nodes of the chosen pass whose text has all the words of a query.
 
 function textOf(node) {
-  node.text ??= [
-    node.name,
-    node.label,
-    node.op,
-    node.module,
-    node.type,
-    node.layout?.text,
-    node.layout?.family,
-    node.kernel,
-  ]
-    .concat(shortPlace(node.source.place), causesOf(node))
-    .join("\n")
-    .toLowerCase();
-  return node.text;
+  const { name, label, op, module, type, layout, kernel, source } = node;
+  const words = [name, label, op, module, type, layout?.text, layout?.family, kernel];
+  return [...words, shortPlace(source.place), ...causesOf(node)].join("\n").toLowerCase();
 }
 
 /** As `{node, phase}`, with views last and the ops that a word names first. */
@@ -24,7 +13,8 @@ async function search(query) {
   const found = [];
   for (const phase of words.length ? phasesOf(graph.steps[step]) : []) {
     for (const node of (await loadView(graph, step, phase)).nodes) {
-      if (words.every((word) => textOf(node).includes(word))) found.push({ node, phase });
+      node.text ??= textOf(node);
+      if (words.every((word) => node.text.includes(word))) found.push({ node, phase });
     }
   }
   const rank = ({ node }) =>
@@ -35,10 +25,8 @@ async function search(query) {
 function searchPanel({ matches }) {
   if (!state.query.trim()) return hint("Type in the search box. Enter goes to the next match.");
   const title = `${plural(matches.length, "node")} after ${state.graph.steps[state.step].name}`;
-  return section(
-    title,
-    paged(matches, ({ node, phase }) => nodeRow(node, { phase })),
-  );
+  const row = ({ node, phase }) => nodeRow(node, { phase });
+  return section(title, paged(matches, row));
 }
 
 async function nextMatch(goesBack) {

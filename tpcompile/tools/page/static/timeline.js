@@ -10,12 +10,13 @@ async function loadSpans(graph, phase) {
 }
 
 function drawTimeline(spans) {
-  const seconds = (kind) =>
-    sum(spans.filter((span) => span.kind === kind).map((span) => span.end - span.start));
+  const ofKind = (kind) => spans.filter((span) => span.kind === kind);
+  const seconds = (kind) => sum(ofKind(kind).map((span) => span.end - span.start));
   const total = (timeline.total = spans.reduce((latest, span) => Math.max(latest, span.end), 0));
-  const axes = [
-    ...new Set(spans.filter((span) => span.kind === "communication").map((span) => span.axis)),
-  ].sort();
+  for (const id of ["lanes", "tracks"]) fill(id);
+  timeline.bars = new Map();
+  if (!total) return fill("forecast", hint("There is none for this graph."));
+  const axes = [...new Set(ofKind("communication").map((span) => span.axis))].sort();
   const bars = spans.map((span) => {
     const lane = span.kind === "communication" ? axes.indexOf(span.axis) + 1 : 0;
     const bar = svg("rect", {
@@ -28,32 +29,20 @@ function drawTimeline(spans) {
     return Object.assign(bar, { span });
   });
   timeline.bars = Map.groupBy(bars, (bar) => bar.span.node);
-  const figure = (kind, name) =>
-    html("span", { class: `figure ${kind}` }, html("b", {}, duration(seconds(kind))), ` ${name}`);
+  const figure = (kind, name) => styled(`figure ${kind}`, bold(duration(seconds(kind))), ` ${name}`);
   const basis = `By the cost model, with ${state.graph.machine}. Nothing was timed.`;
   fill(
-    byId("forecast"),
-    total
-      ? [
-          html("b", {}, `${state.phase} ${duration(total)}`),
-          figure("compute", "compute"),
-          figure("communication", "communication"),
-          figure("wait", "exposed"),
-          html("span", { class: "hint", title: basis }, basis),
-        ]
-      : hint("There is none for this graph."),
+    "forecast",
+    bold(`${state.phase} ${duration(total)}`),
+    figure("compute", "compute"),
+    figure("communication", "communication"),
+    figure("wait", "exposed"),
+    html("span", { class: "hint", title: basis }, basis),
   );
-  fill(byId("lanes"), total > 0 && ["compute", ...axes].map((name) => html("div", {}, name)));
-  fill(
-    byId("tracks"),
-    total > 0 &&
-      html(
-        "div",
-        {},
-        svg("svg", { height: (axes.length + 1) * LANE_HEIGHT }, bars),
-        html("div", { id: "ticks" }),
-      ),
-  );
+  const lanes = ["compute", ...axes].map((name) => html("div", {}, name));
+  const picture = svg("svg", { height: lanes.length * LANE_HEIGHT }, bars);
+  fill("lanes", lanes);
+  fill("tracks", html("div", {}, picture, html("div", { id: "ticks" })));
   zoomTimeline(1 / timeline.zoom);
 }
 
@@ -66,12 +55,11 @@ function zoomTimeline(factor, at = middleOf(byId("tracks")).x) {
   tracks.firstChild.style.width = `${100 * timeline.zoom}%`;
   tracks.scrollLeft = share * tracks.scrollWidth - offset;
   const rough = timeline.total / timeline.zoom / 12;
-  const step = [1, 2, 5, 10]
-    .map((digit) => digit * 10 ** Math.floor(Math.log10(rough)))
-    .find((x) => x >= rough);
+  const decade = 10 ** Math.floor(Math.log10(rough));
+  const step = decade * [1, 2, 5, 10].find((digit) => digit * decade >= rough);
   const tick = (_, i) =>
     html("span", { style: { left: `${(100 * i * step) / timeline.total}%` } }, i ? duration(i * step) : "0");
-  fill(byId("ticks"), Array.from({ length: Math.ceil(timeline.total / step - 0.5) }, tick));
+  fill("ticks", Array.from({ length: Math.ceil(timeline.total / step - 0.5) }, tick));
 }
 
 function highlightTimeline(selected) {
@@ -104,13 +92,7 @@ function attachTimeline() {
     const { node, kind, start, end } = target.span;
     const known = isPartitioned() && scene.view.byName.get(node);
     const name = known ? `${known.label} in ${known.module || "the model"}` : node;
-    fill(
-      target,
-      svg(
-        "title",
-        {},
-        `${name}: about ${duration(end - start)} of ${kind === "wait" ? "exposed communication" : kind}`,
-      ),
-    );
+    const what = kind === "wait" ? "exposed communication" : kind;
+    target.replaceChildren(svg("title", {}, `${name}: about ${duration(end - start)} of ${what}`));
   };
 }

@@ -13,9 +13,8 @@ function buildTree(view, isShown) {
   const modules = new Map([["", root]]);
   const groupOf = (path) => {
     if (!modules.has(path)) {
-      const lastDot = path.lastIndexOf(".");
-      modules.set(path, newGroup(path, path.slice(lastDot + 1)));
-      groupOf(path.slice(0, Math.max(lastDot, 0))).children.push(modules.get(path));
+      modules.set(path, newGroup(path, path.split(".").at(-1)));
+      groupOf(parentOf(path)).children.push(modules.get(path));
     }
     return modules.get(path);
   };
@@ -90,10 +89,8 @@ function isInterleaved(members) {
   const outside = (nodes) =>
     nodes.filter((node) => !members.has(node) && !["placeholder", "output"].includes(node.op));
   const readers = outside([...members].filter((node) => node.op !== "placeholder").flatMap(shownUsers));
-  const lastRead = outside([...members].flatMap((node) => node.reads)).reduce(
-    (last, node) => Math.max(last, node.place),
-    -1,
-  );
+  const operands = outside([...members].flatMap((node) => node.reads));
+  const lastRead = operands.reduce((last, node) => Math.max(last, node.place), -1);
   return readers.some((node) => node.place <= lastRead);
 }
 
@@ -102,10 +99,8 @@ function foldLines(group, ops) {
   const lineOf = (node) => (node.op === "output" ? node : (node.home ?? node).source);
   return [...Map.groupBy(ops, lineOf)].flatMap(([{ place }, nodes]) => {
     if (nodes.length <= 3 || nodes.length === ops.length) return nodes;
-    return adopt(
-      newGroup(`${group.id}\n${place}`, place === "unknown" ? "no source line" : shortPlace(place)),
-      nodes,
-    );
+    const label = place === "unknown" ? "no source line" : shortPlace(place);
+    return adopt(newGroup(`${group.id}\n${place}`, label), nodes);
   });
 }
 
@@ -125,11 +120,8 @@ function adopt(group, children) {
   return Object.assign(group, { children, nodes, place, edges: new Map() });
 }
 
-function lineage(item) {
-  const items = [];
-  for (; item; item = item.parent) items.unshift(item);
-  return items;
-}
+/** From the root down to `item`. */
+const lineage = (item) => (item ? [...lineage(item.parent), item] : []);
 
 /** The groups to open at first: down to the first layer, or else to where the graph branches. */
 function initiallyOpen(root) {
