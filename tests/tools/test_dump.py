@@ -24,8 +24,7 @@ from tpcompile.compiler.overlap.schedule import schedule
 from tpcompile.compiler.stage import on_dynamo, on_joint
 from tpcompile.tools import dump
 from tpcompile.tools.page.changes import changes_between
-from tpcompile.tools.recording import Recording
-from tpcompile.tools.snapshot import Node
+from tpcompile.tools.recording import Node, Recording
 
 
 def files_in(folder):

@@ -21,11 +21,10 @@ from tpcompile.tools.explain.explanation import explain
 from tpcompile.tools.explain.extrapolation import _repeated, without_layer_numbers
 from tpcompile.tools.explain.grid import grid
 from tpcompile.tools.explain.hardware import HARDWARE
-from tpcompile.tools.explain.lookup import find_value
 from tpcompile.tools.explain.repeats import LayerPattern, find_shortening
 from tpcompile.tools.explain.surprises import surprises_of
 from tpcompile.tools.explain.view import view
-from tpcompile.tools.explain.why import why
+from tpcompile.tools.explain.why import find_value, why
 from tpcompile.tools.scenario import Scenario
 from tpcompile_cli import main
 

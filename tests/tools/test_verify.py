@@ -18,8 +18,8 @@ from tests.support.pool import on_ranks
 from tpcompile.integrations.transformers.from_config import config_changes
 from tpcompile.rules.rule import RULES
 from tpcompile.tools.scenario import Scenario
+from tpcompile.tools.verify.command import VerifyJob, verify_on_rank
 from tpcompile.tools.verify.rounding import compare, jittered
-from tpcompile.tools.verify.run import VerifyJob, verify_on_rank
 
 MODELS = ROOT / "tests" / "tools" / "verify_models.py"
 KERNELS, IN_PARTS = {"kernels": "triton"}, {"overlap": "always"}

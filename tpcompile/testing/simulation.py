@@ -54,9 +54,7 @@ class World:
             parts = (self.distribute(part(full), layout) for part in _PARTS)
             return list(map(torch.complex, *parts))
         poison = torch.tensor([float("nan") if full.is_floating_point() else 99]).to(full.dtype)
-        partials = {
-            place: torch.cat([partial, poison]) for place, partial in self._partials(full.flatten(), layout)
-        }
+        partials = {place: torch.cat([x, poison]) for place, x in self._partials(full.flatten(), layout)}
         return [
             partials[tuple(rank.coordinate[axis] for axis in layout.partial)][numbers]
             for rank, numbers in zip(self.ranks, self._numbers(layout), strict=True)

@@ -52,7 +52,7 @@ def validate(call: Call, length: int = DYNAMIC) -> Validation:
     found = Validation()
     with _noting(found, call, "its rule"):
         if (rule := rule_for(call)) is not None:
-            trials = [(rule, _ALONE, whole) for whole in strategies(rule, ())]
+            trials = [(rule, _ALONE, replicated) for replicated in strategies(rule, ())]
             trials += [(rule, world, s) for world in _WORLDS for s in _strategies(rule, *world.axes)]
             trials += _padded_trials(call, length)
             for rule, world, strategy in dict.fromkeys(trials):
@@ -96,12 +96,8 @@ def _padded_trials(call: Call, length: int) -> list[tuple[Rule, World, Strategy]
 
 def _strategies(rule: Rule, axis: Axis) -> Iterator[Strategy]:
     for number, port in enumerate((*rule.operands, *rule.results)):
-        split = [
-            Layout.of(port.shape, [Split.chunked(d, size, [axis])])
-            for d, size in enumerate(port.shape)
-            if size
-        ]
-        for layout in (*split, Layout.of(port.shape, partial=[axis])):
+        splits = [Split.chunked(dim, size, [axis]) for dim, size in enumerate(port.shape) if size]
+        for layout in (*(Layout.of(port.shape, [x]) for x in splits), Layout.of(port.shape, partial=[axis])):
             yield from list(strategies(rule, choices_for(rule, number, layout)))[1:]
 
 

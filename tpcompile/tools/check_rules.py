@@ -20,9 +20,6 @@ def run(arguments: argparse.Namespace) -> int:
     for call in calls:
         validation += validate(call)
     print(f"{len({call.op for call in calls})} ops, run in {validation}")
-    print(
-        "Core ATen ops that run on gathered inputs, for lack of a rule:",
-        *core_ops_without_a_rule(),
-        sep="\n  ",
-    )
+    title = "Core ATen ops that run on gathered inputs, for lack of a rule:"
+    print(title, *core_ops_without_a_rule(), sep="\n  ")
     return 1 if validation.failures else 0

@@ -18,8 +18,7 @@ from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
 
 from .page import write_page
-from .recording import Generated, Recording
-from .snapshot import Node, Snapshots
+from .recording import Generated, Node, Recording, Snapshots
 
 
 @contextlib.contextmanager

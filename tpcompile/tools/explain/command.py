@@ -19,10 +19,9 @@ from tpcompile.tools.text import printable
 from .explanation import Explanation, explain
 from .grid import grid
 from .hardware import HARDWARE
-from .lookup import find_value
 from .surprises import surprises_of
 from .view import side_by_side, view
-from .why import why
+from .why import find_value, why
 
 
 def run(arguments: argparse.Namespace) -> int:

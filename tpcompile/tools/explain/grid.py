@@ -9,7 +9,7 @@ import numpy
 from tpcompile.layout import Digit, Layout, Split
 from tpcompile.tools.text import table
 
-from .lookup import NamedValue
+from .why import NamedValue
 
 Part = TypeVar("Part")
 IndexRange = tuple[int, int, int]  # a dimension, and a range of its indices

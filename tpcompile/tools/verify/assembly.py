@@ -31,15 +31,15 @@ def assemble(world: World, layout: Layout | None, shards: Sequence[torch.Tensor]
     groups = list(dict.fromkeys(tuple(world.peers(rank, layout.partial)) for rank in world.ranks))
     is_sum = bool(layout.partial) and layout.reduction == "sum" and is_inexact(shards[0])
     values = [widened(shard) for shard in shards] if is_sum else shards
-    indices = [_indices_of(world, layout, rank) for rank in world.ranks]
+    in_full, in_shard = zip(*(_indices_of(world, layout, rank) for rank in world.ranks), strict=True)
     shape = [world.size(size) for size in layout.shape]
 
     def fill(full: torch.Tensor, values: Sequence[torch.Tensor], *groups: tuple[int, ...]) -> torch.Tensor:
         for group in groups:
             for i in group:
-                full[indices[i].full] = identity(layout.reduction, full.dtype)
+                full[in_full[i]] = identity(layout.reduction, full.dtype)
             for i in group:
-                place, value = indices[i].full, values[i][indices[i].local]
+                place, value = in_full[i], values[i][in_shard[i]]
                 full[place] = COMBINE[layout.reduction](full[place], value) if layout.partial else value
         return full
 
@@ -56,7 +56,7 @@ def holders_of(world: World, layout: Layout | None, full: Assembled, elements: t
     """The holders of `full` that own any of the elements in the mask `elements`."""
     if layout is None or not layout.splits:
         return sorted(full.holders)
-    return sorted(i for i in full.holders if elements[_indices_of(world, layout, world.ranks[i]).full].any())
+    return sorted(i for i in full.holders if elements[_indices_of(world, layout, world.ranks[i])[0]].any())
 
 
 def _distinct(copies: list[Assembled]) -> list[Assembled]:
@@ -71,16 +71,10 @@ def _distinct(copies: list[Assembled]) -> list[Assembled]:
     return found
 
 
-class _Indices(NamedTuple):
-    """Indices of the same elements in the full tensor and in a shard. Padding is in neither."""
-
-    full: tuple[Any, ...]
-    local: tuple[Any, ...]
-
-
-def _indices_of(world: World, layout: Layout, rank: Rank) -> _Indices:
+def _indices_of(world: World, layout: Layout, rank: Rank) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Indices of the same elements in the full tensor and in the rank's shard. Padding is in neither."""
     indices = [world.indices(layout, dim, rank) for dim in range(len(layout.shape))]
-    return _Indices(_box([x[x >= 0] for x in indices]), _box([(x >= 0).nonzero()[:, 0] for x in indices]))
+    return _box([x[x >= 0] for x in indices]), _box([(x >= 0).nonzero()[:, 0] for x in indices])
 
 
 def _box(indices: list[torch.Tensor]) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from tpcompile.compiler.ir.node import info, move_of
 from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
-from tpcompile.tools.snapshot import type_of
+from tpcompile.tools.recording import type_of
 from tpcompile.tools.text import counted, table
 
 from .ops import Difference, Findings

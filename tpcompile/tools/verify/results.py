@@ -15,7 +15,7 @@ from tpcompile.compat import tree_map_only
 from tpcompile.errors import ShardingError
 from tpcompile.tools.loading.calling import loss_in, loss_of
 from tpcompile.tools.loading.loader import Inputs
-from tpcompile.tools.snapshot import type_of
+from tpcompile.tools.recording import type_of
 
 from .rounding import Mismatch, compare, is_inexact, relative_error, unit_of, widened
 
@@ -96,7 +96,9 @@ def compare_results(
         return Comparison(is_random=True)
     comparison, in_doubt = Comparison(), dict[str, tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]]()
     for name in dict.fromkeys(itertools.chain(wanted, got)):
-        ours, theirs = _or_zeros(got, wanted, name), _or_zeros(wanted, got, name)
+        # Compiled code gives zeros for some gradients that autograd leaves out.
+        ours = got[name] if name in got else torch.zeros_like(wanted[name])
+        theirs = wanted[name] if name in wanted else torch.zeros_like(ours)
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             comparison.mismatches[name] = f"{type_of(ours)}, and unsharded it is {type_of(theirs)}"
             continue
@@ -119,11 +121,6 @@ def compare_results(
 
 def _generator_states() -> list[torch.Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-
-
-def _or_zeros(results: Results, others: Results, name: str) -> torch.Tensor:
-    """Compiled code gives zeros for some gradients that autograd leaves out."""
-    return results[name] if name in results else torch.zeros_like(others[name])
 
 
 def _perturbed(model: nn.Module, generator: torch.Generator) -> nn.Module:

@@ -1,10 +1,9 @@
 // Zooms and pans the graph. The viewport scrolls as any element does.
 
-const viewport = byId("viewport");
+const [viewport, canvas] = ["viewport", "canvas"].map(byId);
 let zoom = 1;
 
 function zoomTo(wanted, at = middleOf(viewport)) {
-  const canvas = byId("canvas");
   const before = canvas.firstChild?.getBoundingClientRect();
   if (!before) return;
   const factor = Math.min(2, Math.max(0.1, wanted)) / zoom;
@@ -19,7 +18,7 @@ function middleOf(element) {
 }
 
 function fit() {
-  const content = byId("canvas").firstChild?.getBoundingClientRect();
+  const content = canvas.firstChild?.getBoundingClientRect();
   if (!content) return;
   const [width, height] = [viewport.clientWidth - 60, viewport.clientHeight - 60];
   zoomTo(Math.min(1, (zoom * width) / content.width, (zoom * height) / content.height));
@@ -42,19 +41,17 @@ function keepingInPlace(find, redraw) {
   if (before && after) viewport.scrollBy(after.x - before.x, after.y - before.y);
 }
 
-function attachCamera() {
-  byId("zoom-in").onclick = () => zoomTo(zoom * 1.25);
-  byId("zoom-out").onclick = () => zoomTo(zoom / 1.25);
-  byId("fit").onclick = fit;
-  viewport.onwheel = (event) => {
-    if (!event.ctrlKey && !event.metaKey) return;
-    event.preventDefault();
-    zoomTo(zoom * Math.exp(-Math.max(-25, Math.min(25, event.deltaY)) / 120), event);
-  };
-  viewport.onpointerdown = (down) => {
-    if (down.pointerType !== "mouse" || down.target === viewport || down.target.closest("button")) return;
-    viewport.setPointerCapture(down.pointerId);
-    viewport.onpointermove = (event) => viewport.scrollBy(-event.movementX, -event.movementY);
-  };
-  viewport.onlostpointercapture = () => (viewport.onpointermove = null);
-}
+byId("zoom-in").onclick = () => zoomTo(zoom * 1.25);
+byId("zoom-out").onclick = () => zoomTo(zoom / 1.25);
+byId("fit").onclick = fit;
+viewport.onwheel = (event) => {
+  if (!event.ctrlKey && !event.metaKey) return;
+  event.preventDefault();
+  zoomTo(zoom * Math.exp(-Math.max(-25, Math.min(25, event.deltaY)) / 120), event);
+};
+viewport.onpointerdown = (down) => {
+  if (down.pointerType !== "mouse" || down.target === viewport || down.target.closest("button")) return;
+  viewport.setPointerCapture(down.pointerId);
+  viewport.onpointermove = (event) => viewport.scrollBy(-event.movementX, -event.movementY);
+};
+viewport.onlostpointercapture = () => (viewport.onpointermove = null);

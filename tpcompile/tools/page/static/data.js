@@ -1,4 +1,4 @@
-// Reads what document.py wrote. A view is one phase of the graph after one pass.
+// Reads what `write_page` wrote. A view is one phase of the graph after one pass.
 
 const DOCUMENT = JSON.parse(byId("data").textContent);
 const PHASES = ["forward", "backward"];

@@ -37,10 +37,7 @@ function connect(nodes) {
 /** Leaves out the edges of a hub, such as a mask that every layer reads, unless a box has no other edge. */
 function edgesOf(group) {
   let edges = [...group.edges.values()].flatMap((targets) => [...targets.values()]);
-  for (const [near, far] of [
-    ["from", "to"],
-    ["to", "from"],
-  ]) {
+  for (const [near, far] of Object.entries({ from: "to", to: "from" })) {
     const [atNear, atFar] = [near, far].map((end) => Map.groupBy(edges, (edge) => edge[end]));
     const isAtHub = (edge) => atNear.get(edge[near]).length > HUB;
     const isNeeded = (edge) => atFar.get(edge[far]).every(isAtHub) && atFar.get(edge[far])[0] === edge;

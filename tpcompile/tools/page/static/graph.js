@@ -106,11 +106,11 @@ function drawContent({ content, boxes, edges }) {
   return html("div", { class: "content", style: pixels(content) }, lines, elements);
 }
 
-const drawn = { boxes: new Map(), edges: [] };
+let drawn = { boxes: new Map(), edges: [] };
 
 function drawGraph(tree) {
-  Object.assign(drawn, { boxes: new Map(), edges: [] });
-  fill("canvas", drawContent(layOut(tree, (group) => state.open.has(group.id))));
+  drawn = { boxes: new Map(), edges: [] };
+  fill("canvas", drawContent(layOut(tree)));
 }
 
 /** The box that shows `node`: its own, or that of the closed group that holds it. */

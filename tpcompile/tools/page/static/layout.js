@@ -30,7 +30,7 @@ function closedSize(item) {
 }
 
 /** The size of an open `group`, with its boxes and edges at coordinates below its header. */
-function layOut(group, isOpen) {
+function layOut(group) {
   const edges = edgesOf(group);
   const port = (name) => (edges.some((edge) => edge.from === name || edge.to === name) ? [name] : []);
   const items = [...port("in"), ...topologicalOrder(group.children, edges), ...port("out")];
@@ -38,7 +38,7 @@ function layOut(group, isOpen) {
   const graph = new dagre.graphlib.Graph();
   graph.setGraph({ nodesep: 16, edgesep: 10, ranksep: GAP });
   const boxes = items.map((item, number) => {
-    const inside = typeof item !== "string" && isGroup(item) && isOpen(item) && layOut(item, isOpen);
+    const inside = typeof item !== "string" && isGroup(item) && state.open.has(item.id) && layOut(item);
     const size = typeof item === "string" ? { width: PORT, height: PORT } : inside || closedSize(item);
     const box = { item, inside, width: Math.ceil(size.width), height: size.height };
     graph.setNode(String(number), box);

@@ -110,13 +110,10 @@ function start() {
   byId("fold").onclick = () => show({ open: new Set() });
   document.onkeydown = (event) => {
     const action = { "[": "previous", "]": "next", "/": "search" }[event.key];
-    if (!action || event.target === byId("search") || event.metaKey) return;
+    if (!action || event.target === searchBox || event.metaKey) return;
     event.preventDefault();
     byId(action)[action === "search" ? "focus" : "click"]();
   };
-  attachCamera();
-  attachSearch();
-  attachTimeline();
   if (graphs.length) return openGraph(graphs[0]);
   fill("panel", hint("No graph was compiled."));
   document.body.setAttribute("aria-busy", "false");

@@ -36,10 +36,8 @@ async function nextMatch(goesBack) {
   return next && { phase: next.phase, selected: next.node.name, tab: "node" };
 }
 
-function attachSearch() {
-  const box = byId("search");
-  box.oninput = () => show({ query: box.value, tab: box.value ? "search" : "report" });
-  box.onkeydown = (event) => {
-    if (event.key === "Enter") show(() => nextMatch(event.shiftKey));
-  };
-}
+const searchBox = byId("search");
+searchBox.oninput = () => show({ query: searchBox.value, tab: searchBox.value ? "search" : "report" });
+searchBox.onkeydown = (event) => {
+  if (event.key === "Enter") show(() => nextMatch(event.shiftKey));
+};

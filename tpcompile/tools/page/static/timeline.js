@@ -1,6 +1,7 @@
 // The cost model's timeline of forward or backward: a lane of compute, and one for each mesh axis.
 
 const LANE_HEIGHT = 22;
+const tracks = byId("tracks");
 const timeline = { bars: new Map(), zoom: 1, total: 0 };
 
 async function loadSpans(graph, phase) {
@@ -46,8 +47,7 @@ function drawTimeline(spans) {
   zoomTimeline(1 / timeline.zoom);
 }
 
-function zoomTimeline(factor, at = middleOf(byId("tracks")).x) {
-  const tracks = byId("tracks");
+function zoomTimeline(factor, at = middleOf(tracks).x) {
   if (!tracks.firstChild) return;
   const offset = at - tracks.getBoundingClientRect().x;
   const share = (tracks.scrollLeft + offset) / tracks.scrollWidth;
@@ -63,7 +63,7 @@ function zoomTimeline(factor, at = middleOf(byId("tracks")).x) {
 }
 
 function highlightTimeline(selected) {
-  for (const bar of byId("tracks").querySelectorAll(".selected")) bar.classList.remove("selected");
+  for (const bar of tracks.querySelectorAll(".selected")) bar.classList.remove("selected");
   for (const bar of (isPartitioned() && timeline.bars.get(selected?.name)) || []) {
     bar.classList.add("selected");
     bar.parentNode.append(bar); // on top of its neighbours
@@ -71,28 +71,25 @@ function highlightTimeline(selected) {
   }
 }
 
-function attachTimeline() {
-  const tracks = byId("tracks");
-  byId("time-in").onclick = () => zoomTimeline(2);
-  byId("time-out").onclick = () => zoomTimeline(1 / 2);
-  tracks.onwheel = (event) => {
-    if (Math.abs(event.deltaY) <= Math.abs(event.deltaX)) return;
-    event.preventDefault();
-    zoomTimeline(Math.exp(-event.deltaY / 300), event.x);
-  };
-  tracks.onclick = ({ target: { span } }) => {
-    if (!span) return;
-    // A kernel may have absorbed the node since it was scheduled.
-    const step =
-      isPartitioned() && scene.view.byName.has(span.node) ? state.step : stepNamed(state.graph, "overlap");
-    show({ step, selected: span.node, tab: "node" });
-  };
-  tracks.onpointerover = ({ target }) => {
-    if (!target.span) return;
-    const { node, kind, start, end } = target.span;
-    const known = isPartitioned() && scene.view.byName.get(node);
-    const name = known ? `${known.label} in ${known.module || "the model"}` : node;
-    const what = kind === "wait" ? "exposed communication" : kind;
-    target.replaceChildren(svg("title", {}, `${name}: about ${duration(end - start)} of ${what}`));
-  };
-}
+byId("time-in").onclick = () => zoomTimeline(2);
+byId("time-out").onclick = () => zoomTimeline(1 / 2);
+tracks.onwheel = (event) => {
+  if (Math.abs(event.deltaY) <= Math.abs(event.deltaX)) return;
+  event.preventDefault();
+  zoomTimeline(Math.exp(-event.deltaY / 300), event.x);
+};
+tracks.onclick = ({ target: { span } }) => {
+  if (!span) return;
+  // A kernel may have absorbed the node since it was scheduled.
+  const step =
+    isPartitioned() && scene.view.byName.has(span.node) ? state.step : stepNamed(state.graph, "overlap");
+  show({ step, selected: span.node, tab: "node" });
+};
+tracks.onpointerover = ({ target }) => {
+  if (!target.span) return;
+  const { node, kind, start, end } = target.span;
+  const known = isPartitioned() && scene.view.byName.get(node);
+  const name = known ? `${known.label} in ${known.module || "the model"}` : node;
+  const what = kind === "wait" ? "exposed communication" : kind;
+  target.replaceChildren(svg("title", {}, `${name}: about ${duration(end - start)} of ${what}`));
+};
