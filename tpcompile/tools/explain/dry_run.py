@@ -1,6 +1,7 @@
 """Compiles and calls a model as the first rank of a mesh would, on tensors that hold no data."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -88,7 +89,7 @@ def rehearse(
 ) -> tuple[list[Graph], Any]:
     """The graphs that forward calls, in order and with repeats, and its result. `model` stays as it is."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-    stand_in = _StandIns(mode)
+    stand_in = functools.cache(functools.partial(_fake_like, mode))  # so that tied weights stay tied
     names = {id(stand_in(p)): ParameterInput(name, p.requires_grad) for name, p in model.named_parameters()}
     args, kwargs = tree_map_only(torch.Tensor, stand_in, inputs)
     calls: list[Graph] = []
@@ -106,7 +107,7 @@ def rehearse(
 
     torch.compiler.reset()
     try:
-        with stand_in.within(model), mode:
+        with _tensors_replaced(model, stand_in), mode:
             if loss_only:
                 return calls, torch.compile(loss_of, backend=backend, dynamic=False)(model, args, kwargs)
             return calls, torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
@@ -114,35 +115,24 @@ def rehearse(
         torch.compiler.reset()
 
 
-class _StandIns:
-    """A fake CPU tensor for each given one, so that tied weights stay tied."""
+@contextlib.contextmanager
+def _tensors_replaced(model: nn.Module, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    tables = [table_of(x) for x in model.modules() for table_of in _TENSOR_TABLES]
+    own = [{key: x for key, x in table.items() if isinstance(x, torch.Tensor)} for table in tables]
+    try:
+        for table, tensors in zip(tables, own, strict=True):
+            table.update({key: stand_in(x) for key, x in tensors.items()})
+        note_blanks(model)  # a model on `meta` refuses to run
+        yield
+    finally:
+        for table, tensors in zip(tables, own, strict=True):
+            table.update(tensors)
+        note_blanks(model)
 
-    def __init__(self, mode: FakeTensorMode) -> None:
-        self._mode = mode
-        self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if id(x) not in self._made:
-            with self._mode:
-                self._made[id(x)] = x, self._make(x)
-        return self._made[id(x)][1]
-
-    @contextlib.contextmanager
-    def within(self, model: nn.Module) -> Iterator[None]:
-        tables = [table_of(x) for x in model.modules() for table_of in _TENSOR_TABLES]
-        own = [{key: x for key, x in table.items() if isinstance(x, torch.Tensor)} for table in tables]
-        try:
-            for table, tensors in zip(tables, own, strict=True):
-                table.update({key: self(x) for key, x in tensors.items()})
-            note_blanks(model)  # a model on `meta` refuses to run
-            yield
-        finally:
-            for table, tensors in zip(tables, own, strict=True):
-                table.update(tensors)
-            note_blanks(model)
-
-    @staticmethod
-    def _make(x: torch.Tensor) -> torch.Tensor:
+def _fake_like(mode: FakeTensorMode, x: torch.Tensor) -> torch.Tensor:
+    """On the CPU, with the placements and the mark of `x`."""
+    with mode:
         local = shard_of(x)
         new = torch.empty_strided(local.shape, local.stride(), dtype=x.dtype, device="cpu")
         if isinstance(x, DTensor):

@@ -13,7 +13,6 @@ import re
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
-from operator import attrgetter
 from typing import TypeVar
 
 from tpcompile.api.plan import with_stars
@@ -101,10 +100,8 @@ def _collectives(
 
 
 def _buckets(a: list[Collective], b: list[Collective], times: int) -> list[Collective]:
-    size, members = (
-        _linear(sum(map(measure, a)), sum(map(measure, b)), times)
-        for measure in (attrgetter("bytes"), _members)
-    )
+    size = _linear(sum(x.bytes for x in a), sum(x.bytes for x in b), times)
+    members = _linear(sum(map(_members, a)), sum(map(_members, b)), times)
     count = max(len(b), -(-size // BUCKET_BYTES))
     cause = _BUCKET.sub(f", in a bucket with {members // count - 1} more", b[-1].cause)
     return [replace(b[-1], bytes=(size + i) // count, cause=cause) for i in range(count)]

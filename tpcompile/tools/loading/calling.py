@@ -1,4 +1,4 @@
-"""How the commands shard and call a loaded model, so that all of them look at the same program."""
+"""How the commands shorten, shard and call a loaded model, so that all of them look at the same program."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +14,13 @@ from tpcompile.compat import tree_leaves, tree_map_only
 from tpcompile.tools.scenario import Scenario
 
 from .loader import Inputs, LoadedModel
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from tpcompile.compat.dry_run import own_modules
+
+Layers = nn.ModuleList | nn.Sequential
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -49,3 +56,20 @@ def loss_in(output: Any) -> torch.Tensor | None:
         return output.get("loss")
     parts = output if isinstance(output, tuple | list) else [getattr(output, "loss", output)]
     return next((x for x in parts if isinstance(x, torch.Tensor) and x.ndim == 0), None)
+
+
+def layer_lists(
+    module: nn.Module, accepts: Callable[[Layers], bool], name: str = ""
+) -> Iterator[tuple[str, Layers]]:
+    """The outermost lists of modules that `accepts` takes, with their names."""
+    if isinstance(module, Layers) and accepts(module):
+        yield name, module
+    else:
+        for key, child in module.named_children():
+            yield from layer_lists(child, accepts, f"{name}.{key}".lstrip("."))
+
+
+def truncate(layers: nn.Module, count: int) -> dict[str, nn.Module]:
+    """Keeps the first `count` layers, and returns the others by name. Equal layers compile alike."""
+    children = own_modules(layers)
+    return {key: children.pop(key) for key in list(children)[count:]}

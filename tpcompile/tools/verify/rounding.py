@@ -35,9 +35,8 @@ class Mismatch(NamedTuple):
     wanted: complex
 
 
-def is_inexact(x: torch.Tensor | torch.dtype) -> bool:
-    dtype = x.dtype if isinstance(x, torch.Tensor) else x
-    return dtype.is_floating_point or dtype.is_complex
+def is_inexact(x: torch.Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:

@@ -45,6 +45,7 @@ function drawNode(node, style) {
     class: classes("node", kind, !node.tint && "bare", state.tab === "changes" && node.change),
     title: `${node.name}${node.type && ": "}${node.type}\n${node.layout?.text ?? ""}`.trim(),
     "data-name": node.name,
+    "data-sign": CHANGES[node.change],
     style: { ...style, "--tint": colourOf(node.tint) },
     onclick: () => show({ selected: node.name, tab: "node" }),
   };
@@ -66,16 +67,12 @@ function summaryOf(group) {
 }
 
 function drawGroup({ item: group, inside }, style) {
-  const toggle = () => {
+  const onclick = () => {
     state.open[inside ? "delete" : "add"](group.id);
     show({}, { keep: group.id });
   };
-  const header = html(
-    "button",
-    { class: "header", "aria-expanded": String(Boolean(inside)), title: group.id, onclick: toggle },
-    bold(group.label),
-    !inside && summaryOf(group),
-  );
+  const button = { class: "header", "aria-expanded": String(Boolean(inside)), title: group.id, onclick };
+  const header = html("button", button, bold(group.label), !inside && summaryOf(group));
   const attributes = { class: classes("group", inside ? "open" : "closed"), "data-group": group.id, style };
   return html("div", attributes, header, inside && drawContent(inside));
 }

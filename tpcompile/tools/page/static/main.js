@@ -79,7 +79,7 @@ async function redrawGraph(follows, keep) {
     const innermost = groupBox(initiallyOpen(scene.tree).at(-1));
     viewport.scrollTo((viewport.scrollWidth - viewport.clientWidth) / 2, 0);
     if (innermost) bringIntoView(innermost);
-    drawTimeline(await loadSpans(state.graph, state.phase));
+    await drawTimeline(state);
   }
   if (follows && selected?.parent) bringIntoView(boxOf(selected));
   highlightTimeline(selected);
@@ -97,26 +97,22 @@ function openGraph(graph) {
   show({ graph, step, phase, selected: null, open: null, tab: "report" });
 }
 
-function start() {
-  const { graphs, title } = DOCUMENT;
-  fill("title", title);
-  const option = (_, i) => html("option", { value: i }, `Graph ${i + 1} of ${graphs.length}`);
-  fill("graphs", graphs.map(option));
-  byId("graphs").hidden = graphs.length < 2;
-  byId("graphs").onchange = (event) => openGraph(graphs[event.target.value]);
-  byId("previous").onclick = () => show(() => atStep(state.step - 1));
-  byId("next").onclick = () => show(() => atStep(state.step + 1));
-  byId("views").onchange = (event) => show({ showsViews: event.target.checked });
-  byId("fold").onclick = () => show({ open: new Set() });
-  document.onkeydown = (event) => {
-    const action = { "[": "previous", "]": "next", "/": "search" }[event.key];
-    if (!action || event.target === searchBox || event.metaKey) return;
-    event.preventDefault();
-    byId(action)[action === "search" ? "focus" : "click"]();
-  };
-  if (graphs.length) return openGraph(graphs[0]);
-  fill("panel", hint("No graph was compiled."));
-  document.body.setAttribute("aria-busy", "false");
-}
-
-start();
+const { graphs } = DOCUMENT;
+fill("title", DOCUMENT.title);
+const option = (_, i) => html("option", { value: i }, `Graph ${i + 1} of ${graphs.length}`);
+fill("graphs", graphs.map(option));
+byId("graphs").hidden = graphs.length < 2;
+byId("graphs").onchange = (event) => openGraph(graphs[event.target.value]);
+byId("previous").onclick = () => show(() => atStep(state.step - 1));
+byId("next").onclick = () => show(() => atStep(state.step + 1));
+byId("views").onchange = (event) => show({ showsViews: event.target.checked });
+byId("fold").onclick = () => show({ open: new Set() });
+document.onkeydown = (event) => {
+  const action = { "[": "previous", "]": "next", "/": "search" }[event.key];
+  if (!action || event.target === searchBox || event.metaKey) return;
+  event.preventDefault();
+  byId(action)[action === "search" ? "focus" : "click"]();
+};
+if (graphs.length) openGraph(graphs[0]);
+else fill("panel", hint("No graph was compiled."));
+document.body.setAttribute("aria-busy", String(queued > 0));

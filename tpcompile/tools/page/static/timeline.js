@@ -4,13 +4,9 @@ const LANE_HEIGHT = 22;
 const tracks = byId("tracks");
 const timeline = { bars: new Map(), zoom: 1, total: 0 };
 
-async function loadSpans(graph, phase) {
-  if (!(phase in graph.timelines)) return [];
-  const rows = await unpack(graph, graph.timelines[phase]);
-  return rows.map(([kind, node, start, end, axis]) => ({ kind, node, start, end, axis }));
-}
-
-function drawTimeline(spans) {
+async function drawTimeline({ graph, phase }) {
+  const rows = phase in graph.timelines ? await unpack(graph, graph.timelines[phase]) : [];
+  const spans = rows.map(([kind, node, start, end, axis]) => ({ kind, node, start, end, axis }));
   const ofKind = (kind) => spans.filter((span) => span.kind === kind);
   const seconds = (kind) => sum(ofKind(kind).map((span) => span.end - span.start));
   const total = (timeline.total = spans.reduce((latest, span) => Math.max(latest, span.end), 0));
@@ -31,10 +27,10 @@ function drawTimeline(spans) {
   });
   timeline.bars = Map.groupBy(bars, (bar) => bar.span.node);
   const figure = (kind, name) => styled(`figure ${kind}`, bold(duration(seconds(kind))), ` ${name}`);
-  const basis = `By the cost model, with ${state.graph.machine}. Nothing was timed.`;
+  const basis = `By the cost model, with ${graph.machine}. Nothing was timed.`;
   fill(
     "forecast",
-    bold(`${state.phase} ${duration(total)}`),
+    bold(`${phase} ${duration(total)}`),
     figure("compute", "compute"),
     figure("communication", "communication"),
     figure("wait", "exposed"),
