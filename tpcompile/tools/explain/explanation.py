@@ -140,7 +140,8 @@ def _run_shortened(model: nn.Module, shortening: Shortening, run: Callable[[], _
 
 def _as_used(scenario: Scenario, loaded: LoadedModel) -> Scenario:
     """With the sizes of the real inputs, which a function may have made itself. An image has no length."""
-    shape = next((x.shape for x in tree_leaves(loaded.inputs) if isinstance(x, torch.Tensor) and x.ndim), ())
+    inputs = tree_leaves(loaded.inputs)
+    shape = next((x.shape for x in inputs if isinstance(x, torch.Tensor) and x.ndim), torch.Size())
     dtypes = Counter(str(p.dtype).removeprefix("torch.") for p in loaded.model.parameters())
     return replace(
         scenario,

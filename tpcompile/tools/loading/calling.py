@@ -1,6 +1,6 @@
 """How the commands shorten, shard and call a loaded model, so that all of them look at the same program."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,14 +11,10 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.marks import shard
 from tpcompile.api.parallelize import parallelize
 from tpcompile.compat import tree_leaves, tree_map_only
+from tpcompile.compat.dry_run import own_modules
 from tpcompile.tools.scenario import Scenario
 
 from .loader import Inputs, LoadedModel
-from collections.abc import Callable, Iterator
-
-from torch import nn
-
-from tpcompile.compat.dry_run import own_modules
 
 Layers = nn.ModuleList | nn.Sequential
 
