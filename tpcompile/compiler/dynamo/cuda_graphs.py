@@ -1,6 +1,5 @@
 """Decides which graphs that use a KV cache become CUDA graphs."""
 
-import contextvars
 from typing import Any
 
 import torch
@@ -13,12 +12,11 @@ from tpcompile.compat.adoption import guard_condition
 from tpcompile.compat.cuda_graphs import CAPTURE, NO_CAPTURE, captures, mark_static_address
 from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 from tpcompile.errors import ShardingError, suggestion
+from tpcompile.integrations.transformers.generation import is_decoding
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
 
 from .compilation import Compilation, Run
-
-is_decoding = contextvars.ContextVar("is_decoding", default=False)  # in one of `generate()`'s steps
 
 
 def choose_cuda_graphs(compilation: Compilation) -> None:

@@ -5,6 +5,7 @@ Inductor.
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import weakref
@@ -15,7 +16,6 @@ import torch
 from torch import nn
 
 from tpcompile.compat.cuda_graphs import allowing_recompiles, is_compiled
-from tpcompile.compiler.dynamo.cuda_graphs import is_decoding
 from tpcompile.model.distribute import uses_fsdp
 from tpcompile.runtime.peer.build import find_compiler
 
@@ -24,6 +24,9 @@ Run = Callable[..., Any]
 MOST_NEW_TOKENS = 8192  # beyond this, a cache for them all may not fit where one that grows would
 RECOMPILES = 32  # prompts and steps share one `forward`, and each meets several batches and lengths
 _OURS = "_tpcompile_compiled_for_generate"
+
+# True in a step of `generate()` that should be captured as a CUDA graph. The backend guards on it.
+is_decoding = contextvars.ContextVar("is_decoding", default=False)
 
 # For each model's last request: its batch size and modes, its length and its cache. A CUDA graph holds the
 # cache's addresses, so the next request reuses it if it can.
