@@ -63,15 +63,8 @@ def gather(call: Call) -> Rule | None:
     if x.ndim != index.ndim:
         return None
     shared, dim = _aligned_labels(call, index), call.dim()
-    picks = relabel(shared, dim, "pick")
-    return Rule.of(
-        call,
-        [relabel(shared, dim, "row"), picks],
-        [picks],
-        linear=[[0]],
-        guarded={1: 0},
-        local=_gather_locally,
-    )
+    rows, picks = relabel(shared, dim, "row"), relabel(shared, dim, "pick")
+    return Rule.of(call, [rows, picks], [picks], linear=[[0]], guarded={1: 0}, local=_gather_locally)
 
 
 def _scatter_locally(local: Local) -> torch.Tensor:

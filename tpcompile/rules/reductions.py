@@ -62,15 +62,9 @@ def unmergeable(call: Call) -> Rule:
     )
 
 
-@rule(
-    aten.cumsum.default,
-    aten.cumprod.default,
-    aten.logcumsumexp.default,
-    aten.cummax.default,
-    aten.cummin.default,
-)
-@rule(aten.sort.default, aten.sort.stable, aten.topk.default, aten.flip.default, prims.rev.default)
-@rule(aten.glu.default)
+@rule(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
+@rule(aten.cummax.default, aten.cummin.default, aten.sort.default, aten.sort.stable, aten.topk.default)
+@rule(aten.flip.default, prims.rev.default, aten.glu.default)
 def along(call: Call) -> Rule:
     dims = call.dims("dims" if "dims" in call.named else "dim")
     labels = [None if label in dims else label for label in numbered(call.operands[0])]

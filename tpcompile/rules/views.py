@@ -116,14 +116,8 @@ def _expand_locally(local: Local) -> torch.Tensor:
 @rule(aten.expand.default)
 def expand(call: Call) -> Rule:
     labels = numbered(call.result)
-    return Rule.of(
-        call,
-        [trailing(labels, call.operands[0])],
-        [labels],
-        linear=[[0]],
-        local=_expand_locally,
-        is_view=True,
-    )
+    source = trailing(labels, call.operands[0])
+    return Rule.of(call, [source], [labels], linear=[[0]], local=_expand_locally, is_view=True)
 
 
 @rule(aten.repeat.default)

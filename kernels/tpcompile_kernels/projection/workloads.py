@@ -98,10 +98,10 @@ class QkvWorkload(Workload):
         return inputs[0], [*inputs[1 : 1 + count]], [*inputs[1 + count : end]], [*inputs[end:]]
 
     def _rotate(self, results: Sequence[Tensor], tables: Sequence[Tensor]) -> list[Tensor]:
-        rotated_values = [
-            rope(y, tables[0], tables[1], self.head_size, self.interleaved) for y in results[: self.rotated]
+        return [
+            rope(y, tables[0], tables[1], self.head_size, self.interleaved) if index < self.rotated else y
+            for index, y in enumerate(results)
         ]
-        return [*rotated_values, *results[self.rotated :]]
 
     def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, weights, biases, tables = self._unpack(inputs)

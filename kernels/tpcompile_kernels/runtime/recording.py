@@ -173,10 +173,8 @@ class _Recorder(Runner):
         if not isinstance(value, Tensor) or (buffer := self._buffer_of(value)) is None:
             return self._constant(value)
         is_whole = value.storage_offset() == 0 and value.nbytes == buffer.bytes and all(value.stride())
-        if (
-            buffer.is_uninitialized and not buffer.needs_tensor and is_whole
-        ):  # so it is allocated as this view
-            buffer.layout = _layout_of(value)
+        if buffer.is_uninitialized and not buffer.needs_tensor and is_whole:
+            buffer.layout = _layout_of(value)  # so it is allocated as this view
         buffer.needs_tensor = True
         if (_layout_of(value), value.storage_offset()) == (buffer.layout, buffer.offset):
             return buffer.name
@@ -210,10 +208,8 @@ class _Recorder(Runner):
         if not buffer.is_uninitialized:
             return "", f"del {name}"
         if buffer.needs_tensor:
-            return (
-                f"{name} = empty(*{self._constant(buffer.layout)}); {name}_at = {name}.data_ptr()",
-                f"del {name}",
-            )
+            layout = self._constant(buffer.layout)
+            return f"{name} = empty(*{layout}); {name}_at = {name}.data_ptr()", f"del {name}"
         if not buffer.bytes:
             return f"{name}_at = 0", "pass"
         return f"{name}_at = allocate({self._constant(buffer.bytes)}, stream)", f"free({name}_at)"

@@ -131,9 +131,8 @@ def step(forward: Forward, inputs: Sequence[Tensor], grads: Sequence[Tensor]) ->
             results = forward(*inputs)
         if not grads:
             return results
-        outputs, given = zip(
-            *(p for p in zip(results, grads, strict=True) if p[0].requires_grad), strict=True
-        )
+        pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if result.requires_grad]
+        outputs, given = zip(*pairs, strict=True)
         return [*(result.detach() for result in results), *torch.autograd.grad(outputs, leaves, given)]
 
     return run
