@@ -1,19 +1,23 @@
 """The list of stages, and what its runner leaves behind."""
 
+import gc
 import os
 import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import tpcompile
 from tests.support.checks import last_report, sharded_copy
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
 from tpcompile.backend import compile_graph
 from tpcompile.compiler import pipeline
+from tpcompile.compiler.ir.program import Program
 
 LEVELS = ["dynamo", "joint", "half", "wrapper"]
 
@@ -84,3 +88,18 @@ def test_the_result_of_a_compile_opens_in_a_process_without_the_mesh():
         facts = list(result.schedule.facts(result.plan.collectives[0].group))
         assert done.stdout.decode() == f"{last_report().to_json()}\n{facts}\n", done.stderr.decode()
     dist.barrier()
+
+
+def test_a_compiled_graph_keeps_neither_its_example_inputs_nor_its_joint_graph():
+    def programs():
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if type(each) is Program}
+
+    run = torch.compile(lambda x: x.sin() * 2, backend="tpcompile", options={"codegen": "eager"})
+    x, before, reports = torch.ones(8), programs(), len(tpcompile.reports())
+    run(x)
+    example = weakref.ref(x)
+    del x
+    assert programs() <= before and example() is None
+    run(torch.ones(8))
+    assert len(tpcompile.reports()) == reports + 1

@@ -163,7 +163,7 @@ def test_sequence_parallelism_scatters_and_gathers():
     counts = planned()
     assert counts["forward", "reduce_scatter"] == counts["backward", "reduce_scatter"] == 4
     assert (counts["forward", "all_reduce"], counts["backward", "all_reduce"]) == (0, 1)
-    assert observed(lambda: train_step(run, inputs)).total() == counts.total() <= 20
+    assert observed(lambda: train_step(run, inputs)).total() == counts.total() == 17
 
 
 def check_changing_shapes(sequence_parallel, **options):

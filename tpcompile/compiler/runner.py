@@ -1,6 +1,7 @@
 """Runs the stages of `pipeline.py`. It owns timing and dumps, so that no stage has to."""
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from torch import fx
 
 from tpcompile import compat
 from tpcompile.api.options import Options
-from tpcompile.api.report import Note, Phase, Report, publish
+from tpcompile.api.report import Phase, Report, publish
 from tpcompile.compat.patches import tracing_dynamic_dtensors
 from tpcompile.runtime.late_groups import with_stand_ins
 
@@ -34,24 +35,23 @@ class Runner:
     def __init__(
         self, options: Options, watch: Watch | None = None, machine: MachineFor | None = None
     ) -> None:
-        self._machine = machine
-        self.options, self.result = options, CompileResult()
+        self.options, self.result, self._machine = options, CompileResult(), machine
         self.observers: list[Observer] = []
         self._watch: Watch = watch or (lambda *_: contextlib.nullcontext())
-        self._published: Report | None = None
-        self._early_notes: list[Note] = []  # of the stages on Dynamo's graph, which a recompile skips
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None) -> Run:
-        compilation = Compilation(module, inputs, self.options, mode, self.result, self._recompile)
+        # Not a method, since the compiled call keeps it, and would then keep the joint graph.
+        recompile = functools.partial(_recompile, self._watch, self._machine)
+        compilation = Compilation(module, inputs, self.options, mode, self.result, recompile)
         with self._watch(self, module):
             for stage in self._stages("dynamo"):
                 self._run(stage, module, compilation)
-            self._early_notes = list(self.result.declined)
+            compilation.early_notes = list(self.result.declined)
             return self._lower_and_wrap(compilation)
 
     def publish(self, replacing: Report | None = None) -> None:
-        self._published = self.result.report()
-        publish(self._published, replacing)
+        self.result.published = self.result.report()
+        publish(self.result.published, replacing)
 
     def run_joint(self, module: fx.GraphModule, dtensors: DTensorInfo | None = None) -> None:
         inputs = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
@@ -74,6 +74,7 @@ class Runner:
         run = self._lower(compilation)
         for stage in itertools.takewhile(lambda stage: stage.run is not inside, self._stages("wrapper")):
             run = self._run(stage, compilation.module, compilation, run)
+        compilation.inputs = ()  # real tensors, which a wrapper that keeps `compilation` must not keep alive
         return run
 
     def _lower(self, compilation: Compilation) -> Run:
@@ -85,17 +86,6 @@ class Runner:
             if self.options.codegen == "eager":
                 return compat.compile_op_by_op(*traced, *passes, compat.select_decomp_table())
             return compat.compile_with_inductor(*traced, *passes, compilation.settings)
-
-    def _recompile(self, changed: Compilation, inside: Wrapper, *, replaces_report: bool = False) -> Run:
-        again = Runner(self.options, self._watch, self._machine)
-        again._early_notes = self._early_notes
-        again.result.declined += self._early_notes
-        with self._watch(again, changed.module):
-            run = again._lower_and_wrap(
-                replace(changed, result=again.result, recompile=again._recompile), inside
-            )
-        again.publish(self._published if replaces_report else None)
-        return run
 
     def _stages(self, level: Level) -> Iterator[Stage]:
         for stage in pipeline.STAGES:
@@ -114,3 +104,14 @@ class Runner:
             has_wrapped = outcome is not None and outcome is not arguments[-1]
             for observer in self.observers:
                 observer(StageEnd(name, stage.level, module.graph, phase, has_failed, has_wrapped))
+
+
+def _recompile(
+    watch: Watch, machine: MachineFor | None, changed: Compilation, inside: Wrapper, replacing: Report | None
+) -> Run:
+    runner = Runner(changed.options, watch, machine)
+    runner.result.declined += changed.early_notes
+    with watch(runner, changed.module):
+        run = runner._lower_and_wrap(replace(changed, result=runner.result), inside)
+    runner.publish(replacing)
+    return run

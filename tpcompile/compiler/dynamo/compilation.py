@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import fx
 
 from tpcompile.api.options import Options
+from tpcompile.api.report import Note, Report
 from tpcompile.compiler.ir.program import DTensorInfo
 from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.model.gathered import ReplicatedWeight
@@ -16,6 +17,8 @@ from .consistency.calls import CallChecks
 
 Run: TypeAlias = Callable[..., Any]
 Wrapper: TypeAlias = Callable[["Compilation", Run], Run]
+# Compiles from AOTAutograd on, applies the wrappers inside the given one, and replaces the report, if any.
+Recompile: TypeAlias = Callable[["Compilation", Wrapper, Report | None], Run]
 
 
 class OutputViews(NamedTuple):
@@ -41,17 +44,12 @@ class CallPlan:
     output_count: int = 0  # before any were added for `output_views`
 
 
-class Recompile(Protocol):
-    def __call__(self, changed: "Compilation", inside: Wrapper, *, replaces_report: bool = False) -> Run:
-        """Compiles `changed` from AOTAutograd on, and applies the wrappers `inside` the given one."""
-
-
 @dataclass
 class Compilation:
     """One of Dynamo's graphs, on its way through the pipeline."""
 
     module: fx.GraphModule
-    inputs: Sequence[Any]  # to trace with
+    inputs: Sequence[Any]  # to trace with, and empty once the wrappers are made
     options: Options
     mode: str | None
     result: CompileResult
@@ -59,4 +57,5 @@ class Compilation:
     settings: Mapping[str, Any] = field(default_factory=dict)  # Inductor's
     dtensors: DTensorInfo = field(default_factory=DTensorInfo)
     checks: CallChecks = field(default_factory=CallChecks)
+    early_notes: Sequence[Note] = ()  # of the stages on Dynamo's graph, which a recompile skips
     call: CallPlan = field(default_factory=CallPlan)

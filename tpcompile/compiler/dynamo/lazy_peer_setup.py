@@ -31,9 +31,8 @@ def connect_peers(compilation: Compilation, run: Run) -> Run:
 
     def compile_again(arguments: Sequence[Any]) -> Run:
         """For arguments of these sizes only. The first graph never ran, so its report goes."""
-        return compilation.recompile(
-            replace(compilation, inputs=arguments), connect_peers, replaces_report=True
-        )
+        changed = replace(compilation, inputs=arguments)
+        return compilation.recompile(changed, connect_peers, compilation.result.published)
 
     current: Run
 

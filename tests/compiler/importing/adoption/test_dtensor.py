@@ -196,7 +196,7 @@ def test_each_layer_compiled_alone(plan):
     for layer in model.layers:
         layer.compile(backend="tpcompile", fullgraph=True, options={"codegen": "eager"})
     assert_steps_alike(model, model, reference, tokens())
-    assert len(tpcompile.reports()) <= before + 2 and transports() == {"peer"}
+    assert len(tpcompile.reports()) == before + 2 and transports() == {"peer"}
 
 
 @pytest.mark.extended
