@@ -3,24 +3,20 @@
 from tpcompile.compat.cuda_graphs import NOT_CAPTURED
 
 from .cost.machine import machine_of
+from .dynamo import graph_inputs
 from .dynamo.call_checks import add_compile_facts, check_calls, read_call_facts
-from .dynamo.compile_regions import inline_regions
 from .dynamo.cuda_graphs import choose_cuda_graphs, mark_cache_static
-from .dynamo.custom_functions import separate_function_outputs
 from .dynamo.dropout import expose_attention_dropout
 from .dynamo.dtensor_info import read_dtensor_info
-from .dynamo.in_flight import await_inputs, trace_awaited_inputs
+from .dynamo.higher_order_ops import inline_regions, separate_function_outputs
 from .dynamo.lazy_peer_setup import connect_peers
 from .dynamo.marks import apply_recorded_marks, apply_xla_marks, make_process_groups
-from .dynamo.parameter_inputs import check_weight_writes, convert_inputs, find_converted_inputs, track_weights
 from .dynamo.shared_views import return_bases, take_views
 from .dynamo.specialize import specialize
 from .dynamo.unread_outputs import watch_unread_outputs
 from .dynamo.unused_outputs import fill_gradients, keep_backward_uncompiled
-from .dynamo.unwrap_parameters import trace_local_parameters, unwrap_parameters
 from .fusion.passes import choose_carriers, fuse, fuse_collectives
-from .importing.adoption.foreign import report_foreign
-from .importing.adoption.groups import adopt_groups
+from .importing.adoption.groups import adopt_groups, report_foreign
 from .importing.adoption.lift import lift
 from .importing.adoption.merge import merge_reductions
 from .importing.adoption.tidy import tidy
@@ -30,15 +26,13 @@ from .importing.randomness import note_randomness, share_randomness
 from .ir.program import Half, Program, is_foreign_collective
 from .lowering.bucket import bucket
 from .lowering.direct_calls import shorten_op_calls
-from .lowering.gathered_outputs import find_gathered_outputs
 from .lowering.invariants import verify_half, verify_layouts
 from .lowering.localize import localize
-from .lowering.overwrites import keep_old_values
+from .lowering.partitioning import anchor_backward, drop_anchors, keep_old_values
 from .lowering.replicas import equalize_replicas
-from .lowering.reshard import insert_moves
+from .lowering.reshard import find_gathered_outputs, insert_moves
 from .lowering.schedule import record_schedule
 from .lowering.transport import choose_transport, lower_transport, record_peer_access
-from .lowering.unused_collectives import anchor_backward, drop_anchors
 from .overlap.chunking.choice import chunk
 from .overlap.cuda_graphs import can_overlap, ops_on_the_host
 from .overlap.fence import fence_waits
@@ -91,13 +85,13 @@ STAGES: list[Stage] = [
     on_dynamo(inline_regions),
     on_dynamo(separate_function_outputs),
     on_dynamo(read_call_facts),  # before the rewrites that depend on the rank or on what is dynamic
-    on_dynamo(check_weight_writes),
+    on_dynamo(graph_inputs.check_weight_writes),
     on_dynamo(apply_recorded_marks),
-    on_dynamo(find_converted_inputs),
+    on_dynamo(graph_inputs.find_converted_inputs),
     on_dynamo(apply_xla_marks),
     on_dynamo(read_dtensor_info),  # before parameters become their shards
-    on_dynamo(trace_local_parameters),
-    on_dynamo(trace_awaited_inputs),
+    on_dynamo(graph_inputs.trace_local_parameters),
+    on_dynamo(graph_inputs.trace_awaited_inputs),
     on_dynamo(expose_attention_dropout),
     on_dynamo(choose_cuda_graphs),
     on_dynamo(return_bases),
@@ -146,13 +140,13 @@ STAGES: list[Stage] = [
     wrapper(connect_peers),  # communicates, so it lies inside the checks
     wrapper(fill_gradients),
     wrapper(take_views),
-    wrapper(await_inputs),
-    wrapper(unwrap_parameters),
+    wrapper(graph_inputs.await_inputs),
+    wrapper(graph_inputs.unwrap_parameters),
     wrapper(check_calls),  # sees the arguments as `read_call_facts` saw them
     wrapper(specialize),  # catches the checks' mismatch, and calls again
     wrapper(make_process_groups),  # which the checks use
     wrapper(mark_cache_static),
     wrapper(watch_unread_outputs),
-    wrapper(convert_inputs),
-    wrapper(track_weights),  # all inside it see plain tensors
+    wrapper(graph_inputs.convert_inputs),
+    wrapper(graph_inputs.track_weights),  # all inside it see plain tensors
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tpcompile.api.report import Note
 from tpcompile.compat import inductor_modes
@@ -66,9 +66,7 @@ def _new_cache_tensors(module: fx.GraphModule) -> list[int]:
     outputs = {i: x for i, x in enumerate(map(example_of, outputs_of(module))) if isinstance(x, torch.Tensor)}
 
     def is_cached(x: torch.Tensor) -> bool:
-        fits = (
-            all(statically_known_true(a == b) for a, b in zip(x.shape[1::2], y, strict=True)) for y in heads
-        )
+        fits = (statically_known_true(sym_eq(x.shape[1::2], y)) for y in heads)
         return x.ndim == 4 and not x.requires_grad and any(fits)
 
     cached = [i for i, x in outputs.items() if is_cached(x)]

@@ -29,16 +29,15 @@ def connect_peers(compilation: Compilation, run: Run) -> Run:
     if any(isinstance(x, torch.SymInt | torch.SymFloat) for x in compilation.inputs):
         guard_condition(lambda: all(map(_holds, assumed)), "peer memory is as it was assumed")
 
-    def compile_again(arguments: Sequence[Any]) -> Run:
-        """For arguments of these sizes only. The first graph never ran, so its report goes."""
-        changed = replace(compilation, inputs=arguments)
-        return compilation.recompile(changed, connect_peers, compilation.result.published)
-
     current: Run
 
     def first(*args: Any) -> Any:
         nonlocal current
-        current = run if _connect(assumed) else compile_again(args)
+        if _connect(assumed):
+            current = run
+        else:  # for arguments of these sizes only. The first graph never ran, so its report goes.
+            changed = replace(compilation, inputs=args)
+            current = compilation.recompile(changed, connect_peers, compilation.result.published)
         return current(*args)
 
     current = first

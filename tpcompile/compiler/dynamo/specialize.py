@@ -22,7 +22,7 @@ from tpcompile.runtime.consistency.compare import announce_failure
 
 from .compilation import Compilation, Run
 from .consistency.failures import groups_that_may_wait
-from .in_flight import awaited
+from .graph_inputs import awaited
 
 MOST_KEPT = 8
 # Every rank of the mesh gets the same verdict, and these only if they agree on the inputs and the modes.

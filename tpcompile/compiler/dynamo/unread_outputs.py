@@ -41,11 +41,8 @@ def watch_unread_outputs(compilation: Compilation, run: Run) -> Run:
     module, gathered = compilation.module, compilation.result.gathered_outputs
     values = list(map(example_of, outputs_of(module)))
     has_loss = any(isinstance(x, torch.Tensor) and x.ndim == 0 and x.is_floating_point() for x in values)
-    watched = {
-        i: (size, source)
-        for i, (size, source) in gathered.items()
-        if size >= LARGE_BYTES and source not in _warned
-    }
+    large = ((i, size, source) for i, (size, source) in gathered.items() if size >= LARGE_BYTES)
+    watched = {i: (size, source) for i, size, source in large if source not in _warned}
     # After a graph break, the outputs are the function's own variables.
     if not watched or not has_loss or graph_break_of(module):
         return run

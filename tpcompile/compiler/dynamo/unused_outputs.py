@@ -81,7 +81,5 @@ def _needs_gradient(x: Any) -> bool:
 
 def keep_backward_uncompiled(compilation: Compilation, run: Run) -> Run:
     """Dynamo must not trace the code with which AOTAutograd wraps the gradients of DTensors."""
-    wraps_gradients = compilation.result.has_backward and any(
-        isinstance(x, DTensor) for x in compilation.inputs
-    )
-    return with_uncompiled_backward(run) if wraps_gradients else run
+    has_dtensors = any(isinstance(x, DTensor) for x in compilation.inputs)
+    return with_uncompiled_backward(run) if compilation.result.has_backward and has_dtensors else run

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import fx
 
 from tpcompile.api.report import Kernel, Note
-from tpcompile.compat import aten, process_group_named, select_decomp_table
+from tpcompile.compat import aten, process_group_named
 from tpcompile.compiler.ir.node import collective_of, info, replace_node, set_info
 from tpcompile.compiler.ir.program import (
     Program,
@@ -20,7 +20,6 @@ from tpcompile.compiler.ir.program import (
     is_wait,
     mutates,
     phase_of,
-    provenance,
     value_of,
 )
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like, same_place, traced_size
@@ -47,7 +46,7 @@ class Fuser:
     ) -> None:
         self.program, self.graph, self.result, self._upcoming = program, graph, program.result, upcoming
         self._is_forced = program.options.kernels == "triton"
-        self._recorder = Recorder(graph, program.fake_mode, select_decomp_table())
+        self._recorder = Recorder(graph, program.fake_mode)
         self._writes = [node for node in graph.nodes if mutates(node)]
         self._shared: dict[Hashable, Any] = {}
         self._tuners: dict[torch.device, Tuner] = {}
@@ -77,8 +76,8 @@ class Fuser:
         if declines:
             raise FusionDeclined(declines)
         if not self._is_forced:
-            sizes: dict[str, Any] = {
-                name: traced_size(n) if isinstance(n, torch.SymInt) else n for name, n in fields.items()
+            sizes: Any = {
+                key: traced_size(n) if isinstance(n, torch.SymInt) else n for key, n in fields.items()
             }
             workload = kind(dtype=str(value.dtype).removeprefix("torch."), **sizes)
             if not (verdict := self.verdict(value.device, workload)).use:
@@ -86,9 +85,8 @@ class Fuser:
 
     def verdict(self, device: torch.device, workload: Workload) -> Verdict:
         if device not in self._tuners:
-            self._tuners[device] = self._cleanup.enter_context(
-                tuner_for(device, self.program, self._upcoming)
-            )
+            tuner = tuner_for(device, self.program, self._upcoming)
+            self._tuners[device] = self._cleanup.enter_context(tuner)
         return self._tuners[device].verdict(workload)
 
     def all_vote(self, start: fx.Node, vote: bool) -> bool:
@@ -111,8 +109,7 @@ class Fuser:
 
     def emit(self, before: fx.Node, function: Callable[..., Any], *operands: Any) -> Any:
         """Records `function` of `operands` just before `before`."""
-        with self.graph.inserting_before(before):
-            return self._recorder.call(function, *operands, meta=provenance(before))
+        return self._recorder.insert(before, function, *operands)
 
     def share(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
         """What several layers need, such as RoPE's tables, is computed for the first."""
@@ -184,22 +181,24 @@ class Fuser:
         like, chosen = value_of(old), sorted(old.users if users is None else users)
         if not chosen:
             return
-        meta = provenance(new)
+        first = new
 
-        def after_new(function: Callable[[torch.Tensor], torch.Tensor]) -> fx.Node:
-            with self.graph.inserting_before(new.next):
-                return self._recorder.call(function, new, meta=meta)
+        def as_old(x: torch.Tensor) -> torch.Tensor:
+            return (x if same_sizes(x.shape, like.shape) else x.reshape(like.shape)).to(like.dtype)
 
-        new = after_new(
-            lambda x: (x if same_sizes(x.shape, like.shape) else x.reshape(like.shape)).to(like.dtype)
-        )
+        new = self._recorder.insert(new.next, as_old, new, like=first)
         replace_node(old, new, users=())  # its labels stay even if only views read it
         if not same_place(value_of(new), like):
             for user in [user for user in chosen if _takes_any_strides(user)]:
                 chosen.remove(user)
-                self.substitute(user, self.emit(user, functools.partial(_again, user), new))
+                op: Any = user.target
+                self.substitute(
+                    user, self.emit(user, functools.partial(op, **user.kwargs), new, *user.args[1:])
+                )
             is_output = any(user.op == "output" or user.target is aten.as_strided.default for user in chosen)
-            new = after_new(lambda x: laid_out_like(x, like, same_offset=is_output))
+            new = self._recorder.insert(
+                new.next, lambda x: laid_out_like(x, like, is_output), new, like=first
+            )
         replace_node(old, new, chosen)
 
 
@@ -226,7 +225,3 @@ class DryRun(Fuser):
 def _takes_any_strides(user: fx.Node) -> bool:
     is_dense_copy = user.target is aten.clone.default and "memory_format" in user.kwargs
     return is_dense_copy or user.target is aten.permute.default
-
-
-def _again(user: Any, x: torch.Tensor) -> torch.Tensor:
-    return user.target(x, *user.args[1:], **user.kwargs)

@@ -67,11 +67,8 @@ def _merging_collective(softmax: LogSoftmax) -> fx.Node | None:
     of_totals = collectives_between(softmax.total, softmax.log_total)
     starts = [*of_peaks, *of_totals]
     are_ours = all(x.target is collectives.all_reduce.default and info(x).collective for x in starts)
-    is_one_sum = (
-        len(of_peaks) == len(of_totals) <= 1
-        and are_ours
-        and len({collective_of(x).axis for x in starts}) <= 1
-    )
+    is_one_sum = are_ours and len(of_peaks) == len(of_totals) <= 1
+    is_one_sum = is_one_sum and len({collective_of(x).axis for x in starts}) <= 1
     if not is_one_sum or str(softmax.result.meta.get("original_aten")) != "aten._log_softmax.default":
         raise FusionDeclined("its softmax is not PyTorch's, over a vocabulary that at most one axis splits")
     return next(iter(of_peaks), None)

@@ -12,9 +12,8 @@ def fuse(program: Program) -> None:
     if is_on_cpu and program.options.kernels != "triton":
         return
     if importlib.util.find_spec("triton") is None:
-        program.result.declined += [Note("kernels", "Triton is not installed")] * (
-            program.options.kernels != "torch"
-        )
+        if program.options.kernels != "torch":
+            program.result.declined.append(Note("kernels", "Triton is not installed"))
         return
     from .registry import run_fusions  # imports Triton
 

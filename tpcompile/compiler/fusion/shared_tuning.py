@@ -16,6 +16,7 @@ from tpcompile.compiler.ir.program import Program, value_of
 from tpcompile_kernels.tuning import Tuner
 from tpcompile_kernels.workload import Workload
 
+_STORE_PREFIX = "tpcompile/tuning/"
 _SHARE_OF_TIMEOUT = 0.5  # the rest is left for compiling
 _NCCL_TIMEOUT = 600.0  # its default, for a graph that has no collective of ours
 _HOST_SECONDS_PER_PRODUCT = 15e-6  # assumed: a call of cuBLAS, and one of Inductor's kernels beside it
@@ -52,12 +53,8 @@ def shared_name(program: Program) -> str:
 
 
 def first_proposal(key: str, proposal: str) -> str:
-    return default_store().compare_set(_stored(key), "", proposal).decode()
+    return default_store().compare_set(_STORE_PREFIX + key, "", proposal).decode()
 
 
 def is_proposed(key: str) -> bool:
-    return default_store().check([_stored(key)])
-
-
-def _stored(key: str) -> str:
-    return f"tpcompile/tuning/{key}"
+    return default_store().check([_STORE_PREFIX + key])

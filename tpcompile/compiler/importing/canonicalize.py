@@ -1,14 +1,14 @@
 """Rewrites of the one-device graph that keep its meaning and make its sharded form cheaper or more exact."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from tpcompile.compat import aten, fx_graph_cse, prims, select_decomp_table
-from tpcompile.compiler.ir.node import info, replace_node, set_info
+from tpcompile.compat import aten, fx_graph_cse
+from tpcompile.compiler.ir.node import info, set_info
+from tpcompile.compiler.ir.ops import CAST
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -17,12 +17,11 @@ from tpcompile.compiler.ir.program import (
     is_foreign_collective,
     is_tensor,
     phase_of,
-    provenance,
     region_of,
     tensor_operands,
     value_of,
 )
-from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
+from tpcompile.compiler.ir.recorder import Recorder
 from tpcompile.rules import shape_of
 from tpcompile.shards import accumulator_type
 
@@ -31,8 +30,7 @@ from .packing import as_concatenation, merge_slices
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 _MAY_BE_PARTIAL = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten._grouped_mm.default)
-_CAST = prims.convert_element_type.default
-_VIEWS_AND_CASTS = (aten.view.default, aten.permute.default, aten.alias.default, _CAST)
+_VIEWS_AND_CASTS = (aten.view.default, aten.permute.default, aten.alias.default, CAST)
 _DISTINCT = "tpcompile_number"
 
 
@@ -51,14 +49,14 @@ def deduplicate(program: Program) -> None:
 
 
 def canonicalize(program: Program) -> None:
-    recorder = Recorder(program.graph, program.fake_mode, select_decomp_table())
+    recorder = Recorder(program.graph, program.fake_mode)
     for node in list(program.graph.nodes):
         _bypass_empty(recorder, node)
     program.graph.eliminate_dead_code()
     for node in list(program.graph.nodes):
         merge_slices(node)
         if one_hot := _summed_one_hot(node):
-            rewrite_as(recorder, node, torch.mul, *one_hot)
+            recorder.rewrite(node, torch.mul, *one_hot)
         elif node.target in _SUMS:
             _sum_in_fp32(recorder, node)
         elif addends := addends_of(node):
@@ -87,24 +85,13 @@ def _summed_one_hot(node: fx.Node) -> tuple[fx.Node, float] | None:
     return (scale, value) if are_columns and value_of(scale).dtype == value_of(node).dtype else None
 
 
-def rewrite_as(
-    recorder: Recorder, node: fx.Node, function: Callable[..., torch.Tensor], *operands: object
-) -> None:
-    def emit(*values: object) -> torch.Tensor:
-        return laid_out_like(function(*values), value_of(node))
-
-    with node.graph.inserting_before(node):
-        new = recorder.call(emit, *operands, meta=provenance(node))
-    replace_node(node, new)
-
-
 def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
     """An empty slice has no layout, and would force its neighbours to be replicated."""
     like = value_of(node)
     if node.target is aten.slice_scatter.default and _is_empty(value_of(arg(node, 1))):
-        rewrite_as(recorder, node, torch.clone, arg(node, 0))
+        recorder.rewrite(node, torch.clone, arg(node, 0))
     elif node.target is aten.slice.Tensor and _is_empty(like) and not info(node).is_pinned:
-        rewrite_as(recorder, node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+        recorder.rewrite(node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
 
 
 def _is_empty(x: torch.Tensor) -> bool:
@@ -122,15 +109,12 @@ def _sum_in_fp32(recorder: Recorder, node: fx.Node) -> None:
         return call.with_operands([x]).run(dtype=torch.float32).to(dtype)
 
     if accumulator_type(dtype) != dtype:
-        rewrite_as(recorder, node, widened, arg(node, 0))
+        recorder.rewrite(node, widened, arg(node, 0))
 
 
 def _is_plain_sum(node: fx.Node) -> bool:
-    if (
-        node.target is not aten.add.Tensor
-        or node.kwargs.get("alpha", 1) != 1
-        or not all(map(is_tensor, node.args))
-    ):
+    is_unscaled_add = node.target is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1
+    if not is_unscaled_add or not all(map(is_tensor, node.args)):
         return False
     return len({(str(x.shape), x.dtype, x.device) for x in map(value_of, (node, *node.args))}) == 1
 
@@ -164,20 +148,18 @@ def _regroup(recorder: Recorder, root: fx.Node, addends: list[fx.Node]) -> None:
     """
     partial = [addend for addend in addends if _may_be_partial(addend)]
     if concatenation := as_concatenation(addends):
-        rewrite_as(recorder, root, torch.cat, *concatenation)
+        recorder.rewrite(root, torch.cat, *concatenation)
     elif 1 < len(partial) < len(addends) or (len(partial) > 1 and _widened_from(partial)):
         # Each addition follows its later operand, so that no addend lives longer than before.
         partial.sort()
         total = partial[0]
         for addend in partial[1:]:
-            with root.graph.inserting_before(max(addend, total).next):
-                total = recorder.call(torch.add, total, addend, meta=provenance(root))
+            total = recorder.insert(max(addend, total).next, torch.add, total, addend, like=root)
         if dtype := _widened_from(partial):  # as under autocast. Their sum then travels in 16 bits too.
-            with root.graph.inserting_before(total.next):
-                total = recorder.call(lambda x: x.to(dtype).to(x.dtype), total, meta=provenance(root))
+            total = recorder.insert(total.next, lambda x: x.to(dtype).to(x.dtype), total, like=root)
             set_info(arg(total, 0), rounds_partial=True)
         others = [addend for addend in addends if addend not in partial]
-        rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
+        recorder.rewrite(root, lambda *rest: functools.reduce(torch.add, rest), total, *others)
 
 
 def _may_be_partial(node: fx.Node) -> bool:
@@ -214,11 +196,9 @@ def _delay_reduction(total: fx.Node) -> None:
     while weighted.target in _VIEWS_AND_CASTS:
         weighted = arg(weighted, 0)
     for rows in tensor_operands(weighted) if weighted.target is aten.mul.Tensor else ():
-        if (dtype := _product_dtype(rows)) and sum(
-            phase_of(user) == phase_of(rows) for user in rows.users
-        ) == 1:
+        readers = [user for user in rows.users if phase_of(user) == phase_of(rows)]
+        if (dtype := _product_dtype(rows)) and len(readers) == 1:
             set_info(rows, fans_out_partial=True)
-            for cast in (
-                user for user in total.users if user.target is _CAST and value_of(user).dtype == dtype
-            ):
-                set_info(cast, rounds_partial=True)
+            for user in total.users:
+                if user.target is CAST and value_of(user).dtype == dtype:
+                    set_info(user, rounds_partial=True)

@@ -26,13 +26,13 @@ from tpcompile.rules import shape_of
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 
-from .gradient_sums import place_gradient_sums
+_MODULES = "fwd_nn_module_stack"
 
 
 def capture(program: Program) -> None:
     graph = program.graph
     _tag_phases(graph)
-    place_gradient_sums(graph)
+    _place_gradient_sums(graph)
     for node in graph.nodes:
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
             _adopt_mesh(program, node)
@@ -59,6 +59,14 @@ def _tag_phases(graph: fx.Graph) -> None:
                 forward.update([node, *node.all_input_nodes])
             found = "is_forward" if node in forward else "is_backward"
             node.meta["partitioner_tag"] = tag if tag and tag.startswith("must_be") else found
+
+
+def _place_gradient_sums(graph: fx.Graph) -> None:
+    """Autograd gives such a sum the source line of its last addend, but not the module, which causes name."""
+    for node in graph.nodes:
+        last = max(node.all_input_nodes, default=None) if node.meta.get("is_gradient_acc") else None
+        if last and _MODULES in last.meta:
+            node.meta[_MODULES] = last.meta[_MODULES]
 
 
 def _adopt_mesh(program: Program, node: fx.Node) -> None:
@@ -122,15 +130,9 @@ def _pin_aliases(graph: fx.Graph) -> None:
     """Pins the views whose place in memory matters. They run on the full tensor, laid out as traced."""
     outputs = graph.output_node().all_input_nodes
     holders = Counter(storage_of(node) for node in {*outputs, *graph.find_nodes(op="placeholder")})
-    shared = [
-        node
-        for node in outputs
-        if storage_of(node) and (node.op == "placeholder" or holders[storage_of(node)] > 1)
-    ]
+    shared = [x for x in outputs if storage_of(x) and (x.op == "placeholder" or holders[storage_of(x)] > 1)]
     strided = [
-        node
-        for op in (aten.as_strided, aten.as_strided_scatter)
-        for node in graph.find_nodes(op="call_function", target=op.default)
+        x for x in graph.nodes if x.target in (aten.as_strided.default, aten.as_strided_scatter.default)
     ]
     for node in strided:
         set_info(node, is_pinned=True)

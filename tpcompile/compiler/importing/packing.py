@@ -24,10 +24,8 @@ def _tiling(nodes: list[fx.Node]) -> tuple[int, list[fx.Node], list[int]] | None
     ordered = sorted(zip(windows, nodes, strict=True), key=lambda pair: pair[0])
     lengths = [stop - start for (start, stop), _ in ordered]
     edges = list(itertools.accumulate(lengths, initial=0))
-    dim = calls[0].dim()
-    if [window for window, _ in ordered] != list(itertools.pairwise(edges)) or edges[-1] != calls[0].operands[
-        0
-    ].shape[dim]:
+    dim, are_adjacent = calls[0].dim(), [window for window, _ in ordered] == list(itertools.pairwise(edges))
+    if not are_adjacent or edges[-1] != calls[0].operands[0].shape[dim]:
         return None
     return dim, [node for _, node in ordered], lengths
 
@@ -36,24 +34,21 @@ def merge_slices(source: fx.Node) -> None:
     slices = [user for user in source.users if user.target is aten.slice.Tensor and not info(user).is_pinned]
     if len({region_of(node) for node in slices}) == 1 and (tiling := _tiling(slices)):
         dim, slices, lengths = tiling
-        first = min(slices)
-        parts = insert_before(
-            first, aten.split_with_sizes.default, (source, lengths, dim), list(map(value_of, slices))
-        )
+        values = list(map(value_of, slices))
+        parts = insert_before(min(slices), aten.split_with_sizes.default, (source, lengths, dim), values)
         for i, node in enumerate(slices):
             node.target, node.args, node.kwargs = operator.getitem, (parts, i), {}
 
 
 def as_concatenation(addends: list[fx.Node]) -> tuple[list[fx.Node], int] | None:
     """The pieces and the dimension, if the sum of `addends` only lays pieces side by side."""
-    if not all(
-        addend.target is aten.slice_scatter.default and _is_zero(arg(addend, 0)) for addend in addends
-    ):
+    if not all(map(_is_padded_piece, addends)):
         return None
     if (tiling := _tiling(addends)) and all(value_of(arg(t, 1)).dtype == value_of(t).dtype for t in addends):
         return [arg(addend, 1) for addend in tiling[1]], tiling[0]
     return None
 
 
-def _is_zero(node: fx.Node) -> bool:
-    return node.target is aten.full.default and arg(node, 1) == 0
+def _is_padded_piece(node: fx.Node) -> bool:
+    base = arg(node, 0) if node.target is aten.slice_scatter.default else None
+    return base is not None and base.target is aten.full.default and arg(base, 1) == 0

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from tpcompile.api.report import Note
-from tpcompile.compat import ATTENTION_OPS, OpOverload, aten, select_decomp_table
+from tpcompile.compat import ATTENTION_OPS, OpOverload, aten
 from tpcompile.compiler.ir.node import replace_node
 from tpcompile.compiler.ir.program import (
     Program,
@@ -36,7 +36,7 @@ def note_randomness(program: Program) -> None:
 
 def share_randomness(program: Program) -> None:
     graph = program.graph
-    recorder = Recorder(graph, program.fake_mode, select_decomp_table())
+    recorder = Recorder(graph, program.fake_mode)
     uniform: dict[str, list[fx.Node]] = {}
     for node in [node for node in graph.nodes if is_random(node)]:
         if node.target is aten.rand.default and _can_share(program, node):
@@ -83,9 +83,8 @@ def _draw_from_shared_keys(program: Program, recorder: Recorder, nodes: list[fx.
     with program.graph.inserting_before(nodes[0]):
         keys = recorder.call(draw_keys, meta=provenance(nodes[0], recomputable=False))
     for number, node in enumerate(nodes):
-        with program.graph.inserting_before(node):
-            emit = functools.partial(draw, number, value_of(node).dtype)
-            replace_node(node, recorder.call(emit, keys, arg(node, 0), meta=provenance(node)))
+        emit = functools.partial(draw, number, value_of(node).dtype)
+        replace_node(node, recorder.insert(node, emit, keys, arg(node, 0)))
         program.graph.erase_node(node)
 
 
@@ -93,13 +92,9 @@ def _broadcast(program: Program, recorder: Recorder, op: fx.Node, result: fx.Nod
     """A draw that cannot be sent, as on the host, is equal, as each call syncs the generators."""
     if not is_tensor(result) or not _can_share(program, result):
         return
-    users = list(result.users)
+    users, meta = list(result.users), provenance(op, recomputable=False)
     with program.graph.inserting_before(result.next):
-        shared = recorder.call(
-            lambda x: laid_out_like(_from_first_rank(program, x), x),
-            result,
-            meta=provenance(op, recomputable=False),
-        )
+        shared = recorder.call(lambda x: laid_out_like(_from_first_rank(program, x), x), result, meta=meta)
     for user in users:
         user.replace_input_with(result, shared)
     reason = "drawn in full, and sent from the first rank"

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from tpcompile.compat import prims
 from tpcompile.errors import CompilerError
 
 from .node import move_of
 
+CAST = prims.convert_element_type.default
 _UNLOWERED = "A graph in parts runs only after `localize`."
 
 

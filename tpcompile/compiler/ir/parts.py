@@ -90,11 +90,6 @@ class Tokens:
             return False
 
 
-def _piece(share: Span, part: int, parts: int) -> Span:
-    start, stop = share
-    return start - (start - stop) * part // parts, start - (start - stop) * (part + 1) // parts
-
-
 @dataclass(frozen=True)
 class TokenChunks:
     """One tensor's tokens in `parts` parts."""
@@ -116,22 +111,34 @@ class TokenChunks:
         return SlotRows(self._slot_rows, self.parts)
 
     def _pieces(self, part: int, shares: Sequence[Span] | None = None) -> list[Span]:
-        return [
-            _piece(share, part, self.parts) for share in (self.tokens.shares if shares is None else shares)
-        ]
+        shares = self.tokens.shares if shares is None else shares
+        return [(self._edge(share, part), self._edge(share, part + 1)) for share in shares]
+
+    def _edge(self, share: Span, part: int) -> int:
+        start, stop = share
+        return start - (start - stop) * part // self.parts
 
     def length(self, part: int) -> Size:
-        return (
-            self._slots * self._part_rows if self.tokens.is_dynamic else sets.count(tuple(self._pieces(part)))
-        )
+        if self.tokens.is_dynamic:
+            return self._slots * self._part_rows
+        return sets.count(tuple(self._pieces(part)))
 
     @cached_property
     def fractions(self) -> list[float]:
         """Of the tokens, in each part."""
         return [nominal(self.length(part)) / nominal(self.tokens.count) for part in range(self.parts)]
 
+    @lru_cache(maxsize=8192)  # noqa: B019 (instances are small values)
     def layout(self, full: Layout, part: int) -> Layout:
-        return _part_layout(self, full, part)
+        (dim, block), length = self.place, self.length(part)
+        framed = sort_splits(full, self.place, self.tokens.count)
+        shape = [*full.shape]
+        shape[dim] = plain(math.prod([framed.shape[0], length, block]))
+        splits = [split for split in full.splits if split.dim != dim]
+        for split in framed.splits:
+            within = self.owners(part) if split.dim == 1 else split
+            splits.append(within.moved(dim, within.digit.block * (length * block, block, 1)[split.dim]))
+        return Layout.of(shape, splits, full.partial, full.reduction)
 
     def owners(self, part: int) -> Split:
         """How the mesh splits a part's tokens."""
@@ -155,11 +162,8 @@ class TokenChunks:
             rows, slot_rows = rank.sizes([self._part_rows, self._slot_rows])
             index = torch.arange(slots * rows, device=x.device)
             index = index // rows * slot_rows + index % rows + part * rows
-            return (
-                self._framed(x, full, [held], rank)
-                .index_select(dim + 1, index.clamp(max=held - 1))
-                .reshape(shape)
-            )
+            framed = self._framed(x, full, [held], rank)
+            return framed.index_select(dim + 1, index.clamp(max=held - 1)).reshape(shape)
         slots, shares = self._held_shares(full, rank)
         framed = self._framed(x, full, [slots, shares[-1][1]], rank)
         return take(framed, dim + 2, tuple(self._pieces(part, shares))).reshape(shape)
@@ -202,16 +206,3 @@ class TokenChunks:
     def _framed(self, x: torch.Tensor, full: Layout, tokens: list[Any], rank: Rank) -> torch.Tensor:
         outer, _, inner = rank.shape(sort_splits(full, self.place, self.tokens.count))
         return x.reshape(*x.shape[: self.place.dim], outer, *tokens, inner, *x.shape[self.place.dim + 1 :])
-
-
-@lru_cache(maxsize=8192)
-def _part_layout(chunks: TokenChunks, full: Layout, part: int) -> Layout:
-    (dim, block), length = chunks.place, chunks.length(part)
-    framed = sort_splits(full, chunks.place, chunks.tokens.count)
-    shape = [*full.shape]
-    shape[dim] = plain(math.prod([framed.shape[0], length, block]))
-    splits = [split for split in full.splits if split.dim != dim]
-    for split in framed.splits:
-        within = chunks.owners(part) if split.dim == 1 else split
-        splits.append(within.moved(dim, within.digit.block * (length * block, block, 1)[split.dim]))
-    return Layout.of(shape, splits, full.partial, full.reduction)

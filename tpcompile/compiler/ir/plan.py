@@ -4,8 +4,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tpcompile.api.report import Collective, Phase
+from tpcompile.compat import collectives
 from tpcompile.layout import Axis
 
+COLLECTIVE_KINDS: dict[object, str] = {
+    collectives.all_reduce.default: "all_reduce",
+    collectives.reduce_scatter_tensor.default: "reduce_scatter",
+    collectives.all_gather_into_tensor.default: "all_gather",
+    collectives.all_to_all_single.default: "all_to_all",
+}
 _LOSS_GATHER = "the loss makes its gradients in forward, so each chunk of tokens needs all ranks' log-sum-exp"
 
 

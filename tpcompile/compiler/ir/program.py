@@ -108,11 +108,8 @@ def results_of(node: fx.Node) -> dict[int, fx.Node]:
 
 
 def phase_of(node: fx.Node) -> Phase:
-    return (
-        "backward"
-        if node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-        else "forward"
-    )
+    is_backward = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+    return "backward" if is_backward else "forward"
 
 
 def region_of(node: fx.Node) -> tuple[Phase, int | None]:
@@ -136,6 +133,10 @@ def name_of(op: object) -> str:
 
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
+
+
+def is_view(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False)
 
 
 def is_wait(node: fx.Node) -> bool:
@@ -172,16 +173,14 @@ _COMMUNICATING = (collectives.name, "_c10d_functional_autograd", "_dtensor", "sy
 # What describes where a node came from, as opposed to what it computes.
 _PROVENANCE = (
     "stack_trace", "nn_module_stack", "source_fn_stack", "fwd_nn_module_stack", "fwd_source_fn_stack",
-    "original_aten", "from_node", "seq_nr", "custom", "partitioner_tag", "recompute", "ac_graph_id",
+    "original_aten", "from_node", "seq_nr", "custom", "partitioner_tag",
 )  # fmt: skip
+_CHECKPOINTING = ("recompute", "ac_graph_id")
 
 
 def provenance(node: fx.Node, recomputable: bool = True) -> dict[str, Any]:
-    meta = {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
-    if not recomputable:
-        meta.pop("recompute", None)
-        meta.pop("ac_graph_id", None)
-    return meta
+    keys = _PROVENANCE + _CHECKPOINTING if recomputable else _PROVENANCE
+    return {key: node.meta[key] for key in keys if key in node.meta}
 
 
 def insert_before(

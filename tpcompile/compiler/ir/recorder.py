@@ -1,5 +1,6 @@
 """Records plain torch code as graph nodes, so that a pass is written as the code that it emits."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,22 +11,14 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
-from tpcompile.compat import (
-    FakeTensorMode,
-    FloorDiv,
-    Max,
-    TorchDispatchMode,
-    interpret_size,
-    is_only_composite,
-    on_fake_tensors,
-    schema_of,
-    tree_leaves,
-)
+from tpcompile import compat
+from tpcompile.compat import FakeTensorMode, FloorDiv, Max, TorchDispatchMode, interpret_size, schema_of
 from tpcompile.errors import CompilerError
 from tpcompile.layout import Size
 from tpcompile.layout.sizes import SlotRows
 
-from .program import value_of
+from .node import replace_node
+from .program import provenance, value_of
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -33,10 +26,10 @@ _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 class Recorder(TorchDispatchMode):
     """Adds nodes at `graph`'s insertion point. Far quicker than `make_fx` for many small pieces."""
 
-    def __init__(self, graph: fx.Graph, fake_mode: FakeTensorMode, decompositions: Mapping[Any, Any]) -> None:
+    def __init__(self, graph: fx.Graph, fake_mode: FakeTensorMode, decompositions: Any = None) -> None:
         super().__init__()
-        self.graph, self.fake_mode, self.decompositions = graph, fake_mode, decompositions
-        self.sizes = Sizes(graph)
+        self.graph, self.fake_mode, self.sizes = graph, fake_mode, Sizes(graph)
+        self.decompositions = decompositions or compat.select_decomp_table()
         self.created: list[fx.Node] = []
         self._nodes: dict[int, fx.Node] = {}
         self._meta: Mapping[str, Any] = {}
@@ -45,9 +38,21 @@ class Recorder(TorchDispatchMode):
         """Runs `function` on the values of the nodes in `args`, and returns its tensors as nodes."""
         self._nodes, self._meta, self.created = {}, meta, []
         values = fx.map_arg(args, self._bind)
-        with on_fake_tensors(self.fake_mode), self:
+        with compat.on_fake_tensors(self.fake_mode), self:
             result = function(*values)
         return map_aggregate(result, self._argument)
+
+    def insert(
+        self, before: fx.Node, function: Callable[..., Any], *args: Any, like: fx.Node | None = None
+    ) -> Any:
+        """`call`, just before `before`. The new nodes have the provenance of `like`, or else of `before`."""
+        with self.graph.inserting_before(before):
+            return self.call(function, *args, meta=provenance(like or before))
+
+    def rewrite(self, node: fx.Node, function: Callable[..., torch.Tensor], *args: Any) -> None:
+        """Replaces `node` with `function` of `args`, in the same memory order."""
+        like = value_of(node)
+        replace_node(node, self.insert(node, lambda *values: laid_out_like(function(*values), like), *args))
 
     def _bind(self, node: fx.Node) -> Any:
         self._nodes[id(value := value_of(node))] = node
@@ -68,7 +73,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        if func in self.decompositions or is_only_composite(func):
+        if func in self.decompositions or compat.is_only_composite(func):
             with self:
                 result = self.decompositions.get(func, func.decompose)(*args, **kwargs)
             if result is not NotImplemented:
@@ -76,7 +81,7 @@ class Recorder(TorchDispatchMode):
         if schema_of(func).is_mutable:
             raise CompilerError(f"A pass used {func}, which writes in place, in a functional graph.")
         result = func(*args, **kwargs)
-        if any(isinstance(part, torch.Tensor) for part in tree_leaves(result)):
+        if any(isinstance(part, torch.Tensor) for part in compat.tree_leaves(result)):
             self._add(func, *map_aggregate((args, kwargs), self._argument), result)
         return result
 
@@ -114,9 +119,8 @@ class Sizes:
             return size
         if size not in self._values:
             expression = size.replace(SlotRows, lambda rows, slots: Max(2, FloorDiv(rows + slots - 1, slots)))
-            self._values[size] = interpret_size(
-                expression, {s: self._symbol_value(s) for s in size.free_symbols}
-            )
+            symbols = {symbol: self._symbol_value(symbol) for symbol in size.free_symbols}
+            self._values[size] = interpret_size(expression, symbols)
         return self._values[size]
 
     def _symbol_value(self, symbol: sympy.Symbol) -> torch.SymInt:
@@ -167,9 +171,7 @@ def laid_out_like(x: torch.Tensor, like: torch.Tensor, same_offset: bool = False
 
 def copied_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     strides = [traced_size(stride) for stride in like.stride()]
-    order = (
-        sorted(range(like.ndim), key=lambda dim: -strides[dim]) if all(strides) else list(range(like.ndim))
-    )
+    order = sorted(range(like.ndim), key=lambda dim: -strides[dim] if all(strides) else dim)
     if order == sorted(order):
         return x.clone(memory_format=torch.contiguous_format)
     dense = x.permute(order).clone(memory_format=torch.contiguous_format)
@@ -179,3 +181,9 @@ def copied_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def traced_size(size: int | torch.SymInt) -> int:
     """The value that a size had while tracing, read without a guard."""
     return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def traced_bytes(value: object) -> int:
+    """Of all the tensors in `value`."""
+    tensors = (x for x in compat.tree_leaves(value) if isinstance(x, torch.Tensor))
+    return sum(math.prod(map(traced_size, x.shape)) * x.element_size() for x in tensors)

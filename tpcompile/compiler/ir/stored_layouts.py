@@ -6,7 +6,7 @@ from tpcompile.layout import Layout
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
 from .node import info, layout_of, strategy_of
-from .program import arg
+from .program import arg, is_view
 
 
 def stored_layouts(graph: fx.Graph) -> dict[fx.Node, Layout]:
@@ -16,14 +16,10 @@ def stored_layouts(graph: fx.Graph) -> dict[fx.Node, Layout]:
         shard = arg(full, 0) if info(full).layout is not None else None
         while shard is not None:
             layouts[shard] = layout_of(full)
-            shard = arg(shard, 0) if _is_view(shard) else None
+            shard = arg(shard, 0) if is_view(shard) else None
     for first in graph.find_nodes(op="call_function", target=TO_SHARDS):
         shards = [first] if info(first).strategy is not None else []
         for shard in shards:
             layouts[shard] = strategy_of(first).operands[0]
-            shards += filter(_is_view, shard.users)
+            shards += filter(is_view, shard.users)
     return layouts
-
-
-def _is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False)

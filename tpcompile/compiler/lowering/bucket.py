@@ -39,10 +39,8 @@ def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
             filling.clear()  # no read may be delayed past a write
         elif communicates(node):
             step, dtype = move_of(node).step, value_of(node)[0].dtype
-            size = (
-                round(step.source.nominal_elements * step.source.gathered(move_of(node).axis).largest_share)
-                * dtype.itemsize
-            )
+            share = step.source.gathered(move_of(node).axis).largest_share
+            size = round(step.source.nominal_elements * share) * dtype.itemsize
             if size <= SMALL_BYTES:
                 place = (phase_of(node), chain[node], info(node).part)
                 key = (place, step.kind, step.axis, step.source.reduction, dtype)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from tpcompile.compat import aten, prims
+from tpcompile.compat import aten
 from tpcompile.compiler.ir.node import info, layout_of
-from tpcompile.compiler.ir.ops import constrain, move
+from tpcompile.compiler.ir.ops import CAST, constrain, move
 from tpcompile.compiler.ir.program import arg, name_of, phase_of
 from tpcompile.compiler.ir.source import module_of
 from tpcompile.layout import Axis, Layout, Step
@@ -20,16 +20,15 @@ _STORED = {
     "cache": ("the cache", "the cache"),
     "value": ("a sharded input", "a sharded output"),
 }
-_COPIES = (operator.getitem, aten.clone.default, prims.convert_element_type.default)
+COPIES = (operator.getitem, aten.clone.default, CAST, move)
 
 
 def cause_of(step: Step, value: fx.Node, users: Sequence[fx.Node]) -> str:
     """Such as `mm in layers.0.down is a partial sum, and add needs it whole`, along the step's axis."""
     made, read = maker_of(value, step.axis), reader_of(users)
     before, after = (_state(layout, step.axis) for layout in (step.source, step.target))
-    after = (
-        "as a partial sum" if step.kind == "keep_once" else "split otherwise" if before == after else after
-    )
+    if step.kind == "keep_once" or before == after:
+        after = "as a partial sum" if step.kind == "keep_once" else "split otherwise"
     name, place = _name(made), module_of(made) or _op(made.meta.get("original_aten"))
     subject = f"{name} in {place}" if place not in ("", name) else name
     is_gradient = read.op == "output" and phase_of(value) == "backward"
@@ -61,7 +60,7 @@ def reader_of(users: Sequence[fx.Node]) -> fx.Node:
 
 def _is_view_or_cast(node: fx.Node) -> bool:
     rule = info(node).rule
-    return node.target in _COPIES or node.target is move or (rule is not None and rule.is_view)
+    return node.target in COPIES or (rule is not None and rule.is_view)
 
 
 def _is_partial(node: fx.Node, axis: Axis | None) -> bool:

@@ -1,23 +1,15 @@
 """Turns the graph of full tensors into this rank's graph of shards and functional collectives."""
 
 import functools
-import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
-from tpcompile.compat import OpOverload, select_decomp_table
-from tpcompile.compiler.ir.node import (
-    carry_info,
-    copy_as_local,
-    info,
-    layout_of,
-    move_of,
-    set_info,
-    strategy_of,
-)
+from tpcompile.compat import OpOverload
+from tpcompile.compiler.ir.node import carry_info, copy_as_local, info, layout_of, set_info, strategy_of
 from tpcompile.compiler.ir.ops import add_parts, constrain, join_parts, move, take_part
 from tpcompile.compiler.ir.plan import PlannedCollective
 from tpcompile.compiler.ir.program import (
@@ -38,6 +30,7 @@ from tpcompile.compiler.ir.recorder import (
     laid_out_like,
     same_place,
     same_strides,
+    traced_bytes,
     traced_size,
 )
 from tpcompile.compiler.ir.stored_layouts import stored_layouts
@@ -76,7 +69,7 @@ class _Localizer:
         self.local: dict[fx.Node, Any] = {}
         for node in program.graph.find_nodes(op="placeholder"):
             self.local[node] = copy_as_local(self.graph, node, self.local.__getitem__)
-        self.recorder = Recorder(self.graph, program.fake_mode, select_decomp_table())
+        self.recorder = Recorder(self.graph, program.fake_mode)
         self.rank = Rank(program.mesh.coordinate, self.recorder.sizes.value)
         self.stored = stored_layouts(program.graph)
         self.as_traced: dict[fx.Node, fx.Node] = {}
@@ -91,7 +84,7 @@ class _Localizer:
             return self._rearrange(node)
         if _converts_nothing(node):
             shard, shape = self.local[arg(node, 0)], value_of(node).shape
-            return self.recorder.call(lambda x: x.new_zeros(shape), shard, meta=provenance(node))
+            return self._record(node, lambda x: x.new_zeros(shape), shard)
         if node.target in (FROM_SHARDS, constrain):
             return self.local[arg(node, 0)]
         if node.target is TO_SHARDS:
@@ -105,13 +98,13 @@ class _Localizer:
             return self._run_on_full_tensors(node)
         # Random values are always written out, so that Inductor can fuse them.
         needs_rule = strategy_of(node).factors.splits or node.target is KEYED_UNIFORM
-        if (
-            needs_rule
-            or info(node).part is not None
-            or not all(map(self._is_unchanged, node.all_input_nodes))
-        ):
+        reads_shards = not all(map(self._is_unchanged, node.all_input_nodes))
+        if needs_rule or reads_shards or info(node).part is not None:
             return self._run_by_rule(node)
         return copy_as_local(self.graph, node, self.local.__getitem__)
+
+    def _record(self, node: fx.Node, function: Callable[..., Any], *args: Any) -> Any:
+        return self.recorder.call(function, *args, meta=provenance(node))
 
     def check_shape(self, node: fx.Node) -> None:
         if info(node).layout is not None and not self._is_unchanged(node) and node.target is not TO_SHARDS:
@@ -141,9 +134,7 @@ class _Localizer:
             call = Call(op, tuple(args), dict(kwargs), value_of(node))
             return run_local(call, rule, strategy_of(node), self.rank)
 
-        return self.recorder.call(
-            run, *fx.map_arg((node.args, node.kwargs), self.local.get), meta=provenance(node)
-        )
+        return self._record(node, run, *fx.map_arg((node.args, node.kwargs), self.local.get))
 
     def _run_on_full_tensors(self, node: fx.Node) -> Any:
         """An op with no rule may depend on its operands' strides, and later ops on its result's."""
@@ -155,16 +146,14 @@ class _Localizer:
         if as_traced or not can_rerun or "unbacked_bindings" in node.meta:
             return copy_as_local(self.graph, node, operands.get)
         arguments = fx.map_arg((node.args, node.kwargs), operands.get)
-        return self.recorder.call(lambda args, kwargs: op(*args, **kwargs), *arguments, meta=provenance(node))
+        return self._record(node, lambda args, kwargs: op(*args, **kwargs), *arguments)
 
     def _with_traced_strides(self, node: fx.Node) -> Any:
         if self._is_unchanged(node):
             return self.local[node]
         if node not in self.as_traced:
-            like = value_of(node)
-            self.as_traced[node] = self.recorder.call(
-                lambda x: laid_out_like(x, like, same_offset=True), self.local[node], meta=provenance(node)
-            )
+            as_traced = functools.partial(laid_out_like, like=value_of(node), same_offset=True)
+            self.as_traced[node] = self._record(node, as_traced, self.local[node])
         return self.as_traced[node]
 
     def _stored_shard(self, node: fx.Node) -> fx.Node:
@@ -172,9 +161,7 @@ class _Localizer:
         operand = arg(node, 0)
         is_sliced = operand.target is operator.getitem and arg(operand, 0).target is move
         store = copied_like if is_sliced else laid_out_like
-        return self.recorder.call(
-            lambda x: store(x, value_of(node)), self.local[operand], meta=provenance(node)
-        )
+        return self._record(node, lambda x: store(x, value_of(node)), self.local[operand])
 
     def _rearrange(self, node: fx.Node) -> fx.Node:
         chunks, part = info(node).chunks, info(node).part
@@ -188,7 +175,7 @@ class _Localizer:
             assert part is not None
             return chunks.take(x, layout_of(arg(node, 0)), part, self.rank)
 
-        return self.recorder.call(run, fx.map_arg(arg(node, 0), self.local.get), meta=provenance(node))
+        return self._record(node, run, fx.map_arg(arg(node, 0), self.local.get))
 
     def _move(self, node: fx.Node) -> Any:
         moves, phase = info(node).moves, phase_of(node)
@@ -197,7 +184,7 @@ class _Localizer:
             steps = [run_step(x, each.step, self.rank) for x, each in zip(tensors, moves, strict=True)]
             return run_together(steps, self.program.mesh.groups)
 
-        results = self.recorder.call(run, [self.local[x] for x in arg(node, 0)], meta=provenance(node))
+        results = self._record(node, run, [self.local[x] for x in arg(node, 0)])
         for new in self.recorder.created:
             # Left to the partitioner, a collective could land in different halves on different ranks.
             if starts_collective(new) or is_wait(new):
@@ -212,39 +199,31 @@ class _Localizer:
         return results
 
     def plan_collectives(self) -> None:
-        planned = self.program.result.plan.collectives
-        for start, node in sorted(self.starts, key=lambda pair: info(pair[1]).order):
-            planned.append(self._planned(len(planned), start, node))
-            set_info(start, collective=planned[-1])
-
-    def _planned(self, number: int, start: fx.Node, node: fx.Node) -> PlannedCollective:
-        (step, cause, source), *others = info(node).moves
-        axis = move_of(node).axis
-        ends = map(value_of, (start, arg(start, 0)))
-        return PlannedCollective(
-            number=number,
-            kind=step.kind,
-            phase=phase_of(node),
-            axis=axis,
-            group=self.program.mesh.groups[axis].name,
-            bytes=max(math.prod(map(traced_size, x.shape)) * x.element_size() for x in ends),
-            source=source,
-            cause=cause + (f", in a bucket with {len(others)} more" if others else ""),
-            parts=info(node).parts,
-        )
+        for number, (start, node) in enumerate(sorted(self.starts, key=lambda pair: info(pair[1]).order)):
+            first, *others = info(node).moves
+            planned = PlannedCollective(
+                number=number,
+                kind=first.step.kind,
+                phase=phase_of(node),
+                axis=first.axis,
+                group=self.program.mesh.groups[first.axis].name,
+                bytes=max(traced_bytes(value_of(x)) for x in (start, arg(start, 0))),
+                source=first.source,
+                cause=first.cause + (f", in a bucket with {len(others)} more" if others else ""),
+                parts=info(node).parts,
+            )
+            self.program.result.plan.collectives.append(planned)
+            set_info(start, collective=planned)
 
     def _output(self, node: fx.Node) -> fx.Node:
         """Outputs keep their strides, and share memory only where they did on one device."""
-        owners = {
-            storage_of(self.local[x]): storage_of(x) for x in self.program.graph.find_nodes(op="placeholder")
-        }
+        inputs = self.program.graph.find_nodes(op="placeholder")
+        owners = {storage_of(self.local[x]): storage_of(x) for x in inputs}
         outputs = {}
         for result in node.all_input_nodes:
-            local = (
-                self._with_traced_strides(result) if result.target is not TO_SHARDS else self.local[result]
-            )
+            local = self.local[result] if result.target is TO_SHARDS else self._with_traced_strides(result)
             memory, traced = storage_of(local), storage_of(result)
             if memory and owners.setdefault(memory, traced) != traced:
-                local = self.recorder.call(lambda x: copied_like(x, x), local, meta=provenance(result))
+                local = self._record(result, lambda x: copied_like(x, x), local)
             outputs[result] = local
         return copy_as_local(self.graph, node, outputs.get)

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 from torch import fx
 
-from tpcompile.compat import OpOverload, aten, schema_of
+from tpcompile.compat import aten
 from tpcompile.compiler.ir.node import Move, info, layout_of, move_of
 from tpcompile.compiler.ir.ops import communicates
 from tpcompile.compiler.ir.program import (
@@ -23,6 +23,7 @@ from tpcompile.compiler.ir.program import (
     has_data_dependent_size,
     is_foreign_collective,
     is_tensor,
+    name_of,
     named_arguments,
     phase_of,
     results_of,
@@ -32,13 +33,14 @@ from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Axis, plan_reshard
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
-from .reshard import insert_move
+from .reshard import insert_move, move_provenance
 
 Axes = frozenset[Axis]
 
 _CHOICES = ("topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "mode")
 _ATOMIC_SUMS = ("scatter_add", "scatter_reduce", "index_add", "index_reduce", "cumsum", "bincount")
 _PUTS = ("index_put", "_unsafe_index_put", "put", "_unsafe_masked_index_put_accumulate")
+_UNORDERED = "it follows from a sum in no fixed order"
 _NO_AXES: Axes = frozenset()
 
 
@@ -53,14 +55,11 @@ def equalize_replicas(program: Program) -> None:
     keys = _keys_of_floats(nodes)
     for node in nodes:
         inputs = node.all_input_nodes
-        is_local[node] = node.target is TO_SHARDS or (
-            node.target is not FROM_SHARDS and any(is_local.get(x) for x in inputs)
-        )
+        reads_a_shard = node.target is not FROM_SHARDS and any(is_local.get(x) for x in inputs)
+        is_local[node] = node.target is TO_SHARDS or reads_a_shard
         if node.op == "output" or node.target is TO_SHARDS:
             for result in (x for x in inputs if may_vary.get(x)):
-                _take_from_first_rank(
-                    result, may_vary[result], [node], "it follows from a sum in no fixed order"
-                )
+                _take_from_first_rank(result, may_vary[result], [node], _UNORDERED)
         if is_local[node]:
             continue
         axes = _NO_AXES.union(*(may_vary.get(x, ()) for x in inputs)) - _exchanged_along(node)
@@ -95,8 +94,7 @@ def _axes_downstream(nodes: list[fx.Node]) -> dict[fx.Node, Axes]:
 
 
 def _aten_name(node: fx.Node) -> str:
-    is_aten = isinstance(node.target, OpOverload) and node.target.namespace == aten.name
-    return schema_of(node.target).name.partition("::")[2] if is_aten else ""  # type: ignore[arg-type]
+    return name_of(node.target) if getattr(node.target, "namespace", None) == aten.name else ""
 
 
 def _reads_floats(node: fx.Node) -> bool:
@@ -125,11 +123,8 @@ def _keys_of_floats(nodes: list[fx.Node]) -> set[fx.Node]:
 def _choice_made_by(node: fx.Node, keys: set[fx.Node]) -> fx.Node | None:
     """The indices that it picks, unless its operand has the same bits everywhere by construction."""
     name = _aten_name(node)
-    if (
-        name not in _CHOICES
-        or not (_reads_floats(node) or arg(node, 0) in keys)
-        or _is_input_or_collective(arg(node, 0))
-    ):
+    compares_floats = name in _CHOICES and (_reads_floats(node) or arg(node, 0) in keys)
+    if not compares_floats or _is_input_or_collective(arg(node, 0)):
         return None
     return node if name.startswith("arg") else results_of(node).get(1)
 
@@ -148,7 +143,8 @@ def _take_from_first_rank(node: fx.Node, axes: Iterable[Axis], users: list[fx.No
     partial, agreed = layout.with_partial([*layout.partial, *axes], "sum"), node
     maker = arg(node, 0) if node.target is operator.getitem else node
     cause = f"{_aten_name(maker) or 'a result'} is taken from the first rank, since {why}"
+    meta = move_provenance(node, phase_of(node))
     for step in (*plan_reshard(layout, partial), *plan_reshard(partial, layout)):
-        agreed = insert_move(agreed.next, agreed, Move(step, cause, source_line(node)), node, phase_of(node))
+        agreed = insert_move(agreed.next, agreed, Move(step, cause, source_line(node)), value_of(node), meta)
     for user in users:
         user.replace_input_with(node, agreed)

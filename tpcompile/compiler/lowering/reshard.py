@@ -1,17 +1,28 @@
 """Inserts a move wherever an op reads a tensor in another layout than it was made in."""
 
 import operator
+from typing import Any
 
 from torch import fx
 
 from tpcompile.api.report import Phase
-from tpcompile.compiler.ir.node import Move, info, layout_of, set_info, strategy_of
-from tpcompile.compiler.ir.ops import move
-from tpcompile.compiler.ir.program import Program, is_tensor, phase_of, provenance, tensor_operands, value_of
+from tpcompile.compat.compilers import numbered_outputs
+from tpcompile.compiler.ir.node import Move, info, layout_of, move_of, set_info, strategy_of
+from tpcompile.compiler.ir.ops import communicates, move
+from tpcompile.compiler.ir.program import (
+    Program,
+    is_tensor,
+    is_view,
+    phase_of,
+    provenance,
+    tensor_operands,
+    value_of,
+)
+from tpcompile.compiler.ir.recorder import traced_bytes
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Layout, Step
 
-from .causes import cause_of
+from .causes import COPIES, cause_of
 
 
 def insert_moves(program: Program) -> None:
@@ -31,10 +42,8 @@ def _reads(user: fx.Node) -> list[tuple[fx.Node, Layout]]:
 
 def _swap_operands(user: fx.Node, operands: list[fx.Node]) -> None:
     if operands != tensor_operands(user):
-        queue = iter(operands)
-        user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda n: next(queue) if is_tensor(n) else n
-        )
+        queue, arguments = iter(operands), (user.args, user.kwargs)
+        user.args, user.kwargs = fx.map_arg(arguments, lambda x: next(queue) if is_tensor(x) else x)
 
 
 class _Copies:
@@ -65,15 +74,16 @@ class _Copies:
         source = source_line(user) if source == "unknown" else source
         each = Move(step, cause_of(step, origin, self.users[step.target]), source)
         phase: Phase = "forward" if step.target in self.in_forward else "backward"
-        return insert_move(operand.next if user.op == "output" else user, operand, each, origin, phase)
+        before = operand.next if user.op == "output" else user
+        return insert_move(before, operand, each, value_of(origin), move_provenance(origin, phase))
 
 
-def insert_move(before: fx.Node, operand: fx.Node, each: Move, origin: fx.Node, phase: Phase) -> fx.Node:
-    """Returns the moved value. `operand` is `origin`, or a copy of it in another layout."""
-    meta, full = (
-        provenance(origin, recomputable=False) | {"partitioner_tag": f"is_{phase}"},
-        value_of(origin),
-    )
+def move_provenance(origin: fx.Node, phase: Phase) -> dict[str, Any]:
+    return provenance(origin, recomputable=False) | {"partitioner_tag": f"is_{phase}"}
+
+
+def insert_move(before: fx.Node, operand: fx.Node, each: Move, full: Any, meta: dict[str, Any]) -> fx.Node:
+    """Returns the moved tensor, whose value is `full`."""
     with before.graph.inserting_before(before):
         moved = before.graph.call_function(move, ([operand],))
         picked = before.graph.call_function(operator.getitem, (moved, 0))
@@ -82,3 +92,15 @@ def insert_move(before: fx.Node, operand: fx.Node, each: Move, origin: fx.Node, 
     set_info(moved, moves=(each,))
     set_info(picked, layout=each.step.target)
     return picked
+
+
+def find_gathered_outputs(program: Program) -> None:
+    """For the warning about a large one that nothing reads."""
+    for number, output in numbered_outputs(program.graph).items():
+        node = output
+        while (
+            isinstance(node, fx.Node) and not communicates(node) and (node.target in COPIES or is_view(node))
+        ):
+            node = node.all_input_nodes[0]
+        if is_tensor(output) and communicates(node) and (each := move_of(node)).step.kind == "all_gather":
+            program.result.gathered_outputs[number] = traced_bytes(value_of(node)[0]), each.source

@@ -30,29 +30,21 @@ from tpcompile.runtime.mesh import MeshAxis
 
 
 def record_schedule(program: Program) -> None:
-    program.result.schedule = _schedule_of(program)
-
-
-def _schedule_of(program: Program) -> CollectiveSchedule:
     moves = sorted(filter(communicates, program.graph.nodes), key=lambda node: info(node).order)
     foreign = list(filter(is_foreign_collective, program.graph.nodes))
-    records = [_record(program, node) for node in moves]
+    records, origins = [_record(program, node) for node in moves], frozenset[str]()
     if program.is_adopted:
         axes = {axis.group.name: axis for axis in program.mesh.axes.values()}
         groups = ((node, str(named_arguments(node)["group_name"])) for node in foreign)
         records += [_foreign_record(node, axes[name]) for node, name in groups if name in axes]
-        return CollectiveSchedule(records, is_adopted=True, has_own_collectives=True)
-    lineages = _lineages(program.graph)
-    sent = (tuple(lineages[x] for x in tensor_operands(node)) for node in moves)
-    records = (
-        records
-        if foreign
-        else [record._replace(lineages=own) for record, own in zip(records, sent, strict=True)]
-    )
-    sources = _behind_split_values(program.graph)
-    names = (origin.name for node in sources for origin in node.meta.get("from_node", ()))
-    origins = frozenset(names if sources.isdisjoint(foreign) else ())
-    return CollectiveSchedule(records, origins=origins, has_own_collectives=bool(foreign))
+    elif (sources := _behind_split_values(program.graph)).isdisjoint(foreign):
+        origins = frozenset(origin.name for node in sources for origin in node.meta.get("from_node", ()))
+    has_own_collectives = program.is_adopted or bool(foreign)
+    if not has_own_collectives:
+        lineages = _lineages(program.graph)
+        sent = (tuple(lineages[x] for x in tensor_operands(node)) for node in moves)
+        records = [record._replace(lineages=own) for record, own in zip(records, sent, strict=True)]
+    program.result.schedule = CollectiveSchedule(records, program.is_adopted, origins, has_own_collectives)
 
 
 def _record(program: Program, node: fx.Node) -> CollectiveRecord:
@@ -114,20 +106,17 @@ def _lineages(graph: fx.Graph) -> dict[fx.Node, int]:
 
 def _foreign_record(node: fx.Node, axis: MeshAxis) -> CollectiveRecord:
     """Without its sizes, which in an all-to-all differ by rank."""
-    name = name_of(node.target)
     dtypes = " and ".join(str(value_of(x).dtype) for x in tensor_operands(node))
-    return CollectiveRecord(
-        axis, f"the model's own {phase_of(node)} {name} of {dtypes}", (), source_line(node)
-    )
+    text = f"the model's own {phase_of(node)} {name_of(node.target)} of {dtypes}"
+    return CollectiveRecord(axis, text, (), source_line(node))
 
 
 def _behind_split_values(graph: fx.Graph) -> set[fx.Node]:
     """The forward ops that make values which are split or partial, and all that those are computed from."""
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        is_split = node.target is move or (
-            info(node).layout is not None and not layout_of(node).is_replicated
-        )
+        layout = info(node).layout
+        is_split = node.target is move or (layout is not None and not layout.is_replicated)
         is_read = any(user in found and user.target is not FROM_SHARDS for user in node.users)
         is_size = isinstance(value_of(node), torch.SymInt)
         if (is_split or is_read) and not is_size and phase_of(node) == "forward":

@@ -2,26 +2,30 @@
 
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import fx
 
 from tpcompile import compat
 from tpcompile.api.report import Note
-from tpcompile.compiler.ir.node import collective_of, info
-from tpcompile.compiler.ir.plan import AssumedPeerAccess
-from tpcompile.compiler.ir.program import Half, Program, arg, is_wait, named_arguments, value_of
+from tpcompile.compat import on_fake_tensors
+from tpcompile.compiler.ir.node import collective_of, info, replace_node
+from tpcompile.compiler.ir.ops import CAST
+from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS, AssumedPeerAccess
+from tpcompile.compiler.ir.program import (
+    Half,
+    Program,
+    arg,
+    insert_before,
+    is_wait,
+    named_arguments,
+    value_of,
+)
 from tpcompile.layout import Axis
 from tpcompile.runtime.peer import collectives
 from tpcompile.runtime.peer.channel import CODES
 from tpcompile.runtime.peer.connection import Obstacles, obstacles_to_peer_memory
-
-from .precision import widen_sum
-
-_KINDS = {
-    compat.collectives.all_reduce.default: "all_reduce",
-    compat.collectives.reduce_scatter_tensor.default: "reduce_scatter",
-    compat.collectives.all_gather_into_tensor.default: "all_gather",
-    compat.collectives.all_to_all_single.default: "all_to_all",
-}
+from tpcompile.shards import accumulator_type
 
 
 def choose_transport(program: Program) -> None:
@@ -41,9 +45,8 @@ def record_peer_access(program: Program) -> None:
     for axis, mesh_axis in program.mesh.axes.items():
         uses = axis in program.peer_axes, plan.uses_kernels(axis)
         if any(uses) and any(each.axis == axis for each in plan.collectives):
-            program.result.peer_access.append(
-                AssumedPeerAccess(mesh_axis.group.name, mesh_axis.device_type, *uses)
-            )
+            access = AssumedPeerAccess(mesh_axis.group.name, mesh_axis.device_type, *uses)
+            program.result.peer_access.append(access)
 
 
 def _obstacles(program: Program, axis: Axis) -> Obstacles:
@@ -61,14 +64,16 @@ def _obstacle(program: Program, axis: Axis) -> str | None:
 def lower_transport(half: Half) -> None:
     """Runs last, on a half whose collectives are in their final order."""
     program = half.program
-    for start in [node for node in half.graph.nodes if info(node).collective and node.target in _KINDS]:
-        planned, dtype, kind = collective_of(start), value_of(start).dtype, _KINDS[start.target]
+    for start in [
+        node for node in half.graph.nodes if info(node).collective and node.target in COLLECTIVE_KINDS
+    ]:
+        planned, dtype, kind = collective_of(start), value_of(start).dtype, COLLECTIVE_KINDS[start.target]
         axis = planned.axis
         if axis not in program.peer_axes:
             # Where a kernel could have carried it, the process group was the better choice and no fallback.
             if program.options.transport != "process_group" and axis not in program.kernel_axes:
                 _note(program, axis, _obstacle(program, axis))
-            widen_sum(program, start, axis)
+            _widen_sum(program, start, axis)
         elif (kind, named_arguments(start).get("reduce_op"), dtype) not in CODES:
             _note(program, axis, f"peer memory has no {kind} of {dtype}")
         else:
@@ -91,3 +96,30 @@ def _note(program: Program, axis: Axis, reason: str | None) -> None:
     note = Note("transport", f"the process group is used over {axis.name}: {reason}")
     if note not in program.result.fallbacks:
         program.result.fallbacks.append(note)
+
+
+def _widen_sum(program: Program, start: fx.Node, axis: Axis) -> None:
+    """Has a process group add 16-bit partial sums in fp32. By itself it rounds after each addition."""
+    arguments, result = named_arguments(start), value_of(start)
+    if arguments.get("reduce_op") != "sum" or not _needs_fp32(result, axis.size):
+        return
+    (wait,), sent = filter(is_wait, start.users), arg(start, 0)
+    with on_fake_tensors(program.fake_mode):
+        widened, start.meta["val"] = value_of(sent).float(), result.float()
+    start.update_arg(0, insert_before(start, CAST, (sent, torch.float32), widened))
+    total = insert_before(wait.next, CAST, (wait, result.dtype), value_of(wait), like=wait)
+    replace_node(wait, total)
+    wait.meta["val"] = value_of(start)
+    collective_of(start).is_widened = True
+
+
+def _needs_fp32(x: torch.Tensor, ranks: int) -> bool:
+    if accumulator_type(x.dtype) == x.dtype or ranks < 3:  # two values are rounded once anyway
+        return False
+    if dist.is_initialized() and dist.get_backend() == "fake":  # it stands for GPUs
+        return False
+    if x.device.type == "cpu":
+        return True
+    # It doubles the traffic, so it follows the setting that lets one GPU's products reduce in 16 bits.
+    name = "bf16" if x.dtype == torch.bfloat16 else "fp16"
+    return not getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction")

@@ -6,13 +6,7 @@ from tpcompile.api.report import Note
 from tpcompile.compat import OpOverload
 from tpcompile.compat.cuda_graphs import captures, is_uncapturable
 from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import (
-    is_tensor,
-    named_arguments,
-    starts_collective,
-    tensor_operands,
-    value_of,
-)
+from tpcompile.compiler.ir.program import is_tensor, named_arguments, starts_collective, value_of
 from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.runtime.mesh import backend_of
@@ -22,10 +16,10 @@ def can_overlap(half: fx.Graph, result: CompileResult) -> bool:
     ops = [node for node in half.nodes if node.op == "call_function"] if captures() else []
     if not any(starts_collective(node) and not _touches_the_host(node) for node in ops):
         return True
-    if cut := next(
-        (node for node in ops if _touches_the_host(node) or is_uncapturable(node) or waits_on_the_host(node)),
-        None,
-    ):
+    cuts = (
+        node for node in ops if _touches_the_host(node) or is_uncapturable(node) or waits_on_the_host(node)
+    )
+    if cut := next(cuts, None):
         reason = f"a CUDA graph ends at {cut.target}, so no collective may be left in flight"
         result.declined.append(Note("overlap", reason, source_line(cut)))
     return cut is None
@@ -41,7 +35,7 @@ def waits_on_the_host(node: fx.Node) -> bool:
     is_in_kernel = (planned := info(node).collective) and planned.carrier
     if not (is_inner or (starts_collective(node) and not is_in_kernel)):
         return False
-    if not any(value_of(x).is_cuda for x in tensor_operands(node)):
+    if not any(is_tensor(x) and value_of(x).is_cuda for x in node.all_input_nodes):
         return False
     return backend_of(named_arguments(node)["group" if is_inner else "group_name"], "cuda") == "gloo"
 

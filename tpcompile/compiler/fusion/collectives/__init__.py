@@ -11,6 +11,7 @@ from torch import fx
 from tpcompile.compat import on_real_tensors
 from tpcompile.compiler.fusion.fuser import Fuser
 from tpcompile.compiler.ir.node import collective_of, info
+from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
 from tpcompile.compiler.ir.program import Program, erase_with_users, is_wait
 from tpcompile.runtime.peer import symmetric
 from tpcompile.runtime.peer.connection import is_connected
@@ -19,7 +20,6 @@ from tpcompile.runtime.peer.kernel_group import peers_of
 from tpcompile_kernels import collective as kernels
 
 from . import gather, reduce, scatter
-from .carriers import KINDS
 from .chain import Chain, KernelGroup
 
 _LOWERINGS = {"all_reduce": reduce.lower, "all_gather": gather.lower, "reduce_scatter": scatter.lower}
@@ -38,9 +38,8 @@ def run_in_kernels(program: Program, half: fx.Graph) -> None:
             if is_connected(planned.group):  # else the first run does this
                 peers_of(planned.group)
             ops = kernels if planned.carrier == KERNELS else symmetric
-            _LOWERINGS[KINDS[start.target]](
-                chain, start, wait, KernelGroup(planned.group, planned.axis.size, ops)
-            )
+            lower = _LOWERINGS[COLLECTIVE_KINDS[start.target]]
+            lower(chain, start, wait, KernelGroup(planned.group, planned.axis.size, ops))
             erase_with_users(start)
         chain.finish()
     half.eliminate_dead_code()

@@ -15,12 +15,13 @@ from torch import fx
 from tqdm import tqdm
 
 from tpcompile.api.report import Note
-from tpcompile.compat import collectives, on_real_tensors, process_group_named
+from tpcompile.compat import on_real_tensors, process_group_named
 from tpcompile.compat.cuda_graphs import captures
 from tpcompile.compiler.fusion.matching import readers, shape
 from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projection_at, terms_of
 from tpcompile.compiler.fusion.shared_tuning import shared_name
 from tpcompile.compiler.ir.node import collective_of, info
+from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
 from tpcompile.compiler.ir.program import (
     Program,
     arg,
@@ -46,11 +47,6 @@ from tpcompile_kernels.norm.tiles import MAX_WIDTH
 
 from .rows import moves_rows, sources_of
 
-KINDS: dict[fx.node.Target, str] = {
-    collectives.all_reduce.default: "all_reduce",
-    collectives.all_gather_into_tensor.default: "all_gather",
-    collectives.reduce_scatter_tensor.default: "reduce_scatter",
-}
 NARROWEST_ROW = 16
 
 # By a collective's number: the width that was raced, and the results.
@@ -71,44 +67,39 @@ def choose_carriers(program: Program) -> None:
 
 def _fits_a_kernel(start: fx.Node) -> bool:
     x: torch.Tensor = value_of(arg(start, 0))
-    if (
-        start.target not in KINDS
-        or named_arguments(start).get("reduce_op", "sum") != "sum"
-        or x.dtype not in DTYPES
-    ):
+    kind, is_sum = COLLECTIVE_KINDS.get(start.target), named_arguments(start).get("reduce_op", "sum") == "sum"
+    if kind in (None, "all_to_all") or not is_sum or x.dtype not in DTYPES:
         return False
-    if KINDS[start.target] == "all_reduce":
+    if kind == "all_reduce":
         return True
-    if x.ndim < 3 or not isinstance(width := x.shape[-1], int) or width < NARROWEST_ROW:
+    if x.ndim < 3 or not _has_wide_rows(x):
         return False
-    return (
-        kernels.rows_buffer_bytes(collective_of(start).axis.size, 1, width, x.dtype)
-        <= BUFFER_BYTES[x.device.type]
-    )
+    row_bytes = kernels.rows_buffer_bytes(collective_of(start).axis.size, 1, x.shape[-1], x.dtype)
+    return row_bytes <= BUFFER_BYTES[x.device.type]
+
+
+def _has_wide_rows(x: torch.Tensor) -> bool:
+    return isinstance(x.shape[-1], int) and x.shape[-1] >= NARROWEST_ROW
 
 
 def _may_gain(program: Program, start: fx.Node, axis: Axis) -> bool:
     """Only activations may gain. In backward, the weights' gradients hide a process group's all-reduce."""
     x = value_of(arg(start, 0))
-    if (
-        x.ndim < 2
-        or not isinstance(x.shape[-1], int)
-        or x.shape[-1] < NARROWEST_ROW
-        or has_data_dependent_size(x)
-    ):
+    if x.ndim < 2 or not _has_wide_rows(x) or has_data_dependent_size(x):
         return False
-    if KINDS[start.target] == "all_reduce":
+    if COLLECTIVE_KINDS[start.target] == "all_reduce":
         return phase_of(start) == "forward" or not program.options.overlap
     return axis in program.sequence_axes
 
 
 def _tokens_of(start: fx.Node) -> Any:
-    full = value_of(start if KINDS[start.target] == "all_gather" else arg(start, 0))
+    full = value_of(start if COLLECTIVE_KINDS[start.target] == "all_gather" else arg(start, 0))
     return math.prod(full.shape[:-1])
 
 
 def _site_of(program: Program, start: fx.Node) -> RacedCollective:
-    kind, x, is_forward = KINDS[start.target], value_of(arg(start, 0)), phase_of(start) == "forward"
+    kind, x = COLLECTIVE_KINDS[start.target], value_of(arg(start, 0))
+    is_forward = phase_of(start) == "forward"
     site = RacedCollective(kind, x.dtype, x.shape[-1], 0)
     if kind == "all_reduce":
         return site._replace(has_norm=is_forward and site.width <= MAX_WIDTH)
@@ -146,23 +137,19 @@ def _race_all(
         if obstacles_to_peer_memory(group.group_name, "cuda").kernels:
             return {}
         everyones = gathered(group, own)  # shards, and so products, may differ
-        keys = {
-            i: (*(sites[i] for sites in everyones), captures()) for i in own if all(i in x for x in everyones)
-        }
+        common = [i for i in own if all(i in sites for sites in everyones)]
+        keys = {i: (*(sites[i] for sites in everyones), captures()) for i in common}
         new = {key: i for i, key in keys.items() if key not in context.races_by_sites}
-        for key, i in tqdm(
-            new.items(), "tpcompile: timing collectives", disable=dist.get_rank() != 0 or not new
-        ):
+        is_quiet = dist.get_rank() != 0 or not new
+        for key, i in tqdm(new.items(), "tpcompile: timing collectives", disable=is_quiet):
             context.races_by_sites[key] = race(group, own[i], tokens[i], captures())
     return {i: (own[i].width, context.races_by_sites[key]) for i, key in keys.items()}
 
 
-def _apply_results(
-    program: Program, axis: Axis, starts: list[fx.Node], raced_results: RaceResults | None
-) -> None:
+def _apply_results(program: Program, axis: Axis, starts: list[fx.Node], raced: RaceResults | None) -> None:
     mesh_axis = program.mesh.axes[axis]
     for start in starts:
-        width, results = (raced_results or {}).get(collective_of(start).number, (None, []))
+        width, results = (raced or {}).get(collective_of(start).number, (None, []))
         if width == shape(start)[-1]:
             winner, reason = _result_for(_tokens_of(start), results)
         else:
@@ -170,7 +157,7 @@ def _apply_results(
             winner, reason = PROCESS_GROUP, obstacle or "the ranks have not timed it together"
         if winner != PROCESS_GROUP:
             collective_of(start).carrier = winner
-        note = Note(f"{KINDS[start.target]} in a kernel", reason, collective_of(start).source)
+        note = Note(f"{COLLECTIVE_KINDS[start.target]} in a kernel", reason, collective_of(start).source)
         if winner != KERNELS and note not in program.result.declined:
             program.result.declined.append(note)
 

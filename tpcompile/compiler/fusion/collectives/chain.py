@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.ir.program import arg, is_wait, named_arguments, provenance, storage_of
+from tpcompile.compiler.ir.program import arg, insert_before, is_wait, named_arguments, storage_of
 from tpcompile.compiler.overlap.fence import insert_fence
 from tpcompile_kernels import collective as kernels
 
@@ -70,16 +70,12 @@ class Chain:
         replaces: Iterable[fx.Node | None],
     ) -> list[fx.Node]:
         """`kernel` takes a token after `operands`, and returns one last."""
-        *results, self._token = self.fuser.insert(
-            name, kernel, [*operands, self._token], [*replaces, None], start
-        )
+        operands, replaces = [*operands, self._token], [*replaces, None]
+        *results, self._token = self.fuser.insert(name, kernel, operands, replaces, start)
         return results
 
     def finish(self) -> None:
         """Peers need this rank's last call even where none of its results is used."""
         if self._token is not None:
-            graph = self._token.graph
-            with graph.inserting_before(graph.output_node()):
-                graph.call_function(torch.ops.tpcompile_kernels.retire.default, (self._token,)).meta.update(
-                    provenance(self._token), val=None
-                )
+            retire, output = torch.ops.tpcompile_kernels.retire.default, self.fuser.graph.output_node()
+            insert_before(output, retire, (self._token,), None, like=self._token)

@@ -65,9 +65,8 @@ def _with_norm(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup, 
         raise FusionDeclined("other ops read the sum before the residual is added")
     operands = [arg(start, 0), next(iter(others), None), *norm.operands[2:]]
     total = next(x for x in terms if x not in others)
-    if reason := kernels.all_reduce_norm_declines(
-        *as_taken(*map(value_of, (total, *operands[1:]))), group.ranks
-    ):
+    taken = as_taken(*map(value_of, (total, *operands[1:])))
+    if reason := kernels.all_reduce_norm_declines(*taken, group.ranks):
         raise FusionDeclined(reason)
 
     def kernel(*values: Any) -> Any:

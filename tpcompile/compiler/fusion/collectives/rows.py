@@ -1,8 +1,9 @@
 """Ops that only rearrange, drop or pad rows. A product by a weight can be taken before them, or after."""
 
+import functools
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from tpcompile.compat import aten
 from tpcompile.compiler.fusion.fuser import Fuser
@@ -42,25 +43,17 @@ def has_padding(node: fx.Node) -> bool:
 def moved_alike(fuser: Fuser, node: fx.Node, source: fx.Node, other: fx.Node, before: fx.Node) -> fx.Node:
     """What `node` would be if `source` were `other`, which has as many rows, of another width."""
     width = shape(other)[-1]
-    done: dict[fx.Node, fx.Node] = {}
 
-    def redo(old: fx.Node) -> fx.Node:
-        if old in done:
-            return done[old]
-        sizes, op = (*shape(old)[:-1], width), old.target
+    @functools.cache
+    def redo(old: Any) -> fx.Node:
+        sizes = (*shape(old)[:-1], width)
         if constant_of(old) == 0:
-            done[old] = fuser.emit(before, lambda x: x.new_zeros(sizes), other)
-        elif old is source or op in RESHAPES:
-            done[old] = fuser.emit(
+            return fuser.emit(before, lambda x: x.new_zeros(sizes), other)
+        if old is source or old.target in RESHAPES:
+            return fuser.emit(
                 before, lambda x: x.reshape(sizes), other if old is source else redo(arg(old, 0))
             )
-        else:
-            args = fx.map_arg(old.args, lambda x: redo(x) if is_tensor(x) else x)
-            done[old] = fuser.emit(before, lambda *values: _call(op, values, old.kwargs), *args)
-        return done[old]
+        args = fx.map_arg(old.args, lambda x: redo(x) if is_tensor(x) else x)
+        return fuser.emit(before, functools.partial(old.target, **old.kwargs), *args)
 
     return redo(node)
-
-
-def _call(op: Any, args: tuple[Any, ...], kwargs: Any) -> Tensor:
-    return op(*args, **kwargs)

@@ -1,6 +1,5 @@
 """A reduce-scatter, with the products whose sum it takes."""
 
-import functools
 from typing import Any
 
 import torch
@@ -33,24 +32,21 @@ def _pairs(fuser: Fuser, term: fx.Node, start: fx.Node) -> list[Pair] | None:
     if bias is None or constant_of(bias) == 0:
         return [(x, weight)]
     # One rank adds the bias, as one more product.
-    return [
-        (x, weight),
-        fuser.emit(start, lambda x, b: (x.new_ones((x.shape[0], 1)), b.reshape(1, -1)), x, bias),
-    ]
-
-
-def _by_rank(ranks: int, x: Tensor) -> Tensor:
-    return x.reshape(ranks, *x.shape[1:]).flatten(1, -2)
+    ones_and_bias = fuser.emit(start, lambda x, b: (x.new_ones((x.shape[0], 1)), b.reshape(1, -1)), x, bias)
+    return [(x, weight), ones_and_bias]
 
 
 def lower(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup) -> None:
     fuser, stacked = chain.fuser, arg(start, 0)
-    by_rank = functools.partial(_by_rank, group.ranks)
+
+    def by_rank(x: Tensor) -> Tensor:
+        return x.reshape(group.ranks, *x.shape[1:]).flatten(1, -2)
+
+    def plain(x: Tensor, after: Any) -> Any:
+        return group.ops.reduce_scatter(by_rank(x), group.name, group.ranks, after)
 
     def fused(xs: list[Tensor], weights: list[Tensor], after: Any) -> Any:
-        return group.ops.gemm_reduce_scatter(
-            xs, [weight.t() for weight in weights], group.name, group.ranks, after
-        )
+        return group.ops.gemm_reduce_scatter(xs, [w.t() for w in weights], group.name, group.ranks, after)
 
     if len(sources := sources_of(stacked)) == 1:
         terms = terms_of(total := sources.pop())
@@ -66,10 +62,4 @@ def lower(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup) -> No
                 for term in terms:
                     fuser.withdraw(term)
                 return
-    chain.insert(
-        group.kernel_name("reduce_scatter"),
-        start,
-        lambda x, after: group.ops.reduce_scatter(by_rank(x), group.name, group.ranks, after),
-        [stacked],
-        [wait],
-    )
+    chain.insert(group.kernel_name("reduce_scatter"), start, plain, [stacked], [wait])

@@ -1,4 +1,4 @@
-"""Finds the process groups over which the model is split, and makes a mesh axis of each."""
+"""Sorts the model's own collectives: a group that splits it becomes a mesh axis, and the rest is reported."""
 
 from collections.abc import Iterator
 
@@ -6,18 +6,30 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
-from tpcompile.compat import aten, collectives, prims, process_group_named
+from tpcompile.api.report import Collective
+from tpcompile.compat import aten, collectives, process_group_named
 from tpcompile.compiler.cost.ops import is_alias
 from tpcompile.compiler.cost.products import is_matmul
+from tpcompile.compiler.ir.node import replace_node
+from tpcompile.compiler.ir.ops import CAST
+from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
 from tpcompile.compiler.ir.program import (
+    Half,
     Program,
     arg,
+    erase_with_users,
     has_data_dependent_size,
+    is_foreign_call,
     is_wait,
+    name_of,
     named_arguments,
+    nodes_inside,
     phase_of,
+    tensor_operands,
     value_of,
 )
+from tpcompile.compiler.ir.recorder import traced_bytes
+from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Axis
 from tpcompile.rules import shape_of
 from tpcompile.runtime.collectives import Group
@@ -27,12 +39,7 @@ ALL_REDUCE = collectives.all_reduce.default
 ALL_GATHER = collectives.all_gather_into_tensor.default
 REDUCE_SCATTER = collectives.reduce_scatter_tensor.default
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32)
-_COPIES = (
-    aten.cat.default,
-    aten.constant_pad_nd.default,
-    aten.copy.default,
-    prims.convert_element_type.default,
-)
+_COPIES = (aten.cat.default, aten.constant_pad_nd.default, aten.copy.default, CAST)
 
 
 def adopt_groups(program: Program) -> None:
@@ -62,6 +69,12 @@ def group_of(start: fx.Node) -> str:
 
 def reduction_of(start: fx.Node) -> str:
     return named_arguments(start).get("reduce_op", "sum")
+
+
+def replace_collective(start: fx.Node, result: fx.Node) -> None:
+    for wait in list(start.users):
+        replace_node(wait, result)
+    erase_with_users(start)
 
 
 def _understood(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -103,3 +116,18 @@ def axis_name(program: Program, group_name: str) -> str:
     if axis := axes_by_group(program).get(group_name):
         return axis.name
     return program.dtensors.axes.get(group_name, f"group {group_name}")
+
+
+def report_foreign(half: Half) -> None:
+    """The collectives that no pass has taken over, which run as they were written."""
+    program, phase, foreign = half.program, half.phase, half.program.result.plan.foreign
+    for node in half.graph.nodes:
+        for call in filter(is_foreign_call, (node, *nodes_inside(node))):
+            name = name_of(call.target)
+            spelt = name.replace("alltoall", "all_to_all")
+            kind = next((kind for kind in COLLECTIVE_KINDS.values() if kind in spelt), name)
+            size = max(traced_bytes(value_of(call)), traced_bytes(list(map(value_of, tensor_operands(call)))))
+            axis = axis_name(program, str(named_arguments(call).get("group_name")))
+            place = "" if call is node else f" in a body of {node.target}"
+            cause = f"the model calls it{place}, and it runs as written"
+            foreign.append(Collective(kind, phase, size, axis, source_line(call), cause))

@@ -8,38 +8,35 @@ Every tensor of the rank's graph counts as replicated, except right at a collect
 """
 
 import dataclasses
-import operator
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
 from torch import fx
 
-from tpcompile.compat import aten, on_fake_tensors, select_decomp_table
+from tpcompile.compat import aten, on_fake_tensors
 from tpcompile.compiler.cost.ops import is_alias
-from tpcompile.compiler.ir.node import Move, info, layout_of, replace_node, set_info, strategy_of
+from tpcompile.compiler.ir.node import Move, info, layout_of, set_info, strategy_of
 from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import Program, arg, call_of, insert_before, name_of, provenance, value_of
 from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
 from tpcompile.compiler.ir.source import source_line
+from tpcompile.compiler.lowering.reshard import insert_move
 from tpcompile.compiler.sharding.dataflow import read_dataflow
 from tpcompile.layout import Axis, Layout, Split, plan_reshard
 from tpcompile.rules import Rule, rule_for, shape_of
 from tpcompile.rules.strategy import choices_for, realize
 
-from .groups import ALL_GATHER, ALL_REDUCE, adopted, axes_by_group, group_of, reduction_of
+from .groups import ALL_GATHER, ALL_REDUCE, adopted, axes_by_group, group_of, reduction_of, replace_collective
 
 _ACTIONS = {"all_reduce": "reduces", "all_gather": "gathers", "reduce_scatter": "reduces and scatters"}
 
 
 def lift(program: Program) -> None:
-    recorder, axes = Recorder(program.graph, program.fake_mode, select_decomp_table()), axes_by_group(program)
+    recorder, axes = Recorder(program.graph, program.fake_mode), axes_by_group(program)
     for start in adopted(program):
         result = _Lifting(recorder, start, axes[group_of(start)]).result()
-        for wait in list(start.users):
-            replace_node(wait, result)
-            program.graph.erase_node(wait)
-        program.graph.erase_node(start)
+        replace_collective(start, result)
     flow = read_dataflow(program.graph, program)
     for op in flow.ops:
         if op.node.target is not move and info(op.node).layout is None:
@@ -56,7 +53,7 @@ def _replicated(node: fx.Node) -> Layout:
 class _Lifting:
     def __init__(self, recorder: Recorder, start: fx.Node, axis: Axis) -> None:
         self.recorder, self.start, self.axis = recorder, start, axis
-        self.like = value_of(next(iter(start.users)))
+        self.like, self._emit = value_of(next(iter(start.users))), functools.partial(recorder.insert, start)
 
     def result(self) -> fx.Node:
         x, like, ranks = arg(self.start, 0), self.like, self.axis.size
@@ -64,15 +61,10 @@ class _Lifting:
             return self._move(self._as_partial(x), _replicated(x), like)
         if self.start.target is ALL_GATHER:
             entry = self._as_entry(x)
-            return self._emit(
-                lambda y: laid_out_like(y.reshape(like.shape), like), self._move(entry, _replicated(entry))
-            )
+            gathered = self._move(entry, _replicated(entry))
+            return self._emit(lambda y: laid_out_like(y.reshape(like.shape), like), gathered)
         stacked = self._emit(lambda y: y.reshape(ranks, *like.shape), x)
         return self._own_entry(self._move(self._as_partial(stacked), self._by_rank(stacked)))
-
-    def _emit(self, function: Callable[[torch.Tensor], torch.Tensor], x: fx.Node) -> fx.Node:
-        with self.start.graph.inserting_before(self.start):
-            return self.recorder.call(function, x, meta=provenance(self.start))
 
     def _by_rank(self, stacked: fx.Node) -> Layout:
         return Layout.of(_replicated(stacked).shape, [Split.chunked(0, self.axis.size, [self.axis])])
@@ -80,13 +72,8 @@ class _Lifting:
     def _as_partial(self, x: fx.Node) -> fx.Node:
         alias = self._emit(aten.alias.default, x)
         reduction: Any = reduction_of(self.start)
-        return _declare(
-            alias,
-            rule_for(call_of(alias)),
-            0,
-            _replicated(x),
-            _replicated(x).with_partial([self.axis], reduction),
-        )
+        partial = _replicated(x).with_partial([self.axis], reduction)
+        return _declare(alias, rule_for(call_of(alias)), 0, _replicated(x), partial)
 
     def _as_entry(self, x: fx.Node) -> fx.Node:
         stacked = self._emit(lambda y: y.expand(self.axis.size, *y.shape), x)
@@ -104,13 +91,8 @@ class _Lifting:
             with on_fake_tensors(self.recorder.fake_mode):
                 value = value_of(x).new_empty(value_of(x).shape)
         (step,) = plan_reshard(layout_of(x), target)
-        moved = insert_before(self.start, move, ([x],), None)
-        picked = insert_before(self.start, operator.getitem, (moved, 0), None)
-        meta = provenance(self.start, recomputable=False)
-        moved.meta, picked.meta = meta | {"val": [value]}, meta | {"val": value}
-        set_info(moved, moves=(Move(step, self._cause(step.kind), source_line(self.start)),))
-        set_info(picked, layout=target)
-        return picked
+        each = Move(step, self._cause(step.kind), source_line(self.start))
+        return insert_move(self.start, x, each, value, provenance(self.start, recomputable=False))
 
     def _cause(self, kind: str) -> str:
         maker = arg(self.start, 0)

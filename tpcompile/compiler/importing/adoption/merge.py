@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from tpcompile.compat import aten, prims, select_decomp_table
-from tpcompile.compiler.importing.canonicalize import addends_of, rewrite_as
+from tpcompile.compat import aten, prims
+from tpcompile.compiler.importing.canonicalize import addends_of
 from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.program import (
     Program,
@@ -19,7 +19,6 @@ from tpcompile.compiler.ir.program import (
     erase_with_users,
     is_wait,
     phase_of,
-    provenance,
     restore_order,
     value_of,
 )
@@ -51,22 +50,19 @@ class _Reduced(NamedTuple):
 
 def merge_reductions(program: Program) -> None:
     graph = program.graph
-    recorder = Recorder(graph, program.fake_mode, select_decomp_table())
+    recorder = Recorder(graph, program.fake_mode)
     sums = {x for x in adopted(program) if x.target is not ALL_GATHER and reduction_of(x) == "sum"}
     for root in list(graph.nodes):
         addends, alike = addends_of(root), dict[Hashable, list[_Reduced]]()
         for addend in addends:
-            if (
-                addends.count(addend) == 1
-                and (reduced := _reduced(addend, phase_of(root)))
-                and reduced.start in sums
-            ):
+            reduced = _reduced(addend, phase_of(root)) if addends.count(addend) == 1 else None
+            if reduced and reduced.start in sums:
                 alike.setdefault(reduced.kind, []).append(reduced)
         absorbed = [each for group in alike.values() for each in _merge(recorder, group)]
         if absorbed:
             gone = {each.path[-1] for each in absorbed}
             kept = [addend for addend in addends if addend not in gone]
-            rewrite_as(recorder, root, lambda *rest: functools.reduce(torch.add, rest), *kept)
+            recorder.rewrite(root, lambda *rest: functools.reduce(torch.add, rest), *kept)
             for each in absorbed:
                 erase_with_users(each.start)
     restore_order(graph)
@@ -107,8 +103,7 @@ def _merge(recorder: Recorder, group: list[_Reduced]) -> list[_Reduced]:
             return laid_out_like(_shaped(a, like) + _shaped(b, like), like)
 
         for addend in addends:  # each addition follows its later operand, to free both early
-            with reader.graph.inserting_before(max(addend, min(readers)).next):
-                total = recorder.call(add, total, addend, meta=provenance(last.start))
+            total = recorder.insert(max(addend, min(readers)).next, add, total, addend, like=last.start)
         reader.update_arg(0, total)
         set_info(last.start, merged_count=sum(info(each.start).merged_count for each in group))
     return others
@@ -122,9 +117,7 @@ def _before_common_steps(readers: Sequence[fx.Node]) -> Sequence[fx.Node]:
     """Steps back over the views that all addends share, so that only their sum goes through them."""
     while True:
         makers = [arg(reader, 0) for reader in readers]
-        if (
-            not all(_rearranges(x) and len(x.users) == 1 for x in makers)
-            or len(set(map(_action, makers))) > 1
-        ):
+        are_private_views = all(_rearranges(x) and len(x.users) == 1 for x in makers)
+        if not are_private_views or len(set(map(_action, makers))) > 1:
             return readers
         readers = makers

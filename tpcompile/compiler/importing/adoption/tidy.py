@@ -5,8 +5,8 @@ import operator
 import torch
 from torch import fx
 
-from tpcompile.compat import aten, select_decomp_table
-from tpcompile.compiler.importing.canonicalize import deduplicate, rewrite_as
+from tpcompile.compat import aten
+from tpcompile.compiler.importing.canonicalize import deduplicate
 from tpcompile.compiler.ir.node import info, replace_node, set_info
 from tpcompile.compiler.ir.program import (
     Program,
@@ -21,7 +21,7 @@ from tpcompile.compiler.ir.program import (
 from tpcompile.compiler.ir.recorder import Recorder, same_place
 from tpcompile.rules import shape_of
 
-from .groups import adopted
+from .groups import adopted, replace_collective
 
 
 def tidy(program: Program) -> None:
@@ -32,7 +32,7 @@ def tidy(program: Program) -> None:
     if _drop_repeats(program):
         deduplicate(program)
     graph = program.graph
-    recorder = Recorder(graph, program.fake_mode, select_decomp_table())
+    recorder = Recorder(graph, program.fake_mode)
     for node in list(graph.nodes):
         if is_wait(node):
             _drop_second_wait(node)
@@ -71,10 +71,7 @@ def _drop_repeats(program: Program) -> bool:
         first = firsts.setdefault((start.target, start.args, phase_of(start)), start)
         if first is not start:
             set_info(first, merged_count=info(first).merged_count + 1)
-            for wait in list(start.users):
-                replace_node(wait, min(first.users))
-                program.graph.erase_node(wait)
-            program.graph.erase_node(start)
+            replace_collective(start, min(first.users))
     return len(firsts) < len(starts)
 
 
@@ -106,7 +103,7 @@ def _as_permutation(recorder: Recorder, cat: fx.Node) -> None:
         return stacked.reshape(value_of(cat).shape)
 
     if split_dim != cat_dim and len(set(map(shape_of, value_of(split)))) == 1 and _is_internal(cat):
-        rewrite_as(recorder, cat, permuted, arg(split, 0))
+        recorder.rewrite(cat, permuted, arg(split, 0))
 
 
 def _is_internal(cat: fx.Node) -> bool:

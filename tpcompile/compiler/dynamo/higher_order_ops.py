@@ -1,9 +1,10 @@
-"""Writes out each call of a `nested_compile_region`. Left as one op, it could be neither split nor fused."""
+"""Rewrites the bodies of higher-order ops that could not be compiled as Dynamo traced them."""
 
+import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from tpcompile.api.report import Note
 from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of, outputs_of, parts_of
@@ -13,13 +14,14 @@ from tpcompile.runtime.boundary import FROM_SHARDS, MARK
 
 from .compilation import Compilation
 
+_REGION = torch.ops.higher_order.invoke_subgraph
+
 
 def inline_regions(compilation: Compilation) -> None:
+    """Writes out each call of a `nested_compile_region`. As one op, it could be neither split nor fused."""
     notes = []
     for part in reversed(parts_of(compilation.module)):
-        while calls := part.graph.find_nodes(
-            op="call_function", target=torch.ops.higher_order.invoke_subgraph
-        ):
+        while calls := part.graph.find_nodes(op="call_function", target=_REGION):
             reason = "each call is compiled in its place, so that the passes see inside it"
             notes += [Note("nested_compile_region", reason, source_line(call)) for call in calls]
             for name in {_inline(part, call) for call in calls}:
@@ -61,3 +63,30 @@ def _check_placements(call: fx.Node, body: fx.GraphModule, operands: dict[fx.Nod
                     f"and is used again with one stored as {given}. Split its layers alike, or remove "
                     "nested_compile_region."
                 )
+
+
+def separate_function_outputs(compilation: Compilation) -> None:
+    """Repairs the body that torch 2.11 traces for an `autograd.Function` that writes its result in place.
+
+    The body also returns the result of the write, which is the same tensor. Autograd gives the gradient to
+    that output, which backward ignores, and so the function's inputs would get zeros.
+    """
+    for part in parts_of(compilation.module):
+        for node in part.graph.nodes:
+            if getattr(node.target, "__name__", "") == "autograd_function_apply":
+                _separate(operator.attrgetter(node.args[0].target)(part))
+
+
+def _separate(forward: fx.GraphModule) -> None:
+    output: Any = forward.graph.output_node()
+    (results, *others), firsts = output.args[0], dict[int, fx.Node]()
+    if not isinstance(results, tuple | list):
+        return
+    separate = list(results)
+    for i, node in enumerate(results):
+        if isinstance(example_of(node), Tensor) and firsts.setdefault(id(example_of(node)), node) is not node:
+            with forward.graph.inserting_before(output):
+                separate[i] = forward.graph.call_method("clone", (node,))
+    if separate != list(results):
+        output.args = ((tuple(separate), *others),)
+        forward.recompile()
