@@ -152,8 +152,7 @@ def test_only_the_integrations_import_other_model_libraries():
     assert {part_of(module) for module in importers} == {"integrations", "testing"}
 
 
-def test_nothing_depends_on_the_call_stack():
+def test_nothing_depends_on_a_callers_name():
     nodes = [(module, x) for module in modules() for x in ast.walk(tree_of(module))]
     attributes = [(module, x.attr) for module, x in nodes if isinstance(x, ast.Attribute)]
-    assert attributes
-    assert not [each for each in attributes if each[1] in ("_getframe", "currentframe", "f_back")]
+    assert attributes and not [each for each in attributes if each[1] == "co_name"]
