@@ -109,18 +109,14 @@ def machine_of(program: Program) -> Machine:
     if program.machine_override:
         return program.machine_override(program.mesh)
     axes, on_cpu = program.mesh.axes, program.mesh.device_type in ("cpu", None)
+    peer = dict.fromkeys(program.peer_axes if on_cpu else (), SHARED_MEMORY)
     if measured := measurements_of(axes.values()):
-        origin, device = "the calibration", measured.device
-        links = {a: _fitted(measured.links[route_of(axes[a])], a.size, device, on_cpu) for a in axes}
-    elif on_cpu:
-        origin, device, links = (
-            "the preset for gloo on one host",
-            CPU_CORE,
-            {a: loopback(a.size) for a in axes},
-        )
-    else:
-        origin, device, links = "the preset for H100s", H100, {a: nvswitch(a.size) for a in axes}
-    return Machine(origin, device, links | dict.fromkeys(program.peer_axes if on_cpu else (), SHARED_MEMORY))
+        links = {a: _fitted(measured.links[route_of(axes[a])], a.size, measured.device, on_cpu) for a in axes}
+        return Machine("the calibration", measured.device, links | peer)
+    if on_cpu:
+        links = {a: loopback(a.size) for a in axes}
+        return Machine("the preset for gloo on one host", CPU_CORE, links | peer)
+    return Machine("the preset for H100s", H100, {a: nvswitch(a.size) for a in axes})
 
 
 def _fitted(link: MeasuredLink, ranks: int, device: Device, on_cpu: bool) -> Link:

@@ -2,9 +2,7 @@
 
 import functools
 import math
-import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -35,6 +33,8 @@ _ATTENTION = {
     "tpcompile_kernels::attention_backward": _Attention(5),
 }
 _KERNELS_WITHOUT_PRODUCTS = ("tpcompile_kernels::norm_forward", "tpcompile_kernels::norm_backward")
+# A rank's own graph has no rules. Making one is slow, so calls with the same op and shapes share it.
+_rules: dict[tuple[Any, tuple[Shape, ...]], Rule | None] = {}
 
 
 def is_heavy_op(node: fx.Node) -> bool:
@@ -90,24 +90,12 @@ def _is_matmul_rule(rule: Rule) -> bool:
 
 def _contraction_rule(node: fx.Node) -> Rule | None:
     if (rule := info(node).rule) is None and _may_contract(node.target):
-        # A rank's own graph has no rules. Making one is slow, so equal calls share it.
         operands = [*map(value_of, tensor_operands(node))]
         if sum(x.ndim > 1 for x in operands) > 1:
-            rule = _rule_of(_CallKey(node.target, tuple(map(shape_of, operands)), weakref.ref(node)))
+            if (key := (node.target, tuple(map(shape_of, operands)))) not in _rules:
+                _rules[key] = rule_for(call_of(node))
+            rule = _rules[key]
     return rule if rule and rule.is_contraction else None
-
-
-@dataclass(frozen=True)
-class _CallKey:
-    target: Any
-    shapes: tuple[Shape, ...]
-    example: weakref.ref[fx.Node] = field(compare=False)  # weak, since the cache outlives the graph
-
-
-@functools.lru_cache(maxsize=4096)
-def _rule_of(key: _CallKey) -> Rule | None:
-    node = key.example()
-    return rule_for(call_of(node)) if node else None
 
 
 @functools.lru_cache(maxsize=4096)

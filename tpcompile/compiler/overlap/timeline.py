@@ -51,11 +51,8 @@ def arrange(
     run = _Run(tasks, collectives, limits)
     while len(run.order) < len(tasks):
         run.place(run.choose())
-    return run.order, Forecast(
-        run.now,
-        sum(task.seconds for task in tasks if task.link is None),
-        sum(task.link_seconds for task in tasks),
-    )
+    compute = sum(task.seconds for task in tasks if task.link is None)
+    return run.order, Forecast(run.now, compute, sum(task.link_seconds for task in tasks))
 
 
 def play(tasks: Sequence[Task]) -> list[tuple[float, float, float | None]]:

@@ -120,7 +120,8 @@ def read_dataflow(graph: fx.Graph, program: Program | None = None) -> Dataflow:
         _classify_results(op)
         flow.ops.append(op)
     for op in reversed(flow.ops):
-        _find_weight_gradients(op)
+        if op.node.meta.get("partitioner_tag") == "is_backward":
+            _find_weight_gradients(op)
     return flow
 
 
@@ -145,12 +146,11 @@ def _usable_rule(op: Op, program: Program | None) -> Rule | None:
     node = op.node
     if node.op != "call_function" or mutates(node) or any(value.is_rank_local for value in op.operands):
         return None
-    if not has_rule(node.target) or info(node).is_pinned:
-        returns_tensors = not isinstance(node.target, OpOverload) or any(
-            map(torch.is_tensor, call_of(node).results)
-        )
-        if returns_tensors and not has_rule(node.target):
+    if not has_rule(node.target):
+        if not isinstance(node.target, OpOverload) or any(map(torch.is_tensor, call_of(node).results)):
             op.fallback_reason = "it has no sharding rule"
+        return None
+    if info(node).is_pinned:
         return None
     call = call_of(node)
     tensors = [x for x in (*call.operands, *call.results) if isinstance(x, torch.Tensor)]
@@ -196,13 +196,9 @@ def _find_weight_gradients(op: Op) -> None:
     """Goes back from where a gradient is stored, through its views and casts, to the op that sums it."""
     resident: frozenset[Axis] = frozenset()
     if op.fixed and op.node.target in (TO_SHARDS, constrain):
-        resident = _annotated_axes(op, op.fixed.operands[0], ("weight",)) if _is_gradient(op) else resident
-    elif op.rule and not op.rule.reduced and len(op.results) == 1 and _is_gradient(op):
+        resident = _annotated_axes(op, op.fixed.operands[0], ("weight",))
+    elif op.rule and not op.rule.reduced and len(op.results) == 1:
         resident = op.results[0].resident_axes
     for value in op.operands:
         if len(value.uses) == 1:
             value.resident_axes |= resident
-
-
-def _is_gradient(op: Op) -> bool:
-    return op.node.meta.get("partitioner_tag") == "is_backward"

@@ -105,14 +105,16 @@ class Sweeps:
 
     def _commit(self) -> dict[Op, Strategy]:
         chosen: dict[Op, Strategy] = {}
-        layouts: dict[OpResult, dict[Layout, None]] = {}  # in which each tensor exists, as an ordered set
+        layouts: dict[OpResult, dict[Layout, int]] = {}  # in which each tensor exists already, so they cost 0
         for op in self.ops:
-            available = [self.search.available(self.costs[value], layouts[value]) for value in op.operands]
+            available = [
+                self.search.layout_costs(self.costs[x], layouts[x], is_producer=True) for x in op.operands
+            ]
             chosen[op] = strategy = self._visit(op, available).best
             for value, layout in zip(op.operands, strategy.operands, strict=True):
-                layouts[value][layout] = None
+                layouts[value][layout] = 0
             for value, layout in zip(op.results, strategy.results, strict=True):
-                layouts[value] = dict.fromkeys([layout, self.consumers[value].route(layout)[1]])
+                layouts[value] = dict.fromkeys([layout, self.consumers[value].route(layout)[1]], 0)
         return chosen
 
     def _visit(self, op: Op, producers: list[LayoutCosts]) -> Outcome:

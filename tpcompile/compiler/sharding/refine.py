@@ -13,7 +13,7 @@ from functools import lru_cache
 from tpcompile.compiler.cost.reference import LINK_LATENCY, ReshardCost, cheapest_routes, compute_cost
 from tpcompile.layout import Layout
 from tpcompile.rules import Rule, Strategy
-from tpcompile.rules.strategy import Choice, choices_for, packed_choices, strategies
+from tpcompile.rules.strategy import choices_for, packed_choices, strategies
 
 from .dataflow import Op, OpResult
 
@@ -97,12 +97,9 @@ class Refinement:
                 if (change := change + step) < best:
                     best, keep = change, len(undo)
                 new = self.chosen[op]
-                sides = (
-                    (op.results, old.results, new.results)
-                    if downstream
-                    else (op.operands, old.operands, new.operands)
-                )
-                for value, before, after in zip(*sides, strict=True):
+                results = zip(op.results, old.results, new.results, strict=True)
+                operands = zip(op.operands, old.operands, new.operands, strict=True)
+                for value, before, after in results if downstream else operands:
                     if before != after:
                         spread(value, after)
         for op, old in reversed(undo[keep:]):
@@ -127,10 +124,8 @@ def _strategies_with(
     rule: Rule, current: Strategy, targets: tuple[tuple[int, Layout], ...]
 ) -> list[Strategy]:
     """The strategies near `current` that have the most of the `targets`, and at least one."""
-    layouts = dict(enumerate((*current.operands, *current.results)))
-    choices: list[Choice] = [
-        c for port, x in (*targets, *layouts.items()) for c in choices_for(rule, port, x)
-    ]
+    layouts = enumerate((*current.operands, *current.results))
+    choices = [c for port, x in (*targets, *layouts) for c in choices_for(rule, port, x)]
     choices += packed_choices(rule, dict(targets))
     met = {
         s: sum((*s.operands, *s.results)[port] == x for port, x in targets) for s in strategies(rule, choices)

@@ -17,8 +17,8 @@ Everything here is interned and memoised, so equal layers share one search.
 """
 
 import contextlib
+import functools
 from collections import Counter
-from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from tpcompile.compiler.cost.reference import ReshardCost, compute_cost
@@ -31,14 +31,6 @@ from .dataflow import Constraint
 
 BEAM = 5  # the number of layouts that are kept for each tensor
 Ranking: TypeAlias = tuple[tuple[Layout, int], ...]  # cheapest first, and the cheapest at 0
-
-
-def _ranking(costs: Iterable[tuple[Layout, int]]) -> Ranking:
-    best: dict[Layout, int] = {}
-    for layout, cost in sorted(costs, key=lambda entry: entry[1]):
-        best.setdefault(layout, cost)
-    floor = min(best.values())
-    return tuple((layout, cost - floor) for layout, cost in best.items())[:BEAM]
 
 
 class LayoutCosts:
@@ -99,27 +91,14 @@ Consumers: TypeAlias = tuple[ConsumerCosts, ...]  # one for each result
 
 class Search:
     def __init__(self) -> None:
-        self._layout_costs: dict[tuple[ReshardCost, Ranking, bool], LayoutCosts] = {}
-        self._consumer_costs: dict[tuple[ReshardCost, tuple[LayoutCosts, ...]], ConsumerCosts] = {}
-        self._outcomes: dict[tuple[OpSignature, Producers, Consumers], Outcome] = {}
+        self._interned = functools.cache(LayoutCosts)
+        self.consumer_costs = functools.cache(ConsumerCosts)
+        self.visit = functools.cache(self._visit)
 
-    def layout_costs(
-        self, tensor: ReshardCost, costs: Iterable[tuple[Layout, int]], is_producer: bool
-    ) -> LayoutCosts:
-        key = (tensor, _ranking(costs), is_producer)
-        return self._layout_costs.get(key) or self._layout_costs.setdefault(key, LayoutCosts(*key))
-
-    def available(self, tensor: ReshardCost, layouts: Iterable[Layout]) -> LayoutCosts:
-        """For a tensor that exists in `layouts` already."""
-        return self.layout_costs(tensor, ((layout, 0) for layout in layouts), is_producer=True)
-
-    def consumer_costs(self, tensor: ReshardCost, consumers: tuple[LayoutCosts, ...]) -> ConsumerCosts:
-        key = (tensor, consumers)
-        return self._consumer_costs.get(key) or self._consumer_costs.setdefault(key, ConsumerCosts(*key))
-
-    def visit(self, op: OpSignature, producers: Producers, consumers: Consumers) -> Outcome:
-        key = (op, producers, consumers)
-        return self._outcomes.get(key) or self._outcomes.setdefault(key, self._visit(*key))
+    def layout_costs(self, tensor: ReshardCost, costs: dict[Layout, int], is_producer: bool) -> LayoutCosts:
+        best = sorted(costs.items(), key=lambda entry: entry[1])[:BEAM]
+        lowest = best[0][1]
+        return self._interned(tensor, tuple((layout, cost - lowest) for layout, cost in best), is_producer)
 
     def _visit(self, op: OpSignature, producers: Producers, consumers: Consumers) -> Outcome:
         itemsizes = tuple(tensor.itemsize for tensor in op.tensors)
@@ -138,7 +117,7 @@ class Search:
             for total, _, layouts, shares in rows:
                 if len(costs) < BEAM:
                     costs.setdefault(layouts[port], total - shares[port])
-            ports.append(self.layout_costs(tensor, costs.items(), is_producer=port >= len(producers)))
+            ports.append(self.layout_costs(tensor, costs, is_producer=port >= len(producers)))
         return Outcome(rows[0][1], tuple(ports[: len(producers)]), tuple(ports[len(producers) :]))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tpcompile.compiler.cost.machine import (
     CPU_CORE,
@@ -59,13 +59,9 @@ class Hardware:
         # a rank gets from other hosts comes through its own card.
         levels, remote = math.log2(hosts), max(count - neighbours, 1) / max(count - 1, 1)
         gather = fit("all_gather", levels, neighbours * card)
-        return replace(
-            inside,
-            all_reduce=fit("all_reduce", 2 * levels, neighbours * card),
-            reduce_scatter=gather,
-            all_gather=gather,
-            all_to_all=fit("all_to_all", min(levels, 1), card / remote),
-        )
+        all_reduce = fit("all_reduce", 2 * levels, neighbours * card)
+        all_to_all = fit("all_to_all", min(levels, 1), card / remote)
+        return Link(all_reduce, gather, gather, all_to_all, inside.launch, inside.load)
 
 
 def _gpu(name: str, flops_16: float, flops_32: float, bandwidth: float, *rest: float) -> Hardware:

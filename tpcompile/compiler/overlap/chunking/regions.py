@@ -65,7 +65,7 @@ class Region:
 def find_regions(graph: fx.Graph, outermost: bool) -> list[Region]:
     """Disjoint regions with a collective and a product: over the batch if `outermost`, else the sequence."""
     taken, regions = _output_head_products(graph), []
-    for seed in sorted(filter(_moves_activations, graph.nodes), key=_elements, reverse=True):
+    for seed in sorted(filter(_moves_activations, graph.nodes), key=moved_elements, reverse=True):
         if seed not in taken and (choices := list(_token_dimensions(seed))):
             region = _grow(seed, *choices[0 if outermost else -1], taken)
             taken.update(region.ops)
@@ -74,7 +74,7 @@ def find_regions(graph: fx.Graph, outermost: bool) -> list[Region]:
     return regions
 
 
-def _elements(node: fx.Node) -> int:
+def moved_elements(node: fx.Node) -> int:
     return move_of(node).step.source.nominal_elements
 
 
