@@ -73,6 +73,7 @@ def test_calibration_runs_once_and_all_ranks_share_it():
     mesh, state = line(), torch.get_rng_state()
     calibration.calibrate(mesh)
     (figures,) = PROCESS.figures.values()
+    assert min(figures.device) > 0
     assert_same_on_all_ranks(figures)
     assert torch.equal(state, torch.get_rng_state())
     assert not observed(lambda: calibration.calibrate(mesh))
@@ -94,8 +95,8 @@ def test_calibration_sees_a_link_that_leaves_the_cores_idle():
     with mock.patch.object(dist, "all_reduce", throttled):
         calibration.calibrate(mesh)
     (link,) = (link for figures in PROCESS.figures.values() for link in figures.links.values())
-    assert link.load < 0.5
-    assert link.bandwidth < 25e6
+    assert 0 < link.load < 0.5
+    assert 1e6 < link.bandwidth < 25e6
 
 
 @on_ranks(2)

@@ -43,7 +43,7 @@ def test_a_weight_gradient_moves_behind_the_start_of_the_input_gradients_collect
     assert arrange(tasks, tasks.starts, ROOMY)[0] == [partial, *tasks.starts, weight, wait]
 
 
-def test_a_part_goes_through_a_stage_before_the_next_part():
+def test_a_part_goes_through_a_segment_before_the_next_part():
     order = StartOrder()
     for op, operand in [
         ("scatter", "x"),
@@ -52,11 +52,11 @@ def test_a_part_goes_through_a_stage_before_the_next_part():
         ("reduce", "product"),
     ]:
         for part in (1, 2):
-            order.add((op, part), [(operand, part)], ends_stage=op == "product")
+            order.add((op, part), [(operand, part)], ends_segment=op == "product")
             if op != "product":
                 order.add_start((op, part), part)
-    first_stage = [("scatter", 1), ("gather", 1), ("scatter", 2), ("gather", 2)]
-    assert order.starts() == [*first_stage, ("reduce", 1), ("reduce", 2)]
+    first_segment = [("scatter", 1), ("gather", 1), ("scatter", 2), ("gather", 2)]
+    assert order.starts() == [*first_segment, ("reduce", 1), ("reduce", 2)]
 
 
 def test_spare_work_is_kept_for_the_waits_that_need_it():

@@ -53,7 +53,7 @@ def check_annotated(reference, batch, styles, storage, annotate, **how):
         products(lambda: run(model, split).backward()),
         products(lambda: loss_of(reference, batch).backward()),
     )
-    assert work <= 0.26 * total
+    assert 0 < 0.25 * total <= work <= 0.26 * total
     assert not [c for c in last_report().collectives if c.axis == "tp" and "a weight" in c.cause]
     # What is left out sums the loss and the gradients of the norms.
     large = [c for c in last_report().collectives if c.axis == "dp" and c.bytes > 2048]
