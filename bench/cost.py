@@ -20,7 +20,7 @@ import torch
 import tpcompile
 from tpcompile.api.options import Options
 from tpcompile.backend import compile_graph
-from tpcompile.compat import seconds_in_inductor
+from tpcompile.compat.compilers import seconds_in_inductor
 from tpcompile.testing import families
 from tpcompile.tools.demo.model import LanguageModel
 from tpcompile.tools.explain.dry_run import fake_mesh, rehearse

@@ -113,6 +113,6 @@ class _Shared:
             return interpret(self.joint.module, given + tangents)
         lines = {axis: annotator.lines[axis.name] for axis in self.program.mesh.axes}
         size = functools.partial(self.joint.size_at, lengths) if lengths else int
-        rank = Rank({axis: line.place for axis, line in lines.items()}, size)
+        rank = Rank({axis: line.index for axis, line in lines.items()}, size)
         groups = {axis: line.group for axis, line in lines.items()}
         return run_directly(self.sharded, self.joint.root, given + tangents, rank, groups)

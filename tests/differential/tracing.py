@@ -34,7 +34,7 @@ class Blanks(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if func is FROM_SHARDS or func is TO_SHARDS:
-            shape_of = boundary._whole_shape if func is FROM_SHARDS else boundary._shard_shape
+            shape_of = boundary._full_shape if func is FROM_SHARDS else boundary._shard_shape
             return args[0].new_ones(shape_of(args[0], annotation_of(args[1])))
         if func.namespace == collectives.name:
             return args[0].new_zeros(_shape_after(func.overloadpacket, *args))

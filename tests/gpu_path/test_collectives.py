@@ -18,7 +18,7 @@ from tpcompile.compiler.fusion.collectives import carriers
 from tpcompile.runtime import votes
 from tpcompile.runtime.context import group_context
 from tpcompile.runtime.mesh import backend_of
-from tpcompile.runtime.peer import connection, kernel_group, race
+from tpcompile.runtime.peer import connection, race
 from tpcompile.runtime.peer.contenders import KERNELS, PROCESS_GROUP, SYMMETRIC
 from tpcompile.runtime.peer.memory import PeerMemory
 from tpcompile_kernels import collective
@@ -148,8 +148,8 @@ def test_the_self_check_passes_under_any_default_dtype():
         connection.connect(mesh)
     finally:
         torch.set_default_dtype(torch.float32)
-    assert connection.obstacles_to_peer_memory(mesh.get_group().group_name, "cuda").kernels is None
-    peers = kernel_group.peers_of(mesh.get_group().group_name)
+    assert connection.peer_fallback_reasons(mesh.get_group().group_name, "cuda").kernels is None
+    peers = connection.peers_of(mesh.get_group().group_name)
     peers.buffers[1 - peers.rank][-1] = 1 + peers.rank
     dist.barrier()
     assert peers.buffers[peers.rank][-1].item() == 2 - peers.rank  # the peer's write
@@ -160,8 +160,8 @@ def test_with_no_measurement_every_collective_stays_with_the_process_group():
     group = gpus().get_group()
     memory = PeerMemory([torch.empty(1 << 20, dtype=torch.uint8, device="cuda")] * 8, 0)
     reasons, reserved = (
-        connection.Obstacles("only kernels", None),
-        kernel_group.KernelMemory(memory, lambda: 600.0),
+        connection.FallbackReasons("only kernels", None),
+        connection.KernelMemory(memory, lambda: 600.0),
     )
     context = group_context(group.group_name)
     with mock.patch.multiple(context, fallback_reasons=reasons, kernel_memory=reserved), verdicts(False):

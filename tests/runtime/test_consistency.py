@@ -303,9 +303,9 @@ def test_checks_can_be_turned_off():
     model.activation = pick(F.relu, F.silu)
     run = compiled(model, checks=False)
     run(x := torch.ones(2, 4))
-    turn = compare.board_of(line().get_group().group_name).turn
+    turn = compare.digest_exchange_of(line().get_group().group_name).turn
     run(x).sum().backward()
-    assert compare.board_of(line().get_group().group_name).turn == turn
+    assert compare.digest_exchange_of(line().get_group().group_name).turn == turn
     refused(lambda: compiled(model)(x), "silu")
 
 
@@ -336,7 +336,7 @@ def test_each_group_of_a_mesh_may_have_its_own_shapes_but_the_whole_mesh_hears()
 def test_ranks_without_shared_memory_compare_over_gloo():
     with mock.patch.object(digest_exchange, "SharedMemory", side_effect=Unavailable("another host")):
         model, reference = pair(mesh := new_mesh())
-    assert isinstance(compare.board_of(mesh.get_group().group_name), digest_exchange.GlooBoard)
+    assert isinstance(compare.digest_exchange_of(mesh.get_group().group_name), digest_exchange.GlooExchange)
     run, x = compiled(model, dynamic=True), torch.ones(2, 4)
     refused(lambda: run(torch.ones(pick(2, 3), 4)), r"float32\[3, 4\] on rank 1")
     assert_close(run(x), reference(x))

@@ -13,7 +13,7 @@ from tests.support.pool import on_ranks
 from tpcompile.runtime.exchange import COMBINE
 from tpcompile.runtime.peer import collectives as peer
 from tpcompile.runtime.peer.channel import REDUCIBLE, REDUCTIONS
-from tpcompile.runtime.peer.connection import connect, obstacles_to_peer_memory
+from tpcompile.runtime.peer.connection import connect, peer_fallback_reasons
 
 FRAME, RING = 1 << 16, 1 << 20  # in fp32 elements
 
@@ -21,7 +21,7 @@ FRAME, RING = 1 << 16, 1 << 20  # in fp32 elements
 def world():
     connect(line())
     name = line().get_group().group_name
-    assert obstacles_to_peer_memory(name).native is None
+    assert peer_fallback_reasons(name).native is None
     return dist.get_rank(), dist.get_world_size(), name
 
 

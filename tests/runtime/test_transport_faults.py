@@ -25,7 +25,7 @@ from tpcompile.runtime.context import PROCESS, group_context
 from tpcompile.runtime.peer import build, channel, memory
 from tpcompile.runtime.peer import collectives as peer
 from tpcompile.runtime.peer.agreement import Unavailable
-from tpcompile.runtime.peer.connection import connect, obstacles_to_peer_memory
+from tpcompile.runtime.peer.connection import connect, peer_fallback_reasons
 
 
 def connected():
@@ -136,7 +136,7 @@ def fallback_when_rank_1(fault):
     mesh = new_mesh()
     with fault if dist.get_rank() == 1 else mock.MagicMock():
         connect(mesh)
-    assert_same_on_all_ranks(reason := obstacles_to_peer_memory(mesh.get_group().group_name).native)
+    assert_same_on_all_ranks(reason := peer_fallback_reasons(mesh.get_group().group_name).native)
     assert group_context(mesh.get_group().group_name).channel is None
     return mesh, reason
 

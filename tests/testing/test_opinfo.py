@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from tpcompile.compat.opinfo import op_infos
+from tpcompile.compat.ops import op_infos
 from tpcompile.rules import RULES, Rule
 from tpcompile.testing import opinfo
 from tpcompile.testing.opinfo import Census

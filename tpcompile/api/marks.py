@@ -12,7 +12,15 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat import real_object
 from tpcompile.errors import ShardingError
-from tpcompile.runtime.annotation import Annotation, Role, annotation_of, is_refusal, refusal, text_of
+from tpcompile.runtime.annotation import (
+    Annotation,
+    TensorKind,
+    annotation_of,
+    is_refusal,
+    refusal,
+    shards_text,
+    text_of,
+)
 from tpcompile.runtime.boundary import MARK, from_shards, to_shards
 from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
 
@@ -40,8 +48,8 @@ def record_mark(t: torch.Tensor, text: str) -> None:
     new, old = annotation_of(text), recorded_mark(t)
     if old is not None and old != new and isinstance(t, torch.nn.Parameter):
         raise ShardingError(
-            f"A parameter of shape {tuple(t.shape)} is marked twice, as {_summary(text_of(old))} and as "
-            f"{_summary(text)}. Keep one mark."
+            f"A parameter of shape {tuple(t.shape)} is marked twice, as {_summary(old)} and as "
+            f"{_summary(new)}. Keep one mark."
         )
     setattr(t, MARK_ATTRIBUTE, text)
 
@@ -51,8 +59,8 @@ def recorded_mark(t: torch.Tensor) -> Annotation | None:
     return None if text is None else annotation_of(text)
 
 
-def _summary(text: str) -> str:
-    return repr(text.partition(": ")[2].rpartition(" #")[0])
+def _summary(mark: Annotation) -> str:
+    return repr(shards_text(mark.shards, mark.mesh))
 
 
 def shard(t: torch.Tensor, mesh: DeviceMesh, spec: Spec) -> DTensor:
@@ -71,14 +79,14 @@ def shard(t: torch.Tensor, mesh: DeviceMesh, spec: Spec) -> DTensor:
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=t.shape, stride=stride)
 
 
-def read_full(t: DTensor, role: Role, sequence_axis: str | None) -> torch.Tensor:
+def read_full(t: DTensor, kind: TensorKind, sequence_axis: str | None) -> torch.Tensor:
     """The plain tensor that `t` stands for. In compiled code this moves nothing."""
     if any(placement.is_partial() for placement in t.placements):
         t = t.redistribute(placements=[Replicate() if p.is_partial() else p for p in t.placements])
     sizes = _sharded_sizes(t, t.placements)
     is_ragged = any(dim > 0 and size % t.device_mesh.size() for dim, size in sizes)
     local = _to_local(t) if is_ragged else t.to_local()
-    text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, role, sequence_axis)
+    text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, kind, sequence_axis)
     if sizes:
         return from_shards(local, text)
     if torch.compiler.is_dynamo_compiling():
@@ -130,12 +138,12 @@ def _facts(t: Any) -> tuple[Any, ...]:
     return (problem, t.ndim, isinstance(t, torch.nn.Parameter))
 
 
-def role_of(t: torch.Tensor) -> Role:
-    """The role that a mark on `t` gives it."""
-    return _role(_facts(t))
+def kind_of(t: torch.Tensor) -> TensorKind:
+    """The kind that a mark on `t` gives it."""
+    return _kind(_facts(t))
 
 
-def _role(facts: tuple[Any, ...]) -> Role:
+def _kind(facts: tuple[Any, ...]) -> TensorKind:
     problem, _, is_weight = facts
     if problem:
         raise ShardingError(f"Cannot annotate {problem}. Pass a plain tensor.")
@@ -145,9 +153,9 @@ def _role(facts: tuple[Any, ...]) -> Role:
 @torch.compiler.assume_constant_result
 def _describe_mark(mesh: DeviceMesh, spec: Spec, facts: tuple[Any, ...], makes_dtensor: bool = False) -> str:
     try:
-        role, axes = _role(facts), axes_of(real_object(mesh))
+        kind, axes = _kind(facts), axes_of(real_object(mesh))
         refuse_reordered_ranks(axes if makes_dtensor else ())
-        return text_of(Annotation(axes, cuts_from_spec(spec, axes, facts[1]), role=role))
+        return text_of(Annotation(axes, cuts_from_spec(spec, axes, facts[1]), kind=kind))
     except ShardingError as error:
         return refusal(error)
 
@@ -160,13 +168,13 @@ def _is_refusal(text: str) -> bool:
 @torch.compiler.assume_constant_result
 def _placements(text: str) -> Any:
     annotation = annotation_of(text)
-    return placements_from_cuts(annotation.cuts, annotation.mesh)
+    return placements_from_cuts(annotation.shards, annotation.mesh)
 
 
 @torch.compiler.assume_constant_result
 def _describe_shards(
-    mesh: DeviceMesh, placements: Any, ndim: int, sizes: Any, role: Role, sequence_axis: str | None
+    mesh: DeviceMesh, placements: Any, ndim: int, sizes: Any, kind: TensorKind, sequence_axis: str | None
 ) -> str:
     axes = axes_of(real_object(mesh))
     sharding = cuts_from_placements(placements, axes, ndim)
-    return text_of(Annotation(axes, sharding, tuple(sorted(set(sizes))), role, sequence_axis))
+    return text_of(Annotation(axes, sharding, tuple(sorted(set(sizes))), kind, sequence_axis))

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from tpcompile.compat import on_real_tensors
-from tpcompile.compat.forward_state import global_forward_hooks, version_restorer
+from tpcompile.compat.hooks import global_forward_hooks, version_restorer
 
 # Their logs, queues, meshes and caches belong to the process, and other threads use them.
 _MACHINERY = sys.stdlib_module_names | {"torch", "tpcompile"}

@@ -36,12 +36,13 @@ class Resolution:
         axis_ranks = [axis.ranks for axis in self.mesh]
         for name, parameter in self._parameters.items():
             if (mark := recorded_mark(parameter)) is not None:
-                if any(mark.mesh[shard.axis].ranks not in axis_ranks for shard in mark.cuts):
+                if any(mark.mesh[shard.axis].ranks not in axis_ranks for shard in mark.shards):
                     raise ShardingError(
                         f"{name} is marked on another mesh. Mark it on the one that parallelize gets."
                     )
                 sharding = tuple(
-                    shard._replace(axis=axis_ranks.index(mark.mesh[shard.axis].ranks)) for shard in mark.cuts
+                    shard._replace(axis=axis_ranks.index(mark.mesh[shard.axis].ranks))
+                    for shard in mark.shards
                 )
                 self._assign(name, sharding, f"the mark on {name}")
 

@@ -1,4 +1,4 @@
-"""What the checks between ranks need to know of Dynamo and autograd."""
+"""What a compiled call and its checks need to know of Dynamo and autograd."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -51,3 +51,25 @@ def compiled_backward_behind(values: Iterable[Any], first_number: int) -> Any:
 def tensors_saved_by(node: Any) -> list[torch.Tensor]:
     """Without those that a hook has packed, such as a checkpoint's, which would recompute them."""
     return [saved.data for saved in node._raw_saved_tensors if saved.unpack_hook is None]
+
+
+def with_uncompiled_backward(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps Dynamo out of the graph's backward.
+
+    Where `backward()` is called inside a compiled function, Dynamo would go on to compile the code that
+    makes a DTensor of each gradient, and fail at the second shape.
+    """
+    current: Callable[..., Any]
+
+    def first(*args: Any) -> Any:
+        nonlocal current
+        first_number = next_autograd_number()
+        results = run(*args)
+        if node := compiled_backward_behind([*results, *args], first_number):
+            function = node._forward_cls  # AOTAutograd makes one such class for each graph
+            function.backward = staticmethod(torch.compiler.disable(function.backward))
+        current = run
+        return results
+
+    current = first
+    return lambda *args: current(*args)

@@ -15,6 +15,7 @@ from torch._functorch._aot_autograd.descriptors import (
 )
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.exc import InvalidCxxCompiler, TritonMissing
 from torch._inductor.utils import clone_preserve_strides, get_donated_idxs
 from torch._ops import OpOverload
 
@@ -226,3 +227,15 @@ def compile_op_by_op(
             decompositions=decompositions,
             keep_inference_input_mutations=True,
         )(module, list(inputs))
+
+
+_WITHOUT_INDUCTOR = 'or compile with options={"codegen": "eager"}, which runs each op by itself.'
+
+
+def missing_tool(error: BaseException) -> str | None:
+    """The message for an error that says that Inductor lacks a tool."""
+    if isinstance(error, InvalidCxxCompiler):
+        return f"Inductor found no working C++ compiler. Install g++, name one in CXX, {_WITHOUT_INDUCTOR}"
+    if isinstance(error, TritonMissing):
+        return f"Inductor needs Triton on a GPU, and found none. Run pip install triton, {_WITHOUT_INDUCTOR}"
+    return None

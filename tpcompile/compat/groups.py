@@ -1,14 +1,17 @@
 """Process groups, their progress and their memory."""
 
+import datetime
 import gc
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
 
 
 def default_store() -> dist.Store:
@@ -63,3 +66,38 @@ def join_fake_world(rank: int, size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+
+
+def mesh_groups() -> list[dist.ProcessGroup]:
+    """This rank's groups that a DeviceMesh has made, oldest first."""
+    return [group for group in c10d._world.pg_names if group.group_desc.startswith("mesh_")]
+
+
+def placeholder_group(name: str, ranks: Sequence[int]) -> dist.ProcessGroup:
+    """Has `name`, a rank and a size. It cannot communicate, and is in no list of groups."""
+    group = dist.ProcessGroup(dist.HashStore(), ranks.index(dist.get_rank()), len(ranks))
+    _register_process_group(c10d.GroupName(name), group)
+    return group
+
+
+def open_group(name: str, ranks: Sequence[int], device: torch.device) -> None:
+    """Replaces the placeholder. Unlike `new_group`, it leaves the names of later groups as they would be."""
+    world = c10d._get_default_group()
+    backend, store = c10d._world.pg_map[world]
+    _unregister_process_group(c10d.GroupName(name))
+    group, _ = c10d._new_process_group_helper(
+        len(ranks),
+        ranks.index(dist.get_rank()),
+        list(ranks),
+        backend,
+        store,
+        c10d.GroupName(name),
+        timeout=datetime.timedelta(seconds=timeout_of(world, device)()),
+        device_id=world.bound_device_id,
+    )
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+
+
+def group_names_of(mesh: DeviceMesh) -> list[str]:
+    """Of the process group along each axis. A rank outside the mesh has none."""
+    return list(getattr(mesh, "_dim_group_names", ()))

@@ -3,13 +3,16 @@
 import copy
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 
 def real_object(traced: Any) -> Any:
@@ -84,3 +87,53 @@ def with_local_tensors(arguments: Sequence[Any], positions: Sequence[int]) -> li
     for i in positions:
         unwrapped[i] = unwrapped[i]._local_tensor
     return unwrapped
+
+
+def trace_as_contents_of(wrapper: AsyncCollectiveTensor) -> torch.Tensor:
+    """A plain example input, with the dynamic sizes that Dynamo gave the wrapper. Nothing is waited for."""
+    plain = wrapper.elem.detach().requires_grad_(wrapper.requires_grad)
+    if (context := TracingContext.try_get()) and wrapper in context.tensor_to_context:
+        context.tensor_to_context[plain] = context.tensor_to_context[wrapper].inner_contexts["elem"]
+    return plain
+
+
+def guard_condition(holds: Callable[[], bool], description: str) -> None:
+    """Has Dynamo compile the present frame again once `holds` turns false."""
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], guard.user_stack)
+
+    if TracingContext.try_get() is not None:
+        install_guard(GlobalStateSource().make_guard(add))
+
+
+# AOTAutograd keeps the bodies of these as graphs of their own, and they take no DTensor.
+_OPAQUE = (
+    *("cond", "switch", "while_loop", "while_loop_stack_output"),
+    *("scan", "associative_scan", "map_impl", "flex_attention"),
+    *(["invoke_subgraph"] if torch.__version__ < "2.12" else []),  # later compile regions do take one
+)
+
+
+@torch.compiler.assume_constant_result
+def leave_bodies() -> bool:
+    """Whether Dynamo was in such a body. If so, it traces outside them all until `return_to_bodies`."""
+    tracers: list[Any] = InstructionTranslator.current_tx().output.tracers
+    opaque = [tracer for tracer in tracers if getattr(tracer.source_target, "__name__", "") in _OPAQUE]
+    if opaque:
+        tracers.append(opaque[0].parent)
+    return bool(opaque)
+
+
+@torch.compiler.assume_constant_result
+def return_to_bodies() -> bool:
+    InstructionTranslator.current_tx().output.tracers.pop()
+    return True
+
+
+@torch.compiler.assume_constant_result
+def caller_wants_the_gradient() -> bool:
+    """Whether the code that called the getter which Dynamo is tracing goes straight on to `.grad`."""
+    caller: Any = getattr(InstructionTranslator.current_tx().output.current_tx, "parent", None)
+    following = caller and caller.instructions[caller.instruction_pointer]
+    return bool(following) and following.opname in ("LOAD_ATTR", "STORE_ATTR") and following.argval == "grad"

@@ -1,9 +1,10 @@
-"""The hooks on a leaf tensor. A hook's handle removes it from the table that holds it."""
+"""Hooks, version counters and other private state of tensors. A hook's handle removes it from its table."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.modules import module
 
 
 def gradient_hooks(t: torch.Tensor) -> Mapping[int, Callable[..., Any]]:
@@ -31,3 +32,22 @@ def swap_keeping_hooks(t: torch.Tensor, other: torch.Tensor) -> None:
 def users_of_memory(t: torch.Tensor) -> int:
     """How many tensors share the storage of `t`. The Python storage object itself is not counted."""
     return torch._C._storage_Use_Count(t.untyped_storage()._cdata) - 1
+
+
+def global_forward_hooks() -> list[Mapping[int, Callable[..., Any]]]:
+    return [module._global_forward_pre_hooks, module._global_forward_hooks]
+
+
+def version_restorer(t: torch.Tensor) -> Callable[[], None]:
+    """A write to a fake view of `t` bumps its version, and a later backward would then refuse it."""
+
+    def version() -> int:
+        with torch._C.DisableTorchFunction():
+            return 0 if t.is_inference() else t._version
+
+    def restore() -> None:
+        if version() != before:
+            torch._C._autograd._unsafe_set_version_counter((t,), (before,))
+
+    before = version()
+    return restore

@@ -1,4 +1,4 @@
-"""Switches between real, fake, profiled and traced execution."""
+"""Switches between real, fake, functional, profiled and traced execution."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -46,3 +46,19 @@ def is_profiling() -> bool:
 def profiled(name: str, tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Unlike `record_function`'s, this event shows the shapes and dtypes of `tensors`, as an op's does."""
     return _RecordFunctionFast(name, list(tensors))
+
+
+def functional(x: torch.Tensor) -> torch.Tensor:
+    """For use while `functionalizing`."""
+    return torch._to_functional_tensor(x.detach()).requires_grad_(x.requires_grad)
+
+
+@contextlib.contextmanager
+def functionalizing() -> Iterator[None]:
+    """A dispatch mode then sees what AOTAutograd traces: no op writes in place, in forward or backward."""
+    torch._enable_functionalization(reapply_views=True)
+    try:
+        with enable_python_dispatcher():
+            yield
+    finally:
+        torch._disable_functionalization()

@@ -1,12 +1,16 @@
 """Operators, their schemas, and the tensors and modules that they work on."""
 
 import functools
+import importlib
+import importlib.util
 from typing import Any
 
 import torch
 import torch._inductor.inductor_prims  # registers prims.fma and others that the decompositions emit
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.multiprocessing.reductions import StorageWeakRef
+
+from tpcompile.errors import ShardingError
 
 aten, prims = torch.ops.aten, torch.ops.prims
 collectives = torch.ops._c10d_functional
@@ -70,3 +74,16 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    return x if x._base is None else x._base
+
+
+def op_infos() -> list[Any]:
+    """PyTorch's own samples of its ops, from the installed package. Loading them takes seconds."""
+    if importlib.util.find_spec("expecttest") is None:
+        raise ShardingError("PyTorch's OpInfo samples need expecttest. Run `pip install expecttest`.")
+    # The import would forbid the whole process to set the flags in torch.backends.
+    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
+        return list(importlib.import_module("torch.testing._internal.common_methods_invocations").op_db)

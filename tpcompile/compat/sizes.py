@@ -1,12 +1,18 @@
-"""Evaluates the formulas of symbolic sizes."""
+"""Symbolic sizes: evaluates their formulas, and fixes them in a graph that Dynamo has finished with."""
 
+import contextlib
+import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -37,3 +43,32 @@ class _PythonOperators(PythonReferenceAnalysis):
 def interpret_size(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     """Evaluates `size` with Python's operators, on ints, SymInts or proxies."""
     return sympy_interp(_PythonOperators, dict(symbols), size)
+
+
+def float_in(traced: Any) -> torch.SymFloat | None:
+    """Dynamo passes a float that has changed between calls as a tensor, and traces its item as a symbol."""
+    item = getattr(traced, "item_memo", None)
+    return item if isinstance(item, torch.SymFloat) and item.node.hint is not None else None
+
+
+@contextlib.contextmanager
+def at_fixed_sizes(
+    module: fx.GraphModule, arguments: Sequence[Any]
+) -> Iterator[tuple[fx.GraphModule, list[Any]]]:
+    """A copy of Dynamo's graph with the sizes and numbers of `arguments`, and inputs to compile it with."""
+    graph = copy.deepcopy(module.graph)
+    numbers: dict[fx.Node, Any] = {}
+    for node, x in zip(graph.find_nodes(op="placeholder"), arguments, strict=True):
+        if isinstance(x, int):
+            numbers[node] = x
+        elif float_in(node.meta.get("example_value")) is not None:
+            numbers |= {user: x.item() for user in node.users if user.target == "item"}
+    for node in graph.nodes:
+        node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda x: numbers.get(x, x))
+        node.meta.pop("unbacked_bindings", None)  # they are symbols of the dynamic graph
+    for node in (node for node in numbers if node.op != "placeholder"):
+        graph.erase_node(node)
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)  # data may still set sizes
+    examples = [mode.from_tensor(x, static_shapes=True) if torch.is_tensor(x) else x for x in arguments]
+    with compile_lock, tracing(TracingContext(mode)):
+        yield fx.GraphModule(module, graph), examples

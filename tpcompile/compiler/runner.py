@@ -14,7 +14,7 @@ from tpcompile import compat
 from tpcompile.api.options import Options
 from tpcompile.api.report import Phase, Report, publish
 from tpcompile.compat.patches import tracing_dynamic_dtensors
-from tpcompile.runtime.late_groups import with_stand_ins
+from tpcompile.runtime.mesh import with_placeholder_groups
 
 from . import pipeline
 from .cost.machine import MachineFor
@@ -82,7 +82,10 @@ class Runner:
         dtensors = compilation.dtensors
         traced = compilation.module, compilation.inputs
         passes = (lambda joint: self.run_joint(joint, dtensors)), self.run_half
-        with with_stand_ins(), tracing_dynamic_dtensors() if dtensors.axes else contextlib.nullcontext():
+        with (
+            with_placeholder_groups(),
+            tracing_dynamic_dtensors() if dtensors.axes else contextlib.nullcontext(),
+        ):
             if self.options.codegen == "eager":
                 return compat.compile_op_by_op(*traced, *passes, compat.select_decomp_table())
             return compat.compile_with_inductor(*traced, *passes, compilation.settings)

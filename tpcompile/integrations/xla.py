@@ -10,17 +10,16 @@ import torch.distributed as dist
 from torch import fx
 
 from tpcompile.api.limits import MAX_CHARACTERS, mesh_excess
-from tpcompile.api.marks import record_mark, role_of
+from tpcompile.api.marks import kind_of, record_mark
 from tpcompile.api.specs import cuts_from_spec
-from tpcompile.compat.late_groups import is_fake
+from tpcompile.compat import is_fake
 from tpcompile.compiler.ir.dynamo_graph import parts_of
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.errors import ShardingError, brief
 from tpcompile.runtime.annotation import Annotation, annotation_of, text_of
 from tpcompile.runtime.boundary import MARK
 from tpcompile.runtime.collectives import Group
-from tpcompile.runtime.late_groups import axis_through, lacks_its_group, open_groups
-from tpcompile.runtime.mesh import MeshAxis
+from tpcompile.runtime.mesh import MeshAxis, axis_through, lacks_its_group, open_groups
 
 _ARGUMENTS = ("t", "device_ids", "mesh_shape", "axis_names", "partition_spec")
 _EXAMPLE = "\"('data', 'model')\" or \"None\""
@@ -96,7 +95,7 @@ def _describe(
     """The mark, or None on one device. Uncompiled code with no process group is on one device."""
     ids, shape = [int(n) for n in device_ids], [int(n) for n in mesh_shape]
     try:
-        role = role_of(t)
+        kind = kind_of(t)
         names, spec = _literal("axis_names", axis_names), _literal("partition_spec", partition_spec)
         if excess := mesh_excess(shape):
             raise ShardingError(f"mesh_shape {excess}.")
@@ -115,7 +114,7 @@ def _describe(
     device_type = "cpu" if t.is_meta else t.device.type
     mesh = tuple(axis_through(names[number], axis_ranks[number], device_type) for number in used)
     sharding = tuple(shard._replace(axis=used.index(shard.axis)) for shard in sharding if shard.axis in used)
-    return text_of(Annotation(mesh, sharding, role=role))
+    return text_of(Annotation(mesh, sharding, kind=kind))
 
 
 def _literal(argument: str, text: str) -> tuple[Any, ...] | None:

@@ -69,7 +69,7 @@ def uses_fsdp(model: nn.Module) -> bool:
 
 
 def stored_shardings(model: nn.Module) -> dict[Any, tuple[AxisShard, ...]]:
-    return {p: annotation_like(p).cuts for p in model.parameters() if isinstance(p, DTensor)}
+    return {p: annotation_like(p).shards for p in model.parameters() if isinstance(p, DTensor)}
 
 
 def _adapt(module: nn.Module, sequence_axis: str | None, is_root: bool, on_meta: bool) -> None:

@@ -123,4 +123,4 @@ def watch_weights(
 
 
 def _is_of_a_weight(node: fx.Node) -> bool:
-    return annotation_of(str(node.args[1])).role == "weight"
+    return annotation_of(str(node.args[1])).kind == "weight"

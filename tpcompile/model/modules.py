@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.marks import read_full
 from tpcompile.compat import dynamo_traces_rnns, own_parameters, skip_code
 from tpcompile.compat.dtensors import is_checkpointing
-from tpcompile.compat.higher_order_ops import caller_wants_the_gradient, leave_bodies, return_to_bodies
+from tpcompile.compat.guards import caller_wants_the_gradient, leave_bodies, return_to_bodies
 from tpcompile.runtime.annotation import Annotation, text_of
 from tpcompile.runtime.boundary import ENTER
 from tpcompile.runtime.mesh import MeshAxis

@@ -24,7 +24,7 @@ from tpcompile.layout.ranges import Ranges
 from .mesh import MeshAxis
 
 # Weights and caches are large and long-lived, so the compiler moves other values to them.
-Role: TypeAlias = Literal["value", "weight", "cache"]
+TensorKind: TypeAlias = Literal["value", "weight", "cache"]
 
 
 class AxisShard(NamedTuple):
@@ -39,15 +39,15 @@ class AxisShard(NamedTuple):
 @dataclass(frozen=True)
 class Annotation:
     mesh: tuple[MeshAxis, ...]
-    cuts: tuple[AxisShard, ...] = ()
+    shards: tuple[AxisShard, ...] = ()
     sizes: tuple[tuple[int, int], ...] = ()  # (dimension, full size), which a shard does not reveal
-    role: Role = "value"
+    kind: TensorKind = "value"
     sequence_axis: str | None = None  # the axis that shards tokens between the sharded layers
     partial: tuple[int, ...] = ()  # the axes along which the ranks hold partial sums
 
     def layout(self, shape: Shape, axes: tuple[Axis, ...]) -> Layout:
         """`axes` stands for `self.mesh`."""
-        shards = [shard for shard in self.cuts if axes[shard.axis].size > 1 and 0 not in shape]
+        shards = [shard for shard in self.shards if axes[shard.axis].size > 1 and 0 not in shape]
         dims = sorted({shard.dim for shard in shards})
         splits = (_split(shape[d], [x for x in shards if x.dim == d], axes) for d in dims)
         return Layout.of(shape, splits, (axes[i] for i in self.partial if axes[i].size > 1))
@@ -58,8 +58,8 @@ class Annotation:
     def indices(self, dim: int) -> Ranges:
         """The indices of a sharded dimension that this rank holds."""
         held = sets.whole(dict(self.sizes)[dim])
-        for shard in (shard for shard in self.cuts if shard.dim == dim):
-            held = _share(held, shard, len(self.mesh[shard.axis].ranks), self.mesh[shard.axis].place)
+        for shard in (shard for shard in self.shards if shard.dim == dim):
+            held = _share(held, shard, len(self.mesh[shard.axis].ranks), self.mesh[shard.axis].index)
         return held
 
 
@@ -104,8 +104,10 @@ _parsed: dict[str, Annotation] = {}  # a cache of the texts that are known to su
 def text_of(annotation: Annotation) -> str:
     defaults = AxisShard(-1, -1)._asdict().items()
     fields = {
-        "kind": annotation.role,
-        "shards": [dict(x for x in each._asdict().items() if x not in defaults) for each in annotation.cuts],
+        "kind": annotation.kind,
+        "shards": [
+            dict(x for x in each._asdict().items() if x not in defaults) for each in annotation.shards
+        ],
         "sizes": annotation.sizes,
         "partial": annotation.partial,
         "sequence_axis": annotation.sequence_axis,

@@ -14,7 +14,7 @@ from tpcompile.shards import Rank
 
 from .annotation import Annotation, annotation_of, shards_text
 from .collectives import reshard
-from .consistency.compare import Meeting, Visit, boards_along
+from .consistency.compare import GroupCheck, RankCheck, digest_exchanges_along
 from .consistency.facts import CallSignature, call_fact, tensor_text
 from .mesh import Mesh, MeshAxis
 
@@ -26,7 +26,7 @@ _EVERY_RANK_SAVES = (
 )
 
 
-def _whole_shape(shard: torch.Tensor, annotation: Annotation) -> list[Any]:
+def _full_shape(shard: torch.Tensor, annotation: Annotation) -> list[Any]:
     sizes = dict(annotation.sizes)
     for dim in sizes:
         if shard.shape[dim] != annotation.held(dim):
@@ -46,24 +46,24 @@ def _shard_shape(full: torch.Tensor, annotation: Annotation) -> list[Any]:
     return [annotation.held(dim) if dim in sizes else size for dim, size in enumerate(full.shape)]
 
 
-def meeting_outside_graphs(
+def check_outside_graphs(
     axes: Iterable[MeshAxis], text: str, sizes: Sequence[int] = (), is_save: bool = False
-) -> Meeting:
+) -> RankCheck:
     """Guards uncompiled code that communicates, in case the script runs it on one rank alone."""
     advice = _EVERY_RANK_SAVES if is_save else _EVERY_RANK
     signature = CallSignature([call_fact(text, tuple(sizes), advice[0].lower() + advice[1:-1])])
     # Rank 0 is often late, after logging or evaluating, so the others wait for the group's full timeout.
     patience = SAVE_SECONDS if is_save and torch.distributed.get_rank() == 0 else None
-    exchanges = boards_along(axes)
-    return Meeting([Visit(each, signature, advice=advice, patience=patience) for each in exchanges])
+    exchanges = digest_exchanges_along(axes)
+    return RankCheck([GroupCheck(each, signature, advice=advice, patience=patience) for each in exchanges])
 
 
 def gather(shard: torch.Tensor, layout: Layout, mesh: Mesh, annotation: Annotation) -> torch.Tensor:
     """The full tensor, from a shard in `layout`, which uses the axes of `annotation`."""
     shape: Any = layout.shape
-    how = shards_text(annotation.cuts, annotation.mesh)
+    how = shards_text(annotation.shards, annotation.mesh)
     text = f"a gather of {tensor_text(shard.dtype, len(shape))} {how}"
-    with meeting_outside_graphs((annotation.mesh[x.axis] for x in annotation.cuts), text, shape):
+    with check_outside_graphs((annotation.mesh[x.axis] for x in annotation.shards), text, shape):
         return _resharded(shard, layout, Layout.of(shape), mesh)
 
 
@@ -74,7 +74,7 @@ def _resharded(x: torch.Tensor, source: Layout, target: Layout, mesh: Mesh) -> t
 
 
 def _convert(x: torch.Tensor, annotation: Annotation, gathers: bool) -> torch.Tensor:
-    shape = _whole_shape(x, annotation) if gathers else list(x.shape)
+    shape = _full_shape(x, annotation) if gathers else list(x.shape)
     if 0 in shape:
         return x.new_empty(shape if gathers else _shard_shape(x, annotation))
     mesh = Mesh()
@@ -96,7 +96,7 @@ def _remember_annotation(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor
     ctx.annotation = inputs[1]
 
 
-from_shards.register_fake(lambda x, text: x.new_empty(_whole_shape(x, annotation_of(text))))
+from_shards.register_fake(lambda x, text: x.new_empty(_full_shape(x, annotation_of(text))))
 to_shards.register_fake(lambda x, text: x.new_empty(_shard_shape(x, annotation_of(text))))
 from_shards.register_autograd(
     lambda ctx, grad: (to_shards(grad, ctx.annotation), None), setup_context=_remember_annotation

@@ -25,12 +25,13 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed.device_mesh import DeviceMesh
 
+    from tpcompile.runtime.peer.connection import KernelMemory
+
     from .calibration import Measurements
     from .consistency.digest_exchange import DigestExchange
     from .mesh import MeshAxis
     from .peer.channel import Channel
-    from .peer.connection import Obstacles
-    from .peer.kernel_group import KernelMemory
+    from .peer.connection import FallbackReasons
     from .peer.race import Result
 
 # An axis's device type and ranks. Not its group, since DTensor treats meshes of the same ranks as equal.
@@ -63,7 +64,7 @@ class GroupContext:
     group: weakref.ref[dist.ProcessGroup]
     digest_exchange: DigestExchange | None = None  # carries the consistency checks
 
-    fallback_reasons: Obstacles | None = None  # None until the set-up of peer memory has been tried
+    fallback_reasons: FallbackReasons | None = None  # None until the set-up of peer memory has been tried
     channel: Channel | None = None  # carries collectives between CPU ranks
     kernel_memory: KernelMemory | None = None  # carries those inside Triton kernels
     staging: Tensor | None = None  # for PyTorch's all-reduce over symmetric memory
@@ -78,7 +79,7 @@ class GroupContext:
     # By graph and collective number: the width that was timed, and the results. None if a rank was absent.
     races_by_graph: dict[str, dict[int, tuple[int, list[Result]]] | None] = field(default_factory=dict)
 
-    # Of the default group only, for `late_groups.py`: names by sorted ranks, and placeholders by name.
+    # Of the default group only, for `mesh.axis_through`: names by sorted ranks, and placeholders by name.
     late_group_names: dict[tuple[int, ...], str] = field(default_factory=dict)
     placeholders: dict[str, dist.ProcessGroup] = field(default_factory=dict)
 

@@ -1,20 +1,26 @@
 """This rank's view of the meshes that a graph uses."""
 
+import contextlib
 import functools
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api.limits import mesh_excess
 from tpcompile.compat import process_group_named
+from tpcompile.compat.groups import mesh_groups, open_group, placeholder_group
+from tpcompile.compat.patches import Scope, listing_groups
 from tpcompile.errors import ShardingError, brief
 from tpcompile.layout import Axis, Coordinate, Layout, Split
 from tpcompile.layout.ranges import Ranges
 
 from .collectives import Group, indices_in
-from .context import PROCESS, mesh_context
+from .context import PROCESS, GroupContext, group_context, mesh_context
 
 
 @dataclass(frozen=True)
@@ -23,12 +29,12 @@ class MeshAxis:
 
     name: str
     ranks: tuple[int, ...]
-    place: int  # of this rank in `ranks`
+    index: int  # of this rank in `ranks`
     group: Group
     device_type: str
 
     def to_json(self) -> dict[str, Any]:
-        fields = {"name": self.name, "ranks": _as_ranges(self.ranks), "index": self.place}
+        fields = {"name": self.name, "ranks": _as_ranges(self.ranks), "index": self.index}
         order = {"order": _as_ranges(self.group.indices)} if self.group.is_reordered else {}
         return fields | {"group": self.group.name, **order, "device": self.device_type}
 
@@ -45,7 +51,7 @@ class MeshAxis:
         except RuntimeError:  # no group has that name
             return False
         expected = [self.ranks[i] for i in self.group.indices]
-        return members == expected and self.ranks[self.place] == dist.get_rank()
+        return members == expected and self.ranks[self.index] == dist.get_rank()
 
 
 @functools.cache
@@ -167,8 +173,57 @@ class Mesh:
 
     @property
     def coordinate(self) -> dict[Axis, int]:
-        return {axis: x.place for axis, x in self.axes.items()}
+        return {axis: x.index for axis, x in self.axes.items()}
 
     @property
     def groups(self) -> dict[Axis, Group]:
         return {axis: x.group for axis, x in self.axes.items()}
+
+
+def _world() -> GroupContext:
+    """The default group's context, which lists the groups that have yet to be made."""
+    assert dist.group.WORLD is not None
+    return group_context(dist.group.WORLD.group_name)
+
+
+def axis_through(name: str, ranks: tuple[int, ...], device_type: str) -> MeshAxis:
+    """An axis that is given as a list of ranks, with no DeviceMesh, as the XLA-style op gives it.
+
+    Making a process group waits for its ranks, and one rank may compile alone. So a graph is compiled against
+    a placeholder with the group's name, and `open_groups` makes the group when the graph first runs.
+    """
+    members, names = tuple(sorted(ranks)), _world().late_group_names
+    if members not in names:  # a rank that compiles again must choose the group that its peers once did
+        names[members] = _name_of_group(members)
+    group = Group(names[members], indices_in(ranks, members))
+    return MeshAxis(name, ranks, ranks.index(dist.get_rank()), group, device_type)
+
+
+def _name_of_group(members: tuple[int, ...]) -> str:
+    """Each group takes memory, so one that a mesh has made is used again."""
+    for group in (*mesh_groups(), dist.group.WORLD):
+        is_usable = dist.get_backend(group) == dist.get_backend()
+        if group is not None and is_usable and tuple(dist.get_process_group_ranks(group)) == members:
+            return group.group_name
+    name = f"tpcompile_{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
+    _world().placeholders[name] = placeholder_group(name, members)
+    return name
+
+
+def lacks_its_group(axis: MeshAxis) -> bool:
+    return dist.is_initialized() and axis.group.name in _world().placeholders
+
+
+def with_placeholder_groups() -> Scope:
+    """Lets a compile ask PyTorch about the groups that have yet to be made."""
+    if not dist.is_initialized():
+        return contextlib.nullcontext()
+    members = {name: ranks for ranks, name in _world().late_group_names.items()}
+    return listing_groups({group: (name, members[name]) for name, group in _world().placeholders.items()})
+
+
+def open_groups(axes: Iterable[MeshAxis]) -> None:
+    """The ranks of each axis call this together."""
+    for axis in filter(lacks_its_group, axes):
+        open_group(axis.group.name, sorted(axis.ranks), torch.device(axis.device_type))
+        del _world().placeholders[axis.group.name]

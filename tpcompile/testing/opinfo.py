@@ -16,7 +16,7 @@ from tpcompile.compat import (
     tree_leaves,
     tree_map_only,
 )
-from tpcompile.compat.opinfo import functional, functionalizing
+from tpcompile.compat.modes import functional, functionalizing
 from tpcompile.rules import Call, rule_for
 
 from .validate import Validation, validate

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from tpcompile.compat.opinfo import op_infos
+from tpcompile.compat.ops import op_infos
 from tpcompile.testing.opinfo import Census
 from tpcompile.testing.rule_samples import SAMPLES
 from tpcompile.testing.validate import Validation, core_ops_without_a_rule, validate

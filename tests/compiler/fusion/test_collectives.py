@@ -22,10 +22,9 @@ from tests.support.checks import (
 )
 from tests.support.models import PLAN, Tower
 from tests.support.pool import extended, on_devices, on_ranks
-from tpcompile.runtime.peer import kernel_group
+from tpcompile.runtime.peer import connection
 from tpcompile.runtime.peer.agreement import Unavailable
-from tpcompile.runtime.peer.connection import connect
-from tpcompile.runtime.peer.kernel_group import check_kernels
+from tpcompile.runtime.peer.connection import check_kernels, connect
 from tpcompile.testing.families import batch_for, hugging_face
 from tpcompile_kernels.collective import ops
 
@@ -114,7 +113,7 @@ def test_the_self_check_soon_gives_up_on_a_rank_whose_kernels_fail():
     connect(mesh := new_mesh())
     launch = mock.Mock(side_effect=OSError) if dist.get_rank() else mock.Mock(wraps=ops.launch_all_reduce)
     with (
-        mock.patch.object(kernel_group, "CHECK_SECONDS", 0.01),
+        mock.patch.object(connection, "CHECK_SECONDS", 0.01),
         mock.patch.object(ops, "launch_all_reduce", launch),
         pytest.raises(Unavailable, match=r"waited 0\.01 s in a collective for rank 1"),
     ):

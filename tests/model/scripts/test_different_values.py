@@ -168,7 +168,7 @@ def test_a_mesh_in_descending_order_is_refused_for_dtensors():
 def test_ranks_that_nothing_else_connects_compare_through_the_store():
     nothing = mock.Mock(side_effect=Unavailable("no route"))
     with (
-        mock.patch.multiple(digest_exchange, SharedMemory=nothing, GlooBoard=nothing),
+        mock.patch.multiple(digest_exchange, SharedMemory=nothing, GlooExchange=nothing),
         pytest.warns(match="the store"),
     ):
         model, reference = pair(mesh=new_mesh())

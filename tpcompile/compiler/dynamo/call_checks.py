@@ -1,7 +1,7 @@
 """The stages that have the ranks compare each call of a graph. `consistency/` does the work."""
 
 from tpcompile.compat.cuda_graphs import captures
-from tpcompile.runtime.late_groups import with_stand_ins
+from tpcompile.runtime.mesh import with_placeholder_groups
 
 from .compilation import Compilation, Run
 
@@ -12,7 +12,7 @@ def read_call_facts(compilation: Compilation) -> None:
 
 def add_compile_facts(compilation: Compilation, run: Run) -> Run:
     """A stage of its own, since `connect_peers` may compile again inside the checks."""
-    with with_stand_ins():
+    with with_placeholder_groups():
         compilation.checks.expect(compilation.result, captures(compilation.settings))
     return run
 

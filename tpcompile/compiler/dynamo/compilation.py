@@ -11,7 +11,7 @@ from tpcompile.api.report import Note, Report
 from tpcompile.compiler.ir.program import DTensorInfo
 from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.model.gathered import ReplicatedWeight
-from tpcompile.runtime.consistency.writes import WriteCount
+from tpcompile.runtime.context import WriteCount
 
 from .consistency.calls import CallChecks
 

@@ -7,9 +7,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tpcompile.api.report import Note
-from tpcompile.compat import inductor_modes
-from tpcompile.compat.adoption import guard_condition
+from tpcompile.compat.compilers import inductor_modes
 from tpcompile.compat.cuda_graphs import CAPTURE, NO_CAPTURE, captures, mark_static_address
+from tpcompile.compat.guards import guard_condition
 from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 from tpcompile.errors import ShardingError, suggestion
 from tpcompile.integrations.transformers.generation import is_decoding
@@ -61,7 +61,7 @@ def _inductor_settings(mode: str | None) -> dict[str, Any]:
 def _new_cache_tensors(module: fx.GraphModule) -> list[int]:
     """The outputs that have the heads of a cache's shard, and with them those that may count its tokens."""
     splits = module.graph.find_nodes(op="call_function", target=TO_SHARDS)
-    shards = [example_of(node) for node in splits if annotation_of(node.args[1]).role == "cache"]
+    shards = [example_of(node) for node in splits if annotation_of(node.args[1]).kind == "cache"]
     heads = {str(x.shape[1::2]): x.shape[1::2] for x in shards}.values()
     outputs = {i: x for i, x in enumerate(map(example_of, outputs_of(module))) if isinstance(x, torch.Tensor)}
 

@@ -4,7 +4,7 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import tree_leaves
-from tpcompile.compat.adoption import group_names_of
+from tpcompile.compat.groups import group_names_of
 from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
 from tpcompile.compiler.ir.program import DTensorInfo
 from tpcompile.layout.sizes import divide

@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tpcompile import compat
-from tpcompile.compat import real_object, tree_leaves
-from tpcompile.compat.adoption import AsyncCollectiveTensor, trace_as_contents_of
+from tpcompile.compat import AsyncCollectiveTensor, real_object, tree_leaves
 from tpcompile.compat.dtensors import spec_of
+from tpcompile.compat.guards import trace_as_contents_of
 from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
 from tpcompile.errors import ShardingError
 from tpcompile.model.gathered import refuse_traced_writes, watch_weights

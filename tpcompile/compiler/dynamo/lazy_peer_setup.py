@@ -13,11 +13,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.compat import on_real_tensors, process_group_named
-from tpcompile.compat.adoption import guard_condition
+from tpcompile.compat.guards import guard_condition
 from tpcompile.compiler.ir.plan import AssumedPeerAccess
 from tpcompile.runtime.calibration import calibrate
-from tpcompile.runtime.peer.connection import connect_group, is_connected, obstacles_to_peer_memory
-from tpcompile.runtime.peer.kernel_group import peers_of
+from tpcompile.runtime.peer.connection import connect_group, is_connected, peer_fallback_reasons, peers_of
 
 from .compilation import Compilation, Run
 
@@ -47,7 +46,7 @@ def connect_peers(compilation: Compilation, run: Run) -> Run:
 def _holds(access: AssumedPeerAccess) -> bool:
     if not is_connected(access.group):
         return True
-    found = obstacles_to_peer_memory(access.group, access.device_type)
+    found = peer_fallback_reasons(access.group, access.device_type)
     return not (access.native and found.native) and not (access.kernels and found.kernels)
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from tpcompile.api.marks import MARK_ATTRIBUTE
-from tpcompile.compat import guard_attribute
+from tpcompile.compat.guards import guard_attribute
 from tpcompile.integrations.xla import lower_xla_marks
 from tpcompile.runtime.boundary import MARK
 

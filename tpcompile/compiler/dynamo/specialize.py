@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from tpcompile.compat import with_local_tensors
-from tpcompile.compat.static import at_fixed_sizes, float_in
+from tpcompile.compat.sizes import at_fixed_sizes, float_in
 from tpcompile.compiler.ir.dynamo_graph import example_of
-from tpcompile.errors import ShardingError
 from tpcompile.runtime.consistency.compare import announce_failure
+from tpcompile.runtime.consistency.facts import RankMismatch
 
 from .compilation import Compilation, Run
 from .consistency.failures import groups_that_may_wait
@@ -26,7 +26,7 @@ from .graph_inputs import awaited
 
 MOST_KEPT = 8
 # Every rank of the mesh gets the same verdict, and these only if they agree on the inputs and the modes.
-_OF_THE_PLAN = tuple(f"The ranks disagree on the {x}:" for x in ("collectives", "operations", "transports"))
+_OF_THE_PLAN = ("the collectives", "the operations", "the transports")
 
 
 def specialize(compilation: Compilation, run: Run) -> Run:
@@ -54,8 +54,8 @@ def specialize(compilation: Compilation, run: Run) -> Run:
     def call(*args: Any) -> Any:
         try:
             return (static.get(sizes_of(args), run) if static else run)(*args)
-        except ShardingError as error:
-            if not str(error).startswith(_OF_THE_PLAN):
+        except RankMismatch as error:
+            if error.topic not in _OF_THE_PLAN:
                 raise
         return (static_graph(args) if positions or floats else run)(*args)
 

@@ -13,7 +13,7 @@ from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat import memory_of
-from tpcompile.compat.adoption import with_uncompiled_backward
+from tpcompile.compat.checks import with_uncompiled_backward
 from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 from tpcompile.model.parameter import GlobalTensor
 

@@ -26,7 +26,7 @@ from tpcompile.compiler.ir.recorder import Recorder, laid_out_like, same_place, 
 from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.ir.source import source_line
 from tpcompile.runtime.context import group_context
-from tpcompile.runtime.late_groups import lacks_its_group
+from tpcompile.runtime.mesh import lacks_its_group
 from tpcompile.runtime.votes import unanimous
 from tpcompile_kernels.runtime.table import bucket
 from tpcompile_kernels.tuning import Tuner, Verdict

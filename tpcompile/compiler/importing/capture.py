@@ -6,7 +6,8 @@ import torch
 from torch import fx
 
 from tpcompile.api.report import Note
-from tpcompile.compat import aten, forward_outputs, on_fake_tensors, tree_leaves
+from tpcompile.compat import aten, on_fake_tensors, tree_leaves
+from tpcompile.compat.compilers import forward_outputs
 from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.ops import constrain
 from tpcompile.compiler.ir.program import (
@@ -101,7 +102,7 @@ def _check_annotation_in_body(program: Program, op: fx.Node, inner: fx.Node) -> 
     if inner.target is MARK:
         _adopt_mesh(program, inner)
         note = Note("mark_sharding", f"the body of {op.target} runs on full tensors", source_line(inner))
-        if annotation_of(arg(inner, 1)).cuts and phase_of(op) == "forward":
+        if annotation_of(arg(inner, 1)).shards and phase_of(op) == "forward":
             program.result.fallbacks.append(note)
 
 

@@ -83,7 +83,7 @@ def _name(node: fx.Node) -> str:
     if node.op != "call_function":
         return "the output" if node.op == "output" else "an input"
     if node.target in (FROM_SHARDS, TO_SHARDS):
-        return _STORED[annotation_of(arg(node, 1)).role][node.target is TO_SHARDS]
+        return _STORED[annotation_of(arg(node, 1)).kind][node.target is TO_SHARDS]
     if node.target is constrain:
         return "a mark"
     is_internal = name_of(node.target).startswith("_")

@@ -24,7 +24,7 @@ from tpcompile.compiler.ir.program import (
 from tpcompile.layout import Axis
 from tpcompile.runtime.peer import collectives
 from tpcompile.runtime.peer.channel import CODES
-from tpcompile.runtime.peer.connection import Obstacles, obstacles_to_peer_memory
+from tpcompile.runtime.peer.connection import FallbackReasons, peer_fallback_reasons
 from tpcompile.shards import accumulator_type
 
 
@@ -49,9 +49,9 @@ def record_peer_access(program: Program) -> None:
             program.result.peer_access.append(access)
 
 
-def _obstacles(program: Program, axis: Axis) -> Obstacles:
+def _obstacles(program: Program, axis: Axis) -> FallbackReasons:
     mesh_axis = program.mesh.axes[axis]
-    return obstacles_to_peer_memory(mesh_axis.group.name, mesh_axis.device_type)
+    return peer_fallback_reasons(mesh_axis.group.name, mesh_axis.device_type)
 
 
 def _obstacle(program: Program, axis: Axis) -> str | None:

@@ -166,7 +166,7 @@ def _usable_rule(op: Op, program: Program | None) -> Rule | None:
 
 
 def _annotated_axes(op: Op, layout: Layout, roles: tuple[str, ...]) -> frozenset[Axis]:
-    return frozenset(layout.axes if annotation_of(arg(op.node, 1)).role in roles else ())
+    return frozenset(layout.axes if annotation_of(arg(op.node, 1)).kind in roles else ())
 
 
 def _classify_results(op: Op) -> None:

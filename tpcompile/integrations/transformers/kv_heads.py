@@ -101,7 +101,7 @@ class _AllHeads(RowView):
 def _mesh_and_count(text: str) -> tuple[DeviceMesh, int]:
     """A mesh of only the axis that splits the heads: replicas along others may hold different requests."""
     annotation = annotation_of(text)
-    axis = annotation.mesh[annotation.cuts[0].axis]
+    axis = annotation.mesh[annotation.shards[0].axis]
     if (mesh := next((mesh for mesh in meshes_in_use() if axes_of(mesh) == (axis,)), None)) is None:
         group = process_group_named(axis.group.name)
         mesh = DeviceMesh.from_group(group, axis.device_type, mesh_dim_names=(axis.name,))

@@ -195,7 +195,7 @@ def _hold(inner: Any, name: str, text: str | None) -> None:
 @torch.compiler.assume_constant_result
 def _cannot_move(old: str, new: str) -> str:
     """A refusal, if the cache and the model are split over different ranks. A graph has only one mesh."""
-    before, after = (x.mesh[x.cuts[0].axis].ranks for x in map(annotation_of, (old, new)))
+    before, after = (x.mesh[x.shards[0].axis].ranks for x in map(annotation_of, (old, new)))
     error = ShardingError(
         f"This KV cache is split over ranks {before}, and the model over ranks {after}. Gather the "
         "cache first, on all ranks: cache = pickle.loads(pickle.dumps(cache))."

@@ -15,7 +15,7 @@ from tpcompile.model.parameter.full_tensor import gathered, on_any_rank, widest_
 from tpcompile.model.state.atomic_save import StagingFolder
 from tpcompile.model.state.checkpoint import write_files
 from tpcompile.model.state.uninitialized import is_uninitialized, listed
-from tpcompile.runtime.boundary import meeting_outside_graphs
+from tpcompile.runtime.boundary import check_outside_graphs
 from tpcompile.runtime.mesh import axes_of
 
 from .weight_names import in_stored_form, saved_tensors, stored_together
@@ -40,7 +40,7 @@ def _save(inner: Callable[..., None], model: Any, arguments: dict[str, Any]) -> 
     state = arguments["state_dict"]
     state = model.state_dict(keep_vars=True) if state is None else state
     if mesh := widest_mesh(state.values()):
-        with meeting_outside_graphs(axes_of(mesh), "save_pretrained", is_save=True):
+        with check_outside_graphs(axes_of(mesh), "save_pretrained", is_save=True):
             pass  # so that a rank that came alone has written nothing
     if mesh is None or getattr(model, "_hf_peft_config_loaded", False):  # PEFT gathers an adapter itself
         return inner(model, **arguments)

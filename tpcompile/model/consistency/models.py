@@ -9,8 +9,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.model.activations import Activations
 from tpcompile.model.replacing import Shardings
-from tpcompile.runtime.consistency.compare import Visit, agree, announce_failure, boards_along, groups_along
-from tpcompile.runtime.consistency.facts import CallSignature, Fact, call_fact, cuts_text, tensor_text
+from tpcompile.runtime.annotation import shards_text
+from tpcompile.runtime.consistency.compare import (
+    GroupCheck,
+    agree,
+    announce_failure,
+    digest_exchanges_along,
+    groups_along,
+)
+from tpcompile.runtime.consistency.facts import CallSignature, Fact, call_fact, tensor_text
 from tpcompile.runtime.mesh import MeshAxis, axes_of
 
 
@@ -44,10 +51,10 @@ def agree_on_plan(
             text = ", ".join(map(str, [layout.placements for layout in inputs + outputs] + list(returns)))
             facts.append(Fact("the plan", f"the layout around {name or 'the model'}", text))
     signature = CallSignature(facts)
-    boards = boards_along(axes_of(mesh))
-    agree([Visit(board, signature) for board in boards])
-    for board in boards:
-        board.has_own_rows = False  # an earlier model's inputs say nothing of this one's
+    exchanges = digest_exchanges_along(axes_of(mesh))
+    agree([GroupCheck(exchange, signature) for exchange in exchanges])
+    for exchange in exchanges:
+        exchange.has_own_rows = False  # an earlier model's inputs say nothing of this one's
 
 
 def _tensor_facts(model: nn.Module, mesh: tuple[MeshAxis, ...], shardings: Shardings) -> Iterator[Fact]:
@@ -60,4 +67,4 @@ def _tensor_facts(model: nn.Module, mesh: tuple[MeshAxis, ...], shardings: Shard
         yield Fact("the model", name, ", ".join([tensor_text(t.dtype, t.ndim), *traits]), tuple(t.shape))
         yield Fact("the order of the model's tensors", f"number {number}", name)
         if isinstance(t, nn.Parameter):
-            yield Fact("the plan", name, cuts_text(shardings.get(t, ()), mesh))
+            yield Fact("the plan", name, shards_text(shardings.get(t, ()), mesh))

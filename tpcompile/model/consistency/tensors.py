@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Placement
 
 from tpcompile.compat import process_group_named
-from tpcompile.compat.adoption import group_names_of
 from tpcompile.compat.checks import has_storage
+from tpcompile.compat.groups import group_names_of
 from tpcompile.runtime.consistency.fingerprints import Fingerprints, Named, fingerprints_of
 
 _PLAIN = (torch.Tensor, nn.Parameter)

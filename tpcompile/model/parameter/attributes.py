@@ -17,8 +17,8 @@ from tpcompile.compat.dtensors import (
     with_subclass_overrides,
 )
 from tpcompile.errors import ShardingError
-from tpcompile.runtime.boundary import meeting_outside_graphs
-from tpcompile.runtime.consistency.compare import boards_along
+from tpcompile.runtime.boundary import check_outside_graphs
+from tpcompile.runtime.consistency.compare import digest_exchanges_along
 from tpcompile.runtime.context import mesh_context
 from tpcompile.runtime.mesh import axes_of
 
@@ -58,7 +58,9 @@ def _alias(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def adopted(parameter: DTensor, own_ndim: int) -> Any:
     """Gives our class to a parameter that FSDP2 has made. The last `own_ndim` mesh axes are the plan's."""
     mesh_context(parameter.device_mesh).is_adopted = True
-    boards_along(axes_of(parameter.device_mesh))  # this needs every rank, and a later use may not have them
+    digest_exchanges_along(
+        axes_of(parameter.device_mesh)
+    )  # this needs every rank, and a later use may not have them
     added = zip(axes_of(parameter.device_mesh), parameter.placements[:-own_ndim], strict=False)
     if replicas := [axis for axis, placement in added if placement.is_replicate()]:
         # HSDP does not broadcast, so each replica still has its own random weights.
@@ -157,5 +159,5 @@ def _redistribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x = renewed(args[0])
     placements = kwargs.get("placements", args[2] if len(args) > 2 else None)
     sends = not x.is_meta and tuple(placements or ()) != x.placements
-    with meeting_outside_graphs(splitting_axes(x) if sends else (), "a call of full_tensor or redistribute"):
+    with check_outside_graphs(splitting_axes(x) if sends else (), "a call of full_tensor or redistribute"):
         return on_dtensor(func, args, kwargs)

@@ -13,8 +13,8 @@ from tpcompile.compat import process_group_named
 from tpcompile.compat.dtensors import local_tensor, new_spec, shard_of, spec_of
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.annotation import Annotation, text_of
-from tpcompile.runtime.boundary import from_shards, meeting_outside_graphs, to_shards
-from tpcompile.runtime.consistency.compare import boards_along
+from tpcompile.runtime.boundary import check_outside_graphs, from_shards, to_shards
+from tpcompile.runtime.consistency.compare import digest_exchanges_along
 from tpcompile.runtime.consistency.facts import tensor_text
 from tpcompile.runtime.consistency.fingerprints import checksum
 from tpcompile.runtime.mesh import MeshAxis, axes_of
@@ -78,8 +78,8 @@ def copy_own_shard(target: torch.Tensor, full: torch.Tensor) -> None:
 def split_as(full: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Any:
     """`full` is the same on all ranks, so nothing is sent."""
     annotation = _annotation(full.shape, mesh, placements)
-    local = to_shards(full, text_of(annotation)) if annotation.cuts else full
-    stride = torch.empty(full.shape, device="meta").stride() if annotation.cuts else full.stride()
+    local = to_shards(full, text_of(annotation)) if annotation.shards else full
+    stride = torch.empty(full.shape, device="meta").stride() if annotation.shards else full.stride()
     return wrap(local, new_spec(mesh, placements, full.shape, stride, full.dtype))
 
 
@@ -116,9 +116,9 @@ def from_first_rank(t: torch.Tensor, axes: DeviceMesh | Sequence[MeshAxis]) -> t
     t, axes = t.detach(), axes_of(axes) if isinstance(axes, DeviceMesh) else axes
     if t.is_meta:
         return t
-    with meeting_outside_graphs(axes, f"a write of {tensor_text(t.dtype, t.ndim)}", t.shape):
+    with check_outside_graphs(axes, f"a write of {tensor_text(t.dtype, t.ndim)}", t.shape):
         for axis in axes:
-            if any(board.exchange(checksum(t)) for board in boards_along([axis])):
+            if any(exchange.compare(checksum(t)) for exchange in digest_exchanges_along([axis])):
                 sent = t.to(axis.device_type, copy=True, memory_format=torch.contiguous_format)
                 group = process_group_named(axis.group.name)
                 dist.broadcast(sent.view(-1).view(torch.uint8), axis.ranks[0], group)

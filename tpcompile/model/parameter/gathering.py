@@ -10,7 +10,7 @@ from tpcompile.compat import memory_of, tags_of, tree_leaves, tree_map_only, wri
 from tpcompile.compat.dtensors import local_tensor, rebind
 from tpcompile.errors import ShardingError
 from tpcompile.model.consistency.uncompiled import check_gradient
-from tpcompile.runtime.boundary import meeting_outside_graphs
+from tpcompile.runtime.boundary import check_outside_graphs
 from tpcompile.runtime.mesh import axes_of
 
 from .base import (
@@ -166,7 +166,7 @@ def _operands(
 ) -> dict[int, _Operand]:
     written, name = {id(x) for x in targets}, name_of(func)
     if targeted := [x for x in ours if id(x) in written and not x.is_meta]:
-        with meeting_outside_graphs(axes_of(targeted[0].device_mesh), f"a call of {name}"):
+        with check_outside_graphs(axes_of(targeted[0].device_mesh), f"a call of {name}"):
             pass  # so that a rank that came alone has changed nothing
     is_ignored = name in _IGNORE_THE_VALUES and (name in _RANDOM_LIKE or id(ours[0]) in written)
     read = {id(x) for x in (ours[1:] if is_ignored and not with_gradients else ours)}

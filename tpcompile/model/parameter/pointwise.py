@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import tags_of
 from tpcompile.compat.dtensors import layout_of, local_tensor, shard_of, spec_of
-from tpcompile.runtime.boundary import meeting_outside_graphs
+from tpcompile.runtime.boundary import check_outside_graphs
 from tpcompile.runtime.mesh import axes_of
 
 from .base import (
@@ -226,7 +226,7 @@ def _unscale(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     gradients, found_inf, inverse_scale = args
     func(list(map(shard_of, gradients)), found_inf, inverse_scale)
     if mesh := widest_mesh(gradients):
-        with meeting_outside_graphs(axes_of(mesh), "a check for overflows"):
+        with check_outside_graphs(axes_of(mesh), "a check for overflows"):
             flag = found_inf.to(mesh.device_type)
             for number in range(mesh.ndim):
                 dist.all_reduce(flag, dist.ReduceOp.MAX, mesh.get_group(number))

@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat.dtensors import foreach_norm, layout_of, local_tensor
 from tpcompile.runtime.annotation import Annotation, AxisShard, text_of
-from tpcompile.runtime.boundary import from_shards, meeting_outside_graphs
+from tpcompile.runtime.boundary import check_outside_graphs, from_shards
 from tpcompile.runtime.consistency.facts import tensor_text
+from tpcompile.runtime.context import group_context
 from tpcompile.runtime.mesh import MeshAxis
 from tpcompile.runtime.peer import collectives as peer
 from tpcompile.runtime.peer.channel import CODES
@@ -35,9 +36,9 @@ def _from_all_ranks(part: torch.Tensor, axes: list[MeshAxis]) -> torch.Tensor:
     """The ranks' parts, stacked."""
     group = axes[0].group.name
     is_plain = part.is_cpu and ("all_gather", None, part.dtype) in CODES and not part.requires_grad
-    if is_plain and len(axes) == 1 and group in peer.CHANNELS:
+    if is_plain and len(axes) == 1 and group_context(group).channel:
         # Gloo's latency would be most of a small model's gradient clipping.
-        with meeting_outside_graphs(axes, f"a gather of {tensor_text(part.dtype, part.ndim)}", part.shape):
+        with check_outside_graphs(axes, f"a gather of {tensor_text(part.dtype, part.ndim)}", part.shape):
             return peer.wait_tensor(peer.all_gather_into_tensor(part.unsqueeze(0), len(axes[0].ranks), group))
     sharding = tuple(AxisShard(i, 0) for i in range(len(axes)))
     annotation = Annotation(tuple(axes), sharding, ((0, math.prod(len(axis.ranks) for axis in axes)),))

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.compat.dtensors import file_being_saved, local_tensor, spec_of
 from tpcompile.layout import ranges as sets
-from tpcompile.runtime.boundary import meeting_outside_graphs
-from tpcompile.runtime.consistency.compare import boards_along
+from tpcompile.runtime.boundary import check_outside_graphs
+from tpcompile.runtime.consistency.compare import digest_exchanges_along
 from tpcompile.runtime.consistency.facts import tensor_text
 
 from .base import as_global, handles, on_dtensor, wrap
@@ -93,8 +93,8 @@ torch.serialization.add_safe_globals([load_shard])
 def _each_rank_has_a_file(x: DTensor) -> bool:
     axes, path = splitting_axes(x), file_being_saved()
     own = 0 if path is None else 1 + zlib.crc32(path.encode(errors="surrogateescape"))
-    with meeting_outside_graphs(axes, f"a save of {tensor_text(x.dtype, x.ndim)}", x.shape, is_save=True):
-        files = [board.exchange(own) for board in boards_along(axes)]
+    with check_outside_graphs(axes, f"a save of {tensor_text(x.dtype, x.ndim)}", x.shape, is_save=True):
+        files = [exchange.compare(own) for exchange in digest_exchanges_along(axes)]
     return all(each and 0 not in each and len(set(each)) == len(each) for each in files)
 
 

@@ -6,9 +6,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tpcompile.api.marks import read_full
-from tpcompile.compat import tree_leaves, tree_map_only, without_subclass_overrides
+from tpcompile.compat import is_fake, tree_leaves, tree_map_only, without_subclass_overrides
 from tpcompile.compat.hooks import accumulation_hooks
-from tpcompile.compat.late_groups import is_fake
 
 from .base import TRACED, TRACED_GRADIENT, as_global, handles, name_of, replicated
 from .gathering import gives_plain_results, targets_of

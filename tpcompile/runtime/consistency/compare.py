@@ -30,10 +30,10 @@ _THREADS = (
 
 
 @dataclass(slots=True)
-class Visit:
+class GroupCheck:
     """What a rank compares with the other ranks of one group."""
 
-    board: DigestExchange
+    exchange: DigestExchange
     signature: CallSignature
     sizes: Sequence[int] = ()  # of the signature's variables
     values: Sequence[Fingerprints] = ()
@@ -43,7 +43,7 @@ class Visit:
     patience: float | None = None  # seconds, if less than the process group's timeout
 
 
-def board_of(name: str) -> DigestExchange:
+def digest_exchange_of(name: str) -> DigestExchange:
     """All ranks make the first call for a group together."""
     context = group_context(name)
     if context.digest_exchange is None:
@@ -69,11 +69,11 @@ def groups_along(axes: Iterable[MeshAxis]) -> dict[str, frozenset[int]]:
     return in_order((axis.group.name, axis.ranks) for axis in axes)
 
 
-def boards_along(axes: Iterable[MeshAxis]) -> list[DigestExchange]:
-    return list(map(board_of, groups_along(axes)))
+def digest_exchanges_along(axes: Iterable[MeshAxis]) -> list[DigestExchange]:
+    return list(map(digest_exchange_of, groups_along(axes)))
 
 
-class Meeting:
+class RankCheck:
     """Raises `RankMismatch` on every rank unless all agree. Other threads stay out of its `with` block.
 
     The groups must be `in_order`. A rank that finds a mismatch relays it to its later groups, so that the
@@ -82,7 +82,7 @@ class Meeting:
 
     __slots__ = ("_checks", "_is_failing", "_locked")
 
-    def __init__(self, checks: list[Visit], is_failing: bool = False) -> None:
+    def __init__(self, checks: list[GroupCheck], is_failing: bool = False) -> None:
         self._checks, self._is_failing = checks, is_failing
         self._locked: list[DigestExchange] = []
 
@@ -90,7 +90,7 @@ class Meeting:
         mismatch: RankMismatch | None = None
         try:
             for check in self._checks:
-                exchange = check.board
+                exchange = check.exchange
                 if not exchange.lock.acquire(False):
                     exchange.is_contended = True
                     exchange.lock.acquire()
@@ -112,8 +112,8 @@ class Meeting:
             self._locked.pop().lock.release()
 
 
-def agree(checks: list[Visit], is_failing: bool = False) -> None:
-    with Meeting(checks, is_failing):
+def agree(checks: list[GroupCheck], is_failing: bool = False) -> None:
+    with RankCheck(checks, is_failing):
         pass
 
 
@@ -122,27 +122,27 @@ def announce_failure(groups: Iterable[str], action: str, error: BaseException) -
     reason = f"{type(error).__name__}: {error}".strip()
     signature = CallSignature([Fact(FAILURE, "", action, note=reason[:1000])])
     try:
-        agree([Visit(board_of(name), signature) for name in groups], is_failing=True)
+        agree([GroupCheck(digest_exchange_of(name), signature) for name in groups], is_failing=True)
     except ShardingError as mismatch:
         raise mismatch from error
 
 
-def _relay(check: Visit, mismatch: RankMismatch | None) -> RankMismatch | None:
+def _relay(check: GroupCheck, mismatch: RankMismatch | None) -> RankMismatch | None:
     """A rank that has an error to raise anyway waits only a short time for its peers."""
     if mismatch:
-        check = Visit(check.board, CallSignature([Fact(_RELAYED, mismatch.topic, str(mismatch))]))
+        check = GroupCheck(check.exchange, CallSignature([Fact(_RELAYED, mismatch.topic, str(mismatch))]))
     try:
         return _compare(replace(check, patience=CHECK_SECONDS)) or mismatch
     except MissingRanks:
         return mismatch
 
 
-def _compare(check: Visit) -> RankMismatch | None:
+def _compare(check: GroupCheck) -> RankMismatch | None:
     """One digest covers the signature, the writes, the random state and the values.
 
     If it differs, they are compared one by one. A different random state is no error: it is overwritten.
     """
-    exchange, later = check.board, list[Fingerprints]()
+    exchange, later = check.exchange, list[Fingerprints]()
     if (exchange.deferred or check.generators == "cuda") and is_capturing():
         return None
     due = [*exchange.deferred, *check.earlier_values]
@@ -153,18 +153,18 @@ def _compare(check: Visit) -> RankMismatch | None:
         values = hash((values, each.digest()))
     random = generator_digest(check.generators) if check.generators else 0
     digest = hash((check.signature.digest(check.sizes), writes - exchange.writes, random, values))
-    is_different = exchange.exchange(digest & _DIGEST_MASK, check.patience)
+    is_different = exchange.compare(digest & _DIGEST_MASK, check.patience)
     if is_different and (mismatch := _compare_facts(exchange, check.signature, check.sizes)):
         return mismatch
     exchange.deferred, new_writes, exchange.writes = later, writes - exchange.writes, writes
     if not is_different:
         return None
-    if check.generators and exchange.exchange(random & _DIGEST_MASK):
+    if check.generators and exchange.compare(random & _DIGEST_MASK):
         set_generator_states(check.generators, _from_first_rank(exchange, generator_states(check.generators)))
     written = Fact("the writes to weights", "the number of writes since the last call", str(new_writes))
     if mismatch := _compare_facts(exchange, CallSignature([written])):
         return mismatch
-    return _compare_values(exchange, due) if exchange.exchange(values & _DIGEST_MASK) else None
+    return _compare_values(exchange, due) if exchange.compare(values & _DIGEST_MASK) else None
 
 
 def _compare_values(exchange: DigestExchange, due: list[Fingerprints]) -> RankMismatch | None:
@@ -195,7 +195,7 @@ def _compare_facts(
     exchange: DigestExchange, signature: CallSignature, sizes: Sequence[int] = ()
 ) -> RankMismatch | None:
     """If the digests differ, the first rank with each digest publishes its facts."""
-    if not (digests := exchange.exchange(signature.digest(sizes))):
+    if not (digests := exchange.compare(signature.digest(sizes))):
         return None
     holders: dict[int, list[int]] = {}
     for rank, digest in zip(exchange.ranks, digests, strict=True):
@@ -214,17 +214,17 @@ def _share(exchange: DigestExchange, posted: dict[str, Any], keys: list[str]) ->
     for key, value in posted.items():
         store.set(f"{turn}/{key}", zlib.compress(json.dumps(value).encode()))  # type: ignore[arg-type]
     values = [json.loads(zlib.decompress(store.get(f"{turn}/{key}"))) for key in keys]
-    exchange.exchange(0)  # as a barrier
+    exchange.compare(0)  # as a barrier
     for key in posted:
         store.delete_key(f"{turn}/{key}")
-    exchange.exchange(0)  # the rank that hosts the store might otherwise raise and exit too soon
+    exchange.compare(0)  # the rank that hosts the store might otherwise raise and exit too soon
     return values
 
 
-def _waited_in_vain(check: Visit, missing: MissingRanks) -> Exception:
+def _waited_in_vain(check: GroupCheck, missing: MissingRanks) -> Exception:
     message = (
         f"Before {shown(check.signature.at(check.sizes)[0])}, which every rank of the mesh must make, "
-        f"rank {check.board.ranks[check.board.index]} waited for {missing}."
+        f"rank {check.exchange.ranks[check.exchange.index]} waited for {missing}."
     )
     if check.advice or isinstance(missing, Deadlock):
         return ShardingError(f"{message} {check.advice or 'Make the same calls on every rank.'}")

@@ -50,7 +50,7 @@ class DigestExchange(abc.ABC):
         start_reporting()
 
     @abc.abstractmethod
-    def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
+    def compare(self, digest: int, patience: float | None = None) -> list[int] | None:
         """None if all ranks have this digest, or else each rank's."""
 
     def _poll(
@@ -85,7 +85,7 @@ def open_digest_exchange(group: dist.ProcessGroup) -> DigestExchange:
         with contextlib.suppress(Unavailable):
             return SharedMemoryExchange(group)
         try:
-            return together(group, lambda: GlooBoard(group))
+            return together(group, lambda: GlooExchange(group))
         except Unavailable as reason:
             warnings.warn(
                 f"Each call of {named(dist.get_process_group_ranks(group))} is slower, since they compare "
@@ -107,7 +107,7 @@ class SharedMemoryExchange(DigestExchange):
         self._memory = SharedMemory(group, 4096)
         self._words = [buffer.numpy().data.cast("Q") for buffer in self._memory.buffers]
 
-    def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
+    def compare(self, digest: int, patience: float | None = None) -> list[int] | None:
         turn, own = self.turn + 1, self._words[self.index]
         slot, stamp = turn & 1, turn & 0xFF
         word, before, agree = stamp << DIGEST_BITS | digest, own[slot], True
@@ -135,7 +135,7 @@ class SharedMemoryExchange(DigestExchange):
         self._poll(lambda: words[slot] >> DIGEST_BITS == stamp, lambda: self._missing(slot, stamp), patience)
 
 
-class GlooBoard(DigestExchange):
+class GlooExchange(DigestExchange):
     """For ranks on several hosts. Its own connections keep it apart from the group's collectives."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -147,7 +147,7 @@ class GlooBoard(DigestExchange):
         self._own, self._everyones = own.numpy(), everyones.numpy()[:, 0]
         self._is_broken = False
 
-    def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
+    def compare(self, digest: int, patience: float | None = None) -> list[int] | None:
         if self._is_broken:
             raise MissingRanks("its peers in an earlier call, which did not end. Start the job again")
         self._own[0], self._is_broken, limit = digest, True, self.timeout()
@@ -174,7 +174,7 @@ class GlooBoard(DigestExchange):
 class StoreExchange(DigestExchange):
     """The last resort, since every job has a store."""
 
-    def exchange(self, digest: int, patience: float | None = None) -> list[int] | None:
+    def compare(self, digest: int, patience: float | None = None) -> list[int] | None:
         keys = [f"digest/{self.turn + 1}/{i}" for i in range(len(self.ranks))]
         self.store.set(own := keys[self.index], str(digest))
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from tpcompile.errors import ShardingError
 from tpcompile.layout import Size
-from tpcompile.runtime.annotation import shards_text as cuts_text  # noqa: F401
 
 DIGEST_BITS = 56
 HOLE = "\0"  # stands for a size in a fact's text

@@ -12,17 +12,9 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.modes import is_profiling, profiled
-from tpcompile.runtime.context import PROCESS, group_context
+from tpcompile.runtime.context import PROCESS
 
 from .channel import CODES, Channel
-
-
-class _Channels:
-    def __contains__(self, group: str) -> bool:
-        return group_context(group).channel is not None
-
-
-CHANNELS = _Channels()
 
 
 def _channel(group: str) -> Channel:

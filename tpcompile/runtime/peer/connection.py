@@ -1,7 +1,12 @@
 """Sets peer memory up for a mesh, checks it against the process group, and remembers the result."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import importlib.util
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,15 +14,21 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile import compat
 from tpcompile.errors import ShardingError
-from tpcompile.runtime.context import group_context
+from tpcompile.runtime.context import PROCESS, group_context
 
 from . import collectives
 from .agreement import CHECK_SECONDS, Unavailable, require_equal, together
 from .channel import Channel
-from .kernel_group import check_kernels, reserve
+from .memory import PeerMemory, allocate
+
+if TYPE_CHECKING:
+    from tpcompile_kernels.collective import Peers
+
+# On a GPU, one round then takes 8,192 tokens of width 4,096 in bf16.
+BUFFER_BYTES = {"cuda": 129 << 20, "cpu": 1 << 20}
 
 
-class Obstacles(NamedTuple):
+class FallbackReasons(NamedTuple):
     """Why a group cannot use peer memory, or None where it can. All its ranks have the same reasons."""
 
     native: str | None  # through the channel, on CPUs
@@ -52,27 +63,27 @@ def is_connected(group_name: str) -> bool:
     return group_context(group_name).fallback_reasons is not None
 
 
-def obstacles_to_peer_memory(group_name: str, device_type: str = "cpu") -> Obstacles:
+def peer_fallback_reasons(group_name: str, device_type: str = "cpu") -> FallbackReasons:
     """Does not communicate. Before the set-up, it gives only the reasons that are certain."""
     if reasons := group_context(group_name).fallback_reasons:
         return reasons
     if dist.get_backend(compat.process_group_named(group_name)) == "fake":
-        return Obstacles(*["the process group is a fake one"] * 2)
+        return FallbackReasons(*["the process group is a fake one"] * 2)
     only_kernels = f"on {device_type} devices only Triton kernels use peer memory"
-    return Obstacles(None if device_type == "cpu" else only_kernels, None)
+    return FallbackReasons(None if device_type == "cpu" else only_kernels, None)
 
 
-def _connect(group: dist.ProcessGroup, device_type: str) -> Obstacles:
-    if (certain := obstacles_to_peer_memory(group.group_name, device_type)).kernels:
+def _connect(group: dist.ProcessGroup, device_type: str) -> FallbackReasons:
+    if (certain := peer_fallback_reasons(group.group_name, device_type)).kernels:
         return certain
     if device_type == "cpu":
         # The interpreted kernels run only when asked for by name, so they are not checked at every start.
         native = _failure_of(_open_channel, group)
-        return Obstacles(native, native or _failure_of(reserve, group, torch.device("cpu")))
+        return FallbackReasons(native, native or _failure_of(reserve, group, torch.device("cpu")))
     device = torch.device(device_type, torch.get_device_module(device_type).current_device())
     if kernels := _failure_of(reserve, group, device) or _failure_of(check_kernels, group):
         group_context(group.group_name).kernel_memory = None
-    return Obstacles(kernels or certain.native, kernels)
+    return FallbackReasons(kernels or certain.native, kernels)
 
 
 def _failure_of(step: Callable[..., None], *arguments: Any) -> str | None:
@@ -116,3 +127,88 @@ def _self_check(group: dist.ProcessGroup) -> None:
 def _run(transport: Any, calls: list[tuple[Any, ...]]) -> list[torch.Tensor]:
     in_flight = [getattr(transport, function)(*arguments) for function, *arguments in calls]
     return list(map(transport.wait_tensor, in_flight))
+
+
+@dataclass
+class KernelMemory:
+    memory: PeerMemory
+    timeout: Callable[[], float]
+
+    @functools.cached_property
+    def peers(self) -> "Peers":
+        """Made on first use, since it imports the kernels, which most CPU runs never need."""
+        from tpcompile_kernels.collective import peers
+
+        memory = self.memory
+        made = peers.Peers(memory.rank, memory.buffers, self.timeout(), has_left=memory.has_left)
+        if made.ranks == dist.get_world_size():  # no other group's collective can hold a peer up
+            made.spare_multiprocessors = 4
+        peers.resolve_groups_with(_find_peers)
+        weakref.finalize(self, peers.forget_plans)  # launch plans hold the buffers
+        return made
+
+
+def reserve(group: dist.ProcessGroup, device: torch.device) -> None:
+    """All ranks call this together."""
+    together(group, lambda: _require_kernels(device))
+    memory = allocate(group, device, BUFFER_BYTES[device.type])
+    group_context(group.group_name).kernel_memory = KernelMemory(memory, compat.timeout_of(group, device))
+
+
+def _require_kernels(device: torch.device) -> None:
+    if device.type not in BUFFER_BYTES or importlib.util.find_spec("triton") is None:
+        raise Unavailable(f"there is no Triton for {device.type} devices")
+
+
+def _find_peers(name: str) -> "Peers | None":
+    context = PROCESS.groups.get(name)
+    return context.kernel_memory.peers if context and context.kernel_memory else None
+
+
+def peers_of(group_name: str) -> "Peers":
+    """From now on the kernels can find the group by its name. It does not communicate."""
+    reserved = group_context(group_name).kernel_memory
+    assert reserved is not None
+    return reserved.peers
+
+
+@contextlib.contextmanager
+def on_trial(group: dist.ProcessGroup, **link: int) -> Iterator[str]:
+    """Yields a second name for the group, under which a kernel times out soon and the GPU survives."""
+    from tpcompile_kernels import collective
+
+    peers, name = together(group, lambda: peers_of(group.group_name)), f"{group.group_name}, on trial"
+    trial = collective.Peers(
+        peers.rank, peers.buffers, CHECK_SECONDS, collective.Interconnect(**link), fatal=False
+    )
+    trial.spare_multiprocessors = peers.spare_multiprocessors
+    collective.register_group(name, trial)
+    try:
+        yield name
+    finally:
+        collective.unregister_group(name)
+
+
+def check_kernels(group: dist.ProcessGroup) -> None:
+    """Compares each protocol with the process group, on small integers, whose sums are exact."""
+    from tpcompile_kernels import collective
+
+    with on_trial(group, hop_bytes=0) as name:  # so that a small all-reduce takes two shots
+        peers, generator = peers_of(group.group_name), torch.Generator().manual_seed(group.rank())
+        x = torch.randint(-3, 4, (peers.ranks, 40, 64), generator=generator, device="cpu")
+        x, to = x.to(peers.device).float(), (name, peers.ranks, None)
+        weight = torch.eye(64, dtype=x.dtype, device=peers.device).flip(0)
+        inputs = [torch.empty_like(x) for _ in range(peers.ranks)]
+        dist.all_gather(inputs, x, group)
+        total, firsts = torch.stack(inputs).sum(0), torch.stack(inputs)[:, 0]
+
+        def results() -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+            yield "all_reduce", collective.all_reduce(x, *to)[0], total
+            yield "all_reduce of one row", collective.all_reduce(x[0, 0], *to)[0], total[0, 0]
+            products = collective.all_gather_gemm(x[0], [weight], [None], False, *to)[0]
+            yield "all_gather_gemm", products[0], firsts.flip(2)
+            scattered = collective.gemm_reduce_scatter([x], [weight], *to)[0]
+            yield "gemm_reduce_scatter", scattered, total[peers.rank].flip(1)
+
+        # All run before any is compared, or a rank that stopped early would leave its peers waiting.
+        together(group, lambda: require_equal(list(results())))

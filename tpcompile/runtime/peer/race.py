@@ -17,8 +17,8 @@ from tpcompile_kernels.tuning.timing import GpuClock, Timing, margin_between, ta
 
 from . import symmetric
 from .agreement import Unavailable, gathered, together
+from .connection import on_trial
 from .contenders import KERNELS, PROCESS_GROUP, SYMMETRIC, Contender, RacedCollective, contenders
-from .kernel_group import on_trial
 
 # The tokens at which each range is measured. The last is its limit.
 RANGES = ((1, 32), (128, 512), (2048, 4096), (8192, 16384))

@@ -55,4 +55,4 @@ def _payload(node: fx.Node, made: fx.Node, read: fx.Node) -> Payload:
 
 
 def _is_weight(node: fx.Node, boundary: object) -> bool:
-    return node.target is boundary and annotation_of(arg(node, 1)).role == "weight"
+    return node.target is boundary and annotation_of(arg(node, 1)).kind == "weight"

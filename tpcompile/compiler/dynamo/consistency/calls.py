@@ -24,7 +24,13 @@ from tpcompile.model.consistency.saved_weights import SavedWeights
 from tpcompile.model.consistency.uncompiled import passes_own_rows
 from tpcompile.runtime.annotation import annotation_of, is_refusal
 from tpcompile.runtime.boundary import ENTER, FROM_SHARDS, MARK, TO_SHARDS
-from tpcompile.runtime.consistency.compare import Meeting, Visit, agree, board_of, groups_along
+from tpcompile.runtime.consistency.compare import (
+    GroupCheck,
+    RankCheck,
+    agree,
+    digest_exchange_of,
+    groups_along,
+)
 from tpcompile.runtime.consistency.digest_exchange import DigestExchange
 from tpcompile.runtime.consistency.facts import HOLE, CallSignature, Fact, call_fact
 from tpcompile.runtime.consistency.fingerprints import Fingerprints
@@ -36,10 +42,10 @@ from .inputs import (
     Ranks,
     input_facts,
     inputs_of,
-    own_parts,
     placements_of,
+    rank_local_nodes,
+    replicated_inputs,
     size_reader,
-    whole_inputs,
 )
 from .operations import operation_facts
 from .values import Compared, ValueReader, fingerprints_of_all
@@ -58,7 +64,7 @@ def annotated_axes(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAxi
     for node in all_nodes(module):
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK) and not is_refusal(text := str(node.args[1])):
             annotation = annotation_of(text)
-            splitting += (annotation.mesh[cut.axis] for cut in annotation.cuts)
+            splitting += (annotation.mesh[cut.axis] for cut in annotation.shards)
             marked += annotation.mesh if node.target is MARK and node.args[2:] != (False,) else ()
     return splitting, marked
 
@@ -80,14 +86,14 @@ def _training_axes(module: fx.GraphModule) -> list[MeshAxis]:
     reads = (node for node in all_nodes(module) if node.target in (FROM_SHARDS, MARK))
     trained = (node.args[1] for node in reads if getattr(example_of(node.args[0]), "requires_grad", False))
     annotations = (annotation_of(text) for text in dict.fromkeys(map(str, trained)) if not is_refusal(text))
-    return [axis for annotation in annotations if annotation.role == "weight" for axis in annotation.mesh]
+    return [axis for annotation in annotations if annotation.kind == "weight" for axis in annotation.mesh]
 
 
 class _Peers(NamedTuple):
-    """The other ranks of one group. A graph must not keep their board open once the group is destroyed."""
+    """The other ranks of one group. A graph must not keep their exchange open once the group is destroyed."""
 
-    board: weakref.ref[DigestExchange]
-    claim: CallSignature | None  # None for replicas, which meet only in backward
+    exchange: weakref.ref[DigestExchange]
+    signature: CallSignature | None  # None for replicas, which meet only in backward
     reader: ValueReader
     shares_generators: bool
 
@@ -95,7 +101,7 @@ class _Peers(NamedTuple):
 class _Call(NamedTuple):
     """What backward needs to know of its forward, in one group."""
 
-    board: DigestExchange
+    exchange: DigestExchange
     turn: int | None
     inputs: list[Fingerprints]
 
@@ -108,14 +114,14 @@ class CallChecks:
         self._module, self._level, self._inputs = module, options.checks, inputs_of(module)
         self._overwritten = {x.position for x in self._inputs if write_count(x.value)}
         self._weights = {x.position: x.name for x in self._inputs if isinstance(x.value, nn.Parameter)}
-        parts, outputs = own_parts(module), outputs_of(module)
+        parts, outputs = rank_local_nodes(module), outputs_of(module)
         self._replicated_outputs = [i for i, x in enumerate(outputs) if x not in parts] if parts else None
         self._traced = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
         arguments = options.shared | {"mode": mode or "default", "dynamic": dynamic_argument()}
         self._options = [Fact("the options", name, repr(value)) for name, value in arguments.items()]
         kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         self._autocasts = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-        self._claims: dict[str, CallSignature] = {}
+        self._signatures: dict[str, CallSignature] = {}
         self._readers: dict[str, ValueReader] = {}
 
     def expect(self, result: CompileResult, is_captured: bool) -> None:
@@ -129,7 +135,7 @@ class CallChecks:
         }
         sizes = (size for own in facts.values() for fact in own for size in fact.sizes)
         variables = list(dict.fromkeys(size for size in sizes if not isinstance(size, int)))
-        self._claims = {name: CallSignature(own, variables) for name, own in facts.items()}
+        self._signatures = {name: CallSignature(own, variables) for name, own in facts.items()}
         self._undated = {name for name in facts if is_captured and self._level and _uses_nccl(name)}
         self._read_sizes = size_reader(self._traced, variables)
         self._has_backward = result.has_backward
@@ -150,7 +156,7 @@ class CallChecks:
 
     def _alike(self, schedule: CollectiveSchedule, ranks: Ranks) -> list[GraphInput]:
         """The inputs that have one shape on these ranks."""
-        replicated = whole_inputs(self._module, schedule, ranks)
+        replicated = replicated_inputs(self._module, schedule, ranks)
 
         def is_alike(x: GraphInput) -> bool:
             return ranks in placements_of(x.value) if isinstance(x.value, DTensor) else x.node in replicated
@@ -188,27 +194,32 @@ class CallChecks:
 
         def unchecked(*args: Any) -> Any:
             # The ranks still agree to stop checking, or one that did not would wait for ever.
-            visits = [Visit(board_of(name), claim) for name, claim in self._claims.items()]
-            if visits := [visit for visit in visits if not visit.board.is_off]:
-                agree(visits)
-                for visit in visits:
-                    visit.board.is_off = True
+            checks = [
+                GroupCheck(digest_exchange_of(name), signature)
+                for name, signature in self._signatures.items()
+            ]
+            if checks := [check for check in checks if not check.exchange.is_off]:
+                agree(checks)
+                for check in checks:
+                    check.exchange.is_off = True
             return run(*args)
 
         def checked(*args: Any) -> Any:
             if (world := dist.GroupMember.WORLD) is not self._world() and world is not None:
                 self._peers, self._world = list(self._connect(args)), weakref.ref(world)
-            sizes, visits, calls = self._read_sizes(args), [], []
-            for board_ref, claim, reader, shares_generators in self._peers:
-                if (board := board_ref()) is None:
+            sizes, checks, calls = self._read_sizes(args), [], []
+            for exchange_ref, signature, reader, shares_generators in self._peers:
+                if (exchange := exchange_ref()) is None:
                     continue  # its process group has been destroyed
-                board.is_off, values = False, reader.read(args, writes_among(board.members))
+                exchange.is_off, values = False, reader.read(args, writes_among(exchange.members))
                 if self._has_backward:
-                    calls.append(_Call(board, None if claim is None else board.turn + 1, values))
-                if claim is not None:
-                    generators = self._device_type if shares_generators and not board.has_own_rows else None
-                    visits.append(Visit(board, claim, sizes, values, generators))
-            with Meeting(visits):
+                    calls.append(_Call(exchange, None if signature is None else exchange.turn + 1, values))
+                if signature is not None:
+                    generators = (
+                        self._device_type if shares_generators and not exchange.has_own_rows else None
+                    )
+                    checks.append(GroupCheck(exchange, signature, sizes, values, generators))
+            with RankCheck(checks):
                 return self._with_checked_backward(run, args, calls) if self._has_backward else run(*args)
 
         return checked if self._level else unchecked
@@ -221,13 +232,13 @@ class CallChecks:
                 "Call torch.compiler.reset(), and parallelize the model on a new mesh."
             )
         for name, reader in self._readers.items():
-            board, claim = board_of(name), self._claims.get(name)
-            if claim is not None and name in self._undated:
+            exchange, signature = digest_exchange_of(name), self._signatures.get(name)
+            if signature is not None and name in self._undated:
                 # NCCL has all ranks capture a collective together, so none may change graphs alone.
-                first = f"one that first ran in call {board.turn + 1}"
-                claim = claim.with_fact(Fact("the CUDA graphs", "the graph", first))
-            shares = self._shares_generators and not passes_own_rows(board, args)
-            yield _Peers(weakref.ref(board), claim, reader, shares)
+                first = f"one that first ran in call {exchange.turn + 1}"
+                signature = signature.with_fact(Fact("the CUDA graphs", "the graph", first))
+            shares = self._shares_generators and not passes_own_rows(exchange, args)
+            yield _Peers(weakref.ref(exchange), signature, reader, shares)
 
     def _with_checked_backward(self, run: Run, args: Sequence[Any], calls: list[_Call]) -> Any:
         first_number = next_autograd_number()
@@ -253,20 +264,20 @@ class CallChecks:
     def _check_backward(self, calls: list[_Call], compared: Container[int], gradients: Sequence[Any]) -> None:
         named = ((f"the gradient of output {i}", x) for i, x in enumerate(gradients) if i in compared)
         values = fingerprints_of_all(named, self._level == "values")
-        visits = [
-            Visit(board, _BACKWARD, (turn,), values)
+        checks = [
+            GroupCheck(exchange, _BACKWARD, (turn,), values)
             if turn is not None
-            else Visit(board, _REPLICAS_BACKWARD, (), values, earlier_values=inputs)
-            for board, turn, inputs in calls
+            else GroupCheck(exchange, _REPLICAS_BACKWARD, (), values, earlier_values=inputs)
+            for exchange, turn, inputs in calls
         ]
-        agree(visits)
+        agree(checks)
 
 
 def _draws_replicas(module: fx.GraphModule, schedule: CollectiveSchedule, groups: dict[str, Ranks]) -> bool:
     """Whether one rank's code draws a value that it goes on to call replicated, as a residual's dropout."""
     if not schedule.is_adopted:
         return False
-    nodes = set().union(*(whole_inputs(module, schedule, ranks) for ranks in groups.values()))
+    nodes = set().union(*(replicated_inputs(module, schedule, ranks) for ranks in groups.values()))
     names = (getattr(x.target, "__name__", str(x.target)) for x in nodes if x.op.startswith("call"))
     return any(torch.Tag.nondeterministic_seeded in tags_of(name) for name in names)
 

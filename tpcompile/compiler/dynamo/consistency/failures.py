@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 from torch import fx
 from torch.distributed.tensor import DTensor
 
-from tpcompile.compat.adoption import group_names_of, guard_condition
+from tpcompile.compat.groups import group_names_of
+from tpcompile.compat.guards import guard_condition
 from tpcompile.compiler.ir.dynamo_graph import example_of
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.consistency.compare import announce_failure, in_order
-from tpcompile.runtime.late_groups import lacks_its_group
+from tpcompile.runtime.mesh import lacks_its_group
 
 from .calls import annotated_axes
 from .inputs import ranks_of

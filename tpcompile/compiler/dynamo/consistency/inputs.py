@@ -12,9 +12,9 @@ from torch import fx, nn
 from torch.distributed.tensor import DTensor, Placement
 
 from tpcompile.compat import FloorDiv, Max, interpret_size, process_group_named
-from tpcompile.compat.adoption import group_names_of
 from tpcompile.compat.checks import is_python_number, source_of
-from tpcompile.compat.static import float_in
+from tpcompile.compat.groups import group_names_of
+from tpcompile.compat.sizes import float_in
 from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
 from tpcompile.compiler.ir.schedule import CollectiveSchedule
 from tpcompile.compiler.ir.source import module_path
@@ -63,7 +63,7 @@ def placements_of(x: DTensor) -> dict[Ranks, Placement]:
     return dict(zip(map(ranks_of, group_names_of(x.device_mesh)), x.placements, strict=False))
 
 
-def whole_inputs(module: fx.GraphModule, schedule: CollectiveSchedule, ranks: Ranks) -> set[fx.Node]:
+def replicated_inputs(module: fx.GraphModule, schedule: CollectiveSchedule, ranks: Ranks) -> set[fx.Node]:
     """Nodes that include all the plain inputs which are meant to be equal on these ranks."""
     if schedule.is_adopted:
         return _behind_replicas(module, ranks)
@@ -79,7 +79,7 @@ def whole_inputs(module: fx.GraphModule, schedule: CollectiveSchedule, ranks: Ra
     return replicated | set(module.graph.find_nodes(op="placeholder")) - shards
 
 
-def own_parts(module: fx.GraphModule) -> set[fx.Node]:
+def rank_local_nodes(module: fx.GraphModule) -> set[fx.Node]:
     """The nodes that are computed from a plain shard, as a KV cache's are, and so differ between ranks."""
     found: set[fx.Node] = set()
     for node in module.graph.nodes:

@@ -96,7 +96,7 @@ class _Writer:
     def _arguments(self, node: fx.Node, has_bodies: bool) -> Iterator[str]:
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK):
             annotation = annotation_of(str(node.args[1]))
-            yield from (self._text(node.args[0]), shards_text(annotation.cuts, annotation.mesh))
+            yield from (self._text(node.args[0]), shards_text(annotation.shards, annotation.mesh))
         elif has_bodies:  # its other operands are the dynamic sizes that they use
             yield from (self._text(x) for x in node.all_input_nodes if torch.is_tensor(example_of(x)))
         else:  # each rank has its own device, which it may name by a string or a number

@@ -14,9 +14,8 @@ from tpcompile.compiler.ir.node import collective_of, info
 from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
 from tpcompile.compiler.ir.program import Program, erase_with_users, is_wait
 from tpcompile.runtime.peer import symmetric
-from tpcompile.runtime.peer.connection import is_connected
+from tpcompile.runtime.peer.connection import is_connected, peers_of
 from tpcompile.runtime.peer.contenders import KERNELS
-from tpcompile.runtime.peer.kernel_group import peers_of
 from tpcompile_kernels import collective as kernels
 
 from . import gather, reduce, scatter

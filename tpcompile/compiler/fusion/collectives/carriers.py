@@ -34,11 +34,10 @@ from tpcompile.compiler.ir.program import (
 from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile.layout import Axis
 from tpcompile.runtime.context import GroupContext, group_context
-from tpcompile.runtime.late_groups import lacks_its_group
+from tpcompile.runtime.mesh import lacks_its_group
 from tpcompile.runtime.peer.agreement import gathered
-from tpcompile.runtime.peer.connection import connect_group, obstacles_to_peer_memory
+from tpcompile.runtime.peer.connection import BUFFER_BYTES, connect_group, peer_fallback_reasons
 from tpcompile.runtime.peer.contenders import KERNELS, PROCESS_GROUP, RacedCollective
-from tpcompile.runtime.peer.kernel_group import BUFFER_BYTES
 from tpcompile.runtime.peer.race import Result, race
 from tpcompile.runtime.votes import unanimous
 from tpcompile_kernels import collective as kernels
@@ -134,7 +133,7 @@ def _race_all(
     tokens = {collective_of(start).number: traced_size(_tokens_of(start)) for start in starts}
     with on_real_tensors(), torch.no_grad():
         connect_group(group, "cuda")
-        if obstacles_to_peer_memory(group.group_name, "cuda").kernels:
+        if peer_fallback_reasons(group.group_name, "cuda").kernels:
             return {}
         everyones = gathered(group, own)  # shards, and so products, may differ
         common = [i for i in own if all(i in sites for sites in everyones)]
@@ -153,7 +152,7 @@ def _apply_results(program: Program, axis: Axis, starts: list[fx.Node], raced: R
         if width == shape(start)[-1]:
             winner, reason = _result_for(_tokens_of(start), results)
         else:
-            obstacle = obstacles_to_peer_memory(mesh_axis.group.name, mesh_axis.device_type).kernels
+            obstacle = peer_fallback_reasons(mesh_axis.group.name, mesh_axis.device_type).kernels
             winner, reason = PROCESS_GROUP, obstacle or "the ranks have not timed it together"
         if winner != PROCESS_GROUP:
             collective_of(start).carrier = winner

@@ -83,7 +83,7 @@ def _moves_activations(node: fx.Node) -> bool:
         return False
     while len(node.users) == 1 and len(node.all_input_nodes) == 1 and node.target is not TO_SHARDS:
         (node,) = node.users
-    return node.target is not TO_SHARDS or annotation_of(arg(node, 1)).role != "weight"
+    return node.target is not TO_SHARDS or annotation_of(arg(node, 1)).kind != "weight"
 
 
 def _token_dimensions(seed: fx.Node) -> Iterator[tuple[TokenIndex, Tokens]]:
