@@ -23,7 +23,7 @@ from tpcompile.backend import compile_graph
 from tpcompile.compat.compilers import seconds_in_inductor
 from tpcompile.testing import families
 from tpcompile.tools.demo.model import LanguageModel
-from tpcompile.tools.explain.dry_run import fake_mesh, rehearse
+from tpcompile.tools.explain.dry_run import dry_run, fake_mesh
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
@@ -132,7 +132,7 @@ def _cost_at(layers: int, sizes: dict[str, int]) -> Row:
         tpcompile.parallelize(model, mesh, example_inputs=(tokens,))
         planned = time.process_time()
         inputs = (tpcompile.shard(tokens, mesh, (batch_axes, None)),)
-        (graph,), _ = rehearse(model, (inputs, {}), Options(codegen="eager"))
+        (graph,), _ = dry_run(model, (inputs, {}), Options(codegen="eager"))
     return {
         "layers": layers,
         "mesh": sizes,

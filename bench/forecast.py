@@ -18,9 +18,9 @@ from bench.launcher import run_or_exit
 from tpcompile.api.options import Options
 from tpcompile.compiler.cost.machine import MachineFor
 from tpcompile.tools.demo.model import Block
-from tpcompile.tools.explain.dry_run import fake_mesh, rehearse
+from tpcompile.tools.explain.dry_run import dry_run, fake_mesh
 from tpcompile.tools.explain.hardware import HARDWARE
-from tpcompile.tools.explain.tally import Time, tally_of
+from tpcompile.tools.explain.totals import Time, totals_of
 from tpcompile.tools.local_ranks import RankPlace
 
 PLAN = {
@@ -45,8 +45,8 @@ def _forecast(
 ) -> tuple[Time, int]:
     """The forecast for a training step, which is not run, and its number of collectives."""
     options = Options(kernels="torch", transport="process_group", overlap=overlap, codegen="eager")
-    calls, _ = rehearse(model, ((x,), {}), options, machine)
-    tally = tally_of(calls, fuses=True)
+    calls, _ = dry_run(model, ((x,), {}), options, machine)
+    tally = totals_of(calls, fuses=True)
     return tally.time, len(tally.reports[0].collectives)
 
 

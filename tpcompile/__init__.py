@@ -16,7 +16,7 @@ with _requirements.naming_versions():
     from .model.state.materialize import materialize
     from .model.state.methods import shard_loaded_tensors as _before_loading  # noqa: F401
     from .model.state.uninitialized import UninitializedBuffer as _UninitializedBuffer  # noqa: F401
-    from .model.state.uninitialized import note_blanks as _after_loading  # noqa: F401
+    from .model.state.uninitialized import note_uninitialized as _after_loading  # noqa: F401
 
 __all__ = [
     "Plan",

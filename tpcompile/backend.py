@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import fx
 
-from tpcompile.compat.compilers import missing_tool
-from tpcompile.compat.guards import guard_condition
-
 from .api.options import Options
 from .compat.checks import dynamo_recovers_from
+from .compat.compilers import missing_tool
+from .compat.guards import guard_condition
 from .compiler.dynamo.consistency.failures import failing, groups_that_may_wait, refusing
 from .compiler.runner import Runner
 from .errors import ShardingError

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.forked_ranks import run_ranks
 from tpcompile_kernels import collective
-from tpcompile_kernels.collective import Interconnect, Peers
+from tpcompile_kernels.collective import Link, Peers
 from tpcompile_kernels.collective.gather import launch_all_gather_gemm
 from tpcompile_kernels.collective.reduce import launch_all_reduce, launch_all_reduce_norm
 from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter
@@ -46,9 +46,9 @@ class GroupSizes:
         )
 
     @property
-    def link(self) -> Interconnect:
+    def link(self) -> Link:
         """One row is one chunk, too few for two shots. All ranks' rows take two."""
-        return Interconnect(chunk_bytes=min(2**13, self.rows * self.width * _DTYPE.itemsize), hop_bytes=0)
+        return Link(chunk_bytes=min(2**13, self.rows * self.width * _DTYPE.itemsize), hop_bytes=0)
 
     def inputs(self, seed: int) -> list[list[Tensor]]:
         """For each rank. Their products and sums are whole numbers, which no order of adding changes."""

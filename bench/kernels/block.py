@@ -10,13 +10,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 from bench.kernels.compiler import Lowered
 from bench.kernels.setting import Setting
-from tpcompile_kernels.tuning.comparison import (
-    Computation,
-    Reference,
-    compare_with_baselines,
-    compiled,
-    step,
-)
+from tpcompile_kernels.tuning.comparison import Computation, Reference, compare_with_baselines, compiled, step
 from tpcompile_kernels.tuning.measure import start_afresh
 from tpcompile_kernels.tuning.worker import Outcome
 

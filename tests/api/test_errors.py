@@ -7,7 +7,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, SequenceParallel
 
 import tpcompile
-from tests.support.checks import assert_close, compiled, grid, line, sharded_copy
+from tests.support.checks import assert_close, compiled, grid, sharded_copy, tp_mesh
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
 from tpcompile import ShardingError
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.quick
 def assert_refused(model, match, *args, **kwargs):
     before = [(type(module), dict(vars(module)), list(module.parameters())) for module in model.modules()]
     with pytest.raises(ShardingError, match=match):
-        tpcompile.parallelize(model, line(), *args, **kwargs)
+        tpcompile.parallelize(model, tp_mesh(), *args, **kwargs)
     for module, (kind, attributes, parameters) in zip(model.modules(), before, strict=True):
         assert type(module) is kind
         assert vars(module).keys() == attributes.keys()
@@ -72,10 +72,10 @@ def test_contradictions_through_marks_and_tied_weights():
     model = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6))
     model[1].weight = model[0].weight
     assert_refused(model, r"0\.weight = 1\.weight", {"0": "colwise", "1": "colwise"})
-    tpcompile.mark_sharding(model[0].weight, line(), ("tp", None))
+    tpcompile.mark_sharding(model[0].weight, tp_mesh(), ("tp", None))
     assert_refused(model, "the mark on", {"1": "rowwise"})
     with pytest.raises(ShardingError, match="marked twice"):
-        tpcompile.mark_sharding(model[0].weight, line(), (None, "tp"))
+        tpcompile.mark_sharding(model[0].weight, tp_mesh(), (None, "tp"))
 
 
 @on_ranks(2)
@@ -111,7 +111,7 @@ def test_models_that_cannot_be_traced():
 )
 @on_ranks(2)
 def test_bad_specs(function, compile_it, spec, match):
-    mesh = line()
+    mesh = tp_mesh()
 
     def annotate(x):
         return function(x * 2, mesh, spec)
@@ -122,7 +122,7 @@ def test_bad_specs(function, compile_it, spec, match):
 
 @on_ranks(4)
 def test_meshes_that_do_not_form_a_grid():
-    a, b = line(), grid()
+    a, b = tp_mesh(), grid()
     with pytest.raises(ShardingError, match="do not form a grid"):
         compiled(lambda x: tpcompile.mark_sharding(tpcompile.mark_sharding(x, a, (0,)) * 2, b, (0,)))(
             torch.ones(4)

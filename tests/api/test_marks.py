@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn import functional as F
 
 import tpcompile
-from tests.support.checks import assert_close, check_function, compiled, grid, last_report, line, planned
+from tests.support.checks import assert_close, check_function, compiled, grid, last_report, planned, tp_mesh
 from tests.support.pool import extended, on_ranks
 
 TARGETS = torch.tensor([0, -100, 6, 3, 3])
@@ -95,7 +95,7 @@ def test_only_like_reductions_share_a_bucket():
         x, counts = (tpcompile.mark_sharding(t, mesh, ("tp", None)) for t in (x, counts))
         return x.sum(0), x.square().sum(0), x.amax(0), counts.sum(0)
 
-    mesh, inputs = line(), (torch.arange(128.0).view(64, 2), torch.full((64, 2), 2**40 + 1))
+    mesh, inputs = tp_mesh(), (torch.arange(128.0).view(64, 2), torch.full((64, 2), 2**40 + 1))
     got, (x, counts) = compiled(totals)(*inputs), inputs
     assert all(map(torch.equal, got, (x.sum(0), x.square().sum(0), x.amax(0), counts.sum(0))))
     assert planned() == {("forward", "all_reduce"): 3}
@@ -144,7 +144,7 @@ def test_cross_entropy_never_gathers_the_logits(reduction, spec):
 
 @on_ranks(2)
 def test_a_mutated_input_gets_the_full_result():
-    mesh, x = line(), torch.randn(5, 3)
+    mesh, x = tp_mesh(), torch.randn(5, 3)
     want = x + x.exp()
     compiled(lambda x: x.add_(tpcompile.mark_sharding(x, mesh, ("tp", None)).exp()))(x)
     assert_close(x, want)
@@ -155,7 +155,7 @@ def test_a_mutated_input_gets_the_full_result():
 def test_a_mark_made_outside_counts_from_the_next_call():
     run, x = compiled(lambda x: x.exp().sum(0)), torch.randn(6, 4)
     for spec, kinds in ((None, []), (("tp", None), ["all_reduce"]), ((None, 0), ["all_gather"])):
-        assert_close(run(x if spec is None else tpcompile.mark_sharding(x, line(), spec)), x.exp().sum(0))
+        assert_close(run(x if spec is None else tpcompile.mark_sharding(x, tp_mesh(), spec)), x.exp().sum(0))
         assert [c.kind for c in last_report().collectives] == kinds
 
 
@@ -166,7 +166,7 @@ def test_one_function_follows_its_mesh_and_spec_arguments():
         (grid(), 0, "dp"),
         (grid(), 1, "tp"),
         (grid()["dp"], 0, "dp"),
-        (line(), 0, "tp"),
+        (tp_mesh(), 0, "tp"),
     ):
         assert_close(run(x, mesh, axis), x.exp())
         assert [c.axis for c in last_report().collectives] == [name]
@@ -217,11 +217,11 @@ def test_a_model_takes_dtensor_inputs(placement):
     reference = torch.nn.Linear(6, 4)
     model = torch.nn.Linear(6, 4)
     model.load_state_dict(reference.state_dict())
-    run = compiled(tpcompile.parallelize(model, line(), {"": "colwise"}))
+    run = compiled(tpcompile.parallelize(model, tp_mesh(), {"": "colwise"}))
     for rows in (5, 3, 1):
         x = torch.randn(rows, 6)
         if placement.is_partial():
-            given = DTensor.from_local(x / 2, line(), [placement])
+            given = DTensor.from_local(x / 2, tp_mesh(), [placement])
         else:
-            given = tpcompile.shard(x, line(), (None, None)).redistribute(placements=[placement])
+            given = tpcompile.shard(x, tp_mesh(), (None, None)).redistribute(placements=[placement])
         assert_close(run(given), reference(x))

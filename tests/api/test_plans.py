@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn import functional as F
 
 import tpcompile
-from tests.support.checks import check_model, grid, line, planned, sharded_copy
+from tests.support.checks import check_model, grid, planned, sharded_copy, tp_mesh
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
 from tpcompile import Plan, ShardingError
@@ -26,7 +26,7 @@ def split_entries(plan):
 @on_ranks(2)
 def test_the_inferred_plan_is_megatrons(given):
     model = Tower(bias=True)
-    inferred = tpcompile.infer_plan(model, line(), given, example_inputs=model.inputs())
+    inferred = tpcompile.infer_plan(model, tp_mesh(), given, example_inputs=model.inputs())
     assert inferred == tpcompile.plan_of(sharded_copy(model, PLAN))
     assert inferred["blocks.*.q.bias"] == ("tp",)
     assert inferred["blocks.*.out.bias"] == (None,)
@@ -35,7 +35,7 @@ def test_the_inferred_plan_is_megatrons(given):
 @on_ranks(2)
 def test_given_entries_win_over_inference():
     model, given = Tower(), {"blocks.0.up": "replicate", "blocks.1.out": "colwise"}
-    plan = tpcompile.infer_plan(model, line(), given, example_inputs=model.inputs())
+    plan = tpcompile.infer_plan(model, tp_mesh(), given, example_inputs=model.inputs())
     assert (plan["blocks.0.up.weight"], plan["blocks.1.up.weight"]) == ((None, None), ("tp", None))
     assert (plan["blocks.0.out.weight"], plan["blocks.1.out.weight"]) == ((None, "tp"), ("tp", None))
     check_model(model, model.inputs(), plan)
@@ -70,7 +70,7 @@ def test_inference_reads_dataflow_and_not_names():
 @on_ranks(2)
 def test_torchs_own_transformer_layer():
     layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval()
-    plan = split_entries(tpcompile.infer_plan(layer, line(), example_inputs=(torch.randn(2, 5, 32),)))
+    plan = split_entries(tpcompile.infer_plan(layer, tp_mesh(), example_inputs=(torch.randn(2, 5, 32),)))
     assert plan["self_attn.in_proj_weight"] == plan["linear1.weight"] == ("tp", None)
     assert plan["self_attn.out_proj.weight"] == plan["linear2.weight"] == (None, "tp")
 
@@ -79,7 +79,7 @@ def test_torchs_own_transformer_layer():
 def test_a_model_on_the_meta_device_can_be_planned():
     with torch.device("meta"):
         model = hugging_face("llama", hidden_size=8192, intermediate_size=28672, vocab_size=128256)
-    plan = tpcompile.infer_plan(model, line(), example_inputs=batch_for("llama"))
+    plan = tpcompile.infer_plan(model, tp_mesh(), example_inputs=batch_for("llama"))
     assert len(split_entries(plan)) == 8
     assert plan["model.embed_tokens.weight"] == ("tp", None)
 

@@ -24,9 +24,9 @@ from tests.support.checks import (
     check_model,
     compiled,
     last_report,
-    line,
     planned,
     sharded_copy,
+    tp_mesh,
 )
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_devices
@@ -152,7 +152,7 @@ def test_one_call_for_the_model_and_one_for_each_block(blocks_first):
     del plan["layers.*"]
     calls = [(model, plan), *((layer, layer_plan()) for layer in model.layers.values())]
     for module, each in calls[::-1] if blocks_first else calls:
-        tpcompile.parallelize(module, line(), each)
+        tpcompile.parallelize(module, tp_mesh(), each)
     assert tpcompile.plan_of(model) == tpcompile.plan_of(at_once)
     assert type(model.layers["1"].attention) is type(at_once.layers["0"].attention)
     assert assert_learns_alike(model, model, reference).placements == (Shard(2),)

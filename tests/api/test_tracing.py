@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 import tpcompile
-from tests.support.checks import assert_close, assert_gradients_close, compiled, line, sharded_copy
+from tests.support.checks import assert_close, assert_gradients_close, compiled, sharded_copy, tp_mesh
 from tests.support.pool import on_ranks
 from tpcompile.api.tracing import trace
 from tpcompile.testing.families import batch_for, hugging_face
@@ -203,7 +203,7 @@ def test_a_parallelized_model_is_traced_again():
     batch = batch_for("llama") | {"output_hidden_states": True}
     model = sharded_copy(reference, {"*.up_proj": "colwise"})
     parameters = list(model.parameters())
-    tpcompile.infer_plan(model, line(), {"*.gate_proj": "colwise"}, example_inputs=batch)
+    tpcompile.infer_plan(model, tp_mesh(), {"*.gate_proj": "colwise"}, example_inputs=batch)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     got, want = (torch.stack(each(**batch).hidden_states) for each in (model, reference))
     assert_close(got, want)

@@ -14,9 +14,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
 import tpcompile_kernels
-from tests.support.checks import assert_close, assert_trains_alike, compiled, last_report, line, sharded_copy
+from tests.support.checks import (
+    assert_close,
+    assert_trains_alike,
+    compiled,
+    last_report,
+    sharded_copy,
+    tp_mesh,
+)
 from tests.support.pool import extended, on_ranks
 from tpcompile.compat import caches
+from tpcompile_kernels.files import source_digest
 
 X = torch.arange(20.0).view(5, 4)
 
@@ -47,7 +55,7 @@ def was_hit():
 
 
 def run(folder, mesh=None, scale=1, **options):
-    mesh, before = mesh or line(), len(tpcompile.reports())
+    mesh, before = mesh or tp_mesh(), len(tpcompile.reports())
     with cached_in(folder):
         result = compiled(weighted_mean, codegen="inductor", **options)(X, mesh, scale)
     assert result.tolist() == [scale * mean for mean in (24, 26, 28, 30)]
@@ -128,7 +136,7 @@ def test_the_environment_cannot_make_a_cache_skip_the_passes(tmp_path):
 @on_ranks(2)
 def test_one_ranks_profile_of_an_earlier_job_changes_no_layout(tmp_path):
     """Dynamo notes which sizes changed. A length that is dynamic on one rank only would be padded there."""
-    mesh = line()
+    mesh = tp_mesh()
 
     def double(x):
         return tpcompile.mark_sharding(x, mesh, ("tp",)) * 2
@@ -175,7 +183,7 @@ def test_one_function_under_several_options_and_meshes():
         return tpcompile.mark_sharding(x, mesh, ("tp",)) * 1
 
     signed = torch.full((3,), dist.get_rank())
-    for mesh, transport in (line(), "process_group"), (backwards, "process_group"), (line(), "peer"):
+    for mesh, transport in (tp_mesh(), "process_group"), (backwards, "process_group"), (tp_mesh(), "peer"):
         got = compiled(owners, transport=transport, checks=False)(signed, mesh)
         assert got.tolist() == ([1, 1, 0] if mesh is backwards else [0, 0, 1])
         assert [c.transport for c in last_report().collectives] == [transport]
@@ -246,7 +254,7 @@ def test_a_new_release_misses(tmp_path):
         return was_hit()
 
     assert not job(caches.SOURCE_DIGEST)
-    assert job(caches.digest_of(packages))
+    assert job(source_digest(packages))
     for changed in (packages[0] / "runtime/peer/ops.py", packages[1] / "norm/ops.py"):
         changed.write_text(changed.read_text() + "RELEASE = 2")
-        assert not job(caches.digest_of(packages))
+        assert not job(source_digest(packages))

@@ -17,10 +17,10 @@ from tests.support.checks import (
     compiled,
     grid,
     last_report,
-    line,
     observed,
     planned,
     sharded_copy,
+    tp_mesh,
     train_step,
 )
 from tests.support.models import PLAN, Tower
@@ -72,10 +72,10 @@ def test_marked_parameters_are_a_plan(through_parallelize):
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
             tpcompile.mark_sharding(
-                weight, line(), (None, "tp") if "out" in name or "down" in name else ("tp", None)
+                weight, tp_mesh(), (None, "tp") if "out" in name or "down" in name else ("tp", None)
             )
     if through_parallelize:
-        tpcompile.parallelize(model, line())
+        tpcompile.parallelize(model, tp_mesh())
     inputs = reference.inputs()
     assert_close(train_step(compiled(model), inputs), train_step(reference, inputs))
     for got, want in zip(model.parameters(), reference.parameters(), strict=True):
@@ -235,7 +235,7 @@ def test_ranks_start_from_the_first_ranks_weights():
     torch.manual_seed(dist.get_rank())
     model = Tower(depth=1)
     model.register_buffer("noise", torch.randn(3))
-    tpcompile.parallelize(model, line(), PLAN)
+    tpcompile.parallelize(model, tp_mesh(), PLAN)
     assert_same_on_all_ranks(model.noise)
     torch.manual_seed(0)
     assert_close(model.blocks[0].up.weight, Tower(depth=1).blocks[0].up.weight, tolerance=0)

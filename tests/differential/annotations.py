@@ -1,6 +1,6 @@
 """The marks and boundary ops that the API would put in a rank's graph, made with no process group."""
 
-from tpcompile.api.specs import cuts_from_placements, cuts_from_spec, placements_from_cuts
+from tpcompile.api.specs import placements_from_shards, shards_from_placements, shards_from_spec
 from tpcompile.runtime.annotation import Annotation, text_of
 from tpcompile.runtime.boundary import MARK, from_shards, to_shards
 from tpcompile.runtime.collectives import Group
@@ -19,7 +19,7 @@ class Annotator:
 
     def mark(self, x, *spec, axes=None):
         mesh = tuple(self.lines[axis] for axis in axes or self.lines)
-        MARK(x, text_of(Annotation(mesh, cuts_from_spec(spec, mesh, x.ndim))))
+        MARK(x, text_of(Annotation(mesh, shards_from_spec(spec, mesh, x.ndim))))
 
     def read(self, local, spec, shape, is_weight):
         return from_shards(local, self._stored(spec, shape, *self.program.role(is_weight)))
@@ -29,7 +29,7 @@ class Annotator:
 
     def _stored(self, spec, shape, role, sequence_axis):
         mesh = tuple(self.lines.values())
-        placements = placements_from_cuts(cuts_from_spec(spec, mesh, len(shape)), mesh)
-        cuts = cuts_from_placements(placements, mesh, len(shape))
+        placements = placements_from_shards(shards_from_spec(spec, mesh, len(shape)), mesh)
+        cuts = shards_from_placements(placements, mesh, len(shape))
         sizes = tuple(sorted({(cut.dim, int(shape[cut.dim])) for cut in cuts}))
         return text_of(Annotation(mesh, cuts, sizes, role, sequence_axis))

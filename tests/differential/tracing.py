@@ -19,7 +19,6 @@ from tpcompile.compat import (
     aten,
     collectives,
     on_fake_tensors,
-    select_decomp_table,
     tree_map_only,
 )
 from tpcompile.compiler.ir.recorder import Recorder
@@ -167,7 +166,7 @@ def _functionalizing():
 
 class _Tracer(Recorder):
     def __init__(self, graph, mode, root):
-        super().__init__(graph, mode, select_decomp_table())
+        super().__init__(graph, mode)
         self.root, self.is_paused = root, False
 
     def enter(self, placeholder):

@@ -13,10 +13,10 @@ from tests.support.checks import (
     check_model,
     compiled,
     last_report,
-    line,
     planned,
     products,
     sharded_copy,
+    tp_mesh,
     train_step,
 )
 from tests.support.pool import extended, on_devices
@@ -124,7 +124,7 @@ def check_generation(family, local_heads, changes=None, **how):
     cache, right = (
         getattr(x.past_key_values, "self_attention_cache", x.past_key_values) for x in (got, want)
     )
-    assert cache.layers[0].inner.keys.shard.shape[1] == local_heads[line().get_local_rank()]
+    assert cache.layers[0].inner.keys.shard.shape[1] == local_heads[tp_mesh().get_local_rank()]
     assert_close(cache.layers[0].keys, right.layers[0].keys)
     assert not moved_weights(), "a decode step moved the cache"
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
-from tests.support.checks import assert_close, check_function, compiled, last_report, line, planned
+from tests.support.checks import assert_close, check_function, compiled, last_report, planned, tp_mesh
 from tests.support.pool import on_ranks
 from tpcompile import ShardingError
 
@@ -98,7 +98,7 @@ def test_in_a_checkpoint_with_keywords_and_changing_ids():
 def test_uncompiled_it_records_the_mark():
     model, x = nn.Linear(3, 4), torch.randn(5, 3, requires_grad=True)
     assert xla_mark(model.weight, [0, 1], [1, 2], NAMES, "('model', None)") is model.weight
-    assert tpcompile.plan_of(tpcompile.parallelize(model, line()))["weight"] == ("tp", None)
+    assert tpcompile.plan_of(tpcompile.parallelize(model, tp_mesh()))["weight"] == ("tp", None)
     xla_mark(x, [1, 0], [2], "None", "(0, None)").sum().backward()
     assert_close(x.grad, torch.ones(5, 3))
     assert_close(compiled(torch.sum)(x), x.sum())

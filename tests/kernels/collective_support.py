@@ -6,14 +6,14 @@ import torch
 
 from bench.forked_ranks import shared_zeros
 from tpcompile_kernels import collective
-from tpcompile_kernels.collective import Interconnect, Peers, gather, reduce, scatter
+from tpcompile_kernels.collective import Link, Peers, gather, reduce, scatter
 from tpcompile_kernels.runtime import A100, CPU, H100
 
 from .support import NthCandidate
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROOMY = 2**21  # buffer bytes
-ONE_SHOT, TWO_SHOT = Interconnect(chunk_bytes=256), Interconnect(chunk_bytes=256, hop_bytes=0)
+ONE_SHOT, TWO_SHOT = Link(chunk_bytes=256), Link(chunk_bytes=256, hop_bytes=0)
 WAITING_MODULES = (gather, reduce, scatter)
 
 

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from bench.forked_ranks import run_ranks, shared_zeros
 from tpcompile_kernels import collective
-from tpcompile_kernels.collective import Interconnect, Peers, buffer, ops, protocol, reduce
+from tpcompile_kernels.collective import Link, Peers, buffer, ops, protocol, reduce
 from tpcompile_kernels.collective.workloads import launch_covering
 from tpcompile_kernels.norm import norm_forward
 from tpcompile_kernels.runtime import A100, B200, H100, MI300, Interpreter
@@ -191,7 +191,7 @@ def test_inductor_keeps_the_order_of_a_chain(alone, monkeypatch):
 @given(
     st.integers(1, 16),
     st.integers(1, 2**26),
-    st.sampled_from([Interconnect(), TWO_SHOT]),
+    st.sampled_from([Link(), TWO_SHOT]),
     st.integers(2048, 2**28),
 )
 def test_every_plan_fits_its_slot_and_flags(ranks, elements, link, slot_bytes):

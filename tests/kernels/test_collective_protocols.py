@@ -10,7 +10,7 @@ import triton.language as tl
 
 from bench.forked_ranks import run_ranks, shared_zeros
 from bench.gpu import peers as peer_checks
-from tpcompile_kernels.collective import Interconnect, MissingRankError, Peers, buffer, clocks, flags
+from tpcompile_kernels.collective import Link, MissingRankError, Peers, buffer, clocks, flags
 from tpcompile_kernels.runtime import Interpreter
 
 from .collective_support import (
@@ -86,7 +86,7 @@ def test_mixed_calls_with_random_delays(ranks, link, rounds):
 
 def test_gathered_tiles_that_lie_within_one_rank():
     calls = [Gather(0, 128, 16, ((272,), (16,))), Gather(1, 200, 16, ((16, 16),)), Gather(2, 128, 0, ((8,),))]
-    assert wrong_calls(calls, run_with_delays(2, calls, ROOMY, Interconnect(chunk_bytes=1500))) == []
+    assert wrong_calls(calls, run_with_delays(2, calls, ROOMY, Link(chunk_bytes=1500))) == []
 
 
 @pytest.mark.parametrize("link", [TWO_SHOT, pytest.param(ONE_SHOT, marks=pytest.mark.extended)])

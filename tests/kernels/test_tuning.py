@@ -14,7 +14,7 @@ import triton
 from torch import distributed
 from triton.runtime import _allocation
 
-from tests.support.checks import line
+from tests.support.checks import tp_mesh
 from tests.support.pool import TIMEOUT, on_ranks
 from tpcompile.compiler.fusion import shared_tuning
 from tpcompile.runtime.mesh import Mesh, axes_of
@@ -285,7 +285,7 @@ def test_real_ranks_agree_without_waiting_for_each_other():
     assert shared_tuning.is_proposed("a workload")
     assert shared_tuning.first_proposal("a workload", "a later one") == "rank 1's"
     mesh = Mesh()
-    mesh.adopt(axes_of(line()))
+    mesh.adopt(axes_of(tp_mesh()))
     with (
         mock.patch.object(shared_tuning, "Tuner") as made,
         mock.patch.object(shared_tuning, "captures", lambda: True),

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 
 import tpcompile
-from tests.support.checks import compiled, line, planned
+from tests.support.checks import compiled, planned, tp_mesh
 
 
 def run_marked(function, *inputs, mesh=None, **options):
     """The result of `function(mark, *inputs)`, compiled."""
-    mesh = mesh or line()
+    mesh = mesh or tp_mesh()
 
     def mark(x, *spec):
         return tpcompile.mark_sharding(x, mesh, spec)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Partial, Replicate
 from torch.distributed.tensor.parallel import RowwiseParallel
 
 import tpcompile
-from tests.support.checks import assert_close, assert_gradients_close, compiled, grid, line, sharded_copy
+from tests.support.checks import assert_close, assert_gradients_close, compiled, grid, sharded_copy, tp_mesh
 from tests.support.dtensors import ON_A_GRID, ON_A_LINE, SHAPE, Block, placed
 from tests.support.pool import extended, on_ranks
 
@@ -36,7 +36,7 @@ def check_gradients(mesh, spec, all_placements, compile_it):
 )
 @on_ranks(2)
 def test_an_output_takes_a_gradient_in_any_placement_or_none(spec, compile_it):
-    check_gradients(line(), spec, ON_A_LINE, compile_it)
+    check_gradients(tp_mesh(), spec, ON_A_LINE, compile_it)
 
 
 @pytest.mark.extended
@@ -59,9 +59,9 @@ def late(collective):
 def test_an_unwaited_collective_is_waited_for(as_dtensor, codegen):
     def unfinished(x):
         if as_dtensor:
-            partial = placed(x, line(), [Partial()])
+            partial = placed(x, tp_mesh(), [Partial()])
             return late(functools.partial(partial.redistribute, placements=[Replicate()], async_op=True))
-        return late(functools.partial(unwaited.all_reduce, x / 2, "sum", line()))
+        return late(functools.partial(unwaited.all_reduce, x / 2, "sum", tp_mesh()))
 
     reference = Block()
     model = sharded_copy(
@@ -72,7 +72,7 @@ def test_an_unwaited_collective_is_waited_for(as_dtensor, codegen):
     for is_late in (False, True, True, False):
         x, gradient = torch.randn(2, *SHAPE)
         finished = (
-            functools.partial(placed, mesh=line(), placements=[Replicate()]) if as_dtensor else torch.clone
+            functools.partial(placed, mesh=tp_mesh(), placements=[Replicate()]) if as_dtensor else torch.clone
         )
         got, want = run((unfinished if is_late else finished)(x)), reference(x)
         got.backward((unfinished if is_late else finished)(gradient))

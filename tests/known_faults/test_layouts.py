@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 import tpcompile
-from tests.support.checks import assert_trains_alike, compiled, grid, line, planned
+from tests.support.checks import assert_trains_alike, compiled, grid, planned, tp_mesh
 from tests.support.pool import on_ranks
 from tests.support.state import assert_same_values, five_rows, on_meta
 from tpcompile.compat import StridedShard
@@ -36,7 +36,7 @@ class Tied(nn.Module):
 @pytest.mark.parametrize("how", ["materialize", "to_empty"])
 @on_ranks(2)
 def test_a_tied_embedding_built_on_meta_is_one_parameter(how):
-    model = tpcompile.parallelize(on_meta(Tied), line(), {"embedding": "rowwise", "head": "colwise"})
+    model = tpcompile.parallelize(on_meta(Tied), tp_mesh(), {"embedding": "rowwise", "head": "colwise"})
     model = tpcompile.materialize(model) if how == "materialize" else model.to_empty(device="cpu")
     assert model.head.weight is model.embedding.weight
     assert len(list(model.parameters())) == 1

@@ -12,8 +12,8 @@ from tests.support.checks import (
     compiled,
     grid,
     last_report,
-    line,
     sharded_copy,
+    tp_mesh,
     train_step,
 )
 from tests.support.models import PLAN, Tower
@@ -25,7 +25,7 @@ from tests.support.pool import extended, on_ranks
 def test_dropout_has_one_mask_on_any_mesh_and_layout(shape):
     alone = init_device_mesh("cpu", (4, 1), mesh_dim_names=("dp", "tp"))["tp"]
     masks = []
-    for mesh in (alone, grid()["tp"], line()):
+    for mesh in (alone, grid()["tp"], tp_mesh()):
         for spec in ((None, None), ("tp", None), (None, "tp")):
             torch.compiler.reset()
             run = compiled(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.support.checks import compiled, line, planned, sharded_copy
+from tests.support.checks import compiled, planned, sharded_copy, tp_mesh
 from tests.support.pool import extended, on_ranks
 
 from .support import run_marked
@@ -68,7 +68,7 @@ def test_a_row_parallel_bias_is_added_once_and_gets_its_full_gradient(sequence_p
     layer = nn.Linear(4, 2)
     nn.init.ones_(layer.weight)
     nn.init.constant_(layer.bias, 10)
-    model = sharded_copy(layer, {"": "rowwise"}, line(), sequence_parallel=sequence_parallel)
+    model = sharded_copy(layer, {"": "rowwise"}, tp_mesh(), sequence_parallel=sequence_parallel)
     output = compiled(model)(torch.ones(3, 4))
     output.sum().backward()
     assert output.tolist() == [[14, 14]] * 3

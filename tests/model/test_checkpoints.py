@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as states
 
 import tpcompile
-from tests.support.checks import assert_close, compiled, line, sharded_copy, whole
+from tests.support.checks import assert_close, compiled, sharded_copy, tp_mesh, whole
 from tests.support.models import PLAN, Tower
 from tests.support.pool import extended, on_ranks
 from tests.support.state import assert_same_values, five_rows, losses, mesh_of, on_meta, one_layer, with_fsdp
@@ -58,7 +58,7 @@ class Trainer:
 @on_ranks(4)
 def test_training_resumes_on_another_mesh(family, api, compile_on, tmp_path):
     batch, layouts = batch_for(family), ["tp4", "2x2", "tp2", "one", "2x2", "tp4"]
-    plan = tpcompile.infer_plan(one_layer(family, intermediate_size=75), line(), example_inputs=batch)
+    plan = tpcompile.infer_plan(one_layer(family, intermediate_size=75), tp_mesh(), example_inputs=batch)
     torch.manual_seed(0)
     reference = Trainer(family, "one", None)
     for stage, layout in enumerate(layouts):
@@ -94,7 +94,7 @@ def test_full_state_dicts_go_in_and_out(layout):
 @on_ranks(2)
 def test_a_full_state_dict_is_assigned_to_a_meta_model():
     reference, x = Tower(depth=1), torch.randn(1, 3, 64)
-    model = tpcompile.parallelize(on_meta(Tower, depth=1), line(), PLAN)
+    model = tpcompile.parallelize(on_meta(Tower, depth=1), tp_mesh(), PLAN)
     model.load_state_dict(copy.deepcopy(reference.state_dict()), assign=True)
     assert tpcompile.plan_of(model) == tpcompile.plan_of(sharded_copy(reference, PLAN))
     assert_close(model(x), reference(x))

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel
 
 import tpcompile
-from tests.support.checks import assert_close, compiled, line, sharded_copy
+from tests.support.checks import assert_close, compiled, sharded_copy, tp_mesh
 from tests.support.pool import extended, on_ranks
 
 
@@ -42,7 +42,7 @@ class Passing(nn.Module):
 def test_a_dict_keeps_its_class(kind, compile_it):
     reference, x = Passing(kind), torch.randn(4, 3)
     model = sharded_copy(reference, {"layer": ColwiseParallel(use_local_output=False)})
-    batch = reference.pack(split := tpcompile.shard(x, line(), ("tp", None)))
+    batch = reference.pack(split := tpcompile.shard(x, tp_mesh(), ("tp", None)))
     with torch.no_grad():
         got, want = (compiled(model) if compile_it else model)(batch), reference(reference.pack(x))
     assert type(got) is type(want)

@@ -19,9 +19,9 @@ from tests.support.checks import (
     compiled,
     grid,
     last_report,
-    line,
     planned,
     sharded_copy,
+    tp_mesh,
     train_step,
     whole,
 )
@@ -137,7 +137,7 @@ def assert_saves_and_merges(model, reference, base, batch, folder):
 )
 @on_ranks(2)
 def test_a_lora_fine_tune(family, route, tmp_path):
-    (model, reference, base), batch = tuned_pair(family, route, line()), batch_for(family)
+    (model, reference, base), batch = tuned_pair(family, route, tp_mesh()), batch_for(family)
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
     train_both(compiled(model), model, reference, batch)
     if (
@@ -157,7 +157,7 @@ def test_a_lora_fine_tune(family, route, tmp_path):
 @pytest.mark.parametrize("route", ["inferred", "own", "given"])
 @on_ranks(2)
 def test_an_adapter_is_split_as_its_layer_is(route):
-    plan = tpcompile.plan_of(tuned_pair("llama", route, line())[0].get_base_model().model.layers[0].mlp)
+    plan = tpcompile.plan_of(tuned_pair("llama", route, tp_mesh())[0].get_base_model().model.layers[0].mlp)
     assert plan["up_proj.base_layer.weight"] == plan["up_proj.lora_B.default.weight"] == ("tp", None)
     assert plan["down_proj.base_layer.weight"] == plan["down_proj.lora_A.default.weight"] == (None, "tp")
     assert plan["up_proj.lora_A.default.weight"] == plan["down_proj.lora_B.default.weight"] == (None, None)
@@ -196,7 +196,7 @@ def test_adapters_have_full_sizes_whatever_peft_calls_its_functions():
 )
 @on_ranks(2)
 def test_other_kinds_of_lora(route, changes):
-    (model, reference, _), batch = tuned_pair("llama", route, line(), **changes), batch_for("llama")
+    (model, reference, _), batch = tuned_pair("llama", route, tp_mesh(), **changes), batch_for("llama")
     train_both(compiled(model), model, reference, batch)
     assert_close(model.merge_and_unload()(**batch).logits, reference.merge_and_unload()(**batch).logits)
 
@@ -221,7 +221,7 @@ def test_a_lora_on_a_meta_model_starts_as_its_checkpoint(tmp_path):
     base = one_layer("llama")
     base.save_pretrained(tmp_path)
     dist.barrier()
-    model = tpcompile.parallelize(lora(on_meta(one_layer, "llama"), modules_to_save=["norm"]), line())
+    model = tpcompile.parallelize(lora(on_meta(one_layer, "llama"), modules_to_save=["norm"]), tp_mesh())
     tpcompile.materialize(model, tmp_path)
     assert whole(model.get_base_model().model.layers[0].mlp.up_proj.lora_A.default.weight).all()
     assert_same_values(model.merge_and_unload(), base)
@@ -235,8 +235,8 @@ def test_a_second_call_places_parameters_that_were_added():
         torch.manual_seed(seed)
         module.blocks.append(nn.Linear(64, 5))
     with pytest.raises(ShardingError, match="split otherwise"):
-        tpcompile.parallelize(model, line(), {"blocks.0.q": "rowwise"})
-    tpcompile.parallelize(model, line(), {"blocks.1": "colwise"})
+        tpcompile.parallelize(model, tp_mesh(), {"blocks.0.q": "rowwise"})
+    tpcompile.parallelize(model, tp_mesh(), {"blocks.1": "colwise"})
     assert tpcompile.plan_of(model)["blocks.1.weight"] == ("tp", None)
     torch.manual_seed(0)
     assert_trains_alike(model, model, reference, reference.inputs())

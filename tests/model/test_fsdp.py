@@ -20,9 +20,9 @@ from tests.support.checks import (
     assert_gradients_close,
     compiled,
     grid,
-    line,
     planned,
     sharded_copy,
+    tp_mesh,
 )
 from tests.support.models import PLAN, Tower
 from tests.support.pool import extended, on_ranks
@@ -196,6 +196,6 @@ def test_a_call_that_passes_by_fsdp_never_trains_on_mixed_rows(compile_it):
 
 @on_ranks(2)
 def test_a_layer_left_uncompiled_is_named():
-    model = tpcompile.parallelize(nn.Sequential(nn.Embedding(5, 4)), line(), {"0": "rowwise"})
+    model = tpcompile.parallelize(nn.Sequential(nn.Embedding(5, 4)), tp_mesh(), {"0": "rowwise"})
     with pytest.warns(UserWarning, match="Embedding runs uncompiled"):
         model(torch.arange(3))

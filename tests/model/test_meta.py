@@ -12,7 +12,15 @@ from torch import nn
 
 import tpcompile
 from bench import memory
-from tests.support.checks import assert_close, assert_trains_alike, compiled, grid, line, sharded_copy, whole
+from tests.support.checks import (
+    assert_close,
+    assert_trains_alike,
+    compiled,
+    grid,
+    sharded_copy,
+    tp_mesh,
+    whole,
+)
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
 from tests.support.state import assert_same_values, on_meta, one_layer, with_fsdp
@@ -31,7 +39,7 @@ def saved(model, folder, **how):
 
 def uninitialized(family, mesh=None, **changes):
     model = on_meta(one_layer, family, **changes)
-    return tpcompile.parallelize(model, mesh or line(), example_inputs=batch_for(family))
+    return tpcompile.parallelize(model, mesh or tp_mesh(), example_inputs=batch_for(family))
 
 
 def stored(folder):
@@ -86,7 +94,7 @@ def test_loading_and_saving_under_fsdp(tmp_path):
 @on_ranks(2)
 def test_no_rank_holds_the_whole_model(tmp_path):
     found = memory.measure(
-        line(), dict(hidden_size=512, intermediate_size=1024, num_hidden_layers=10), tmp_path
+        tp_mesh(), dict(hidden_size=512, intermediate_size=1024, num_hidden_layers=10), tmp_path
     )
     *ours, whole_first = (peak / found["model_bytes"] for peak in found["peak_bytes"].values())
     assert all(0.45 < share < 0.9 for share in ours), ours  # half, and what the allocator keeps
@@ -122,7 +130,7 @@ def test_initialisation_gives_the_values_of_one_process(fsdp):
     reference = Odd()
     with torch.no_grad():
         reference.fill()
-    model = tpcompile.parallelize(on_meta(Odd), grid()["tp"] if fsdp else line(), ODD_PLAN)
+    model = tpcompile.parallelize(on_meta(Odd), grid()["tp"] if fsdp else tp_mesh(), ODD_PLAN)
     model = with_fsdp(model) if fsdp else model
     with pytest.raises(ShardingError, match="Nothing gives values to gain, mask"):
         tpcompile.materialize(model)
@@ -143,7 +151,7 @@ def test_initialisation_after_to_empty(route):
             nn.init.zeros_(layer.weight.data[4])
 
     reference = nn.Embedding(5, 3, padding_idx=None if route == "nn.init" else 4)
-    model = tpcompile.parallelize(on_meta(nn.Embedding, 5, 3, 4), line(), {"weight": ("tp", None)})
+    model = tpcompile.parallelize(on_meta(nn.Embedding, 5, 3, 4), tp_mesh(), {"weight": ("tp", None)})
     torch.manual_seed(dist.get_rank())
     routes = {"apply": lambda m: m.apply(fill), "reset_parameters": lambda m: m.reset_parameters()}
     routes.get(route, fill)(model.to_empty(device="cpu"))
@@ -182,7 +190,7 @@ class Scaled(nn.Linear):
 @on_ranks(2)
 def test_a_model_with_no_values_refuses_to_run(compile_it):
     reference, x = Scaled(), torch.randn(2, 4)
-    model = copy.deepcopy(tpcompile.parallelize(on_meta(Scaled), line(), {"weight": ("tp", None)}))
+    model = copy.deepcopy(tpcompile.parallelize(on_meta(Scaled), tp_mesh(), {"weight": ("tp", None)}))
     run = compiled(model) if compile_it else model
     with pytest.raises(ShardingError, match=r"still on the meta device: weight.*materialize"):
         run(x)
@@ -209,7 +217,7 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path):
     model.blocks[0].up.weight = model.blocks[0].gate.weight
     with pytest.raises(ShardingError, match="Call parallelize first"):
         tpcompile.materialize(model)
-    tpcompile.parallelize(model, line(), PLAN)
+    tpcompile.parallelize(model, tp_mesh(), PLAN)
     q, up = "blocks.0.q.weight", "blocks.0.up.weight"
     truncated = edited(tmp_path, "truncated.safetensors", len)
     os.truncate(truncated, 5000)

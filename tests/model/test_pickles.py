@@ -12,11 +12,12 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 import tpcompile
-from tests.model.scripts.support import Mlp, from_all_ranks
-from tests.support.checks import assert_close, compiled, line, sharded_copy
+from tests.support.checks import assert_close, compiled, sharded_copy, tp_mesh
 from tests.support.pool import on_ranks
 from tests.support.state import on_meta, one_layer
 from tpcompile.model.modules import adaptation_of
+
+from .scripts.support import Mlp, from_all_ranks
 
 PLAN = {
     "0": ColwiseParallel(input_layouts=Shard(0)),
@@ -50,7 +51,7 @@ def test_models():
 def test_a_model_with_no_values():
     model = on_meta(Mlp)
     model.register_buffer("table", torch.empty(2, device="meta"), persistent=False)
-    tpcompile.parallelize(model, line(), {"up": "colwise"}).to_empty(device="cpu")
+    tpcompile.parallelize(model, tp_mesh(), {"up": "colwise"}).to_empty(device="cpu")
     names = ("_load_module", "_before_loading", "_after_loading", "_UninitializedBuffer")
     assert our_names_in(model) == {f"tpcompile.{name}" for name in names}
     with pytest.raises(tpcompile.ShardingError, match="no values: table"):

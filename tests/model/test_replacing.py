@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import tpcompile
-from tests.support.checks import assert_close, assert_trains_alike, compiled, line, sharded_copy, whole
+from tests.support.checks import assert_close, assert_trains_alike, compiled, sharded_copy, tp_mesh, whole
 from tests.support.pool import extended, on_ranks
 
 
@@ -28,8 +28,8 @@ def test_gradient_hooks_go_on_working(route):
     model = copy.deepcopy(reference).to("meta" if route == "from meta" else "cpu")
     (calls, handle), (wanted, other_handle) = add_hooks(model), add_hooks(reference)
     if route == "in two calls":
-        tpcompile.parallelize(model, line(), {"": "replicate"})
-    tpcompile.parallelize(model, line(), {"": "colwise"})
+        tpcompile.parallelize(model, tp_mesh(), {"": "replicate"})
+    tpcompile.parallelize(model, tp_mesh(), {"": "colwise"})
     if route == "from meta":
         tpcompile.materialize(model).load_state_dict(reference.state_dict())
     run = compiled(model) if route == "compiled" else model

@@ -18,9 +18,9 @@ from tests.support.checks import (
     assert_same_on_all_ranks,
     compiled,
     grid,
-    line,
     new_mesh,
     observed,
+    tp_mesh,
 )
 from tests.support.pool import extended, on_ranks
 from tpcompile import ShardingError
@@ -45,7 +45,7 @@ class Mlp(nn.Module):
 
 def pair(mesh=None, dropout=0.0, **how):
     reference = Mlp(dropout=dropout)
-    return tpcompile.parallelize(copy.deepcopy(reference), mesh or line(), PLAN, **how), reference
+    return tpcompile.parallelize(copy.deepcopy(reference), mesh or tp_mesh(), PLAN, **how), reference
 
 
 def pick(*values):
@@ -94,7 +94,7 @@ def test_parallelize_names_a_different_plan_or_model_and_changes_nothing():
         (Mlp(), {"upp": "colwise"}, {}, "Rank 1 could not parallelize, .*'upp'"),
     ):
         model, plan, how = pick((Mlp(), PLAN, {}), (model, plan, how))
-        step = functools.partial(tpcompile.parallelize, model, line(), plan, **how)
+        step = functools.partial(tpcompile.parallelize, model, tp_mesh(), plan, **how)
         assert_same_on_all_ranks(refused(step, words))
         assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
 
@@ -119,7 +119,7 @@ def test_a_different_option_is_named(name, other):
 @pytest.mark.extended
 @on_ranks(2)
 def test_a_different_mode_is_named():
-    mesh, mode = line(), pick(None, "max-autotune-no-cudagraphs")
+    mesh, mode = tp_mesh(), pick(None, "max-autotune-no-cudagraphs")
     run = torch.compile(
         lambda x: tpcompile.mark_sharding(x, mesh, ("tp",)) + 1, backend="tpcompile", mode=mode
     )
@@ -155,7 +155,7 @@ def test_lengths_that_are_padded_alike(transport):
     def centred(x):
         return tpcompile.mark_sharding(x, mesh, ("tp", None)).sin().mean(0)
 
-    mesh, run = line(), compiled(centred, dynamic=True, transport=transport)
+    mesh, run = tp_mesh(), compiled(centred, dynamic=True, transport=transport)
     refused(lambda: run(torch.ones(pick(7, 8), 3)), r"\[7, 3\] on rank 0", r"\[8, 3\] on rank 1")
     assert_close(run(x := torch.randn(7, 3)), x.sin().mean(0))
 
@@ -166,7 +166,7 @@ def test_a_branch_on_the_rank():
     def marked(x):
         return tpcompile.mark_sharding(x, mesh, spec).sum()
 
-    mesh, spec, x = line(), pick(("tp", None), (None, None)), torch.randn(4, 4)
+    mesh, spec, x = tp_mesh(), pick(("tp", None), (None, None)), torch.randn(4, 4)
     words = r"collective 1 is a forward all_reduce over tp of float32\[\] on rank 0 \(.*consistency.py:\d+"
     refused(lambda: compiled(marked)(x), words, "absent on rank 1", topic="the collectives")
     model, _ = pair()
@@ -269,7 +269,7 @@ def test_a_model_that_dtensor_sharded(transport):
 @on_ranks(2)
 def test_dynamic_dtensor_graphs_and_their_values():
     styles = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-    run = compiled(parallelize_module(Mlp(), line(), styles), checks="values")
+    run = compiled(parallelize_module(Mlp(), tp_mesh(), styles), checks="values")
     for length in (3, 5):
         run(torch.ones(length, 4)).sum().backward()
     refused(lambda: run(torch.ones(pick(6, 7), 4)), r"float32\[7, 4\] on rank 1")
@@ -283,7 +283,7 @@ def test_dynamic_dtensor_graphs_and_their_values():
 def test_the_debug_level_compares_what_is_replicated():
     model = nn.Sequential(nn.LayerNorm(4, bias=False), nn.Linear(4, 6, bias=False))
     model.register_buffer("scale", torch.ones(6))
-    tpcompile.parallelize(model, line(), {"1": "colwise"})
+    tpcompile.parallelize(model, tp_mesh(), {"1": "colwise"})
     run, x = compiled(lambda x: model(x) * model.scale, checks="values"), torch.ones(2, 4)
     x[0, 0] = pick(torch.nan, -torch.nan)
     y = run(x)
@@ -303,9 +303,9 @@ def test_checks_can_be_turned_off():
     model.activation = pick(F.relu, F.silu)
     run = compiled(model, checks=False)
     run(x := torch.ones(2, 4))
-    turn = compare.digest_exchange_of(line().get_group().group_name).turn
+    turn = compare.digest_exchange_of(tp_mesh().get_group().group_name).turn
     run(x).sum().backward()
-    assert compare.digest_exchange_of(line().get_group().group_name).turn == turn
+    assert compare.digest_exchange_of(tp_mesh().get_group().group_name).turn == turn
     refused(lambda: compiled(model)(x), "silu")
 
 

@@ -17,11 +17,11 @@ from tests.support.checks import (
     compiled,
     grid,
     last_report,
-    line,
     new_mesh,
     observed,
     planned,
     sharded_copy,
+    tp_mesh,
     train_step,
 )
 from tests.support.models import PLAN, Tower
@@ -105,7 +105,7 @@ def test_every_type_that_an_exchange_sends():
         real = [x for x in rows if not x.is_complex()]
         return [x.sum(0, dtype=x.dtype) for x in rows] + [x.amax(0) for x in real] + [x.amin(0) for x in real]
 
-    connect(mesh := line())
+    connect(mesh := tp_mesh())
     x = torch.randint(-5, 5, (5, 3))
     tensors = [x.to(dtype) for dtype in (torch.bool, torch.int16, torch.float16, torch.complex64)]
     tensors.append(x.double().masked_fill(x == x[4, 0], torch.nan))
@@ -122,7 +122,7 @@ def test_inductor_keeps_order_and_empty_collectives_and_caches_no_handle():
         summed = mark(x, None, "tp") @ mark(w, "tp", None)
         return mark(moved * summed.sum(), "tp", None).exp(), mark(summed, "tp", None).tanh()
 
-    connect(line())
+    connect(tp_mesh())
     inputs = torch.randn(1, 6), torch.randn(3, 4) / 9, torch.randn(4, 5)
     check_function(function, *inputs, codegen="inductor", **PEER)
     assert len({kind for _, kind in planned()}) > 2

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.checks import line
+from tests.support.checks import tp_mesh
 from tests.support.pool import on_ranks
 from tpcompile.runtime.exchange import COMBINE
 from tpcompile.runtime.peer import collectives as peer
@@ -19,8 +19,8 @@ FRAME, RING = 1 << 16, 1 << 20  # in fp32 elements
 
 
 def world():
-    connect(line())
-    name = line().get_group().group_name
+    connect(tp_mesh())
+    name = tp_mesh().get_group().group_name
     assert peer_fallback_reasons(name).native is None
     return dist.get_rank(), dist.get_world_size(), name
 

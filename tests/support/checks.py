@@ -32,7 +32,7 @@ def device_type():
 
 
 @functools.cache
-def line():
+def tp_mesh():
     return init_device_mesh(device_type(), (dist.get_world_size(),), mesh_dim_names=("tp",))
 
 
@@ -98,7 +98,7 @@ def assert_same_on_all_ranks(x):
 
 
 def sharded_copy(reference, plan=None, mesh=None, **how):
-    return tpcompile.parallelize(copy.deepcopy(reference), mesh or line(), plan, **how)
+    return tpcompile.parallelize(copy.deepcopy(reference), mesh or tp_mesh(), plan, **how)
 
 
 def train_step(model, inputs):
@@ -134,7 +134,7 @@ def check_model(reference, inputs, plan=None, options=None, **how):
 
 def check_function(function, *inputs, mesh=None, run=None, **options):
     """`function(mark, *inputs)` has the same values and gradients with its marks as without."""
-    mesh = mesh or line()
+    mesh = mesh or tp_mesh()
 
     def mark(x, *spec):
         return tpcompile.mark_sharding(x, mesh, spec)

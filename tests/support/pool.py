@@ -33,7 +33,7 @@ def on_ranks(size):
 
 
 def on_devices(size):
-    """The same on GPUs if there are any, which the ranks share. New tensors and `line()` then use them."""
+    """The same on GPUs if there are any, which the ranks share. New tensors and `tp_mesh()` then use them."""
     return _on_pool(size, device_type_for(size))
 
 

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 import tpcompile
 from tpcompile.testing.families import hugging_face
 
-from .checks import grid, line, whole
+from .checks import grid, tp_mesh, whole
 
 
 def one_layer(family, **changes):
@@ -32,7 +32,7 @@ def with_fsdp(model):
 @functools.cache
 def mesh_of(layout):
     """Of four ranks. The two halves of "tp2" do the same work."""
-    return line() if layout == "tp4" else grid()["tp"]
+    return tp_mesh() if layout == "tp4" else grid()["tp"]
 
 
 def assert_same_values(model, reference):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from bench import browser
-from tests.support.checks import compiled, line, sharded_copy
+from tests.support.checks import compiled, sharded_copy, tp_mesh
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
 from tpcompile.backend import compile_graph
@@ -205,7 +205,7 @@ def dump_a_variant(folder, variant):
     reference = Tower(depth=1)
     if variant == "dtensor":
         styles = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
-        model = parallelize_module(reference, line(), {name: styles[x]() for name, x in PLAN.items()})
+        model = parallelize_module(reference, tp_mesh(), {name: styles[x]() for name, x in PLAN.items()})
     else:
         model = sharded_copy(reference, PLAN, sequence_parallel=variant == "dynamic")
     with torch.set_grad_enabled(variant != "inference"):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tpcompile_cli
-from tests.support.checks import compiled, grid, last_report, line
+from tests.support.checks import compiled, grid, last_report, tp_mesh
 from tests.support.pool import on_ranks
 from tests.support.profiling import profile_step
 from tpcompile.api.options import Options
@@ -36,7 +36,7 @@ def rows(collectives):
 
 def run_for_real(scenario, options, collectives, peak):
     """`collectives` and `peak` are explain's, which are those of the first rank."""
-    mesh = line() if len(scenario.mesh) == 1 else grid()
+    mesh = tp_mesh() if len(scenario.mesh) == 1 else grid()
     loaded = load(scenario, seed=0, mesh=mesh)
     shard_model(loaded, mesh, scenario)
     args, kwargs = split_batch(loaded.inputs, mesh, scenario)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import tpcompile_cli
 from tests.support import ROOT
-from tests.support.checks import grid, line
+from tests.support.checks import grid, tp_mesh
 from tests.support.pool import on_ranks
 from tpcompile.integrations.transformers.from_config import config_changes
 from tpcompile.rules.rule import RULES
@@ -35,7 +35,7 @@ def job_of(model, options=None, dynamic=False, loss_only=False, layers=None, **s
 
 def judge(job, folder):
     with mock.patch.dict(RULES):
-        conclusion = verify_on_rank(job, line() if len(job.scenario.mesh) == 1 else grid(), folder)
+        conclusion = verify_on_rank(job, tp_mesh() if len(job.scenario.mesh) == 1 else grid(), folder)
     if conclusion:
         (folder / "conclusion.json").write_text(json.dumps(conclusion))
     dist.barrier()

@@ -24,7 +24,7 @@ from tpcompile.runtime.annotation import (
 from tpcompile.runtime.boundary import MARK, from_shards, to_shards
 from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
 
-from .specs import SPLITS, Spec, cuts_from_placements, cuts_from_spec, placements_from_cuts
+from .specs import SPLITS, Spec, placements_from_shards, shards_from_placements, shards_from_spec
 
 MARK_ATTRIBUTE = "_tpcompile_mark"
 
@@ -155,7 +155,7 @@ def _describe_mark(mesh: DeviceMesh, spec: Spec, facts: tuple[Any, ...], makes_d
     try:
         kind, axes = _kind(facts), axes_of(real_object(mesh))
         refuse_reordered_ranks(axes if makes_dtensor else ())
-        return text_of(Annotation(axes, cuts_from_spec(spec, axes, facts[1]), kind=kind))
+        return text_of(Annotation(axes, shards_from_spec(spec, axes, facts[1]), kind=kind))
     except ShardingError as error:
         return refusal(error)
 
@@ -168,7 +168,7 @@ def _is_refusal(text: str) -> bool:
 @torch.compiler.assume_constant_result
 def _placements(text: str) -> Any:
     annotation = annotation_of(text)
-    return placements_from_cuts(annotation.shards, annotation.mesh)
+    return placements_from_shards(annotation.shards, annotation.mesh)
 
 
 @torch.compiler.assume_constant_result
@@ -176,5 +176,5 @@ def _describe_shards(
     mesh: DeviceMesh, placements: Any, ndim: int, sizes: Any, kind: TensorKind, sequence_axis: str | None
 ) -> str:
     axes = axes_of(real_object(mesh))
-    sharding = cuts_from_placements(placements, axes, ndim)
+    sharding = shards_from_placements(placements, axes, ndim)
     return text_of(Annotation(axes, sharding, tuple(sorted(set(sizes))), kind, sequence_axis))

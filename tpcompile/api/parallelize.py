@@ -24,7 +24,7 @@ from tpcompile.runtime.peer.connection import connect
 
 from .plan import Plan, folded
 from .resolve import Resolution
-from .specs import Axes, placements_from_cuts, spec_from_cuts
+from .specs import Axes, placements_from_shards, spec_from_shards
 from .tracing import ExampleInputs, trace
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -94,11 +94,13 @@ def plan_of(model: nn.Module) -> Plan:
 
 def _entry(sharding: tuple[AxisShard, ...], mesh: Axes, ndim: int) -> Any:
     """A spec, or placements where no spec gives the same shards."""
-    placements = placements_from_cuts(sharding, mesh)
+    placements = placements_from_shards(sharding, mesh)
     ordered = sorted(sharding, key=lambda shard: shard.stripes)
     plain = tuple(shard._replace(stripes=1) for shard in ordered)
     return (
-        spec_from_cuts(plain, mesh, ndim) if placements_from_cuts(plain, mesh) == placements else placements
+        spec_from_shards(plain, mesh, ndim)
+        if placements_from_shards(plain, mesh) == placements
+        else placements
     )
 
 

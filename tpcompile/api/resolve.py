@@ -14,7 +14,7 @@ from .limits import MAX_CHARACTERS, MAX_PLAN_DEPTH, tensor_axis_excess
 from .marks import recorded_mark
 from .plan import matching, with_stars
 from .roles import tensor_axis
-from .specs import Axes, cuts_from_placements, cuts_from_spec, placements_from_cuts
+from .specs import Axes, placements_from_shards, shards_from_placements, shards_from_spec
 from .style_layouts import StyleLayouts, split_dimension
 from .styles import Style, is_style, parse_style
 
@@ -116,7 +116,9 @@ class Resolution:
                 f"{brief(entry)} is not a style, placements or a spec. Write 'colwise', [Shard(0)] or "
                 f"({self.mesh[-1].name!r}, None), for example."
             )
-        parse = cuts_from_placements if any(isinstance(item, Placement) for item in entry) else cuts_from_spec
+        parse = (
+            shards_from_placements if any(isinstance(item, Placement) for item in entry) else shards_from_spec
+        )
         found = {}
         for name in names:
             try:
@@ -128,7 +130,7 @@ class Resolution:
     def _assign(self, name: str, sharding: tuple[AxisShard, ...], origin: str) -> None:
         parameter = self._parameters[name]
         old, new = (
-            placements_from_cuts(c, self.mesh) for c in (self.shardings.get(parameter, sharding), sharding)
+            placements_from_shards(c, self.mesh) for c in (self.shardings.get(parameter, sharding), sharding)
         )
         if old != new:
             tied = [other for other, p in self._parameters.items() if p is parameter]

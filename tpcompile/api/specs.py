@@ -20,7 +20,7 @@ Axes: TypeAlias = tuple[MeshAxis, ...]
 SPLITS = (Shard, StridedShard)
 
 
-def cuts_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[AxisShard, ...]:
+def shards_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[AxisShard, ...]:
     if not isinstance(spec, tuple | list):
         raise ShardingError(
             f"The spec {brief(spec)} is not a tuple. "
@@ -63,7 +63,7 @@ def _axis_number(name: Any, mesh: Axes, spec: Any) -> int:
     )
 
 
-def cuts_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: int) -> tuple[AxisShard, ...]:
+def shards_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: int) -> tuple[AxisShard, ...]:
     if len(placements) != len(mesh):
         raise ShardingError(
             f"The placements {brief(tuple(placements))} have {len(placements)} entries for a mesh of "
@@ -99,7 +99,7 @@ def _without_stripes(sharding: list[AxisShard], mesh: Axes) -> tuple[AxisShard, 
     return tuple(ordered)
 
 
-def placements_from_cuts(sharding: Sequence[AxisShard], mesh: Axes) -> tuple[Placement, ...]:
+def placements_from_shards(sharding: Sequence[AxisShard], mesh: Axes) -> tuple[Placement, ...]:
     """DTensor shards in the order of the mesh, so an axis that is too early there needs a `_StridedShard`."""
     placements: list[Placement] = [Replicate()] * len(mesh)
     for i, shard in enumerate(sharding):
@@ -111,6 +111,6 @@ def placements_from_cuts(sharding: Sequence[AxisShard], mesh: Axes) -> tuple[Pla
     return tuple(placements)
 
 
-def spec_from_cuts(sharding: Sequence[AxisShard], mesh: Axes, ndim: int) -> tuple[Any, ...]:
+def spec_from_shards(sharding: Sequence[AxisShard], mesh: Axes, ndim: int) -> tuple[Any, ...]:
     entries = [tuple(mesh[shard.axis].name for shard in sharding if shard.dim == dim) for dim in range(ndim)]
     return tuple(None if not names else names[0] if len(names) == 1 else names for names in entries)

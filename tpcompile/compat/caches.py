@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import operator
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,10 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 import tpcompile_kernels
-
-
-def digest_of(packages: Sequence[Path]) -> str:
-    files = (path for package in packages for path in sorted(package.rglob("*.py")))
-    return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
-
+from tpcompile_kernels.files import source_digest
 
 # Read on import, since an upgrade may replace the files while this process runs.
-SOURCE_DIGEST = digest_of([Path(__file__).parents[1], Path(tpcompile_kernels.__file__).parent])
+SOURCE_DIGEST = source_digest([Path(__file__).parents[1], Path(tpcompile_kernels.__file__).parent])
 
 
 def with_full_key(module: fx.GraphModule, donated: list[int]) -> contextlib.AbstractContextManager[None]:

@@ -11,7 +11,7 @@ from torch import fx
 
 from tpcompile.api.limits import MAX_CHARACTERS, mesh_excess
 from tpcompile.api.marks import kind_of, record_mark
-from tpcompile.api.specs import cuts_from_spec
+from tpcompile.api.specs import shards_from_spec
 from tpcompile.compat import is_fake
 from tpcompile.compiler.ir.dynamo_graph import parts_of
 from tpcompile.compiler.ir.source import source_line
@@ -104,7 +104,7 @@ def _describe(
         unbound = tuple(
             MeshAxis(name, (0,) * size, 0, Group("", ()), "") for name, size in zip(names, shape, strict=True)
         )
-        sharding = cuts_from_spec((None,) * t.ndim if spec is None else spec, unbound, t.ndim)
+        sharding = shards_from_spec((None,) * t.ndim if spec is None else spec, unbound, t.ndim)
         if len(ids) == 1 or not (needs_ranks or dist.is_initialized()):
             return None
         axis_ranks = _ranks_along_axes(ids, shape)

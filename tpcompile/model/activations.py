@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import Placement
 
 from tpcompile.api.marks import shard
-from tpcompile.api.specs import SPLITS, cuts_from_placements
+from tpcompile.api.specs import SPLITS, shards_from_placements
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.annotation import Annotation, refusal, text_of
 from tpcompile.runtime.boundary import MARK
@@ -135,7 +135,7 @@ def _marker(layout: LayoutMark, axis: MeshAxis, place: str) -> Function:
 def _annotation(placement: Placement, axis: MeshAxis, ndim: int) -> Annotation:
     if placement.is_partial():
         return Annotation((axis,), partial=(0,))
-    return Annotation((axis,), cuts_from_placements([placement], (axis,), ndim))
+    return Annotation((axis,), shards_from_placements([placement], (axis,), ndim))
 
 
 def _output_wrapper(returns: tuple[OutputPlacement, ...], axis: MeshAxis) -> Function:

@@ -20,7 +20,7 @@ from .modules import Adaptation, adapt, adaptation_of
 from .parameter.full_tensor import annotation_like, splitting_axes
 from .replacing import Shardings, hand_over_to_holders, replace_tensors
 from .state.methods import shard_loaded_tensors
-from .state.uninitialized import note_blanks, uninitialized_tensors
+from .state.uninitialized import note_uninitialized, uninitialized_tensors
 
 _SEQUENCE_AXIS = "_tpcompile_sequence_axis"  # each model that was parallelized has this, if only as None
 
@@ -82,8 +82,8 @@ def _adapt(module: nn.Module, sequence_axis: str | None, is_root: bool, on_meta:
     if is_root or names:
         module.register_load_state_dict_pre_hook(shard_loaded_tensors)
     if on_meta:
-        module.register_load_state_dict_post_hook(note_blanks)
-        note_blanks(module)
+        module.register_load_state_dict_post_hook(note_uninitialized)
+        note_uninitialized(module)
 
 
 def _extend_forward(module: nn.Module, activations: Activations | None) -> None:

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from tpcompile.api.marks import MARK_ATTRIBUTE, read_full
-from tpcompile.api.specs import placements_from_cuts
+from tpcompile.api.specs import placements_from_shards
 from tpcompile.compat import own_buffers, own_parameters, skip_code
 from tpcompile.compat.dtensors import is_tracing, rebind, shard_of
 from tpcompile.compat.hooks import gradient_hooks, share_accumulation_hooks
@@ -42,7 +42,7 @@ def replace_tensors(model: nn.Module, mesh: DeviceMesh, shardings: Shardings) ->
     for old, places in owners.items():
         new: torch.Tensor
         if isinstance(old, nn.Parameter):
-            new = _split_parameter(old, mesh, placements_from_cuts(shardings.get(old, ()), axes_of(mesh)))
+            new = _split_parameter(old, mesh, placements_from_shards(shardings.get(old, ()), axes_of(mesh)))
         else:
             new = _shared_buffer(old, mesh)
         for table, name in places:

@@ -25,13 +25,11 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed.device_mesh import DeviceMesh
 
-    from tpcompile.runtime.peer.connection import KernelMemory
-
     from .calibration import Measurements
     from .consistency.digest_exchange import DigestExchange
     from .mesh import MeshAxis
     from .peer.channel import Channel
-    from .peer.connection import FallbackReasons
+    from .peer.connection import FallbackReasons, KernelMemory
     from .peer.race import Result
 
 # An axis's device type and ranks. Not its group, since DTensor treats meshes of the same ranks as equal.

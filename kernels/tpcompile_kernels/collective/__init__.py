@@ -15,7 +15,7 @@ from .ops import (
     reduce_scatter_declines,
     retire,
 )
-from .peers import Interconnect, MissingRankError, Peers, register_group, unregister_group
+from .peers import Link, MissingRankError, Peers, register_group, unregister_group
 from .protocol import all_reduce_buffer_bytes, rows_buffer_bytes
 from .reference import (
     all_gather_gemm_reference,

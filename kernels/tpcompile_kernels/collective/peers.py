@@ -28,7 +28,7 @@ class MissingRankError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Interconnect:
+class Link:
     """What the protocols assume about the interconnect. All ranks of a group need the same."""
 
     chunk_bytes: int = 2**13  # the least that is worth a flag and a fence of its own
@@ -52,7 +52,7 @@ class Peers:
         rank: int,
         buffers: Sequence[Tensor],
         timeout: float = 600.0,
-        link: Interconnect | None = None,
+        link: Link | None = None,
         *,
         fatal: bool = True,
         has_left: Callable[[int], bool] = lambda rank: False,
@@ -62,7 +62,7 @@ class Peers:
             raise ValueError(f"these buffers cannot serve a group: {reason}")
         if not 0 < timeout < 1e9:
             raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}")
-        self.rank, self.ranks, self.timeout, self.link = rank, len(buffers), timeout, link or Interconnect()
+        self.rank, self.ranks, self.timeout, self.link = rank, len(buffers), timeout, link or Link()
         self.buffers, self.fatal, self._has_left = tuple(buffers), fatal, has_left
         self.device, self.spare_multiprocessors = buffers[rank].device, spare_multiprocessors
         self.slot_bytes = buffer.slot_bytes(buffers[rank].numel())

@@ -6,7 +6,7 @@ import torch
 
 from ..operands import VECTOR_BYTES, ceil_div
 from . import buffer
-from .peers import Interconnect, Peers
+from .peers import Link, Peers
 
 _GRAIN = 16  # chunks are multiples of this many elements, from which Triton infers wide accesses
 _ONE_SHOT_CHUNKS = buffer.FLAGS.value // buffer.MAX_RANKS
@@ -18,7 +18,7 @@ def _round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
 
 
-def _chunk(elements: int, dtype: torch.dtype, link: Interconnect, most: int) -> int:
+def _chunk(elements: int, dtype: torch.dtype, link: Link, most: int) -> int:
     return _round_up(max(1, link.chunk_bytes // dtype.itemsize, ceil_div(elements, most)), _GRAIN)
 
 
@@ -35,7 +35,7 @@ class AllReduceRound:
         return ranks * self.stride + self.two_shot * self.elements
 
 
-def _reduction(elements: int, dtype: torch.dtype, ranks: int, link: Interconnect) -> AllReduceRound:
+def _reduction(elements: int, dtype: torch.dtype, ranks: int, link: Link) -> AllReduceRound:
     # One shot sends (ranks - 1) tensors, and two shots send 2 / ranks of that.
     saved_bytes = elements * dtype.itemsize * (ranks - 1) * (ranks - 2) // ranks
     chunk = _chunk(elements, dtype, link, _TWO_SHOT_CHUNKS)
@@ -78,9 +78,7 @@ def rows_buffer_bytes(ranks: int, rows: int, width: int, dtype: torch.dtype) -> 
     return buffer.buffer_bytes(ranks * rows * row_pitch(width, dtype) * dtype.itemsize)
 
 
-def all_reduce_buffer_bytes(
-    ranks: int, elements: int, dtype: torch.dtype, link: Interconnect | None = None
-) -> int:
+def all_reduce_buffer_bytes(ranks: int, elements: int, dtype: torch.dtype, link: Link | None = None) -> int:
     """The buffer that reduces exactly this many elements in one round."""
-    plan = _reduction(elements, dtype, ranks, link or Interconnect())
+    plan = _reduction(elements, dtype, ranks, link or Link())
     return buffer.buffer_bytes(plan.slot_elements(ranks) * dtype.itemsize)

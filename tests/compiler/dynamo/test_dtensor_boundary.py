@@ -14,8 +14,8 @@ from tests.support.checks import (
     assert_gradients_close,
     compiled,
     grid,
-    line,
     sharded_copy,
+    tp_mesh,
 )
 from tests.support.dtensors import ON_A_GRID, ON_A_LINE, SHAPE, Block, placed
 from tests.support.pool import on_ranks
@@ -72,7 +72,7 @@ USUAL = {("model", 4), ("block", 1), ("function", 7), ("uncompiled", 6)}
 )
 @on_ranks(2)
 def test_inputs_on_a_line(placements, way):
-    check_input(line(), placements, way)
+    check_input(tp_mesh(), placements, way)
 
 
 @pytest.mark.parametrize("placements, way", cases(ON_A_GRID, WAYS[:3], ()))
@@ -97,4 +97,4 @@ def test_dtensors_inside_containers():
     reference, x = Unpacking(), torch.randn(SHAPE)
     run = compiled(sharded_copy(reference, PLAN))
     with torch.no_grad():
-        assert_close(run(Batch({"x": [placed(x, line(), [Shard(0)])]})), reference(Batch({"x": [x]})))
+        assert_close(run(Batch({"x": [placed(x, tp_mesh(), [Shard(0)])]})), reference(Batch({"x": [x]})))

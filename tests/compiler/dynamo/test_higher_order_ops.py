@@ -17,10 +17,10 @@ from tests.support.checks import (
     check_model,
     compiled,
     last_report,
-    line,
     observed,
     planned,
     sharded_copy,
+    tp_mesh,
     train_step,
 )
 from tests.support.pool import extended, on_ranks
@@ -149,7 +149,7 @@ def test_a_mark_in_a_body_is_reported(codegen):
 @pytest.mark.parametrize("codegen", ["eager", extended("inductor")])
 @on_ranks(2)
 def test_replicas_agree_on_a_draw_in_a_body_however_they_were_seeded(codegen):
-    mesh, x = line(), torch.ones(64)
+    mesh, x = tp_mesh(), torch.ones(64)
 
     def function(x):
         x = tpcompile.mark_sharding(x + 1, mesh, ("tp",))
@@ -162,7 +162,7 @@ def test_replicas_agree_on_a_draw_in_a_body_however_they_were_seeded(codegen):
 
 @on_ranks(2)
 def test_collectives_in_a_body_are_reported():
-    group = line().get_group()
+    group = tp_mesh().get_group()
 
     def summed(x):
         return functional.all_reduce(x, "sum", group)
@@ -176,7 +176,7 @@ def test_collectives_in_a_body_are_reported():
 @pytest.mark.extended
 @on_ranks(2)
 def test_a_body_that_splits_a_cache_is_refused():
-    heads = text_of(Annotation(axes_of(line()), (AxisShard(0, 0),), ((0, 4),), "cache"))
+    heads = text_of(Annotation(axes_of(tp_mesh()), (AxisShard(0, 0),), ((0, 4),), "cache"))
 
     def branch(x):
         return from_shards(to_shards(x, heads) + 1, heads)

@@ -21,9 +21,9 @@ from tests.support.checks import (
     check_function,
     compiled,
     grid,
-    line,
     new_mesh,
     sharded_copy,
+    tp_mesh,
 )
 from tests.support.pool import extended, on_ranks
 from tpcompile import ShardingError
@@ -163,7 +163,7 @@ def test_marks_that_need_an_all_to_all(transport):
     def function(mark, x):
         return mark(mark(x, "tp", None).sin(), None, "tp").cos()
 
-    mesh = line()
+    mesh = tp_mesh()
     mark = lambda x, *spec: tpcompile.mark_sharding(x, mesh, spec)  # noqa: E731
     run = compiled(functools.partial(function, mark), transport=transport)
     check_function(function, torch.randn(7, 4), run=lambda x: run(dynamic_on_peers(x, [0])))
@@ -173,7 +173,7 @@ def test_marks_that_need_an_all_to_all(transport):
 @on_ranks(2)
 @torch.no_grad()
 def test_a_reset_between_lengths():
-    run = compiled(marked(line()))
+    run = compiled(marked(tp_mesh()))
     for step, length in enumerate((5, 7, 2, 2, 9, 2, 5)):
         if step == 2 and is_static():
             torch.compiler.reset()
@@ -190,7 +190,7 @@ def test_a_static_graph_keeps_numbers_writes_and_sizes_set_by_data(codegen):
         total += y.sum()
         return y, y[y > 0], x.shape[0] + 1
 
-    sine, total, want = marked(line()), torch.zeros(()), torch.zeros(())
+    sine, total, want = marked(tp_mesh()), torch.zeros(()), torch.zeros(())
     run = compiled(function, codegen=codegen)
     for step, (length, scale) in enumerate([(5, 2.0), (7, 3.0), (2, 4.0), (2, 5.0)]):
         if step == 2 and is_static():
@@ -211,7 +211,7 @@ def test_floats_are_compared_whether_they_are_dynamic_or_not():
     def factor(n):
         return n**-0.5 * math.sqrt(n + 1) / n + math.log2(n) * math.sin(n) + math.tanh(n / 8)
 
-    sine = marked(line())
+    sine = marked(tp_mesh())
     run = compiled(function)
     for step, (length, scale) in enumerate([(5, 2.0), (7, 3.0), (9, 4.0), (11, 5.0)]):
         if step == 2 and is_static():
@@ -226,7 +226,7 @@ def test_floats_are_compared_whether_they_are_dynamic_or_not():
 @torch.no_grad()
 def test_equal_collectives_at_different_places_are_told_apart():
     """The plans may differ by a choice that no op of the model shows."""
-    mesh, x = line(), torch.randn(4, 4)
+    mesh, x = tp_mesh(), torch.randn(4, 4)
 
     def function(x):
         y = tpcompile.mark_sharding(x, mesh, ("tp", None)).sin()
@@ -253,7 +253,7 @@ def test_one_rank_may_compute_more_while_training():
 @on_ranks(2)
 @torch.no_grad()
 def test_a_real_difference_is_still_refused():
-    run = compiled(marked(line(), (None, "tp") if is_static() else ("tp", None)))
+    run = compiled(marked(tp_mesh(), (None, "tp") if is_static() else ("tp", None)))
     for _ in range(2):
         with pytest.raises(ShardingError, match="disagree on the collectives"):
             run(dynamic_on_peers(torch.randn(4, 4), [0]))
@@ -262,7 +262,7 @@ def test_a_real_difference_is_still_refused():
 @on_ranks(2)
 @torch.no_grad()
 def test_a_failure_to_compile_the_static_graph_reaches_all_ranks():
-    run, x = compiled(marked(line())), dynamic_on_peers(torch.randn(2, 3), [0])
+    run, x = compiled(marked(tp_mesh())), dynamic_on_peers(torch.randn(2, 3), [0])
     with (
         mock.patch.object(specialize, "at_fixed_sizes", side_effect=OSError("the disk is full")),
         pytest.raises(ShardingError, match=r"Rank 0 could not compile .* the disk is full"),
@@ -276,7 +276,7 @@ def test_a_failure_to_compile_the_static_graph_reaches_all_ranks():
 @torch.no_grad()
 @mock.patch.object(specialize, "MOST_KEPT", 1)
 def test_only_a_few_static_graphs_are_kept():
-    run = compiled(marked(line()))
+    run = compiled(marked(tp_mesh()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for width in (3, 4, 3):

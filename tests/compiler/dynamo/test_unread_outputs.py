@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tpcompile
-from tests.support.checks import assert_close, compiled, line
+from tests.support.checks import assert_close, compiled, tp_mesh
 from tests.support.pool import on_ranks
 from tpcompile.compiler.dynamo import unread_outputs
 
@@ -24,7 +24,7 @@ def head(mesh, x):
 
 
 def warnings_of(use, rows=512):
-    run, x = functools.partial(compiled(head), line()), X[:rows].clone().requires_grad_()
+    run, x = functools.partial(compiled(head), tp_mesh()), X[:rows].clone().requires_grad_()
     with mock.patch.object(unread_outputs, "_warned", set()), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
@@ -74,5 +74,5 @@ def test_logits_that_are_read_are_plain_and_right(how):
 @on_ranks(2)
 def test_their_gradient_arrives():
     x = X.clone().requires_grad_()
-    functools.partial(compiled(head), line())(x)[1].sum().backward()
+    functools.partial(compiled(head), tp_mesh())(x)[1].sum().backward()
     assert_close(x.grad, WEIGHT.sum(1).expand(512, 4))

@@ -14,10 +14,10 @@ from tests.support.checks import (
     check_model,
     compiled,
     last_report,
-    line,
     new_mesh,
     observed,
     sharded_copy,
+    tp_mesh,
     train_step,
 )
 from tests.support.models import PLAN, Tower
@@ -89,7 +89,7 @@ def test_a_collective_with_no_product_beside_it():
     def function(mark, x):
         return mark(mark(mark(x, "tp", None, None).sum(0), "tp", None).sin(), None, None).cumsum(0)
 
-    connect(line())
+    connect(tp_mesh())
     check_function(function, torch.randn(2, 6, 32), **IN_KERNELS)
     assert set(communicating()) >= {"reduce_scatter", "all_gather"}, kernels()
     assert {each.transport for each in last_report().collectives} == {"peer"}
@@ -128,7 +128,7 @@ def test_inductor_keeps_kernels_in_their_places_among_other_collectives():
         a, b, c, d = (tpcompile.mark_sharding(x * 2, mesh, ("tp", None)) for x in xs)
         return a.sum(0), b.amax(0), c.half().sum(0), d.long().sum(0)
 
-    connect(mesh := line())
+    connect(mesh := tp_mesh())
     inputs = [torch.randint(9, (2, 32)).float() for _ in range(4)]
     run = compiled(function, codegen="inductor", **IN_KERNELS)
     run(*inputs)

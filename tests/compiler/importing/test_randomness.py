@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
-from tests.support.checks import assert_close, assert_same_on_all_ranks, compiled, last_report, line
+from tests.support.checks import assert_close, assert_same_on_all_ranks, compiled, last_report, tp_mesh
 from tests.support.pool import extended, on_ranks
 from tpcompile.rules.random import keyed_uniform
 
@@ -19,7 +19,7 @@ from tpcompile.rules.random import keyed_uniform
 @pytest.mark.parametrize("codegen, recompute", [extended("inductor", False), ("eager", True)])
 @on_ranks(2)
 def test_backward_uses_the_forward_mask(codegen, recompute):
-    mesh, x = line(), torch.ones(9, 40, requires_grad=True)
+    mesh, x = tp_mesh(), torch.ones(9, 40, requires_grad=True)
 
     def drop(x):
         return F.dropout(tpcompile.mark_sharding(x, mesh, ("tp", None)), 0.25)
@@ -37,7 +37,7 @@ def test_backward_uses_the_forward_mask(codegen, recompute):
 
 @on_ranks(2)
 def test_each_head_of_split_attention_has_its_own_mask():
-    mesh = line()
+    mesh = tp_mesh()
 
     def attend(x):
         x = tpcompile.mark_sharding(x, mesh, (None, "tp", None, None))
@@ -53,7 +53,7 @@ def test_each_head_of_split_attention_has_its_own_mask():
 def test_dropout_on_a_replicated_value_of_a_model_that_dtensor_sharded():
     layers = nn.Sequential(nn.Dropout(0.5), nn.Linear(8, 4), nn.Linear(4, 8))
     reference = copy.deepcopy(layers)
-    model = parallelize_module(layers, line(), {"1": ColwiseParallel(), "2": RowwiseParallel()})
+    model = parallelize_module(layers, tp_mesh(), {"1": ColwiseParallel(), "2": RowwiseParallel()})
     torch.manual_seed(dist.get_rank())
     got = compiled(model)(torch.ones(5, 8))
     torch.manual_seed(0)
@@ -62,7 +62,7 @@ def test_dropout_on_a_replicated_value_of_a_model_that_dtensor_sharded():
 
 @on_ranks(2)
 def test_other_distributions_come_from_the_first_rank():
-    mesh = line()
+    mesh = tp_mesh()
     run = compiled(lambda x: tpcompile.mark_sharding(x, mesh, ("tp",)).exp() + torch.randn(5))
     torch.manual_seed(dist.get_rank())
     got = run(torch.zeros(5))

@@ -13,7 +13,7 @@ from tests.support.checks import (
     check_function,
     compiled,
     last_report,
-    line,
+    tp_mesh,
 )
 from tests.support.pool import extended, on_ranks
 from tpcompile.compiler.lowering import replicas
@@ -47,7 +47,7 @@ CHOICES = {
 @on_ranks(2)
 @as_on_gpus
 def test_split_work_follows_the_first_ranks_choice(choice):
-    mesh = line()
+    mesh = tp_mesh()
 
     def route(scores, table):
         picked = CHOICES[choice](jitter(scores))
@@ -76,7 +76,7 @@ def test_values_and_gradients_are_one_processs(options):
 @on_ranks(2)
 @as_on_gpus
 def test_a_whole_embeddings_gradient_is_the_first_ranks():
-    table, weight, mesh = torch.randn(5, 4, requires_grad=True), torch.randn(4, 6), line()
+    table, weight, mesh = torch.randn(5, 4, requires_grad=True), torch.randn(4, 6), tp_mesh()
 
     def embed(ids):
         return (jitter(table[ids]) @ tpcompile.mark_sharding(weight, mesh, (None, "tp"))).sum()
@@ -89,7 +89,7 @@ def test_a_whole_embeddings_gradient_is_the_first_ranks():
 @on_ranks(2)
 @as_on_gpus
 def test_one_rank_may_still_choose_among_the_results_alone():
-    mesh = line()
+    mesh = tp_mesh()
 
     def step(x):
         y = tpcompile.mark_sharding(x, mesh, ("tp",)).sin().cumsum(0).cos()

@@ -13,8 +13,8 @@ from tests.support.checks import (
     assert_same_on_all_ranks,
     check_model,
     last_report,
-    line,
     observed,
+    tp_mesh,
     train_step,
 )
 from tests.support.pool import on_ranks
@@ -34,7 +34,7 @@ def uncalibrated(test):
 
     @functools.wraps(test)
     def run(**arguments):
-        context = group_context(line().get_group().group_name)
+        context = group_context(tp_mesh().get_group().group_name)
         with mock.patch.dict(PROCESS.figures, clear=True), mock.patch.object(context, "calibrated", set()):
             test(**arguments)
 
@@ -59,7 +59,7 @@ def assume(mesh, link):
 @on_ranks(2)
 @uncalibrated
 def test_tokens_are_cut_only_where_the_link_makes_it_pay(link, reason):
-    mesh, reference = line(), Mlps()
+    mesh, reference = tp_mesh(), Mlps()
     assume(mesh, link)
     check_model(reference, reference.inputs(), dict(Mlps.PLAN), {"transport": "process_group"})
     notes = [note.reason for note in last_report().declined if note.name == "overlap"]
@@ -70,7 +70,7 @@ def test_tokens_are_cut_only_where_the_link_makes_it_pay(link, reason):
 @on_ranks(2)
 @uncalibrated
 def test_calibration_runs_once_and_all_ranks_share_it():
-    mesh, state = line(), torch.get_rng_state()
+    mesh, state = tp_mesh(), torch.get_rng_state()
     calibration.calibrate(mesh)
     (figures,) = PROCESS.figures.values()
     assert min(figures.device) > 0
@@ -86,7 +86,7 @@ def test_calibration_runs_once_and_all_ranks_share_it():
 @on_ranks(2)
 @uncalibrated
 def test_calibration_sees_a_link_that_leaves_the_cores_idle():
-    mesh, all_reduce = line(), dist.all_reduce
+    mesh, all_reduce = tp_mesh(), dist.all_reduce
 
     def throttled(x, *args, **kwargs):
         time.sleep(x.nbytes / 10e6 * dist.get_rank())
@@ -123,7 +123,7 @@ def test_the_pipeline_survives_inductor():
 @on_ranks(2)
 @uncalibrated
 def test_the_projection_shows_a_gain_within_its_limit():
-    assume(line(), SLOW_LINK)
-    row = forecast.project("tiny", forecast.Case((16, 2, 2, 8, 24), (2, 4), depth=1), line())
+    assume(tp_mesh(), SLOW_LINK)
+    row = forecast.project("tiny", forecast.Case((16, 2, 2, 8, 24), (2, 4), depth=1), tp_mesh())
     *_, gain, limit, _ = (cell.strip(" x") for cell in row.split("|"))
     assert 1.1 < float(gain) < float(limit)

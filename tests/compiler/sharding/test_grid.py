@@ -18,7 +18,7 @@ from tests.support.checks import (
 )
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_ranks
-from tpcompile.api.specs import cuts_from_placements, cuts_from_spec, placements_from_cuts
+from tpcompile.api.specs import placements_from_shards, shards_from_placements, shards_from_spec
 from tpcompile.compat import StridedShard
 from tpcompile.layout import Axis
 from tpcompile.runtime.annotation import Annotation
@@ -99,8 +99,8 @@ def test_placements_keep_the_order_of_the_axes(sizes):
     axes = tuple(Axis(f"axis{i}", size) for i, size in enumerate(sizes))
     mesh = tuple(MeshAxis(axis.name, tuple(range(axis.size)), 0, None, "cpu") for axis in axes)
     for order, rows in itertools.product(itertools.permutations(range(len(sizes))), (3, 7, 9, 24)):
-        placements = placements_from_cuts(cuts_from_spec((order,), mesh, 1), mesh)
-        layout = Annotation(mesh, cuts_from_placements(placements, mesh, 1)).layout((rows,), axes)
+        placements = placements_from_shards(shards_from_spec((order,), mesh, 1), mesh)
+        layout = Annotation(mesh, shards_from_placements(placements, mesh, 1)).layout((rows,), axes)
         for place in itertools.product(*map(range, sizes)):
             want = torch.arange(rows)
             for axis in order:

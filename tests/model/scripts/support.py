@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tpcompile
-from tests.support.checks import assert_close, line
+from tests.support.checks import assert_close, tp_mesh
 
 PLAN = {"*up": "colwise", "*down": "rowwise"}
 
@@ -29,7 +29,7 @@ class Mlp(nn.Module):
 def pair(build=Mlp, plan=PLAN, mesh=None, **how):
     """A sharded model and its reference."""
     reference = build()
-    return tpcompile.parallelize(copy.deepcopy(reference), mesh or line(), plan, **how), reference
+    return tpcompile.parallelize(copy.deepcopy(reference), mesh or tp_mesh(), plan, **how), reference
 
 
 def loss_of(y):

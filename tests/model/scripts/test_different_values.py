@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tpcompile
-from tests.support.checks import assert_close, assert_gradients_close, compiled, grid, line, new_mesh
+from tests.support.checks import assert_close, assert_gradients_close, compiled, grid, new_mesh, tp_mesh
 from tests.support.pool import extended, on_ranks
 from tpcompile.runtime.consistency import digest_exchange, fingerprints
 from tpcompile.runtime.peer.agreement import Unavailable
@@ -65,7 +65,7 @@ def test_a_layer_that_is_added_later_or_a_buffer_that_drifts():
     torch.manual_seed(dist.get_rank())
     model.append(nn.Linear(4, 4, bias=False))
     refused(lambda: run(x), "1.weight is", "call parallelize again")
-    tpcompile.parallelize(model, line())
+    tpcompile.parallelize(model, tp_mesh())
     model.register_buffer("scale", torch.ones(4))
     run = compiled(lambda x: model(x) * model.scale)
     run(x)

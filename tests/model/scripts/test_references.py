@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
 import tpcompile
-from tests.support.checks import assert_close, assert_trains_alike, compiled, line, observed
+from tests.support.checks import assert_close, assert_trains_alike, compiled, observed, tp_mesh
 from tests.support.pool import on_ranks
 
 from .support import PLAN, Mlp, assert_same_weights, loss_of, pair, refused
@@ -27,7 +27,7 @@ def test_an_optimizer_that_has_stepped_already_goes_on():
         for step in range(4):
             loss_of(run(x)).backward()
             if step == 1 and m is model:
-                run = compiled(tpcompile.parallelize(model, line(), PLAN))
+                run = compiled(tpcompile.parallelize(model, tp_mesh(), PLAN))
             nn.utils.clip_grad_norm_(held, 0.01)
             optimizer.step()
             optimizer.zero_grad()
@@ -43,7 +43,7 @@ def test_a_tie_to_a_module_outside():
     reference = nn.Sequential(Mlp(), nn.Linear(4, 7, bias=False))
     reference[1].weight = reference[0].up.weight
     model = copy.deepcopy(reference)
-    tpcompile.parallelize(model[0], line(), PLAN)
+    tpcompile.parallelize(model[0], tp_mesh(), PLAN)
     assert_trains_alike(compiled(model), model, reference, {"input": torch.randn(3, 4)})
 
 
@@ -71,7 +71,7 @@ def test_a_parameter_in_nested_containers():
 def test_a_buffer_keeps_its_identity():
     model = Mlp()
     model.register_buffer("steps", steps := torch.zeros(2))
-    assert tpcompile.parallelize(model, line(), PLAN).steps is steps
+    assert tpcompile.parallelize(model, tp_mesh(), PLAN).steps is steps
 
 
 @on_ranks(2)
@@ -93,21 +93,22 @@ def test_shared_memory_is_refused_before_anything_changes():
         model = Mlp()
         kept = share(model)
         refused(
-            lambda m=model: tpcompile.parallelize(m, line(), PLAN), f"up.weight shares its memory with {name}"
+            lambda m=model: tpcompile.parallelize(m, tp_mesh(), PLAN),
+            f"up.weight shares its memory with {name}",
         )
         assert type(model.up.weight) is nn.Parameter
-        tpcompile.parallelize(model.requires_grad_(False), line(), PLAN)
+        tpcompile.parallelize(model.requires_grad_(False), tp_mesh(), PLAN)
         del kept
     model, fused = Mlp(), torch.randn(4, 2)
     model.norm.weight, model.norm.bias = map(nn.Parameter, fused.unbind(1))
     snapshot = model.state_dict()
-    assert_close(tpcompile.parallelize(model, line(), PLAN).up.weight, snapshot["up.weight"])
+    assert_close(tpcompile.parallelize(model, tp_mesh(), PLAN).up.weight, snapshot["up.weight"])
 
 
 @on_ranks(2)
 def test_another_model_is_left_to_pytorch():
     compiled(pair()[0])(torch.ones(2, 4)).sum().backward()
-    other = fully_shard(Mlp(), mesh=line())
+    other = fully_shard(Mlp(), mesh=tp_mesh())
     assert type(other.up.weight) is DTensor and "data" not in vars(DTensor)
     assert not observed(lambda: nn.init.normal_(other.up.weight))
     handlers = DTensor._op_dispatcher._custom_op_handlers.values()

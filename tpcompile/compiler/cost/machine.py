@@ -18,7 +18,7 @@ class Fit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Link:
+class AxisLink:
     """The collectives along one mesh axis."""
 
     all_reduce: Fit
@@ -42,7 +42,7 @@ class Link:
 class Machine:
     origin: str  # where the figures come from, for messages
     device: Device
-    links: Mapping[Axis, Link]
+    links: Mapping[Axis, AxisLink]
 
 
 MachineFor: TypeAlias = Callable[[Mesh], Machine]
@@ -66,15 +66,15 @@ def buffer_share(step: Step) -> float:
     return step.traffic / received_share(step.kind, step.axis.size)
 
 
-def ring(ranks: int, all_reduce: Fit, launch: float, load: float) -> Link:
+def ring(ranks: int, all_reduce: Fit, launch: float, load: float) -> AxisLink:
     """A link on which every kind of collective receives bytes as fast as the all-reduce does."""
     latency, bandwidth = all_reduce
     gather = Fit(latency, 2 * bandwidth)
     all_to_all = Fit(latency, bandwidth * received_share("all_reduce", ranks))
-    return Link(all_reduce, gather, gather, all_to_all, launch, load)
+    return AxisLink(all_reduce, gather, gather, all_to_all, launch, load)
 
 
-def gloo(ranks: int, all_reduce: Fit, launch: float, load: float) -> Link:
+def gloo(ranks: int, all_reduce: Fit, launch: float, load: float) -> AxisLink:
     """gloo runs a reduce-scatter as an all-reduce."""
     return replace(ring(ranks, all_reduce, launch, load), reduce_scatter=all_reduce)
 
@@ -91,15 +91,15 @@ _NVSWITCH = {
 }
 _NVSWITCH_ALL_TO_ALL = Fit(50e-6, 380e9 * 7 / 8)  # its fit for 8 GPUs counts the eighth that a rank keeps
 _COPY = Fit(5e-6, 8e9)
-SHARED_MEMORY = Link(_COPY, _COPY, _COPY, _COPY, launch=5e-6, load=1.0)
+SHARED_MEMORY = AxisLink(_COPY, _COPY, _COPY, _COPY, launch=5e-6, load=1.0)
 
 
-def nvswitch(ranks: int) -> Link:
+def nvswitch(ranks: int) -> AxisLink:
     reduce, gather = _NVSWITCH[min((n for n in _NVSWITCH if n >= ranks), default=8)]
-    return Link(reduce, gather, gather, _NVSWITCH_ALL_TO_ALL, H100.launch, NCCL_LOAD)
+    return AxisLink(reduce, gather, gather, _NVSWITCH_ALL_TO_ALL, H100.launch, NCCL_LOAD)
 
 
-def loopback(ranks: int) -> Link:
+def loopback(ranks: int) -> AxisLink:
     """gloo on one host, where the cores do all the work of a transfer."""
     return gloo(ranks, Fit(410e-6, 1e9), launch=410e-6, load=1.0)
 
@@ -119,7 +119,7 @@ def machine_of(program: Program) -> Machine:
     return Machine("the preset for H100s", H100, {a: nvswitch(a.size) for a in axes})
 
 
-def _fitted(link: MeasuredLink, ranks: int, device: Device, on_cpu: bool) -> Link:
+def _fitted(link: MeasuredLink, ranks: int, device: Device, on_cpu: bool) -> AxisLink:
     all_reduce = Fit(link.latency, link.bandwidth)
     if on_cpu:
         return gloo(ranks, all_reduce, link.launch, link.load)

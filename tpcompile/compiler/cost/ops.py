@@ -13,19 +13,19 @@ from torch import fx
 from tpcompile.compat import aten, tree_leaves
 from tpcompile.compiler.ir.node import info, move_of
 from tpcompile.compiler.ir.ops import communicates, constrain, move
+from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
 from tpcompile.compiler.ir.program import is_wait, starts_collective, value_of
 from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile.layout import Axis
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
-from .machine import Device, Link, Machine, buffer_share, loopback, nvswitch, op_seconds
+from .machine import AxisLink, Device, Machine, buffer_share, loopback, nvswitch, op_seconds
 from .products import flops_of, is_heavy_op
 
 # Inductor fuses neighbouring `fusible` ops, so they touch memory only where they meet ops of other kinds.
 # An `alias` touches none. A collective is a `start` and a `wait`.
 Kind = Literal["input", "output", "alias", "fusible", "heavy", "start", "wait"]
 _RELABELLING = {move, constrain, FROM_SHARDS, TO_SHARDS}  # at most a slice, unless a move communicates
-_COLLECTIVES = ("all_reduce", "reduce_scatter", "all_to_all")
 
 
 class Extent(NamedTuple):
@@ -49,7 +49,7 @@ class Item:
     results: Sequence[Extent]
     # Of a `start`:
     collective: str = ""
-    link: Link | None = None
+    link: AxisLink | None = None
     axis: str = ""
 
     @property
@@ -111,7 +111,7 @@ def item_of(node: fx.Node, inputs: list[int], results: Sequence[Extent], machine
         item.start(planned.kind, planned.axis, machine)
     elif is_start:  # one of the model's own, on a group of which nothing is known
         item.kind = "start"
-        item.collective = next((kind for kind in _COLLECTIVES if kind in str(node.target)), "all_gather")
+        item.collective = next((x for x in COLLECTIVE_KINDS.values() if x in str(node.target)), "all_gather")
         is_cuda = any(getattr(x, "is_cuda", False) for x in tree_leaves(value_of(node)))
         item.link = nvswitch(8) if is_cuda else loopback(2)
     elif is_wait(node) and starts_collective(node.all_input_nodes[0]):

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat import ATTENTION_OPS, aten
-from tpcompile.compiler.ir.program import arg, value_of
+from tpcompile.compiler.ir.program import arg, erase_with_users, value_of
 from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile_kernels import attention as kernels
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
@@ -21,7 +21,7 @@ def fuse(fuser: Fuser) -> None:
     for node in fuser.find(*ATTENTION_OPS):
         with fuser.attempt("attention", node):
             _replace(fuser, with_grouped_heads(fuser, match_sdpa(node)))
-            fuser.erase(node)
+            erase_with_users(node)
     skip_noop_permutes(fuser)
     for node in fuser.find(aten.amax.default):
         with fuser.attempt("attention", node):

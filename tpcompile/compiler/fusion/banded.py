@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat import ATTENTION_OPS, schema_of
-from tpcompile.compiler.ir.program import named_arguments, results_of, value_of
+from tpcompile.compiler.ir.program import erase_with_users, named_arguments, results_of, value_of
 from tpcompile_kernels.attention.flash import flash_takes_window, window_backward, window_forward
 
 from .attention import with_grouped_heads
@@ -43,7 +43,7 @@ def _drop_mask(fuser: Fuser, node: fx.Node, match: AttentionMatch) -> None:
         is_causal and isinstance(left, int) and left >= 0 and flash_takes_window(*map(value_of, match.inputs))
     ):
         _use_flash_window(fuser, with_grouped_heads(fuser, match), left + 1)
-        fuser.erase(node)
+        erase_with_users(node)
 
 
 def _set_arguments(node: fx.Node, **values: Any) -> None:

@@ -15,7 +15,6 @@ from tpcompile.compat import aten, process_group_named
 from tpcompile.compiler.ir.node import collective_of, info, replace_node, set_info
 from tpcompile.compiler.ir.program import (
     Program,
-    erase_with_users,
     has_data_dependent_size,
     is_wait,
     mutates,
@@ -173,8 +172,6 @@ class Fuser:
         """Removes from the report a kernel whose work another kernel has taken over."""
         if (kernel := info(node).kernel) and kernel in self.result.kernels and not node.meta.get("recompute"):
             self.result.kernels.remove(kernel)
-
-    erase = staticmethod(erase_with_users)
 
     def substitute(self, old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:
         """`new` has the elements of `old`. It is copied only for users that may rely on their strides."""

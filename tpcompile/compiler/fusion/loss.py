@@ -19,7 +19,7 @@ from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 
 from .fuser import Fuser
 from .loss_in_forward import with_gradients
-from .loss_sites import (
+from .loss_match import (
     LogSoftmax,
     Loss,
     LossBackward,

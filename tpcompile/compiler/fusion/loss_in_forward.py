@@ -12,7 +12,7 @@ from tpcompile.compiler.ir.program import arg, is_wait, value_of
 from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile_kernels import loss as kernels
 
-from .loss_sites import LogSoftmax, Loss, LossBackward, collectives_between, needed_since, row_sums
+from .loss_match import LogSoftmax, Loss, LossBackward, collectives_between, needed_since, row_sums
 from .matching import FusionDeclined, shape
 from .unit_gradient import at_unit_gradient
 

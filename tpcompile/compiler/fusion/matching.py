@@ -13,8 +13,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile.compat import aten, prims
+from tpcompile.compat import aten
 from tpcompile.compiler.ir.node import replace_node
+from tpcompile.compiler.ir.ops import CAST
 from tpcompile.compiler.ir.program import (
     arg,
     is_tensor,
@@ -26,7 +27,6 @@ from tpcompile.compiler.ir.program import (
 )
 from tpcompile_kernels.domain import DTYPES
 
-CAST = prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 ADDS = (aten.add.Tensor, aten.add.Scalar)

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from tpcompile.compat import aten
 from tpcompile.compiler.ir.program import arg, named_arguments, tensor_operands, value_of
 from tpcompile_kernels import projection as kernels
+from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 
 from .fuser import Fuser
 from .matching import (
@@ -29,7 +30,6 @@ from .matching import (
 )
 
 PRODUCTS = (aten.mm.default, aten.addmm.default)
-MAX_TOGETHER = 3
 
 
 class Projection(NamedTuple):
@@ -144,7 +144,7 @@ def _fuse_weight_gradients(fuser: Fuser, name: str, x: fx.Node) -> None:
         products = [
             product for product in products_of(whole, 1) if product.users and is_transpose(arg(product, 0))
         ]
-        products = [each for each in products if value_of(each).dtype == value_of(x).dtype][:MAX_TOGETHER]
+        products = [each for each in products if value_of(each).dtype == value_of(x).dtype][:MAX_PROJECTIONS]
         if len(products) > 1:
             grads = [arg(arg(product, 0), 0) for product in products]
             fuser.insert(name, kernels.projection_backward_weight, [grads, arg(products[0], 1)], products)

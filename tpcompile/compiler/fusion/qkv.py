@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from tpcompile.compat import aten
 from tpcompile.compiler.ir.program import region_of, results_of, value_of
 from tpcompile_kernels.projection import qkv_declines, qkv_forward
+from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 from tpcompile_kernels.projection.workloads import QkvWorkload
 
 from .fuser import Fuser
@@ -26,7 +27,6 @@ from .matching import (
     shape,
 )
 from .projections import (
-    MAX_TOGETHER,
     PRODUCTS,
     Projection,
     described,
@@ -50,8 +50,8 @@ def fuse(fuser: Fuser) -> None:
             key = (origin(whole.x), value_of(whole.x).dtype, region_of(product))
             groups[key] += _parts(whole, rotated)
     for group in groups.values():
-        for start in range(0, len(group), MAX_TOGETHER):
-            some = sorted(group[start : start + MAX_TOGETHER], key=lambda each: each.result not in rotated)
+        for start in range(0, len(group), MAX_PROJECTIONS):
+            some = sorted(group[start : start + MAX_PROJECTIONS], key=lambda each: each.result not in rotated)
             if len(some) > 1 or some[0].result in rotated:
                 with fuser.attempt("qkv", some[0].product):
                     _replace(fuser, some, [rotated[each.result] for each in some if each.result in rotated])

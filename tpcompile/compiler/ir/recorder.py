@@ -26,10 +26,10 @@ _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 class Recorder(TorchDispatchMode):
     """Adds nodes at `graph`'s insertion point. Far quicker than `make_fx` for many small pieces."""
 
-    def __init__(self, graph: fx.Graph, fake_mode: FakeTensorMode, decompositions: Any = None) -> None:
+    def __init__(self, graph: fx.Graph, fake_mode: FakeTensorMode) -> None:
         super().__init__()
         self.graph, self.fake_mode, self.sizes = graph, fake_mode, Sizes(graph)
-        self.decompositions = decompositions or compat.select_decomp_table()
+        self.decompositions = compat.select_decomp_table()
         self.created: list[fx.Node] = []
         self._nodes: dict[int, fx.Node] = {}
         self._meta: Mapping[str, Any] = {}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from tpcompile.api.specs import cuts_from_placements
+from tpcompile.api.specs import shards_from_placements
 from tpcompile.compat import process_group_named
 from tpcompile.compat.dtensors import local_tensor, new_spec, shard_of, spec_of
 from tpcompile.errors import ShardingError
@@ -107,7 +107,7 @@ def annotation_like(t: DTensor) -> Annotation:
 
 def _annotation(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Annotation:
     axes = axes_of(mesh)
-    sharding = cuts_from_placements(placements, axes, len(shape))
+    sharding = shards_from_placements(placements, axes, len(shape))
     return Annotation(axes, sharding, tuple(sorted({(shard.dim, shape[shard.dim]) for shard in sharding})))
 
 

@@ -17,12 +17,7 @@ from tpcompile.compat.hooks import swap_keeping_hooks
 from tpcompile.errors import ShardingError, suggestion
 from tpcompile.model.integration import INTEGRATIONS, Recipe, inner_model, renamed
 from tpcompile.model.parameter.base import wrap
-from tpcompile.model.parameter.full_tensor import (
-    copy_own_shard,
-    from_first_rank,
-    on_any_rank,
-    widest_mesh,
-)
+from tpcompile.model.parameter.full_tensor import copy_own_shard, from_first_rank, on_any_rank, widest_mesh
 
 from .checkpoint import Checkpoint
 from .initialize import initialize
@@ -31,7 +26,7 @@ from .uninitialized import (
     is_uninitialized,
     listed,
     named_tensors,
-    note_blanks,
+    note_uninitialized,
     poisoned,
     uninitialized_buffer,
 )
@@ -74,8 +69,8 @@ def materialize(
         allocation.undo()
         raise
     finally:
-        note_blanks(bare)
-        note_blanks(root)
+        note_uninitialized(bare)
+        note_uninitialized(root)
     return model
 
 

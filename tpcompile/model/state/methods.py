@@ -12,7 +12,7 @@ from tpcompile.compat import own_buffers, own_parameters
 from tpcompile.model.parameter.full_tensor import laid_out_as, refuse_anothers_shard
 
 from .initialize import initialize, library_initializer
-from .uninitialized import is_uninitialized, note_blanks, uninitialized_buffer
+from .uninitialized import is_uninitialized, note_uninitialized, uninitialized_buffer
 
 
 def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -46,7 +46,7 @@ def keeping_buffers(inner: Callable[..., Any]) -> Callable[..., Any]:
                 table[name] = uninitialized_buffer(old, device) if is_uninitialized(old) else old.to(device)
         if any(map(library_initializer, self.modules())):
             initialize(self, {table[name] for table, name, old in places if is_uninitialized(old)})
-        note_blanks(self)
+        note_uninitialized(self)
         return self
 
     return to_empty

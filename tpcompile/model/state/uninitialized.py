@@ -70,7 +70,7 @@ def watch(model: nn.Module) -> None:
     _watched[id(model)] = model
 
 
-def note_blanks(model: nn.Module, *_: Any) -> None:
+def note_uninitialized(model: nn.Module, *_: Any) -> None:
     """Call this after tensors of `model` have gained or lost their values."""
     watch(model)
     setattr(model, _VERSION, getattr(model, _VERSION, 0) + 1 if uninitialized_tensors(model) else 0)
@@ -85,7 +85,7 @@ def refusing_to_run(inner: Callable[..., Any]) -> Callable[..., Any]:
             if text := _refusal(id(self), tuple(is_uninitialized(buffer) for buffer in self.buffers())):
                 return MARK(torch.empty(0), text)  # raises when it runs
             if not torch.compiler.is_dynamo_compiling():
-                note_blanks(self)
+                note_uninitialized(self)
         return inner(self, *args, **kwargs)
 
     return forward

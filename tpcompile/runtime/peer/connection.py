@@ -178,9 +178,7 @@ def on_trial(group: dist.ProcessGroup, **link: int) -> Iterator[str]:
     from tpcompile_kernels import collective
 
     peers, name = together(group, lambda: peers_of(group.group_name)), f"{group.group_name}, on trial"
-    trial = collective.Peers(
-        peers.rank, peers.buffers, CHECK_SECONDS, collective.Interconnect(**link), fatal=False
-    )
+    trial = collective.Peers(peers.rank, peers.buffers, CHECK_SECONDS, collective.Link(**link), fatal=False)
     trial.spare_multiprocessors = peers.spare_multiprocessors
     collective.register_group(name, trial)
     try:

@@ -23,7 +23,7 @@ from tpcompile.compiler.cost.machine import MachineFor
 from tpcompile.compiler.runner import Runner
 from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
-from tpcompile.model.state.uninitialized import note_blanks
+from tpcompile.model.state.uninitialized import note_uninitialized
 from tpcompile.tools.loading.calling import loss_of
 from tpcompile.tools.loading.loader import Inputs
 from tpcompile.tools.recording import Recording
@@ -78,7 +78,7 @@ class Graph(Recording):
             self.halves[stage.removeprefix("overlap_")] = graph
 
 
-def rehearse(
+def dry_run(
     model: nn.Module,
     inputs: Inputs,
     options: Options,
@@ -122,12 +122,12 @@ def _tensors_replaced(model: nn.Module, stand_in: Callable[[torch.Tensor], torch
     try:
         for table, tensors in zip(tables, own, strict=True):
             table.update({key: stand_in(x) for key, x in tensors.items()})
-        note_blanks(model)  # a model on `meta` refuses to run
+        note_uninitialized(model)  # a model on `meta` refuses to run
         yield
     finally:
         for table, tensors in zip(tables, own, strict=True):
             table.update(tensors)
-        note_blanks(model)
+        note_uninitialized(model)
 
 
 def _fake_like(mode: FakeTensorMode, x: torch.Tensor) -> torch.Tensor:

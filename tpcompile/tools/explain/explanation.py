@@ -24,12 +24,12 @@ from tpcompile.tools.loading.loader import LoadedModel, error_location, error_su
 from tpcompile.tools.scenario import Scenario
 from tpcompile.tools.text import root_cause
 
-from .dry_run import Graph, fake_mesh, rehearse
+from .dry_run import Graph, dry_run, fake_mesh
 from .extrapolation import extrapolate
 from .hardware import HARDWARE, Hardware
 from .memory import Memory, estimate_memory
 from .repeats import Shortening, find_shortening
-from .tally import StepTotals, Time, tally_of
+from .totals import StepTotals, Time, totals_of
 from .weights import Weight, origins_of, stored_plan, weights_of
 
 MAX_DEPTHS = 4  # that are tried before every layer is compiled
@@ -83,10 +83,12 @@ def explain(
         model, origins, scenario = loaded.model, origins_of(loaded), _as_used(scenario, loaded)
 
         def run() -> _DryRun:
-            calls, result = rehearse(
+            calls, result = dry_run(
                 model, inputs, unmeasured, hardware.machine, loss_only=loss_only, records_all=records_all
             )
-            return _DryRun(calls, loss_in(result) is not None, tally_of(calls, options.codegen == "inductor"))
+            return _DryRun(
+                calls, loss_in(result) is not None, totals_of(calls, options.codegen == "inductor")
+            )
 
         try:
             if not is_sharded(model):

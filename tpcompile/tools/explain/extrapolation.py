@@ -20,7 +20,7 @@ from tpcompile.api.report import Collective, Report
 from tpcompile.compiler.lowering.bucket import BUCKET_BYTES
 
 from .memory import Use
-from .tally import StepTotals
+from .totals import StepTotals
 
 Entry = TypeVar("Entry", bound=Hashable)
 BucketKey = tuple[str, str, str] | None  # phase, kind and axis, or None if it is not a bucket

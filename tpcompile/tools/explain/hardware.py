@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tpcompile.compiler.cost.machine import (
     CPU_CORE,
     H100,
+    AxisLink,
     Device,
     Fit,
-    Link,
     Machine,
     loopback,
     nvswitch,
@@ -41,7 +41,7 @@ class Hardware:
     def hosts(self, ranks: Sequence[int]) -> int:
         return len({rank // self.per_host for rank in ranks}) if self.is_gpu else 1
 
-    def link(self, ranks: Sequence[int]) -> Link:
+    def link(self, ranks: Sequence[int]) -> AxisLink:
         """NVSwitch within a host. Between hosts, the network cards set the pace."""
         count, hosts = len(ranks), self.hosts(ranks)
         if not self.is_gpu:
@@ -61,7 +61,7 @@ class Hardware:
         gather = fit("all_gather", levels, neighbours * card)
         all_reduce = fit("all_reduce", 2 * levels, neighbours * card)
         all_to_all = fit("all_to_all", min(levels, 1), card / remote)
-        return Link(all_reduce, gather, gather, all_to_all, inside.launch, inside.load)
+        return AxisLink(all_reduce, gather, gather, all_to_all, inside.launch, inside.load)
 
 
 def _gpu(name: str, flops_16: float, flops_32: float, bandwidth: float, *rest: float) -> Hardware:

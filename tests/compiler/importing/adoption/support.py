@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn import functional as F
 
-from tests.support.checks import assert_close, last_report, line, observed, planned, whole
+from tests.support.checks import assert_close, last_report, observed, planned, tp_mesh, whole
 from tpcompile.tools.demo.model import rotated
 
 WIDTH, HEAD_SIZE = 64, 16
@@ -104,7 +104,7 @@ def unprepared_sequence_plan():
 
 
 def by_dtensor(reference, plan, mesh=None):
-    return parallelize_module(copy.deepcopy(reference), mesh or line(), plan)
+    return parallelize_module(copy.deepcopy(reference), mesh or tp_mesh(), plan)
 
 
 def loss_of(logits, targets):

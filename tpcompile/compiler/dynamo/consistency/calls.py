@@ -21,6 +21,7 @@ from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.compiler.ir.schedule import CollectiveSchedule
 from tpcompile.errors import ShardingError
 from tpcompile.model.consistency.saved_weights import SavedWeights
+from tpcompile.model.consistency.tensors import fingerprints_of_all, placements_of
 from tpcompile.model.consistency.uncompiled import passes_own_rows
 from tpcompile.runtime.annotation import annotation_of, is_refusal
 from tpcompile.runtime.boundary import ENTER, FROM_SHARDS, MARK, TO_SHARDS
@@ -42,13 +43,12 @@ from .inputs import (
     Ranks,
     input_facts,
     inputs_of,
-    placements_of,
     rank_local_nodes,
     replicated_inputs,
     size_reader,
 )
 from .operations import operation_facts
-from .values import Compared, ValueReader, fingerprints_of_all
+from .values import Compared, ValueReader
 
 Run = Callable[..., Any]
 

@@ -10,11 +10,11 @@ from tpcompile.compat.groups import group_names_of
 from tpcompile.compat.guards import guard_condition
 from tpcompile.compiler.ir.dynamo_graph import example_of
 from tpcompile.errors import ShardingError
+from tpcompile.model.consistency.tensors import ranks_of
 from tpcompile.runtime.consistency.compare import announce_failure, in_order
 from tpcompile.runtime.mesh import lacks_its_group
 
 from .calls import annotated_axes
-from .inputs import ranks_of
 
 
 def groups_that_may_wait(module: fx.GraphModule) -> list[str]:

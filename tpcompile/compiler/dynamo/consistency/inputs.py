@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-import torch.distributed as dist
 from torch import fx, nn
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor
 
-from tpcompile.compat import FloorDiv, Max, interpret_size, process_group_named
+from tpcompile.compat import FloorDiv, Max, interpret_size
 from tpcompile.compat.checks import is_python_number, source_of
-from tpcompile.compat.groups import group_names_of
 from tpcompile.compat.sizes import float_in
 from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
 from tpcompile.compiler.ir.schedule import CollectiveSchedule
 from tpcompile.compiler.ir.source import module_path
 from tpcompile.layout import Size
 from tpcompile.layout.sizes import SlotRows
+from tpcompile.model.consistency.tensors import placements_of
 from tpcompile.rules import shape_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 from tpcompile.runtime.consistency.facts import Fact, tensor_text
@@ -53,14 +52,6 @@ def inputs_of(module: fx.GraphModule) -> list[GraphInput]:
 def _name(source: str) -> str:
     path = re.sub(r"^args\.(\d+)", r"args[\1]", module_path(_OF_THIS_PROCESS.sub("", source)))
     return ".".join(part for part in path.split(".") if part not in ("_parameters", "_buffers"))
-
-
-def ranks_of(group: str) -> Ranks:
-    return frozenset(dist.get_process_group_ranks(process_group_named(group)))
-
-
-def placements_of(x: DTensor) -> dict[Ranks, Placement]:
-    return dict(zip(map(ranks_of, group_names_of(x.device_mesh)), x.placements, strict=False))
 
 
 def replicated_inputs(module: fx.GraphModule, schedule: CollectiveSchedule, ranks: Ranks) -> set[fx.Node]:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from tpcompile.compat import write_count
-from tpcompile.compat.checks import has_storage
 from tpcompile.compat.dtensors import shard_of
+from tpcompile.model.consistency.tensors import has_values
 from tpcompile.runtime.consistency.fingerprints import (
     SMALL_BYTES,
     Fingerprints,
@@ -20,7 +20,6 @@ from tpcompile.runtime.consistency.fingerprints import (
 )
 
 _SAMPLED = 256  # elements
-_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 class Compared(NamedTuple):
@@ -31,11 +30,6 @@ class Compared(NamedTuple):
     name: str
     is_parameter: bool
     is_overwritten: bool  # by the graph, as a cache is
-
-
-def has_values(x: Any) -> bool:
-    """Whether `x` is a plain tensor with elements to read: not fake, not sparse, and not inside `vmap`."""
-    return type(x) in _PLAIN and not x.is_meta and has_storage(x) and x.numel() > 0
 
 
 def _sample(key: str, name: str, x: torch.Tensor) -> Named:
@@ -99,7 +93,3 @@ class ValueReader:
         last, version = self._last.get(each.position), 0 if each.is_overwritten else write_count(x)
         self._last[each.position] = weakref.ref(x), version
         return last is not None and last[0]() is x and last[1] == version
-
-
-def fingerprints_of_all(tensors: Iterable[tuple[str, Any]], is_thorough: bool = False) -> list[Fingerprints]:
-    return fingerprints_of([Named(name, name, x) for name, x in tensors if has_values(x)], is_thorough)

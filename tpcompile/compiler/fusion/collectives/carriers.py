@@ -18,7 +18,7 @@ from tpcompile.api.report import Note
 from tpcompile.compat import on_real_tensors, process_group_named
 from tpcompile.compat.cuda_graphs import captures
 from tpcompile.compiler.fusion.matching import readers, shape
-from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projection_at, terms_of
+from tpcompile.compiler.fusion.projections import PRODUCTS, projection_at, terms_of
 from tpcompile.compiler.fusion.shared_tuning import shared_name
 from tpcompile.compiler.ir.node import collective_of, info
 from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
@@ -43,6 +43,7 @@ from tpcompile.runtime.votes import unanimous
 from tpcompile_kernels import collective as kernels
 from tpcompile_kernels.domain import DTYPES
 from tpcompile_kernels.norm.tiles import MAX_WIDTH
+from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 
 from .rows import moves_rows, sources_of
 
@@ -110,7 +111,7 @@ def _site_of(program: Program, start: fx.Node) -> RacedCollective:
         terms = [term for source in sources_of(arg(start, 0)) for term in terms_of(source)]
         sizes = [traced_size(shape(each.x)[-1]) for each in filter(None, map(projection_at, terms))]
     has_shadow = kind == "reduce_scatter" and not is_forward and bool(program.options.overlap and sizes)
-    return site._replace(features=sum(sizes[:MAX_TOGETHER]), has_shadow=has_shadow)
+    return site._replace(features=sum(sizes[:MAX_PROJECTIONS]), has_shadow=has_shadow)
 
 
 def _results_for(program: Program, axis: Axis, starts: list[fx.Node]) -> RaceResults | None:

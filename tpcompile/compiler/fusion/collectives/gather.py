@@ -9,11 +9,12 @@ from torch import Tensor, fx
 
 from tpcompile.compat import aten
 from tpcompile.compiler.fusion.matching import FusionDeclined, as_rows, outlives, readers
-from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projection_at
+from tpcompile.compiler.fusion.projections import PRODUCTS, projection_at
 from tpcompile.compiler.ir.program import arg, is_tensor, results_of, value_of
 from tpcompile_kernels import collective as kernels
-from tpcompile_kernels.mlp.twins import activate, activation_gradients
-from tpcompile_kernels.projection.twins import rotate_some
+from tpcompile_kernels.mlp.reference import activate, activation_gradients
+from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
+from tpcompile_kernels.projection.reference import rotate_some
 
 from .chain import Chain, KernelGroup
 from .rows import has_padding, moved_alike, moves_rows, sources_of
@@ -64,7 +65,7 @@ _READERS = (
 def _readers(chain: Chain, start: fx.Node, wait: fx.Node, ranks: int) -> list[Reader]:
     chosen: list[Reader] = []
     for reader in filter(None, map(_reader, readers(wait, *_READERS, through=moves_rows))):
-        fits = sum(len(each.weights) for each in (*chosen, reader)) <= MAX_TOGETHER
+        fits = sum(len(each.weights) for each in (*chosen, reader)) <= MAX_PROJECTIONS
         if fits and sources_of(reader.x) == {wait} and not has_padding(reader.x):
             weights, biases = _kernel_operands([*chosen, reader], lambda x: fx.map_arg(x, value_of))
             with contextlib.suppress(FusionDeclined):

@@ -7,9 +7,10 @@ from torch import Tensor, fx
 
 from tpcompile.compiler.fusion.fuser import Fuser
 from tpcompile.compiler.fusion.matching import constant_of, outlives
-from tpcompile.compiler.fusion.projections import MAX_TOGETHER, PRODUCTS, projection_at, terms_of
+from tpcompile.compiler.fusion.projections import PRODUCTS, projection_at, terms_of
 from tpcompile.compiler.ir.program import arg, value_of
 from tpcompile_kernels import collective as kernels
+from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 
 from .chain import Chain, KernelGroup
 from .rows import moved_alike, sources_of
@@ -53,7 +54,7 @@ def lower(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup) -> No
         found = [_pairs(fuser, term, start) for term in terms]
         pairs = [pair for each in found for pair in each or ()]
         same_dtype = all(value_of(x).dtype == value_of(stacked).dtype for x, _ in pairs)
-        if all(found) and len(pairs) <= MAX_TOGETHER and same_dtype and not outlives(terms, [start]):
+        if all(found) and len(pairs) <= MAX_PROJECTIONS and same_dtype and not outlives(terms, [start]):
             xs = [fuser.emit(start, by_rank, moved_alike(fuser, stacked, total, x, start)) for x, _ in pairs]
             weights = [weight for _, weight in pairs]
             values = [value_of(x) for x in xs], [value_of(weight).t() for weight in weights]

@@ -38,7 +38,7 @@ class StepTotals(NamedTuple):
         return Time(compute + exposed, compute, communication, exposed)
 
 
-def tally_of(calls: Sequence[Graph], fuses: bool) -> StepTotals:
+def totals_of(calls: Sequence[Graph], fuses: bool) -> StepTotals:
     """`fuses` says whether Inductor will fuse element-wise ops, whose results then take no memory."""
     counts = Counter(calls)
     uses = {graph: use_of(graph.halves, graph.parameters, fuses, graph is not calls[0]) for graph in counts}

@@ -1,1 +1,0 @@
-from tpcompile_kernels.projection.reference import rotate_some  # noqa: F401
