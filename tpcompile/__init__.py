@@ -11,10 +11,10 @@ with _requirements.naming_versions():
     from .api.report import Report, reports
     from .errors import ShardingError
     from .integrations import xla as _xla  # noqa: F401  # registers torch.ops.tpcompile.dynamo_mark_sharding
+    from .model.distribute import shard_loaded_tensors as _before_loading  # noqa: F401
     from .model.modules import load_module as _load_module  # noqa: F401
     from .model.parameter.storing import load_shard as _load_shard  # noqa: F401
     from .model.state.materialize import materialize
-    from .model.state.methods import shard_loaded_tensors as _before_loading  # noqa: F401
     from .model.state.uninitialized import UninitializedBuffer as _UninitializedBuffer  # noqa: F401
     from .model.state.uninitialized import note_uninitialized as _after_loading  # noqa: F401
 

@@ -46,7 +46,8 @@ def moved_weights():
 def test_family(family, attention):
     run = check_family(family, attention, num_hidden_layers=1)
     held = sum(p.to_local().numel() for p in run.parameters())
-    assert held <= 1.05 * sum(p.numel() for p in run.parameters()) / 2
+    half = sum(p.numel() for p in run.parameters()) / 2
+    assert 0.95 * half <= held <= 1.05 * half
     assert not last_report().fallbacks
     assert not moved_weights()
     reference, batch = hugging_face(family, attention, num_hidden_layers=1), batch_for(family)

@@ -99,17 +99,13 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, t: DTensor) -> torch.Tensor:
-        ctx.like = {
-            "device_mesh": t.device_mesh,
-            "placements": t.placements,
-            "shape": t.shape,
-            "stride": t.stride(),
-        }
+        ctx.like = t.device_mesh, t.placements, t.shape, t.stride()
         return t.to_local().view_as(t.to_local())
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> DTensor:
-        return DTensor.from_local(grad, run_check=False, **ctx.like)
+        mesh, placements, shape, stride = ctx.like
+        return DTensor.from_local(grad, mesh, placements, run_check=False, shape=shape, stride=stride)
 
 
 @torch.compiler.allow_in_graph

@@ -91,9 +91,7 @@ class StyleLayouts:
                 by_width = {None: placement}
         if not any(by_width.values()):
             return ()
-        return tuple(
-            OutputPlacement(None, width, placement) for width, placement in reversed(by_width.items())
-        )
+        return tuple(OutputPlacement(None, width, by_width[width]) for width in reversed(by_width))
 
     def _dtensors_of(self, module: nn.Module) -> dict[int, Placement]:
         styles = self._styles.get(module, ())
@@ -122,6 +120,7 @@ def _input_marks(module: nn.Module, kind: str, style: Style) -> list[LayoutMark]
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     kinds, forward = {p.kind for p in parameters}, f"{type(module).__name__}.forward"
     marks = []
+    keyword: str | None
     for slot, placements in style.inputs:
         if isinstance(slot, str):
             if slot not in named and inspect.Parameter.VAR_KEYWORD not in kinds:
@@ -129,17 +128,14 @@ def _input_marks(module: nn.Module, kind: str, style: Style) -> list[LayoutMark]
                     f"{kind} has a layout for the argument {slot!r}, which {forward} lacks. "
                     f"{suggestion(slot, named)}"
                 )
-            marks.append(
-                LayoutMark(kind, positional.index(slot) if slot in positional else None, slot, placements)
-            )
+            position, keyword = positional.index(slot) if slot in positional else None, slot
         elif slot < len(positional) or inspect.Parameter.VAR_POSITIONAL in kinds:
-            marks.append(
-                LayoutMark(kind, slot, positional[slot] if slot < len(positional) else None, placements)
-            )
+            position, keyword = slot, positional[slot] if slot < len(positional) else None
         else:
             raise ShardingError(
                 f"{kind} has a layout for input {slot}, but {forward} takes only {tuple(positional)}. "
                 "Give one layout for each of those."
             )
-    # Projections share an input, as q, k and v do. Unmarked, their partial gradients take one all-reduce.
-    return [layout._replace(marks_gradient=style.splits is None) for layout in marks]
+        # Projections share an input, as q, k and v do. Unmarked, their partial gradients take one all-reduce.
+        marks.append(LayoutMark(kind, position, keyword, placements, marks_gradient=style.splits is None))
+    return marks

@@ -3,7 +3,7 @@
 import gc
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -27,8 +27,10 @@ def refuse_shared_memory(model: nn.Module) -> None:
     sharers = defaultdict(list)
     for x in filter(has_values, names):
         sharers[memory_of(x)].append(x)
-    if any(users_of_memory(p) > len(sharers[memory_of(p)]) for p in trained):
-        for x in _parameters_of_the_process(lambda x: x not in names and memory_of(x) in sharers):
+    has_other_users = any(users_of_memory(p) > len(sharers[memory_of(p)]) for p in trained)
+    if has_other_users and _outsiders(names, sharers):
+        gc.collect()  # a model that was dropped does not count
+        for x in _outsiders(names, sharers):
             names[x] = "a parameter outside the model"
             sharers[memory_of(x)].append(x)
     for a, b in itertools.chain(*(itertools.combinations(each, 2) for each in sharers.values())):
@@ -49,14 +51,10 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item, seen)
 
 
-def _parameters_of_the_process(is_wanted: Any) -> list[torch.Tensor]:
-    def found() -> list[torch.Tensor]:
-        return [x for x in gc.get_objects() if type(x) is nn.Parameter and has_values(x) and is_wanted(x)]
-
-    if found():
-        gc.collect()  # a model that was dropped does not count
-        return found()
-    return []
+def _outsiders(own: Container[torch.Tensor], memories: Container[Any]) -> list[torch.Tensor]:
+    """The process's other parameters that lie in these memories."""
+    parameters = (x for x in gc.get_objects() if type(x) is nn.Parameter and has_values(x))
+    return [x for x in parameters if x not in own and memory_of(x) in memories]
 
 
 def _extent(x: torch.Tensor) -> range:

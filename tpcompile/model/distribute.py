@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -17,9 +17,8 @@ from tpcompile.runtime.mesh import axes_of
 from .activations import Activations
 from .integration import INTEGRATIONS, inner_model
 from .modules import Adaptation, adapt, adaptation_of
-from .parameter.full_tensor import annotation_like, splitting_axes
+from .parameter.full_tensor import annotation_like, laid_out_as, refuse_anothers_shard, splitting_axes
 from .replacing import Shardings, hand_over_to_holders, replace_tensors
-from .state.methods import shard_loaded_tensors
 from .state.uninitialized import note_uninitialized, uninitialized_tensors
 
 _SEQUENCE_AXIS = "_tpcompile_sequence_axis"  # each model that was parallelized has this, if only as None
@@ -97,3 +96,14 @@ def _extend_forward(module: nn.Module, activations: Activations | None) -> None:
         new = new._replace(activations=activations.after(old.activations))
     if new != old:
         adapt(module, new)
+
+
+def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook before `load_state_dict`, which works on its own copy of the dict."""
+    for name, value in state.items():  # the root sees all of them, before anything is loaded
+        if type(value) is DTensor and name.startswith(prefix):
+            refuse_anothers_shard(value, name)
+    for name, parameter in own_parameters(module).items():
+        value = state.get(prefix + name)
+        if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:
+            state[prefix + name] = laid_out_as(value, parameter)

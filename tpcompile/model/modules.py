@@ -26,7 +26,7 @@ from .integration import INTEGRATIONS
 from .parameter.attributes import adopted
 from .parameter.full_tensor import is_split
 from .pickling import from_plain, layouts_for_pickle, restore, to_plain
-from .state.methods import keeping_buffers
+from .state.initialize import keeping_buffers
 from .state.uninitialized import refusing_to_run, watch
 
 _ORIGIN = "_tpcompile_origin"

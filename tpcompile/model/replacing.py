@@ -40,26 +40,18 @@ def replace_tensors(model: nn.Module, mesh: DeviceMesh, shardings: Shardings) ->
                     owners.setdefault(tensor, []).append((table, name))
     replaced = [old for old in owners if isinstance(old, nn.Parameter) and not isinstance(old, DTensor)]
     for old, places in owners.items():
-        new: torch.Tensor
         if isinstance(old, nn.Parameter):
             new = _split_parameter(old, mesh, placements_from_shards(shardings.get(old, ()), axes_of(mesh)))
-        else:
-            new = _shared_buffer(old, mesh)
-        for table, name in places:
-            table[name] = new
+            for table, name in places:
+                table[name] = new
+        elif not old.is_meta:  # a buffer stays the same object, since other code may hold it
+            old.data = from_first_rank(old, mesh).to(mesh.device_type)
     return replaced
 
 
 def _is_to_be_placed(tensor: torch.Tensor, shardings: Shardings) -> bool:
     """A later call of `parallelize` may shard a parameter that an earlier one left replicated."""
     return not isinstance(tensor, DTensor) or (bool(shardings.get(tensor)) and not is_split(tensor))
-
-
-def _shared_buffer(old: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    """The same object, since other code may hold it."""
-    if not old.is_meta:
-        old.data = from_first_rank(old, mesh).to(mesh.device_type)
-    return old
 
 
 def _split(full: torch.Tensor, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Any:
@@ -118,8 +110,10 @@ class ReplacedParameter(nn.Parameter):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.successor)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ReplacedParameter":
-        return _replaced_by(copy.deepcopy(self.successor, memo))
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        new = copy.deepcopy(self.successor, memo)
+        forward_to(old := nn.Parameter(torch.empty(0, dtype=new.dtype, device=new.device), False), new)
+        return old
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return operator.getitem, ([self.successor], 0)  # so that a file keeps the tie
@@ -129,11 +123,6 @@ def _successor(old: ReplacedParameter) -> torch.Tensor:
     if torch.compiler.is_dynamo_compiling():
         return read_full(old.successor, "weight", None)
     return old.successor
-
-
-def _replaced_by(new: torch.Tensor) -> Any:
-    forward_to(old := nn.Parameter(torch.empty(0, dtype=new.dtype, device=new.device), False), new)
-    return old
 
 
 def forward_to(old: nn.Parameter, new: torch.Tensor) -> None:

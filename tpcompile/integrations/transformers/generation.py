@@ -23,6 +23,7 @@ Run = Callable[..., Any]
 
 MOST_NEW_TOKENS = 8192  # beyond this, a cache for them all may not fit where one that grows would
 RECOMPILES = 32  # prompts and steps share one `forward`, and each meets several batches and lengths
+_CAPTURING_MODES = ("reduce-overhead", "max-autotune")
 _OURS = "_tpcompile_compiled_for_generate"
 
 # True in a step of `generate()` that should be captured as a CUDA graph. The backend guards on it.
@@ -45,13 +46,10 @@ def _compiled(module: nn.Module, **arguments: Any) -> Run:
     """`module.forward` under this backend."""
     if not arguments and next(module.parameters()).is_cpu and find_compiler() is None:
         arguments = {"options": {"codegen": "eager"}}
-    forward = torch.compile(getattr(module.forward, _OURS, module.forward), backend="tpcompile", **arguments)
-    setattr(forward, _OURS, getattr(module.forward, _OURS, module.forward))
+    original = getattr(module.forward, _OURS, module.forward)
+    forward = torch.compile(original, backend="tpcompile", **arguments)
+    setattr(forward, _OURS, original)
     return forward
-
-
-def _user_compiled(module: nn.Module) -> bool:
-    return not hasattr(module.forward, _OURS) and is_compiled(module)
 
 
 @contextlib.contextmanager
@@ -98,15 +96,13 @@ def _capturing_steps(inner: Run) -> Run:
             return self
         arguments = {} if compile_config is None else compile_config.to_dict()
         arguments.pop("backend", None)
-        forward = self.forward if _user_compiled(self) else _compiled(self, **arguments)
+        is_users = is_compiled(self) and not hasattr(self.forward, _OURS)
+        forward = self.forward if is_users else _compiled(self, **arguments)
 
         def step(*args: Any, **kwargs: Any) -> Any:
             # `generate()` keeps these two from step to step, and the next replay would overwrite them.
             keeps_outputs = kwargs.get("output_hidden_states") or kwargs.get("output_attentions")
-            wants_capture = compile_config is None or compile_config.mode in (
-                "reduce-overhead",
-                "max-autotune",
-            )
+            wants_capture = compile_config is None or compile_config.mode in _CAPTURING_MODES
             token = is_decoding.set(wants_capture and not keeps_outputs)
             try:
                 with _with_forward(self, forward):

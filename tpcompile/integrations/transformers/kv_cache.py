@@ -52,9 +52,8 @@ def with_split_cache(forward: Callable[..., Any]) -> Callable[..., Any]:
         try:
             if layer is None:
                 return forward(attention, *args, **kwargs)
-            return layer.split_during(
-                _split_weight_of(attention), lambda: forward(attention, *args, **kwargs)
-            )
+            weight = _split_weight_of(attention)
+            return layer.split_during(weight, lambda: forward(attention, *args, **kwargs))
         finally:
             while len(layers) > count and not getattr(layers[-1], "is_initialized", True):
                 layers.pop()  # the module had no use for it

@@ -13,29 +13,23 @@ from tpcompile.model.integration import Integration, Recipe
 from tpcompile.model.parameter.full_tensor import widest_mesh
 
 from . import rules, styles  # noqa: F401  # importing registers them
+from .checkpoints import recipes_for, saving_full_tensors
 from .generation import generation_methods
 from .kv_cache import may_use_a_cache, with_split_cache
-from .saving import saving_full_tensors
-from .weight_names import recipes_for
 
 
 class Transformers(Integration):
+    wraps_forward = staticmethod(may_use_a_cache)
+    wrap_forward = staticmethod(with_split_cache)
+
     def members(self, base: Any, is_root: bool) -> dict[str, Any]:
         members = {}
         if hasattr(base, "resize_token_embeddings"):
             members["resize_token_embeddings"] = _sharding_the_new_head(base.resize_token_embeddings)
         if issubclass(base, _pretrained()):
-            members |= {
-                "save_pretrained": saving_full_tensors(base.save_pretrained),
-                **generation_methods(base),
-            }
+            members["save_pretrained"] = saving_full_tensors(base.save_pretrained)
+            members |= generation_methods(base)
         return members
-
-    def wraps_forward(self, module: nn.Module) -> bool:
-        return may_use_a_cache(module)
-
-    def wrap_forward(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        return with_split_cache(forward)
 
     def stores_inputs_first(self, layer: nn.Module) -> bool:
         return isinstance(layer, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))

@@ -1,7 +1,6 @@
 """A tensor's metadata, its `.data` and its gradient."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -137,12 +136,8 @@ def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handles("register_hook", "register_post_accumulate_grad_hook")
 def _register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The hook sees the gradient as a `GlobalTensor`, and may return one in any form."""
     x, hook = args[0], args[1] if len(args) > 1 else kwargs["hook"]
-    return on_dtensor(func, (x, _seeing_full_tensors(hook)), {})
-
-
-def _seeing_full_tensors(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`hook` sees the gradient as a `GlobalTensor`, and may return one in any form."""
 
     @functools.wraps(hook)
     def run(gradient: Any) -> Any:
@@ -150,7 +145,7 @@ def _seeing_full_tensors(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
             changed = hook(gradient := as_global(gradient))
             return changed if gradient is None else _as_gradient(changed, gradient)
 
-    return run
+    return on_dtensor(func, (x, run), {})
 
 
 @handles("redistribute")

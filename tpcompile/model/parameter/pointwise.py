@@ -105,9 +105,7 @@ def _where(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _update(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     found = None if kwargs and _have_tensors(kwargs) else _shards(args)
-    if found is None or found[1] is not args[0]:
-        return on_full_tensors(func, args, kwargs)
-    if torch.is_grad_enabled() and _record_gradients(args):
+    if found is None or found[1] is not args[0] or (torch.is_grad_enabled() and _record_gradients(args)):
         return on_full_tensors(func, args, kwargs)
     func(*found[0], **kwargs)
     note_writes(args[0])

@@ -42,14 +42,10 @@ def _on_one_device(x: DTensor, device: str | None = None) -> torch.Tensor:
     return full.requires_grad_(x.requires_grad)
 
 
-@handles("__repr__")
+@handles("__repr__", "__format__")
 def _text(func: Any, args: Any, kwargs: dict[str, Any]) -> str:
-    return repr(_on_one_device(args[0]))
-
-
-@handles("__format__")
-def _formatted(func: Any, args: Any, kwargs: dict[str, Any]) -> str:
-    return format(_on_one_device(args[0]), args[1])
+    full = _on_one_device(args[0])
+    return format(full, args[1]) if len(args) > 1 else repr(full)
 
 
 @handles("__copy__")

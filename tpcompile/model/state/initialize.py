@@ -1,5 +1,6 @@
-"""Runs a model's own initialisation on the tensors that have no values."""
+"""Runs a model's own initialisation on the tensors that have no values, for `materialize` and `to_empty`."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,14 +8,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tpcompile.compat import memory_of
+from tpcompile.compat import memory_of, own_buffers
 from tpcompile.compat.dtensors import shard_of
 from tpcompile.model.integration import INTEGRATIONS
 from tpcompile.model.parameter.base import name_of
 from tpcompile.model.parameter.gathering import targets_of
 from tpcompile.model.parameter.views import GlobalView
 
-from .uninitialized import named_tensors
+from .uninitialized import is_uninitialized, named_tensors, note_uninitialized, uninitialized_buffer
 
 Initializer = Callable[[Any], object]
 
@@ -29,7 +30,29 @@ def initialize(model: nn.Module, wanted: set[torch.Tensor], init: Initializer | 
             init(model)
 
 
-def library_initializer(module: nn.Module) -> Initializer | None:
+def keeping_buffers(inner: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `to_empty`. No checkpoint would bring back a buffer that is not persistent, such as RoPE's."""
+
+    @functools.wraps(inner)
+    def to_empty(self: nn.Module, *, device: Any, recurse: bool = True) -> Any:
+        saved = set(self.state_dict(keep_vars=True).values())
+        tables = [own_buffers(module) for module in (self.modules() if recurse else [self])]
+        places = [
+            (t, name, old) for t in tables for name, old in t.items() if old is not None and old not in saved
+        ]
+        inner(self, device=device, recurse=recurse)
+        for table, name, old in places:
+            if not table[name].is_meta:
+                table[name] = uninitialized_buffer(old, device) if is_uninitialized(old) else old.to(device)
+        if any(map(_library_initializer, self.modules())):
+            initialize(self, {table[name] for table, name, old in places if is_uninitialized(old)})
+        note_uninitialized(self)
+        return self
+
+    return to_empty
+
+
+def _library_initializer(module: nn.Module) -> Initializer | None:
     return next(filter(None, (each.initializer(module) for each in INTEGRATIONS.values())), None)
 
 
@@ -40,7 +63,7 @@ def _reset(module: nn.Module) -> None:
 
 def _visit(module: nn.Module, initializer: Initializer, waiting: set[torch.Tensor]) -> bool:
     """Children first, as when the model is built. A tied weight is left to its first owner."""
-    initializer = library_initializer(module) or initializer
+    initializer = _library_initializer(module) or initializer
     below = [_visit(child, initializer, waiting) for child in module.children()]
     own = waiting & {*module.parameters(recurse=False), *module.buffers(recurse=False)}
     if not own and not any(below):
