@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class ShardingError(Exception):
-    """A mistake in a plan, an annotation or an option. The message names the cause and the mend."""
+    """A mistake in a plan, an annotation or an option. The message names the cause and the fix."""
 
 
 class CompilerError(RuntimeError):
