@@ -9,11 +9,12 @@ from typing import Any
 from torch import fx
 
 from .api.options import Options
+from .api.report import publish
 from .compat.checks import dynamo_recovers_from
 from .compat.compilers import missing_tool
 from .compat.guards import guard_condition
 from .compiler.dynamo.consistency.failures import failing, groups_that_may_wait, refusing
-from .compiler.runner import Runner
+from .compiler.runner import PipelineRunner
 from .errors import ShardingError
 
 
@@ -23,17 +24,17 @@ def compile_graph(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
-    watch: Callable[[Runner], object] | None = None,
+    watch: Callable[[PipelineRunner], object] | None = None,
 ) -> Callable[..., Any]:
     """`watch` is given the runner before it starts, so that it can observe the stages."""
     if options:  # Dynamo tells backends apart by this dict, which the caller may change and pass again
         guard_condition(functools.partial(operator.eq, options, dict(options)), "the options are unchanged")
     try:
-        runner = Runner(Options.parse(options), dumping_if_asked)
+        runner = PipelineRunner(Options.parse(options), dumping_if_asked)
         if watch:
             watch(runner)
         run = runner.compile(module, inputs, mode)
-        runner.publish()
+        publish(runner.result.report(), runner.report_key)
         return run
     except Exception as error:
         peers = [] if (options or {}).get("checks") is False else groups_that_may_wait(module)
@@ -45,7 +46,9 @@ def compile_graph(
         return failing(peers, error)
 
 
-def dumping_if_asked(runner: Runner, module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
+def dumping_if_asked(
+    runner: PipelineRunner, module: fx.GraphModule
+) -> contextlib.AbstractContextManager[None]:
     if runner.options.dump is None:
         return contextlib.nullcontext()
     from .tools.dump import dumping

@@ -13,7 +13,7 @@ from tpcompile.api.options import Options
 from tpcompile.compat.compilers import _staging
 from tpcompile.compiler import pipeline
 from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.runner import PipelineRunner
 from tpcompile.shards import Rank
 
 from .annotations import Annotator
@@ -70,7 +70,7 @@ class _Own:
     """A rank compiles as a real one does: on fake tensors, with its own plan, and cut in two by PyTorch."""
 
     def __init__(self, reference, annotator, options):
-        self.joint, runner = Joint(reference, annotator, fake=True), Runner(options)
+        self.joint, runner = Joint(reference, annotator, fake=True), PipelineRunner(options)
         runner.run_joint(self.joint.module)
         self.halves, self.result = [self.joint.module], runner.result
         self.count = sum(not name.startswith("gradient") for name in self.joint.results)
@@ -95,7 +95,7 @@ class _Shared:
 
     def __init__(self, reference, annotator, options):
         self.joint = Joint(reference, annotator, fake=bool(reference.lengths))
-        runner = Runner(options)
+        runner = PipelineRunner(options)
         self.annotator, self.result = annotator, runner.result
         runner.observers.append(self._keep_sharded_graph)
         # The last stages prepare for the partitioner, which this graph never meets.

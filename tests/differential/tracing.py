@@ -14,13 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from tpcompile.compat import (
-    TorchDispatchMode,
-    aten,
-    collectives,
-    on_fake_tensors,
-    tree_map_only,
-)
+from tpcompile.compat import TorchDispatchMode, aten, collectives, on_fake_tensors, tree_map_only
 from tpcompile.compiler.ir.recorder import Recorder
 from tpcompile.runtime import boundary
 from tpcompile.runtime.annotation import annotation_of

@@ -77,16 +77,14 @@ class Reports(list[Report]):
         return json.dumps(document, indent=2)
 
 
-_compiled: list[Report] = []
+_compiled: dict[object, Report] = {}
 
 
 def reports() -> Reports:
     """One report for each graph that this process compiled, oldest first."""
-    return Reports(_compiled)
+    return Reports(_compiled.values())
 
 
-def publish(report: Report, replacing: Report | None = None) -> None:
-    if replacing is None:
-        _compiled.append(report)
-    else:
-        _compiled[:] = [report if each is replacing else each for each in _compiled]
+def publish(report: Report, key: object) -> None:
+    """It takes the place of an earlier report with the same key."""
+    _compiled[key] = report

@@ -12,7 +12,7 @@ from torch import fx
 
 from tpcompile import compat
 from tpcompile.api.options import Options
-from tpcompile.api.report import Phase, Report, publish
+from tpcompile.api.report import Phase, publish
 from tpcompile.compat.patches import tracing_dynamic_dtensors
 from tpcompile.runtime.mesh import with_placeholder_groups
 
@@ -24,10 +24,10 @@ from .ir.result import CompileResult
 from .stage import Level, Observer, Stage, StageEnd
 
 # Entered around each compile of a graph, and before its first stage, so it may add observers.
-Watch: TypeAlias = Callable[["Runner", fx.GraphModule], contextlib.AbstractContextManager[object]]
+Watch: TypeAlias = Callable[["PipelineRunner", fx.GraphModule], contextlib.AbstractContextManager[object]]
 
 
-class Runner:
+class PipelineRunner:
     """Compiles one graph, once."""
 
     program: Program  # from the first stage on the joint graph on
@@ -36,22 +36,19 @@ class Runner:
         self, options: Options, watch: Watch | None = None, machine: MachineFor | None = None
     ) -> None:
         self.options, self.result, self._machine = options, CompileResult(), machine
+        self.report_key = object()
         self.observers: list[Observer] = []
         self._watch: Watch = watch or (lambda *_: contextlib.nullcontext())
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None) -> Run:
         # Not a method, since the compiled call keeps it, and would then keep the joint graph.
         recompile = functools.partial(_recompile, self._watch, self._machine)
-        compilation = Compilation(module, inputs, self.options, mode, self.result, recompile)
+        compilation = Compilation(module, inputs, self.options, mode, self.result, self.report_key, recompile)
         with self._watch(self, module):
             for stage in self._stages("dynamo"):
                 self._run(stage, module, compilation)
             compilation.early_notes = list(self.result.declined)
             return self._lower_and_wrap(compilation)
-
-    def publish(self, replacing: Report | None = None) -> None:
-        self.result.published = self.result.report()
-        publish(self.result.published, replacing)
 
     def run_joint(self, module: fx.GraphModule, dtensors: DTensorInfo | None = None) -> None:
         inputs = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
@@ -109,12 +106,10 @@ class Runner:
                 observer(StageEnd(name, stage.level, module.graph, phase, has_failed, has_wrapped))
 
 
-def _recompile(
-    watch: Watch, machine: MachineFor | None, changed: Compilation, inside: Wrapper, replacing: Report | None
-) -> Run:
-    runner = Runner(changed.options, watch, machine)
+def _recompile(watch: Watch, machine: MachineFor | None, changed: Compilation, inside: Wrapper) -> Run:
+    runner = PipelineRunner(changed.options, watch, machine)
     runner.result.declined += changed.early_notes
     with watch(runner, changed.module):
         run = runner._lower_and_wrap(replace(changed, result=runner.result), inside)
-    runner.publish(replacing)
+    publish(runner.result.report(), changed.report_key)
     return run

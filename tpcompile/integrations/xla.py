@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from tpcompile.errors import ShardingError, brief
 from tpcompile.runtime.annotation import Annotation, annotation_of, text_of
 from tpcompile.runtime.boundary import MARK
 from tpcompile.runtime.collectives import Group
-from tpcompile.runtime.mesh import MeshAxis, axis_through, lacks_its_group, open_groups
+from tpcompile.runtime.mesh import MeshAxis, axis_through, lacks_its_group
 
 _ARGUMENTS = ("t", "device_ids", "mesh_shape", "axis_names", "partition_spec")
 _EXAMPLE = "\"('data', 'model')\" or \"None\""
@@ -44,8 +44,8 @@ def _run_eagerly(t: torch.Tensor, *arguments: Any) -> torch.Tensor:
 _library.impl("dynamo_mark_sharding", _run_eagerly, "CompositeImplicitAutograd")
 
 
-def lower_xla_marks(module: fx.GraphModule) -> Callable[[Any], Any]:
-    """Turns the calls in Dynamo's graph into marks. Returns a decorator for the code compiled from it."""
+def lower_xla_marks(module: fx.GraphModule) -> list[MeshAxis]:
+    """Turns the calls in Dynamo's graph into marks. Returns their axes that have no process group yet."""
     axes: list[MeshAxis] = []
     for part in parts_of(module):
         calls = [node for node in part.graph.nodes if node.target in _OPS]
@@ -55,17 +55,7 @@ def lower_xla_marks(module: fx.GraphModule) -> Callable[[Any], Any]:
             part.recompile()
         for mark in part.graph.find_nodes(op="call_function", target=MARK):
             axes += filter(lacks_its_group, annotation_of(mark.args[1]).mesh)
-
-    def with_groups(run: Callable[..., Any]) -> Callable[..., Any]:
-        def opening(*args: Any) -> Any:
-            if axes:
-                open_groups(axes)
-                axes.clear()
-            return run(*args)
-
-        return opening if axes else run
-
-    return with_groups
+    return axes
 
 
 def _lower(call: fx.Node) -> None:

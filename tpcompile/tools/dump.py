@@ -13,7 +13,7 @@ from torch import fx
 
 from tpcompile.api.report import Phase
 from tpcompile.compat.provenance import is_restart, listening_to_inductor
-from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.runner import PipelineRunner
 from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
 
@@ -22,7 +22,7 @@ from .recording import Generated, Node, Recording, Snapshots
 
 
 @contextlib.contextmanager
-def dumping(runner: Runner, traced: fx.GraphModule, root: Path) -> Iterator[None]:
+def dumping(runner: PipelineRunner, traced: fx.GraphModule, root: Path) -> Iterator[None]:
     """Dumps the compile of Dynamo's graph `traced` that runs inside, however it ends."""
     dump = _Dump(runner, traced, _new_folder(root))
     uses_inductor = runner.options.codegen == "inductor"
@@ -42,7 +42,7 @@ def dumping(runner: Runner, traced: fx.GraphModule, root: Path) -> Iterator[None
 class _Dump(Recording):
     """Each stage is written as it ends, so that a process that is killed leaves what it got to."""
 
-    def __init__(self, runner: Runner, traced: fx.GraphModule, folder: Path) -> None:
+    def __init__(self, runner: PipelineRunner, traced: fx.GraphModule, folder: Path) -> None:
         super().__init__(runner, traced)
         self.folder = folder
         self._dynamo_snapshots, self._dynamo_numbers = Snapshots(), itertools.count()

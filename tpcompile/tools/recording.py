@@ -20,7 +20,7 @@ from tpcompile.compiler.ir.program import is_wait, phase_of, value_of
 from tpcompile.compiler.ir.source import module_of, module_path, source_line
 from tpcompile.compiler.ir.stored_layouts import stored_layouts
 from tpcompile.compiler.overlap.timeline import play
-from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.runner import PipelineRunner
 from tpcompile.compiler.stage import StageEnd
 from tpcompile.layout import Layout
 
@@ -135,7 +135,7 @@ class Generated(NamedTuple):
 class Recording:
     """Follows `runner` from now on. With `traced`, Dynamo's graph, the inputs get the user's names."""
 
-    def __init__(self, runner: Runner, traced: fx.GraphModule | None = None) -> None:
+    def __init__(self, runner: PipelineRunner, traced: fx.GraphModule | None = None) -> None:
         self.result = runner.result
         self.stages: list[RecordedStage] = []
         self.timelines: dict[Phase, list[Span]] = {}

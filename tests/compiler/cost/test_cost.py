@@ -7,10 +7,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tests.compiler.sharding.support import layout
 from tpcompile.compat import aten, collectives
 from tpcompile.compiler.cost import products
+from tpcompile.compiler.cost.layouts import ReshardCost
 from tpcompile.compiler.cost.machine import Device, Machine, loopback, nvswitch
 from tpcompile.compiler.cost.memory import Lifetimes
 from tpcompile.compiler.cost.ops import items_of, tasks_of
-from tpcompile.compiler.cost.reference import ReshardCost
 from tpcompile.layout import Axis
 from tpcompile.tools.explain.hardware import HARDWARE
 from tpcompile_kernels import attention, norm

@@ -8,7 +8,7 @@ from tests.support.checks import check_function, last_report
 from tests.support.pool import extended, on_ranks
 from tpcompile.api.options import Options
 from tpcompile.compat import ATTENTION_OPS, aten
-from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.runner import PipelineRunner
 from tpcompile.layout import Axis, Layout, Split, coordinates
 from tpcompile.rules import Call, rule_for, run_local
 from tpcompile.rules.strategy import choices_for, strategies
@@ -64,7 +64,7 @@ def test_heads_split(backend):
 @pytest.mark.quick
 @pytest.mark.parametrize("backend", FORWARDS)
 def test_fusion(backend):
-    module, runner = training_graph(backend), Runner(Options(kernels="triton"))
+    module, runner = training_graph(backend), PipelineRunner(Options(kernels="triton"))
     runner.run_joint(module)
     assert [kernel.name for kernel in runner.result.report().kernels] == [
         "attention_forward",
@@ -80,7 +80,7 @@ def test_auto_follows_the_tuner(use, monkeypatch):
     monkeypatch.setattr(
         Tuner, "verdict", lambda _, workload: asked.append(workload) or Verdict(use, "planted")
     )
-    module, runner = training_graph("cudnn"), Runner(Options())
+    module, runner = training_graph("cudnn"), PipelineRunner(Options())
     runner.run_joint(module)
     sizes = dict(batch=2, heads=6, kv_heads=6, q_length=40, kv_length=40, head_size=64)
     assert asked == [AttentionWorkload(training=True, causal=True, **sizes)]

@@ -3,7 +3,7 @@
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tpcompile.compiler.cost.reference import cheapest_routes
+from tpcompile.compiler.cost.layouts import cheapest_routes
 from tpcompile.compiler.sharding.dataflow import read_dataflow
 from tpcompile.compiler.sharding.propagate import Sweeps, reshard_costs
 from tpcompile.compiler.sharding.refine import Refinement

@@ -9,7 +9,7 @@ import tpcompile
 from tests.support.models import PLAN, Tower
 from tpcompile.api.roles import Roles, assign_roles, tensor_axis
 from tpcompile.compat import join_fake_world
-from tpcompile.compiler.cost.reference import compute_cost
+from tpcompile.compiler.cost.layouts import compute_cost
 from tpcompile.compiler.sharding.propagate import Sweeps
 from tpcompile.compiler.sharding.refine import Refinement
 from tpcompile.layout import Axis

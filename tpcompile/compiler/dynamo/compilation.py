@@ -7,18 +7,19 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import fx
 
 from tpcompile.api.options import Options
-from tpcompile.api.report import Note, Report
+from tpcompile.api.report import Note
 from tpcompile.compiler.ir.program import DTensorInfo
 from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.model.gathered import ReplicatedWeight
 from tpcompile.runtime.context import WriteCount
+from tpcompile.runtime.mesh import MeshAxis
 
 from .consistency.calls import CallChecks
 
 Run: TypeAlias = Callable[..., Any]
 Wrapper: TypeAlias = Callable[["Compilation", Run], Run]
-# Compiles from AOTAutograd on, applies the wrappers inside the given one, and replaces the report, if any.
-Recompile: TypeAlias = Callable[["Compilation", Wrapper, Report | None], Run]
+# Compiles from AOTAutograd on, and applies only the wrappers that lie inside the given one.
+Recompile: TypeAlias = Callable[["Compilation", Wrapper], Run]
 
 
 class OutputViews(NamedTuple):
@@ -36,7 +37,7 @@ class CallPlan:
     weight_outputs: dict[int, type[ReplicatedWeight]] = field(default_factory=dict)
     converted_inputs: dict[int, type] = field(default_factory=dict)  # to the classes that were traced
     write_counts: list[WriteCount] = field(default_factory=list)  # of the meshes whose weights are written
-    with_groups: Callable[[Run], Run] = lambda run: run
+    new_axes: list[MeshAxis] = field(default_factory=list)  # whose process groups are still to be made
     unwrapped_inputs: list[int] = field(default_factory=list)  # parameters that are passed as their shards
     awaited_inputs: list[int] = field(default_factory=list)
     cache_outputs: list[int] = field(default_factory=list)  # that CUDA graphs will read in place
@@ -53,6 +54,7 @@ class Compilation:
     options: Options
     mode: str | None
     result: CompileResult
+    report_key: object  # a recompile with the same key replaces the report
     recompile: Recompile
     settings: Mapping[str, Any] = field(default_factory=dict)  # Inductor's
     dtensors: DTensorInfo = field(default_factory=DTensorInfo)

@@ -36,7 +36,7 @@ def connect_peers(compilation: Compilation, run: Run) -> Run:
             current = run
         else:  # for arguments of these sizes only. The first graph never ran, so its report goes.
             changed = replace(compilation, inputs=args)
-            current = compilation.recompile(changed, connect_peers, compilation.result.published)
+            current = compilation.recompile(changed, connect_peers)
         return current(*args)
 
     current = first

@@ -1,11 +1,14 @@
 """Marks that reach Dynamo's graph in another form than our own op."""
 
+from typing import Any
+
 import torch
 
 from tpcompile.api.marks import MARK_ATTRIBUTE
 from tpcompile.compat.guards import guard_attribute
 from tpcompile.integrations.xla import lower_xla_marks
 from tpcompile.runtime.boundary import MARK
+from tpcompile.runtime.mesh import open_groups
 
 from .compilation import Compilation, Run
 
@@ -25,9 +28,17 @@ def apply_recorded_marks(compilation: Compilation) -> None:
 
 
 def apply_xla_marks(compilation: Compilation) -> None:
-    compilation.call.with_groups = lower_xla_marks(compilation.module)
+    compilation.call.new_axes = lower_xla_marks(compilation.module)
 
 
 def make_process_groups(compilation: Compilation, run: Run) -> Run:
     """An XLA-style mark names ranks and no mesh. Its groups are made in the graph's first call."""
-    return compilation.call.with_groups(run)
+    axes = list(compilation.call.new_axes)
+
+    def opening(*args: Any) -> Any:
+        if axes:
+            open_groups(axes)
+            axes.clear()
+        return run(*args)
+
+    return opening if axes else run

@@ -68,7 +68,7 @@ def _compile_static(compilation: Compilation, arguments: Sequence[Any]) -> Run:
     try:
         with at_fixed_sizes(module, inputs) as (graph, examples):
             static = replace(compilation, module=graph, inputs=examples, checks=copy.copy(compilation.checks))
-            return compilation.recompile(static, specialize, None)
+            return compilation.recompile(replace(static, report_key=object()), specialize)
     except Exception as error:
         announce_failure(groups_that_may_wait(module), "compile for these sizes alone", error)
         raise

@@ -21,7 +21,6 @@ class CompileResult:
     fallbacks: list[Note] = field(default_factory=list)
     declined: list[Note] = field(default_factory=list)
     stage_seconds: dict[str, float] = field(default_factory=dict)
-    published: Report | None = None  # its entry in `tpcompile.reports()`
 
     def report(self) -> Report:
         lists = self.plan.reported(), [*self.kernels], [*self.fallbacks], [*self.declined]

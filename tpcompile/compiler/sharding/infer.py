@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from tpcompile.compiler.cost.reference import LINK_LATENCY, RESIDENT_PENALTY, collective_nanoseconds
+from tpcompile.compiler.cost.layouts import LINK_LATENCY, RESIDENT_PENALTY, collective_nanoseconds
 from tpcompile.compiler.ir.program import value_of
 from tpcompile.layout import Shape, Size
 from tpcompile.layout.sizes import divide, nominal, product

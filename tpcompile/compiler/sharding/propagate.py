@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tpcompile.api.report import Note
 from tpcompile.api.roles import assign_roles
-from tpcompile.compiler.cost.reference import ReshardCost, cheapest_routes
+from tpcompile.compiler.cost.layouts import ReshardCost, cheapest_routes
 from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.ops import constrain
 from tpcompile.compiler.ir.program import Program

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 
-from tpcompile.compiler.cost.reference import LINK_LATENCY, ReshardCost, cheapest_routes, compute_cost
+from tpcompile.compiler.cost.layouts import LINK_LATENCY, ReshardCost, cheapest_routes, compute_cost
 from tpcompile.layout import Layout
 from tpcompile.rules import Rule, Strategy
 from tpcompile.rules.strategy import choices_for, packed_choices, strategies

@@ -21,7 +21,7 @@ import functools
 from collections import Counter
 from typing import NamedTuple, TypeAlias
 
-from tpcompile.compiler.cost.reference import ReshardCost, compute_cost
+from tpcompile.compiler.cost.layouts import ReshardCost, compute_cost
 from tpcompile.layout import Inexpressible, Layout, Split
 from tpcompile.layout.sizes import nominal
 from tpcompile.rules import Rule, Strategy

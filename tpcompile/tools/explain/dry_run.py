@@ -20,7 +20,7 @@ from tpcompile.compat import FakeTensorMode, join_fake_world, own_buffers, own_p
 from tpcompile.compat.dry_run import graph_break_of, input_number
 from tpcompile.compat.dtensors import shard_of
 from tpcompile.compiler.cost.machine import MachineFor
-from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.runner import PipelineRunner
 from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
 from tpcompile.model.state.uninitialized import note_uninitialized
@@ -53,7 +53,11 @@ class Graph(Recording):
     """What is kept of one compiled graph."""
 
     def __init__(
-        self, runner: Runner, traced: fx.GraphModule, inputs: list[ParameterInput | None], records_all: bool
+        self,
+        runner: PipelineRunner,
+        traced: fx.GraphModule,
+        inputs: list[ParameterInput | None],
+        records_all: bool,
     ) -> None:
         super().__init__(runner, traced)
         self.parameters: dict[str, ParameterInput] = {}  # by the names of their nodes
@@ -95,7 +99,7 @@ def dry_run(
     calls: list[Graph] = []
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        runner = Runner(options, dumping_if_asked, machine)
+        runner = PipelineRunner(options, dumping_if_asked, machine)
         graph = Graph(runner, module, [names.get(id(x)) for x in examples], records_all)
         run = runner.compile(module, examples)
 

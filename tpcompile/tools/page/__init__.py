@@ -37,7 +37,7 @@ Json = dict[str, Any]
 
 def write_page(path: Path, recordings: Sequence[Recording], title: str = "", summary: str = "") -> None:
     """`summary` is plain text to show beside the reports."""
-    graphs = [_Writer(recording).graph() for recording in recordings]
+    graphs = [_GraphWriter(recording).graph() for recording in recordings]
     document = {"version": FORMAT_VERSION, "title": title, "summary": summary, "graphs": graphs}
     data = json.dumps(document, separators=(",", ":"))
     page = string.Template(_static("page.html")).substitute(
@@ -56,7 +56,7 @@ def _static(name: str) -> str:
     return (resources.files(__name__) / "static" / name).read_text("utf-8")
 
 
-class _Writer:
+class _GraphWriter:
     def __init__(self, recording: Recording) -> None:
         self.recording, self.packs = recording, list[str]()
         # Rows refer to these by number, since many nodes share each.

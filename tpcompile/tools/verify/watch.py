@@ -16,7 +16,7 @@ from tpcompile.compiler.ir.node import info, set_info
 from tpcompile.compiler.ir.ops import add_parts, join_parts
 from tpcompile.compiler.ir.parts import TokenChunks
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
-from tpcompile.compiler.runner import Runner
+from tpcompile.compiler.runner import PipelineRunner
 from tpcompile.compiler.stage import StageEnd
 from tpcompile.layout import Axis
 from tpcompile.runtime.boundary import TO_SHARDS
@@ -64,14 +64,14 @@ class Watcher:
         """The real backend, op by op, with a tap on every labelled node of its final graphs."""
         return compile_graph(module, inputs, options=options | {"codegen": "eager"}, watch=self._watch)
 
-    def _watch(self, runner: Runner) -> None:
+    def _watch(self, runner: PipelineRunner) -> None:
         self.graphs.append(WatchedGraph(self, runner))
 
 
 class WatchedGraph:
     """`nodes` are the graph after `reshard`: one device's program, in which every value has one layout."""
 
-    def __init__(self, watcher: Watcher, runner: Runner) -> None:
+    def __init__(self, watcher: Watcher, runner: PipelineRunner) -> None:
         runner.observers.append(self._observe)
         self.runner = runner
         self.nodes: list[fx.Node] = []

@@ -91,11 +91,11 @@ def test_sequence_parallel_layers_gather_and_scatter_twice_each_way(plan):
 def test_the_first_run_connects_peer_memory_for_inductor(plan, depth):
     mesh, connected = new_mesh(), []
 
-    def publish_once_compiled(*reports):
+    def publish_once_compiled(*arguments):
         connected.append(is_connected(mesh.get_group().group_name))
-        publish(*reports)
+        publish(*arguments)
 
-    with mock.patch("tpcompile.compiler.runner.publish", publish_once_compiled):
+    with mock.patch("tpcompile.backend.publish", publish_once_compiled):
         check(Transformer(depth), PLANS[plan](), mesh=mesh, codegen="inductor", transport="auto")
     assert connected == [False], "no collective may run while compiling"
     assert transports() == {"peer"} and not last_report().fallbacks
