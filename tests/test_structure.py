@@ -18,7 +18,7 @@ LAYERS = [
     ["layout", "requirements", "api.limits", "api.options", "api.report", "api.roles"],
     ["compat", "shards"],
     ["rules", "runtime"],
-    ["api.specs", "api.plan_file", "compiler.ir"],
+    ["api.specs", "compiler.ir"],
     ["api.marks", "api.plan", "api.styles", "compiler.cost"],
     ["compiler.sharding", "compiler.overlap"],
     ["compiler.lowering"],

@@ -115,7 +115,7 @@ def _parse(path: Path) -> Any:
                     f"it is above the limit of {MAX_YAML_BYTES >> 20} MiB for YAML, and not JSON ({error})"
                 ) from None
         # To YAML, a key such as *.up would be an alias.
-        return yaml.load(re.sub(r"(?m)^( *)(\*[^\s:'#]*)(?= *:)", r"\1'\2'", text), _Loader)
+        return yaml.load(re.sub(r"(?m)^( *)(\*[^\s:'#]*)(?= *:)", r"\1'\2'", text), _PlanLoader)
     except yaml.MarkedYAMLError as error:
         line = f": line {error.problem_mark.line + 1}" if error.problem_mark else ""
         reason = shortened(str(error.problem)) + line
@@ -126,7 +126,7 @@ def _parse(path: Path) -> Any:
     raise ShardingError(f"Cannot read the plan {path}: {reason}. {_FORM}")
 
 
-class _Loader(yaml.SafeLoader):
+class _PlanLoader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._written_out = 0  # characters so far, with each alias counted as what it stands for

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from tpcompile.compiler.ir.program import Program
 from tpcompile.layout import Axis, Step
 from tpcompile.runtime.calibration import Device, MeasuredLink, measurements_of, route_of
 from tpcompile.runtime.mesh import Mesh
+
+from ..ir.program import Program
 
 
 class Fit(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten, prims
-from tpcompile.compiler.ir.program import arg, is_tensor, is_wait, mutates, starts_collective, value_of
 
+from ..ir.program import arg, is_tensor, is_wait, mutates, starts_collective, value_of
 from .ops import extents_of, is_alias
 from .products import is_heavy_op
 

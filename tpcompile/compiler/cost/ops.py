@@ -11,14 +11,14 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten, tree_leaves
-from tpcompile.compiler.ir.node import info, move_of
-from tpcompile.compiler.ir.ops import communicates, constrain, move
-from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
-from tpcompile.compiler.ir.program import is_wait, starts_collective, value_of
-from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile.layout import Axis
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
+from ..ir.node import info, move_of
+from ..ir.ops import communicates, constrain, move
+from ..ir.plan import COLLECTIVE_KINDS
+from ..ir.program import is_wait, starts_collective, value_of
+from ..ir.recorder import traced_size
 from .machine import AxisLink, Device, Machine, buffer_share, loopback, nvswitch, op_seconds
 from .products import flops_of, is_heavy_op
 

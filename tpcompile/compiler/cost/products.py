@@ -9,10 +9,11 @@ import torch
 from torch import fx
 
 from tpcompile.compat import ATTENTION_OPS, aten
-from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import call_of, named_arguments, tensor_operands, value_of
 from tpcompile.layout import Shape
 from tpcompile.rules import Rule, has_rule, rule_for, shape_of
+
+from ..ir.node import info
+from ..ir.program import call_of, named_arguments, tensor_operands, value_of
 
 Shapes: TypeAlias = Sequence[Sequence[float]]
 

@@ -8,12 +8,12 @@ from torch import fx
 
 from tpcompile.api.options import Options
 from tpcompile.api.report import Note
-from tpcompile.compiler.ir.program import DTensorInfo
-from tpcompile.compiler.ir.result import CompileResult
 from tpcompile.model.gathered import ReplicatedWeight
 from tpcompile.runtime.context import WriteCount
 from tpcompile.runtime.mesh import MeshAxis
 
+from ..ir.program import DTensorInfo
+from ..ir.result import CompileResult
 from .consistency.calls import CallChecks
 
 Run: TypeAlias = Callable[..., Any]

@@ -10,12 +10,12 @@ from tpcompile.api.report import Note
 from tpcompile.compat.compilers import inductor_modes
 from tpcompile.compat.cuda_graphs import CAPTURE, NO_CAPTURE, captures, mark_static_address
 from tpcompile.compat.guards import guard_condition
-from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 from tpcompile.errors import ShardingError, suggestion
 from tpcompile.integrations.transformers.generation import is_decoding
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
 
+from ..ir.dynamo_graph import example_of, outputs_of
 from .compilation import Compilation, Run
 
 

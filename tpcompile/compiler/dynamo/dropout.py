@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tpcompile.api.report import Note
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.dynamo_graph import all_nodes, parts_of
-from tpcompile.compiler.ir.source import source_line
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 
+from ..ir.dynamo_graph import all_nodes, parts_of
+from ..ir.source import source_line
 from .compilation import Compilation
 
 # The calls that may choose a fused attention. Each drops out if these arguments, by position, are all true.

@@ -5,11 +5,11 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import tree_leaves
 from tpcompile.compat.groups import group_names_of
-from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
-from tpcompile.compiler.ir.program import DTensorInfo
 from tpcompile.layout.sizes import divide
 from tpcompile.rules import shape_of
 
+from ..ir.dynamo_graph import all_nodes, example_of
+from ..ir.program import DTensorInfo
 from .compilation import Compilation
 
 

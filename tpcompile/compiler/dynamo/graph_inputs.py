@@ -12,13 +12,13 @@ from tpcompile import compat
 from tpcompile.compat import AsyncCollectiveTensor, real_object, tree_leaves
 from tpcompile.compat.dtensors import spec_of
 from tpcompile.compat.guards import trace_as_contents_of
-from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
 from tpcompile.errors import ShardingError
 from tpcompile.model.gathered import refuse_traced_writes, watch_weights
 from tpcompile.model.parameter.base import GlobalTensor, shard_for_ops, wrap, writes_on
 from tpcompile.model.parameter.gathering import ASSIGNMENTS
 from tpcompile.model.parameter.views import GlobalView, renewed
 
+from ..ir.dynamo_graph import all_nodes, example_of
 from .compilation import Compilation, Run
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.api.report import Note
-from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of, outputs_of, parts_of
-from tpcompile.compiler.ir.source import source_line
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK
 
+from ..ir.dynamo_graph import all_nodes, example_of, outputs_of, parts_of
+from ..ir.source import source_line
 from .compilation import Compilation
 
 _REGION = torch.ops.higher_order.invoke_subgraph

@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.compat import on_real_tensors, process_group_named
 from tpcompile.compat.guards import guard_condition
-from tpcompile.compiler.ir.plan import AssumedPeerAccess
 from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.peer.connection import connect_group, is_connected, peer_fallback_reasons, peers_of
 
+from ..ir.plan import AssumedPeerAccess
 from .compilation import Compilation, Run
 
 

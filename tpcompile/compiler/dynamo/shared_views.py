@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import memory_of
 from tpcompile.compat.ops import base_of
-from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 
+from ..ir.dynamo_graph import example_of, outputs_of
 from .compilation import Compilation, OutputViews, Run
 
 

@@ -16,10 +16,10 @@ import torch
 
 from tpcompile.compat import with_local_tensors
 from tpcompile.compat.sizes import at_fixed_sizes, float_in
-from tpcompile.compiler.ir.dynamo_graph import example_of
 from tpcompile.runtime.consistency.compare import announce_failure
 from tpcompile.runtime.consistency.facts import RankMismatch
 
+from ..ir.dynamo_graph import example_of
 from .compilation import Compilation, Run
 from .consistency.failures import groups_that_may_wait
 from .graph_inputs import awaited

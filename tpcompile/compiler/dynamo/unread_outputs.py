@@ -8,8 +8,8 @@ import torch
 
 from tpcompile.compat import skip_code, tree_leaves, without_subclass_overrides
 from tpcompile.compat.dry_run import graph_break_of
-from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 
+from ..ir.dynamo_graph import example_of, outputs_of
 from .compilation import Compilation, Run
 
 LARGE_BYTES = 4 << 20

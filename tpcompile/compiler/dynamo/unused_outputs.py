@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat import memory_of
 from tpcompile.compat.checks import with_uncompiled_backward
-from tpcompile.compiler.ir.dynamo_graph import example_of, outputs_of
 from tpcompile.model.parameter import GlobalTensor
 
+from ..ir.dynamo_graph import example_of, outputs_of
 from .compilation import Compilation, Run
 
 

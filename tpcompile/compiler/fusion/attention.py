@@ -7,11 +7,11 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat import ATTENTION_OPS, aten
-from tpcompile.compiler.ir.program import arg, erase_with_users, value_of
-from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile_kernels import attention as kernels
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
 
+from ..ir.program import arg, erase_with_users, value_of
+from ..ir.recorder import traced_size
 from .attention_match import AttentionBackward, AttentionMatch, match_sdpa, match_softmax, skip_noop_permutes
 from .fuser import Fuser
 from .matching import RESHAPES, last_spelling, only_reader, origin, reduced_dims, same, same_sizes, shape

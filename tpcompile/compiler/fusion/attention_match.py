@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from tpcompile.compat import ATTENTION_OPS, BOTTOM_RIGHT_CAUSAL_OPS, aten
-from tpcompile.compiler.ir.node import replace_node
-from tpcompile.compiler.ir.program import arg, named_arguments, results_of, value_of
 
+from ..ir.node import replace_node
+from ..ir.program import arg, named_arguments, results_of, value_of
 from .bands import WindowBounds
 from .fuser import Fuser
 from .masks import Fill, ScoreMask, combine

@@ -10,9 +10,9 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat import ATTENTION_OPS, schema_of
-from tpcompile.compiler.ir.program import erase_with_users, named_arguments, results_of, value_of
 from tpcompile_kernels.attention.flash import flash_takes_window, window_backward, window_forward
 
+from ..ir.program import erase_with_users, named_arguments, results_of, value_of
 from .attention import with_grouped_heads
 from .attention_match import AttentionMatch, match_sdpa
 from .fuser import Fuser

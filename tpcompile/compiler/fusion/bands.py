@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten, prims
-from tpcompile.compiler.ir.program import arg, is_tensor, named_arguments, value_of
 
+from ..ir.program import arg, is_tensor, named_arguments, value_of
 from .matching import ADDS, CAST, RESHAPES, constant_of, packet_of, same, same_sizes, shape
 
 _QUERY, _KEY = -2, -1

@@ -12,18 +12,6 @@ from torch import fx
 
 from tpcompile.api.report import Kernel, Note
 from tpcompile.compat import aten, process_group_named
-from tpcompile.compiler.ir.node import collective_of, info, replace_node, set_info
-from tpcompile.compiler.ir.program import (
-    Program,
-    has_data_dependent_size,
-    is_wait,
-    mutates,
-    phase_of,
-    value_of,
-)
-from tpcompile.compiler.ir.recorder import Recorder, laid_out_like, same_place, traced_size
-from tpcompile.compiler.ir.result import CompileResult
-from tpcompile.compiler.ir.source import source_line
 from tpcompile.runtime.context import group_context
 from tpcompile.runtime.mesh import lacks_its_group
 from tpcompile.runtime.votes import unanimous
@@ -31,6 +19,11 @@ from tpcompile_kernels.runtime.table import bucket
 from tpcompile_kernels.tuning import Tuner, Verdict
 from tpcompile_kernels.workload import Workload
 
+from ..ir.node import collective_of, info, replace_node, set_info
+from ..ir.program import Program, has_data_dependent_size, is_wait, mutates, phase_of, value_of
+from ..ir.recorder import Recorder, laid_out_like, same_place, traced_size
+from ..ir.result import CompileResult
+from ..ir.source import source_line
 from .matching import FusionDeclined, is_forward, same_sizes
 from .shared_tuning import shared_name, tuner_for
 

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor, fx
 
 from tpcompile.compat import aten, collectives
-from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import arg, value_of
 from tpcompile_kernels import loss as kernels
 from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 
+from ..ir.node import info
+from ..ir.program import arg, value_of
 from .fuser import Fuser
 from .loss_in_forward import with_gradients
 from .loss_match import (

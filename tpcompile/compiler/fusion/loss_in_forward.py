@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compat import collectives
-from tpcompile.compiler.ir.node import collective_of, info, set_info
-from tpcompile.compiler.ir.program import arg, is_wait, value_of
-from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile_kernels import loss as kernels
 
+from ..ir.node import collective_of, info, set_info
+from ..ir.program import arg, is_wait, value_of
+from ..ir.recorder import traced_size
 from .loss_match import LogSoftmax, Loss, LossBackward, collectives_between, needed_since, row_sums
 from .matching import FusionDeclined, shape
 from .unit_gradient import at_unit_gradient

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import arg, is_tensor, starts_collective
 
+from ..ir.program import arg, is_tensor, starts_collective
 from .fuser import Fuser
 from .matching import (
     FusionDeclined,

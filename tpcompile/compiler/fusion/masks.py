@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import scaled_dot_product_attention
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import arg, named_arguments, value_of
 
+from ..ir.program import arg, named_arguments, value_of
 from .bands import Condition, WindowBounds, split_off_band
 from .matching import FusionDeclined, constant_of, origin, same_sizes, shape
 

@@ -14,18 +14,11 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.node import replace_node
-from tpcompile.compiler.ir.ops import CAST
-from tpcompile.compiler.ir.program import (
-    arg,
-    is_tensor,
-    mutates,
-    named_arguments,
-    phase_of,
-    tensor_operands,
-    value_of,
-)
 from tpcompile_kernels.domain import DTYPES
+
+from ..ir.node import replace_node
+from ..ir.ops import CAST
+from ..ir.program import arg, is_tensor, mutates, named_arguments, phase_of, tensor_operands, value_of
 
 RESHAPES = (aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)

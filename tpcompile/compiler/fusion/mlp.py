@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import arg, is_tensor, tensor_operands, value_of
 from tpcompile_kernels import mlp as kernels
 from tpcompile_kernels.mlp.workloads import MlpWorkload
 
+from ..ir.program import arg, is_tensor, tensor_operands, value_of
 from .fuser import Fuser
 from .matching import (
     FusionDeclined,

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import arg, is_tensor, named_arguments, tensor_operands, value_of
 from tpcompile_kernels import norm as kernels
 from tpcompile_kernels.norm.workloads import NormWorkload
 
+from ..ir.program import arg, is_tensor, named_arguments, tensor_operands, value_of
 from .fuser import Fuser
 from .matching import (
     ADDS,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import arg, is_tensor, named_arguments, value_of
 
+from ..ir.program import arg, is_tensor, named_arguments, value_of
 from .fuser import Fuser
 from .matching import (
     DIVIDES,

@@ -3,7 +3,8 @@
 import importlib.util
 
 from tpcompile.api.report import Note
-from tpcompile.compiler.ir.program import Half, Program, is_tensor, value_of
+
+from ..ir.program import Half, Program, is_tensor, value_of
 
 
 def fuse(program: Program) -> None:

@@ -19,9 +19,9 @@ from torch import Tensor, fx
 
 from tpcompile.api.report import Phase
 from tpcompile.compat import aten, prims
-from tpcompile.compiler.ir.program import arg, is_tensor, named_arguments, phase_of, value_of
 from tpcompile_kernels.domain import DTYPES
 
+from ..ir.program import arg, is_tensor, named_arguments, phase_of, value_of
 from .matching import (
     constant_of,
     downstream,

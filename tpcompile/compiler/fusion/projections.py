@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import arg, named_arguments, tensor_operands, value_of
 from tpcompile_kernels import projection as kernels
 from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 
+from ..ir.program import arg, named_arguments, tensor_operands, value_of
 from .fuser import Fuser
 from .matching import (
     SPLITS,

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import region_of, results_of, value_of
 from tpcompile_kernels.projection import qkv_declines, qkv_forward
 from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 from tpcompile_kernels.projection.workloads import QkvWorkload
 
+from ..ir.program import region_of, results_of, value_of
 from .fuser import Fuser
 from .matching import (
     RESHAPES,

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import closing
 
 from tpcompile.compat import on_real_tensors
-from tpcompile.compiler.ir.program import Program
 from tpcompile_kernels.workload import Workload
 
+from ..ir.program import Program
 from . import attention, banded, loss, mlp, norm, qkv, skinny
 from .fuser import DryRun, Fuser
 from .matching import drop_idle_views

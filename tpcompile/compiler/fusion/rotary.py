@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import arg, is_tensor, named_arguments, tensor_operands, value_of
 
+from ..ir.program import arg, is_tensor, named_arguments, tensor_operands, value_of
 from .fuser import Fuser
 from .matching import SPLITS, downstream, is_copy, is_forward, last_spelling, origin, same, same_sizes, shape
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import arg, is_tensor
 
+from ..ir.program import arg, is_tensor
 from .bands import Condition
 from .masks import Fill
 from .matching import DIVIDES, MULTIPLIES, FusionDeclined, constant_of, origin, same_sizes, shape

@@ -9,12 +9,13 @@ import torch.distributed as dist
 
 from tpcompile.compat import default_store, process_group_named, timeout_of
 from tpcompile.compat.cuda_graphs import captures
-from tpcompile.compiler.cost.machine import machine_of
-from tpcompile.compiler.cost.ops import items_of, tasks_of
-from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import Program, value_of
 from tpcompile_kernels.tuning import Tuner
 from tpcompile_kernels.workload import Workload
+
+from ..cost.machine import machine_of
+from ..cost.ops import items_of, tasks_of
+from ..ir.node import info
+from ..ir.program import Program, value_of
 
 _STORE_PREFIX = "tpcompile/tuning/"
 _SHARE_OF_TIMEOUT = 0.5  # the rest is left for compiling

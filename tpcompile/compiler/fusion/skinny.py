@@ -3,10 +3,10 @@
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile.compiler.ir.program import value_of
 from tpcompile_kernels.projection import MAX_SKINNY_TOKENS, skinny_declines, skinny_forward
 from tpcompile_kernels.projection.workloads import SkinnyWorkload
 
+from ..ir.program import value_of
 from .fuser import Fuser
 from .matching import shape
 from .projections import PRODUCTS, Projection, described, kernel_weights, projection_at

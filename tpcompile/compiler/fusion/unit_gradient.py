@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compat import OpOverload, aten
-from tpcompile.compiler.ir.program import arg, is_tensor, is_wait, value_of
 
+from ..ir.program import arg, is_tensor, is_wait, value_of
 from .fuser import Fuser
 from .matching import ADDS, CAST, DIVIDES, MULTIPLIES, RESHAPES, FusionDeclined, constant_of, is_forward, same
 

@@ -7,9 +7,12 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tpcompile.compat import aten, fx_graph_cse
-from tpcompile.compiler.ir.node import info, set_info
-from tpcompile.compiler.ir.ops import CAST
-from tpcompile.compiler.ir.program import (
+from tpcompile.rules import shape_of
+from tpcompile.shards import accumulator_type
+
+from ..ir.node import info, set_info
+from ..ir.ops import CAST
+from ..ir.program import (
     Program,
     arg,
     call_of,
@@ -21,10 +24,7 @@ from tpcompile.compiler.ir.program import (
     tensor_operands,
     value_of,
 )
-from tpcompile.compiler.ir.recorder import Recorder
-from tpcompile.rules import shape_of
-from tpcompile.shards import accumulator_type
-
+from ..ir.recorder import Recorder
 from .packing import as_concatenation, merge_slices
 
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)

@@ -8,9 +8,14 @@ from torch import fx
 from tpcompile.api.report import Note
 from tpcompile.compat import aten, on_fake_tensors, tree_leaves
 from tpcompile.compat.compilers import forward_outputs
-from tpcompile.compiler.ir.node import info, set_info
-from tpcompile.compiler.ir.ops import constrain
-from tpcompile.compiler.ir.program import (
+from tpcompile.errors import ShardingError
+from tpcompile.rules import shape_of
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
+
+from ..ir.node import info, set_info
+from ..ir.ops import constrain
+from ..ir.program import (
     Program,
     arg,
     has_data_dependent_size,
@@ -21,11 +26,7 @@ from tpcompile.compiler.ir.program import (
     storage_of,
     value_of,
 )
-from tpcompile.compiler.ir.source import source_line
-from tpcompile.errors import ShardingError
-from tpcompile.rules import shape_of
-from tpcompile.runtime.annotation import annotation_of
-from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
+from ..ir.source import source_line
 
 _MODULES = "fwd_nn_module_stack"
 

@@ -10,9 +10,10 @@ from typing import Any
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import arg, call_of, insert_before, region_of, value_of
 from tpcompile.rules.windows import static_window
+
+from ..ir.node import info
+from ..ir.program import arg, call_of, insert_before, region_of, value_of
 
 
 def _tiling(nodes: list[fx.Node]) -> tuple[int, list[fx.Node], list[int]] | None:

@@ -11,8 +11,12 @@ from torch import fx
 
 from tpcompile.api.report import Note
 from tpcompile.compat import ATTENTION_OPS, OpOverload, aten
-from tpcompile.compiler.ir.node import replace_node
-from tpcompile.compiler.ir.program import (
+from tpcompile.rules.random import KEY_WORDS, WORD, keyed_uniform
+from tpcompile.runtime.annotation import Annotation, AxisShard, text_of
+from tpcompile.runtime.boundary import from_shards
+
+from ..ir.node import replace_node
+from ..ir.program import (
     Program,
     arg,
     has_data_dependent_size,
@@ -23,11 +27,8 @@ from tpcompile.compiler.ir.program import (
     results_of,
     value_of,
 )
-from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
-from tpcompile.compiler.ir.source import source_line
-from tpcompile.rules.random import KEY_WORDS, WORD, keyed_uniform
-from tpcompile.runtime.annotation import Annotation, AxisShard, text_of
-from tpcompile.runtime.boundary import from_shards
+from ..ir.recorder import Recorder, laid_out_like
+from ..ir.source import source_line
 
 
 def note_randomness(program: Program) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Hashable
 
 from torch import fx
 
-from tpcompile.compiler.ir.node import info, move_of, set_info
-from tpcompile.compiler.ir.ops import communicates
-from tpcompile.compiler.ir.program import Program, arg, mutates, phase_of, restore_order, value_of
+from ..ir.node import info, move_of, set_info
+from ..ir.ops import communicates
+from ..ir.program import Program, arg, mutates, phase_of, restore_order, value_of
 
 SMALL_BYTES = 4 << 20
 BUCKET_BYTES = 32 << 20

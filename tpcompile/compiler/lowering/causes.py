@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.node import info, layout_of
-from tpcompile.compiler.ir.ops import CAST, constrain, move
-from tpcompile.compiler.ir.program import arg, name_of, phase_of
-from tpcompile.compiler.ir.source import module_of
 from tpcompile.layout import Axis, Layout, Step
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+
+from ..ir.node import info, layout_of
+from ..ir.ops import CAST, constrain, move
+from ..ir.program import arg, name_of, phase_of
+from ..ir.source import module_of
 
 # What each kind of stored tensor is called when it is read, and when it is written.
 _STORED = {

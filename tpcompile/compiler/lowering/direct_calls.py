@@ -1,8 +1,9 @@
 """Takes the dispatcher out of the calls that Inductor's code makes to our ops."""
 
 from tpcompile.compat import OpOverload
-from tpcompile.compiler.ir.program import Half
-from tpcompile.compiler.overlap.fence import FENCE
+
+from ..ir.program import Half
+from ..overlap.fence import FENCE
 
 
 def shorten_op_calls(half: Half) -> None:

@@ -5,19 +5,12 @@ import operator
 from torch import fx
 
 from tpcompile.api.report import Phase
-from tpcompile.compiler.ir.node import info, strategy_of
-from tpcompile.compiler.ir.ops import move
-from tpcompile.compiler.ir.plan import CollectivePlan
-from tpcompile.compiler.ir.program import (
-    Program,
-    arg,
-    is_wait,
-    mutates,
-    starts_collective,
-    storage_of,
-    tensor_operands,
-)
 from tpcompile.errors import CompilerError
+
+from ..ir.node import info, strategy_of
+from ..ir.ops import move
+from ..ir.plan import CollectivePlan
+from ..ir.program import Program, arg, is_wait, mutates, starts_collective, storage_of, tensor_operands
 
 
 def verify_layouts(program: Program) -> None:

@@ -9,10 +9,18 @@ import torch
 from torch import fx
 
 from tpcompile.compat import OpOverload
-from tpcompile.compiler.ir.node import carry_info, copy_as_local, info, layout_of, set_info, strategy_of
-from tpcompile.compiler.ir.ops import add_parts, constrain, join_parts, move, take_part
-from tpcompile.compiler.ir.plan import PlannedCollective
-from tpcompile.compiler.ir.program import (
+from tpcompile.errors import CompilerError
+from tpcompile.rules import Call, run_local, shape_of
+from tpcompile.rules.random import KEYED_UNIFORM
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+from tpcompile.runtime.collectives import run_together
+from tpcompile.runtime.exchange import run_step
+from tpcompile.shards import Rank
+
+from ..ir.node import carry_info, copy_as_local, info, layout_of, set_info, strategy_of
+from ..ir.ops import add_parts, constrain, join_parts, move, take_part
+from ..ir.plan import PlannedCollective
+from ..ir.program import (
     Program,
     arg,
     is_tensor,
@@ -24,7 +32,7 @@ from tpcompile.compiler.ir.program import (
     storage_of,
     value_of,
 )
-from tpcompile.compiler.ir.recorder import (
+from ..ir.recorder import (
     Recorder,
     copied_like,
     laid_out_like,
@@ -33,15 +41,8 @@ from tpcompile.compiler.ir.recorder import (
     traced_bytes,
     traced_size,
 )
-from tpcompile.compiler.ir.stored_layouts import stored_layouts
-from tpcompile.compiler.sharding.dataflow import reads_only_a_size
-from tpcompile.errors import CompilerError
-from tpcompile.rules import Call, run_local, shape_of
-from tpcompile.rules.random import KEYED_UNIFORM
-from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
-from tpcompile.runtime.collectives import run_together
-from tpcompile.runtime.exchange import run_step
-from tpcompile.shards import Rank
+from ..ir.stored_layouts import stored_layouts
+from ..sharding.dataflow import reads_only_a_size
 
 
 def localize(program: Program) -> None:

@@ -10,9 +10,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 from tpcompile.api.report import Phase
 from tpcompile.compat import aten, on_fake_tensors
 from tpcompile.compat.compilers import overwritten_inputs
-from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import Half, Program, arg, insert_before, is_tensor, phase_of, value_of
 from tpcompile.runtime.boundary import MARK
+
+from ..ir.node import info
+from ..ir.program import Half, Program, arg, insert_before, is_tensor, phase_of, value_of
 
 
 def anchor_backward(program: Program) -> None:

@@ -15,9 +15,12 @@ from collections.abc import Iterable
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.node import Move, info, layout_of, move_of
-from tpcompile.compiler.ir.ops import communicates
-from tpcompile.compiler.ir.program import (
+from tpcompile.layout import Axis, plan_reshard
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+
+from ..ir.node import Move, info, layout_of, move_of
+from ..ir.ops import communicates
+from ..ir.program import (
     Program,
     arg,
     has_data_dependent_size,
@@ -29,10 +32,7 @@ from tpcompile.compiler.ir.program import (
     results_of,
     value_of,
 )
-from tpcompile.compiler.ir.source import source_line
-from tpcompile.layout import Axis, plan_reshard
-from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
-
+from ..ir.source import source_line
 from .reshard import insert_move, move_provenance
 
 Axes = frozenset[Axis]

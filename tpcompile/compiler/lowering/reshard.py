@@ -7,21 +7,13 @@ from torch import fx
 
 from tpcompile.api.report import Phase
 from tpcompile.compat.compilers import numbered_outputs
-from tpcompile.compiler.ir.node import Move, info, layout_of, move_of, set_info, strategy_of
-from tpcompile.compiler.ir.ops import communicates, move
-from tpcompile.compiler.ir.program import (
-    Program,
-    is_tensor,
-    is_view,
-    phase_of,
-    provenance,
-    tensor_operands,
-    value_of,
-)
-from tpcompile.compiler.ir.recorder import traced_bytes
-from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Layout, Step
 
+from ..ir.node import Move, info, layout_of, move_of, set_info, strategy_of
+from ..ir.ops import communicates, move
+from ..ir.program import Program, is_tensor, is_view, phase_of, provenance, tensor_operands, value_of
+from ..ir.recorder import traced_bytes
+from ..ir.source import source_line
 from .causes import COPIES, cause_of
 
 

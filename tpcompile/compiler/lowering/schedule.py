@@ -8,9 +8,16 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.node import info, layout_of
-from tpcompile.compiler.ir.ops import communicates, move
-from tpcompile.compiler.ir.program import (
+from tpcompile.layout import Layout, Size, Split, Step
+from tpcompile.layout.ranges import Ranges, chunks
+from tpcompile.layout.sizes import plain
+from tpcompile.runtime.boundary import FROM_SHARDS
+from tpcompile.runtime.consistency.facts import tensor_text
+from tpcompile.runtime.mesh import MeshAxis
+
+from ..ir.node import info, layout_of
+from ..ir.ops import communicates, move
+from ..ir.program import (
     Program,
     is_foreign_collective,
     name_of,
@@ -19,14 +26,8 @@ from tpcompile.compiler.ir.program import (
     tensor_operands,
     value_of,
 )
-from tpcompile.compiler.ir.schedule import CollectiveRecord, CollectiveSchedule
-from tpcompile.compiler.ir.source import source_line
-from tpcompile.layout import Layout, Size, Split, Step
-from tpcompile.layout.ranges import Ranges, chunks
-from tpcompile.layout.sizes import plain
-from tpcompile.runtime.boundary import FROM_SHARDS
-from tpcompile.runtime.consistency.facts import tensor_text
-from tpcompile.runtime.mesh import MeshAxis
+from ..ir.schedule import CollectiveRecord, CollectiveSchedule
+from ..ir.source import source_line
 
 
 def record_schedule(program: Program) -> None:

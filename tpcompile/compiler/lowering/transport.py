@@ -9,23 +9,16 @@ from torch import fx
 from tpcompile import compat
 from tpcompile.api.report import Note
 from tpcompile.compat import on_fake_tensors
-from tpcompile.compiler.ir.node import collective_of, info, replace_node
-from tpcompile.compiler.ir.ops import CAST
-from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS, AssumedPeerAccess
-from tpcompile.compiler.ir.program import (
-    Half,
-    Program,
-    arg,
-    insert_before,
-    is_wait,
-    named_arguments,
-    value_of,
-)
 from tpcompile.layout import Axis
 from tpcompile.runtime.peer import collectives
 from tpcompile.runtime.peer.channel import CODES
 from tpcompile.runtime.peer.connection import FallbackReasons, peer_fallback_reasons
 from tpcompile.shards import accumulator_type
+
+from ..ir.node import collective_of, info, replace_node
+from ..ir.ops import CAST
+from ..ir.plan import COLLECTIVE_KINDS, AssumedPeerAccess
+from ..ir.program import Half, Program, arg, insert_before, is_wait, named_arguments, value_of
 
 
 def choose_transport(program: Program) -> None:

@@ -5,11 +5,12 @@ from torch import fx
 from tpcompile.api.report import Note
 from tpcompile.compat import OpOverload
 from tpcompile.compat.cuda_graphs import captures, is_uncapturable
-from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import is_tensor, named_arguments, starts_collective, value_of
-from tpcompile.compiler.ir.result import CompileResult
-from tpcompile.compiler.ir.source import source_line
 from tpcompile.runtime.mesh import backend_of
+
+from ..ir.node import info
+from ..ir.program import is_tensor, named_arguments, starts_collective, value_of
+from ..ir.result import CompileResult
+from ..ir.source import source_line
 
 
 def can_overlap(half: fx.Graph, result: CompileResult) -> bool:

@@ -10,9 +10,9 @@ Inductor's own `control_deps` orders ops too, but a graph that has one bypasses 
 import torch
 from torch import fx
 
-from tpcompile.compiler.cost.products import is_heavy_op
-from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.program import Half, arg, is_tensor, is_wait
+from ..cost.products import is_heavy_op
+from ..ir.node import info
+from ..ir.program import Half, arg, is_tensor, is_wait
 
 _library = torch.library.Library("tpcompile", "FRAGMENT")
 # Not a `custom_op`, whose wrappers cost several times as much per call.

@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 
 from torch import fx
 
-from tpcompile.compiler.cost.products import is_heavy_op
-from tpcompile.compiler.ir.node import info, set_info
-from tpcompile.compiler.ir.ops import add_parts, communicates, join_parts
-from tpcompile.compiler.ir.program import Program, is_foreign_collective, mutates, phase_of
+from ..cost.products import is_heavy_op
+from ..ir.node import info, set_info
+from ..ir.ops import add_parts, communicates, join_parts
+from ..ir.program import Program, is_foreign_collective, mutates, phase_of
 
 Op = TypeVar("Op", bound=Hashable)
 

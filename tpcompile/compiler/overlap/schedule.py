@@ -7,10 +7,11 @@ import torch
 from torch import fx
 
 from tpcompile.compat import OpOverload
-from tpcompile.compiler.cost.machine import Machine
-from tpcompile.compiler.cost.ops import Task, items_of, tasks_of
-from tpcompile.compiler.ir.node import collective_of, info
-from tpcompile.compiler.ir.program import (
+
+from ..cost.machine import Machine
+from ..cost.ops import Task, items_of, tasks_of
+from ..ir.node import collective_of, info
+from ..ir.program import (
     is_foreign_collective,
     is_wait,
     mutates,
@@ -18,7 +19,6 @@ from tpcompile.compiler.ir.program import (
     nodes_inside,
     starts_collective,
 )
-
 from .timeline import Forecast, arrange, limits_of
 
 

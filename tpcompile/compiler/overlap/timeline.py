@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from tpcompile.compiler.cost.ops import Task
 from tpcompile.errors import CompilerError
+
+from ..cost.ops import Task
 
 # Estimates are rough, so a collective counts as finished only after this share more than its estimated time.
 MARGIN = 0.1

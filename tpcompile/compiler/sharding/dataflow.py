@@ -9,9 +9,14 @@ import torch
 from torch import fx
 
 from tpcompile.compat import OpOverload, aten
-from tpcompile.compiler.ir.node import info
-from tpcompile.compiler.ir.ops import constrain
-from tpcompile.compiler.ir.program import (
+from tpcompile.layout import Axis, Inexpressible, Layout
+from tpcompile.rules import Rule, Strategy, has_rule, rule_for, shape_of
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
+
+from ..ir.node import info
+from ..ir.ops import constrain
+from ..ir.program import (
     Program,
     arg,
     call_of,
@@ -21,10 +26,6 @@ from tpcompile.compiler.ir.program import (
     tensor_operands,
     value_of,
 )
-from tpcompile.layout import Axis, Inexpressible, Layout
-from tpcompile.rules import Rule, Strategy, has_rule, rule_for, shape_of
-from tpcompile.runtime.annotation import annotation_of
-from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
 _SIZE_QUERIES = (
     aten.sym_size.int,

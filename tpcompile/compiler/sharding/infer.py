@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from torch import fx
 
-from tpcompile.compiler.cost.layouts import LINK_LATENCY, RESIDENT_PENALTY, collective_nanoseconds
-from tpcompile.compiler.ir.program import value_of
 from tpcompile.layout import Shape, Size
 from tpcompile.layout.sizes import divide, nominal, product
 from tpcompile.rules import shape_of
 
+from ..cost.layouts import LINK_LATENCY, RESIDENT_PENALTY, collective_nanoseconds
+from ..ir.program import value_of
 from .dataflow import Op, OpResult, read_dataflow
 
 # Small weights of no family stay replicated while they add less than this to a rank's ideal share.

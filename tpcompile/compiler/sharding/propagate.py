@@ -10,15 +10,15 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tpcompile.api.report import Note
 from tpcompile.api.roles import assign_roles
-from tpcompile.compiler.cost.layouts import ReshardCost, cheapest_routes
-from tpcompile.compiler.ir.node import info, set_info
-from tpcompile.compiler.ir.ops import constrain
-from tpcompile.compiler.ir.program import Program
-from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Axis, Layout
 from tpcompile.rules import Strategy
 from tpcompile.runtime.boundary import FROM_SHARDS
 
+from ..cost.layouts import ReshardCost, cheapest_routes
+from ..ir.node import info, set_info
+from ..ir.ops import constrain
+from ..ir.program import Program
+from ..ir.source import source_line
 from .dataflow import Op, OpResult, read_dataflow
 from .refine import Refinement
 from .search import LayoutCosts, OpSignature, Outcome, Search

@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 
-from tpcompile.compiler.cost.layouts import LINK_LATENCY, ReshardCost, cheapest_routes, compute_cost
 from tpcompile.layout import Layout
 from tpcompile.rules import Rule, Strategy
 from tpcompile.rules.strategy import choices_for, packed_choices, strategies
 
+from ..cost.layouts import LINK_LATENCY, ReshardCost, cheapest_routes, compute_cost
 from .dataflow import Op, OpResult
 
 REACH = 48  # ops that one push may change: a norm's backward has about 20

@@ -21,12 +21,12 @@ import functools
 from collections import Counter
 from typing import NamedTuple, TypeAlias
 
-from tpcompile.compiler.cost.layouts import ReshardCost, compute_cost
 from tpcompile.layout import Inexpressible, Layout, Split
 from tpcompile.layout.sizes import nominal
 from tpcompile.rules import Rule, Strategy
 from tpcompile.rules.strategy import choices_for, packed_choices, strategies
 
+from ..cost.layouts import ReshardCost, compute_cost
 from .dataflow import Constraint
 
 BEAM = 5  # the number of layouts that are kept for each tensor

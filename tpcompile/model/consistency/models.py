@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile.model.activations import Activations
-from tpcompile.model.replacing import Shardings
 from tpcompile.runtime.annotation import shards_text
 from tpcompile.runtime.consistency.compare import (
     GroupCheck,
@@ -19,6 +17,9 @@ from tpcompile.runtime.consistency.compare import (
 )
 from tpcompile.runtime.consistency.facts import CallSignature, Fact, call_fact, tensor_text
 from tpcompile.runtime.mesh import MeshAxis, axes_of
+
+from ..activations import Activations
+from ..replacing import Shardings
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor
 from tpcompile.compat import memory_of, tags_of, tree_leaves, tree_map_only, write_count
 from tpcompile.compat.dtensors import local_tensor, rebind
 from tpcompile.errors import ShardingError
-from tpcompile.model.consistency.uncompiled import check_gradient
 from tpcompile.runtime.boundary import check_outside_graphs
 from tpcompile.runtime.mesh import axes_of
 
+from ..consistency.uncompiled import check_gradient
 from .base import (
     OTHERWISE,
     GlobalTensor,

@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from tpcompile.compat import memory_of, own_buffers
 from tpcompile.compat.dtensors import shard_of
-from tpcompile.model.integration import INTEGRATIONS
-from tpcompile.model.parameter.base import name_of
-from tpcompile.model.parameter.gathering import targets_of
-from tpcompile.model.parameter.views import GlobalView
 
+from ..integration import INTEGRATIONS
+from ..parameter.base import name_of
+from ..parameter.gathering import targets_of
+from ..parameter.views import GlobalView
 from .uninitialized import is_uninitialized, named_tensors, note_uninitialized, uninitialized_buffer
 
 Initializer = Callable[[Any], object]

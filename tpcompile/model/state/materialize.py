@@ -15,10 +15,10 @@ from tpcompile.compat import own_buffers
 from tpcompile.compat.dtensors import shard_of, spec_of
 from tpcompile.compat.hooks import swap_keeping_hooks
 from tpcompile.errors import ShardingError, suggestion
-from tpcompile.model.integration import INTEGRATIONS, Recipe, inner_model, renamed
-from tpcompile.model.parameter.base import wrap
-from tpcompile.model.parameter.full_tensor import copy_own_shard, from_first_rank, on_any_rank, widest_mesh
 
+from ..integration import INTEGRATIONS, Recipe, inner_model, renamed
+from ..parameter.base import wrap
+from ..parameter.full_tensor import copy_own_shard, from_first_rank, on_any_rank, widest_mesh
 from .checkpoint import Checkpoint
 from .initialize import initialize
 from .uninitialized import (

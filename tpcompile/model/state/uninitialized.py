@@ -9,9 +9,10 @@ from torch import nn
 
 from tpcompile.compat.dtensors import shard_of
 from tpcompile.errors import ShardingError
-from tpcompile.model.parameter.gathering import targets_of
 from tpcompile.runtime.annotation import refusal
 from tpcompile.runtime.boundary import MARK
+
+from ..parameter.gathering import targets_of
 
 # A model's attribute: 0 once all its tensors have values. Until then it grows whenever a tensor may have been
 # given values, which fails Dynamo's guard on it, so that compiled code checks the model again.

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from tpcompile.compat import process_group_named
 from tpcompile.errors import ShardingError
-from tpcompile.runtime.context import group_context, writes_among
-from tpcompile.runtime.mesh import MeshAxis
-from tpcompile.runtime.peer.agreement import CHECK_SECONDS
 
+from ..context import group_context, writes_among
+from ..mesh import MeshAxis
+from ..peer.agreement import CHECK_SECONDS
 from .digest_exchange import Deadlock, DigestExchange, MissingRanks, open_digest_exchange
 from .facts import DIGEST_BITS, FAILURE, CallSignature, Fact, RankMismatch, difference, shown
 from .fingerprints import Fingerprints, generator_digest, generator_states, is_capturing, set_generator_states

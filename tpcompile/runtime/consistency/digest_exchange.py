@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from tpcompile.compat import on_real_tensors, timeout_of
-from tpcompile.runtime.context import writes_among
-from tpcompile.runtime.peer.agreement import CHECK_SECONDS, Unavailable, together
-from tpcompile.runtime.peer.memory import SharedMemory
 
+from ..context import writes_among
+from ..peer.agreement import CHECK_SECONDS, Unavailable, together
+from ..peer.memory import SharedMemory
 from .deadlocks import PERIOD, start_reporting, waits_for_this_rank
 from .facts import DIGEST_BITS, named
 from .fingerprints import Fingerprints

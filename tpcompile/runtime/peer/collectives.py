@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.modes import is_profiling, profiled
-from tpcompile.runtime.context import PROCESS
 
+from ..context import PROCESS
 from .channel import CODES, Channel
 
 

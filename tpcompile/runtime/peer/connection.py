@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile import compat
 from tpcompile.errors import ShardingError
-from tpcompile.runtime.context import PROCESS, group_context
 
+from ..context import PROCESS, group_context
 from . import collectives
 from .agreement import CHECK_SECONDS, Unavailable, require_equal, together
 from .channel import Channel

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from tpcompile.compat.groups import symmetric_memory
-from tpcompile.runtime.context import PROCESS
 
+from ..context import PROCESS
 from .agreement import CHECK_SECONDS, Unavailable, gathered, together
 
 

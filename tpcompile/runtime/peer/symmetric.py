@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpcompile.compat.groups import symmetric_memory, symmetric_workspace
-from tpcompile.runtime.context import PROCESS, group_context
 from tpcompile_kernels.collective import outputs
 
+from ..context import PROCESS, group_context
 from .agreement import together
 from .memory import require_equal_rendezvous
 

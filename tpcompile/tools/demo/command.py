@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from tpcompile import Plan, Report, parallelize, plan_of, reports
 from tpcompile.backend import compile_graph
-from tpcompile.tools.local_ranks import RankPlace, device_type_for, devices_text, run_on_ranks
-from tpcompile.tools.text import counted
 
+from ..local_ranks import RankPlace, device_type_for, devices_text, run_on_ranks
+from ..text import counted
 from .model import LanguageModel
 
 VOCABULARY, DEPTH, HEAD_SIZE, BATCH, LENGTH = 64, 2, 16, 2, 32

@@ -13,9 +13,9 @@ from typing import Any
 from tpcompile.api.plan import Plan
 from tpcompile.api.report import Reports
 from tpcompile.errors import ShardingError
-from tpcompile.tools.scenario import Scenario
-from tpcompile.tools.text import printable
 
+from ..scenario import Scenario
+from ..text import printable
 from .explanation import Explanation, explain
 from .grid import grid
 from .hardware import HARDWARE
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         document = as_json(first) | ({"versus": as_json(second)} if arguments.versus else {})
         _write(asked.json, lambda path: path.write_text(json.dumps(document, indent=2) + "\n", "utf-8"))
     if asked.html:
-        from tpcompile.tools.page import write_page
+        from ..page import write_page
 
         title = f"{first.scenario.model} on {first.scenario.mesh_text}"
         title += f", {first.shortening}" if first.shortening else ""

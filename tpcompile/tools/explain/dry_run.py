@@ -24,10 +24,10 @@ from tpcompile.compiler.runner import PipelineRunner
 from tpcompile.compiler.stage import StageEnd
 from tpcompile.errors import ShardingError
 from tpcompile.model.state.uninitialized import note_uninitialized
-from tpcompile.tools.loading.calling import loss_of
-from tpcompile.tools.loading.loader import Inputs
-from tpcompile.tools.recording import Recording
 
+from ..loading.calling import loss_of
+from ..loading.loader import Inputs
+from ..recording import Recording
 from .transfers import ParameterInput, Transfer, transfers_in
 
 # The stages that an explanation reads. The others are recorded only for a page.

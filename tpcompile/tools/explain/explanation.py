@@ -19,11 +19,11 @@ from tpcompile.compat import tree_leaves
 from tpcompile.compat.dry_run import needs_values
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.mesh import axes_of
-from tpcompile.tools.loading.calling import is_sharded, loss_in, shard_model, split_batch
-from tpcompile.tools.loading.loader import LoadedModel, error_location, error_summary, load
-from tpcompile.tools.scenario import Scenario
-from tpcompile.tools.text import root_cause
 
+from ..loading.calling import is_sharded, loss_in, shard_model, split_batch
+from ..loading.loader import LoadedModel, error_location, error_summary, load
+from ..scenario import Scenario
+from ..text import root_cause
 from .dry_run import Graph, dry_run, fake_mesh
 from .extrapolation import extrapolate
 from .hardware import HARDWARE, Hardware

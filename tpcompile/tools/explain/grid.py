@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy
 
 from tpcompile.layout import Digit, Layout, Split
-from tpcompile.tools.text import table
 
+from ..text import table
 from .why import NamedValue
 
 Part = TypeVar("Part")

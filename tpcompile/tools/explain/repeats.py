@@ -9,7 +9,8 @@ from torch import nn
 
 from tpcompile.compat.dry_run import own_modules
 from tpcompile.integrations.transformers.from_config import layer_types
-from tpcompile.tools.loading.calling import layer_lists, truncate
+
+from ..loading.calling import layer_lists, truncate
 
 MIN_SKIPPED = 10  # with fewer, compiling a short model twice saves little
 MIN_DEPTH = 3  # a first, a middle and a last layer

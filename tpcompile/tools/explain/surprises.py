@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tpcompile.api.plan import with_stars
 from tpcompile.compiler.sharding.infer import SMALL_WEIGHT_BYTES
-from tpcompile.tools.text import counted, listed, short_source, size
 
+from ..text import counted, listed, short_source, size
 from .explanation import Explanation
 from .transfers import Transfer
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tpcompile.api.report import Collective, Note
-from tpcompile.tools.text import amount, duration, short_source, size, table
 
+from ..text import amount, duration, short_source, size, table
 from .explanation import Explanation
 from .extrapolation import without_layer_numbers
 from .surprises import surprises_of

@@ -10,7 +10,8 @@ from tpcompile.api.marks import recorded_mark
 from tpcompile.api.parallelize import plan_of
 from tpcompile.api.plan import Plan, folded, matching
 from tpcompile.compat.dtensors import shard_of
-from tpcompile.tools.loading.loader import LoadedModel
+
+from ..loading.loader import LoadedModel
 
 
 class Weight(NamedTuple):

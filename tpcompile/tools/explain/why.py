@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 from tpcompile.api.plan import with_stars
 from tpcompile.errors import ShardingError, suggestion
-from tpcompile.tools.recording import Node
-from tpcompile.tools.text import short_source, table
 
+from ..recording import Node
+from ..text import short_source, table
 from .dry_run import Graph
 from .explanation import Explanation
 

@@ -12,8 +12,8 @@ from tpcompile.api.marks import shard
 from tpcompile.api.parallelize import parallelize
 from tpcompile.compat import tree_leaves, tree_map_only
 from tpcompile.compat.dry_run import own_modules
-from tpcompile.tools.scenario import Scenario
 
+from ..scenario import Scenario
 from .loader import Inputs, LoadedModel
 
 Layers = nn.ModuleList | nn.Sequential

@@ -13,8 +13,8 @@ from tpcompile.api.plan import Plan
 from tpcompile.compat import tree_map_only
 from tpcompile.errors import ShardingError
 from tpcompile.integrations.transformers import from_config
-from tpcompile.tools.scenario import Scenario
 
+from ..scenario import Scenario
 from . import function
 
 DEFAULT_LENGTH = 2048

@@ -20,8 +20,8 @@ from xstatic.pkg import dagre  # type: ignore[import-untyped]
 from tpcompile.api.report import Phase
 from tpcompile.compiler.ir.node import Move
 from tpcompile.layout import Layout
-from tpcompile.tools.recording import PHASES, Node, Recording
 
+from ..recording import PHASES, Node, Recording
 from .changes import Changes, changes_between
 from .code import excerpt, inductor_kernels, triton_kernels
 

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tpcompile.tools.recording import Node
+from ..recording import Node
 
 _COMPARED = ("op", "arguments", "type", "layout", "moves")
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from tpcompile.compat.provenance import custom_op_body
-from tpcompile.tools.recording import Generated
+
+from ..recording import Generated
 
 CONTEXT_LINES = 6
 _PACKAGE = "tpcompile_kernels"

@@ -23,11 +23,11 @@ from tpcompile.compat import tree_map_only
 from tpcompile.compiler.importing.randomness import is_random
 from tpcompile.errors import ShardingError
 from tpcompile.integrations.transformers import from_config
-from tpcompile.tools.loading.calling import is_sharded, layer_lists, shard_model, split_batch, truncate
-from tpcompile.tools.loading.loader import LoadedModel, error_summary, load
-from tpcompile.tools.local_ranks import RankKilled, RankPlace, device_type_for, devices_text, run_on_ranks
-from tpcompile.tools.scenario import Scenario
 
+from ..loading.calling import is_sharded, layer_lists, shard_model, split_batch, truncate
+from ..loading.loader import LoadedModel, error_summary, load
+from ..local_ranks import RankKilled, RankPlace, device_type_for, devices_text, run_on_ranks
+from ..scenario import Scenario
 from .conclusion import Conclusion, conclude
 from .ops import check_ops
 from .results import ModelStep, Results, compare_results

@@ -14,9 +14,9 @@ from tpcompile.compiler.ir.node import info, move_of
 from tpcompile.compiler.ir.ops import move
 from tpcompile.compiler.ir.program import arg, is_tensor, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
-from tpcompile.tools.recording import type_of
-from tpcompile.tools.text import counted, table
 
+from ..recording import type_of
+from ..text import counted, table
 from .ops import Difference, Findings
 from .reference import computes_nothing, is_given, maker_of
 from .results import Comparison

@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import tree_map_only
 from tpcompile.errors import ShardingError
-from tpcompile.tools.loading.calling import loss_in, loss_of
-from tpcompile.tools.loading.loader import Inputs
-from tpcompile.tools.recording import type_of
 
+from ..loading.calling import loss_in, loss_of
+from ..loading.loader import Inputs
+from ..recording import type_of
 from .rounding import Mismatch, compare, is_inexact, relative_error, unit_of, widened
 
 SAMPLES = 16

@@ -8,12 +8,12 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.compat.groups import group_names_of
 from tpcompile.compat.guards import guard_condition
-from tpcompile.compiler.ir.dynamo_graph import example_of
 from tpcompile.errors import ShardingError
 from tpcompile.model.consistency.tensors import ranks_of
 from tpcompile.runtime.consistency.compare import announce_failure, in_order
 from tpcompile.runtime.mesh import lacks_its_group
 
+from ...ir.dynamo_graph import example_of
 from .calls import annotated_axes
 
 

@@ -13,9 +13,6 @@ from torch.distributed.tensor import DTensor
 from tpcompile.compat import FloorDiv, Max, interpret_size
 from tpcompile.compat.checks import is_python_number, source_of
 from tpcompile.compat.sizes import float_in
-from tpcompile.compiler.ir.dynamo_graph import all_nodes, example_of
-from tpcompile.compiler.ir.schedule import CollectiveSchedule
-from tpcompile.compiler.ir.source import module_path
 from tpcompile.layout import Size
 from tpcompile.layout.sizes import SlotRows
 from tpcompile.model.consistency.tensors import placements_of
@@ -23,6 +20,9 @@ from tpcompile.rules import shape_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 from tpcompile.runtime.consistency.facts import Fact, tensor_text
 
+from ...ir.dynamo_graph import all_nodes, example_of
+from ...ir.schedule import CollectiveSchedule
+from ...ir.source import module_path
 from .operations import FloatCode, behind, float_code, is_number, upstream
 
 Ranks = frozenset[int]

@@ -9,13 +9,14 @@ import sympy
 import torch
 from torch import fx
 
-from tpcompile.compiler.ir.dynamo_graph import example_of
-from tpcompile.compiler.ir.source import source_line
 from tpcompile.layout import Size
 from tpcompile.rules.call import size_of
 from tpcompile.runtime.annotation import annotation_of, shards_text
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
 from tpcompile.runtime.consistency.facts import HOLE, Fact
+
+from ...ir.dynamo_graph import example_of
+from ...ir.source import source_line
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 _LITERALS = (bool, complex, str, type(None), type(...), torch.dtype, torch.memory_format, torch.layout)

@@ -9,15 +9,15 @@ from contextlib import closing
 from torch import fx
 
 from tpcompile.compat import on_real_tensors
-from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.ir.node import collective_of, info
-from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
-from tpcompile.compiler.ir.program import Program, erase_with_users, is_wait
 from tpcompile.runtime.peer import symmetric
 from tpcompile.runtime.peer.connection import is_connected, peers_of
 from tpcompile.runtime.peer.contenders import KERNELS
 from tpcompile_kernels import collective as kernels
 
+from ...ir.node import collective_of, info
+from ...ir.plan import COLLECTIVE_KINDS
+from ...ir.program import Program, erase_with_users, is_wait
+from ..fuser import Fuser
 from . import gather, reduce, scatter
 from .chain import Chain, KernelGroup
 

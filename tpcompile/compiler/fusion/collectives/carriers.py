@@ -17,21 +17,6 @@ from tqdm import tqdm
 from tpcompile.api.report import Note
 from tpcompile.compat import on_real_tensors, process_group_named
 from tpcompile.compat.cuda_graphs import captures
-from tpcompile.compiler.fusion.matching import readers, shape
-from tpcompile.compiler.fusion.projections import PRODUCTS, projection_at, terms_of
-from tpcompile.compiler.fusion.shared_tuning import shared_name
-from tpcompile.compiler.ir.node import collective_of, info
-from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
-from tpcompile.compiler.ir.program import (
-    Program,
-    arg,
-    has_data_dependent_size,
-    is_wait,
-    named_arguments,
-    phase_of,
-    value_of,
-)
-from tpcompile.compiler.ir.recorder import traced_size
 from tpcompile.layout import Axis
 from tpcompile.runtime.context import GroupContext, group_context
 from tpcompile.runtime.mesh import lacks_its_group
@@ -45,6 +30,13 @@ from tpcompile_kernels.domain import DTYPES
 from tpcompile_kernels.norm.tiles import MAX_WIDTH
 from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 
+from ...ir.node import collective_of, info
+from ...ir.plan import COLLECTIVE_KINDS
+from ...ir.program import Program, arg, has_data_dependent_size, is_wait, named_arguments, phase_of, value_of
+from ...ir.recorder import traced_size
+from ..matching import readers, shape
+from ..projections import PRODUCTS, projection_at, terms_of
+from ..shared_tuning import shared_name
 from .rows import moves_rows, sources_of
 
 NARROWEST_ROW = 16

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.ir.program import arg, insert_before, is_wait, named_arguments, storage_of
-from tpcompile.compiler.overlap.fence import insert_fence
 from tpcompile_kernels import collective as kernels
+
+from ...ir.program import arg, insert_before, is_wait, named_arguments, storage_of
+from ...overlap.fence import insert_fence
+from ..fuser import Fuser
 
 
 class KernelGroup(NamedTuple):

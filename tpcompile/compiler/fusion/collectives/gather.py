@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.fusion.matching import FusionDeclined, as_rows, outlives, readers
-from tpcompile.compiler.fusion.projections import PRODUCTS, projection_at
-from tpcompile.compiler.ir.program import arg, is_tensor, results_of, value_of
 from tpcompile_kernels import collective as kernels
 from tpcompile_kernels.mlp.reference import activate, activation_gradients
 from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 from tpcompile_kernels.projection.reference import rotate_some
 
+from ...ir.program import arg, is_tensor, results_of, value_of
+from ..matching import FusionDeclined, as_rows, outlives, readers
+from ..projections import PRODUCTS, projection_at
 from .chain import Chain, KernelGroup
 from .rows import has_padding, moved_alike, moves_rows, sources_of
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.fusion.matching import CAST, FusionDeclined, keeps_rows, origin, outlives, readers
-from tpcompile.compiler.fusion.norm import as_taken, unfused_norms
-from tpcompile.compiler.ir.program import arg, results_of, value_of
 from tpcompile_kernels import collective as kernels
 
+from ...ir.program import arg, results_of, value_of
+from ..fuser import Fuser
+from ..matching import CAST, FusionDeclined, keeps_rows, origin, outlives, readers
+from ..norm import as_taken, unfused_norms
 from .chain import Chain, KernelGroup
 
 _NORM = torch.ops.tpcompile_kernels.norm_forward.default

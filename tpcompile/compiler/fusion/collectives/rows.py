@@ -6,9 +6,10 @@ from typing import Any
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.fusion.matching import RESHAPES, constant_of, same_sizes, shape
-from tpcompile.compiler.ir.program import arg, is_tensor, named_arguments, tensor_operands
+
+from ...ir.program import arg, is_tensor, named_arguments, tensor_operands
+from ..fuser import Fuser
+from ..matching import RESHAPES, constant_of, same_sizes, shape
 
 _ALONG_A_DIM = (aten.slice.Tensor, aten.select.int, aten.cat.default)
 

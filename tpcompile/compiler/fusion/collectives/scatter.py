@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tpcompile.compiler.fusion.fuser import Fuser
-from tpcompile.compiler.fusion.matching import constant_of, outlives
-from tpcompile.compiler.fusion.projections import PRODUCTS, projection_at, terms_of
-from tpcompile.compiler.ir.program import arg, value_of
 from tpcompile_kernels import collective as kernels
 from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 
+from ...ir.program import arg, value_of
+from ..fuser import Fuser
+from ..matching import constant_of, outlives
+from ..projections import PRODUCTS, projection_at, terms_of
 from .chain import Chain, KernelGroup
 from .rows import moved_alike, sources_of
 

@@ -8,12 +8,17 @@ from torch import fx
 
 from tpcompile.api.report import Collective
 from tpcompile.compat import aten, collectives, process_group_named
-from tpcompile.compiler.cost.ops import is_alias
-from tpcompile.compiler.cost.products import is_matmul
-from tpcompile.compiler.ir.node import replace_node
-from tpcompile.compiler.ir.ops import CAST
-from tpcompile.compiler.ir.plan import COLLECTIVE_KINDS
-from tpcompile.compiler.ir.program import (
+from tpcompile.layout import Axis
+from tpcompile.rules import shape_of
+from tpcompile.runtime.collectives import Group
+from tpcompile.runtime.mesh import MeshAxis
+
+from ...cost.ops import is_alias
+from ...cost.products import is_matmul
+from ...ir.node import replace_node
+from ...ir.ops import CAST
+from ...ir.plan import COLLECTIVE_KINDS
+from ...ir.program import (
     Half,
     Program,
     arg,
@@ -28,12 +33,8 @@ from tpcompile.compiler.ir.program import (
     tensor_operands,
     value_of,
 )
-from tpcompile.compiler.ir.recorder import traced_bytes
-from tpcompile.compiler.ir.source import source_line
-from tpcompile.layout import Axis
-from tpcompile.rules import shape_of
-from tpcompile.runtime.collectives import Group
-from tpcompile.runtime.mesh import MeshAxis
+from ...ir.recorder import traced_bytes
+from ...ir.source import source_line
 
 ALL_REDUCE = collectives.all_reduce.default
 ALL_GATHER = collectives.all_gather_into_tensor.default

@@ -15,18 +15,18 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten, on_fake_tensors
-from tpcompile.compiler.cost.ops import is_alias
-from tpcompile.compiler.ir.node import Move, info, layout_of, set_info, strategy_of
-from tpcompile.compiler.ir.ops import move
-from tpcompile.compiler.ir.program import Program, arg, call_of, insert_before, name_of, provenance, value_of
-from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
-from tpcompile.compiler.ir.source import source_line
-from tpcompile.compiler.lowering.reshard import insert_move
-from tpcompile.compiler.sharding.dataflow import read_dataflow
 from tpcompile.layout import Axis, Layout, Split, plan_reshard
 from tpcompile.rules import Rule, rule_for, shape_of
 from tpcompile.rules.strategy import choices_for, realize
 
+from ...cost.ops import is_alias
+from ...ir.node import Move, info, layout_of, set_info, strategy_of
+from ...ir.ops import move
+from ...ir.program import Program, arg, call_of, insert_before, name_of, provenance, value_of
+from ...ir.recorder import Recorder, laid_out_like
+from ...ir.source import source_line
+from ...lowering.reshard import insert_move
+from ...sharding.dataflow import read_dataflow
 from .groups import ALL_GATHER, ALL_REDUCE, adopted, axes_by_group, group_of, reduction_of, replace_collective
 
 _ACTIONS = {"all_reduce": "reduces", "all_gather": "gathers", "reduce_scatter": "reduces and scatters"}

@@ -11,20 +11,12 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten, prims
-from tpcompile.compiler.importing.canonicalize import addends_of
-from tpcompile.compiler.ir.node import info, set_info
-from tpcompile.compiler.ir.program import (
-    Program,
-    arg,
-    erase_with_users,
-    is_wait,
-    phase_of,
-    restore_order,
-    value_of,
-)
-from tpcompile.compiler.ir.recorder import Recorder, laid_out_like
 from tpcompile.rules import shape_of
 
+from ...ir.node import info, set_info
+from ...ir.program import Program, arg, erase_with_users, is_wait, phase_of, restore_order, value_of
+from ...ir.recorder import Recorder, laid_out_like
+from ..canonicalize import addends_of
 from .groups import ALL_GATHER, adopted, group_of, reduction_of
 
 _RESHAPES = (aten.view.default, aten.clone.default, aten.unsqueeze.default, aten.squeeze.dim)

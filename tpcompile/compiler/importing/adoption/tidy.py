@@ -6,21 +6,12 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.importing.canonicalize import deduplicate
-from tpcompile.compiler.ir.node import info, replace_node, set_info
-from tpcompile.compiler.ir.program import (
-    Program,
-    arg,
-    call_of,
-    is_wait,
-    mutates,
-    phase_of,
-    starts_collective,
-    value_of,
-)
-from tpcompile.compiler.ir.recorder import Recorder, same_place
 from tpcompile.rules import shape_of
 
+from ...ir.node import info, replace_node, set_info
+from ...ir.program import Program, arg, call_of, is_wait, mutates, phase_of, starts_collective, value_of
+from ...ir.recorder import Recorder, same_place
+from ..canonicalize import deduplicate
 from .groups import adopted, replace_collective
 
 

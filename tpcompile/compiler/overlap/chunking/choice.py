@@ -8,16 +8,16 @@ import torch
 from torch import fx
 
 from tpcompile.api.report import Note, Phase
-from tpcompile.compiler.cost.machine import Machine, machine_of
-from tpcompile.compiler.cost.ops import Extent, Item, item_of, tasks_of
-from tpcompile.compiler.ir.node import info, move_of
-from tpcompile.compiler.ir.ops import communicates
-from tpcompile.compiler.ir.program import Program, results_of, value_of
-from tpcompile.compiler.overlap.order import StartOrder
-from tpcompile.compiler.overlap.timeline import Forecast, arrange, limits_of
 from tpcompile.layout import Layout
 from tpcompile.layout.sizes import nominal
 
+from ...cost.machine import Machine, machine_of
+from ...cost.ops import Extent, Item, item_of, tasks_of
+from ...ir.node import info, move_of
+from ...ir.ops import communicates
+from ...ir.program import Program, results_of, value_of
+from ..order import StartOrder
+from ..timeline import Forecast, arrange, limits_of
 from .pieces import Piece, pieces_of, rewrite
 from .regions import Region, find_regions, moved_elements
 

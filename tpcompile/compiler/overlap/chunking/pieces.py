@@ -10,14 +10,14 @@ from torch import fx
 
 from tpcompile.api.report import Phase
 from tpcompile.compat import on_fake_tensors
-from tpcompile.compiler.ir.node import Move, info, layout_of, set_info, strategy_of
-from tpcompile.compiler.ir.ops import add_parts, constrain, join_parts, move, take_part
-from tpcompile.compiler.ir.parts import TokenChunks, TokenIndex
-from tpcompile.compiler.ir.program import Program, arg, is_tensor, phase_of, provenance, value_of
-from tpcompile.compiler.ir.recorder import Sizes
 from tpcompile.layout import Layout, Shape
 from tpcompile.rules import Strategy
 
+from ...ir.node import Move, info, layout_of, set_info, strategy_of
+from ...ir.ops import add_parts, constrain, join_parts, move, take_part
+from ...ir.parts import TokenChunks, TokenIndex
+from ...ir.program import Program, arg, is_tensor, phase_of, provenance, value_of
+from ...ir.recorder import Sizes
 from .regions import SUMS, Region
 
 

@@ -18,24 +18,18 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.cost.products import is_matmul
-from tpcompile.compiler.ir.node import info, layout_of, move_of, strategy_of
-from tpcompile.compiler.ir.ops import communicates, constrain, move
-from tpcompile.compiler.ir.parts import TokenIndex, Tokens, owners_of
-from tpcompile.compiler.ir.program import (
-    arg,
-    is_tensor,
-    named_arguments,
-    results_of,
-    tensor_operands,
-    value_of,
-)
 from tpcompile.layout import Inexpressible, Size
 from tpcompile.layout.sizes import divide, product
 from tpcompile.rules import Rule
 from tpcompile.rules.rule import Port
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import TO_SHARDS
+
+from ...cost.products import is_matmul
+from ...ir.node import info, layout_of, move_of, strategy_of
+from ...ir.ops import communicates, constrain, move
+from ...ir.parts import TokenIndex, Tokens, owners_of
+from ...ir.program import arg, is_tensor, named_arguments, results_of, tensor_operands, value_of
 
 # A rule with a `local` function may depend on a row's position, as `iota` and `scatter` do. These do not.
 _IGNORES_POSITION = (
