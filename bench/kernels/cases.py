@@ -10,8 +10,8 @@ import torch
 from bench.kernels.block import Block, measure_block
 from bench.kernels.ceilings import measure_ceilings
 from bench.kernels.compiler import measure_saved
+from bench.kernels.covering import COVERING
 from bench.kernels.llama import RANKS, LlamaShard
-from bench.kernels.offline import covering
 from bench.kernels.results import CEILINGS
 from bench.kernels.setting import Setting
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
@@ -194,7 +194,7 @@ def _by_priority() -> Iterator[Case]:
     for rank in (second, *others):
         yield from _usual_layers(rank)
     yield from _through_the_compiler(second)
-    yield from (workload_case(workload, f"covering-{index}") for index, workload in enumerate(covering()))
+    yield from (workload_case(workload, f"covering-{index}") for index, workload in enumerate(COVERING))
     for tokens, training in OTHER_SIZES:
         for rank in RANKS:
             yield from _layer(rank, tokens, training)

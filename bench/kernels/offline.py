@@ -1,21 +1,18 @@
 """Compiles every candidate of the covering workloads without a GPU, and holds each binary to its budget."""
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from bench.kernels.budgets import ARCHITECTURES, Bound, count, faults, is_compute_bound, kind_of
+from bench.kernels.covering import COVERING, launch_covering
 from bench.text import aligned
-from tpcompile_kernels.collective.workloads import launch_covering
 from tpcompile_kernels.runtime import Runner
 from tpcompile_kernels.runtime.offline import Binary, Launch
 from tpcompile_kernels.runtime.table import TileFields
 from tpcompile_kernels.tuning.choices import every_launch, on_meta, usable_cores
 from tpcompile_kernels.tuning.worker import first_line
 from tpcompile_kernels.workload import Workload
-
-FAMILIES = ("attention", "projection", "mlp", "norm", "loss")
 
 
 @dataclass(frozen=True)
@@ -46,13 +43,8 @@ class Finding:
     kind: Bound | None = None
 
 
-def covering() -> list[Workload]:
-    modules = (importlib.import_module(f"tpcompile_kernels.{family}.workloads") for family in FAMILIES)
-    return [workload for module in modules for workload in module.COVERING]
-
-
 def all_uses() -> list[Use]:
-    return [*map(Use.of, covering()), Use("collective", "bfloat16", "the collectives", True, launch_covering)]
+    return [*map(Use.of, COVERING), Use("collective", "bfloat16", "the collectives", True, launch_covering)]
 
 
 def inspect(uses: Sequence[Use], architecture: str, every_binary: bool = True) -> list[Finding]:

@@ -111,7 +111,7 @@ def test_a_mistake_is_named(arguments, message, bench, monkeypatch):
 
 def test_the_offline_mode_fails_past_a_budget(bench, monkeypatch):
     for size, status in {4096: 0, 128: 1}.items():
-        monkeypatch.setattr(offline, "covering", lambda size=size: [Tripling(tokens=8192, sizes=(size,))])
+        monkeypatch.setattr(offline, "COVERING", [Tripling(tokens=8192, sizes=(size,))])
         found, text = bench("kernels", "--offline", "sm_90", "--kernel", "tripling")
         assert (found, "no wide loads" in text) == (status, bool(status))
 

@@ -8,7 +8,7 @@ import torch
 from tests.stub_gpu.device import variable
 from tests.support.pool import on_stub_as_rank_0_of_8
 from tpcompile_kernels.norm.workloads import NormWorkload
-from tpcompile_kernels.tuning import Tuner, job, tuner
+from tpcompile_kernels.tuning import Tuner, measure, tuner
 
 from .support import batch_of, sharded, training
 
@@ -31,7 +31,7 @@ def test_beside_a_large_model_fewer_tokens_are_measured():
     limit = variable("memory_bytes")
     before, limit.value = limit.value, torch.cuda.memory_reserved() + (5 << 30)
     try:
-        outcome = job.measure_on_gpu(NormWorkload(tokens=1 << 17, width=4096), CUDA, {}, tf32=False)
+        outcome = measure.measure_on_gpu(NormWorkload(tokens=1 << 17, width=4096), CUDA, {}, tf32=False)
     finally:
         limit.value = before
     assert outcome["status"] == "ok" and outcome["shrunk"] > 1

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch.nn.functional import linear
 
 from bench.forked_ranks import run_ranks, shared_zeros
+from bench.kernels.covering import launch_covering
 from tpcompile_kernels import collective
 from tpcompile_kernels.collective import Link, Peers, buffer, ops, protocol, reduce
-from tpcompile_kernels.collective.workloads import launch_covering
 from tpcompile_kernels.norm import norm_forward
 from tpcompile_kernels.runtime import A100, B200, H100, MI300, Interpreter
 from tpcompile_kernels.runtime.offline import Collector

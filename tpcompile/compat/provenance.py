@@ -1,4 +1,4 @@
-"""Where a graph's inputs came from, and what code its nodes became."""
+"""Where a graph and its inputs stand in the user's program, and what code its nodes became."""
 
 import contextlib
 import contextvars
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.exc import RestartAnalysis
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch._library.custom_ops import OPDEFS
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 # Whether it is the backward half, its code, and the names of the nodes behind each of its calls.
 CodeListener = Callable[[bool, str, dict[str, list[str]]], None]
@@ -61,3 +63,29 @@ def tell_listener(compiled: Any, is_backward: bool) -> None:
     if (listener := _listener.get()) and (code := getattr(compiled, "source_code", None)):
         origins = json.loads(getattr(compiled, "inductor_provenance_mapping_str", None) or "{}")
         listener(is_backward, code, origins.get("cppCodeToPost", {}))
+
+
+def input_number(placeholder: fx.Node) -> int | None:
+    """Which input of Dynamo's graph a tensor input of the joint graph is, or is the shard of."""
+    label = placeholder.meta.get("desc")
+    while isinstance(label, SubclassGetAttrAOTInput):
+        label = label.base
+    is_tensor = isinstance(placeholder.meta.get("val"), torch.Tensor)
+    return label.idx if is_tensor and isinstance(label, PlainAOTInput) else None
+
+
+def graph_break_of(module: fx.GraphModule) -> str | None:
+    """Why and where Dynamo ended this graph, if its function goes on."""
+    why = getattr(module, "compile_subgraph_reason", None)
+    if why is None or not why.graph_break:
+        return None
+    place = f" ({why.user_stack[-1].filename}:{why.user_stack[-1].lineno})" if why.user_stack else ""
+    return why.reason.strip().partition("\n")[0] + place
+
+
+def needs_values(error: BaseException | None) -> bool:
+    return isinstance(error, DataDependentOutputException | GuardOnDataDependentSymNode)
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules

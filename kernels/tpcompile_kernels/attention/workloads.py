@@ -221,25 +221,3 @@ class DecodeWorkload(AttentionWorkload):
     def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
         q, k, v, *masks = inputs
         return [launch_decode(runner, q, k, v, self._scoring(masks))]
-
-
-_LLAMA = AttentionWorkload(
-    training=True, batch=4, heads=16, kv_heads=4, q_length=4096, kv_length=4096, head_size=128, causal=True
-)
-
-_DECODING = DecodeWorkload(
-    batch=16, heads=16, kv_heads=4, q_length=1, kv_length=8192, head_size=128, causal=True
-)
-
-COVERING: tuple[Workload, ...] = (
-    _LLAMA,
-    replace(_LLAMA, mask="bool"),
-    replace(_LLAMA, head_size=64),
-    replace(_LLAMA, head_size=256, softcap=50.0),
-    replace(_LLAMA, dtype="float32"),
-    replace(_LLAMA, dtype="float32", head_size=64),
-    replace(_DECODING, mask="additive"),
-    replace(_DECODING, head_size=64),
-    replace(_DECODING, head_size=256),
-    replace(_DECODING, dtype="float32"),
-)

@@ -84,11 +84,3 @@ class MeanLossWorkload(HeadLossWorkload):
         )
         loss = (peak + total.log() - picked).mean()
         return loss, *(each.mul_(grads[0]) for each in gradients[: 2 + self.bias])
-
-
-COVERING: tuple[Workload, ...] = (
-    MeanLossWorkload(tokens=8192, width=4096, vocabulary=16032),
-    MeanLossWorkload(dtype="float32", tokens=16, width=2304, vocabulary=25129, softcap=30.0, bias=True),
-    HeadLossWorkload(training=True, tokens=8192, width=4096, vocabulary=32064),
-    HeadLossWorkload(dtype="float32", tokens=16, width=2304, vocabulary=25129, softcap=30.0, bias=True),
-)

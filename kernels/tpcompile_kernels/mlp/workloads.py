@@ -102,20 +102,3 @@ class MlpWorkload(Workload):
         # Training also writes and reads what it saves, reads x and the weights again, and moves gradients.
         elements = 5 * x + 3 * parameters + 2 * self.tokens * inner if self.training else 2 * x + parameters
         return elements * self.torch_dtype.itemsize
-
-
-COVERING: tuple[Workload, ...] = (
-    MlpWorkload(training=True, tokens=8192, width=4096, hidden=7168),
-    MlpWorkload(dtype="float32", tokens=2048, width=1024, hidden=4096, activation="gelu_tanh", bias=True),
-    MlpWorkload(
-        dtype="float32",
-        training=True,
-        tokens=2048,
-        width=1024,
-        hidden=4096,
-        activation="gelu",
-        gated=False,
-        transposed=True,
-    ),
-    MlpWorkload(dtype="float32", tokens=4, width=4096, hidden=512),
-)

@@ -66,9 +66,3 @@ class NormWorkload(Workload):
         matrices = 2 + 2 * self.residual + self.training * (3 + self.residual)
         vectors = 1 + self.centered + self.training * (2 + self.centered)
         return (matrices * self.tokens + vectors) * self.width * self.torch_dtype.itemsize
-
-
-COVERING: tuple[Workload, ...] = (
-    NormWorkload(training=True, tokens=8192, width=4096),
-    NormWorkload(training=True, tokens=8192, width=12288, centered=True),
-)

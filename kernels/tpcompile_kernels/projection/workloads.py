@@ -191,10 +191,3 @@ class SkinnyWorkload(Workload):
     def moved_bytes(self) -> int:
         elements = self.tokens * (self.width + self.features) + self.features * (self.width + self.bias)
         return elements * self.torch_dtype.itemsize
-
-
-# The MLP's workloads reach the backward kernels.
-COVERING: tuple[Workload, ...] = (
-    QkvWorkload(tokens=8192, width=4096, features=(2048, 512, 512), bias=True, rotated=2, head_size=128),
-    SkinnyWorkload(tokens=16, width=4096, features=768),
-)

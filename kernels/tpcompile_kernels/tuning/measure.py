@@ -1,23 +1,27 @@
 """Measures one workload: finds its fastest correct tiles, then times it against Inductor."""
 
+import contextlib
+import fcntl
 import functools
 import gc
+import os
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..runtime import Gpu, Runner, runner_for
+from ..runtime import Gpu, Runner, gpu_at, runner_for
 from ..runtime.recording import record
 from ..runtime.table import TileFields, Tiles
 from ..workload import Workload
-from .choices import WithTiles
+from .choices import WithTiles, precompile, usable_cores
 from .comparison import INDUCTOR, Computation, Reference, compare_with_baselines, compiled, step
-from .timing import Timer, Timing
+from .timing import Timer, Timing, time_interleaved
 from .worker import Outcome, first_line
 
 
@@ -99,7 +103,7 @@ class _Trial:
             raise RuntimeError(f"{first_line(error)} (with the tiles {taken})") from error
 
 
-@contextmanager
+@contextlib.contextmanager
 def _new_tensors_hold_nan() -> Iterator[None]:
     """Otherwise an element that is never written could hold the right result of the candidate before."""
     before = torch.are_deterministic_algorithms_enabled()
@@ -151,3 +155,34 @@ def _call_costs(device: torch.device, training: bool, timer: Timer) -> dict[str,
     tensor = torch.ones(8, device=device, requires_grad=training)
     doubled = step(compiled(lambda x: [2 * x], device), [tensor], [tensor.detach()] if training else [])
     return {"compiled_function": timer({"call": doubled}, device)["call"].host_us}
+
+
+COMPILING_THREADS = 4
+MOST_SHRINKING = 8
+
+
+def measure_on_gpu(workload: Workload, device: torch.device, settled: Tiles, tf32: bool) -> Outcome:
+    """Beside a model that leaves too little memory, it takes fewer sequences or tokens, and says so."""
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    precompile([workload], gpu_at(device).target, min(COMPILING_THREADS, usable_cores()))
+    rows = "batch" if hasattr(workload, "batch") else "tokens"
+    count, factor = getattr(workload, rows), 1
+    with _alone_on(device):
+        while True:
+            try:
+                outcome = measure(
+                    replace(workload, **{rows: count // factor}), device, time_interleaved, settled
+                )
+                return outcome | ({"shrunk": factor} if factor > 1 else {})
+            except torch.OutOfMemoryError:
+                if (factor := 2 * factor) > min(count, MOST_SHRINKING):
+                    raise
+
+
+@contextlib.contextmanager
+def _alone_on(device: torch.device) -> Iterator[None]:
+    """Ranks that share a GPU would disturb each other's timings."""
+    name = f"tpcompile-tuning-{os.getuid()}-{torch.cuda.get_device_properties(device).uuid}.lock"
+    with Path(tempfile.gettempdir(), name).open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -18,7 +18,7 @@ from ..runtime.ops import forget_plans
 from ..runtime.table import Verdict, bucket
 from ..workload import Workload
 from .cache import Cache, Decision
-from .job import measure_on_gpu
+from .measure import measure_on_gpu
 from .verdicts import is_reproducible, verdict_of
 from .worker import Outcome, Worker, first_line
 

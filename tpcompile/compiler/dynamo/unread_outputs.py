@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tpcompile.compat import skip_code, tree_leaves, without_subclass_overrides
-from tpcompile.compat.dry_run import graph_break_of
+from tpcompile.compat.provenance import graph_break_of
 
 from ..ir.dynamo_graph import example_of, outputs_of
 from .compilation import Compilation, Run

@@ -1,11 +1,15 @@
-"""The plan of a graph's collectives, as plain data. Lowering follows it, and the report is made from it."""
+"""A graph's collectives as data: the plan that lowering follows, and the schedule that ranks compare."""
 
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tpcompile.api.report import Collective, Phase
 from tpcompile.compat import collectives
-from tpcompile.layout import Axis
+from tpcompile.layout import Axis, Size
+from tpcompile.runtime.consistency.facts import HOLE, Fact
+from tpcompile.runtime.mesh import MeshAxis
 
 COLLECTIVE_KINDS: dict[object, str] = {
     collectives.all_reduce.default: "all_reduce",
@@ -75,3 +79,32 @@ class AssumedPeerAccess(NamedTuple):
     device_type: str
     native: bool
     kernels: bool
+
+
+class CollectiveRecord(NamedTuple):
+    """A collective, in terms that depend neither on the rank nor on which sizes are dynamic."""
+
+    axis: MeshAxis
+    text: str  # with a hole for each of `sizes`
+    sizes: tuple[Size, ...]
+    note: str  # shown after a mismatch, and not compared
+    lineages: tuple[int, ...] = ()  # checksums of the ops that made the values it sends
+
+
+@dataclass(frozen=True)
+class CollectiveSchedule:
+    records: list[CollectiveRecord] = field(default_factory=list)
+    is_adopted: bool = False
+    # The names of the nodes in Dynamo's graph from which split values are computed. Other code may differ.
+    origins: frozenset[str] = frozenset()
+    has_own_collectives: bool = False  # so the model may give its ranks different data on purpose
+
+    def facts(self, group: str) -> Iterator[Fact]:
+        """The axes of an adopted graph need not form a grid, so each knows only its own collectives."""
+        records = (each for each in self.records if not self.is_adopted or each.axis.group.name == group)
+        for number, each in enumerate(records, 1):
+            yield Fact("the collectives", f"collective {number}", each.text, each.sizes, note=each.note)
+            if each.lineages:
+                subject, text = f"what collective {number} sends", f"the value with the checksum {HOLE}"
+                checksum = zlib.crc32(repr(each.lineages).encode())
+                yield Fact("the transports", subject, text, (checksum,), note=each.note)

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 from tpcompile.api.report import Kernel, Note, Report
 
-from .plan import AssumedPeerAccess, CollectivePlan
-from .schedule import CollectiveSchedule
+from .plan import AssumedPeerAccess, CollectivePlan, CollectiveSchedule
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten
+from tpcompile.compiler.ir.plan import CollectiveRecord, CollectiveSchedule
 from tpcompile.layout import Layout, Size, Split, Step
 from tpcompile.layout.ranges import Ranges, chunks
 from tpcompile.layout.sizes import plain
@@ -26,7 +27,6 @@ from ..ir.program import (
     tensor_operands,
     value_of,
 )
-from ..ir.schedule import CollectiveRecord, CollectiveSchedule
 from ..ir.source import source_line
 
 

@@ -17,8 +17,8 @@ from tpcompile.api.marks import MARK_ATTRIBUTE
 from tpcompile.api.options import Options
 from tpcompile.backend import dumping_if_asked
 from tpcompile.compat import FakeTensorMode, join_fake_world, own_buffers, own_parameters, tree_map_only
-from tpcompile.compat.dry_run import graph_break_of, input_number
 from tpcompile.compat.dtensors import shard_of
+from tpcompile.compat.provenance import graph_break_of, input_number
 from tpcompile.compiler.cost.machine import MachineFor
 from tpcompile.compiler.runner import PipelineRunner
 from tpcompile.compiler.stage import StageEnd

@@ -16,7 +16,7 @@ from tpcompile.api.options import Options
 from tpcompile.api.plan import Plan
 from tpcompile.api.report import Report
 from tpcompile.compat import tree_leaves
-from tpcompile.compat.dry_run import needs_values
+from tpcompile.compat.provenance import needs_values
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.mesh import axes_of
 
