@@ -64,7 +64,7 @@ def annotated_axes(module: fx.GraphModule) -> tuple[list[MeshAxis], list[MeshAxi
     for node in all_nodes(module):
         if node.target in (FROM_SHARDS, TO_SHARDS, MARK) and not is_refusal(text := str(node.args[1])):
             annotation = annotation_of(text)
-            splitting += (annotation.mesh[cut.axis] for cut in annotation.shards)
+            splitting += (annotation.mesh[shard.axis] for shard in annotation.shards)
             marked += annotation.mesh if node.target is MARK and node.args[2:] != (False,) else ()
     return splitting, marked
 
