@@ -241,6 +241,6 @@ def test_the_cost_benchmark_runs(tmp_path):
     subprocess.run(command, cwd=ROOT, check=True)
     result = json.loads((tmp_path / "cost.json").read_text())
     assert result["scaling"][0]["layers"] == 1
-    assert result["memory"][0]["over_ideal_percent"] < 5
-    # GPT-NeoX runs attention and the MLP side by side, so their terms share a reduction.
+    assert 0 <= result["memory"][0]["over_ideal_percent"] < 5
+    # GPT-NeoX runs attention and the MLP side by side, so their partial sums share a reduction.
     assert result["collectives"][0]["per_layer"] == {"forward all_reduce": 1, "backward all_reduce": 1}

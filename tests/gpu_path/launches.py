@@ -40,7 +40,7 @@ WORKLOADS = [
     MlpWorkload(dtype="float32", tokens=1, width=1025, hidden=1, bias=True),
     NormWorkload(training=True, tokens=1, width=1, centered=True),
     HeadLossWorkload(training=True, tokens=1, width=1, vocabulary=1, bias=True),
-    HeadLossWorkload(training=True, tokens=2100, width=1, vocabulary=1),
+    HeadLossWorkload(training=True, tokens=2**19, width=1, vocabulary=1),  # enough for several chunks
     MeanLossWorkload(tokens=513, width=1, vocabulary=1, bias=True),
 ]
 _SCALARS = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float, "b8": ctypes.c_int64}

@@ -41,7 +41,7 @@ def test_the_readmes_step_runs_on_our_kernels_and_never_waits_for_the_device():
         "projection_backward_input": 2,
         "projection_backward_weight": 2,
     }
-    assert (activity.synchronizations, activity.captures) == (0, 0) and activity.launches < 80
+    assert (activity.synchronizations, activity.captures) == (0, 0) and 0 < activity.launches < 80
     calls = op_calls(lambda: step(batch))
     factors = [shapes[:2] for shapes, _ in calls["mm"]] + [shapes[1:3] for shapes, _ in calls["addmm_"]]
     of_the_head = sum(m * k * n for (m, k), (_, n) in factors if WORDS in (m, k, n))
@@ -131,4 +131,4 @@ def test_sequence_parallelism_keeps_the_loss_at_three_products_and_no_whole_logi
     before = torch.cuda.memory_allocated()
     step(batch)
     assert "head_loss_forward_backward" in last_kernels()
-    assert torch.cuda.max_memory_allocated() - before < 2 * 4 * 4096 * 128256
+    assert 0 < torch.cuda.max_memory_allocated() - before < 2 * 4 * 4096 * 128256

@@ -361,7 +361,7 @@ def test_one_rank_cannot_save_alone():
 LEAVES_TRANSFORMERS_ALONE = """
 import torch
 from transformers import cache_utils
-from tests import test_kv_cache as tests
+from tests.integrations import test_kv_cache as tests
 from tpcompile.compat import join_fake_world
 
 def members():

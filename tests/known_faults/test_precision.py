@@ -59,7 +59,7 @@ def test_partial_sums_are_added_in_fp32(dtype, options):
 @pytest.mark.extended
 def test_1024_chunks_that_each_add_1_give_1024():
     result, ones = torch.empty(1, 8, dtype=torch.bfloat16), torch.ones(1, 8, dtype=torch.bfloat16)
-    running = RunningSum(runner_at("cpu"), result, terms=1024, depth=1)
+    running = RunningSum(runner_at("cpu"), result, count=1024, depth=1)
     for _ in range(1024):
         running.add(ones[:, :1], ones)
     assert_same_bits([result], [1024 * ones])

@@ -125,7 +125,9 @@ def launch_forward_backward(
         return *statistics, grad_x, grad_weight.zero_(), grad_bias.zero_()
     memory = x.new_empty((min(step, tokens), padded_classes(max(1, vocabulary))))
     bias_total = x.new_zeros(grad_bias.shape, dtype=torch.float32) if grad_bias.numel() else None
-    height, block = (block_covering(step), block_covering(vocabulary)) if runner.target.is_cpu else (1, 4096)
+    height, block = 1, 2048 if softcap else 4096  # a soft cap's tanh spills registers in a larger block
+    if runner.target.is_cpu:
+        height, block = block_covering(step), block_covering(vocabulary)
     shared: dict[str, Any] = {
         "bias": None if bias is None else bias.contiguous(),
         "softcap": float(softcap) if softcap else None,
