@@ -247,6 +247,6 @@ def test_a_sharded_model_can_be_copied_and_pickled():
     model, file, x = sharded_copy(reference, PLAN), io.BytesIO(), torch.randn(1, 3, 64)
     torch.save(model, file)
     file.seek(0)
-    for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
-        assert isinstance(twin, Tower)
-        assert_close(compiled(twin)(x), reference(x))
+    for copied in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        assert isinstance(copied, Tower)
+        assert_close(compiled(copied)(x), reference(x))

@@ -151,6 +151,8 @@ def test_a_node_leads_to_its_cause_its_source_and_its_kernel(tower, tower_dump):
 
 
 def test_stepping_shows_what_each_pass_changed(tower):
+    current, passes = (tower[x].bounding_box() for x in ("[aria-current=step]", "#passes"))
+    assert passes["y"] < current["y"] < passes["y"] + passes["height"]
     tower.click("[data-pass=propagate]")
     assert "all_reduce" not in tower.text("#canvas")
     tower.click("#next")

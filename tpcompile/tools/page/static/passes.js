@@ -60,6 +60,7 @@ function drawPasses() {
     return html("button", attributes, bold(step.name), small(hasFailed(step) ? "failed" : counts));
   };
   fill("passes", steps.map(row));
+  byId("passes").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });
   byId("previous").disabled = state.step <= 0;
   byId("next").disabled = state.step >= steps.length - 1;
 }
