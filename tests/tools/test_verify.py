@@ -80,7 +80,7 @@ def case(name, job, shows, marks=extended):
         ),
         case("dropout and padding", job_of("centred_with_dropout", dynamic=True), "without dropout"),
         case("DTensors in and out", job_of("on_shards"), "1 output and 5 gradients"),
-        case("one graph called thrice", job_of("several_graphs"), "3 calls"),
+        case("one graph called thrice", job_of("several_graphs"), "4 calls"),  # and the model's entry
         case("fewer layers", job_of("deep", layers=1, inference=True), "2 all_reduce"),
         case(
             "padded tokens",

@@ -83,8 +83,17 @@ def is_given(node: fx.Node) -> bool:
     """Whether a value cannot be computed from its operands. It is then only compared between the ranks."""
     maker = maker_of(node)
     communicates = maker.target is FROM_SHARDS or getattr(maker.target, "namespace", "") == collectives.name
-    is_undecided = maker.target in (*UNINITIALIZED, *_READ_MEMORY) or is_random(maker)
+    is_undecided = _is_uninitialized(maker) or maker.target in _READ_MEMORY or is_random(maker)
     return communicates or is_undecided or maker.op != "call_function"
+
+
+def _is_uninitialized(op: fx.Node) -> bool:
+    """Also after a move, for which a rank may not have made the tensor at all."""
+    return (
+        _is_uninitialized(maker_of(op.all_input_nodes[0]))
+        if op.target is move
+        else op.target in UNINITIALIZED
+    )
 
 
 def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
