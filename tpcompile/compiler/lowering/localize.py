@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tpcompile.compat import OpOverload
+from tpcompile.compat import OpOverload, aten
 from tpcompile.errors import CompilerError
 from tpcompile.rules import Call, run_local, shape_of
 from tpcompile.rules.random import KEYED_UNIFORM
@@ -53,8 +53,20 @@ def localize(program: Program) -> None:
             localizer.check_shape(node)
         localizer.note_layout(node)
     localizer.plan_collectives()
+    _fold_padded_zeros(localizer.recorder)
     program.module.graph = localizer.graph
     localizer.graph.eliminate_dead_code()
+
+
+def _fold_padded_zeros(recorder: Recorder) -> None:
+    """A sharded `scatter` pads its operand. Inductor fuses the loss's one-hot only if that stays a `full`."""
+    for pad in recorder.graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
+        is_of_zeros = arg(pad, 0).target is aten.full.default and arg(arg(pad, 0), 1) == 0
+        if is_of_zeros and not any(pad.args[2:]) and any(x.target is aten.scatter.value for x in pad.users):
+            like = value_of(pad)
+            recorder.rewrite(
+                pad, functools.partial(torch.full, like.shape, 0, dtype=like.dtype, device=like.device)
+            )
 
 
 def _converts_nothing(node: fx.Node) -> bool:
