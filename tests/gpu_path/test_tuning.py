@@ -34,7 +34,7 @@ def test_beside_a_large_model_fewer_tokens_are_measured():
         outcome = measure.measure_on_gpu(NormWorkload(tokens=1 << 17, width=4096), CUDA, {}, tf32=False)
     finally:
         limit.value = before
-    assert outcome["status"] == "ok" and outcome["shrunk"] > 1
+    assert outcome["status"] == "ok" and outcome["shrunk"] > 1, outcome
 
 
 @pytest.mark.parametrize("length, is_launch_bound", [(4096, False), (1, True)])

@@ -6,6 +6,8 @@ import torch
 
 VOCABULARY = 101
 _GROUPED = {"num_key_value_heads": 2}
+# Without a `problem_type`, the first call sets one, and so the second compiles again.
+_IMAGES = {"image_size": 16, "patch_size": 4, "problem_type": "single_label_classification"}
 _CAUSAL = "AutoModelForCausalLM"
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": (_CAUSAL, _GROUPED | {"tie_word_embeddings": True}),
@@ -18,7 +20,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt_neox": (_CAUSAL, {}),
     "mixtral": (_CAUSAL, _GROUPED | {"num_local_experts": 4}),
     "bert": ("AutoModelForMaskedLM", {"max_position_embeddings": 64}),
-    "vit": ("AutoModelForImageClassification", {"image_size": 16, "patch_size": 4}),
+    "vit": ("AutoModelForImageClassification", _IMAGES),
     "t5": ("AutoModelForSeq2SeqLM", {"d_ff": 96, "decoder_start_token_id": 0}),
 }
 
