@@ -167,3 +167,19 @@ def test_a_parent_reads_its_childs_weight(parallelized, how):
     for _ in range(2):
         assert_close(*(train_step(each, {"x": x.clone().requires_grad_()}) for each in (model, reference)))
     assert_close(model.child.weight.grad, reference.child.weight.grad)
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_layers_that_are_compiled_apart_do_not_make_each_other_dynamic():
+    layers = torch.nn.Sequential(torch.nn.Embedding(6, 4), torch.nn.Linear(4, 4))
+    model, sizes = sharded_copy(layers, {"0": "rowwise", "1": "colwise"}), []
+
+    def backend(module, inputs):
+        sizes.append([x for x in inputs if isinstance(x, torch.SymInt)])
+        return module
+
+    for layer in model:
+        layer.compile(backend=backend, fullgraph=True)
+    model(torch.zeros(2, 3, dtype=torch.long))
+    assert sizes == [[], []]

@@ -188,8 +188,13 @@ def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
 
 
 def _named(forward: Callable[..., Any], base: type) -> Callable[..., Any]:
-    """Gives `forward` a code object of its own, since Dynamo's cache and recompile limit belong to that."""
-    forward.__code__ = forward.__code__.replace(co_qualname=f"{base.__qualname__}.forward")
+    """Gives `forward` a code object and a name of its own.
+
+    Dynamo's cache and recompile limit belong to the object. Its record of which sizes have changed goes by
+    the name, so under one name each kind of layer would make the others' sizes dynamic.
+    """
+    name = f"{base.__name__}_forward"
+    forward.__code__ = forward.__code__.replace(co_name=name, co_qualname=name)
     return forward
 
 
