@@ -16,7 +16,7 @@ def negated_twice():
 
 
 def test_a_field_that_is_not_declared_is_refused():
-    with pytest.raises(TypeError, match="colour"):
+    with pytest.raises((TypeError, ValueError), match="colour"):
         set_info(negated_twice()[1], colour="red")
 
 

@@ -1,8 +1,6 @@
 """All that the passes know about a node, as one type. It is the only key of ours in `node.meta`."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from torch import fx
@@ -31,9 +29,8 @@ class Move(NamedTuple):
         return self.step.axis
 
 
-@dataclass(frozen=True, slots=True)
-class NodeInfo:
-    """Frozen, because FX and the partitioner copy `node.meta` shallowly."""
+class NodeInfo(NamedTuple):
+    """Immutable, because FX and the partitioner copy `node.meta` shallowly."""
 
     # From importing to `localize`.
     is_pinned: bool = False  # a view whose place in memory matters, so that it runs on the full tensor
@@ -79,7 +76,7 @@ def _setter_for(_: Callable[_Fields, NodeInfo]) -> Callable[Concatenate[fx.Node,
     """Borrows the constructor's signature, so that the type checker knows the keywords."""
 
     def set_fields(node: fx.Node, /, *args: _Fields.args, **fields: _Fields.kwargs) -> None:
-        node.meta[_KEY] = dataclasses.replace(info(node), **fields)  # type: ignore[arg-type]
+        node.meta[_KEY] = info(node)._replace(**fields)  # type: ignore[arg-type]
 
     return set_fields
 
