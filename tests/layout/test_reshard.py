@@ -9,6 +9,8 @@ from tpcompile.layout import ranges as sets
 from tpcompile.shards import global_indices, local_indices, real_rows
 from tpcompile.testing.simulation import World
 
+from .lockstep import reshard
+
 pytestmark = pytest.mark.quick
 TP, DP = Axis("tp", 2), Axis("dp", 2)
 STATIC = [1, 2, 3, 4, 5, 6, 7, 8, 12]
@@ -30,7 +32,7 @@ def test_resharding_keeps_every_element(sizes, data):
     full = torch.randperm(torch.Size(sizes).numel()).double().view(sizes)
     shards = world.distribute(full, source)
     world.assert_holds(shards, source, full, atol=0, rtol=0)
-    world.assert_holds(world.reshard(shards, source, target), target, full, atol=0, rtol=0)
+    world.assert_holds(reshard(world, shards, source, target), target, full, atol=0, rtol=0)
 
 
 @given(data=st.data())
@@ -90,7 +92,7 @@ def owning(*shares):
 )
 def test_irregular_shares(source, target):
     world, full = World([DP, TP]), torch.arange(1.0, 5).double()
-    world.assert_holds(world.reshard(world.distribute(full, source), source, target), target, full)
+    world.assert_holds(reshard(world, world.distribute(full, source), source, target), target, full)
 
 
 def test_equal_ownership_compares_equal():
@@ -106,4 +108,4 @@ def test_partial_sums_are_added_in_fp32():
     source = Layout.of(shape, partial=[axis])
     target = Layout.of(shape, [Split(0, Digit(1, 2), (axis,), (((0, 1),),) * 2 + (((1, 2),),) * 2)])
     partials = [torch.full(shape, value, dtype=torch.bfloat16) for value in (256, 1, 1, 2)]
-    assert all(shard.eq(260).all() for shard in world.reshard(partials, source, target))
+    assert all(shard.eq(260).all() for shard in reshard(world, partials, source, target))

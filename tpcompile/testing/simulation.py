@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tpcompile.layout import Axis, Layout, Size, coordinates, plan_reshard
-from tpcompile.runtime.exchange import COMBINE, Exchange, Resharding, run_step
+from tpcompile.layout import Axis, Layout, Size, coordinates
+from tpcompile.runtime.exchange import COMBINE
 from tpcompile.shards import Rank
 
 _PARTS = (torch.real, torch.imag)  # taken apart, as on the wire: adding a complex infinity gives NaN
@@ -115,42 +115,9 @@ class World:
         places = [r.coordinate for r in self.ranks]
         return [places.index({**rank.coordinate, **place}) for place in coordinates(axes)]
 
-    def reshard(self, shards: list[torch.Tensor], source: Layout, target: Layout) -> list[torch.Tensor]:
-        for step in plan_reshard(source, target):
-            runs = [run_step(x, step, rank) for x, rank in zip(shards, self.ranks, strict=True)]
-            asked = [_advance(run, None) for run in runs]
-            shards = [
-                request
-                if torch.is_tensor(request)
-                else _advance(run, _answer([asked[p] for p in self.peers(rank, [request.axis])], rank))
-                for run, request, rank in zip(runs, asked, self.ranks, strict=True)
-            ]
-        return shards
-
 
 def _exact_partials(flat: torch.Tensor, owned: torch.Tensor) -> torch.Tensor:
     """Noise would round in a narrow type. So one owner holds twice the value, and the next minus it."""
     order, x = owned.cumsum(0) * owned, flat.double()
     lent = torch.where((owned.sum(0) > 1) & (x.abs() < torch.finfo(flat.dtype).max / 4), x, 0)
     return torch.where(order == 1, x + lent, torch.where(order == 2, -lent, 0)).to(flat.dtype)
-
-
-def _advance(run: Resharding, answer: Any) -> Any:
-    try:
-        return run.send(answer)
-    except StopIteration as done:
-        return done.value
-
-
-def _answer(requests: list[Exchange], rank: Rank) -> list[torch.Tensor]:
-    me = rank.coordinate[requests[0].axis]
-    kind, mine = requests[me].kind, requests[me]
-    assert all(request.kind == kind for request in requests)
-    if kind == "all_to_all":
-        assert [request.data[me].numel() for request in requests] == list(mine.incoming)
-        return [request.data[me] for request in requests]
-    stacked = torch.stack([request.data[0] for request in requests])
-    if kind == "all_gather":
-        return [stacked]
-    total = functools.reduce(COMBINE[mine.reduction], stacked)
-    return [total if kind == "all_reduce" else total[me]]

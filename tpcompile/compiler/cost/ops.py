@@ -17,7 +17,7 @@ from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 from ..ir.node import info, move_of
 from ..ir.ops import communicates, constrain, move
 from ..ir.plan import COLLECTIVE_KINDS
-from ..ir.program import is_wait, starts_collective, value_of
+from ..ir.program import is_wait, nodes_in, starts_collective, value_of
 from ..ir.recorder import traced_size
 from .machine import AxisLink, Device, Machine, buffer_share, loopback, nvswitch, op_seconds
 from .products import flops_of, is_heavy_op
@@ -94,9 +94,8 @@ def items_of(nodes: Sequence[fx.Node], machine: Machine) -> list[Item]:
     """For the nodes of a rank's own graph."""
     numbers, items = {node: number for number, node in enumerate(nodes)}, []
     for node in nodes:
-        inputs: list[fx.Node] = []
-        fx.map_arg((node.args, node.kwargs), inputs.append)
-        items.append(item_of(node, [numbers[x] for x in inputs], extents_of(value_of(node)), machine))
+        inputs = [numbers[x] for x in nodes_in(node.args, node.kwargs)]
+        items.append(item_of(node, inputs, extents_of(value_of(node)), machine))
     return items
 
 

@@ -20,7 +20,7 @@ from tpcompile_kernels.tuning import Tuner, Verdict
 from tpcompile_kernels.workload import Workload
 
 from ..ir.node import collective_of, info, replace_node, set_info
-from ..ir.program import Program, has_data_dependent_size, is_wait, mutates, phase_of, value_of
+from ..ir.program import Program, has_data_dependent_size, is_wait, mutates, nodes_in, phase_of, value_of
 from ..ir.recorder import Recorder, laid_out_like, same_place, traced_size
 from ..ir.result import CompileResult
 from ..ir.source import source_line
@@ -112,8 +112,7 @@ class Fuser:
     def bring_before(self, anchor: fx.Node, operands: Any, replaced: Iterable[fx.Node | None] = ()) -> None:
         """Moves what computes `operands` above `anchor`, unless that reorders collectives or writes."""
         late: set[fx.Node] = set()
-        stack: list[fx.Node] = []
-        fx.map_arg(operands, stack.append)
+        stack = nodes_in(operands)
         while stack:
             if (node := stack.pop()) >= anchor and node not in late:
                 late.add(node)

@@ -83,11 +83,15 @@ def is_tensor(node: Any) -> bool:
     return isinstance(value_of(node), torch.Tensor)
 
 
+def nodes_in(*arguments: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(arguments, found.append)
+    return found
+
+
 def tensor_operands(node: fx.Node) -> list[fx.Node]:
     """In the order of `Call.operands`, repeats included."""
-    found: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)
-    return [operand for operand in found if is_tensor(operand)]
+    return [operand for operand in nodes_in(node.args, node.kwargs) if is_tensor(operand)]
 
 
 def call_of(node: fx.Node) -> Call:

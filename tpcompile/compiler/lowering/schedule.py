@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from tpcompile.compat import aten
-from tpcompile.compiler.ir.plan import CollectiveRecord, CollectiveSchedule
 from tpcompile.layout import Layout, Size, Split, Step
 from tpcompile.layout.ranges import Ranges, chunks
 from tpcompile.layout.sizes import plain
@@ -18,6 +17,7 @@ from tpcompile.runtime.mesh import MeshAxis
 
 from ..ir.node import info, layout_of
 from ..ir.ops import communicates, move
+from ..ir.plan import CollectiveRecord, CollectiveSchedule
 from ..ir.program import (
     Program,
     is_foreign_collective,

@@ -16,7 +16,6 @@ from tpcompile.api.options import Options
 from tpcompile.compat import tags_of, write_count
 from tpcompile.compat.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
 from tpcompile.compat.provenance import graph_break_of
-from tpcompile.compiler.ir.plan import CollectiveSchedule
 from tpcompile.errors import ShardingError
 from tpcompile.model.consistency.saved_weights import SavedWeights
 from tpcompile.model.consistency.tensors import fingerprints_of_all, placements_of
@@ -37,6 +36,7 @@ from tpcompile.runtime.context import writes_among
 from tpcompile.runtime.mesh import MeshAxis, backend_of
 
 from ...ir.dynamo_graph import all_nodes, example_of, outputs_of, parts_of
+from ...ir.plan import CollectiveSchedule
 from ...ir.result import CompileResult
 from .inputs import (
     GraphInput,

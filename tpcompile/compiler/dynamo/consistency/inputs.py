@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from tpcompile.compat import FloorDiv, Max, interpret_size
 from tpcompile.compat.checks import is_python_number, source_of
 from tpcompile.compat.sizes import float_in
-from tpcompile.compiler.ir.plan import CollectiveSchedule
 from tpcompile.layout import Size
 from tpcompile.layout.sizes import SlotRows
 from tpcompile.model.consistency.tensors import placements_of
@@ -22,6 +21,7 @@ from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 from tpcompile.runtime.consistency.facts import Fact, tensor_text
 
 from ...ir.dynamo_graph import all_nodes, example_of
+from ...ir.plan import CollectiveSchedule
 from ...ir.source import module_path
 from .operations import FloatCode, behind, float_code, is_number, upstream
 

@@ -13,7 +13,7 @@ from tpcompile_kernels.mlp.reference import activate, activation_gradients
 from tpcompile_kernels.projection.main_loop import MAX_PROJECTIONS
 from tpcompile_kernels.projection.reference import rotate_some
 
-from ...ir.program import arg, is_tensor, results_of, value_of
+from ...ir.program import arg, is_tensor, nodes_in, results_of, value_of
 from ..matching import FusionDeclined, as_rows, outlives, readers
 from ..projections import PRODUCTS, projection_at
 from .chain import Chain, KernelGroup
@@ -84,8 +84,7 @@ def _kernel_operands(chosen: list[Reader], values: Callable[[Any], Any]) -> tupl
 def lower(chain: Chain, start: fx.Node, wait: fx.Node, group: KernelGroup) -> None:
     fuser, chosen = chain.fuser, _readers(chain, start, wait, group.ranks)
     keep = outlives(wait.users, [each.node for each in chosen])
-    factors: list[fx.Node] = []
-    fx.map_arg([(each.weights, each.biases) for each in chosen], factors.append)
+    factors = nodes_in([(each.weights, each.biases) for each in chosen])
 
     def kernel(x: Tensor, values: list[Tensor], after: Any) -> Any:
         known = dict(zip(factors, values, strict=True))

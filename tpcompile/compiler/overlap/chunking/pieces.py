@@ -16,7 +16,7 @@ from tpcompile.rules import Strategy
 from ...ir.node import Move, info, layout_of, set_info, strategy_of
 from ...ir.ops import add_parts, constrain, join_parts, move, take_part
 from ...ir.parts import TokenChunks, TokenIndex
-from ...ir.program import Program, arg, is_tensor, phase_of, provenance, value_of
+from ...ir.program import Program, arg, is_tensor, nodes_in, phase_of, provenance, value_of
 from ...ir.recorder import Sizes
 from .regions import SUMS, Region
 
@@ -46,12 +46,6 @@ def pieces_of(graph: fx.Graph, regions: Sequence[Region], parts: int) -> list[Pi
     return expansion.pieces
 
 
-def _arguments(node: fx.Node) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)
-    return found
-
-
 class _Expansion:
     def __init__(self, regions: Sequence[Region], parts: int) -> None:
         self.regions = {op: region for region in regions for op in region.ops}
@@ -74,7 +68,9 @@ class _Expansion:
             self.in_parts[node] = self._run_parts(node, self.regions[node])
         else:
             is_output = node.op == "output"
-            inputs = [self._joined(x, phase_of(x) if is_output else phase) for x in _arguments(node)]
+            inputs = [
+                self._joined(x, phase_of(x) if is_output else phase) for x in nodes_in(node.args, node.kwargs)
+            ]
             self.made[node, None, None] = [self._new(Piece("run", node, inputs, phase))]
 
     def _new(self, piece: Piece) -> Piece:
@@ -89,7 +85,10 @@ class _Expansion:
     def _run_parts(self, node: fx.Node, region: Region) -> list[Piece]:
         where, phase, pieces = region.ops[node], phase_of(node), []
         places = iter(where.operands)
-        args = [(x, self._chunks(region, next(places)) if is_tensor(x) else None) for x in _arguments(node)]
+        args = [
+            (x, self._chunks(region, next(places)) if is_tensor(x) else None)
+            for x in nodes_in(node.args, node.kwargs)
+        ]
         result = self._chunks(region, where.results[0]) if is_tensor(node) else None
         for part in range(count := self.counts[region]):
             inputs = [self._part(x, how, part, phase) if how else self._joined(x, phase) for x, how in args]
@@ -118,7 +117,9 @@ class _Expansion:
         parts, rule = self.in_parts[node], info(node).rule
         if node.target is constrain or (rule and is_tensor(node) and (rule.is_view or not rule.operands)):
             # Join before the view. The copy then needs no transposing, and serves all views of the tensor.
-            piece = Piece("run", node, [self._joined(x, phase) for x in _arguments(node)], phase)
+            piece = Piece(
+                "run", node, [self._joined(x, phase) for x in nodes_in(node.args, node.kwargs)], phase
+            )
         elif parts[0].chunks:
             piece = Piece("join", node, parts, phase, parts[0].chunks)
         elif node.target in SUMS:
