@@ -20,7 +20,8 @@ from tests.support.pool import on_ranks
 from tpcompile import ShardingError
 from tpcompile.backend import compile_graph
 from tpcompile.compiler import pipeline
-from tpcompile.compiler.overlap.schedule import schedule
+from tpcompile.compiler.overlap import schedule
+from tpcompile.compiler.overlap.timeline import arrange
 from tpcompile.compiler.stage import on_dynamo, on_joint
 from tpcompile.tools import dump
 from tpcompile.tools.page.changes import changes_between
@@ -63,28 +64,32 @@ def test_each_rank_dumps_every_pass_the_report_and_the_page(tmp_path):
 
 
 @on_ranks(2)
-def test_the_timeline_adds_up_to_the_forecast():
-    forecasts, recordings = [], []
+def test_the_timeline_adds_up_to_what_the_scheduler_planned():
+    tasks, totals, recordings = [], [], []
+
+    def noting(half, *others):
+        order, total = arrange(half, *others)
+        tasks.extend(half)
+        totals.append(total)
+        return order, total
 
     def backend(module, inputs):
         options = {"codegen": "eager", "overlap": "always"}
-        with mock.patch.object(pipeline, "schedule", lambda *args: forecasts.append(schedule(*args))):
-            return compile_graph(
-                module, inputs, options=options, watch=lambda x: recordings.append(Recording(x))
-            )
+        return compile_graph(module, inputs, options=options, watch=lambda x: recordings.append(Recording(x)))
 
     reference = Tower(depth=1)
-    torch.compile(sharded_copy(reference, PLAN), backend=backend)(**reference.inputs())
-    forecast, halves = forecasts[0].then(forecasts[1]), recordings[0].timelines.values()
+    with mock.patch.object(schedule, "arrange", noting):
+        torch.compile(sharded_copy(reference, PLAN), backend=backend)(**reference.inputs())
+    halves = recordings[0].timelines.values()
 
     def seconds(kind):
         return sum(span.end - span.start for spans in halves for span in spans if span.kind == kind)
 
-    assert forecast.communication > 0
-    assert sum(max(span.end for span in spans) for spans in halves) == pytest.approx(forecast.total)
-    assert seconds("compute") == pytest.approx(forecast.compute)
-    assert seconds("communication") == pytest.approx(forecast.communication)
-    assert seconds("wait") == pytest.approx(forecast.total - forecast.compute)
+    compute = sum(task.seconds for task in tasks if task.link is None)
+    assert sum(max(span.end for span in spans) for spans in halves) == pytest.approx(sum(totals))
+    assert seconds("compute") == pytest.approx(compute)
+    assert 0 < seconds("communication") == pytest.approx(sum(task.link_seconds for task in tasks))
+    assert seconds("wait") == pytest.approx(sum(totals) - compute)
 
 
 def two_graphs(x):

@@ -141,16 +141,16 @@ class Gated(Centred):
 
 def wrong_kernel():
     """The gated activation has one wrong element, on the last rank."""
-    from tpcompile_kernels.mlp import ops
+    from tpcompile_kernels.mlp import forward
 
-    launch = ops.launch_forward
+    launch = forward._launch_unsplit
 
-    def spoilt(*arguments):
-        hidden, *saved = launch(*arguments)
+    def spoilt(*arguments, **shared):
+        launch(*arguments, **shared)
+        hidden, *_ = arguments[-1]
         hidden[2, 3] += dist.get_rank()
-        return hidden, *saved
 
-    ops.launch_forward = spoilt
+    forward._launch_unsplit = spoilt
     return Gated(), torch.randn(2, 6, 16), {"up": "colwise", "gate": "colwise", "down": "rowwise"}
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..domain import shape_declines
 from ..projection.ops import bias_declines, linear_declines, matrices_decline
-from ..runtime import Runner
 from ..runtime.ops import checked_op
 from .activation import ACTIVATIONS
 from .backward import backward_outputs, launch_backward
@@ -61,18 +60,5 @@ def _backward_declines(
     return mlp_backward_declines(grad_out, w_down, gate, up) or _activation_declines(activation)
 
 
-@checked_op(_forward_declines, forward_outputs)
-def mlp_forward(
-    runner: Runner,
-    x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor | None,
-    b_gate: Tensor | None,
-    b_up: Tensor | None,
-    activation: str,
-    save: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return launch_forward(runner, x, w_gate, w_up, b_gate, b_up, activation, save)
-
-
+mlp_forward = checked_op(_forward_declines, forward_outputs, "mlp_forward")(launch_forward)
 mlp_backward = checked_op(_backward_declines, backward_outputs, "mlp_backward")(launch_backward)

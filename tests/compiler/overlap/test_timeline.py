@@ -30,9 +30,9 @@ def test_two_parts_hide_all_but_the_last_collective():
     parts = [tasks.add(seconds=0)] * 2
     for _ in range(5):
         parts = [tasks.reduce(partial) for partial in [tasks.add(part) for part in parts]]
-    assert arrange(tasks, tasks.starts, ROOMY)[1] == (11, 10, 10)
+    assert arrange(tasks, tasks.starts, ROOMY)[1] == 11
     order, serial = arrange(tasks, tasks.starts, None)
-    assert serial.total == 20
+    assert serial == 20
     assert all(order[order.index(start) + 1] == start + 1 for start in tasks.starts)
 
 
@@ -65,7 +65,7 @@ def test_spare_work_is_kept_for_the_waits_that_need_it():
     for _ in range(8):
         tasks.add(first)
     tasks.reduce(tasks.add(tasks.reduce(first, seconds=1.5)), seconds=6)
-    assert arrange(tasks, tasks.starts, ROOMY)[1].total == 10
+    assert arrange(tasks, tasks.starts, ROOMY)[1] == 10
 
 
 @pytest.mark.parametrize("room", [0, 25, 1000])

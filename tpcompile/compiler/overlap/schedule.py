@@ -19,14 +19,14 @@ from ..ir.program import (
     nodes_inside,
     starts_collective,
 )
-from .timeline import Forecast, arrange, limits_of
+from .timeline import arrange, limits_of
 
 
-def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> Forecast:
+def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> None:
     nodes = list(graph.nodes)
     starts = [node for node in nodes if starts_collective(node)]
     if not starts:
-        return Forecast()
+        return
     numbers = {node: number for number, node in enumerate(nodes)}
     tasks = tasks_of(items_of(nodes, machine), machine.device)
     _keep_effects_in_order(nodes, numbers, tasks)
@@ -35,11 +35,10 @@ def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> Forecast:
     planned = iter(sorted(ours, key=lambda start: collective_of(start).number))
     turns = [numbers[next(planned) if info(start).collective else start] for start in starts]
     parts = max((collective_of(start).parts for start in ours), default=1)
-    order, forecast = arrange(tasks, turns, limits_of(tasks, parts) if overlap else None)
+    order, _ = arrange(tasks, turns, limits_of(tasks, parts) if overlap else None)
     for node in map(nodes.__getitem__, order):
         if node.op not in ("placeholder", "output"):
             nodes[-1].prepend(node)
-    return forecast
 
 
 def _keep_effects_in_order(nodes: list[fx.Node], numbers: dict[fx.Node, int], tasks: list[Task]) -> None:

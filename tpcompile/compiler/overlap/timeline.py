@@ -27,21 +27,10 @@ def limits_of(tasks: Sequence[Task], parts: int) -> Limits:
     return Limits(delay=BLOCK_COLLECTIVES * parts, memory=BLOCK_TENSORS * parts * largest)
 
 
-class Forecast(NamedTuple):
-    """In seconds: from start to end, of compute alone, and of collectives alone."""
-
-    total: float = 0.0
-    compute: float = 0.0
-    communication: float = 0.0
-
-    def then(self, other: "Forecast") -> "Forecast":
-        return Forecast(*(a + b for a, b in zip(self, other, strict=True)))
-
-
 def arrange(
     tasks: Sequence[Task], collectives: Sequence[int], limits: Limits | None
-) -> tuple[list[int], Forecast]:
-    """Orders the tasks so that `collectives` start in turn, each as early as it can.
+) -> tuple[list[int], float]:
+    """Orders the tasks so that `collectives` start in turn, each as early as it can. Also gives the seconds.
 
     While the next one waits for an earlier one, other work runs, the soonest needed first. Where that would
     take too much memory, the given order takes over. Without `limits`, each wait follows its start.
@@ -52,8 +41,7 @@ def arrange(
     run = _Run(tasks, collectives, limits)
     while len(run.order) < len(tasks):
         run.place(run.choose())
-    compute = sum(task.seconds for task in tasks if task.link is None)
-    return run.order, Forecast(run.now, compute, sum(task.link_seconds for task in tasks))
+    return run.order, run.now
 
 
 def play(tasks: Sequence[Task]) -> list[tuple[float, float, float | None]]:

@@ -17,7 +17,7 @@ from ...ir.node import info, move_of
 from ...ir.ops import communicates
 from ...ir.program import Program, results_of, value_of
 from ..order import StartOrder
-from ..timeline import Forecast, arrange, limits_of
+from ..timeline import arrange, limits_of
 from .pieces import Piece, pieces_of, rewrite
 from .regions import Region, find_regions, moved_elements
 
@@ -84,10 +84,10 @@ def _best(candidates: Iterator[_Candidate]) -> _Candidate:
 
 def _estimate(pieces: Sequence[Piece], machine: Machine) -> float:
     """In seconds, and only from what all ranks share: full shapes, layouts and the machine."""
-    return _estimate_half(pieces, "forward", machine).then(_estimate_half(pieces, "backward", machine)).total
+    return _estimate_half(pieces, "forward", machine) + _estimate_half(pieces, "backward", machine)
 
 
-def _estimate_half(pieces: Sequence[Piece], phase: Phase, machine: Machine) -> Forecast:
+def _estimate_half(pieces: Sequence[Piece], phase: Phase, machine: Machine) -> float:
     *ops, output = pieces
     ops = [piece for piece in ops if piece.phase == phase]
     given = [piece for piece in ops if piece.node.op == "placeholder"]
