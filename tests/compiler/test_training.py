@@ -23,7 +23,7 @@ from tests.support.checks import (
     tp_mesh,
     train_step,
 )
-from tests.support.models import PLAN, Tower
+from tests.support.models import PLAN, Product, Tower
 from tests.support.pool import extended, on_ranks
 
 MEGATRON = {("forward", "all_reduce"): 4, ("backward", "all_reduce"): 4}
@@ -99,18 +99,6 @@ def test_optimizer_steps_with_accumulation_and_clipping():
             optimizer.zero_grad()
     for (name, got), want in zip(model.named_parameters(), reference.parameters(), strict=True):
         assert_close(got, want, name)
-
-
-class Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x @ weight.T
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        return grad @ weight, grad.T @ x
 
 
 class CustomLinear(torch.nn.Linear):

@@ -18,7 +18,7 @@ from tests.support.checks import (
     train_step,
     whole,
 )
-from tests.support.models import PLAN, Checkpointed, Tower
+from tests.support.models import PLAN, Checkpointed, Product, Tower
 from tests.support.pool import on_ranks
 
 
@@ -123,18 +123,6 @@ def test_dynamos_guards_gather_nothing():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*runs uncompiled")
         assert_close(run(x), run(x))
-
-
-class Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x @ weight.T
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x, weight = ctx.saved_tensors
-        return gradient @ weight, gradient.T @ x
 
 
 class Parent(torch.nn.Module):
