@@ -47,7 +47,7 @@ class WriteCount:
 class MeshContext:
     mesh: weakref.ref[DeviceMesh]
     axes: tuple[MeshAxis, ...] = ()  # read them with `mesh.axes_of`
-    is_adopted: bool = False  # other code, such as FSDP2, has made parameters on this mesh
+    has_foreign_parameters: bool = False  # other code, such as FSDP2, has made parameters on this mesh
 
     @functools.cached_property
     def writes(self) -> WriteCount:

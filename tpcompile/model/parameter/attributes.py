@@ -56,7 +56,7 @@ def _alias(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @torch.compiler.disable
 def adopted(parameter: DTensor, own_ndim: int) -> Any:
     """Gives our class to a parameter that FSDP2 has made. The last `own_ndim` mesh axes are the plan's."""
-    mesh_context(parameter.device_mesh).is_adopted = True
+    mesh_context(parameter.device_mesh).has_foreign_parameters = True
     digest_exchanges_along(
         axes_of(parameter.device_mesh)
     )  # this needs every rank, and a later use may not have them
@@ -82,7 +82,7 @@ def _assign_data(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
             f"A tensor that is split as {x.placements} cannot take data of the shape {list(value.shape)}. "
             "Assign a new nn.Parameter, and call parallelize again."
         )
-    may_be_fsdps = isinstance(x, nn.Parameter) and mesh_context(x.device_mesh).is_adopted
+    may_be_fsdps = isinstance(x, nn.Parameter) and mesh_context(x.device_mesh).has_foreign_parameters
     owner = fsdp_parameter_of(x) if may_be_fsdps else None
     if owner is not None and (value.shape, value.dtype) != (x.shape, x.dtype):
         raise ShardingError("FSDP2 has fixed this parameter's shape and type. Change it before fully_shard.")
