@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from .kernels import arithmetic
 from .support.pool import RARE_COLLECTIONS, close_pools
 
 settings.register_profile(
@@ -23,6 +24,13 @@ gc.set_threshold(*RARE_COLLECTIONS)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def faster_interpreter(request, monkeypatch):
+    """Not for the quick tests: they try each Triton release, so they run the interpreter that users get."""
+    if not request.node.get_closest_marker("quick"):
+        arithmetic.speed_up(monkeypatch)
 
 
 def pytest_collection_modifyitems(items):

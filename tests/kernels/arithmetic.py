@@ -1,4 +1,4 @@
-"""Importing this speeds up the interpreter, by having numpy do the commonest operators directly.
+"""Speeds up the interpreter, by having numpy do the commonest operators directly.
 
 Triton builds several types and tensors to broadcast the operands of each, which takes most of a launch.
 Operands that need a conversion, and all of 16 bits, still go Triton's way.
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import pytest
 import triton.language as tl
 
 from tpcompile_kernels.runtime import interpreter
@@ -40,7 +41,7 @@ _ARITHMETIC: dict[str, tuple[Callable[..., np.ndarray], str]] = {
 _COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal}
 
 
-def operators() -> Iterator[tuple[str, Operator]]:
+def _operators() -> Iterator[tuple[str, Operator]]:
     """Stand-ins for methods of `tl.tensor`, which fall back on those that it has now."""
     for name, (function, kinds) in _ARITHMETIC.items():
         yield f"__{name}__", _direct(getattr(tl.tensor, f"__{name}__"), function, kinds)
@@ -85,9 +86,10 @@ def _interpreting(stock: Callable[[], Any] = interpreter._interpreting) -> Itera
     with stock(), contextlib.ExitStack() as undo:
         patches = private.PatchScope()
         undo.callback(patches.restore)
-        for name, operator in operators():
+        for name, operator in _operators():
             patches.set_attr(tl.tensor, name, operator)
         yield
 
 
-interpreter._interpreting = _interpreting
+def speed_up(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(interpreter, "_interpreting", _interpreting)

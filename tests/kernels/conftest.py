@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-from . import arithmetic  # noqa: F401
-
 
 @pytest.fixture(autouse=True)
 def new_tensors_hold_nan():

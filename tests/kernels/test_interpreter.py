@@ -59,6 +59,22 @@ def test_a_bf16_scan_is_refused_and_the_language_is_restored():
 
 
 @triton.jit
+def copy_if_positive(flag, source, target, length):
+    offsets = tl.arange(0, 8)
+    mask = (tl.load(flag) > 0) & (offsets < length)
+    tl.store(target + offsets, tl.load(source + offsets, mask=mask), mask=mask)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("flag", "copied"), [(2, 5), (-2, 0)])
+def test_a_comparison_of_scalars_masks_a_block(dtype, flag, copied):
+    target = torch.zeros(8)
+    arguments = {"flag": torch.tensor([flag], dtype=dtype), "source": torch.ones(8), "target": target}
+    Interpreter().launch(copy_if_positive, 1, **arguments, length=5)
+    assert target.tolist() == [1] * copied + [0] * (8 - copied)
+
+
+@triton.jit
 def every_operator(integers, floats, whole, real, number):
     a, b = tl.load(integers + tl.arange(0, 8))[:, None], tl.load(integers + 8 + tl.arange(0, 8))[None, :]
     x, y = tl.load(floats + tl.arange(0, 8))[:, None], tl.load(floats + 8 + tl.arange(0, 8))[None, :]
@@ -78,6 +94,6 @@ def test_direct_arithmetic_is_tritons(monkeypatch):
         Interpreter().launch(every_operator, 1, **inputs, whole=whole, real=real, number=-7)
         return whole.tolist(), real.tolist()
 
-    direct = results()
-    monkeypatch.setattr(arithmetic, "operators", list)
-    assert direct == results()
+    tritons = results()
+    arithmetic.speed_up(monkeypatch)
+    assert results() == tritons

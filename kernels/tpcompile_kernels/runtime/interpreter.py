@@ -69,7 +69,10 @@ def _as_bf16(values: np.ndarray) -> Handle:
 def _computed_in_fp32(operation: Callable[..., Handle]) -> Callable[..., Handle]:
     def compute(self: Any, *operands: Any) -> Handle:
         result = operation(self, *map(_as_fp32, operands))
-        return _as_bf16(result.data) if _is_bf16(operands[0]) and result.data.dtype != bool else result
+        if result.data.dtype == bool:
+            # Triton gives a comparison its operands' type, so broadcasting one would make a mask of numbers.
+            return private.TensorHandle(result.data, tl.int1)
+        return _as_bf16(result.data) if _is_bf16(operands[0]) else result
 
     return compute
 

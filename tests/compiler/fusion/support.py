@@ -5,7 +5,6 @@ from collections import Counter
 
 import torch
 
-from tests.kernels import arithmetic  # noqa: F401
 from tests.support.checks import assert_close, compiled, last_report
 
 
