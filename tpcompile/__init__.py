@@ -11,6 +11,7 @@ with _requirements.naming_versions():
     from .api.report import Report, reports
     from .errors import ShardingError
     from .integrations import xla as _xla  # noqa: F401  # registers torch.ops.tpcompile.dynamo_mark_sharding
+    from .model import migration as _migration  # noqa: F401  # lets earlier pickles load
     from .model.distribute import shard_loaded_tensors as _before_loading  # noqa: F401
     from .model.modules import load_module as _load_module  # noqa: F401
     from .model.parameter.storing import load_shard as _load_shard  # noqa: F401

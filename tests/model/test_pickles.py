@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
@@ -17,7 +18,7 @@ from tests.support.pool import on_ranks
 from tests.support.state import on_meta, one_layer
 from tpcompile.model.modules import adaptation_of
 
-from .scripts.support import Mlp, from_all_ranks
+from .scripts.support import Mlp, from_all_ranks, shared_folder
 
 PLAN = {
     "0": ColwiseParallel(input_layouts=Shard(0)),
@@ -65,3 +66,17 @@ def test_the_first_ranks_file_has_each_ranks_own_place_in_the_mesh():
     loaded = pickle.loads(from_all_ranks(pickle.dumps(model))[0])
     assert adaptation_of(loaded) == adaptation_of(copy.deepcopy(model)) == adaptation_of(model)
     assert_close(compiled(loaded)(x), reference(x))
+
+
+@on_ranks(2)
+def test_a_model_in_a_ranks_own_file_loads_on_that_rank_alone():
+    reference, x = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)), torch.randn(6, 4)
+    with shared_folder() as folder:
+        torch.save(sharded_copy(reference, PLAN), folder / str(dist.get_rank()))
+        dist.barrier()
+        assert_close(compiled(torch.load(folder / str(dist.get_rank()), weights_only=False))(x), reference(x))
+        other = 1 - dist.get_rank()
+        with pytest.raises(
+            tpcompile.ShardingError, match=f"Linear.weight is the shard that rank {other} saved"
+        ):
+            torch.load(folder / str(other), weights_only=False)

@@ -51,3 +51,11 @@ def version_restorer(t: torch.Tensor) -> Callable[[], None]:
 
     before = version()
     return restore
+
+
+def remove_state_dict_hook(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """For a hook that was unpickled, and so has no handle."""
+    tables = module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    for table in tables:
+        for key in [key for key, hook in table.items() if getattr(hook, "hook", hook) is function]:
+            del table[key]

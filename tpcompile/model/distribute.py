@@ -37,17 +37,34 @@ def distribute(
     replaced = list(map(weakref.ref, replace_tensors(model, mesh, shardings)))
     roots, on_meta = (model, inner_model(model)), bool(uninitialized_tensors(model))
     for module in model.modules():
-        if adaptation_of(module) is None:
-            _adapt(module, sequence_axis, is_root=module in roots, on_meta=on_meta and module in roots)
-        _extend_forward(module, activations.get(module))
+        is_root = module in roots
+        prepare(module, sequence_axis, activations.get(module), is_root, on_meta and is_root)
     for root in roots:
-        if adaptation := adaptation_of(root):
-            split = (p for p in root.parameters() if isinstance(p, DTensor))
-            used = tuple(dict.fromkeys(axis for p in split for axis in splitting_axes(p)))
-            others = tuple(axis for axis in axes_of(mesh) if axis not in used)
-            adapt(root, adaptation._replace(weight_axes=used, replica_axes=others))
+        note_axes(root, mesh)
     vars(model)[_SEQUENCE_AXIS] = sequence_axis
     return replaced
+
+
+def prepare(
+    module: nn.Module,
+    sequence_axis: str | None = None,
+    activations: Activations | None = None,
+    is_root: bool = False,
+    on_meta: bool = False,
+) -> None:
+    """Lets one module use its DTensor parameters. A later call can only add to its forward."""
+    if adaptation_of(module) is None:
+        _adapt(module, sequence_axis, is_root, on_meta)
+    _extend_forward(module, activations)
+
+
+def note_axes(root: nn.Module, mesh: DeviceMesh) -> None:
+    """Records which axes shard the model's weights, and which hold replicas."""
+    if adaptation := adaptation_of(root):
+        split = (p for p in root.parameters() if isinstance(p, DTensor))
+        used = tuple(dict.fromkeys(axis for p in split for axis in splitting_axes(p)))
+        others = tuple(axis for axis in axes_of(mesh) if axis not in used)
+        adapt(root, adaptation._replace(weight_axes=used, replica_axes=others))
 
 
 def update_holders(replaced: list[weakref.ref[nn.Parameter]]) -> None:
@@ -55,8 +72,7 @@ def update_holders(replaced: list[weakref.ref[nn.Parameter]]) -> None:
     if any(old() is not None for old in replaced):
         for module in hand_over_to_holders():
             if adaptation_of(module) is None:
-                _adapt(module, None, is_root=False, on_meta=False)
-                _extend_forward(module, None)
+                prepare(module)
 
 
 def was_parallelized(model: nn.Module) -> bool:

@@ -6,6 +6,7 @@ Its parameters are stored as full tensors. In a job that has their mesh, they ar
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -14,7 +15,7 @@ from tpcompile.compat import own_parameters
 from tpcompile.runtime.mesh import MeshAxis, axes_of, meshes_in_use
 
 from .activations import Activations, LayoutMark, OutputPlacement
-from .parameter.full_tensor import split_as
+from .parameter.full_tensor import refuse_anothers_shard, split_as
 from .replacing import ReplacedParameter, forward_to
 
 _LAYOUTS = "_tpcompile_layouts"
@@ -63,6 +64,9 @@ def restore(module: nn.Module, state: dict[str, Any], set_state: Callable[[nn.Mo
     layouts = state.pop(_LAYOUTS, {})
     set_state(module, state)
     table = own_parameters(module)
+    for name, parameter in table.items():
+        if type(parameter) is DTensor and dist.is_initialized():  # the model would run, with wrong results
+            refuse_anothers_shard(parameter, f"{type(module).__name__}.{name}")
     for name, (described, placements) in layouts.items():
         if isinstance(old := table[name], DTensor):  # in a deep copy, or from a rank's own file
             continue
