@@ -60,7 +60,7 @@ def mesh(text: str) -> dict[str, int]:
             sizes[name] = positive(size)
         except ArgumentTypeError as error:
             raise ArgumentTypeError(f"the size of the axis {name}: {error}") from None
-    tensor_axis = roles.tensor_axis(list(sizes))
+    tensor_axis = roles.NO_ROLES.tensor_axis(list(sizes))
     for subject, excess in (
         ("the mesh", limits.mesh_excess(list(sizes.values()))),
         (f"the axis {tensor_axis}", limits.tensor_axis_excess(sizes[tensor_axis])),

@@ -1,5 +1,6 @@
 """The marks and boundary ops that the API would put in a rank's graph, made with no process group."""
 
+from tpcompile.api.roles import Roles
 from tpcompile.api.specs import placements_from_shards, shards_from_placements, shards_from_spec
 from tpcompile.runtime.annotation import Annotation, text_of
 from tpcompile.runtime.boundary import MARK, from_shards, to_shards
@@ -32,4 +33,5 @@ class Annotator:
         placements = placements_from_shards(shards_from_spec(spec, mesh, len(shape)), mesh)
         cuts = shards_from_placements(placements, mesh, len(shape))
         sizes = tuple(sorted({(cut.dim, int(shape[cut.dim])) for cut in cuts}))
-        return text_of(Annotation(mesh, cuts, sizes, role, sequence_axis))
+        roles = Roles(sequence_parallel=(sequence_axis,) if sequence_axis else ())
+        return text_of(Annotation(mesh, cuts, sizes, role, roles))

@@ -3,6 +3,7 @@
 Dynamo traces these functions. What it cannot trace is in constant functions that return plain values.
 """
 
+import json
 import operator
 from typing import Any
 
@@ -18,6 +19,7 @@ from tpcompile.runtime.annotation import (
     annotation_of,
     is_refusal,
     refusal,
+    roles_from,
     shards_text,
     text_of,
 )
@@ -66,27 +68,28 @@ def _summary(mark: Annotation) -> str:
 def shard(t: torch.Tensor, mesh: DeviceMesh, spec: Spec) -> DTensor:
     """`t`, which is equal on all ranks, as a DTensor of which each rank keeps its part."""
     if isinstance(t, DTensor):
-        t = read_full(t, "value", None)
+        t = read_full(t, "value")
     text = _describe_mark(mesh, _pinned(spec), _facts(t), True)
     if _is_refusal(text):
         MARK(torch.empty(0), text)
         return t  # type: ignore[return-value]  # the mark raises when it runs
     placements = _placements(text)
-    local = to_shards(
-        t, _describe_shards(mesh, placements, t.ndim, _sharded_sizes(t, placements), "value", None)
-    )
+    local = to_shards(t, _describe_shards(mesh, placements, t.ndim, _sharded_sizes(t, placements), "value"))
     stride = t.new_empty(t.shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=t.shape, stride=stride)
 
 
-def read_full(t: DTensor, kind: TensorKind, sequence_axis: str | None) -> torch.Tensor:
-    """The plain tensor that `t` stands for. In compiled code this moves nothing."""
+def read_full(t: DTensor, kind: TensorKind, roles: str = "{}") -> torch.Tensor:
+    """The plain tensor that `t` stands for. In compiled code this moves nothing.
+
+    `roles` are `Roles.keywords()` as JSON, for which Dynamo needs a single guard.
+    """
     if any(placement.is_partial() for placement in t.placements):
         t = t.redistribute(placements=[Replicate() if p.is_partial() else p for p in t.placements])
     sizes = _sharded_sizes(t, t.placements)
     is_ragged = any(dim > 0 and size % t.device_mesh.size() for dim, size in sizes)
     local = _to_local(t) if is_ragged else t.to_local()
-    text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, kind, sequence_axis)
+    text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, kind, roles)
     if sizes:
         return from_shards(local, text)
     if torch.compiler.is_dynamo_compiling():
@@ -169,8 +172,8 @@ def _placements(text: str) -> Any:
 
 @torch.compiler.assume_constant_result
 def _describe_shards(
-    mesh: DeviceMesh, placements: Any, ndim: int, sizes: Any, kind: TensorKind, sequence_axis: str | None
+    mesh: DeviceMesh, placements: Any, ndim: int, sizes: Any, kind: TensorKind, roles: str = "{}"
 ) -> str:
     axes = axes_of(real_object(mesh))
     sharding = shards_from_placements(placements, axes, ndim)
-    return text_of(Annotation(axes, sharding, tuple(sorted(set(sizes))), kind, sequence_axis))
+    return text_of(Annotation(axes, sharding, tuple(sorted(set(sizes))), kind, roles_from(json.loads(roles))))

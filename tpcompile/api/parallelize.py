@@ -15,15 +15,24 @@ from tpcompile.integrations.peft import Peft, adapter_shardings, plan_behind_ada
 from tpcompile.integrations.transformers.models import Transformers, own_plan
 from tpcompile.model.aliasing import refuse_shared_memory
 from tpcompile.model.consistency.models import agree_on_plan, sharing_failures
-from tpcompile.model.distribute import distribute, stored_shardings, update_holders, was_parallelized
+from tpcompile.model.distribute import (
+    distribute,
+    roles_of,
+    stored_shardings,
+    update_holders,
+    was_parallelized,
+)
+from tpcompile.model.fully_shard import fully_sharded
 from tpcompile.model.integration import INTEGRATIONS
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
 from tpcompile.runtime.peer.connection import connect
 
+from .limits import split_excess
 from .plan import Plan, folded
 from .resolve import Resolution
+from .roles import AxisNames, Roles, assign_roles
 from .specs import Axes, placements_from_shards, spec_from_shards
 from .tracing import ExampleInputs, trace
 
@@ -39,29 +48,36 @@ def parallelize(
     *,
     example_inputs: ExampleInputs | None = None,
     sequence_parallel: bool = False,
+    data_parallel: AxisNames = None,
+    fully_shard: AxisNames = None,
+    context_parallel: AxisNames = None,
 ) -> Model:
     """Shards `model`'s parameters in place, with the values of the mesh's first rank, and returns it.
 
     plan: globs over module or parameter names, each with a style, DTensor placements or a spec.
     example_inputs: a tuple or dict of arguments. The plan is completed from a trace with them.
     sequence_parallel: split the tokens wherever the features are not split.
+    data_parallel: the mesh axes that split the batch. Weights are whole along them.
+    fully_shard: those that split the batch and the weights, which are gathered for each use.
+    context_parallel: those that split the sequence, through attention too.
     """
     with sharing_failures(mesh):
         if not isinstance(sequence_parallel, bool):
             raise ShardingError(f"sequence_parallel is {sequence_parallel!r}. Pass True or False.")
-        resolution = _resolve(model, mesh, plan, example_inputs)
+        _check_model(model, mesh)
+        roles = _roles(model, mesh, data_parallel, fully_shard, context_parallel)
+        resolution = _resolve(model, mesh, plan, example_inputs, roles)
         refuse_shared_memory(model)
         refuse_reordered_ranks(resolution.mesh)
         layouts = resolution.layouts.bind(mesh)
-    sequence_parallel |= resolution.sequence_parallel
+    if (sequence_parallel or resolution.sequence_parallel) and resolution.tensor_axis is not None:
+        roles = roles._replace(sequence_parallel=(resolution.mesh[resolution.tensor_axis].name,))
     # These need every rank. They cannot wait until the compile, since one rank may compile alone.
     with on_real_tensors(), torch.device("cpu"):
-        agree_on_plan(model, mesh, resolution.shardings, sequence_parallel, layouts)
+        agree_on_plan(model, mesh, resolution.shardings, roles, layouts)
         connect(mesh)
         calibrate(mesh)
-    axis = resolution.mesh[resolution.tensor_axis]
-    sequence_axis = axis.name if sequence_parallel else None
-    replaced = distribute(model, mesh, resolution.shardings, sequence_axis, layouts)
+    replaced = distribute(model, mesh, resolution.shardings, roles, layouts)
     del resolution  # it holds the old parameters too
     update_holders(replaced)
     return model
@@ -73,9 +89,14 @@ def infer_plan(
     plan: Mapping[str, Any] | None = None,
     *,
     example_inputs: ExampleInputs,
+    data_parallel: AxisNames = None,
+    fully_shard: AxisNames = None,
+    context_parallel: AxisNames = None,
 ) -> Plan:
     """The plan that `parallelize` would follow with these arguments. The model stays as it is."""
-    resolution = _resolve(model, mesh, plan, example_inputs)
+    _check_model(model, mesh)
+    roles = _roles(model, mesh, data_parallel, fully_shard, context_parallel)
+    resolution = _resolve(model, mesh, plan, example_inputs, roles)
     parameters = model.named_parameters()
     return folded(
         {name: _entry(resolution.shardings.get(p, ()), resolution.mesh, p.ndim) for name, p in parameters}
@@ -108,15 +129,35 @@ def _uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def _roles(model: nn.Module, mesh: DeviceMesh, *given: AxisNames) -> Roles:
+    """`given` are in the order of the fields of `Roles`. A later call keeps the roles of the first."""
+    sizes = {axis.name: len(axis.ranks) for axis in axes_of(mesh)}
+    try:
+        roles = assign_roles(list(sizes), dict(zip(Roles._fields, given, strict=False)))
+    except ValueError as error:
+        raise ShardingError(f"{error}.") from None
+    if excess := split_excess([sizes[name] for name in roles.token_axes]):
+        raise ShardingError(f"The batch {excess}.")
+    earlier = roles_of(model)
+    if earlier is not None and roles.token_axes and roles != earlier._replace(sequence_parallel=()):
+        raise ShardingError(
+            f"An earlier call of parallelize has fixed this model's roles ({earlier}), and this one asks for "
+            f"{roles}. Name all roles in the first call."
+        )
+    return roles if earlier is None else earlier
+
+
 def _resolve(
-    model: nn.Module, mesh: DeviceMesh, plan: Any, example_inputs: ExampleInputs | None
+    model: nn.Module, mesh: DeviceMesh, plan: Any, example_inputs: ExampleInputs | None, roles: Roles
 ) -> Resolution:
-    _check_model(model, mesh)
-    resolution = Resolution(model, axes_of(mesh))
+    resolution = Resolution(model, axes_of(mesh), roles)
+    axis = resolution.tensor_axis
+    if roles.token_axes and axis is not None and len(resolution.mesh[axis].ranks) == 1:
+        axis = None  # the roles say all that there is to say
     resolution.add_marks()
     if plan is not None:
         resolution.add_plan(plan_behind_adapters(model, plan), optional=own_plan(model))
-    elif example_inputs is None and not was_parallelized(model):
+    elif example_inputs is None and axis is not None and not was_parallelized(model):
         resolution.add_plan(plan_behind_adapters(model, own_plan(model)), strict=False)
         if not resolution.shardings:
             raise ShardingError(
@@ -125,9 +166,12 @@ def _resolve(
             )
     _keep_stored_shardings(resolution)
     given = dict(resolution.shardings)
-    if example_inputs is not None:
-        _complete(resolution, example_inputs)
+    if example_inputs is not None and axis is not None:
+        _complete(resolution, example_inputs, axis)
     resolution.shardings |= adapter_shardings(model, resolution.shardings) | given
+    for p in (p for p in model.parameters() if roles.fully_shard and not isinstance(p, DTensor)):
+        planned = resolution.shardings.get(p, ())
+        resolution.shardings[p] = fully_sharded(planned, p.shape, resolution.mesh, roles)
     return resolution
 
 
@@ -136,8 +180,11 @@ def _keep_stored_shardings(resolution: Resolution) -> None:
     stored, parameters = stored_shardings(resolution.model), dict(resolution.model.named_parameters())
     for name, parameter in parameters.items():
         if parameter in stored:
-            sharding = resolution.shardings.setdefault(parameter, stored[parameter])
-            if stored[parameter] and sharding != stored[parameter]:
+            planned = resolution.shardings.setdefault(parameter, stored[parameter])
+            sharding = fully_sharded(planned, parameter.shape, resolution.mesh, resolution.roles)
+            if set(sharding) == set(stored[parameter]):
+                resolution.shardings[parameter] = stored[parameter]
+            elif stored[parameter]:
                 raise ShardingError(
                     f"{name} is a DTensor already, and split otherwise. Leave it out of the plan."
                 )
@@ -163,8 +210,7 @@ def _check_model(model: Any, mesh: DeviceMesh) -> None:
             raise ShardingError(f"{name} has no shape yet. Run the model once before parallelize.")
 
 
-def _complete(resolution: Resolution, example_inputs: ExampleInputs) -> None:
-    axis = resolution.tensor_axis
+def _complete(resolution: Resolution, example_inputs: ExampleInputs, axis: int) -> None:
     module, weights = trace(resolution.model, example_inputs)
     given = {
         node: next((shard.dim for shard in resolution.shardings[parameter] if shard.axis == axis), None)

@@ -13,7 +13,7 @@ from tpcompile.runtime.annotation import AxisShard
 from .limits import MAX_CHARACTERS, MAX_PLAN_DEPTH, tensor_axis_excess
 from .marks import recorded_mark
 from .plan import matching, with_stars
-from .roles import tensor_axis
+from .roles import Roles
 from .specs import Axes, placements_from_shards, shards_from_placements, shards_from_spec
 from .style_layouts import StyleLayouts, split_dimension
 from .styles import Style, is_style, parse_style
@@ -22,11 +22,12 @@ from .styles import Style, is_style, parse_style
 class Resolution:
     """The model stays as it is. Parameters are keys by identity, so tied weights have one entry."""
 
-    def __init__(self, model: nn.Module, mesh: Axes) -> None:
-        self.model, self.mesh, names = model, mesh, [axis.name for axis in mesh]
-        self.tensor_axis = names.index(tensor_axis(names))
+    def __init__(self, model: nn.Module, mesh: Axes, roles: Roles) -> None:
+        self.model, self.mesh, self.roles = model, mesh, roles
+        names = [axis.name for axis in mesh]
+        self.tensor_axis = None if (name := roles.tensor_axis(names)) is None else names.index(name)
         self.shardings: dict[nn.Parameter, tuple[AxisShard, ...]] = {}
-        self.layouts = StyleLayouts(model, mesh[self.tensor_axis])
+        self.layouts = StyleLayouts(model, mesh[-1 if self.tensor_axis is None else self.tensor_axis])
         self.sequence_parallel = False
         self._origins: dict[nn.Parameter, str] = {}
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -96,12 +97,22 @@ class Resolution:
         return found
 
     def _along_tensor_axis(self, dim: int) -> AxisShard:
-        axis = self.mesh[self.tensor_axis]
+        axis = self.mesh[number := self._required_tensor_axis()]
         if excess := tensor_axis_excess(len(axis.ranks)):
             raise ShardingError(f"The mesh axis {axis.name!r} {excess}.")
-        return AxisShard(self.tensor_axis, dim)
+        return AxisShard(number, dim)
+
+    def _required_tensor_axis(self) -> int:
+        if self.tensor_axis is None:
+            raise ShardingError(
+                "this style needs a tensor axis, and every axis of the mesh has another role. "
+                "Add an axis named 'tp', or leave the style out."
+            )
+        return self.tensor_axis
 
     def _add_layouts(self, key: str, kind: str, style: Style, modules: list[str], names: list[str]) -> None:
+        if style.places_activations:
+            self._required_tensor_axis()
         owners = [name.rpartition(".")[0] for name in names]
         # `*` also matches dots, but "layers.*" means the layers, as it does to `parallelize_module`.
         matches = {name for name in modules if name or not key}

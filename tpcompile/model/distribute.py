@@ -10,51 +10,55 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from tpcompile.api.roles import NO_ROLES, Roles
 from tpcompile.compat import own_parameters
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import axes_of
 
 from .activations import Activations
+from .fully_shard import fully_sharded
 from .integration import INTEGRATIONS, inner_model
 from .modules import Adaptation, adapt, adaptation_of
 from .parameter.full_tensor import annotation_like, laid_out_as, refuse_anothers_shard, splitting_axes
 from .replacing import Shardings, hand_over_to_holders, replace_tensors
 from .state.uninitialized import note_uninitialized, uninitialized_tensors
 
-_SEQUENCE_AXIS = "_tpcompile_sequence_axis"  # each model that was parallelized has this, if only as None
-
 
 def distribute(
     model: nn.Module,
     mesh: DeviceMesh,
     shardings: Shardings,
-    sequence_axis: str | None = None,
+    roles: Roles | None = None,
     activations: Mapping[nn.Module, Activations] = MappingProxyType({}),
 ) -> list[weakref.ref[nn.Parameter]]:
-    """Parameters that are sharded already stay as they are. Returns the old ones, for `update_holders`."""
-    earlier = [vars(module)[_SEQUENCE_AXIS] for module in model.modules() if _SEQUENCE_AXIS in vars(module)]
-    sequence_axis = next(filter(None, earlier), sequence_axis)
+    """Parameters that are sharded already stay as they are. Returns the old ones, for `update_holders`.
+
+    Without `roles`, new parameters and modules take those that the model has.
+    """
+    if roles is None:
+        roles, axes = roles_of(model) or NO_ROLES, axes_of(mesh)
+        new = (p for p in model.parameters() if not isinstance(p, DTensor))
+        shardings = {p: fully_sharded(shardings.get(p, ()), p.shape, axes, roles) for p in new}
     replaced = list(map(weakref.ref, replace_tensors(model, mesh, shardings)))
     roots, on_meta = (model, inner_model(model)), bool(uninitialized_tensors(model))
     for module in model.modules():
         is_root = module in roots
-        prepare(module, sequence_axis, activations.get(module), is_root, on_meta and is_root)
+        prepare(module, roles, activations.get(module), is_root, on_meta and is_root)
     for root in roots:
         note_axes(root, mesh)
-    vars(model)[_SEQUENCE_AXIS] = sequence_axis
     return replaced
 
 
 def prepare(
     module: nn.Module,
-    sequence_axis: str | None = None,
+    roles: Roles = NO_ROLES,
     activations: Activations | None = None,
     is_root: bool = False,
     on_meta: bool = False,
 ) -> None:
     """Lets one module use its DTensor parameters. A later call can only add to its forward."""
     if adaptation_of(module) is None:
-        _adapt(module, sequence_axis, is_root, on_meta)
+        _adapt(module, roles, is_root, on_meta)
     _extend_forward(module, activations)
 
 
@@ -79,6 +83,12 @@ def was_parallelized(model: nn.Module) -> bool:
     return any(adaptation_of(module) is not None for module in model.modules())
 
 
+def roles_of(model: nn.Module) -> Roles | None:
+    """Those of an earlier call of `parallelize`, on the model or on a part of it."""
+    found = [each.roles for each in map(adaptation_of, model.modules()) if each and each.parameters]
+    return max(found, key=lambda roles: len(roles.keywords()), default=None)
+
+
 def uses_fsdp(model: nn.Module) -> bool:
     return any(isinstance(module, FSDPModule) for module in model.modules())
 
@@ -87,11 +97,11 @@ def stored_shardings(model: nn.Module) -> dict[Any, tuple[AxisShard, ...]]:
     return {p: annotation_like(p).shards for p in model.parameters() if isinstance(p, DTensor)}
 
 
-def _adapt(module: nn.Module, sequence_axis: str | None, is_root: bool, on_meta: bool) -> None:
+def _adapt(module: nn.Module, roles: Roles, is_root: bool, on_meta: bool) -> None:
     names = tuple(name for name, parameter in own_parameters(module).items() if parameter is not None)
     has_weights = is_root or next(module.parameters(), None) is not None
     has_weights &= type(module).forward is not nn.Module.forward
-    adaptation = Adaptation(names, sequence_axis if names else None, has_weights, is_root, on_meta)
+    adaptation = Adaptation(names, roles if names else NO_ROLES, has_weights, is_root, on_meta)
     if adaptation != Adaptation() or any(each.members(type(module), False) for each in INTEGRATIONS.values()):
         adapt(module, adaptation)
     if is_root or names:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpcompile.api.plan import Plan
+from tpcompile.api.roles import Roles
 from tpcompile.compat import own_parameters
 from tpcompile.compat.hooks import remove_state_dict_hook
 from tpcompile.runtime.collectives import Group
@@ -58,13 +59,15 @@ def _new_module(base: Any, stored: _StoredAdaptation) -> Any:
     def set_state(module: nn.Module, state: dict[str, Any]) -> None:
         module.__class__ = base
         state.pop("_tpcompile_may_lack_values", None)
+        state.pop("_tpcompile_sequence_axis", None)
         restore(module, state, base.__setstate__)
         remove_state_dict_hook(module, _stored_hook)
         for parameter in own_parameters(module).values():
             if isinstance(parameter, DTensor):
                 load_shard(parameter)
         root, layouts = stored.root or _StoredRoot(), stored.activations
-        prepare(module, stored.sequence_axis, layouts and layouts._replace(axis=_axis(layouts.axis)), *root)
+        roles = Roles(sequence_parallel=(stored.sequence_axis,) if stored.sequence_axis else ())
+        prepare(module, roles, layouts and layouts._replace(axis=_axis(layouts.axis)), *root)
         if root.is_root and dist.is_initialized() and (mesh := widest_mesh(module.parameters())):
             note_axes(module, mesh)
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import json
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tpcompile.api.marks import read_full
+from tpcompile.api.roles import NO_ROLES, Roles
 from tpcompile.compat import dynamo_traces_rnns, own_parameters, skip_code
 from tpcompile.compat.dtensors import is_checkpointing
 from tpcompile.compat.guards import caller_wants_the_gradient, leave_bodies, return_to_bodies
@@ -38,7 +40,7 @@ class Adaptation(NamedTuple):
     """What the subclass that replaces a module's class adds to it. Pickled models store these fields."""
 
     parameters: tuple[str, ...] = ()  # each becomes a property
-    sequence_axis: str | None = None
+    roles: Roles = NO_ROLES
     has_weights: bool = False  # it has a forward that may read sharded weights, its own or its children's
     is_root: bool = False  # the user calls it as the model
     on_meta: bool = False  # it is a root that had no values, and refuses to run until it has
@@ -72,9 +74,9 @@ def _adapted_class(base: Any, adaptation: Adaptation) -> type:
         if adaptation.on_meta:
             watch(self)
 
+    roles = json.dumps(adaptation.roles.keywords())
     members: dict[str, Any] = {
-        name: _parameter(name, adaptation.sequence_axis, adaptation.mesh_ndim)
-        for name in adaptation.parameters
+        name: _parameter(name, roles, adaptation.mesh_ndim) for name in adaptation.parameters
     }
     if adaptation.parameters:
         members["__setattr__"] = _keeping_the_type(base, adaptation.mesh_ndim)
@@ -109,7 +111,7 @@ def _keeping_the_type(base: Any, mesh_ndim: int) -> Callable[[nn.Module, str, An
     return set_attribute
 
 
-def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property:
+def _parameter(name: str, roles: str, mesh_ndim: int) -> property:
     """Inside forward the parameter reads as a plain full tensor, and elsewhere as the DTensor that it is."""
 
     def is_ours(parameter: DTensor) -> bool:
@@ -129,7 +131,7 @@ def _parameter(name: str, sequence_axis: str | None, mesh_ndim: int) -> property
             if caller_wants_the_gradient():  # the full tensor's `.grad` would be None
                 return parameter
             has_left = leave_bodies()  # a branch of `cond`, say, is handed the full weight
-            weight = read_full(parameter, "weight", sequence_axis) if is_ours(parameter) else parameter
+            weight = read_full(parameter, "weight", roles) if is_ours(parameter) else parameter
             if has_left:
                 return_to_bodies()
             return weight
@@ -157,7 +159,7 @@ def _read_eagerly(parameter: DTensor, layer: str) -> torch.Tensor:
             "module.compile(backend='tpcompile', fullgraph=True), which also names any graph break.",
             stacklevel=1,  # one place, so that it is said once for each kind of layer
         )
-    full = read_full(parameter, "weight", None)
+    full = read_full(parameter, "weight")
     check_gradient(full, parameter, f"an uncompiled {layer}")
     return watched(full, GatheredWeight if is_split(parameter) else ReplicatedWeight)
 
@@ -180,7 +182,7 @@ def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
         elif entry is not None:
             enter_model(self, adaptation.weight_axes, adaptation.replica_axes, args, kwargs)
         if has_weights and holds_any((*args, *kwargs.values()), DTensor):
-            args, kwargs = mapped((args, kwargs), DTensor, read_full, "value", None)
+            args, kwargs = mapped((args, kwargs), DTensor, read_full, "value")
         return inner(self, *args, **kwargs)
 
     outer = _named(refusing_to_run(_named(forward, base)) if adaptation.on_meta else forward, base)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from tpcompile.api.roles import Roles
 from tpcompile.compat import own_parameters
 from tpcompile.runtime.mesh import MeshAxis, axes_of, meshes_in_use
 
@@ -19,7 +20,12 @@ from .parameter.full_tensor import refuse_anothers_shard, split_as
 from .replacing import ReplacedParameter, forward_to
 
 _LAYOUTS = "_tpcompile_layouts"
-_RECORDS: dict[str, Any] = {"activations": Activations, "mark": LayoutMark, "output": OutputPlacement}
+_RECORDS: dict[str, Any] = {
+    "activations": Activations,
+    "mark": LayoutMark,
+    "output": OutputPlacement,
+    "roles": Roles,
+}
 
 
 def _description(mesh: DeviceMesh) -> tuple[Any, ...]:

@@ -121,7 +121,7 @@ class ReplacedParameter(nn.Parameter):
 
 def _successor(old: ReplacedParameter) -> torch.Tensor:
     if torch.compiler.is_dynamo_compiling():
-        return read_full(old.successor, "weight", None)
+        return read_full(old.successor, "weight")
     return old.successor
 
 

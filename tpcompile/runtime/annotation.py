@@ -12,10 +12,11 @@ The same rank of any job with the same process groups can read that text.
 import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from tpcompile.api.roles import NO_ROLES, Roles
 from tpcompile.errors import ShardingError, brief
 from tpcompile.layout import Axis, Coordinate, Digit, Layout, Shape, Size, Split
 from tpcompile.layout import ranges as sets
@@ -42,7 +43,7 @@ class Annotation:
     shards: tuple[AxisShard, ...] = ()
     sizes: tuple[tuple[int, int], ...] = ()  # (dimension, full size), which a shard does not reveal
     kind: TensorKind = "value"
-    sequence_axis: str | None = None  # the axis that shards tokens between the sharded layers
+    roles: Roles = NO_ROLES  # of a weight: those that its model was parallelized with
     partial: tuple[int, ...] = ()  # the axes along which the ranks hold partial sums
 
     def layout(self, shape: Shape, axes: tuple[Axis, ...]) -> Layout:
@@ -110,7 +111,7 @@ def text_of(annotation: Annotation) -> str:
         ],
         "sizes": annotation.sizes,
         "partial": annotation.partial,
-        "sequence_axis": annotation.sequence_axis,
+        "roles": annotation.roles.keywords(),
         "mesh": [axis.to_json() for axis in annotation.mesh],
     }
     text = json.dumps({key: x for key, x in fields.items() if x}, separators=(",", ":"), default=int)
@@ -131,9 +132,13 @@ def parse(text: str) -> Annotation:
         tuple(AxisShard(**shard) for shard in fields.get("shards", ())),
         tuple(map(tuple, fields.get("sizes", ()))),
         fields["kind"],
-        fields.get("sequence_axis"),
+        roles_from(fields.get("roles", {})),
         tuple(fields.get("partial", ())),
     )
+
+
+def roles_from(keywords: Mapping[str, Sequence[str]]) -> Roles:
+    return Roles(**{role: tuple(names) for role, names in keywords.items()})
 
 
 def annotation_of(text: str) -> Annotation:

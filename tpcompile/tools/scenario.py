@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from tpcompile.api.roles import tensor_axis
+from tpcompile.api.roles import NO_ROLES
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Scenario:
 
     @property
     def tensor_axis(self) -> str:
-        return tensor_axis(list(self.mesh))
+        return NO_ROLES.tensor_axis(list(self.mesh)) or ""
 
     @property
     def batch_axes(self) -> tuple[str, ...]:

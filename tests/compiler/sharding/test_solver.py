@@ -7,7 +7,6 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tpcompile
 from tests.support.models import PLAN, Tower
-from tpcompile.api.roles import Roles, assign_roles, tensor_axis
 from tpcompile.compat import join_fake_world
 from tpcompile.compiler.cost.layouts import compute_cost
 from tpcompile.compiler.sharding.propagate import Sweeps
@@ -105,10 +104,3 @@ def test_a_partial_sum_with_two_readers_is_reduced_once():
 def test_a_weight_travels_only_along_a_data_axis(data_axes, expected):
     graph = traced(lambda x, w: (x @ w).relu().sum(0), (16, 32), (32, 32))
     assert Problem(graph, [0, 1], weights=[1], data_axes=data_axes).solve() == expected
-
-
-def test_the_tensor_axis_is_tp_or_else_the_last_that_does_not_split_the_batch():
-    assert [tensor_axis(names) for names in (["a", "b"], ["tp", "b"])] == ["b", "tp"]
-    assert assign_roles(["a", "b"], splits_batch=["b"]) == Roles(tensor="a", data=("b",))
-    assert assign_roles(["tp", "b"], splits_batch=["tp", "b"]) == Roles(tensor="tp", data=("b",))
-    assert assign_roles(["a"], splits_batch=["a"]) == Roles(tensor="a", data=())

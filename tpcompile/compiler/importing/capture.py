@@ -9,6 +9,7 @@ from tpcompile.api.report import Note
 from tpcompile.compat import aten, on_fake_tensors, tree_leaves
 from tpcompile.compat.compilers import forward_outputs
 from tpcompile.errors import ShardingError
+from tpcompile.layout import Axis
 from tpcompile.rules import shape_of
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS, MARK, TO_SHARDS
@@ -78,8 +79,16 @@ def _adopt_mesh(program: Program, node: fx.Node) -> None:
             f"A tensor on {device} is annotated with a mesh of {annotation.mesh[0].device_type} devices "
             f"({source_line(node)}). Move the tensor to the mesh's device first."
         )
-    axes = zip(annotation.mesh, program.mesh.adopt(annotation.mesh), strict=True)
-    program.sequence_axes |= {axis for mesh_axis, axis in axes if mesh_axis.name == annotation.sequence_axis}
+    axes, roles = program.mesh.adopt(annotation.mesh), annotation.roles
+
+    def named(names: tuple[str, ...]) -> tuple[Axis, ...]:
+        pairs = zip(annotation.mesh, axes, strict=True)
+        return tuple(axis for given, axis in pairs if given.name in names and axis.size > 1)
+
+    program.sequence_axes.update(named(roles.sequence_parallel))
+    # Where two models of a graph give an axis different roles, the first decides.
+    program.batch_axes += tuple(x for x in named(roles.batch_axes) if x not in program.token_axes)
+    program.context_axes += tuple(x for x in named(roles.context_parallel) if x not in program.token_axes)
 
 
 def _fix_sharded_sizes(program: Program, node: fx.Node) -> None:
@@ -110,6 +119,8 @@ def _check_annotation_in_body(program: Program, op: fx.Node, inner: fx.Node) -> 
 def _apply_mark(program: Program, mark: fx.Node, position: dict[fx.Node, int]) -> None:
     marked, text, *on_gradient = mark.args
     assert isinstance(marked, fx.Node)
+    if annotation_of(str(text)).kind == "weight":
+        set_info(marked, is_weight=True)
     if has_data_dependent_size(value_of(marked)):
         reason = "its tensor's size depends on data, so it stays replicated"
         program.result.fallbacks.append(Note("mark_sharding", reason, source_line(mark)))

@@ -34,6 +34,7 @@ class NodeInfo(NamedTuple):
 
     # From importing to `localize`.
     is_pinned: bool = False  # a view whose place in memory matters, so that it runs on the full tensor
+    is_weight: bool = False  # a parameter that is stored whole, so that no `from_shards` shows it
     shares_memory: bool = False  # with an input or an output
     rounds_partial: bool = False  # a cast that each rank may apply to its part of a sum
     fans_out_partial: bool = False  # each reader may take the partial sum and reduce it later

@@ -44,6 +44,8 @@ class Program:
     machine_override: Callable[[Mesh], Any] | None = None
     is_adopted: bool = False  # the graph was traced as one rank's, with the collectives in it
     mesh: Mesh = field(default_factory=Mesh)
+    batch_axes: tuple[Axis, ...] = ()  # whose role is to split the batch, in the order of their mesh
+    context_axes: tuple[Axis, ...] = ()  # and the sequence
     sequence_axes: set[Axis] = field(default_factory=set)  # that use sequence parallelism
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives use the CPU's shared memory
     kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
@@ -52,6 +54,11 @@ class Program:
     @property
     def graph(self) -> fx.Graph:
         return self.module.graph
+
+    @property
+    def token_axes(self) -> tuple[Axis, ...]:
+        """Those along which each rank runs the whole model, on its own tokens."""
+        return (*self.batch_axes, *self.context_axes)
 
     def annotated_layout(self, text: str, full: torch.Tensor) -> Layout:
         annotation = annotation_of(text)

@@ -9,7 +9,7 @@ again, it commits to a strategy, given the layouts that exist by then. `search.p
 from collections.abc import Collection, Mapping, Sequence
 
 from tpcompile.api.report import Note
-from tpcompile.api.roles import assign_roles
+from tpcompile.api.roles import NO_ROLES
 from tpcompile.layout import Axis, Layout
 from tpcompile.rules import Strategy
 from tpcompile.runtime.boundary import FROM_SHARDS
@@ -53,8 +53,10 @@ def _data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
         if split.dim == 0
         for axis in split.axes
     }
-    roles = assign_roles([axis.name for axis in program.mesh.axes], splits_batch)
-    return frozenset(axis for axis in program.mesh.axes if axis.name in roles.data)
+    names = [axis.name for axis in program.mesh.axes]
+    others = [name for name in names if name == "tp" or name not in splits_batch]
+    splits_batch.discard(NO_ROLES.tensor_axis(others or names))
+    return frozenset(axis for axis in program.mesh.axes if axis.name in splits_batch)
 
 
 def reshard_costs(

@@ -83,7 +83,7 @@ class SplitLayer:
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
         inner, weight, text = self.inner, self.split_like, None
         if isinstance(key_states, DTensor) or isinstance(value_states, DTensor):  # in an update by hand
-            key_states, value_states = mapped((key_states, value_states), DTensor, read_full, "value", None)
+            key_states, value_states = mapped((key_states, value_states), DTensor, read_full, "value")
         if (
             weight is not None
             and key_states.ndim == 4
@@ -183,7 +183,7 @@ def _hold(inner: Any, name: str, text: str | None) -> None:
         held.is_replaced = inner.is_compileable
         held = from_shards(held.shard, held.text) if torch.compiler.is_compiling() else gather(held)
     elif isinstance(held, DTensor):  # read from another cache
-        held = read_full(held, "value", None)
+        held = read_full(held, "value")
     elif text is None or not _has_heads(held):
         return
     tensor = held if text is None else to_shards(held, text)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpcompile.api.roles import Roles
 from tpcompile.runtime.annotation import shards_text
 from tpcompile.runtime.consistency.compare import (
     GroupCheck,
@@ -37,13 +38,14 @@ def agree_on_plan(
     model: nn.Module,
     mesh: DeviceMesh,
     shardings: Shardings,
-    sequence_parallel: bool,
+    roles: Roles,
     layouts: Mapping[nn.Module, Activations],
 ) -> None:
     facts = [
         call_fact("parallelize"),
         Fact("the plan", "the mesh", f"{mesh.mesh.tolist()} with the axes {mesh.mesh_dim_names}"),
-        Fact("the plan", "sequence_parallel", str(sequence_parallel)),
+        Fact("the plan", "sequence_parallel", str(bool(roles.sequence_parallel))),
+        Fact("the plan", "the roles", str(roles)),
         *_tensor_facts(model, axes_of(mesh), shardings),
     ]
     for name, module in model.named_modules():

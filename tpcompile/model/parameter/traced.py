@@ -33,7 +33,7 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         writes = any(isinstance(x, DTensor) for x in targets_of(func, args, kwargs))
         if writes or name in _LAYOUT or not (is_plain or records) or not is_fake(ours[0]):
             return tree_map_only(DTensor, as_global, func(*args, **kwargs))
-        args, kwargs = tree_map_only(DTensor, lambda x: read_full(x, "weight", None), (args, kwargs))
+        args, kwargs = tree_map_only(DTensor, lambda x: read_full(x, "weight"), (args, kwargs))
         results = func(*args, **kwargs)
         mesh = ours[0].device_mesh
         return results if is_plain else tree_map_only(torch.Tensor, lambda x: replicated(x, mesh), results)
