@@ -3,14 +3,17 @@
 They are plain torch code: run on real tensors they compute, and run on fake ones they are recorded.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .layout import Coordinate, Layout, Reduction, Size
+from .layout import Coordinate, Digit, Layout, Reduction, Size
+from .layout import ranges as sets
 from .layout.ranges import Ranges
+from .layout.sizes import plain
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,19 @@ def pad_end(x: torch.Tensor, dim: int, amount: Any) -> torch.Tensor:
     # A dynamic amount may be 0. The result then has the strides of `x`, and is traced as contiguous.
     x = x if isinstance(amount, int) else x.contiguous()
     return torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, amount])
+
+
+def spans_of(layout: Layout, dim: int, rank: Rank) -> list[Any]:
+    """This rank's indices of `dim`, as `[start, stop, start, stop, ...]`. Padding lies past the end."""
+    splits, size = [split for split in layout.splits if split.dim == dim], layout.shape[dim]
+    if not splits:
+        return rank.sizes([0, size])
+    if not isinstance(size, int):
+        (split,) = splits
+        slots = (edge for pair in split.owned(rank.coordinate) for edge in pair)
+        return rank.sizes([plain(slot * split.digit.block * split.digit.slot_rows) for slot in slots])
+    owned = (split.digit.translate(split.owned(rank.coordinate), Digit(1, size)) for split in splits)
+    return [edge for pair in functools.reduce(sets.intersect, owned, sets.whole(size)) for edge in pair]
 
 
 def global_indices(layout: Layout, dim: int, rank: Rank, device: torch.device) -> torch.Tensor:

@@ -60,7 +60,7 @@ def assign_roles(names: Sequence[str], given: Mapping[str, AxisNames]) -> Roles:
         name = roles.fully_shard[0]
         raise ValueError(
             f"fully_shard and context_parallel cannot share the axis {name!r} alone, since one splits the "
-            "batch and the other the sequence. Give fully_shard an axis of its own, which may have the size 1. "
+            "batch and the other the sequence. Give fully_shard an axis of its own, if only of size 1. "
             f"With {name!r} named beside that axis, the weights are sharded over both"
         )
     return roles

@@ -2,6 +2,7 @@
 
 from tpcompile.compat.cuda_graphs import NOT_CAPTURED
 
+from .context.attention import prepare_attention
 from .cost.machine import machine_of
 from .dynamo import graph_inputs
 from .dynamo.call_checks import add_compile_facts, check_calls, read_call_facts
@@ -29,6 +30,8 @@ from .lowering.direct_calls import shorten_op_calls
 from .lowering.invariants import verify_half, verify_layouts
 from .lowering.localize import localize
 from .lowering.partitioning import anchor_backward, drop_anchors, keep_old_values
+from .lowering.prefetch import prefetch
+from .lowering.repeat import plan_repeats, recompute
 from .lowering.replicas import equalize_replicas
 from .lowering.reshard import find_gathered_outputs, insert_moves
 from .lowering.schedule import record_schedule
@@ -49,6 +52,10 @@ def has_mesh(program: Program) -> bool:
 def is_annotated(program: Program) -> bool:
     """The graph is one device's, with annotations that say where data lives."""
     return has_mesh(program) and not program.is_adopted
+
+
+def splits_tokens(program: Program) -> bool:
+    return bool(program.token_axes)
 
 
 def is_adopted(program: Program) -> bool:
@@ -73,7 +80,7 @@ def reshard(program: Program) -> None:
 def overlap(half: Half) -> None:
     program = half.program
     overlaps = bool(program.options.overlap) and can_overlap(half.graph, program.result)
-    schedule(half.graph, machine_of(program), overlaps)
+    schedule(half.graph, machine_of(program), overlaps, program.layer_bytes)
 
 
 def exclude_from_capture(half: Half) -> None:
@@ -104,6 +111,7 @@ STAGES: list[Stage] = [
     # An annotated graph gets a layout for every tensor, and moves between layouts.
     on_joint(share_randomness, is_annotated),
     on_joint(canonicalize, is_annotated),
+    on_joint(prepare_attention, splits_tokens),
     on_joint(propagate, is_annotated),
     on_joint(reshard, is_annotated),
     on_joint(find_gathered_outputs, is_annotated),
@@ -115,12 +123,15 @@ STAGES: list[Stage] = [
     on_joint(chunk, has_mesh),
     on_joint(bucket, is_annotated),
     on_joint(order_collectives, has_mesh),
+    on_joint(plan_repeats, is_annotated),
+    on_joint(prefetch, is_annotated),
     on_joint(verify_layouts, has_mesh),
     on_joint(record_schedule, has_mesh),
     on_joint(localize, has_mesh),
     # This rank's graph of shards.
     on_joint(choose_carriers),
     on_joint(fuse),
+    on_joint(recompute, is_annotated),
     on_joint(record_peer_access, has_mesh),
     on_joint(keep_old_values),
     on_joint(anchor_backward),

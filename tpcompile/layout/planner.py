@@ -108,9 +108,12 @@ def _move(current: Layout, target: Layout, axis: Axis) -> tuple[bool, Step] | No
     direct = all(len(split.axes) == 1 for split in held + wanted) and all(
         a.dim != b.dim or a.digit.is_apart_from(b.digit) for a in wanted for b in gathered.splits
     )
-    if direct:
+    # The axis may also split further what others have split, as sequence parallelism does a rank's context.
+    is_nested = not direct and bool(wanted) and target.gathered(axis).splits == gathered.splits
+    if direct or is_nested:
         try:
-            goal = Layout.of(current.shape, gathered.splits + wanted, gathered.partial, gathered.reduction)
+            splits = target.splits if is_nested else gathered.splits + wanted
+            goal = Layout.of(current.shape, splits, gathered.partial, gathered.reduction)
             return False, _step(current, goal, axis)
         except Inexpressible:
             pass

@@ -1,11 +1,13 @@
-"""PyTorch's fused attention ops, on every backend: batches and heads split, positions do not."""
+"""Attention splits by batch and by head. PyTorch's ops need all positions, and ours can split the queries."""
 
 from typing import Any
 
 import torch
 
+from tpcompile.blockwise.ops import BLOCKWISE, BLOCKWISE_BACKWARD
 from tpcompile.compat import ATTENTION_OPS
 from tpcompile.layout.sizes import divide
+from tpcompile.shards import spans_of
 
 from .call import Call, shape_of, size_of
 from .local import Local
@@ -48,5 +50,28 @@ def attention(call: Call) -> Rule | None:
         [_labels(name, result) for name, result in zip(results, call.results, strict=False)],
         sizes={"kv_head": key[1], "member": members},
         local=_run_on_dense_rows,
+        is_contraction=True,
+    )
+
+
+def _run_on_own_queries(local: Local) -> Any:
+    layout = local.strategy.operands[0]  # the queries, or the gradient of the output
+    return local.call.run(spans=spans_of(layout, 2, local.rank))
+
+
+@rule(BLOCKWISE, BLOCKWISE_BACKWARD)
+def blockwise(call: Call) -> Rule | None:
+    query, key = shape_of(call.named["q"]), shape_of(call.named["k"])
+    if (members := divide(query[1], key[1])) is None or 0 in (*query, *key):
+        return None
+    by_query = [*_QUERY[:2], "query", None]
+    statistics, inputs = by_query[:3], [by_query, _KEY, _KEY]
+    operands = [*inputs, *[by_query] * len(call.named["terms"])]
+    return Rule.of(
+        call,
+        operands if call.op is BLOCKWISE else [by_query, by_query, statistics, *operands],
+        [by_query, statistics] if call.op is BLOCKWISE else inputs,
+        sizes={"kv_head": key[1], "member": members},
+        local=_run_on_own_queries,
         is_contraction=True,
     )

@@ -5,6 +5,7 @@ operand or result to splits of the factors. `realize` projects those onto all op
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -70,16 +71,37 @@ def packed_choices(rule: Rule, layouts: Mapping[int, Layout]) -> list[Choice]:
     return [Choice(axes, (_packed(rule, factor, splits),)) for (factor, axes), splits in given.items()]
 
 
-def strategies(rule: Rule, choices: Iterable[Choice]) -> Iterator[Strategy]:
-    """Every valid way to combine choices that use different axes, choosing none included."""
+def strategies(
+    rule: Rule, choices: Iterable[Choice], required: tuple[Choice, ...] = ()
+) -> Iterator[Strategy]:
+    """Every valid way to combine choices that use different axes, choosing none included.
+
+    The axes of `required` do just what it says. Other axes may split their shares further.
+    """
+    taken = {axis for choice in required for axis in choice.axes}
     combinations: list[tuple[Choice, ...]] = [()]
-    for choice in sorted(dict.fromkeys(choices), key=lambda choice: choice.axes):
+    free = (choice for choice in dict.fromkeys(choices) if not taken.issuperset(choice.axes))
+    for choice in sorted(free, key=lambda choice: choice.axes):
         combinations += [
             (*chosen, choice)
             for chosen in combinations
             if not any(axis in other.axes for other in chosen for axis in choice.axes)
         ]
-    return filter(None, (realize(rule, chosen) for chosen in combinations))
+    return filter(None, (_realize_with(rule, chosen, required) for chosen in combinations))
+
+
+def _realize_with(rule: Rule, chosen: tuple[Choice, ...], required: tuple[Choice, ...]) -> Strategy | None:
+    used = {axis for choice in chosen for axis in choice.axes}
+    missing = tuple(choice for choice in required if used.isdisjoint(choice.axes))
+    strategy = realize(rule, (*missing, *chosen))
+    if strategy is None or missing == required:
+        return strategy
+    with contextlib.suppress(Inexpressible):
+        others = sorted(used.difference(*(choice.axes for choice in required)))
+        wanted = Layout.of(rule.sizes, (split for choice in required for split in choice.splits))
+        if functools.reduce(Layout.gathered, others, strategy.factors) == wanted:
+            return strategy
+    return None
 
 
 @lru_cache(maxsize=65536)

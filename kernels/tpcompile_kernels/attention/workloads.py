@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..flash import flash_takes_window, window_forward
 from ..runtime import Runner
 from ..workload import Forward, Workload
 from .backward import launch_backward
 from .decode import MAX_DECODE_QUERIES, launch_decode
-from .flash import flash_takes_window, window_forward
 from .forward import launch_forward
 from .reference import band_mask
 from .scoring import Scoring

@@ -21,14 +21,17 @@ Shapes: TypeAlias = Sequence[Sequence[float]]
 class _Attention(NamedTuple):
     products: int  # of the size of queries times keys
     token_dim: int = -2
+    keys: int = 2  # the place of the keys or the values among the matrices
 
 
-# Their rules do not name the tokens, which they never split.
+# Their rules do not name the keys' positions, which they never split.
 _ATTENTION = {
     **{op.name(): _Attention(2) for op in ATTENTION_OPS},
     **{op.name(): _Attention(5) for op in ATTENTION_OPS.values()},
     aten._flash_attention_forward.default.name(): _Attention(2, token_dim=-3),
     aten._flash_attention_backward.default.name(): _Attention(5, token_dim=-3),
+    "tpcompile::blockwise_attention": _Attention(2),
+    "tpcompile::blockwise_attention_backward": _Attention(5, keys=4),
     "tpcompile_kernels::attention_forward": _Attention(2),
     "tpcompile_kernels::attention_decode": _Attention(2),
     "tpcompile_kernels::attention_backward": _Attention(5),
@@ -52,8 +55,8 @@ def flops_of(node: fx.Node, operands: Shapes, results: Shapes) -> float:
     """Of a heavy op, if its tensors have these shapes."""
     name, matrices = node.target.name(), [x for x in operands if len(x) > 1]  # type: ignore[union-attr]
     if attention := _ATTENTION.get(name):
-        # The first matrix has the shape of the queries, and the third is the values or the keys.
-        scores = math.prod(matrices[0]) * matrices[2][attention.token_dim]
+        # The first matrix has the shape of the queries.
+        scores = math.prod(matrices[0]) * matrices[attention.keys][attention.token_dim]
         arguments = named_arguments(node)
         is_causal = arguments.get("is_causal") or arguments.get("highest") is not None
         return 2 * attention.products * scores * (0.5 if is_causal else 1)
@@ -102,7 +105,9 @@ def _contraction_rule(node: fx.Node) -> Rule | None:
 @functools.lru_cache(maxsize=4096)
 def _is_always_heavy(target: Any) -> bool:
     namespace = getattr(target, "namespace", None)
-    return namespace == "tpcompile_kernels" or (namespace == "aten" and target.name() in _ATTENTION)
+    return namespace == "tpcompile_kernels" or (
+        namespace in ("aten", "tpcompile") and target.name() in _ATTENTION
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,62 +10,29 @@ from tpcompile.compat import ATTENTION_OPS, aten
 from tpcompile_kernels import attention as kernels
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
 
-from ..ir.program import arg, erase_with_users, value_of
+from ..ir.program import erase_with_users, value_of
 from ..ir.recorder import traced_size
-from .attention_match import AttentionBackward, AttentionMatch, match_sdpa, match_softmax, skip_noop_permutes
+from .attention_match import (
+    AttentionMatch,
+    match_sdpa,
+    match_softmax,
+    skip_noop_permutes,
+    with_grouped_heads,
+)
 from .fuser import Fuser
-from .matching import RESHAPES, last_spelling, only_reader, origin, reduced_dims, same, same_sizes, shape
+from .matching import shape
 
 
 def fuse(fuser: Fuser) -> None:
     for node in fuser.find(*ATTENTION_OPS):
         with fuser.attempt("attention", node):
-            _replace(fuser, with_grouped_heads(fuser, match_sdpa(node)))
+            _replace(fuser, with_grouped_heads(match_sdpa(node), fuser.emit))
             erase_with_users(node)
     skip_noop_permutes(fuser)
     for node in fuser.find(aten.amax.default):
         with fuser.attempt("attention", node):
             if match := match_softmax(fuser, node):
-                _replace(fuser, with_grouped_heads(fuser, match))
-
-
-def _is_rearranged(node: fx.Node) -> bool:
-    return node.target in RESHAPES or node.target is aten.clone.default
-
-
-def _repeat_of(node: fx.Node) -> fx.Node | None:
-    """The `expand` that repeats each head of `node`, as `[batch, heads, copies, length, head size]`."""
-    repeat = origin(node, _is_rearranged)
-    if repeat.target is not aten.expand.default or len(shape(repeat)) != 5:
-        return None
-    batch, heads, _, length, head_size = shape(repeat)
-    is_repeat = same_sizes(shape(arg(repeat, 0)), (batch, heads, 1, length, head_size))
-    only_heads_grow = same_sizes((shape(node)[0], *shape(node)[2:]), (batch, length, head_size))
-    return repeat if is_repeat and only_heads_grow else None
-
-
-def _summed_over_copies(gradient: fx.Node, repeat: fx.Node) -> fx.Node | None:
-    grouped = last_spelling(gradient, _is_rearranged)
-    total = only_reader(grouped)
-    if total is None or total.target is not aten.sum.dim_IntList:
-        return None
-    return total if same_sizes(shape(grouped), shape(repeat)) and reduced_dims(total) == {2} else None
-
-
-def with_grouped_heads(fuser: Fuser, match: AttentionMatch) -> AttentionMatch:
-    """The kernels read each key once for all its query heads, so copies that the model makes are skipped."""
-    q, *others = match.inputs
-    repeats = [repeat for x in others if (repeat := _repeat_of(x))]
-    if len(repeats) < 2 or not same(shape(repeats[0])[1], shape(repeats[1])[1]):
-        return match
-    if match.backward:
-        dq, *repeated = match.backward.gradients
-        totals = [x and _summed_over_copies(x, repeat) for x, repeat in zip(repeated, repeats, strict=True)]
-        if match.backward.transposes_keys or totals.count(None) > repeated.count(None):
-            return match
-        match = match._replace(backward=AttentionBackward(match.backward.grad_out, [dq, *totals]))
-    k, v = (fuser.emit(repeat, lambda x: x.squeeze(2), arg(repeat, 0)) for repeat in repeats)
-    return match._replace(inputs=[q, k, v])
+                _replace(fuser, with_grouped_heads(match, fuser.emit))
 
 
 def _mask_tensor(fuser: Fuser, match: AttentionMatch) -> fx.Node | None:

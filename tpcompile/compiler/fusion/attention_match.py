@@ -1,17 +1,17 @@
 """Finds attention in a graph: a call of one of PyTorch's backends, or two products around a softmax."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tpcompile.compat import ATTENTION_OPS, BOTTOM_RIGHT_CAUSAL_OPS, aten
+from tpcompile.compat import ATTENTION_OPS, BOTTOM_RIGHT_CAUSAL_OPS, aten, schema_of
 
 from ..ir.node import replace_node
 from ..ir.program import arg, named_arguments, results_of, value_of
 from .bands import WindowBounds
-from .fuser import Fuser
 from .masks import Fill, ScoreMask, combine
 from .matching import (
     RESHAPES,
@@ -25,6 +25,7 @@ from .matching import (
     outlives,
     products_of,
     readers,
+    reduced_dims,
     reduces_columns,
     same,
     same_sizes,
@@ -33,6 +34,11 @@ from .matching import (
 )
 from .probe import SOFTMAX, Probe
 from .scores import Scores, read_scores
+
+if TYPE_CHECKING:  # it imports Triton, which context parallelism does without
+    from .fuser import Fuser
+
+MASK_ARGUMENTS = ("attn_mask", "attn_bias")
 
 
 class AttentionBackward(NamedTuple):
@@ -61,7 +67,7 @@ def match_sdpa(node: fx.Node) -> AttentionMatch:
         raise FusionDeclined("it has dropout")
     if isinstance(scale, fx.Node) or not isinstance(head_size, int):
         raise FusionDeclined("its scale is not a constant")
-    calls = readers(results[1], ATTENTION_OPS[node.target]) if 1 in results else []
+    calls = calls_of(node)[1:]
     if 0 not in results or len(calls) > 1 or outlives([x for i, x in results.items() if i], calls):
         raise FusionDeclined("other ops read its softmax statistics")
     if calls and max(results_of(calls[0]), default=0) > 2:
@@ -69,7 +75,7 @@ def match_sdpa(node: fx.Node) -> AttentionMatch:
     band = WindowBounds()
     if arguments["is_causal"]:
         band = WindowBounds(window_right=keys - queries if node.target in BOTTOM_RIGHT_CAUSAL_OPS else 0)
-    biases = [x for name in ("attn_mask", "attn_bias") if (x := arguments.get(name)) is not None]
+    biases = [x for name in MASK_ARGUMENTS if (x := arguments.get(name)) is not None]
     backward = None
     if calls:
         backward = AttentionBackward(arg(calls[0], 0), [results_of(calls[0]).get(i) for i in range(3)])
@@ -77,7 +83,75 @@ def match_sdpa(node: fx.Node) -> AttentionMatch:
     return AttentionMatch(inputs, results[0], scale, 0.0, combine(biases, band, queries, keys), backward)
 
 
-def match_softmax(fuser: Fuser, peak: fx.Node) -> AttentionMatch | None:
+def calls_of(node: fx.Node) -> list[fx.Node]:
+    """A call of one of PyTorch's backends, and that of its backward if there is one."""
+    statistics = results_of(node).get(1)
+    return [node, *(readers(statistics, ATTENTION_OPS[node.target]) if statistics else ())]
+
+
+def is_causal(match: AttentionMatch) -> bool:
+    """Whether no query sees a later key, in the sense on which all backends agree."""
+    right = match.mask.band.window_right
+    return right is not None and same(right, 0) and same(*(shape(x)[2] for x in match.inputs[:2]))
+
+
+def drop_mask(node: fx.Node, match: AttentionMatch) -> bool:
+    """Where `is_causal` alone can say what the mask says, it takes the mask's place. Returns whether."""
+    (left, right), queries, keys = match.mask.band, shape(match.inputs[0])[2], shape(match.inputs[1])[2]
+    sees_back = left is None or statically_known_true(left >= queries - 1)
+    sees_ahead = right is None or statically_known_true(right >= keys - 1)
+    if match.mask.nodes or not sees_back or not (sees_ahead or is_causal(match)):
+        return False
+    values = {**dict.fromkeys(MASK_ARGUMENTS), "is_causal": not sees_ahead}
+    for call in calls_of(node):
+        for position, parameter in enumerate(schema_of(call.target).arguments):  # type: ignore[arg-type]
+            if parameter.name in values and position < len(call.args):
+                call.update_arg(position, values[parameter.name])
+            elif parameter.name in values:
+                call.update_kwarg(parameter.name, values[parameter.name])
+    return True
+
+
+def _is_rearranged(node: fx.Node) -> bool:
+    return node.target in RESHAPES or node.target is aten.clone.default
+
+
+def _repeat_of(node: fx.Node) -> fx.Node | None:
+    """The `expand` that repeats each head of `node`, as `[batch, heads, copies, length, head size]`."""
+    repeat = origin(node, _is_rearranged)
+    if repeat.target is not aten.expand.default or len(shape(repeat)) != 5:
+        return None
+    batch, heads, _, length, head_size = shape(repeat)
+    is_repeat = same_sizes(shape(arg(repeat, 0)), (batch, heads, 1, length, head_size))
+    only_heads_grow = same_sizes((shape(node)[0], *shape(node)[2:]), (batch, length, head_size))
+    return repeat if is_repeat and only_heads_grow else None
+
+
+def _summed_over_copies(gradient: fx.Node, repeat: fx.Node) -> fx.Node | None:
+    grouped = last_spelling(gradient, _is_rearranged)
+    total = only_reader(grouped)
+    if total is None or total.target is not aten.sum.dim_IntList:
+        return None
+    return total if same_sizes(shape(grouped), shape(repeat)) and reduced_dims(total) == {2} else None
+
+
+def with_grouped_heads(match: AttentionMatch, emit: Callable[..., fx.Node]) -> AttentionMatch:
+    """The kernels read each key once for all its query heads, so copies that the model makes are skipped."""
+    q, *others = match.inputs
+    repeats = [repeat for x in others if (repeat := _repeat_of(x))]
+    if len(repeats) < 2 or not same(shape(repeats[0])[1], shape(repeats[1])[1]):
+        return match
+    if match.backward:
+        dq, *repeated = match.backward.gradients
+        totals = [x and _summed_over_copies(x, repeat) for x, repeat in zip(repeated, repeats, strict=True)]
+        if match.backward.transposes_keys or totals.count(None) > repeated.count(None):
+            return match
+        match = match._replace(backward=AttentionBackward(match.backward.grad_out, [dq, *totals]))
+    k, v = (emit(repeat, lambda x: x.squeeze(2), arg(repeat, 0)) for repeat in repeats)
+    return match._replace(inputs=[q, k, v])
+
+
+def match_softmax(fuser: "Fuser", peak: fx.Node) -> AttentionMatch | None:
     """`peak` is the row maximum that a softmax subtracts. None if that softmax is not attention's."""
     logits = arg(peak, 0)
     if not reduces_columns(peak) or len(shape(logits)) < 3:
@@ -112,7 +186,7 @@ def match_softmax(fuser: Fuser, peak: fx.Node) -> AttentionMatch | None:
     return AttentionMatch([q, k, v], out, scores.scale, scores.softcap, mask, backward)
 
 
-def _unflattened(fuser: Fuser, node: fx.Node, leading: Sequence[Any], reader: fx.Node) -> fx.Node:
+def _unflattened(fuser: "Fuser", node: fx.Node, leading: Sequence[Any], reader: fx.Node) -> fx.Node:
     """An operand of `bmm` with its batch and heads apart, as it was before any copy that joined them."""
     sizes, earliest, step = (*leading, *shape(node)[-2:]), None, node
     while step.target in RESHAPES or step.target is aten.clone.default:
@@ -160,7 +234,7 @@ def _transposed_back(node: fx.Node) -> fx.Node | None:
     return user if user is not None and is_transpose(user) else None
 
 
-def skip_noop_permutes(fuser: Fuser) -> None:
+def skip_noop_permutes(fuser: "Fuser") -> None:
     """`einsum` wraps its product in permutes that only move dimensions of size 1, or undo each other."""
     products = fuser.graph.find_nodes(op="call_function", target=aten.bmm.default)
     for product in products:

@@ -28,6 +28,7 @@ from ..ir.program import (
     value_of,
 )
 from ..ir.source import source_line
+from ..ir.transient import is_checkpointed
 
 _MODULES = "fwd_nn_module_stack"
 
@@ -50,6 +51,9 @@ def capture(program: Program) -> None:
         position = {node: i for i, node in enumerate(graph.nodes)}
         for mark in graph.find_nodes(op="call_function", target=MARK):
             _apply_mark(program, mark, position)
+        if any(map(is_checkpointed, graph.nodes)) and program.has_backward:
+            # The same bytes travel, and a rank keeps only its share of each checkpoint's input.
+            program.sequence_axes |= program.tensor_axes()
 
 
 def _tag_phases(graph: fx.Graph) -> None:

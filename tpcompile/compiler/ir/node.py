@@ -1,12 +1,12 @@
 """All that the passes know about a node, as one type. It is the only key of ours in `node.meta`."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec
 
 from torch import fx
 
 from tpcompile.api.report import Kernel
-from tpcompile.layout import Axis, Layout, Step
+from tpcompile.layout import Axis, Layout, Split, Step
 from tpcompile.rules import Rule, Strategy
 
 from .parts import TokenChunks
@@ -21,6 +21,8 @@ class Move(NamedTuple):
     step: Step
     cause: str
     source: str
+    # Along an axis with a role, what travels: a weight or its gradient, or the tokens of an activation.
+    cargo: Literal["weight", "tokens"] | None = None
 
     @property
     def axis(self) -> Axis:
@@ -34,10 +36,11 @@ class NodeInfo(NamedTuple):
 
     # From importing to `localize`.
     is_pinned: bool = False  # a view whose place in memory matters, so that it runs on the full tensor
-    is_weight: bool = False  # a parameter that is stored whole, so that no `from_shards` shows it
+    is_weight: bool = False  # a replicated parameter, and from `propagate` on, as `OpResult.is_weight`
     shares_memory: bool = False  # with an input or an output
     rounds_partial: bool = False  # a cast that each rank may apply to its part of a sum
     fans_out_partial: bool = False  # each reader may take the partial sum and reduce it later
+    head_split: Split | None = None  # of attention that exchanges heads for tokens: how its queries are split
     merged_count: int = 1  # how many of the model's own collectives this one replaces
 
     # From `propagate` to `localize`.
@@ -53,10 +56,12 @@ class NodeInfo(NamedTuple):
     parts: int = 1  # of a `move`: how many parts there are
     chunks: TokenChunks | None = None  # how the result's tokens are cut into parts
     order: int = 0  # of a `move`: its place among the collectives
+    repeat_order: int | None = None  # and that of its second run, if backward repeats it
 
     # From `localize` on.
     shard_of: Layout | None = None  # the layout of which the result is this rank's shard
     collective: PlannedCollective | None = None  # the entry of the plan that the node starts
+    repeat: PlannedCollective | None = None  # the entry that backward starts it again as
     kernel: Kernel | None = None  # the fused kernel that the node belongs to
     communicates_inside: bool = False  # a kernel that calls the process group itself
 

@@ -19,6 +19,11 @@ def constrain(x: torch.Tensor, annotation: str) -> torch.Tensor:
     return x
 
 
+def own_tokens(x: torch.Tensor) -> torch.Tensor:
+    """A copy of this rank's tokens of a plain input, so that backward does not keep all of it alive."""
+    return x
+
+
 def move(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Takes each tensor through its entry of `NodeInfo.moves`, with at most one collective for all."""
     return list(tensors)

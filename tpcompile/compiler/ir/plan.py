@@ -22,7 +22,7 @@ _LOSS_GATHER = "the loss makes its gradients in forward, so each chunk of tokens
 
 @dataclass
 class PlannedCollective:
-    """`localize` makes it. Each field with a default is a later pass's decision, which no other changes."""
+    """`localize` makes it. Each field from `carrier` on is decided by one later pass."""
 
     number: int  # all ranks start the collectives in this order
     kind: str
@@ -33,6 +33,7 @@ class PlannedCollective:
     source: str
     cause: str
     parts: int  # into how many parts the tokens are cut here
+    is_weight: bool = False  # it gathers weights, or sums their gradients, along a data axis
     carrier: str | None = None  # the family of kernels that it runs in: ours, or PyTorch's symmetric ones
     loss_gathers: tuple[int, ...] | None = None  # the bytes of the all-gathers in a loss kernel before it
     is_native: bool = False  # it runs on the CPU's shared-memory transport

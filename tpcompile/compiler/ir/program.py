@@ -17,6 +17,7 @@ from tpcompile.compat import FakeTensorMode, OpOverload, collectives, memory_of,
 from tpcompile.layout import Axis, Layout
 from tpcompile.rules import Call, shape_of
 from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS
 from tpcompile.runtime.mesh import Mesh
 
 from .node import info
@@ -47,8 +48,11 @@ class Program:
     batch_axes: tuple[Axis, ...] = ()  # whose role is to split the batch, in the order of their mesh
     context_axes: tuple[Axis, ...] = ()  # and the sequence
     sequence_axes: set[Axis] = field(default_factory=set)  # that use sequence parallelism
+    data_axes: frozenset[Axis] = frozenset()  # along which weights travel, and activations stay in place
+    has_causal_queries: bool = False  # under a causal mask, some attention runs on each rank's own queries
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives use the CPU's shared memory
     kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
+    layer_bytes: int = 0  # of the weights that are gathered together, and ahead of their use
     is_chunked: bool = False  # the tokens are cut into parts
 
     @property
@@ -59,6 +63,17 @@ class Program:
     def token_axes(self) -> tuple[Axis, ...]:
         """Those along which each rank runs the whole model, on its own tokens."""
         return (*self.batch_axes, *self.context_axes)
+
+    @property
+    def has_backward(self) -> bool:
+        return any(phase_of(node) == "backward" for node in self.graph.find_nodes(op="placeholder"))
+
+    def tensor_axes(self) -> set[Axis]:
+        """Those that split a weight, and no tokens."""
+        stored = self.graph.find_nodes(op="call_function", target=FROM_SHARDS)
+        weights = (node for node in stored if annotation_of(arg(node, 1)).kind == "weight")
+        layouts = (self.annotated_layout(arg(node, 1), value_of(node)) for node in weights)
+        return {axis for layout in layouts for axis in layout.axes}.difference(self.token_axes)
 
     def annotated_layout(self, text: str, full: torch.Tensor) -> Layout:
         annotation = annotation_of(text)
@@ -144,6 +159,11 @@ def name_of(op: object) -> str:
 
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
+
+
+def draws_randomly(node: fx.Node) -> bool:
+    seeded = isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+    return seeded and bool(named_arguments(node).get("dropout_p", True))
 
 
 def is_view(node: fx.Node) -> bool:

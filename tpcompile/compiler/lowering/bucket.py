@@ -1,51 +1,80 @@
-"""Merges small collectives that do not depend on each other, such as the sums of the norms' gradients."""
+"""Merges collectives that do not depend on each other: small ones, and those of a layer's weights."""
 
 from collections.abc import Hashable
 
 from torch import fx
 
+from ..cost.weights import layer_bytes, moved_bytes, weight_gathers
 from ..ir.node import info, move_of, set_info
 from ..ir.ops import communicates
 from ..ir.program import Program, arg, mutates, phase_of, restore_order, value_of
 
 SMALL_BYTES = 4 << 20
 BUCKET_BYTES = 32 << 20
+# In shared memory a collective costs about as much as a copy, and a bucket adds two of those.
+SMALL_PEER_BYTES = 64 << 10
 
 
 def bucket(program: Program) -> None:
-    buckets = [nodes for nodes in _buckets(program.graph) if len(nodes) > 1]
-    for *others, last in buckets:
+    program.layer_bytes, gathers = layer_bytes(program.graph), weight_gathers(program.graph)
+    buckets = [nodes for nodes in _buckets(program, gathers) if len(nodes) > 1]
+    for nodes in buckets:
+        # Weights are there from the start. Other values have to be waited for.
+        merged, *others = nodes if nodes[0] in gathers else (nodes[-1], *nodes[:-1])
         for node in others:
             (picked,) = node.users
-            picked.args = (last, len(info(last).moves))
-            last.args = ([*arg(last, 0), *arg(node, 0)],)
-            last.meta["val"] = value_of(last) + value_of(node)
-            set_info(last, moves=info(last).moves + info(node).moves)
+            picked.args = (merged, len(info(merged).moves))
+            merged.args = ([*arg(merged, 0), *arg(node, 0)],)
+            merged.meta["val"] = value_of(merged) + value_of(node)
+            set_info(merged, moves=info(merged).moves + info(node).moves)
             program.graph.erase_node(node)
+    for first, *_ in (nodes for nodes in reversed(buckets) if nodes[0] in gathers):
+        _pull_up_operands(first)
     if buckets:
         restore_order(program.graph)
 
 
-def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
+def _pull_up_operands(node: fx.Node) -> None:
+    stack = [(operand, False) for operand in reversed(node.all_input_nodes)]
+    while stack:
+        each, has_operands = stack.pop()
+        if each > node and has_operands:
+            node.prepend(each)
+        elif each > node:
+            stack += [(each, True), *((operand, False) for operand in reversed(each.all_input_nodes))]
+
+
+def _buckets(program: Program, gathers: dict[fx.Node, int]) -> list[list[fx.Node]]:
     # If one collective feeds another, the longest chain of collectives after it is longer. So those with
     # chains of equal length are independent.
     chain: dict[fx.Node, int] = {}
-    for node in reversed(graph.nodes):
+    for node in reversed(program.graph.nodes):
         chain[node] = max((chain[user] + communicates(user) for user in node.users), default=0)
     buckets: list[list[fx.Node]] = []
     filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
-    for node in graph.nodes:
+    layer = program.layer_bytes
+    for node in program.graph.nodes:
         if mutates(node):
             filling.clear()  # no read may be delayed past a write
         elif communicates(node):
-            step, dtype = move_of(node).step, value_of(node)[0].dtype
-            share = step.source.gathered(move_of(node).axis).largest_share
-            size = round(step.source.nominal_elements * share) * dtype.itemsize
-            if size <= SMALL_BYTES:
-                place = (phase_of(node), chain[node], info(node).part)
-                key = (place, step.kind, step.axis, step.source.reduction, dtype)
-                members, held = filling.get(key, ([], BUCKET_BYTES))
-                if held + size > BUCKET_BYTES:
+            (step, *_, cargo), size = move_of(node), moved_bytes(node)
+            largest, limit = (layer, layer) if cargo == "weight" else (SMALL_BYTES, BUCKET_BYTES)
+            if size <= (
+                SMALL_PEER_BYTES if cargo == "weight" and step.axis in program.peer_axes else largest
+            ):
+                place = (
+                    (gathers[node],) if node in gathers else (phase_of(node), chain[node], info(node).part)
+                )
+                key = (
+                    place,
+                    cargo == "weight",
+                    step.kind,
+                    step.axis,
+                    step.source.reduction,
+                    value_of(node)[0].dtype,
+                )
+                members, held = filling.get(key, ([], limit))
+                if held + size > limit or not members:
                     buckets.append(members := [])
                     held = 0
                 members.append(node)

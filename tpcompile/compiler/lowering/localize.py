@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tpcompile.compat import OpOverload, aten
 from tpcompile.errors import CompilerError
@@ -18,7 +19,7 @@ from tpcompile.runtime.exchange import run_step
 from tpcompile.shards import Rank
 
 from ..ir.node import carry_info, copy_as_local, info, layout_of, set_info, strategy_of
-from ..ir.ops import add_parts, constrain, join_parts, move, take_part
+from ..ir.ops import add_parts, constrain, join_parts, move, own_tokens, take_part
 from ..ir.plan import PlannedCollective
 from ..ir.program import (
     Program,
@@ -42,7 +43,9 @@ from ..ir.recorder import (
     traced_size,
 )
 from ..ir.stored_layouts import stored_layouts
+from ..ir.turns import turns_of
 from ..sharding.dataflow import reads_only_a_size
+from .partitioning import kept_copy
 
 
 def localize(program: Program) -> None:
@@ -86,7 +89,7 @@ class _Localizer:
         self.rank = Rank(program.mesh.coordinate, self.recorder.sizes.value)
         self.stored = stored_layouts(program.graph)
         self.as_traced: dict[fx.Node, fx.Node] = {}
-        self.starts: list[tuple[fx.Node, fx.Node]] = []  # each with its move
+        self.starts: dict[fx.Node, fx.Node] = {}  # by their moves
 
     def emit(self, node: fx.Node) -> Any:
         if node.op == "output":
@@ -100,6 +103,10 @@ class _Localizer:
             return self._record(node, lambda x: x.new_zeros(shape), shard)
         if node.target in (FROM_SHARDS, constrain):
             return self.local[arg(node, 0)]
+        if node.target is own_tokens:
+            copy = self._record(node, lambda x: kept_copy(x.contiguous()), self.local[arg(node, 0)])
+            copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            return copy
         if node.target is TO_SHARDS:
             return self._stored_shard(node)
         if node.target is operator.getitem and isinstance(parts := self.local[arg(node, 0)], list | tuple):
@@ -202,8 +209,9 @@ class _Localizer:
             # Left to the partitioner, a collective could land in different halves on different ranks.
             if starts_collective(new) or is_wait(new):
                 new.meta["partitioner_tag"] = f"must_be_in_{phase}"
+                new.meta.pop("recompute", None)
             if starts_collective(new):
-                self.starts.append((new, node))
+                self.starts[node] = new
         for result, each, full in zip(results, moves, value_of(node), strict=True):
             # With the traced value back in place, the replicated ops after it are simply copied.
             is_full = each.step.communicates and each.step.target.is_replicated and info(node).part is None
@@ -212,21 +220,27 @@ class _Localizer:
         return results
 
     def plan_collectives(self) -> None:
-        for number, (start, node) in enumerate(sorted(self.starts, key=lambda pair: info(pair[1]).order)):
+        for number, turn in enumerate(x for x in turns_of(self.program.graph) if x.node in self.starts):
+            node, start = turn.node, self.starts[turn.node]
             first, *others = info(node).moves
+            cause = first.cause + (f", in a bucket with {len(others)} more" if others else "")
             planned = PlannedCollective(
                 number=number,
                 kind=first.step.kind,
-                phase=phase_of(node),
+                phase=turn.phase,
                 axis=first.axis,
                 group=self.program.mesh.groups[first.axis].name,
                 bytes=max(traced_bytes(value_of(x)) for x in (start, arg(start, 0))),
                 source=first.source,
-                cause=first.cause + (f", in a bucket with {len(others)} more" if others else ""),
+                cause=cause + (", again, so that it need not be kept" if turn.is_repeat else ""),
                 parts=info(node).parts,
+                is_weight=first.cargo == "weight",
             )
             self.program.result.plan.collectives.append(planned)
-            set_info(start, collective=planned)
+            if turn.is_repeat:
+                set_info(start, repeat=planned)
+            else:
+                set_info(start, collective=planned)
 
     def _output(self, node: fx.Node) -> fx.Node:
         """Outputs keep their strides, and share memory only where they did on one device."""

@@ -39,14 +39,14 @@ def drop_anchors(half: Half) -> None:
         half.graph.erase_node(anchor)
 
 
-@torch.library.custom_op("tpcompile::old_value", mutates_args=())
-def _old_value(x: torch.Tensor) -> torch.Tensor:
+@torch.library.custom_op("tpcompile::kept_copy", mutates_args=())
+def kept_copy(x: torch.Tensor) -> torch.Tensor:
     """Inductor would remove a `clone`."""
     return x.clone()
 
 
-_old_value.register_fake(torch.clone)
-_OLD_VALUE = torch.ops.tpcompile.old_value.default
+kept_copy.register_fake(torch.clone)
+_KEPT_COPY = torch.ops.tpcompile.kept_copy.default
 
 
 def keep_old_values(program: Program) -> None:
@@ -56,7 +56,7 @@ def keep_old_values(program: Program) -> None:
     """
     graph = program.graph
     inputs = graph.find_nodes(op="placeholder")
-    if all(phase_of(node) == "forward" for node in inputs):
+    if not program.has_backward:
         return
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = {arg(write, 0) for write in writes if phase_of(write) == "forward"}
@@ -65,7 +65,7 @@ def keep_old_values(program: Program) -> None:
     for node in (node for node in inputs if node in written):
         if readers := [user for user in node.users if user in needed and user not in writes]:
             with on_fake_tensors(program.fake_mode):
-                old = insert_before(inputs[-1].next, _OLD_VALUE, (node,), value_of(node).clone())
+                old = insert_before(inputs[-1].next, _KEPT_COPY, (node,), value_of(node).clone())
             old.meta.update(partitioner_tag="is_forward", recompute=CheckpointPolicy.MUST_SAVE)
             _anchor(old.next, old, "forward")  # on a rank with empty shards, only backward may read it
             for reader in readers:

@@ -1,7 +1,7 @@
 """Inserts a move wherever an op reads a tensor in another layout than it was made in."""
 
 import operator
-from typing import Any
+from typing import Any, Literal
 
 from torch import fx
 
@@ -14,7 +14,7 @@ from ..ir.ops import communicates, move
 from ..ir.program import Program, is_tensor, is_view, phase_of, provenance, tensor_operands, value_of
 from ..ir.recorder import traced_bytes
 from ..ir.source import source_line
-from .causes import COPIES, cause_of
+from .causes import COPIES, cause_of, maker_of
 
 
 def insert_moves(program: Program) -> None:
@@ -23,7 +23,7 @@ def insert_moves(program: Program) -> None:
     for user in users:
         for node, layout in _reads(user):
             uses.setdefault(node, []).append((user, layout))
-    copies = {node: _Copies(node, reads) for node, reads in uses.items()}
+    copies = {node: _Copies(program, node, reads) for node, reads in uses.items()}
     for user in users:
         _swap_operands(user, [copies[node].get(layout, user) for node, layout in _reads(user)])
 
@@ -41,8 +41,8 @@ def _swap_operands(user: fx.Node, operands: list[fx.Node]) -> None:
 class _Copies:
     """One tensor in each layout that some op reads. A copy is made just before its first reader."""
 
-    def __init__(self, node: fx.Node, reads: list[tuple[fx.Node, Layout]]) -> None:
-        self.origin, start = node, layout_of(node)
+    def __init__(self, program: Program, node: fx.Node, reads: list[tuple[fx.Node, Layout]]) -> None:
+        self.program, self.origin, start = program, node, layout_of(node)
         self.nodes = {start: node}
         self.steps = info(node).routes or {}
         self.in_forward: set[Layout] = set()
@@ -64,10 +64,25 @@ class _Copies:
         origin = self.origin
         source = source_line(origin)
         source = source_line(user) if source == "unknown" else source
-        each = Move(step, cause_of(step, origin, self.users[step.target]), source)
+        each = Move(step, cause_of(step, origin, self.users[step.target]), source, self._cargo(step))
         phase: Phase = "forward" if step.target in self.in_forward else "backward"
         before = operand.next if user.op == "output" else user
-        return insert_move(before, operand, each, value_of(origin), move_provenance(origin, phase))
+        meta = move_provenance(origin, phase)
+        if phase == "forward":  # where a checkpoint keeps a product, it keeps the sum and not the addends
+            meta = provenance(maker_of(origin, step.axis) if step.reduces else origin) | meta
+        return insert_move(before, operand, each, value_of(origin), meta)
+
+    def _cargo(self, step: Step) -> Literal["weight", "tokens"] | None:
+        program, known = self.program, info(self.origin)
+        if step.axis is None:
+            return None
+        is_gradient = known.is_resident and phase_of(self.origin) == "backward"
+        if step.axis in program.data_axes and (known.is_weight or is_gradient):
+            return "weight"
+        dims = {split.dim for split in step.source.splits_on(step.axis)}
+        splits_tokens = step.axis in program.sequence_axes and len(step.source.shape) - 1 not in dims
+        is_activation = not known.is_weight and not known.is_resident
+        return "tokens" if is_activation and (splits_tokens or step.axis in program.token_axes) else None
 
 
 def move_provenance(origin: fx.Node, phase: Phase) -> dict[str, Any]:

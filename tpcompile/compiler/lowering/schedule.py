@@ -28,12 +28,13 @@ from ..ir.program import (
     value_of,
 )
 from ..ir.source import source_line
+from ..ir.turns import Turn, turns_of
 
 
 def record_schedule(program: Program) -> None:
-    moves = sorted(filter(communicates, program.graph.nodes), key=lambda node: info(node).order)
+    turns = turns_of(program.graph)
     foreign = list(filter(is_foreign_collective, program.graph.nodes))
-    records, origins = [_record(program, node) for node in moves], frozenset[str]()
+    records, origins = [_record(program, turn) for turn in turns], frozenset[str]()
     if program.is_adopted:
         axes = {axis.group.name: axis for axis in program.mesh.axes.values()}
         groups = ((node, str(named_arguments(node)["group_name"])) for node in foreign)
@@ -43,13 +44,13 @@ def record_schedule(program: Program) -> None:
     has_own_collectives = program.is_adopted or bool(foreign)
     if not has_own_collectives:
         lineages = _lineages(program.graph)
-        sent = (tuple(lineages[x] for x in tensor_operands(node)) for node in moves)
+        sent = (tuple(lineages[x] for x in tensor_operands(turn.node)) for turn in turns)
         records = [record._replace(lineages=own) for record, own in zip(records, sent, strict=True)]
     program.result.schedule = CollectiveSchedule(records, program.is_adopted, origins, has_own_collectives)
 
 
-def _record(program: Program, node: fx.Node) -> CollectiveRecord:
-    moves = info(node).moves
+def _record(program: Program, turn: Turn) -> CollectiveRecord:
+    moves = info(node := turn.node).moves
     step, tensors, sizes = moves[0].step, [], list[Size]()
     for each, value in zip(moves, value_of(node), strict=True):
         tensors.append(tensor_text(value.dtype, len(each.step.source.shape)))
@@ -58,7 +59,7 @@ def _record(program: Program, node: fx.Node) -> CollectiveRecord:
         sizes += [*_numbers_of(each.step.source, each.step), *_numbers_of(each.step.target, each.step)]
     reduction = f" ({step.source.reduction})" if step.reduces and step.source.reduction != "sum" else ""
     axis = "" if program.is_adopted else f" over {moves[0].axis.name}"
-    text = f"a {phase_of(node)} {step.kind}{reduction}{axis} of {' and '.join(tensors)}"
+    text = f"a {turn.phase} {step.kind}{reduction}{axis} of {' and '.join(tensors)}"
     layouts = "" if program.is_adopted else f", from [{step.source}] to [{step.target}]"
     return CollectiveRecord(program.mesh.axes[moves[0].axis], text, tuple(sizes), moves[0].source + layouts)
 

@@ -3,26 +3,25 @@
 Only the order of the collectives must be the same on all ranks, so this may go by the rank's own sizes.
 """
 
-import torch
 from torch import fx
-
-from tpcompile.compat import OpOverload
 
 from ..cost.machine import Machine
 from ..cost.ops import Task, items_of, tasks_of
+from ..cost.products import is_heavy_op
+from ..cost.weights import lookahead
 from ..ir.node import collective_of, info
 from ..ir.program import (
+    draws_randomly,
     is_foreign_collective,
     is_wait,
     mutates,
-    named_arguments,
     nodes_inside,
     starts_collective,
 )
 from .timeline import arrange, limits_of
 
 
-def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> None:
+def schedule(graph: fx.Graph, machine: Machine, overlap: bool, prefetch_bytes: int = 0) -> None:
     nodes = list(graph.nodes)
     starts = [node for node in nodes if starts_collective(node)]
     if not starts:
@@ -35,6 +34,8 @@ def schedule(graph: fx.Graph, machine: Machine, overlap: bool) -> None:
     planned = iter(sorted(ours, key=lambda start: collective_of(start).number))
     turns = [numbers[next(planned) if info(start).collective else start] for start in starts]
     parts = max((collective_of(start).parts for start in ours), default=1)
+    if overlap:
+        _hold_back_gathers(nodes, tasks, turns, prefetch_bytes)
     order, _ = arrange(tasks, turns, limits_of(tasks, parts) if overlap else None)
     for node in map(nodes.__getitem__, order):
         if node.op not in ("placeholder", "output"):
@@ -52,7 +53,7 @@ def _keep_effects_in_order(nodes: list[fx.Node], numbers: dict[fx.Node, int], ta
     for number, (node, task) in enumerate(zip(nodes, tasks, strict=True)):
         if task.waits_for is None:
             task.needs += barrier
-        if _draws(node) or any(map(_draws, nodes_inside(node))):
+        if draws_randomly(node) or any(map(draws_randomly, nodes_inside(node))):
             task.needs += drawn
             drawn = [number]
         is_unscheduled = is_foreign_collective(node) and not starts_collective(node)
@@ -65,6 +66,20 @@ def _keep_effects_in_order(nodes: list[fx.Node], numbers: dict[fx.Node, int], ta
             since += [numbers[user] for user in node.users if is_wait(user)]
 
 
-def _draws(node: fx.Node) -> bool:
-    seeded = isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
-    return seeded and bool(named_arguments(node).get("dropout_p", True))
+def _hold_back_gathers(nodes: list[fx.Node], tasks: list[Task], turns: list[int], window: int) -> None:
+    """A gather of weights needs nothing, so all would start at once. Each is made to follow some product."""
+    places = {number: place for place, number in enumerate(turns)}
+    latest: list[int] = []  # for each task, the place of the last collective that it needs
+    products: list[int | None] = []  # and the last product before it
+    for number, (node, task) in enumerate(zip(nodes, tasks, strict=True)):
+        latest.append(max([places.get(number, -1), *(latest[need] for need in task.needs)]))
+        products.append(number if is_heavy_op(node) else products[-1] if products else None)
+    planned = {number: info(nodes[number]).collective for number in turns}
+    gathers = [
+        number for number, each in planned.items() if each and each.is_weight and each.kind == "all_gather"
+    ]
+    sizes = [round(tasks[number].buffer) for number in gathers]
+    for number, ahead in zip(gathers, lookahead(sizes, window), strict=True):
+        product = products[gathers[ahead]]
+        if product is not None and latest[product] < places[number]:
+            tasks[number].needs.append(product)

@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from tpcompile.compat import OpOverload, aten
-from tpcompile.layout import Axis, Inexpressible, Layout
+from tpcompile.layout import Axis, Inexpressible, Layout, Split
 from tpcompile.rules import Rule, Strategy, has_rule, rule_for, shape_of
+from tpcompile.rules.strategy import Choice
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
@@ -42,9 +43,12 @@ class OpResult:
     producer: "Op"
     number: int  # among the producer's results
     itemsize: int
+    is_floating: bool
     uses: list[tuple["Op", int]] = field(default_factory=list)  # each with its number among the operands
     # The axes along which this is a split weight, the gradient of one, or a cache.
     resident_axes: frozenset[Axis] = frozenset()
+    is_weight: bool = False  # computed from weights alone or, along a data axis, the gradient of such
+    tokens: tuple[Split, ...] = ()  # how the roles split its batch and its sequence
     is_activation: bool = False  # made by a product with a weight, and not reduced since
     # The result of such a product, after the views that separate its batch from its sequence again.
     is_projection: bool = False
@@ -76,6 +80,7 @@ class Op:
     operands: list[OpResult]
     rule: Rule | None = None
     fixed: Strategy | None = None
+    required: tuple[Choice, ...] = ()  # what the axes that split tokens must do
     fallback_reason: str | None = None  # why it has no rule, if the user should hear of it
     results: list[OpResult] = field(default_factory=list)
 
@@ -112,7 +117,10 @@ def read_dataflow(graph: fx.Graph, program: Program | None = None) -> Dataflow:
             )
         results = call_of(node).results if op.rule else [value_of(node)] if is_tensor(node) else []
         op.results = [
-            OpResult(op, i, x.element_size() if torch.is_tensor(x) else 0) for i, x in enumerate(results)
+            OpResult(
+                op, i, *((x.element_size(), x.is_floating_point()) if torch.is_tensor(x) else (0, False))
+            )
+            for i, x in enumerate(results)
         ]
         if is_tensor(node):
             flow.values[node] = op.results[0]
@@ -188,8 +196,12 @@ def _classify_results(op: Op) -> None:
     is_local = target is TO_SHARDS or (
         target is not FROM_SHARDS and any(value.is_rank_local for value in operands)
     )
+    if target is FROM_SHARDS:
+        is_weight = annotation_of(arg(op.node, 1)).kind == "weight"
+    else:
+        is_weight = info(op.node).is_weight or (bool(operands) and all(x.is_weight for x in operands))
     for value in op.results:
-        value.resident_axes, value.is_rank_local = resident, is_local
+        value.resident_axes, value.is_rank_local, value.is_weight = resident, is_local, is_weight
         value.is_activation, value.is_projection = is_activation, is_projection
 
 

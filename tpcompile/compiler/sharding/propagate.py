@@ -17,16 +17,22 @@ from tpcompile.runtime.boundary import FROM_SHARDS
 from ..cost.layouts import ReshardCost, cheapest_routes
 from ..ir.node import info, set_info
 from ..ir.ops import constrain
-from ..ir.program import Program
+from ..ir.program import Program, phase_of
 from ..ir.source import source_line
 from .dataflow import Op, OpResult, read_dataflow
+from .inputs import assume_split_inputs, split_inputs
 from .refine import Refinement
 from .search import LayoutCosts, OpSignature, Outcome, Search
+from .tokens import split_tokens
 
 
 def propagate(program: Program) -> None:
     flow = read_dataflow(program.graph, program)
-    costs = reshard_costs(flow.ops, _data_axes(program, flow.ops), program.sequence_axes)
+    program.data_axes = frozenset(program.token_axes) or _marked_data_axes(program, flow.ops)
+    if program.token_axes:
+        split_tokens(program, flow)
+    inputs = assume_split_inputs(program, flow)
+    costs = reshard_costs(flow.ops, program.data_axes, program.sequence_axes)
     sweeps = Sweeps(flow.ops, costs)
     chosen = sweeps.run()
     Refinement(chosen, costs).run()
@@ -40,11 +46,13 @@ def propagate(program: Program) -> None:
         layout = chosen[value.producer].results[value.number]
         wanted = tuple(dict.fromkeys(chosen[user].operands[port] for user, port in value.uses))
         routes = cheapest_routes(costs[value], layout, wanted)[1]
-        set_info(node, layout=layout, routes=routes, is_resident=bool(value.resident_axes))
+        is_resident = bool(value.resident_axes)
+        set_info(node, layout=layout, routes=routes, is_resident=is_resident, is_weight=value.is_weight)
+    split_inputs(program, inputs)
 
 
-def _data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
-    """An axis splits the batch if an input or a marked activation has its first dimension split along it."""
+def _marked_data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
+    """With no roles, the axes that split the first dimension of an input or of a marked activation."""
     splits_batch = {
         axis.name
         for op in ops
@@ -62,11 +70,19 @@ def _data_axes(program: Program, ops: list[Op]) -> frozenset[Axis]:
 def reshard_costs(
     ops: Sequence[Op], data_axes: Collection[Axis], sequence_axes: Collection[Axis]
 ) -> dict[OpResult, ReshardCost]:
+    widest: dict[OpResult, int] = {}  # of a weight's gradient, on its way to being stored
+    for op in (op for op in reversed(ops) if phase_of(op.node) == "backward"):
+        for value in (value for value in op.results if value.is_weight):
+            later = (widest.get(result, 0) for user, _ in value.uses for result in user.results)
+            widest[value] = max([value.itemsize, *later])
+
     def of(value: OpResult) -> ReshardCost:
-        data = frozenset(data_axes if value.resident_axes else ())
+        # Under autocast a gradient is made in 16 bits and stored in 32. It must be summed in 32.
+        itemsize = 2 * widest[value] if widest.get(value, 0) > value.itemsize else value.itemsize
+        data = frozenset(data_axes if value.resident_axes or value.is_weight else ())
         sequence = frozenset(sequence_axes if value.is_activation else ())
         starts_scatter = bool(sequence) and value.is_projection
-        return ReshardCost(value.itemsize, value.resident_axes, data, sequence, starts_scatter)
+        return ReshardCost(itemsize, value.resident_axes, data, sequence, starts_scatter)
 
     return {value: of(value) for op in ops for value in op.results}
 
@@ -90,7 +106,7 @@ class Sweeps:
             for port, value in enumerate(op.operands)
             if len(value.uses) > 1 and not info(value.producer.node).fans_out_partial
         )
-        return OpSignature(op.rule, op.fixed, tensors, shared)
+        return OpSignature(op.rule, op.fixed, tensors, shared, op.required)
 
     def _forward(self) -> None:
         for op in self.ops:

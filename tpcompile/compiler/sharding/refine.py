@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from tpcompile.layout import Layout
 from tpcompile.rules import Rule, Strategy
-from tpcompile.rules.strategy import choices_for, packed_choices, strategies
+from tpcompile.rules.strategy import Choice, choices_for, packed_choices, strategies
 
 from ..cost.layouts import LINK_LATENCY, ReshardCost, cheapest_routes, compute_cost
 from .dataflow import Op, OpResult
@@ -111,7 +111,7 @@ class Refinement:
         assert op.rule is not None
         old, before = self.chosen[op], self._cost_around(op)
         best, lowest = old, limit
-        for strategy in _strategies_with(op.rule, old, tuple(targets.items())):
+        for strategy in _strategies_with(op.rule, old, tuple(targets.items()), op.required):
             self._assign(op, strategy)
             if (step := self._cost_around(op) - before) < lowest:
                 best, lowest = strategy, step
@@ -121,14 +121,15 @@ class Refinement:
 
 @lru_cache(maxsize=65536)
 def _strategies_with(
-    rule: Rule, current: Strategy, targets: tuple[tuple[int, Layout], ...]
+    rule: Rule, current: Strategy, targets: tuple[tuple[int, Layout], ...], required: tuple[Choice, ...]
 ) -> list[Strategy]:
     """The strategies near `current` that have the most of the `targets`, and at least one."""
     layouts = enumerate((*current.operands, *current.results))
     choices = [c for port, x in (*targets, *layouts) for c in choices_for(rule, port, x)]
     choices += packed_choices(rule, dict(targets))
     met = {
-        s: sum((*s.operands, *s.results)[port] == x for port, x in targets) for s in strategies(rule, choices)
+        s: sum((*s.operands, *s.results)[port] == x for port, x in targets)
+        for s in strategies(rule, choices, required)
     }
     most = max(1, *met.values())
     return [strategy for strategy in met if met[strategy] == most]

@@ -16,18 +16,17 @@ So the first is best. The user of `y` hears that a partial `y` costs 0, and a re
 Everything here is interned and memoised, so equal layers share one search.
 """
 
-import contextlib
 import functools
 from collections import Counter
 from typing import NamedTuple, TypeAlias
 
-from tpcompile.layout import Inexpressible, Layout, Split
-from tpcompile.layout.sizes import nominal
+from tpcompile.layout import Layout
 from tpcompile.rules import Rule, Strategy
-from tpcompile.rules.strategy import choices_for, packed_choices, strategies
+from tpcompile.rules.strategy import Choice, choices_for, packed_choices, strategies
 
 from ..cost.layouts import ReshardCost, compute_cost
 from .dataflow import Constraint
+from .sequence import scatter_tokens
 
 BEAM = 5  # the number of layouts that are kept for each tensor
 Ranking: TypeAlias = tuple[tuple[Layout, int], ...]  # cheapest first, and the cheapest at 0
@@ -77,6 +76,7 @@ class OpSignature(NamedTuple):
     fixed: Strategy | None
     tensors: tuple[ReshardCost, ...]  # operands, then results
     shared: frozenset[int]  # the operands that other ops read too
+    required: tuple[Choice, ...] = ()
 
 
 class Outcome(NamedTuple):
@@ -140,16 +140,11 @@ def _candidates(op: OpSignature, producers: Producers, consumers: Consumers) -> 
     # A partial sum with several readers is reduced first. If it stayed partial along branches that meet
     # again, each would assume that the other has paid for the reduction.
     choices = [choice for choice in choices if op.shared.isdisjoint(choice.carried)]
-    return list(dict.fromkeys(strategies(op.rule, choices)))
+    return list(dict.fromkeys(strategies(op.rule, choices, op.required)))
 
 
 def _with_tokens_split(layout: Layout, tensor: ReshardCost) -> list[Layout]:
-    """Sequence parallelism starts here: a partial projection is split on its longest token dimension."""
-    axes = [axis for axis in layout.partial if axis in tensor.sequence_axes]
-    free = [dim for dim in range(len(layout.shape) - 1) if all(split.dim != dim for split in layout.splits)]
-    if axes and free and tensor.starts_scatter:
-        dim = max(reversed(free), key=lambda dim: nominal(layout.shape[dim]))
-        with contextlib.suppress(Inexpressible):
-            splits = (*layout.splits, Split.chunked(dim, layout.shape[dim], axes))
-            return [Layout.of(layout.shape, splits, (axis for axis in layout.partial if axis not in axes))]
-    return []
+    """Sequence parallelism starts here, at a projection that is a partial sum."""
+    axes = tuple(axis for axis in layout.partial if axis in tensor.sequence_axes)
+    scattered = scatter_tokens(layout, axes) if axes and tensor.starts_scatter else None
+    return [scattered] if scattered else []

@@ -62,6 +62,8 @@ def _fits_a_kernel(start: fx.Node) -> bool:
     kind, is_sum = COLLECTIVE_KINDS.get(start.target), named_arguments(start).get("reduce_op", "sum") == "sum"
     if kind in (None, "all_to_all") or not is_sum or x.dtype not in DTYPES:
         return False
+    if collective_of(start).is_weight:  # it runs beside other work, which a kernel would hold up
+        return False
     if kind == "all_reduce":
         return True
     if x.ndim < 3 or not _has_wide_rows(x):

@@ -13,7 +13,7 @@ from tpcompile.compat import on_fake_tensors
 from tpcompile.layout import Layout, Shape
 from tpcompile.rules import Strategy
 
-from ...ir.node import Move, info, layout_of, set_info, strategy_of
+from ...ir.node import info, layout_of, set_info, strategy_of
 from ...ir.ops import add_parts, constrain, join_parts, move, take_part
 from ...ir.parts import TokenChunks, TokenIndex
 from ...ir.program import Program, arg, is_tensor, nodes_in, phase_of, provenance, value_of
@@ -175,11 +175,12 @@ class _Builder:
             return TokenChunks(place, tokens, piece.parts).layout(layout, part) if place else layout
 
         if new.target is move:
-            ((step, cause, source),) = info(new).moves
+            (each,) = info(new).moves
+            step = each.step
             before, after = (narrowed(end, indices.operands[0]) for end in (step.source, step.target))
             step = replace(step, source=before, target=after)
-            cause = f"{cause}, part {part + 1} of {piece.parts}"
-            set_info(new, moves=(Move(step, cause, source),), parts=piece.parts)
+            cause = f"{each.cause}, part {part + 1} of {piece.parts}"
+            set_info(new, moves=(each._replace(step=step, cause=cause),), parts=piece.parts)
             new.meta["val"] = [self._value(value_of(new)[0], after.shape)]
         else:
             strategy = strategy_of(new)

@@ -73,7 +73,7 @@ def moved_elements(node: fx.Node) -> int:
 
 
 def _moves_activations(node: fx.Node) -> bool:
-    if not communicates(node) or info(arg(node, 0)[0]).is_resident:
+    if not communicates(node) or info(arg(node, 0)[0]).is_resident or move_of(node).cargo == "weight":
         return False
     while len(node.users) == 1 and len(node.all_input_nodes) == 1 and node.target is not TO_SHARDS:
         (node,) = node.users

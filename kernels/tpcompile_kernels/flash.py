@@ -1,7 +1,7 @@
 """PyTorch's own flash attention under a causal sliding window, which SDPA has no argument for.
 
-Tensors are [B, H, L, D], with as many queries as keys. A query sees itself and the `window - 1` keys before
-it.
+Tensors are [B, H, L, D]. The last query sees the last `window` keys, and each earlier one a window that
+starts one key sooner.
 """
 
 import torch
@@ -31,9 +31,9 @@ def _by_token(x: Tensor) -> Tensor:
 
 def window_forward(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) -> tuple[Tensor, ...]:
     """The output, and what else `window_backward` needs."""
-    length, bounds = q.shape[2], {"window_size_left": window - 1, "window_size_right": 0}
+    lengths, bounds = (q.shape[2], k.shape[2]), {"window_size_left": window - 1, "window_size_right": 0}
     out, *saved, _ = _aten._flash_attention_forward.default(
-        *map(_by_token, (q, k, v)), None, None, length, length, 0.0, True, False, scale=scale, **bounds
+        *map(_by_token, (q, k, v)), None, None, *lengths, 0.0, True, False, scale=scale, **bounds
     )
     return out.transpose(1, 2), *saved
 
@@ -50,9 +50,9 @@ def window_backward(
     window: int,
     scale: float,
 ) -> tuple[Tensor, ...]:
-    length, bounds = q.shape[2], {"window_size_left": window - 1, "window_size_right": 0}
+    lengths, bounds = (q.shape[2], k.shape[2]), {"window_size_left": window - 1, "window_size_right": 0}
     tensors = map(_by_token, (grad_out, q, k, v, out))
     gradients = _aten._flash_attention_backward.default(
-        *tensors, lse, None, None, length, length, 0.0, True, seed, offset, scale=scale, **bounds
+        *tensors, lse, None, None, *lengths, 0.0, True, seed, offset, scale=scale, **bounds
     )
     return tuple(gradient.transpose(1, 2) for gradient in gradients)

@@ -1,0 +1,1 @@
+"""Prepares attention for context parallelism, while the graph is still one device's."""

@@ -1,0 +1,67 @@
+"""The collectives of weights along a data axis: how many go into a bucket, and how early a gather starts."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from torch import fx
+
+from ..ir.node import info, move_of
+from ..ir.ops import communicates
+from ..ir.program import phase_of, value_of
+from ..ir.source import module_of
+
+# Below the first, latency decides. Above the second, a larger bucket only costs memory.
+LEAST_LAYER_BYTES, MOST_LAYER_BYTES = 1 << 20, 256 << 20
+ASSUMED_LAYERS = 8  # of a model whose modules are not numbered
+
+
+def moved_bytes(node: fx.Node) -> int:
+    """Of a `move`: its tensors, when they are whole along its axis."""
+    sizes = (
+        each.step.source.nominal_elements
+        * each.step.source.gathered(each.axis).largest_share
+        * x.element_size()
+        for each, x in zip(info(node).moves, value_of(node), strict=True)
+    )
+    return round(sum(sizes))
+
+
+def layer_bytes(graph: fx.Graph) -> int:
+    """The most that one layer, such as `layers.3`, gathers or sums. It is the size of a bucket."""
+    totals = Counter[Hashable]()
+    for node in (node for node in graph.nodes if communicates(node) and move_of(node).cargo == "weight"):
+        layer = re.match(r"(?:.*?\.)??\d+\b", module_of(node))
+        step, size = move_of(node).step, moved_bytes(node)
+        totals[layer and layer[0], step.kind, step.axis] += size if layer else size // ASSUMED_LAYERS
+    return min(max([LEAST_LAYER_BYTES, *totals.values()]), MOST_LAYER_BYTES)
+
+
+def weight_gathers(graph: fx.Graph) -> dict[fx.Node, int]:
+    """The forward gathers that wait for no collective but their like, each with how many precede it."""
+    depths: dict[fx.Node, float] = {}
+    gathers = {}
+    for node in graph.nodes:
+        depths[node] = depth = max(map(depths.__getitem__, node.all_input_nodes), default=0)
+        if communicates(node):
+            each = move_of(node)
+            is_gather = (each.cargo, each.step.kind, phase_of(node)) == ("weight", "all_gather", "forward")
+            depths[node] = depth + 1 if is_gather else float("inf")
+            if is_gather and depth != float("inf"):
+                gathers[node] = int(depth)
+    return gathers
+
+
+def lookahead(sizes: Sequence[int], window: int) -> list[int]:
+    """For gathers in the order of use: the earlier one that, once compute needs it, lets each start.
+
+    It is the one just before, or as many before as fit into `window` bytes. The first has only itself.
+    """
+    earliest, between, found = 0, 0, []
+    for number, size in enumerate(sizes):
+        while between > window and earliest < number - 1:
+            between -= sizes[earliest]
+            earliest += 1
+        found.append(earliest)
+        between += size
+    return found

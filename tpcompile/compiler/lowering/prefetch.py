@@ -1,0 +1,36 @@
+"""Moves each gather of weights about a layer forward in the order of the collectives.
+
+In backward it then starts before the gradients of the layer above are summed, and compute need not wait.
+`overlap/schedule.py` keeps it from starting sooner than that.
+"""
+
+from torch import fx
+
+from ..cost.weights import lookahead, moved_bytes, weight_gathers
+from ..ir.ops import communicates
+from ..ir.program import Program, is_foreign_collective, mutates, phase_of
+from ..ir.turns import Turn, set_order, turns_of
+
+
+def prefetch(program: Program) -> None:
+    if not program.options.overlap or _has_barriers(program.graph):
+        return
+    turns, gathers = turns_of(program.graph), weight_gathers(program.graph)
+    places: dict[Turn, int] = {turn: place for place, turn in enumerate(turns)}
+    earlier = dict(places)
+    for phase in ("forward", "backward"):
+        own = [turn for turn in turns if turn.node in gathers and turn.phase == phase]
+        ahead = lookahead([moved_bytes(turn.node) for turn in own], program.layer_bytes)
+        earlier |= {turn: places[own[number]] for turn, number in zip(own, ahead, strict=True)}
+    set_order(sorted(turns, key=earlier.__getitem__))
+
+
+def _has_barriers(graph: fx.Graph) -> bool:
+    """No collective may pass a write, or one of the model's own."""
+    closed = set()
+    for node in graph.nodes:
+        if is_foreign_collective(node) or (communicates(node) and phase_of(node) in closed):
+            return True
+        if mutates(node):
+            closed.add(phase_of(node))
+    return False
