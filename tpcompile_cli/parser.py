@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from . import outputs, values
+from . import axes, outputs, values
 
 HARDWARE = ("h100", "h200", "a100", "b200", "cpu")
 
@@ -44,7 +44,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         arguments.versus = parser.parse_args(words[: -len(changes) - 1] + changes)
         if not changes or arguments.versus.versus is not None:
             parser.error("give --versus once, and after it the flags that differ, such as --mesh tp=4")
-    if problem := outputs.find_overwrite(arguments):
+    sides = (side for side in (arguments, getattr(arguments, "versus", None)) if hasattr(side, "mesh"))
+    for problem in filter(None, [*map(axes.find_mistake, sides), outputs.find_overwrite(arguments)]):
         commands.choices[arguments.command].error(problem)
     return arguments
 
@@ -60,7 +61,7 @@ def _demo(parser: _Parser) -> None:
 def _explain(parser: _Parser) -> None:
     """Compiles a model for a mesh in this one process, with no GPU and no weights, and says what each rank
     would do: its collectives, kernels, memory and time."""
-    _scenario(parser, "1 for each data-parallel rank", "2048, or the model's limit", "the model's own")
+    _scenario(parser, "1 for each replica", "2048, or the model's limit", "the model's own")
     parser.choice("--hardware", HARDWARE, "what the estimates are for", type=lambda x: x.strip().lower())
     parser.switch("--every-layer", "compile every layer of a deep model, not just a few")
     parser.switch("--all", "show every row, and not only those that fit a screen")
@@ -83,7 +84,7 @@ def _verify(parser: _Parser) -> None:
     """Runs one step of a model with random weights twice: sharded, on ranks that it starts, and unsharded.
     Names the first op whose value or gradient differs, and then exits with 1."""
     dtype = "float32, which shows the smallest errors; for a function, its own"
-    _scenario(parser, "2 for each data-parallel rank", "32", dtype)
+    _scenario(parser, "2 for each replica", "32", dtype)
     parser.add_argument("--layers", metavar="N", type=values.positive, help="keep only the first N layers")
     parser.add_argument(
         "--config",
@@ -119,9 +120,12 @@ def _scenario(parser: _Parser, batch: str, length: str, dtype: str) -> None:
         "--mesh",
         type=values.mesh,
         required=True,
-        help="such as tp=8 or dp=64,tp=8. The axis tp, or else the last, splits the weights, "
-        "and the others split the batch",
+        help="such as tp=8 or dp=64,tp=8. The axis tp, or else the last without a role, splits the weights. "
+        "Other axes without a role split the batch",
     )
+    for role, meaning in axes.MEANINGS.items():
+        flag = axes.flag_of(role)
+        parser.add_argument(flag, metavar="AXES", type=values.axis_names, default=(), help=meaning)
     parser.add_argument(
         "--plan", metavar="FILE", type=values.input_file, help="a plan in JSON or YAML (default: inferred)"
     )

@@ -53,22 +53,25 @@ def mesh(text: str) -> dict[str, int]:
         name, equals, size = (word.strip() for word in part.partition("="))
         if not equals or not name.isidentifier():
             raise ArgumentTypeError(f"{text!r} is not a mesh. {_MESH_FORM}")
-        name = "tp" if name.lower() == "tp" else name
+        name = _axis_name(name)
         if name in sizes:
             raise ArgumentTypeError(f"{text!r} names the axis {name} twice. Give each axis a name of its own")
         try:
             sizes[name] = positive(size)
         except ArgumentTypeError as error:
             raise ArgumentTypeError(f"the size of the axis {name}: {error}") from None
-    tensor_axis = roles.NO_ROLES.tensor_axis(list(sizes))
-    for subject, excess in (
-        ("the mesh", limits.mesh_excess(list(sizes.values()))),
-        (f"the axis {tensor_axis}", limits.tensor_axis_excess(sizes[tensor_axis])),
-        ("the batch", limits.split_excess([size for name, size in sizes.items() if name != tensor_axis])),
-    ):
-        if excess:
-            raise ArgumentTypeError(f"{subject} {excess}")
+    if excess := limits.mesh_excess(list(sizes.values())):
+        raise ArgumentTypeError(f"the mesh {excess}")
     return sizes
+
+
+def axis_names(text: str) -> tuple[str, ...]:
+    """`dp` or `dp,cp`. An empty text names none, which takes a role away after --versus."""
+    return tuple(_axis_name(part) for part in text.split(",") if part.strip())
+
+
+def _axis_name(text: str) -> str:
+    return "tp" if text.strip().lower() == "tp" else text.strip()
 
 
 def dtype(text: str) -> str:

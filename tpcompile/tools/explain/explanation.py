@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,14 +15,16 @@ from torch import nn
 from tpcompile.api.options import Options
 from tpcompile.api.plan import Plan
 from tpcompile.api.report import Report
+from tpcompile.api.roles import NO_ROLES
 from tpcompile.compat import tree_leaves
 from tpcompile.compat.provenance import needs_values
 from tpcompile.errors import ShardingError
+from tpcompile.model.distribute import roles_of
 from tpcompile.runtime.mesh import axes_of
 
 from ..loading.calling import is_sharded, loss_in, shard_model, split_batch
 from ..loading.loader import LoadedModel, error_location, error_summary, load
-from ..scenario import Scenario
+from ..scenario import ROLES, Scenario
 from ..text import root_cause
 from .dry_run import Graph, dry_run, fake_mesh
 from .extrapolation import extrapolate
@@ -91,7 +93,9 @@ def explain(
             )
 
         try:
-            if not is_sharded(model):
+            if is_sharded(model):
+                scenario = _with_own_roles(scenario, model)
+            else:
                 shard_model(loaded, mesh, scenario)
             inputs = split_batch(loaded.inputs, mesh, scenario)
             shortening = None if every_layer else find_shortening(model)
@@ -151,6 +155,21 @@ def _as_used(scenario: Scenario, loaded: LoadedModel) -> Scenario:
         length=shape[1] if len(shape) in (2, 3) else None,
         dtype=max(dtypes, key=dtypes.__getitem__, default=scenario.dtype),
     )
+
+
+def _with_own_roles(scenario: Scenario, model: nn.Module) -> Scenario:
+    """Those that a function has given its model, by calling `parallelize` itself."""
+    roles = roles_of(model) or NO_ROLES
+    names: dict[str, Any] = {
+        role: tuple(name for name in getattr(roles, role) if name in scenario.mesh) for role in ROLES
+    }
+    own = replace(scenario, **names)
+    if scenario.roles.token_axes and scenario.roles != own.roles:
+        raise ShardingError(
+            f"{scenario.model} returns a sharded model, whose roles ({own.roles}) the flags cannot change. "
+            "Leave them out, or return (model, inputs, plan) instead."
+        )
+    return own
 
 
 @contextlib.contextmanager

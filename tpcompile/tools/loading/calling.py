@@ -27,7 +27,8 @@ def shard_model(loaded: LoadedModel, mesh: DeviceMesh, scenario: Scenario) -> No
     """A plan is followed as it stands. Without one, it is inferred."""
     model, (args, kwargs), plan = loaded
     examples = (kwargs or args) if plan is None else None
-    parallelize(model, mesh, plan, example_inputs=examples, sequence_parallel=scenario.sequence_parallel)
+    roles: dict[str, Any] = {**scenario.roles.keywords(), "sequence_parallel": scenario.sequence_parallel}
+    parallelize(model, mesh, plan, example_inputs=examples, **roles)
 
 
 def split_batch(inputs: Inputs, mesh: DeviceMesh, scenario: Scenario) -> Inputs:
@@ -35,9 +36,9 @@ def split_batch(inputs: Inputs, mesh: DeviceMesh, scenario: Scenario) -> Inputs:
     batch = next((x.shape[:1] for x in tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.ndim), None)
 
     def split(x: torch.Tensor) -> torch.Tensor:
-        if not scenario.batch_axes or isinstance(x, DTensor) or x.shape[:1] != batch:
+        if not scenario.input_axes or isinstance(x, DTensor) or x.shape[:1] != batch:
             return x
-        return shard(x, mesh, (scenario.batch_axes, *[None] * (x.ndim - 1)))
+        return shard(x, mesh, (scenario.input_axes, *[None] * (x.ndim - 1)))
 
     return tree_map_only(torch.Tensor, split, inputs)
 

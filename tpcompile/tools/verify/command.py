@@ -54,7 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     scenario = job.scenario
     device_type = device_type_for(scenario.ranks)
     devices = devices_text(scenario.ranks, device_type)
-    print(f"Running {scenario.model} unsharded, and on {scenario.mesh_text} on {devices}", flush=True)
+    mesh = scenario.mesh_text + f" ({scenario.roles_text})" * bool(scenario.roles_text)
+    print(f"Running {scenario.model} unsharded, and on {mesh} on {devices}", flush=True)
     try:
         conclusion = run_on_ranks(functools.partial(_run_rank, job), scenario.ranks, device_type)
     except RankKilled as failure:
