@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import tpcompile
+from tpcompile.tools.demo.model import LanguageModel
 
 
 class Block(nn.Module):
@@ -81,3 +82,21 @@ def needy(config):
 
 def not_a_model():
     return "a model"
+
+
+def deep_and_wide():
+    """A layer's weights fill a bucket."""
+    return Tower(13, 256, 1024)
+
+
+def deep_and_narrow():
+    """Several layers share a bucket."""
+    return Tower(13, 128, 384)
+
+
+def attending(batch, length):
+    return LanguageModel(64, 1, 1, 32, 64), torch.randint(64, (batch, length + 1))
+
+
+def with_own_roles(mesh):
+    return tpcompile.parallelize(Tower(), mesh, fully_shard="dp")

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tpcompile
-from tests.support.models import PLAN, Tower
+from tests.support.models import PLAN, Checkpointed, Tower
 from tpcompile.rules import pointwise, reductions
 from tpcompile.rules.rule import rule
 
@@ -162,3 +162,18 @@ def dying():
 
 def endless():
     time.sleep(600)
+
+
+def unplanned(length=12, kind=Tower):
+    """With one KV head, context parallelism gathers the keys and runs attention blockwise."""
+    model = kind(depth=1, kv_heads=1)
+    return model, model.inputs(4, length)
+
+
+def exchanged_heads():
+    model = Tower(depth=1, kv_heads=4)
+    return model, model.inputs(4, 12)
+
+
+def checkpointed():
+    return unplanned(kind=Checkpointed)

@@ -59,7 +59,9 @@ class Scenario:
         """Empty if no axis was given a role."""
         if not self.roles.token_axes:
             return ""
-        return f"{self.roles}, " + (f"tensor axis {self.tensor_axis}" if self.tensor_axis else "no tensor axis")
+        return f"{self.roles}, " + (
+            f"tensor axis {self.tensor_axis}" if self.tensor_axis else "no tensor axis"
+        )
 
     @property
     def tensor_axis(self) -> str | None:

@@ -28,7 +28,7 @@ from tpcompile.model.state.uninitialized import note_uninitialized
 from ..loading.calling import loss_of
 from ..loading.loader import Inputs
 from ..recording import Recording
-from .transfers import ParameterInput, Transfer, transfers_in
+from .transfers import ParameterInput, Transfer, repeats_in, transfers_in
 
 # The stages that an explanation reads. The others are recorded only for a page.
 _NEEDED = ("capture", "reshard", "overlap_forward", "overlap_backward")
@@ -63,6 +63,8 @@ class Graph(Recording):
         self.parameters: dict[str, ParameterInput] = {}  # by the names of their nodes
         self.transfers: list[Transfer] = []
         self.halves: dict[str, fx.Graph] = {}
+        self.context_axes: set[str] = set()  # those that split the sequence
+        self.layer_bytes = 0  # the most that a bucket of weights holds
         self.graph_break = graph_break_of(traced)
         self._inputs, self._records_all = inputs, records_all
 
@@ -78,6 +80,10 @@ class Graph(Recording):
             self.parameters = {node: name for node, name in names.items() if name is not None}
         elif stage == "reshard":
             self.transfers = list(transfers_in(graph, self.parameters))
+            self.context_axes = {axis.name for axis in self._runner.program.context_axes}
+        elif stage == "plan_repeats":
+            self.transfers += repeats_in(graph, self.transfers)
+            self.layer_bytes = self._runner.program.layer_bytes
         elif stage.startswith("overlap_"):
             self.halves[stage.removeprefix("overlap_")] = graph
 

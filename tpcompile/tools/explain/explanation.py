@@ -60,6 +60,15 @@ class Explanation:
         return step
 
     @property
+    def context_axes(self) -> list[str]:
+        """Those that split the sequence. With a batch of one, that may be all that have a role."""
+        used = {
+            *self.scenario.context_parallel,
+            *(axis for graph in self.graphs for axis in graph.context_axes),
+        }
+        return [axis for axis in self.scenario.token_axes if axis in used]
+
+    @property
     def time(self) -> Time:
         return self.totals.time
 

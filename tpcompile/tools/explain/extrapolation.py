@@ -5,15 +5,16 @@ The two differ by one period of layers, so their difference is what each further
 14 + 77 * (18 - 14) = 322. Lists grow in the same way: with `times=3`, `[a, x, z]` and `[a, x, x, z]` give
 `[a, x, x, x, x, z]`.
 
-Buckets do not repeat, since the layers share them and they grow. Their bytes are extrapolated, and then
-divided evenly among as many buckets as they need.
+A bucket that layers share does not repeat, but grows. Its bytes are extrapolated, and then divided evenly
+among as many buckets as they need. So the total is exact, and the count may be a little low.
 """
 
+import math
 import re
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tpcompile.api.plan import with_stars
 from tpcompile.api.report import Collective, Report
@@ -23,32 +24,62 @@ from .memory import Use
 from .totals import StepTotals
 
 Entry = TypeVar("Entry", bound=Hashable)
-BucketKey = tuple[str, str, str] | None  # phase, kind and axis, or None if it is not a bucket
 _BUCKET = re.compile(r", in a bucket with (\d+) more")
+BUCKETS_AT_ONCE = 3  # of weights: the one that arrives, its unpacked copy, and the one in use
+
+
+class _Sent(NamedTuple):
+    collective: Collective  # without layer numbers
+    limit: int  # the size of a full bucket of its like, or 0 if it shares none
+
+    @property
+    def stream(self) -> tuple[str, str, str, int]:
+        """Those that have it in common may share a bucket."""
+        return self.collective.phase, self.collective.kind, self.collective.axis, self.limit
 
 
 def extrapolate(short: StepTotals, longer: StepTotals, times: int) -> StepTotals | None:
     """`short + times * (longer - short)`. None if `longer` does not only add to `short`."""
     if len(short.reports) != len(longer.reports):
         return None
-    reports = [_report(a, b, times) for a, b in zip(short.reports, longer.reports, strict=True)]
+    sides = (zip(each.reports, each.weight_limits, strict=True) for each in (short, longer))
+    reports = [
+        _report(a[0], b[0], _collectives(_sent(*a), _sent(*b), times), times)
+        for a, b in zip(*sides, strict=True)
+    ]
+    limit = max((x for limits in longer.weight_limits for x in limits.values()), default=0)
     if None in reports:
         return None
     return StepTotals(
         list(filter(None, reports)),
         [_linear(a, b, times) for a, b in zip(short.calls, longer.calls, strict=True)],
         _scaled(short.transfers, longer.transfers, times),
-        Use(*(_linear(a, b, times) for a, b in zip(short.use, longer.use, strict=True))),
+        _use(short.use, longer.use, times, BUCKETS_AT_ONCE * limit),
         _scaled(short.seconds, longer.seconds, times),
+        [],  # the collectives have lost their numbers
     )
 
 
-def _report(a: Report, b: Report, times: int) -> Report | None:
-    before, after = (
-        [replace(each, cause=without_layer_numbers(each.cause)) for each in x.collectives] for x in (a, b)
+def _use(a: Use, b: Use, times: int, room: int) -> Use:
+    """Buckets of weights make a peak grow only until they are full, which takes at most `room` bytes."""
+    linear = Use(*(_linear(x, y, times) for x, y in zip(a, b, strict=True)))
+    if not room:
+        return linear
+    more = Use(*(x - y for x, y in zip(linear, b, strict=True)))
+
+    def bounded(field: str, least: int, perhaps: int = 0) -> int:
+        return getattr(b, field) + min(max(getattr(more, field), least), least + perhaps + room)
+
+    return linear._replace(
+        forward_peak=bounded("forward_peak", more.saved, more.returned),
+        early_peak=bounded("early_peak", more.saved),
+        late_peak=bounded("late_peak", more.gradients),
+        gathered=bounded("gathered", 0),
     )
-    changed = {_bucket_key(each) for each in Counter(before) - Counter(after)}
-    if None in changed or not changed <= set(map(_bucket_key, after)):
+
+
+def _report(a: Report, b: Report, collectives: list[Collective] | None, times: int) -> Report | None:
+    if collectives is None:
         return None
     # The note on overlap quotes the graph's time, so it differs with the depth and must not be repeated.
     fewer, more = ([note for note in x.declined if note.name != "overlap"] for x in (a, b))
@@ -57,7 +88,7 @@ def _report(a: Report, b: Report, times: int) -> Report | None:
     ]
     return replace(
         b,
-        collectives=_collectives(before, after, changed, times),
+        collectives=collectives,
         kernels=_repeated(a.kernels, b.kernels, times),
         fallbacks=_repeated(a.fallbacks, b.fallbacks, times),
         declined=_repeated(fewer, more, times) + timed,
@@ -85,34 +116,60 @@ def _repeated(a: list[Entry], b: list[Entry], times: int) -> list[Entry]:
     return (entries + run * times)[::-1]
 
 
-def _collectives(
-    a: list[Collective], b: list[Collective], changed: set[BucketKey], times: int
-) -> list[Collective]:
-    """`changed` names the buckets that grew from `a` to `b`. All other collectives repeat."""
-    fewer, more = ([each for each in side if _bucket_key(each) not in changed] for side in (a, b))
-    entries = _repeated(fewer, more, times)
-    for key in sorted(changed, key=str):
-        before, after = ([each for each in side if _bucket_key(each) == key] for side in (a, b))
+def _sent(report: Report, weight_limits: Mapping[int, int]) -> list[_Sent]:
+    return [
+        _Sent(
+            replace(each, cause=without_layer_numbers(each.cause)),
+            weight_limits.get(number, BUCKET_BYTES if _members(each) > 1 else 0),
+        )
+        for number, each in enumerate(report.collectives)
+    ]
+
+
+def _collectives(a: list[_Sent], b: list[_Sent], times: int) -> list[Collective] | None:
+    """What `a` has and `b` lacks must be buckets that have grown. All other collectives repeat."""
+    gone, new, buckets = _without(a, b), _without(b, a), []
+    for stream in sorted({each.stream for each in gone}):
+        before, after = ([each for each in side if each.stream == stream] for side in (gone, new))
+        # One that `a` has too, or that is too large for a bucket, belongs to the new layers alone.
+        shared = [each for each in after if each not in a and each.collective.bytes <= each.limit]
+        after = shared if _bytes(shared) >= _bytes(before) else after
+        if not before[0].limit or not after or _bytes(after) < _bytes(before):
+            return None
         pairs = [([x], [y]) for x, y in zip(before, after, strict=False)]
-        for x, y in pairs if len(before) == len(after) else [(before, after)]:
-            entries += _buckets(x, y, times)
-    return sorted(entries, key=lambda each: each.phase != "forward")
+        is_paired = len(before) == len(after) and all(_bytes(x) <= _bytes(y) for x, y in pairs)
+        for x, y in pairs if is_paired else [(before, after)]:
+            buckets += _buckets(x, y, times)
+        b = _without(b, after)
+    entries = [each.collective for each in _repeated(_without(a, gone), b, times)]
+    return sorted(entries + buckets, key=lambda each: each.phase != "forward")
 
 
-def _buckets(a: list[Collective], b: list[Collective], times: int) -> list[Collective]:
-    size = _linear(sum(x.bytes for x in a), sum(x.bytes for x in b), times)
-    members = _linear(sum(map(_members, a)), sum(map(_members, b)), times)
-    count = max(len(b), -(-size // BUCKET_BYTES))
-    cause = _BUCKET.sub(f", in a bucket with {members // count - 1} more", b[-1].cause)
-    return [replace(b[-1], bytes=(size + i) // count, cause=cause) for i in range(count)]
+def _without(entries: list[Entry], others: list[Entry]) -> list[Entry]:
+    left, kept = Counter(others), []
+    for entry in entries:
+        left[entry] -= 1
+        if left[entry] < 0:
+            kept.append(entry)
+    return kept
 
 
-def _bucket_key(collective: Collective) -> BucketKey:
-    return (collective.phase, collective.kind, collective.axis) if _BUCKET.search(collective.cause) else None
+def _buckets(a: list[_Sent], b: list[_Sent], times: int) -> list[Collective]:
+    size = _linear(_bytes(a), _bytes(b), times)
+    before, after = (sum(_members(each.collective) for each in side) for side in (a, b))
+    like, limit = max(b, key=lambda each: each.collective.bytes)
+    count = len(b) + math.ceil(size / limit) - math.ceil(_bytes(b) / limit)
+    others = _linear(before, after, times) // count - 1
+    cause = _BUCKET.sub(f", in a bucket with {others} more" * (others > 0), like.cause)
+    return [replace(like, bytes=(size + i) // count, cause=cause) for i in range(count)]
+
+
+def _bytes(entries: list[_Sent]) -> int:
+    return sum(each.collective.bytes for each in entries)
 
 
 def _members(collective: Collective) -> int:
-    return 1 + int(_BUCKET.findall(collective.cause)[0])
+    return 1 + sum(map(int, _BUCKET.findall(collective.cause)))
 
 
 def without_layer_numbers(cause: str) -> str:

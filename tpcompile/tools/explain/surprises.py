@@ -23,7 +23,16 @@ class Surprise(NamedTuple):
 
 
 def surprises_of(explanation: Explanation) -> list[Surprise]:
-    finders = (_memory, _graph_breaks, _transfers, _replicated_weights, _hosts, _uneven, _exposed)
+    finders = (
+        _memory,
+        _graph_breaks,
+        _transfers,
+        _replicated_weights,
+        _hosts,
+        _uneven_batch,
+        _uneven_weights,
+        _exposed,
+    )
     found = [surprise for find in finders for surprise in find(explanation)]
     return sorted(found, key=lambda each: -math.inf if each.seconds is None else -each.seconds)
 
@@ -38,11 +47,14 @@ def _memory(e: Explanation) -> Iterator[Surprise]:
     if capacity is None or memory.peak <= capacity:
         return
     state, fixes = memory.parameters + memory.gradients + memory.optimizer, []
-    has_fsdp = any(x.payload == "weight" and x.axis in scenario.batch_axes for x in e.totals.transfers)
-    if state > capacity / 2 and scenario.replicas > 1 and not has_fsdp:
+    gathered = {*scenario.fully_shard, *(x.axis for x in e.totals.transfers if x.payload == "weight")}
+    whole = [axis for axis in scenario.token_axes if axis not in gathered]
+    # The role needs an axis that does not split the sequence, if only one of size 1.
+    axes = [axis for axis in scenario.mesh if axis != scenario.tensor_axis]
+    if state > capacity / 2 and whole and set(axes) - set(scenario.context_parallel):
         fixes.append(
-            f"shard the {size(state)} of weights and their state over {listed(scenario.batch_axes)} "
-            f"with fully_shard, to {size(state / scenario.replicas)}"
+            f"shard the {size(state)} of weights and their state over {listed(whole)} with fully_shard, "
+            f"to {size(state / scenario.size_of(whole))}, as --fully-shard {','.join(axes)} does"
         )
     elif state > capacity / 2:
         fixes.append(f"split the {size(state)} of weights and their state over more ranks")
@@ -50,7 +62,10 @@ def _memory(e: Explanation) -> Iterator[Surprise]:
         fixes.append("keep the output from being gathered")
     if memory.activations > capacity / 2 or not fixes:
         ways = ["take fewer tokens at once"] + ["checkpoint the layers"] * bool(memory.activations)
-        fixes.append(listed(ways + ["use --sequence-parallel"] * (not scenario.sequence_parallel), "or"))
+        can_scatter = not scenario.sequence_parallel and scenario.size_of([scenario.tensor_axis]) > 1
+        ways += ["use --sequence-parallel"] * can_scatter
+        ways += ["split the sequence with --context-parallel"] * (not e.context_axes)
+        fixes.append(listed(ways, "or"))
     text = f"It does not fit: a rank peaks at about {size(memory.peak)}, and has {size(capacity)}."
     yield Surprise("memory", text, " ".join(f"{fix[0].upper()}{fix[1:]}." for fix in fixes), None)
 
@@ -63,6 +78,13 @@ def _graph_breaks(e: Explanation) -> Iterator[Surprise]:
         text += " Values that pass between them are gathered."
         text += " So are weights that uncompiled code reads, which the estimates leave out."
         yield Surprise("graph_break", text, "Remove the breaks, which fullgraph=True names.", None)
+
+
+def _is_asked_for(e: Explanation, x: Transfer) -> bool:
+    """Whether it is what the role of its axis means."""
+    if x.payload == "weight":
+        return x.axis in e.scenario.fully_shard
+    return x.payload == "activation" and x.axis in e.context_axes
 
 
 def _transfers(e: Explanation) -> Iterator[Surprise]:
@@ -91,10 +113,11 @@ def _transfers(e: Explanation) -> Iterator[Surprise]:
         if e.has_loss:
             fix = "Compile a function that returns the loss without the logits, as --loss-only does."
         yield Surprise("gathered_output", text, fix, _seconds(e, taken))
+    take(lambda x: _is_asked_for(e, x))
     if taken := take(lambda x: x.payload == "weight"):
         text = f"Weights are gathered in every step: {moved(taken)}, above all {largest(taken).name}."
         fix = "Split them along another dimension, or not at all."
-        if largest(taken).axis in e.scenario.batch_axes:
+        if largest(taken).axis in e.scenario.token_axes:
             fix = "If memory allows, replicate them along the axes that split the batch."
         yield Surprise("gathered_weight", text, fix, _seconds(e, taken))
     # Under sequence parallelism an all-gather and a reduce-scatter replace an all-reduce, as expected.
@@ -108,62 +131,74 @@ def _transfers(e: Explanation) -> Iterator[Surprise]:
 
 
 def _replicated_weights(e: Explanation) -> Iterator[Surprise]:
-    ranks, replicated = e.scenario.mesh[e.scenario.tensor_axis], Counter[str]()
+    ranks, replicated = e.scenario.size_of([e.scenario.tensor_axis]), Counter[str]()
     large = min(SMALL_WEIGHT_BYTES, NOTABLE * sum(weight.bytes for weight in e.weights) / ranks)
     for weight in e.weights:
-        if ranks > 1 and weight.shard_bytes == weight.bytes > large:
+        if ranks > 1 and weight.bytes > large and set(weight.axes) <= set(e.scenario.fully_shard):
             replicated[with_stars(weight.name)] += weight.bytes
     if replicated:
         ((largest, _),) = replicated.most_common(1)
         modules = {name.rpartition(".")[0] for name in replicated}
         seconds = sum(e.totals.seconds["compute", module] for module in modules) * (1 - 1 / ranks)
-        text = f"Every rank holds and computes all {size(replicated.total())} of {largest}"
+        verb = "gathers" if e.scenario.fully_shard else "holds"
+        text = f"Every rank {verb} and computes all {size(replicated.total())} of {largest}"
         text += f" and {len(replicated) - 1} more." if len(replicated) > 1 else "."
         fix = "Give each a style in the plan, or have the plan inferred."
         yield Surprise("replicated_weight", text, fix, seconds)
 
 
-def _spans_hosts(e: Explanation) -> bool:
-    return e.hardware.hosts(e.axes[e.scenario.tensor_axis]) > 1
+def _hosts_spanned(e: Explanation) -> int:
+    """By the tensor axis."""
+    return e.hardware.hosts(e.axes[axis]) if (axis := e.scenario.tensor_axis) else 1
 
 
 def _hosts(e: Explanation) -> Iterator[Surprise]:
-    axis, per_host = e.scenario.tensor_axis, e.hardware.per_host
-    if _spans_hosts(e):
-        hosts = e.hardware.hosts(e.axes[axis])
+    axis, per_host, hosts = e.scenario.tensor_axis, e.hardware.per_host, _hosts_spanned(e)
+    if axis and hosts > 1:
         text = f"The axis {axis} spans {hosts} hosts of {per_host} GPUs, so each layer waits for the network."
         fix = f"Put {axis} last in the mesh, with a size that divides {per_host}."
         yield Surprise("spans_hosts", text, fix, e.totals.seconds["exposed", axis])
 
 
-def _uneven(e: Explanation) -> Iterator[Surprise]:
-    batch, replicas, axis = e.scenario.batch or 0, e.scenario.replicas, e.scenario.tensor_axis
+def _uneven_batch(e: Explanation) -> Iterator[Surprise]:
+    batch = e.scenario.batch or 0
+    replicas = e.scenario.size_of(axis for axis in e.scenario.token_axes if axis not in e.context_axes)
     if batch % replicas:
         idle = 1 - batch / replicas / -(-batch // replicas)
         text = f"A batch of {batch} over {replicas} replicas leaves {idle:.0%} of their time idle."
         yield Surprise("uneven_batch", text, f"Make --batch a multiple of {replicas}.", idle * e.time.compute)
-    split = [weight for weight in e.weights if weight.shard_bytes < weight.bytes]
-    held, even = sum(w.shard_bytes for w in split), sum(w.bytes for w in split) / e.scenario.mesh[axis]
+
+
+def _uneven_weights(e: Explanation) -> Iterator[Surprise]:
+    shares = [(w, w.bytes / math.prod(w.axes.values())) for w in e.weights if w.axes]
+    held, even = sum(w.shard_bytes for w, _ in shares), sum(share for _, share in shares)
     if held > (1 + NOTABLE) * even:
+        axes = [axis for w, share in shares if w.shard_bytes > share for axis in w.axes]
         text = f"The first rank holds {held / even:.2f} times an even share of the split weights."
-        fix = f"Give {axis} a size that divides their dimensions."
-        yield Surprise("uneven_weights", text, fix, (1 - even / held) * e.time.compute)
+        fix = f"Give {listed(axes)} a size that divides their dimensions."
+        # Gathered weights cost each rank the same compute, however they are stored.
+        is_slower = not set(axes) <= set(e.scenario.fully_shard)
+        yield Surprise("uneven_weights", text, fix, (1 - even / held) * e.time.compute * is_slower)
 
 
 def _exposed(e: Explanation) -> Iterator[Surprise]:
-    """The reductions that this mesh cannot avoid, if waiting for them takes much of the step."""
+    """The collectives that this mesh cannot avoid, if waiting for them takes much of the step."""
     for axis in e.axes:
-        sums = Counter({x: n for x, n in e.totals.transfers.items() if x.axis == axis and "reduce" in x.kind})
-        others = Counter({x: n for x, n in e.totals.transfers.items() if x.axis == axis}) - sums
-        seconds = min(_seconds(e, sums), e.totals.seconds["exposed", axis] - _seconds(e, others))
+        along = Counter({x: n for x, n in e.totals.transfers.items() if x.axis == axis})
+        needed = Counter({x: n for x, n in along.items() if "reduce" in x.kind or _is_asked_for(e, x)})
+        seconds = min(_seconds(e, needed), e.totals.seconds["exposed", axis] - _seconds(e, along - needed))
         if seconds <= max(e.time.compute / 2, NOTABLE * e.time.step):
             continue
         if axis != e.scenario.tensor_axis:
-            what, fix = "gradients", "Give each rank more tokens in a step."
-        elif _spans_hosts(e):
+            payloads = {x.payload for x in needed if _is_asked_for(e, x)}
+            carried = ["gathered weights"] * ("weight" in payloads)
+            carried += ["other ranks' tokens"] * ("activation" in payloads)
+            what = listed(carried + ["the sums of gradients"] * bool(e.memory.gradients or not carried))
+            fix = "Give each rank more tokens in a step."
+        elif _hosts_spanned(e) > 1:
             continue  # that has a surprise of its own
         else:
-            what = "activations"
+            what = "the sums of activations"
             fix = f"Make {axis} smaller if the model still fits, and split the batch over the other ranks."
-        text = f"Waiting for the sums of {what} over {axis} takes {seconds / e.time.step:.0%} of the step."
+        text = f"Waiting for {what} over {axis} takes {seconds / e.time.step:.0%} of the step."
         yield Surprise("exposed_communication", text, fix, seconds)

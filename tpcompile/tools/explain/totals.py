@@ -28,6 +28,8 @@ class StepTotals(NamedTuple):
     use: Use
     # By `("compute", module)`, `("communication", axis)` and `("exposed", axis)`
     seconds: Counter[tuple[str, str]]
+    # For each report, the numbers of the collectives of weights, each with the size of a full bucket
+    weight_limits: list[dict[int, int]]
 
     @property
     def time(self) -> Time:
@@ -48,7 +50,13 @@ def totals_of(calls: Sequence[Graph], fuses: bool) -> StepTotals:
             seconds[key] += each * count  # type: ignore[assignment]
     transfers = Counter(x._replace(name=with_stars(x.name)) for graph in calls for x in graph.transfers)
     use = in_sequence([uses[graph] for graph in calls])
-    return StepTotals([graph.report for graph in counts], list(counts.values()), transfers, use, seconds)
+    reports, limits = [graph.report for graph in counts], list(map(_weight_limits, counts))
+    return StepTotals(reports, list(counts.values()), transfers, use, seconds, limits)
+
+
+def _weight_limits(graph: Graph) -> dict[int, int]:
+    planned = (each for each in graph.result.plan.collectives if each.is_weight and graph.layer_bytes)
+    return {each.number: graph.layer_bytes * (2 if each.is_widened else 1) for each in planned}
 
 
 def _seconds(graph: Graph) -> Iterator[tuple[tuple[str, str], float]]:

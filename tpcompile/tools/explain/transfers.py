@@ -1,11 +1,11 @@
 """What each planned collective carries, before any is split into parts or put in a bucket."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from torch import fx
 
-from tpcompile.compiler.ir.node import info, move_of
+from tpcompile.compiler.ir.node import info, move_of, set_info
 from tpcompile.compiler.ir.ops import communicates
 from tpcompile.compiler.ir.program import arg, phase_of, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
@@ -34,19 +34,30 @@ class Transfer(NamedTuple):
 
 
 def transfers_in(graph: fx.Graph, parameters: Mapping[str, ParameterInput]) -> Iterator[Transfer]:
-    for node in filter(communicates, graph.nodes):
-        ((step, _, source),) = info(node).moves
-        made, read = maker_of(node, step.axis), reader_of([node])
+    """Numbers the results of the moves, by which `repeats_in` knows them later."""
+    for number, node in enumerate(filter(communicates, graph.nodes)):
+        (move,), (result,) = info(node).moves, node.users
+        set_info(result, position=number)
+        step, made, read = move.step, maker_of(node, move.axis), reader_of([node])
         payload, name = _payload(node, made, read), module_of(made)
-        if payload == "weight" and (parameter := parameters.get(maker_of(arg(made, 0), None).name)):
+        if _is_weight(made, FROM_SHARDS) and (parameter := parameters.get(maker_of(arg(made, 0), None).name)):
             name = parameter.name
         share = max(step.source.largest_share, step.target.largest_share)
         size = round(share * step.source.nominal_elements) * value_of(node)[0].element_size()
         reader = str(read.target), source_line(read)
-        yield Transfer(step.kind, move_of(node).axis.name, size, payload, name, source, reader)
+        yield Transfer(step.kind, move.axis.name, size, payload, name, move.source, reader)
+
+
+def repeats_in(graph: fx.Graph, transfers: Sequence[Transfer]) -> list[Transfer]:
+    """Those of `transfers` that backward runs again."""
+    repeated = (node for node in graph.nodes if info(node).repeat_order is not None)
+    numbers = {info(result).position for node in repeated for result in node.users}
+    return [each for number, each in enumerate(transfers) if number in numbers]
 
 
 def _payload(node: fx.Node, made: fx.Node, read: fx.Node) -> Payload:
+    if move_of(node).cargo == "weight":
+        return "gradient" if move_of(node).step.reduces else "weight"
     if _is_weight(made, FROM_SHARDS):
         return "weight"
     if read.op == "output" and phase_of(node) == "forward":

@@ -9,7 +9,8 @@ from typing import Any
 
 from tpcompile.api.report import Collective, Note
 
-from ..text import amount, duration, short_source, size, table
+from ..scenario import ROLES
+from ..text import amount, duration, listed, short_source, size, table
 from .explanation import Explanation
 from .extrapolation import without_layer_numbers
 from .surprises import surprises_of
@@ -59,7 +60,14 @@ def _heading(e: Explanation) -> list[str]:
     text = f"{e.scenario.model}: {parameters} parameters on {e.scenario.mesh_text}, {_step_text(e)}"
     text += ", sequence parallel" * e.scenario.sequence_parallel
     note = f"Compiled with {e.shortening}, and extrapolated to all. --every-layer compiles each."
-    return _wrapped(text, "") + [note] * bool(e.shortening)
+    return _wrapped(text, "") + _wrapped(_roles(e), "") + [note] * bool(e.shortening)
+
+
+def _roles(e: Explanation) -> str:
+    text = e.scenario.roles_text and f"Roles: {e.scenario.roles_text}."
+    if borrowed := [axis for axis in e.context_axes if axis not in e.scenario.context_parallel]:
+        text += f" There is only one sequence, so it is split over {listed(borrowed)}."
+    return text
 
 
 def _surprise_lines(e: Explanation, count: int | None) -> list[str]:
@@ -75,11 +83,14 @@ def _surprise_lines(e: Explanation, count: int | None) -> list[str]:
 
 def _estimates(e: Explanation) -> list[str]:
     memory, time, room = e.memory, e.time, e.hardware.memory
-    parts = zip(("parameters", "gradients", "optimizer", "saved activations"), memory, strict=False)
+    parts = [*zip(("parameters", "gradients", "optimizer", "saved activations"), memory, strict=False)]
+    parts.append(("gathered weights", memory.gathered))
+    held = ", ".join(f"{name} {size(count)}" for name, count in parts if count)
     return [
         f"Estimates for a rank, by the {e.hardware.name} preset. Nothing was measured.",
-        f"  Memory  peak {size(memory.peak)}{f' of {size(room)}' if room else ''}: "
-        + ", ".join(f"{name} {size(count)}" for name, count in parts if count),
+        *_wrapped(
+            f"Memory  peak {size(memory.peak)}{f' of {size(room)}' if room else ''}: {held}", further=" " * 10
+        ),
         f"  Time    step {duration(time.step)}: compute {duration(time.compute)}, exposed communication "
         f"{duration(time.exposed)} (the links are busy for {duration(time.communication)})",
     ]
@@ -130,9 +141,11 @@ def _collectives(collectives: list[Collective], count: int | None) -> list[str]:
 
 
 def _folded(collective: Collective, is_brief: bool) -> tuple[str, str]:
-    """A source and a cause that equal layers share. If `is_brief`, all gradients share one too."""
+    """A source and a cause that equal layers share. If `is_brief`, so do all gradients and weights."""
     if is_brief and "gradient needs it" in collective.cause:
         return "", "gradients are partial sums" if "reduce" in collective.kind else "gradients change layout"
+    if is_brief and collective.cause.startswith("a weight in ") and collective.kind == "all_gather":
+        return "", "weights are gathered" + " again" * (", again" in collective.cause)
     cause = re.sub(r"part \d+ of (\d+)", r"in \1 parts", without_layer_numbers(collective.cause))
     if is_brief:  # the source line says the rest
         cause = re.sub(r"(?<= in )\S*\.(?=\S*[a-z]\S* is )", "", cause)
@@ -171,6 +184,8 @@ def side_by_side(a: Explanation, b: Explanation, everything: bool = False) -> st
 
 def _differences(a: Explanation, b: Explanation, everything: bool) -> Iterator[list[str]]:
     yield ["Mesh", *(f"{e.scenario.mesh_text} of {e.hardware.name}" for e in (a, b))]
+    for role in (role for role in ROLES if any(getattr(e.scenario, role) for e in (a, b))):
+        yield [role, *(",".join(getattr(e.scenario, role)) or "-" for e in (a, b))]
     yield ["Step", _step_text(a), _step_text(b)]
     if a.scenario.sequence_parallel or b.scenario.sequence_parallel:
         yield ["Sequence parallel", *("yes" if e.scenario.sequence_parallel else "no" for e in (a, b))]
@@ -197,4 +212,5 @@ def _compared_estimates(a: Explanation, b: Explanation) -> Iterator[list[str]]:
         ("Time", duration, a.time, b.time),
     ):
         for name, x, y in zip(ours._fields, ours, theirs, strict=True):
-            yield [f"{title}: {name}", show(x), show(y), f"{y / x:.2f}x" if x else ""]
+            if x or y or name != "gathered":
+                yield [f"{title}: {name}", show(x), show(y), f"{y / x:.2f}x" if x else ""]

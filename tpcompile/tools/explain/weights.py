@@ -10,6 +10,7 @@ from tpcompile.api.marks import recorded_mark
 from tpcompile.api.parallelize import plan_of
 from tpcompile.api.plan import Plan, folded, matching
 from tpcompile.compat.dtensors import shard_of
+from tpcompile.runtime.mesh import axes_of
 
 from ..loading.loader import LoadedModel
 
@@ -19,14 +20,22 @@ class Weight(NamedTuple):
     elements: int
     bytes: int
     shard_bytes: int  # on the first rank
+    axes: Mapping[str, int]  # that split it, with their sizes
     origin: str  # what decided how it is stored
 
 
 def weights_of(model: nn.Module, origins: Mapping[str, str]) -> list[Weight]:
     return [
-        Weight(name, p.numel(), p.numel() * p.element_size(), shard_of(p).nbytes, origins[name])
+        Weight(name, p.numel(), p.numel() * p.element_size(), shard_of(p).nbytes, _axes(p), origins[name])
         for name, p in model.named_parameters()
     ]
+
+
+def _axes(parameter: nn.Parameter) -> dict[str, int]:
+    if not isinstance(parameter, DTensor):
+        return {}
+    pairs = zip(axes_of(parameter.device_mesh), parameter.placements, strict=True)
+    return {axis.name: len(axis.ranks) for axis, x in pairs if len(axis.ranks) > 1 and not x.is_replicate()}
 
 
 def stored_plan(model: nn.Module) -> Plan:

@@ -21,7 +21,7 @@ from tpcompile.api.plan import with_stars
 from tpcompile.errors import ShardingError, suggestion
 
 from ..recording import Node
-from ..text import short_source, table
+from ..text import listed, short_source, table
 from .dry_run import Graph
 from .explanation import Explanation
 
@@ -105,13 +105,27 @@ def why(e: Explanation, value: NamedValue) -> str:
     graph, node, title = value
     lines = [f"{title}: {node.type}, {_layout(node)}"]
     for axis in (name for name, count in e.scenario.mesh.items() if count > 1):
-        if chain := _chain(graph, node, axis):
+        if axis in e.scenario.roles.token_axes:
+            lines.append(
+                f"Along {axis}: it is {_layout(node, axis)}. {_role(e, axis, node.name in graph.parameters)}"
+            )
+        elif chain := _chain(graph, node, axis):
             lines += [f"Along {axis}:", *table(_rows(chain, axis)), f"  {_origin(e, graph, chain[-1])}"]
         else:
             stored = next((w.origin for w in e.weights if w.name == graph.parameters.get(node.name)), None)
             reason = f"it is replicated, by {stored}" if stored else "nothing that it is made from is split"
             lines.append(f"Along {axis}: {reason}.")
     return "\n".join(lines)
+
+
+def _role(e: Explanation, axis: str, of_weights: bool) -> str:
+    """Along an axis with a role no annotation is needed, so there is no chain to show."""
+    roles = listed(role for role, axes in e.scenario.roles.keywords().items() if axis in axes)
+    if of_weights:
+        effect = "splits the weights" if axis in e.scenario.fully_shard else "keeps the weights whole"
+    else:
+        effect = f"splits the {'sequence' if axis in e.context_axes else 'batch'}"
+    return f"The axis {effect}, for {roles}."
 
 
 def _is_sharded(node: Node, axis: str) -> bool:
