@@ -25,7 +25,7 @@ from tpcompile.tools.explain.repeats import LayerPattern, find_shortening
 from tpcompile.tools.explain.surprises import surprises_of
 from tpcompile.tools.explain.view import view
 from tpcompile.tools.explain.why import find_value, why
-from tpcompile.tools.scenario import Scenario
+from tpcompile.tools.scenario import ROLES, Scenario
 from tpcompile_cli import main
 
 from . import explain_models
@@ -36,7 +36,7 @@ MODELS = explain_models.__file__
 def explained(name, mesh=None, plan=None, tmp_path=None, **options):
     if plan is not None:
         (tmp_path / "plan.json").write_text(json.dumps(plan))
-    fields = {key: options.pop(key) for key in ("batch", "sequence_parallel") if key in options}
+    fields = {key: options.pop(key) for key in ("batch", "sequence_parallel", *ROLES) if key in options}
     scenario = Scenario(
         f"{MODELS}:{name}", mesh or {"tp": 2}, plan and tmp_path / "plan.json", length=8, **fields
     )
@@ -82,8 +82,9 @@ def test_the_json_extends_the_reports_format(llama):
 def test_the_json_keeps_its_keys(llama):
     document = as_json(llama)
     assert [" ".join(document[key]) for key in ("setting", "memory", "time")] == [
-        "model mesh plan sequence_parallel batch length dtype inference trust_remote_code hardware",
-        "parameters gradients optimizer activations peak",
+        "model mesh plan sequence_parallel batch length dtype inference trust_remote_code "
+        "data_parallel fully_shard context_parallel hardware",
+        "parameters gradients optimizer activations peak gathered",
         "step compute communication exposed",
     ]
     assert " ".join(document) == "version graphs setting extrapolated_from plan memory time surprises"

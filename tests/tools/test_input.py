@@ -26,7 +26,15 @@ YAML = "# a plan\n'*.up': colwise\n0.10: rowwise\ndown.weight: [[tp, 0], null]\n
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("words", [["--help"], ["explain", "--help"], ["explain", "x", "--mesh=tp=0"]])
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--help"],
+        ["explain", "--help"],
+        ["explain", "x", "--mesh=tp=0"],
+        ["verify", "x", "--mesh=dp=2", "--fully-shard=pd"],
+    ],
+)
 def test_help_and_bad_flags_need_no_torch(words):
     code = "import sys; sys.modules['torch'] = None; import tpcompile_cli; tpcompile_cli.main()"
     done = subprocess.run([sys.executable, "-c", code, *words], cwd=ROOT, capture_output=True, text=True)
@@ -61,6 +69,12 @@ def refusal(capsys, *words):
         ("--mesh=tp=2,tp=2", "twice"),
         ("--mesh=tp=1025", "limit of 1,024"),
         ("--mesh=dp=32768,tp=64", "limit of 1,048,576"),
+        ("--fully-shard=dp", "--fully-shard names the axis 'dp', which the mesh lacks. Choose from 'tp'"),
+        ("--data-parallel=TP", "which is the tensor axis"),
+        ("--mesh=dp=2 --data-parallel=dp --fully-shard=dp", "--data-parallel and --fully-shard cannot share"),
+        ("--mesh=dp=2 --data-parallel=dp --sequence-parallel", "Add tp to --mesh"),
+        ("--mesh=dp=262144 --fully-shard=dp", "limit of 131,072"),
+        ("--mesh=dp=2,tp=2 --fully-shard=dp --versus --mesh=tp=4", "which the mesh lacks"),
         (f"--batch={'9' * 5000}", "limit"),
         ("--length=0", "whole number"),
         ("--dtype=int4", "bfloat16"),
@@ -75,7 +89,15 @@ def refusal(capsys, *words):
     ids=lambda text: text[:20],
 )
 def test_a_bad_flag_gets_one_line(flags, words, capsys):
-    assert words in refusal(capsys, f"{MODELS}:Tower", "--mesh=tp=2", flags)
+    assert words in refusal(capsys, f"{MODELS}:Tower", "--mesh=tp=2", *flags.split(" "))
+
+
+def test_roles_as_people_type_them():
+    flags = ["--mesh=hosts=2,dp=2048,cp=2", "--fully-shard= dp, cp,", "--context-parallel=cp"]
+    arguments = parse(["explain", "x", *flags, "--versus", "--mesh=a=3,dp=2,cp=2,tp=2", "--fully-shard="])
+    first, second = map(Scenario.from_arguments, (arguments, arguments.versus))
+    assert (first.fully_shard, first.tensor_axis, first.replicas) == (("dp", "cp"), "hosts", 2048)
+    assert (second.fully_shard, second.data_parallel, second.replicas) == ((), ("a", "dp"), 6)
 
 
 @pytest.mark.parametrize(

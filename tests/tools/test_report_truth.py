@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tpcompile_cli
-from tests.support.checks import compiled, grid, last_report, tp_mesh
+from tests.support.checks import compiled, last_report
 from tests.support.pool import on_ranks
 from tests.support.profiling import profile_step
 from tpcompile.api.options import Options
@@ -18,6 +18,8 @@ from tpcompile.tools.explain.hardware import HARDWARE
 from tpcompile.tools.loading.calling import loss_in, shard_model, split_batch
 from tpcompile.tools.loading.loader import load
 from tpcompile.tools.scenario import Scenario
+
+from .meshes import mesh_of
 
 MODELS = Path(__file__).with_name("report_models.py")
 TRANSPORTS = ("process_group", "peer")
@@ -36,7 +38,7 @@ def rows(collectives):
 
 def run_for_real(scenario, options, collectives, peak):
     """`collectives` and `peak` are explain's, which are those of the first rank."""
-    mesh = tp_mesh() if len(scenario.mesh) == 1 else grid()
+    mesh = mesh_of(scenario)
     loaded = load(scenario, seed=0, mesh=mesh)
     shard_model(loaded, mesh, scenario)
     args, kwargs = split_batch(loaded.inputs, mesh, scenario)
@@ -123,6 +125,20 @@ def test_inference(transport):
 def test_a_mesh_of_two_axes(transport):
     explanation = check(scenario_of("gated", mesh={"dp": 2, "tp": 2}), transport, memory=transport == "peer")
     assert {each.axis for each in explanation.step.collectives} == {"dp", "tp"}
+
+
+@pytest.mark.parametrize(
+    "name, mesh, roles",
+    [
+        ("gated", {"dp": 2, "tp": 2}, {"fully_shard": ("dp",)}),
+        pytest.param("wide", {"dp": 2}, {"fully_shard": ("dp",)}, marks=extended),
+        pytest.param("small", {"dp": 2}, {"data_parallel": ("dp",)}, marks=extended),
+        pytest.param("uneven_heads", {"cp": 2}, {"context_parallel": ("cp",)}, marks=extended),
+    ],
+)
+def test_roles(name, mesh, roles):
+    explanation = check(scenario_of(name, mesh=mesh, **roles), "process_group", memory=True)
+    assert {each.axis for each in explanation.step.collectives} == set(mesh)
 
 
 @extended

@@ -13,16 +13,22 @@ import torch.distributed as dist
 
 import tpcompile_cli
 from tests.support import ROOT
-from tests.support.checks import grid, tp_mesh
 from tests.support.pool import on_ranks
+from tpcompile.compiler.ir.node import info
+from tpcompile.compiler.ir.program import insert_before, value_of
+from tpcompile.compiler.lowering import repeat
 from tpcompile.integrations.transformers.from_config import config_changes
 from tpcompile.rules.rule import RULES
 from tpcompile.tools.scenario import Scenario
 from tpcompile.tools.verify.command import VerifyJob, verify_on_rank
 from tpcompile.tools.verify.rounding import compare, jittered
 
+from .meshes import mesh_of
+
 MODELS = ROOT / "tests" / "tools" / "verify_models.py"
 KERNELS, IN_PARTS = {"kernels": "triton"}, {"overlap": "always"}
+SHARDED = {"mesh": {"dp": 2}, "fully_shard": ("dp",)}
+CONTEXT = {"mesh": {"cp": 2}, "context_parallel": ("cp",)}
 extended = pytest.mark.extended
 
 
@@ -35,7 +41,7 @@ def job_of(model, options=None, dynamic=False, loss_only=False, layers=None, **s
 
 def judge(job, folder):
     with mock.patch.dict(RULES):
-        conclusion = verify_on_rank(job, tp_mesh() if len(job.scenario.mesh) == 1 else grid(), folder)
+        conclusion = verify_on_rank(job, mesh_of(job.scenario), folder)
     if conclusion:
         (folder / "conclusion.json").write_text(json.dumps(conclusion))
     dist.barrier()
@@ -101,6 +107,27 @@ def case(name, job, shows, marks=extended):
             job_of("tower", mesh={"dp": 2, "tp": 2}, sequence_parallel=True),
             "all_gather",
         ),
+        case("data parallel", job_of("unplanned", mesh={"dp": 2}, data_parallel=("dp",)), "all_reduce"),
+        case("fully sharded", job_of("checkpointed", **SHARDED), "reduce_scatter"),
+        case("heads for tokens", job_of("exchanged_heads", **CONTEXT), "all_to_all"),
+        case(
+            "blockwise, padded", job_of("unplanned", dynamic=True, dtype="bfloat16", **CONTEXT), "all_gather"
+        ),
+        case(
+            "weights over batch and sequence",
+            job_of("unplanned", mesh={"dp": 2, "cp": 2}, fully_shard=("dp", "cp"), context_parallel=("cp",)),
+            "reduce_scatter",
+        ),
+        case(
+            "context, sequence and kernels",
+            job_of("tower", KERNELS, sequence_parallel=True, **CONTEXT | {"mesh": {"cp": 2, "tp": 2}}),
+            "swiglu_backward",
+        ),
+        case(
+            "fully sharded, in parts",
+            job_of("tower", IN_PARTS, **SHARDED | {"mesh": {"dp": 2, "tp": 2}}),
+            "all_gather",
+        ),
         case("shared keys", job_of("tower", KERNELS, mesh={"tp": 4}, dtype="bfloat16"), "all_to_all"),
         case(
             "a rank with no head",
@@ -149,6 +176,38 @@ def test_a_rule_that_is_slightly_wrong_in_backward_on_one_rank(tmp_path):
 def test_a_wrong_rule_on_a_part_of_the_tokens(tmp_path):
     text = verified(tmp_path, job_of("wrong_backward_rule", IN_PARTS), agrees=False)
     assert "First difference: aten.where.self, in backward" in text
+
+
+def test_blockwise_attention_at_the_wrong_positions(tmp_path):
+    text = verified(tmp_path, job_of("wrong_positions", **CONTEXT), agrees=False)
+    assert "First difference: tpcompile.blockwise_attention.default, in forward" in text
+    assert re.findall(r"\d+ x (\S+),", text) == ["tpcompile.blockwise_attention.default"]  # its log-sum-exp
+
+
+@on_ranks(2)
+def with_spoilt_repeats(job, folder):
+    """Backward gathers weights that are 1% too large."""
+    copy = repeat._Copier.copy
+
+    def spoilt(self, node, before):
+        known, result = set(self.copies), copy(self, node, before)
+        for start in (new for old, new in self.copies.items() if old not in known and info(old).repeat):
+            shard = start.args[0]
+            start.update_arg(
+                0, insert_before(start, torch.ops.aten.mul.Tensor, (shard, 1.01), value_of(shard))
+            )
+        return result
+
+    with mock.patch.object(repeat._Copier, "copy", spoilt):
+        judge(job, folder)
+
+
+def test_a_weight_that_backward_gathers_wrongly(tmp_path):
+    with_spoilt_repeats(job=job_of("centred_without_a_plan", **SHARDED), folder=tmp_path)
+    agrees, text = json.loads((tmp_path / "conclusion.json").read_text())
+    assert not agrees
+    assert "First difference: all_gather over dp, in backward" in text
+    assert "1.0e-02 of the norm" in text
 
 
 @extended

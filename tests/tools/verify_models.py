@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 import tpcompile
 from tests.support.models import PLAN, Checkpointed, Tower
-from tpcompile.rules import pointwise, reductions
+from tpcompile.blockwise.ops import BLOCKWISE
+from tpcompile.rules import attention, pointwise, reductions
 from tpcompile.rules.rule import rule
 
 aten = torch.ops.aten
@@ -48,6 +49,10 @@ class Centred(nn.Module):
 
 def centred(kind=Centred):
     return kind(), torch.randn(2, 6, 16), {"up": "colwise", "down": "rowwise"}
+
+
+def centred_without_a_plan():
+    return centred()[:2]
 
 
 def ill_fed():
@@ -177,3 +182,14 @@ def exchanged_heads():
 
 def checkpointed():
     return unplanned(kind=Checkpointed)
+
+
+def wrong_positions():
+    """Each rank takes its queries for the first of the sequence."""
+
+    def from_the_start(local):
+        named = local.call.named
+        return BLOCKWISE(**named | {"spans": [0, named["q"].shape[2]]})
+
+    rule(BLOCKWISE)(lambda call: dataclasses.replace(attention.blockwise(call), local=from_the_start))
+    return unplanned()

@@ -54,27 +54,29 @@ def extrapolate(short: StepTotals, longer: StepTotals, times: int) -> StepTotals
         list(filter(None, reports)),
         [_linear(a, b, times) for a, b in zip(short.calls, longer.calls, strict=True)],
         _scaled(short.transfers, longer.transfers, times),
-        _use(short.use, longer.use, times, BUCKETS_AT_ONCE * limit),
+        _use(short.use, longer.use, times, limit),
         _scaled(short.seconds, longer.seconds, times),
         [],  # the collectives have lost their numbers
     )
 
 
-def _use(a: Use, b: Use, times: int, room: int) -> Use:
-    """Buckets of weights make a peak grow only until they are full, which takes at most `room` bytes."""
+def _use(a: Use, b: Use, times: int, limit: int) -> Use:
+    """Buckets of weights make a peak grow only until they are full, at `limit` bytes each."""
     linear = Use(*(_linear(x, y, times) for x, y in zip(a, b, strict=True)))
-    if not room:
+    if not limit:
         return linear
     more = Use(*(x - y for x, y in zip(linear, b, strict=True)))
 
     def bounded(field: str, least: int, perhaps: int = 0) -> int:
-        return getattr(b, field) + min(max(getattr(more, field), least), least + perhaps + room)
+        return getattr(b, field) + min(
+            max(getattr(more, field), least), least + perhaps + BUCKETS_AT_ONCE * limit
+        )
 
     return linear._replace(
         forward_peak=bounded("forward_peak", more.saved, more.returned),
         early_peak=bounded("early_peak", more.saved),
         late_peak=bounded("late_peak", more.gradients),
-        gathered=bounded("gathered", 0),
+        gathered=b.gathered + min(more.gathered, limit),
     )
 
 
