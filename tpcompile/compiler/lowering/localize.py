@@ -25,6 +25,7 @@ from ..ir.program import (
     Program,
     arg,
     is_tensor,
+    is_view,
     is_wait,
     mutates,
     phase_of,
@@ -178,8 +179,10 @@ class _Localizer:
 
     def _stored_shard(self, node: fx.Node) -> fx.Node:
         """A shard sliced from a larger tensor is copied, so that it does not keep all of that alive."""
-        operand = arg(node, 0)
-        is_sliced = operand.target is operator.getitem and arg(operand, 0).target is move
+        operand = base = arg(node, 0)
+        while is_view(base):
+            base = arg(base, 0)
+        is_sliced = base.target is operator.getitem and arg(base, 0).target is move
         store = copied_like if is_sliced else laid_out_like
         return self._record(node, lambda x: store(x, value_of(node)), self.local[operand])
 

@@ -1,7 +1,7 @@
 """Moves each gather of weights about a layer forward in the order of the collectives.
 
 In backward it then starts before the gradients of the layer above are summed, and compute need not wait.
-`overlap/schedule.py` keeps it from starting sooner than that.
+`overlap/in_flight.py` keeps it from starting sooner than that.
 """
 
 from torch import fx

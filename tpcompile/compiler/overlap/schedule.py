@@ -7,8 +7,6 @@ from torch import fx
 
 from ..cost.machine import Machine
 from ..cost.ops import Task, items_of, tasks_of
-from ..cost.products import is_heavy_op
-from ..cost.weights import lookahead
 from ..ir.node import collective_of, info
 from ..ir.program import (
     draws_randomly,
@@ -18,10 +16,11 @@ from ..ir.program import (
     nodes_inside,
     starts_collective,
 )
+from .in_flight import limit_weights_in_flight
 from .timeline import arrange, limits_of
 
 
-def schedule(graph: fx.Graph, machine: Machine, overlap: bool, prefetch_bytes: int = 0) -> None:
+def schedule(graph: fx.Graph, machine: Machine, overlap: bool, layer_bytes: int = 0) -> None:
     nodes = list(graph.nodes)
     starts = [node for node in nodes if starts_collective(node)]
     if not starts:
@@ -35,7 +34,7 @@ def schedule(graph: fx.Graph, machine: Machine, overlap: bool, prefetch_bytes: i
     turns = [numbers[next(planned) if info(start).collective else start] for start in starts]
     parts = max((collective_of(start).parts for start in ours), default=1)
     if overlap:
-        _hold_back_gathers(nodes, tasks, turns, prefetch_bytes)
+        limit_weights_in_flight(nodes, tasks, turns, layer_bytes)
     order, _ = arrange(tasks, turns, limits_of(tasks, parts) if overlap else None)
     for node in map(nodes.__getitem__, order):
         if node.op not in ("placeholder", "output"):
@@ -64,22 +63,3 @@ def _keep_effects_in_order(nodes: list[fx.Node], numbers: dict[fx.Node, int], ta
             since.append(number)
         if task.link is not None:
             since += [numbers[user] for user in node.users if is_wait(user)]
-
-
-def _hold_back_gathers(nodes: list[fx.Node], tasks: list[Task], turns: list[int], window: int) -> None:
-    """A gather of weights needs nothing, so all would start at once. Each is made to follow some product."""
-    places = {number: place for place, number in enumerate(turns)}
-    latest: list[int] = []  # for each task, the place of the last collective that it needs
-    products: list[int | None] = []  # and the last product before it
-    for number, (node, task) in enumerate(zip(nodes, tasks, strict=True)):
-        latest.append(max([places.get(number, -1), *(latest[need] for need in task.needs)]))
-        products.append(number if is_heavy_op(node) else products[-1] if products else None)
-    planned = {number: info(nodes[number]).collective for number in turns}
-    gathers = [
-        number for number, each in planned.items() if each and each.is_weight and each.kind == "all_gather"
-    ]
-    sizes = [round(tasks[number].buffer) for number in gathers]
-    for number, ahead in zip(gathers, lookahead(sizes, window), strict=True):
-        product = products[gathers[ahead]]
-        if product is not None and latest[product] < places[number]:
-            tasks[number].needs.append(product)
