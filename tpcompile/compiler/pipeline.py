@@ -4,6 +4,7 @@ from tpcompile.compat.cuda_graphs import NOT_CAPTURED
 
 from .context.attention import prepare_attention
 from .cost.machine import machine_of
+from .cost.weights import window_bytes
 from .dynamo import graph_inputs
 from .dynamo.call_checks import add_compile_facts, check_calls, read_call_facts
 from .dynamo.cuda_graphs import choose_cuda_graphs, mark_cache_static
@@ -80,7 +81,7 @@ def reshard(program: Program) -> None:
 def overlap(half: Half) -> None:
     program = half.program
     overlaps = bool(program.options.overlap) and can_overlap(half.graph, program.result)
-    schedule(half.graph, machine_of(program), overlaps, program.layer_bytes)
+    schedule(half.graph, machine_of(program), overlaps, window_bytes(program.bucket_bytes, half.phase))
 
 
 def exclude_from_capture(half: Half) -> None:

@@ -1,10 +1,13 @@
 """The collectives of weights along a data axis: how many go into a bucket, and how early a gather starts."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from torch import fx
+
+from tpcompile.api.report import Phase
 
 from ..ir.node import info, move_of
 from ..ir.ops import communicates
@@ -12,7 +15,8 @@ from ..ir.program import phase_of, value_of
 from ..ir.source import module_of
 
 # Below the first, latency decides. Above the second, a larger bucket only costs memory.
-LEAST_LAYER_BYTES, MOST_LAYER_BYTES = 1 << 20, 256 << 20
+LEAST_BUCKET_BYTES, MOST_BUCKET_BYTES = 1 << 20, 256 << 20
+SLACK = 1.01  # for the norms' weights, which should not start a bucket of their own
 ASSUMED_LAYERS = 8  # of a model whose modules are not numbered
 
 
@@ -27,14 +31,23 @@ def moved_bytes(node: fx.Node) -> int:
     return round(sum(sizes))
 
 
-def layer_bytes(graph: fx.Graph) -> int:
-    """The most that one layer, such as `layers.3`, gathers or sums. It is the size of a bucket."""
+def bucket_bytes(graph: fx.Graph) -> int:
+    """Half of the most that one layer, such as `layers.3`, gathers or sums.
+
+    Backward holds four at once: one in use, one on its way, and gradients before and after packing.
+    """
     totals = Counter[Hashable]()
     for node in (node for node in graph.nodes if communicates(node) and move_of(node).cargo == "weight"):
         layer = re.match(r"(?:.*?\.)??\d+\b", module_of(node))
         step, size = move_of(node).step, moved_bytes(node)
         totals[layer and layer[0], step.kind, step.axis] += size if layer else size // ASSUMED_LAYERS
-    return min(max([LEAST_LAYER_BYTES, *totals.values()]), MOST_LAYER_BYTES)
+    half = math.ceil(max(totals.values(), default=0) / 2 * SLACK)
+    return min(max(LEAST_BUCKET_BYTES, half), MOST_BUCKET_BYTES)
+
+
+def window_bytes(bucket: int, phase: Phase) -> int:
+    """How far gathers run ahead: a layer in forward, and as long a time in backward, at half the pace."""
+    return 2 * bucket if phase == "forward" else bucket
 
 
 def weight_gathers(graph: fx.Graph) -> dict[fx.Node, int]:

@@ -52,7 +52,7 @@ class Program:
     has_causal_queries: bool = False  # under a causal mask, some attention runs on each rank's own queries
     peer_axes: set[Axis] = field(default_factory=set)  # whose collectives use the CPU's shared memory
     kernel_axes: set[Axis] = field(default_factory=set)  # whose collectives may run inside Triton kernels
-    layer_bytes: int = 0  # of the weights that are gathered together, and ahead of their use
+    bucket_bytes: int = 0  # of the weights that are gathered together
     is_chunked: bool = False  # the tokens are cut into parts
 
     @property

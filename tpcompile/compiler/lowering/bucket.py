@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from torch import fx
 
-from ..cost.weights import layer_bytes, moved_bytes, weight_gathers
+from ..cost.weights import bucket_bytes, moved_bytes, weight_gathers
 from ..ir.node import info, move_of, set_info
 from ..ir.ops import communicates
 from ..ir.program import Program, arg, mutates, phase_of, restore_order, value_of
@@ -16,7 +16,7 @@ SMALL_PEER_BYTES = 64 << 10
 
 
 def bucket(program: Program) -> None:
-    program.layer_bytes, gathers = layer_bytes(program.graph), weight_gathers(program.graph)
+    program.bucket_bytes, gathers = bucket_bytes(program.graph), weight_gathers(program.graph)
     buckets = [nodes for nodes in _buckets(program, gathers) if len(nodes) > 1]
     for nodes in buckets:
         # Weights are there from the start. Other values have to be waited for.
@@ -52,13 +52,13 @@ def _buckets(program: Program, gathers: dict[fx.Node, int]) -> list[list[fx.Node
         chain[node] = max((chain[user] + communicates(user) for user in node.users), default=0)
     buckets: list[list[fx.Node]] = []
     filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
-    layer = program.layer_bytes
+    of_weights = program.bucket_bytes
     for node in program.graph.nodes:
         if mutates(node):
             filling.clear()  # no read may be delayed past a write
         elif communicates(node):
             (step, *_, cargo), size = move_of(node), moved_bytes(node)
-            largest, limit = (layer, layer) if cargo == "weight" else (SMALL_BYTES, BUCKET_BYTES)
+            largest, limit = (of_weights, of_weights) if cargo == "weight" else (SMALL_BYTES, BUCKET_BYTES)
             if size <= (
                 SMALL_PEER_BYTES if cargo == "weight" and step.axis in program.peer_axes else largest
             ):

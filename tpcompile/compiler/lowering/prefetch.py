@@ -4,9 +4,13 @@ In backward it then starts before the gradients of the layer above are summed, a
 `overlap/in_flight.py` keeps it from starting sooner than that.
 """
 
+from typing import get_args
+
 from torch import fx
 
-from ..cost.weights import lookahead, moved_bytes, weight_gathers
+from tpcompile.api.report import Phase
+
+from ..cost.weights import lookahead, moved_bytes, weight_gathers, window_bytes
 from ..ir.ops import communicates
 from ..ir.program import Program, is_foreign_collective, mutates, phase_of
 from ..ir.turns import Turn, set_order, turns_of
@@ -18,9 +22,9 @@ def prefetch(program: Program) -> None:
     turns, gathers = turns_of(program.graph), weight_gathers(program.graph)
     places: dict[Turn, int] = {turn: place for place, turn in enumerate(turns)}
     earlier = dict(places)
-    for phase in ("forward", "backward"):
+    for phase in get_args(Phase):
         own = [turn for turn in turns if turn.node in gathers and turn.phase == phase]
-        ahead = lookahead([moved_bytes(turn.node) for turn in own], program.layer_bytes)
+        ahead = lookahead([moved_bytes(turn.node) for turn in own], window_bytes(program.bucket_bytes, phase))
         earlier |= {turn: places[own[number]] for turn, number in zip(own, ahead, strict=True)}
     set_order(sorted(turns, key=earlier.__getitem__))
 

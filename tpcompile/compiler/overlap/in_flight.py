@@ -1,4 +1,4 @@
-"""Keeps the gathered weights and whole gradients that are in flight to about a layer's worth of each."""
+"""Keeps the gathered weights and whole gradients that are in flight within a window of bytes."""
 
 from torch import fx
 

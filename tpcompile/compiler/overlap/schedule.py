@@ -20,7 +20,7 @@ from .in_flight import limit_weights_in_flight
 from .timeline import arrange, limits_of
 
 
-def schedule(graph: fx.Graph, machine: Machine, overlap: bool, layer_bytes: int = 0) -> None:
+def schedule(graph: fx.Graph, machine: Machine, overlap: bool, weights_in_flight: int = 0) -> None:
     nodes = list(graph.nodes)
     starts = [node for node in nodes if starts_collective(node)]
     if not starts:
@@ -34,7 +34,7 @@ def schedule(graph: fx.Graph, machine: Machine, overlap: bool, layer_bytes: int 
     turns = [numbers[next(planned) if info(start).collective else start] for start in starts]
     parts = max((collective_of(start).parts for start in ours), default=1)
     if overlap:
-        limit_weights_in_flight(nodes, tasks, turns, layer_bytes)
+        limit_weights_in_flight(nodes, tasks, turns, weights_in_flight)
     order, _ = arrange(tasks, turns, limits_of(tasks, parts) if overlap else None)
     for node in map(nodes.__getitem__, order):
         if node.op not in ("placeholder", "output"):
