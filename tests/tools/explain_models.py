@@ -85,7 +85,7 @@ def not_a_model():
 
 
 def deep_and_wide():
-    """A layer's weights fill a bucket."""
+    """Each layer has buckets of its own."""
     return Tower(13, 256, 1024)
 
 

@@ -127,5 +127,5 @@ def test_a_few_layers_tell_what_all_would(name, mesh, roles):
     assert counts[0] == pytest.approx(counts[1], abs=1)
     assert short.memory[:4] == full.memory[:4]
     # Only the buckets that are in flight are a guess.
-    bucket = full.graphs[0].layer_bytes
+    bucket = full.graphs[0].bucket_bytes
     assert short.memory[4:] == pytest.approx(full.memory[4:], abs=bucket)

@@ -64,7 +64,7 @@ class Graph(Recording):
         self.transfers: list[Transfer] = []
         self.halves: dict[str, fx.Graph] = {}
         self.context_axes: set[str] = set()  # those that split the sequence
-        self.layer_bytes = 0  # the most that a bucket of weights holds
+        self.bucket_bytes = 0  # the most that a bucket of weights holds
         self.graph_break = graph_break_of(traced)
         self._inputs, self._records_all = inputs, records_all
 
@@ -83,7 +83,7 @@ class Graph(Recording):
             self.context_axes = {axis.name for axis in self._runner.program.context_axes}
         elif stage == "plan_repeats":
             self.transfers += repeats_in(graph, self.transfers)
-            self.layer_bytes = self._runner.program.layer_bytes
+            self.bucket_bytes = self._runner.program.bucket_bytes
         elif stage.startswith("overlap_"):
             self.halves[stage.removeprefix("overlap_")] = graph
 

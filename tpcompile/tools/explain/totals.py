@@ -55,8 +55,8 @@ def totals_of(calls: Sequence[Graph], fuses: bool) -> StepTotals:
 
 
 def _weight_limits(graph: Graph) -> dict[int, int]:
-    planned = (each for each in graph.result.plan.collectives if each.is_weight and graph.layer_bytes)
-    return {each.number: graph.layer_bytes * (2 if each.is_widened else 1) for each in planned}
+    planned = (each for each in graph.result.plan.collectives if each.is_weight and graph.bucket_bytes)
+    return {each.number: graph.bucket_bytes * (2 if each.is_widened else 1) for each in planned}
 
 
 def _seconds(graph: Graph) -> Iterator[tuple[tuple[str, str], float]]:
