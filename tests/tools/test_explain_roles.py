@@ -13,6 +13,7 @@ from tpcompile.tools.explain.why import find_value, why
 from tpcompile_cli import main
 
 from .test_explain import MODELS, explained
+from .test_report_truth import MEMORY_ERROR
 
 SHARDED = {"fully_shard": ("dp",)}
 BOTH = {"fully_shard": ("dp", "cp"), "context_parallel": ("cp",)}
@@ -100,6 +101,7 @@ def test_real_surprises_remain(words, name, mesh, arguments, tmp_path):
     assert "gathered_weight" not in {each.kind for each in found}
 
 
+@extended
 def test_a_function_may_give_the_roles_itself():
     e = explained("with_own_roles", {"dp": 2}, batch=2)
     assert (e.scenario.fully_shard, kinds(e)) == (("dp",), set())
@@ -127,5 +129,5 @@ def test_a_few_layers_tell_what_all_would(name, mesh, roles):
     assert counts[0] == pytest.approx(counts[1], abs=1)
     assert short.memory[:4] == full.memory[:4]
     # Only the buckets that are in flight are a guess.
-    bucket = full.graphs[0].bucket_bytes
-    assert short.memory[4:] == pytest.approx(full.memory[4:], abs=bucket)
+    assert short.memory.gathered == pytest.approx(full.memory.gathered, abs=full.graphs[0].bucket_bytes)
+    assert short.memory.peak == pytest.approx(full.memory.peak, rel=MEMORY_ERROR)

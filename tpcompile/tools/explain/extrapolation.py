@@ -25,7 +25,7 @@ from .totals import StepTotals
 
 Entry = TypeVar("Entry", bound=Hashable)
 _BUCKET = re.compile(r", in a bucket with (\d+) more")
-BUCKETS_AT_ONCE = 3  # of weights: the one that arrives, its unpacked copy, and the one in use
+BUCKETS_AT_ONCE = 2  # that a deeper model may add to a peak: one in use, and one on its way
 
 
 class _Sent(NamedTuple):

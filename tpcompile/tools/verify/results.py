@@ -36,6 +36,7 @@ class ModelStep:
         model: nn.Module,
         compiled: Callable[[Any], Any] = lambda function: function,
         placed: Callable[[Inputs], Inputs] = lambda inputs: tree_map_only(DTensor, _full, inputs),
+        perturb: Callable[[torch.Tensor], torch.Tensor] = lambda seed: seed,
     ) -> Results:
         inputs = tree_map_only(torch.Tensor, copy.deepcopy, self.inputs)
         model.zero_grad()
@@ -47,17 +48,18 @@ class ModelStep:
                 raise ShardingError("The model returns no loss here. Leave out --loss-only.")
             outputs = {name: _full(x) for name, x in _tensors_in(output, "output")}
             if self.trains:
-                _backward([_full(loss)] if (loss := loss_in(output)) is not None else [*outputs.values()])
+                roots = [_full(loss)] if (loss := loss_in(output)) is not None else [*outputs.values()]
+                _backward(roots, perturb)
         leaves = (*_tensors_in(inputs[0] or inputs[1], "input"), *model.named_parameters())
         gradients = {f"the gradient of {name}": _full(x.grad) for name, x in leaves if x.grad is not None}
         return {name: x.detach() for name, x in (outputs | gradients).items()}
 
 
-def _backward(outputs: list[torch.Tensor]) -> None:
+def _backward(outputs: list[torch.Tensor], perturb: Callable[[torch.Tensor], torch.Tensor]) -> None:
     generator, roots = torch.Generator().manual_seed(0), [x for x in outputs if x.requires_grad]
     seeds = [torch.randn(x.shape, generator=generator).to(x) if x.ndim else torch.ones_like(x) for x in roots]
     if roots:
-        torch.autograd.backward(roots, seeds)
+        torch.autograd.backward(roots, [perturb(seed) if seed.ndim else seed for seed in seeds])
 
 
 def _full(x: torch.Tensor) -> torch.Tensor:
@@ -111,7 +113,8 @@ def compare_results(
         in_doubt = {name: in_doubt[name] for name, mismatch in found.items() if mismatch}
         if drawn == SAMPLES or not on_any(bool(in_doubt)):
             break
-        perturbed = step.run(_perturbed(model, generator))
+        # The last bias's gradient is a sum of the outputs' gradients, which no weight affects.
+        perturbed = step.run(_perturbed(model, generator), perturb=lambda seed: _moved(seed, generator))
         for name, (_, theirs, samples) in in_doubt.items():
             if name in perturbed and perturbed[name].shape == theirs.shape:
                 samples.append(perturbed[name])
@@ -124,9 +127,13 @@ def _generator_states() -> list[torch.Tensor]:
 
 
 def _perturbed(model: nn.Module, generator: torch.Generator) -> nn.Module:
-    """Moves each weight by up to two roundings, since less than one would be rounded away."""
     model = copy.deepcopy(model)
     for weight in (parameter.detach() for parameter in model.parameters() if is_inexact(parameter)):
-        noise = 4 * torch.rand(weight.shape, generator=generator).to(weight.device) - 2
-        weight.copy_(weight + weight * (noise * unit_of(weight.dtype)))
+        weight.copy_(_moved(weight, generator))
     return model
+
+
+def _moved(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """By up to two roundings, since less than one would be rounded away."""
+    noise = 4 * torch.rand(x.shape, generator=generator).to(x.device) - 2
+    return (x + x * (noise * unit_of(x.dtype))).to(x.dtype)
