@@ -44,7 +44,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         arguments.versus = parser.parse_args(words[: -len(changes) - 1] + changes)
         if not changes or arguments.versus.versus is not None:
             parser.error("give --versus once, and after it the flags that differ, such as --mesh tp=4")
-    sides = (side for side in (arguments, getattr(arguments, "versus", None)) if hasattr(side, "mesh"))
+    sides = [side for side in (arguments, getattr(arguments, "versus", None)) if side and "mesh" in side]
     for problem in filter(None, [*map(axes.find_mistake, sides), outputs.find_overwrite(arguments)]):
         commands.choices[arguments.command].error(problem)
     return arguments
