@@ -56,6 +56,8 @@ def prepare(
     if adaptation_of(module) is None:
         _adapt(module, sequence_axis, is_root, on_meta)
     _extend_forward(module, activations)
+    for integration in INTEGRATIONS.values():
+        integration.prepare(module)
 
 
 def note_axes(root: nn.Module, mesh: DeviceMesh) -> None:

@@ -22,6 +22,9 @@ class Integration:
         """Methods and properties for the subclass that replaces the module class `base`."""
         return {}
 
+    def prepare(self, module: nn.Module) -> None:
+        """Adjusts what the library has put on `module` so far. Every call of `parallelize` calls it."""
+
     def wraps_forward(self, module: nn.Module) -> bool:
         """Whether `module`, whose weights are sharded by now, needs `wrap_forward`."""
         return False
