@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.options import Options
 from tpcompile.compat import tags_of, write_count
 from tpcompile.compat.checks import compiled_backward_behind, dynamic_argument, next_autograd_number
+from tpcompile.compat.pipelining import is_probing_shapes
 from tpcompile.compat.provenance import graph_break_of
 from tpcompile.errors import ShardingError
 from tpcompile.model.consistency.saved_weights import SavedWeights
@@ -208,10 +209,12 @@ class CallChecks:
             if (world := dist.GroupMember.WORLD) is not self._world() and world is not None:
                 self._peers, self._world = list(self._connect(args)), weakref.ref(world)
             sizes, checks, calls = self._read_sizes(args), [], []
+            is_probe = is_probing_shapes()  # its values are garbage, and its results are discarded
             for exchange_ref, signature, reader, shares_generators in self._peers:
                 if (exchange := exchange_ref()) is None:
                     continue  # its process group has been destroyed
-                exchange.is_off, values = False, reader.read(args, writes_among(exchange.members))
+                exchange.is_off = False
+                values = [] if is_probe else reader.read(args, writes_among(exchange.members))
                 if self._has_backward:
                     calls.append(_Call(exchange, None if signature is None else exchange.turn + 1, values))
                 if signature is not None:
@@ -247,7 +250,7 @@ class CallChecks:
         if node := behind(results, first_number) or behind(args, first_number):
             saved = SavedWeights(node, [args[i] for i in self._weights], list(self._weights.values()))
             node.register_prehook(saved.check)
-            compared = self._compared(node, results)
+            compared = () if is_probing_shapes() else self._compared(node, results)
             node.register_prehook(functools.partial(self._check_backward, calls, compared))
         return results
 
