@@ -16,6 +16,7 @@ from ..consistency.uncompiled import check_gradient
 from .base import (
     OTHERWISE,
     GlobalTensor,
+    as_global,
     handles,
     is_weight,
     name_of,
@@ -217,4 +218,9 @@ def _as_array(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @handles("view_as", "reshape_as", "expand_as")
 def _shaped_like(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x, other = args[0], args[1] if len(args) > 1 else kwargs["other"]
+    if other is x and type(x) is GlobalTensor and needs_gradient(x):
+        # Torch finds a leaf's accumulator as the node behind this view, as zero-bubble schedules do.
+        view = as_global(on_dtensor(torch.ops.aten.alias.default, (x,), {}))
+        view.is_weight_alias = is_weight(x)
+        return view
     return getattr(x, name_of(func).removesuffix("_as"))(other.shape)
