@@ -91,7 +91,6 @@ def test_the_loss_alone_never_gathers_the_vocabulary():
 
 @pytest.mark.extended
 @on_devices(2)
-@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # as with any backend
 def test_padding_checkpointing_and_changing_shapes():
     reference = hugging_face("llama", num_hidden_layers=1).train()
     reference.gradient_checkpointing_enable()

@@ -111,7 +111,6 @@ def loss_of(model, tokens):
     return getattr(output, "loss", output)
 
 
-@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # for Llama, with any backend
 def check_training(recipe, data_mesh, model_mesh):
     """Returns the reports of the graphs that communicate."""
     if recipe.llama:

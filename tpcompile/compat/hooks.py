@@ -34,6 +34,10 @@ def users_of_memory(t: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(t.untyped_storage()._cdata) - 1
 
 
+def forward_hooks(owner: torch.nn.Module) -> dict[int, Callable[..., Any]]:
+    return owner._forward_hooks
+
+
 def global_forward_hooks() -> list[Mapping[int, Callable[..., Any]]]:
     return [module._global_forward_pre_hooks, module._global_forward_hooks]
 

@@ -14,6 +14,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch._functorch import aot_autograd
 from torch.distributed import distributed_c10d as c10d
 from torch.fx.experimental import proxy_tensor
@@ -60,6 +62,18 @@ def tracing_dynamic_dtensors() -> Scope:
             tracer.sympy_expr_tracker[value.node.expr] = first
 
     return _replacing(proxy_tensor, "set_proxy_slot", keeping_the_first)
+
+
+def logging_while_tracing(method: str) -> Scope:
+    """Has Dynamo call this method of a logger where it meets it, if the arguments are constants."""
+
+    def logging(call: Callable[..., Any], logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name != method or kwargs or not all(x.is_python_constant() for x in args):
+            return call(logger, tx, name, args, kwargs)
+        getattr(logger.value, name)(*(x.as_python_constant() for x in args))
+        return ConstantVariable.create(None)
+
+    return _replacing(LoggingLoggerVariable, "call_method", logging)
 
 
 def partitioning_every_op(reason: str) -> Scope:

@@ -1,1 +1,1 @@
-"""Hugging Face's transformers: `generate()`, the KV cache, checkpoints, styles and ops."""
+"""Hugging Face's transformers: `generate()`, the KV cache, checkpoints, recomputation, styles and ops."""

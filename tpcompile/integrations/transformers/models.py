@@ -15,20 +15,28 @@ from tpcompile.model.parameter.full_tensor import widest_mesh
 from . import rules, styles  # noqa: F401  # importing registers them
 from .checkpoints import recipes_for, saving_full_tensors
 from .generation import generation_methods
+from .gradient_checkpointing import checkpointing_members
+from .input_gradients import replace_input_hooks, with_traceable_hooks
 from .kv_cache import may_use_a_cache, with_split_cache
+from .output_capture import capturing_members, wrap_capturing_hooks
 
 
 class Transformers(Integration):
     wraps_forward = staticmethod(may_use_a_cache)
     wrap_forward = staticmethod(with_split_cache)
 
+    def prepare(self, module: nn.Module) -> None:
+        replace_input_hooks(module)
+        wrap_capturing_hooks(module)
+
     def members(self, base: Any, is_root: bool) -> dict[str, Any]:
-        members = {}
+        members = checkpointing_members(base, issubclass(base, _pretrained()))
         if hasattr(base, "resize_token_embeddings"):
             members["resize_token_embeddings"] = _sharding_the_new_head(base.resize_token_embeddings)
         if issubclass(base, _pretrained()):
             members["save_pretrained"] = saving_full_tensors(base.save_pretrained)
-            members |= generation_methods(base)
+            members["enable_input_require_grads"] = with_traceable_hooks(base.enable_input_require_grads)
+            members |= generation_methods(base) | capturing_members(base)
         return members
 
     def stores_inputs_first(self, layer: nn.Module) -> bool:

@@ -1,0 +1,70 @@
+"""Lets Dynamo trace code that it would refuse. Nothing here outlasts the trace, or the call, that asks."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
+from torch._dynamo import exc
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+from .patches import logging_while_tracing
+
+_LOGS = "_tpcompile_logs_while_tracing"
+
+
+def with_side_effects(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the body of a traced checkpoint. Its Python side effects happen in forward, and not in backward."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return _disable_side_effect_safety_checks_for_current_subtracer(function, *args, **kwargs)
+
+    return run
+
+
+def compiling_as_here(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the body of a checkpoint that is not traced, which turns Dynamo off in both of its runs."""
+    compiler = get_eval_frame_callback()
+    if compiler is None:
+        return function
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before = set_eval_frame(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(before)
+
+    return run
+
+
+skip_code(compiling_as_here.__code__)
+
+
+@torch.compiler.assume_constant_result
+def log_while_tracing(method: str) -> bool:
+    """For the rest of this trace, a call of this method of a logger is made at once, and breaks no graph."""
+    output = InstructionTranslator.current_tx().output
+    if not hasattr(output, _LOGS):
+        setattr(output, _LOGS, True)
+        stack = contextlib.ExitStack()
+        output.add_cleanup_hook(stack.close)
+        stack.enter_context(logging_while_tracing(method))
+    return True
+
+
+def change_and_trace_again(module: nn.Module, change: Callable[[nn.Module], object]) -> None:
+    """Called in a trace, it changes the real module. The next trace must not call it again."""
+    _change_and_trace_again(change)
+
+
+@torch.compiler.assume_constant_result
+def _change_and_trace_again(change: Callable[[nn.Module], object]) -> bool:
+    root: Any = InstructionTranslator.current_tx()
+    change(root.output.current_tx.symbolic_locals["module"].realize().value)  # 2.11 would not pass a module
+    root.speculation_log.clear()  # the next trace takes another path
+    raise exc.SpeculationRestartAnalysis
