@@ -1,6 +1,8 @@
 """The stages of `torch.distributed.pipelining`, each parallelized and compiled, against one process."""
 
 import functools
+import math
+import re
 import warnings
 
 import pytest
@@ -11,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional as F
 
 import tpcompile
+from tests.support import ROOT
 from tests.support.checks import QUICK, assert_close, assert_gradients_close, sharded_copy
 from tests.support.models import PLAN, Tower
 from tests.support.pool import extended, on_ranks
@@ -104,3 +107,15 @@ def test_sequence_parallelism():
 @on_ranks(4)
 def test_inductor(name, each):
     check_training(name, each, codegen="inductor")
+
+
+@pytest.mark.extended
+@on_ranks(4)
+def test_the_recipe_in_the_manual():
+    (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide/pipelining.md").read_text(), re.DOTALL)
+    tokens = torch.randint(VOCABULARY, (8, 8))
+    names = globals() | {"device": torch.device("cpu"), "batches": [(tokens, tokens)] * 12}
+    exec(recipe.replace("fullgraph=True", "fullgraph=True, options=QUICK"), names)
+    if names["stage"].is_last:
+        assert names["part"].head.weight.placements[0].is_shard()
+        assert torch.stack(names["losses"]).mean() < math.log(VOCABULARY)
