@@ -114,7 +114,7 @@ def test_inductor(name, each):
 def test_the_recipe_in_the_manual():
     (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide/pipelining.md").read_text(), re.DOTALL)
     tokens = torch.randint(VOCABULARY, (8, 8))
-    names = globals() | {"device": torch.device("cpu"), "batches": [(tokens, tokens)] * 12}
+    names = globals() | {"device": torch.device("cpu"), "batches": [(tokens, tokens)] * 20}
     exec(recipe.replace("fullgraph=True", "fullgraph=True, options=QUICK"), names)
     if names["stage"].is_last:
         assert names["part"].head.weight.placements[0].is_shard()
