@@ -93,6 +93,7 @@ def test_a_mask_holds_and_is_never_built(mask, kv_heads):
         assert_trains_alike(run, model, reference, inputs)
         if length > 500:  # each block is an eighth, for 2 sequences or for ALiBi's 4 heads
             assert largest_operand(lambda: train_step(run, inputs)) < 0.51 * length**2  # noqa: B023
+            model.zero_grad(), reference.zero_grad()
 
 
 @pytest.mark.parametrize("attention", ["sdpa", extended("eager")])
@@ -124,6 +125,18 @@ def test_packed_documents_with_their_positions_and_labels(kv_heads, options):
         assert_gradients_close(model, reference)
 
 
+@pytest.mark.extended
+@on_devices(4)
+def test_a_cache_that_training_fills_and_drops_moves_nothing():
+    batch, plans = batch_for("llama", 2, 8), []
+    for use_cache in (False, True):
+        reference = hugging_face("llama", num_hidden_layers=1, use_cache=use_cache)
+        model = with_roles(reference, batch, {"fsdp": 2, "cp": 2})
+        assert_close(compiled(lambda model=model: model(**batch).loss)(), reference(**batch).loss)
+        plans.append(kinds())
+    assert plans[0] == plans[1]
+
+
 @on_devices(2)
 def test_logits_that_are_shifted_by_a_slice_stay_split():
     reference, ids = (
@@ -136,13 +149,13 @@ def test_logits_that_are_shifted_by_a_slice_stay_split():
         return F.cross_entropy(model(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
     run = compiled(loss)
-    for tokens in (ids, ids[:, :11].clone()):
+    for tokens, share in [(ids, 1 / 8), (ids[:, :11].clone(), 1 / 2)]:  # a dynamic slice needs an all-to-all
         got, want = run(model, tokens), loss(reference, tokens)
         assert_close(got, want)
         got.backward(), want.backward()
         assert_gradients_close(model, reference)
         forward = [c for c in last_report().collectives if c.phase == "forward"]
-        assert max(c.bytes for c in forward) < tokens.numel() * 1000 * 4 / 8, forward
+        assert max(c.bytes for c in forward) < tokens.numel() * 1000 * 4 * share, forward
 
 
 @pytest.mark.parametrize(

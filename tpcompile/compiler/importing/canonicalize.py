@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tpcompile.compat import aten, fx_graph_cse
 from tpcompile.rules import shape_of
+from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 from tpcompile.shards import accumulator_type
 
 from ..ir.node import info, set_info
@@ -52,6 +53,8 @@ def canonicalize(program: Program) -> None:
     recorder = Recorder(program.graph, program.fake_mode)
     for node in list(program.graph.nodes):
         _bypass_empty(recorder, node)
+        if node.target is FROM_SHARDS and program.token_axes:
+            _bypass_round_trip(recorder, node)
     program.graph.eliminate_dead_code()
     for node in list(program.graph.nodes):
         merge_slices(node)
@@ -92,6 +95,15 @@ def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
         recorder.rewrite(node, torch.clone, arg(node, 0))
     elif node.target is aten.slice.Tensor and _is_empty(like) and not info(node).is_pinned:
         recorder.rewrite(node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+
+
+def _bypass_round_trip(recorder: Recorder, node: fx.Node) -> None:
+    """A KV cache that starts empty, as in training, returns what it was given, but gathers the tokens."""
+    stored = arg(node, 0)
+    while stored.target in (aten.clone.default, aten.alias.default):
+        stored = arg(stored, 0)
+    if stored.target is TO_SHARDS and arg(stored, 1) == arg(node, 1):
+        recorder.rewrite(node, torch.clone, arg(stored, 0))
 
 
 def _is_empty(x: torch.Tensor) -> bool:

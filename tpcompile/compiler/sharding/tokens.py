@@ -190,6 +190,9 @@ def _by_heads(op: Op) -> Choices:
 def _require(op: Op, rule: Rule, batch: Choices, sequence: Choices) -> None:
     choices = (*batch, *sequence) if realize(rule, (*batch, *sequence)) else batch
     makes_gradient = bool(choices) and op.node.target not in _QUERY_PORTS and _sums_tokens(op, choices)
+    axes = {axis for choice in choices for axis in choice.axes}
+    if any(value.resident_axes & axes for value in op.operands if not value.is_weight):
+        return  # it reads a cache, which stays where it is
     if rule.is_contraction or makes_gradient or any(value.is_weight for value in op.operands):
         op.required = choices
     for value in op.results:

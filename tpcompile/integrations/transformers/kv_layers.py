@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tpcompile.api.marks import read_full
+from tpcompile.api.roles import NO_ROLES
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import real_object
 from tpcompile.compat.cuda_graphs import mark_static_address
@@ -209,7 +210,9 @@ def _has_heads(x: Any) -> bool:
 
 @torch.compiler.assume_constant_result
 def _describe_heads(mesh: DeviceMesh, placements: Any, heads: int) -> str:
-    axis = max(i for i, placement in enumerate(placements) if isinstance(placement, SPLITS))
+    axes = axes_of(real_object(mesh))
+    splitting = [axis.name for axis, x in zip(axes, placements, strict=True) if isinstance(x, SPLITS)]
+    axis = [axis.name for axis in axes].index(NO_ROLES.tensor_axis(splitting) or "")
     # A cache reads an empty tensor as "no tokens yet", so every rank gets a head.
     shard = AxisShard(axis, HEADS, never_empty=True)
-    return text_of(Annotation(axes_of(real_object(mesh)), (shard,), ((HEADS, heads),), "cache"))
+    return text_of(Annotation(axes, (shard,), ((HEADS, heads),), "cache"))
