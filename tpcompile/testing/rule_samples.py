@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from tpcompile.blockwise.formula import Step, formula_text, value_number
+from tpcompile.blockwise.ops import BLOCKWISE, BLOCKWISE_BACKWARD
 from tpcompile.compat import aten, prims
 from tpcompile.rules import Call
 
@@ -173,6 +175,30 @@ for heads, kv in [(4, 2), (9, 3), (6, 6), (4, 1)]:
 for mask in [(2, 1, 3, 5), (1, 4, 3, 5), (3, 5)]:
     bias = torch.linspace(-1, 1, torch.Size(mask).numel(), dtype=torch.float64).square().view(mask)
     sample(ATTEND, lambda: [f(2, 4, 3, 8), f(2, 2, 5, 8), f(2, 2, 5, 8)], attn_mask=bias)
+
+# Terms 0 and 1 are the documents of the queries and of the keys. Within a document, term 2 is the bias.
+WITHIN_DOCUMENTS = formula_text(
+    [
+        Step("ne.Tensor", [value_number(0), value_number(1)], {}),
+        Step("masked_fill.Scalar", [value_number(2), value_number(3), -torch.inf], {}),
+    ]
+)
+
+
+def blockwise(heads: int, kv_heads: int, band: tuple[int | None, int | None], has_formula: bool) -> list[Any]:
+    documents = ints(0, 2, 2, 1, L, 1).cumsum(2)
+    mask = ([documents, documents.mT, f(1, heads, 1, L)], WITHIN_DOCUMENTS) if has_formula else ([], "[]")
+    return [f(2, heads, L, 4), f(2, kv_heads, L, 4), f(2, kv_heads, L, 4), *mask, [0, L], L, *band, 0.5]
+
+
+def blockwise_backward(*problem: Any) -> list[Any]:
+    inputs = blockwise(*problem)
+    return [f(*inputs[0].shape), *BLOCKWISE(*inputs), *inputs]
+
+
+for problem in [(2, 2, (None, None), False), (4, 1, (-2, 1), False), (4, 2, (None, 0), True)]:
+    sample(BLOCKWISE, lambda problem=problem: blockwise(*problem))
+    sample(BLOCKWISE_BACKWARD, lambda problem=problem: blockwise_backward(*problem))
 
 sample(aten.full.default, lambda: [[L, 4], 3.0])
 sample(aten.empty.memory_format, lambda: [[L, 4]])
