@@ -76,6 +76,25 @@ def test_the_cheapest_collective_is_named(source, target, kinds):
     assert [step.kind for step in plan_reshard(source, target)] == kinds
 
 
+@pytest.mark.parametrize(
+    "digit, outer, inner",
+    [
+        (Digit(1, 10), [[(0, 5)], [(5, 10)]], [[(0, 3)], [(3, 5)], [(5, 8)], [(8, 10)]]),
+        (Digit(1, 9), [[(0, 2), (7, 9)], [(2, 7)]], [[(0, 2)], [(7, 9)], [(2, 5)], [(5, 7)]]),
+        (Digit(1, 8, LENGTH), [[(0, 2), (6, 8)], [(2, 6)]], [[(0, 2)], [(6, 8)], [(2, 4)], [(4, 6)]]),
+    ],
+    ids=["uneven", "an early and a late chunk", "dynamic"],
+)
+def test_a_sum_scattered_within_another_axis_share_is_one_reduce_scatter(digit, outer, inner):
+    world, shape = World([DP, TP], {LENGTH: 13}), (digit.length or digit.extent, 3)
+    source = Layout.of(shape, [Split(0, digit, (DP,), tuple(map(sets.union, outer)))], partial=[TP])
+    target = Layout.of(shape, [Split(0, digit, (DP, TP), tuple(map(sets.union, inner)))])
+    assert [(step.kind, step.axis) for step in plan_reshard(source, target)] == [("reduce_scatter", TP)]
+    full = torch.arange(3.0 * world.size(shape[0])).double().view(-1, 3)
+    shards = reshard(world, world.distribute(full, source), source, target)
+    world.assert_holds(shards, target, full, atol=0, rtol=0)
+
+
 def owning(*shares):
     """Four elements over tp, or with four shares over dp and tp."""
     ranges = tuple(sets.union((i, i + 1) for i in share) for share in shares)
