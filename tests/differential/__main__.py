@@ -14,6 +14,7 @@ import torch
 from tests.support.pool import RARE_COLLECTIONS, close_pools
 
 from .generate import generate
+from .layers import generate_with_roles
 from .outcome import FAULTY, MISTRACED, outcome_of, over_the_limit, reproducer
 from .real import run_on_processes
 from .reference import references
@@ -49,6 +50,7 @@ def _parser():
     add("--count", type=int, default=1, help="how many programs to run from each")
     add("--log", type=Path, help="a file with a line of JSON per program, to resume from")
     add("--no-shrink", action="store_true", help="print only the seeds that fail")
+    add("--roles", action="store_true", help="draw small Transformers, on meshes whose axes have roles")
     add("--dynamic", action="store_true", default=None, help="give every program dynamic lengths")
     add("--processes", type=int, choices=[2, 3, 4], help="run on this many real ranks, not on simulated ones")
     add("--codegen", choices=["eager", "inductor"], default="eager", help="of real ranks")
@@ -58,7 +60,7 @@ def _parser():
 def _run(seed, given):
     run = functools.partial(run_on_processes, codegen=given.codegen) if given.processes else simulate
     began = time.process_time()
-    program, _ = generate(seed, given.processes, given.dynamic)
+    program, _ = (generate_with_roles if given.roles else generate)(seed, given.processes, given.dynamic)
     outcome = outcome_of(program, run)
     if outcome.verdict in FAULTY and not references(program)[0].survives_tracing():
         outcome = outcome._replace(verdict=MISTRACED)

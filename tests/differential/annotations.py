@@ -26,12 +26,11 @@ class Annotator:
         return from_shards(local, self._stored(spec, shape, *self.program.role(is_weight)))
 
     def shard(self, full, spec):
-        return to_shards(full, self._stored(spec, full.shape, "value", None))
+        return to_shards(full, self._stored(spec, full.shape, "value", Roles()))
 
-    def _stored(self, spec, shape, role, sequence_axis):
+    def _stored(self, spec, shape, kind, roles):
         mesh = tuple(self.lines.values())
         placements = placements_from_shards(shards_from_spec(spec, mesh, len(shape)), mesh)
         cuts = shards_from_placements(placements, mesh, len(shape))
         sizes = tuple(sorted({(cut.dim, int(shape[cut.dim])) for cut in cuts}))
-        roles = Roles(sequence_parallel=(sequence_axis,) if sequence_axis else ())
-        return text_of(Annotation(mesh, cuts, sizes, role, roles))
+        return text_of(Annotation(mesh, cuts, sizes, kind, roles))

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from tpcompile.compiler.ir.node import info, layout_of
-from tpcompile.compiler.ir.ops import add_parts, constrain, join_parts, move, take_part
+from tpcompile.compiler.ir.ops import add_parts, constrain, join_parts, move, own_tokens, take_part
 from tpcompile.compiler.ir.program import is_tensor, mutates, value_of
 from tpcompile.compiler.ir.recorder import laid_out_like
 from tpcompile.compiler.sharding.dataflow import reads_only_a_size
@@ -43,7 +43,7 @@ def _compute(node, args, kwargs, rank, values):
     op, known = node.target, info(node)
     if op is FROM_SHARDS and 0 in known.layout.shape:
         return args[0].new_zeros([rank.size(size) for size in known.layout.shape])
-    if op in (FROM_SHARDS, TO_SHARDS, constrain):
+    if op in (FROM_SHARDS, TO_SHARDS, constrain, own_tokens):
         return args[0]
     if op is take_part:
         return known.chunks.take(args[0], layout_of(node.args[0]), known.part, rank)

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from .program import SCOPE, Input, Program, axes_in, defined_by, names_in, random_tensor
+from .program import SCOPE, Input, Program, axes_in, defined_by, names_in, random_tensor, spec_of
 from .reference import Invalid, references
 from .steps import KINDS
 
@@ -26,8 +26,12 @@ def generate(seed, ranks=None, dynamic=None):
     apart = chance.random() < APART_SHARE
     most = 4 if dynamic or apart else chance.choice([4] * 70 + [6] * 20 + [12] * 9 + [30])
     mesh = _mesh(chance, [ranks] if ranks else range(most // 2 if most > 6 else 2, most + 1))
+    return first_valid(lambda: Draft(chance, mesh, dynamic), apart, seed)
+
+
+def first_valid(new_draft, apart, seed):
     while True:
-        draft = Draft(chance, mesh, dynamic)
+        draft = new_draft()
         try:
             with warnings.catch_warnings(action="ignore"):
                 program = draft.complete(apart, seed)
@@ -45,6 +49,8 @@ def _mesh(chance, totals):
 
 
 class Draft:
+    mark_share = 0.35  # of the steps
+
     def __init__(self, chance, mesh, dynamic):
         self.chance, self.mesh = chance, mesh
         self.inputs, self.lines, self.kinds = {}, [], set()
@@ -61,7 +67,7 @@ class Draft:
         self.generator = torch.Generator().manual_seed(0)
         self.overlap = chance.choice([True, True, True, False, "always"])
 
-    def complete(self, apart, seed):
+    def add_steps(self):
         chance = self.chance
         shape = chance.choices(self.sizes, k=chance.choice([1, 2, 2, 2, 3, 3, 3, 4]))
         for dim, name in zip(chance.sample(range(len(shape)), len(shape)), self.lengths[0], strict=False):
@@ -74,6 +80,10 @@ class Draft:
         for kind in chance.choices(list(weights), list(weights.values()), k=chance.randint(3, 6)):
             if any(self.try_step(chance.choice(KINDS[kind])) for _ in range(8)):
                 self.kinds.add(kind)
+
+    def complete(self, apart, seed):
+        self.add_steps()
+        chance = self.chance
         ranks = list(range(math.prod(self.mesh.values())))
         has_weights = any(x.weight for x in self.inputs.values())
         return Program(
@@ -110,7 +120,7 @@ class Draft:
         for axis in self.chance.sample(list(self.mesh), len(self.mesh)):
             if ndim and self.chance.random() < 0.85:
                 self.chance.choice(spec).append(axis)
-        return tuple(None if not axes else axes[0] if len(axes) == 1 else tuple(axes) for axes in spec)
+        return spec_of(spec)
 
     def stored_spec(self, shapes):
         """A stored shard has fixed sizes, so only dimensions that are equal in all calls are split."""
@@ -159,7 +169,7 @@ class Draft:
         self.lines.append(line)
         if defined_by(line):
             self.values[name] = self.calls[0][name]
-        if self.chance.random() < 0.35:
+        if self.chance.random() < self.mark_share:
             self.mark(names_in(line)[0])
         return True
 

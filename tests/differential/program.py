@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tpcompile.api.roles import Roles
 
 
 class Input(NamedTuple):
@@ -44,6 +47,9 @@ class Program:
     apart: bool = False  # each simulated rank compiles by itself, which takes far longer
     recorded: int = 0  # unless `apart`, this rank alone compiles, and the others follow its plan
     seed: int = 0  # of the values
+    roles: dict | None = None  # keywords of `parallelize`
+    checkpoints: tuple = ()  # for each, the names of the values that it makes
+    autocast: bool = False
 
     def __repr__(self):
         rows = []
@@ -71,20 +77,48 @@ class Program:
     @property
     def source(self):
         header = f"def program({', '.join(['mark', *self.inputs])}):"
-        return "\n    ".join([header, *self.lines, f"return [{', '.join(self.outputs)}]"])
+        body = [*self._lines_in_checkpoints(), f"return [{', '.join(self.outputs)}]"]
+        if self.autocast:
+            body = ["with torch.autocast('cpu'):", *(f"    {line}" for line in body)]
+        return "\n    ".join([header, *body])
+
+    def _lines_in_checkpoints(self):
+        regions, end = {name: names for names in self.checkpoints for name in names}, 0
+        for region, group in itertools.groupby(self.lines, lambda line: regions.get(names_in(line)[0])):
+            lines = list(group)
+            end += len(lines)
+            made, later = set(map(defined_by, lines)), {*self.outputs, *names_in(" ".join(self.lines[end:]))}
+            taken, given = (
+                ", ".join(sorted(set(names_in(" ".join(lines))) - made)),
+                ", ".join(sorted(made & later)),
+            )
+            if region and given:
+                yield from [
+                    f"def region({taken}):",
+                    *(f"    {line}" for line in lines),
+                    f"    return {given}",
+                ]
+                yield f"{given} = checkpoint(region, {taken}, use_reentrant=False)"
+            else:
+                yield from lines
 
     @functools.cached_property
     def function(self):
         """It takes `mark`, and then the inputs."""
-        scope = dict(SCOPE)
+        return self.function_with()
+
+    def function_with(self, **names):
+        scope = SCOPE | names
         exec(self.source, scope)
         return scope["program"]
 
     def role(self, is_weight):
-        """The role in an input's annotation, and the axis of sequence parallelism."""
+        """The kind of an input's annotation, and the roles that it carries."""
         if not is_weight:
-            return "value", None
-        return "weight", list(self.mesh)[-1] if self.sequence_parallel else None
+            return "value", Roles()
+        roles = Roles(**self.roles or {})
+        axis = roles.tensor_axis(self.mesh) if self.roles else list(self.mesh)[-1]
+        return "weight", roles._replace(sequence_parallel=(axis,) if axis and self.sequence_parallel else ())
 
     def values(self, lengths):
         generator = torch.Generator().manual_seed(self.seed)
@@ -101,7 +135,13 @@ class Program:
         return full.clone(memory_format=torch.contiguous_format)
 
 
-SCOPE = {"torch": torch, "F": F, "mark": lambda x, *spec, axes=None: None, "__name__": __name__}
+SCOPE = {
+    "torch": torch,
+    "F": F,
+    "checkpoint": checkpoint,
+    "mark": lambda x, *spec, axes=None: None,
+    "__name__": __name__,
+}
 
 
 def names_in(line):
@@ -114,6 +154,10 @@ def defined_by(line):
 
 def axes_in(spec):
     return [axis for entry in spec if entry for axis in ([entry] if isinstance(entry, str) else entry)]
+
+
+def spec_of(axes_by_dim):
+    return tuple(None if not axes else axes[0] if len(axes) == 1 else tuple(axes) for axes in axes_by_dim)
 
 
 def random_tensor(shape, dtype, lengths, generator):

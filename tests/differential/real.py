@@ -28,7 +28,11 @@ def _check(program, codegen):
     place = program.places[torch.distributed.get_rank()]
     weights = {name: x.spec for name, x in program.inputs.items() if x.weight}
     model = tpcompile.parallelize(
-        _Model(program, mesh), mesh, weights, sequence_parallel=program.sequence_parallel
+        _Model(program, mesh),
+        mesh,
+        weights,
+        sequence_parallel=program.sequence_parallel,
+        **program.roles or {},
     )
     run = compiled(model, dynamic=bool(program.lengths[0]), overlap=program.overlap, codegen=codegen)
     # A rank that compared between the calls, and failed, would leave the others waiting.

@@ -109,7 +109,8 @@ def values_of(program):
     scope = dict(SCOPE)
     for name, x in references(program)[0].inputs.items():
         scope[name] = x.clone().requires_grad_(program.inputs[name].grad).clone()
-    exec("\n".join(program.lines), scope)
+    with torch.autocast("cpu", enabled=program.autocast):
+        exec("\n".join(program.lines), scope)
     return scope
 
 

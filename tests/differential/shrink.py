@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from .program import Input, Program, axes_in, defined_by, names_in
+from .program import Input, Program, axes_in, defined_by, names_in, spec_of
 from .reference import Invalid, values_of
 
 
@@ -34,7 +34,9 @@ def _pruned(program):
             lines.insert(0, line)
             needed.update(() if line.startswith("mark(") else names_in(line))
     lines = [line for line in lines if names_in(line)[0] in needed]
-    return replace(program, lines=lines, inputs={n: x for n, x in program.inputs.items() if n in needed})
+    inputs = {name: x for name, x in program.inputs.items() if name in needed}
+    regions = (tuple(name for name in names if name in needed - set(inputs)) for names in program.checkpoints)
+    return replace(program, lines=lines, inputs=inputs, checkpoints=tuple(filter(None, regions)))
 
 
 def _fewer_outputs(program):
@@ -71,8 +73,20 @@ def _plainer(program):
     if program.lengths[0]:
         yield from (_resized(replace(program, lengths=({},)), lengths) for lengths in program.lengths)
         yield from (replace(program, lengths=(lengths,)) for lengths in program.lengths)
-    for option in ("apart", "recorded", "ranks", "overlap", "sequence_parallel", "seed"):
+    for option in (
+        "apart",
+        "recorded",
+        "ranks",
+        "overlap",
+        "sequence_parallel",
+        "seed",
+        "roles",
+        "checkpoints",
+        "autocast",
+    ):
         yield replace(program, **{option: getattr(Program, option)})
+    for region in program.checkpoints:
+        yield replace(program, checkpoints=tuple(x for x in program.checkpoints if x != region))
     for name in program.outputs:
         yield replace(program, outputs=program.outputs | {name: None})
     for name, x in program.inputs.items():
@@ -96,8 +110,7 @@ def _on_each_rank(program):
 
 def _without_axis(program, gone):
     def spec_without(spec):
-        entries = (tuple(axis for axis in axes_in([entry]) if axis != gone) for entry in spec or ())
-        return spec and tuple(axes[0] if len(axes) == 1 else axes or None for axes in entries)
+        return spec and spec_of([axis for axis in axes_in([entry]) if axis != gone] for entry in spec)
 
     def mark_without(x, *spec, axes=()):
         axes = tuple(axis for axis in axes if axis != gone)
@@ -107,8 +120,10 @@ def _without_axis(program, gone):
         name = names_in(line)[0]
         return eval(line, {"mark": mark_without, name: name}) if line.startswith("mark(") else line
 
+    roles = {role: tuple(x for x in axes if x != gone) for role, axes in (program.roles or {}).items()}
     return replace(
         program,
+        roles={role: axes for role, axes in roles.items() if axes} or None,
         mesh={axis: size for axis, size in program.mesh.items() if axis != gone},
         lines=list(map(line_without, program.lines)),
         inputs={name: x._replace(spec=spec_without(x.spec)) for name, x in program.inputs.items()},

@@ -104,3 +104,56 @@ KINDS = {
     "casts": CASTS,
     "writes": WRITES,
 }
+
+# The steps of `layers.py`. There `x` is [batch, length, features].
+BLOCKS = [
+    "F.linear({x}, {up})", "F.linear({x}, {up}, {bias}).tanh()", "F.linear({x}, {up}).tanh() @ {up} + {x}",
+    "{x} + F.linear(F.silu(F.linear({x}, {gate})) * F.linear({x}, {up}).tanh(), {down}) / 4",
+    "{x} + F.linear(F.gelu(F.linear(F.rms_norm({x}, {x}.shape[2:], {gain}, 0.01), {up}, {bias})), {down})",
+    "F.layer_norm({x}, {x}.shape[2:], {gain}, eps=0.1)", "{x} * {gain}", "{x} + {places}[: {x}.shape[1]]",
+    "{x} + F.embedding(torch.arange({x}.shape[1]), {places})",
+    "F.linear({x}.transpose(0, 1), {up}).transpose(0, 1)", "F.linear({x}.flatten(0, 1), {up})",
+    "F.linear({x}[:, -1:], {up})", "F.linear({x}.mean(1), {up}, {bias})",
+    "({x} @ F.linear({x}, {up}).tanh().matmul({up}).mT).tril().softmax(-1) @ {x}",
+    "F.cross_entropy(F.linear({x}, {up}).flatten(0, 1), {ids}.flatten() % {up}.shape[0], ignore_index=1)",
+    "F.cross_entropy(F.linear({x}, {up})[:, :-1].flatten(0, 1), {ids}[:, 1:].flatten() % {up}.shape[0])",
+]  # fmt: skip
+
+# Here `x` is [batch, heads, length, head size].
+POSITIONS = [
+    "{x} * torch.arange({x}.shape[2], dtype={x}.dtype)[:, None].cos()",
+    "{x} + torch.cat([-{x}[..., 1:], {x}[..., :1]], -1) * torch.arange({x}.shape[2])[:, None].to({x}).sin()",
+]
+
+# Arguments of SDPA. `i` and `j` are the positions of the queries and of the keys.
+MASKS = {
+    "no mask": [""],
+    "causal": [
+        "is_causal=True", "is_causal=True", "{j} <= {i}", "{ones}.tril()", "{j} < {i}", "{j} >= {i}",
+        "torch.where({j} <= {i}, 0.0, -1e30).to({q}.dtype)", "({j} <= {i}) | ({j} < {n})",
+        "torch.full({ones}.shape, -torch.inf, dtype={q}.dtype).triu({n})",
+    ],
+    "window": [
+        "({j} <= {i}) & ({i} - {j} < {n})", "({i} - {j}).abs() <= {n}", "{ones}.tril().triu(-{n})",
+        "({j} <= {i}) & ({i} // {n} == {j} // {n})", "({j} <= {i}) & ({i} - {j} <= {q}.shape[2] // 2)",
+        "({i} - {j}) % {n} == 0", "({j} > {i} + 1) & ({j} <= {i} + {n})",
+    ],
+    "padding": [
+        "({key_ids} > -10)[:, None, None]", "({key_ids} > -10)[:, None, None] & ({j} <= {i})",
+        "({key_ids} > 0)[:, None, None], is_causal=True", "{j} < {key_ids}[:, :1, None, None] % 8",
+        "({ids} > -10)[:, None, :, None] & ({ids} > -10)[:, None, None]",
+        "(({key_ids} < -10)[:, None, None] | ({j} > {i})).to({q}.dtype) * torch.finfo({q}.dtype).min",
+    ],
+    "documents": [
+        "(({ids} > 10).cumsum(1)[:, :, None] == ({ids} > 10).cumsum(1)[:, None])[:, None] & ({j} <= {i})",
+        "({ids}[:, {i}] % 3 == {ids}[:, None, {j}] % 3).unsqueeze(1)",
+        "({ids}[0, :, None] % 2 == {ids}[0] % 2).mT & ({i} - {j} < {n})",
+    ],
+    "additive": [
+        "{bias}", "{bias}.detach()", "{bias}.detach().masked_fill({j} > {i}, -torch.inf)",
+        "(({j} - {i}) * torch.arange({q}.shape[1])[:, None, None]).to({q}.dtype)[None] / 4",
+        "-({i} - {j}).abs().to({q}.dtype) / {q}.shape[2]", "(({i} - {j}) / {n}).floor().clamp(-2, 2).to({q})",
+        "torch.where({j} <= {i}, 0.5, -2.0).to({q}.dtype)", "({key_ids}[:, None, None] + {i}).to({q}).sin()",
+    ],
+    "dense": ["{seen}", "{seen} | ({j} == {i})", "{seen} & ({j} <= {i})", "~{seen}, is_causal=True"],
+}  # fmt: skip

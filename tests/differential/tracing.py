@@ -13,6 +13,7 @@ from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTIn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tpcompile.compat import TorchDispatchMode, aten, collectives, on_fake_tensors, tree_map_only
 from tpcompile.compiler.ir.recorder import Recorder
@@ -110,7 +111,7 @@ class Joint:
                 wholes[name] = leaf.clone() if x.grad and name in reference.written else leaf
                 if x.spec is not None:
                     wholes[name] = annotate.read(leaf, x.spec, reference.inputs[name].shape, x.weight)
-            outputs = program.function(annotate.mark, *wholes.values())
+            outputs = program.function_with(checkpoint=tracer.checkpoint)(annotate.mark, *wholes.values())
             results = {
                 name: x if spec is None else annotate.shard(x, spec)
                 for (name, spec), x in zip(program.outputs.items(), outputs, strict=True)
@@ -169,6 +170,12 @@ class _Tracer(Recorder):
     def leave(self, x):
         torch._sync(x)
         return self._argument(torch._from_functional_tensor(x))
+
+    def checkpoint(self, region, *inputs, use_reentrant):
+        self._meta = {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": len(self.graph.nodes)}
+        results = region(*inputs)
+        self._meta = {}
+        return results
 
     @contextlib.contextmanager
     def paused(self):
