@@ -186,7 +186,7 @@ class Layers(Draft):
             ones=f"torch.ones({q}.shape[2], {k}.shape[2], dtype=torch.bool)",
             q=q,
             n=chance.choice([1, 2, 3, 5]),
-            ids=([batch, max(length, keys)], "int64"),
+            ids=([batch, length], "int64"),
             key_ids=([batch, keys], "int64"),
             seen=(dense, "bool"),
             bias=(dense, self.dtype),

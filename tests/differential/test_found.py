@@ -7,6 +7,24 @@ from .real import run_on_processes
 from .simulated import simulate
 
 TP = {"tp": 2}
+
+
+def masked_by(mask):
+    """Attention over a split sequence of dynamic length. `v3` is each query's distance from each key."""
+    return Program(
+        {"cp": 2},
+        {"v0": Input((2, 1, "n", 2)), "v1": Input((2,), spec=(None,), weight=True)},
+        [
+            "v2 = v0 * v1",
+            "v3 = torch.arange(v0.shape[2])[:, None] - torch.arange(v0.shape[2])",
+            f"v4 = F.scaled_dot_product_attention(v2, v0, v0.sin(), {mask})",
+        ],
+        {"v4": None},
+        lengths=({"n": 7},),
+        roles={"context_parallel": ("cp",)},
+    )
+
+
 SIMULATED = {
     "mark on a view whose base was written to": Program(
         TP,
@@ -60,6 +78,11 @@ SIMULATED = {
         {"v0": Input((2, 2, 2, 2), "float32")},
         ["v1 = torch.cat([v0, -v0], -1)", "v2 = v1[..., 1:].neg()"],
         {"v2": None},
+    ),
+    "scalars in a mask of a narrow type": masked_by("v3.byte() - torch.full((), 1) - v3.shape[0] // 4 < 3"),
+    "dynamic fraction in a mask": masked_by("v3.double() * v3.shape[0] ** -0.5"),
+    "dynamic number in a mask that cannot be a tensor": masked_by(
+        "v3.add(v3.abs(), alpha=v3.shape[0]) % 3 == 0"
     ),
 }
 REAL = {

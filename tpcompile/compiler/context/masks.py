@@ -1,12 +1,13 @@
 """Reads a mask as a formula on tensors that are linear in the length, so that no rank has to build it."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from tpcompile.blockwise.formula import Step, formula_text, value_number
-from tpcompile.compat import OpOverload, aten
+from tpcompile.compat import OpOverload, aten, on_fake_tensors
 
 from ..fusion.masks import ScoreMask
 from ..fusion.matching import RESHAPES, same, same_sizes, shape
@@ -61,7 +62,14 @@ class _Reader:
             return None
 
         def operand(x: fx.Node) -> fx.Node:
-            return self.read(x, places[len(places) - len(shape(x)) :]) if is_tensor(x) else self._number(x)
+            return self.read(x, places[len(places) - len(shape(x)) :])
+
+        def argument(x: fx.Node) -> fx.Node:
+            if is_tensor(x) and shape(x):
+                return operand(x)
+            # With the four dimensions of a term, a scalar would decide the type of the result.
+            scalar = operand(x) if is_tensor(x) else self._number(x, _number_type(x, node))
+            return self._add("squeeze.default", (scalar,), {})
 
         if op in _COPIES:
             return operand(arg(node, 0))
@@ -75,9 +83,23 @@ class _Reader:
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if op.namespace != aten.name or torch.Tag.pointwise not in op.tags or is_random:
             return None
-        # A dynamic number becomes a tensor, so the overload is left for the call to find.
-        name = op.__name__ if all(map(is_tensor, node.all_input_nodes)) else op.overloadpacket.__name__
-        return self._add(name, *fx.map_arg((node.args, node.kwargs), operand))
+        has_numbers = not all(map(is_tensor, node.all_input_nodes))
+        if has_numbers and not self._takes_numbers_as_tensors(node, op):
+            return None
+        name = op.overloadpacket.__name__ if has_numbers else op.__name__
+        return self._add(name, *fx.map_arg((node.args, node.kwargs), argument))
+
+    def _takes_numbers_as_tensors(self, node: fx.Node, op: OpOverload) -> bool:
+        """A dynamic number becomes a term, so another overload has to give the same result."""
+        like = value_of(node)
+
+        def value(x: fx.Node) -> torch.Tensor:
+            return value_of(x) if is_tensor(x) else like.new_empty((), dtype=_number_type(x, node))
+
+        with on_fake_tensors(self._recorder.fake_mode), contextlib.suppress(RuntimeError):
+            result = op.overloadpacket(*fx.map_arg(node.args, value), **fx.map_arg(node.kwargs, value))
+            return bool(result.dtype == like.dtype)
+        return False
 
     def _add(self, op: str, args: Any, kwargs: Any) -> fx.Node:
         self.steps[name := self._names.placeholder("step")] = op, args, kwargs
@@ -87,7 +109,7 @@ class _Reader:
         sizes = dict(zip(places, shape(node), strict=True))
         return self._record(lambda x: x.reshape([sizes.get(place, 1) for place in range(4)]), node)
 
-    def _number(self, number: Any, dtype: torch.dtype | None = None) -> fx.Node:
+    def _number(self, number: Any, dtype: torch.dtype) -> fx.Node:
         device = value_of(arg(self._before, 0)).device
         return self._record(lambda x: torch.full((1, 1, 1, 1), x, dtype=dtype, device=device), number)
 
@@ -95,6 +117,14 @@ class _Reader:
         if (term := self._recorder.insert(self._before, function, operand)) not in self.terms:
             self.terms.append(term)
         return term
+
+
+def _number_type(number: fx.Node, user: fx.Node) -> torch.dtype:
+    """That of a scalar tensor which counts in `user` as the number does."""
+    if not isinstance(value_of(number), float | torch.SymFloat):
+        return torch.int64
+    has_floats = any(value_of(x).is_floating_point() for x in user.all_input_nodes if is_tensor(x))
+    return torch.float64 if has_floats else torch.get_default_dtype()
 
 
 def _places_before(reshape: fx.Node, places: Places) -> Places | None:
