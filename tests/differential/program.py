@@ -49,7 +49,7 @@ class Program:
     seed: int = 0  # of the values
     roles: dict | None = None  # keywords of `parallelize`
     checkpoints: tuple = ()  # for each, the names of the values that it makes
-    autocast: bool = False
+    autocast: bool = False  # to float16, since bfloat16 leaves too many programs unstable
 
     def __repr__(self):
         rows = []
@@ -79,7 +79,7 @@ class Program:
         header = f"def program({', '.join(['mark', *self.inputs])}):"
         body = [*self._lines_in_checkpoints(), f"return [{', '.join(self.outputs)}]"]
         if self.autocast:
-            body = ["with torch.autocast('cpu'):", *(f"    {line}" for line in body)]
+            body = ["with torch.autocast('cpu', torch.float16):", *(f"    {line}" for line in body)]
         return "\n    ".join([header, *body])
 
     def _lines_in_checkpoints(self):

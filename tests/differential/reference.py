@@ -109,7 +109,7 @@ def values_of(program):
     scope = dict(SCOPE)
     for name, x in references(program)[0].inputs.items():
         scope[name] = x.clone().requires_grad_(program.inputs[name].grad).clone()
-    with torch.autocast("cpu", enabled=program.autocast):
+    with torch.autocast("cpu", torch.float16, enabled=program.autocast):
         exec("\n".join(program.lines), scope)
     return scope
 

@@ -9,16 +9,18 @@ import torch
 from tests.support.pool import extended
 from tpcompile import shards
 from tpcompile.compiler.lowering import localize
-from tpcompile.rules import local
+from tpcompile.rules import attention, local
 from tpcompile.runtime import exchange
 
 from . import direct
 from .__main__ import main
 from .generate import generate
+from .layers import generate_with_roles
 from .outcome import MISTRACED, outcome_of, reproducer
 from .program import Input, Program, axes_in
 from .real import run_on_processes
 from .reference import Reference
+from .simulated import simulate
 from .steps import KINDS
 
 SLICE = 50
@@ -45,6 +47,27 @@ def test_on_real_ranks(seed, ranks, codegen):
     run_on_processes(generate(seed, ranks)[0], codegen)
 
 
+def test_with_roles_on_simulated_ranks(monkeypatch):
+    monkeypatch.setattr(attention, "spans_of", blockwise := mock.Mock(wraps=shards.spans_of))
+    programs = [generate_with_roles(seed)[0] for seed in range(5, 16)]
+    causes = [each.cause for program in programs for each in simulate(program).collectives]
+    assert blockwise.called
+    assert any("again" in cause for cause in causes)
+    assert any(program.checkpoints for program in programs)
+    roles = {role for program in programs for role in program.roles}
+    assert roles == {"data_parallel", "fully_shard", "context_parallel"}
+
+
+@pytest.mark.extended
+def test_more_roles_on_simulated_ranks():
+    assert main(["--roles", "--seed", "16", "--count", str(SLICE)]) == 0
+
+
+@pytest.mark.parametrize(("seed", "ranks"), [(1006, 2), *(extended(seed, 4) for seed in range(2))])
+def test_with_roles_on_real_ranks(seed, ranks):
+    run_on_processes(generate_with_roles(seed, ranks)[0])
+
+
 def test_the_slice_is_varied():
     programs, kinds = zip(*map(generate, range(SLICE)), strict=True)
     assert set().union(*kinds) == set(KINDS)
@@ -59,9 +82,10 @@ def test_the_slice_is_varied():
     assert any(len(sizes - {0}) > 1 for sizes in shares)
 
 
-def test_a_seed_gives_one_program_whose_source_is_its_repr():
-    program, _ = generate(7)
-    assert eval(repr(program)) == generate(7)[0] != generate(8)[0]
+@pytest.mark.parametrize("draw", [generate, generate_with_roles])
+def test_a_seed_gives_one_program_whose_source_is_its_repr(draw):
+    program, _ = draw(7)
+    assert eval(repr(program)) == draw(7)[0] != draw(8)[0]
 
 
 WITH_A_MAXIMUM = Program(
