@@ -43,18 +43,35 @@ def one_device(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
     return lambda tokens: llama(tokens, labels=tokens).loss
 
 
+def data_parallel(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),), mesh_dim_names=("dp",))
+    tpcompile.parallelize(llama, mesh, data_parallel="dp")
+    return torch.compile(one_device(llama, sample), fullgraph=True, **BACKEND)
+
+
+def fully_sharded(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),), mesh_dim_names=("dp",))
+    tpcompile.parallelize(llama, mesh, fully_shard="dp")
+    return torch.compile(one_device(llama, sample), fullgraph=True, **BACKEND)
+
+
 def tensor_parallel(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
     mesh = init_device_mesh(DEVICE, (dist.get_world_size(),), mesh_dim_names=("tp",))
     tpcompile.parallelize(llama, mesh, example_inputs=(sample,))
-    model = torch.compile(llama, fullgraph=True, **BACKEND)
-    return lambda tokens: model(tokens, labels=tokens).loss
+    return torch.compile(one_device(llama, sample), fullgraph=True, **BACKEND)
 
 
-def sequence_parallel(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
-    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),), mesh_dim_names=("tp",))
-    tpcompile.parallelize(llama, mesh, example_inputs=(sample,), sequence_parallel=True)
-    model = torch.compile(llama, fullgraph=True, **BACKEND)
-    return lambda tokens: model(tokens, labels=tokens).loss
+def two_axes(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
+    tpcompile.parallelize(llama, mesh, example_inputs=(sample,), fully_shard="dp", sequence_parallel=True)
+    return torch.compile(one_device(llama, sample), fullgraph=True, **BACKEND)
+
+
+def long_context(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "cp"))
+    llama.gradient_checkpointing_enable()
+    tpcompile.parallelize(llama, mesh, fully_shard=("dp", "cp"), context_parallel="cp")
+    return torch.compile(one_device(llama, sample), fullgraph=True, **BACKEND)
 
 
 class NextTokenLoss(nn.Module):
@@ -69,20 +86,7 @@ class NextTokenLoss(nn.Module):
         return self.llama.loss_function(self.llama.lm_head(hidden), tokens, VOCABULARY)
 
 
-def loss_parallel(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
-    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),), mesh_dim_names=("tp",))
-    tpcompile.parallelize(llama, mesh, example_inputs=(sample,), sequence_parallel=True)
-    return torch.compile(NextTokenLoss(llama), fullgraph=True, **BACKEND)
-
-
-def data_parallel(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
-    mesh = init_device_mesh(DEVICE, (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
-    tpcompile.parallelize(llama, mesh, example_inputs=(sample,))
-    model = torch.compile(NextTokenLoss(llama), fullgraph=True, **BACKEND)
-    return lambda tokens: model(tpcompile.mark_sharding(tokens, mesh, ("dp", None)))
-
-
-def fsdp(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
+def with_fsdp2(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
     mesh = init_device_mesh(DEVICE, (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
     tpcompile.parallelize(llama, mesh["tp"], example_inputs=(sample,), sequence_parallel=True)
     for i, block in enumerate(llama.model.layers):
@@ -94,7 +98,9 @@ def fsdp(llama: LlamaForCausalLM, sample: Tensor) -> Loss:
     return lambda tokens: model(tokens.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()])
 
 
-STAGES = {f.__name__: f for f in (tensor_parallel, sequence_parallel, loss_parallel, data_parallel, fsdp)}
+STAGES = {
+    f.__name__: f for f in (data_parallel, fully_sharded, tensor_parallel, two_axes, long_context, with_fsdp2)
+}
 
 
 def train(llama: LlamaForCausalLM, stage: Callable[..., Loss], batches: Tensor) -> list[dict[str, Any]]:
@@ -111,7 +117,7 @@ def train(llama: LlamaForCausalLM, stage: Callable[..., Loss], batches: Tensor) 
 
 
 def whole_values(loss: Tensor, llama: LlamaForCausalLM) -> dict[str, Any]:
-    """Under FSDP each replica has the loss of its own rows, and the batch's is their mean."""
+    """Under FSDP2 each replica has the loss of its own rows, and the batch's is their mean."""
     mean = loss.detach() / dist.get_world_size()
     dist.all_reduce(mean)
     gradients = (p.grad for p in llama.parameters())

@@ -12,8 +12,17 @@ import tpcompile
 from tests.support import ROOT
 from tests.support.pool import on_ranks
 
-ON_ONE_AXIS = ("tensor_parallel", "sequence_parallel", "loss_parallel")
-ON_TWO_AXES = ("data_parallel", "fsdp")
+# By stage, the collectives of its backward along the first axis.
+ON_ONE_AXIS = {
+    "data_parallel": {"all_reduce"},
+    "fully_sharded": {"all_gather", "reduce_scatter"},
+    "tensor_parallel": {"all_reduce"},
+}
+ON_TWO_AXES = {
+    "two_axes": {"all_gather", "reduce_scatter"},
+    "long_context": {"all_gather", "reduce_scatter"},
+    "with_fsdp2": set(),
+}
 
 
 def test_the_tutorial_shows_the_examples_code():
@@ -34,23 +43,20 @@ def run_stage(stage):
         warnings.filterwarnings("error", ".*runs uncompiled")
         tutorial.main([stage, "--codegen", "eager", "--layers", "1"])
     collectives = [c for report in tpcompile.reports()[before:] for c in report.collectives]
-    logits = 4 * (4 * 32 * tutorial.VOCABULARY)  # in bytes, for one replica
-    gathers_logits = any(c.kind == "all_gather" and c.bytes >= logits for c in collectives)
-    assert gathers_logits == (stage in ("tensor_parallel", "sequence_parallel"))
+    assert not [c for c in collectives if "lm_head" in c.cause and "the output needs" in c.cause]
     return collectives
 
 
 @pytest.mark.parametrize("stage", ON_ONE_AXIS)
 @on_ranks(2)
 def test_stage_on_one_axis(stage):
-    assert any(c.kind == "reduce_scatter" for c in run_stage(stage)) == (stage != "tensor_parallel")
+    assert {c.kind for c in run_stage(stage) if c.phase == "backward"} == ON_ONE_AXIS[stage]
 
 
 @pytest.mark.parametrize("stage", ON_TWO_AXES)
 @on_ranks(4)
 def test_stage_on_two_axes(stage):
-    over_data = [c.kind for c in run_stage(stage) if (c.axis, c.phase) == ("dp", "backward")]
-    assert over_data == (["all_reduce"] if stage == "data_parallel" else [])
+    assert {c.kind for c in run_stage(stage) if (c.axis, c.phase) == ("dp", "backward")} == ON_TWO_AXES[stage]
 
 
 def torchrun(ranks, script, *arguments):
@@ -67,4 +73,4 @@ def torchrun(ranks, script, *arguments):
 
 @pytest.mark.extended
 def test_the_tutorial_under_torchrun_with_inductor():
-    assert "fsdp: losses" in torchrun(4, "tutorial.py", "fsdp")
+    assert "with_fsdp2: losses" in torchrun(4, "tutorial.py", "long_context", "with_fsdp2")

@@ -10,10 +10,10 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.tensor import DTensor
 
 import tpcompile
+from tests.model.scripts.support import shared_folder
 from tests.support.checks import assert_close, assert_trains_alike, compiled, sharded_copy, train_step
 from tests.support.models import PLAN, Tower
 from tests.support.pool import on_devices, on_ranks
-from tests.support.state import shared_folder
 from tpcompile.api.roles import Roles, assign_roles
 
 from .support import kinds, mesh_of, share_held, with_roles
