@@ -78,7 +78,10 @@ class Tokens:
     @cached_property
     def most_parts(self) -> int:
         if self.is_dynamic:
-            return nominal(self.count) if not self.owners or self.owners.digit.length is not None else 1
+            if not self.owners:
+                return nominal(self.count)
+            has_one_slot_each = all(sets.count(owned) == 1 for owned in self.owners.ranges)
+            return nominal(self.count) if self.owners.digit.length is not None and has_one_slot_each else 1
         edges = [0, *(edge for span in self.shares for edge in span), self.count]
         is_tiling = edges[::2] == edges[1::2] and not (self.owners and max(map(len, self.owners.ranges)) > 1)
         return max(stop - start for start, stop in self.shares) if is_tiling else 1
