@@ -84,6 +84,16 @@ SIMULATED = {
     "dynamic number in a mask that cannot be a tensor": masked_by(
         "v3.add(v3.abs(), alpha=v3.shape[0]) % 3 == 0"
     ),
+    "parts of a dynamic length with two slots on each rank": Program(
+        {"tp": 2, "cp": 2},
+        {"v0": Input((2, "n", 3)), "v1": Input((4, 3), grad=True, spec=("tp", None), weight=True)},
+        ["v2 = F.linear(v0, v1).tanh() @ v1", "v3 = F.linear(v2, v1).tanh() @ v1"],
+        {"v3": None},
+        lengths=({"n": 7},),
+        overlap="always",
+        sequence_parallel=True,
+        roles={"context_parallel": ("cp",)},
+    ),
 }
 REAL = {
     "formula for a fixed size": Program(

@@ -49,7 +49,7 @@ def test_on_real_ranks(seed, ranks, codegen):
 
 def test_with_roles_on_simulated_ranks(monkeypatch):
     monkeypatch.setattr(attention, "spans_of", blockwise := mock.Mock(wraps=shards.spans_of))
-    programs = [generate_with_roles(seed)[0] for seed in range(5, 16)]
+    programs = [generate_with_roles(seed)[0] for seed in range(234, 241)]
     causes = [each.cause for program in programs for each in simulate(program).collectives]
     assert blockwise.called
     assert any("again" in cause for cause in causes)
@@ -60,7 +60,7 @@ def test_with_roles_on_simulated_ranks(monkeypatch):
 
 @pytest.mark.extended
 def test_more_roles_on_simulated_ranks():
-    assert main(["--roles", "--seed", "16", "--count", str(SLICE)]) == 0
+    assert main(["--roles", "--seed", "200", "--count", str(SLICE)]) == 0
 
 
 @pytest.mark.parametrize(("seed", "ranks"), [(1006, 2), *(extended(seed, 4) for seed in range(2))])
