@@ -59,13 +59,16 @@ MASKS = {
 
 
 class Masked(nn.Module):
-    def __init__(self, mask, kv_heads):
+    def __init__(self, mask, kv_heads, head_size=4):
         super().__init__()
-        self.mask, self.sizes = mask, [16, 4 * kv_heads, 4 * kv_heads]
-        self.qkv, self.out = nn.Linear(8, sum(self.sizes)), nn.Linear(16, 8)
+        self.mask, self.sizes = mask, [4 * head_size, kv_heads * head_size, kv_heads * head_size]
+        self.qkv, self.out = nn.Linear(8, sum(self.sizes)), nn.Linear(4 * head_size, 8)
 
     def forward(self, x, ids):
-        q, k, v = (h.unflatten(-1, (-1, 4)).transpose(1, 2) for h in self.qkv(x).split(self.sizes, -1))
+        q, k, v = (
+            h.unflatten(-1, (-1, self.sizes[0] // 4)).transpose(1, 2)
+            for h in self.qkv(x).split(self.sizes, -1)
+        )
         positions = torch.arange(x.shape[1])
         mask = MASKS[self.mask](positions[:, None], positions, ids)
         return self.out(
@@ -180,3 +183,18 @@ def test_with_another_axis(sizes, kv_heads, sequence_parallel):
         assert_trains_alike(run, model, reference, reference.inputs(batch, length))
         if sequence_parallel:
             assert kinds("tp", "forward").count("reduce_scatter") == 2
+
+
+@pytest.mark.parametrize(
+    ("mask", "kv_heads"),
+    [("left padding", 1), extended("window", 1), extended("left padding", 2), extended("documents", 1)],
+)
+@on_devices(2)
+def test_the_kernels_take_a_band_and_padding(mask, kv_heads):
+    reference = Masked(mask, kv_heads, head_size=16)
+    model = with_roles(reference, Masked.inputs(8), {"cp": 2})
+    run = compiled(model, kernels="triton")
+    for length in (24, 13):
+        assert_trains_alike(run, model, reference, Masked.inputs(length))
+        names = {kernel.name for kernel in last_report().kernels}
+        assert ({"attention_forward", "attention_backward"} <= names) == (mask != "documents")

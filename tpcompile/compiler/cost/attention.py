@@ -6,9 +6,8 @@ is only as even as the heads are. Take 32 heads of size 128, with 8 for keys, in
 
     ranks    heads    keys and values
         2    0.468              0.505
-        3    0.348              0.353
-        5    0.230              0.231
-        7    0.226              0.179
+        7    0.241              0.161
+        8    0.121              0.144
 """
 
 from typing import NamedTuple

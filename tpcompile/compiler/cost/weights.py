@@ -1,7 +1,6 @@
 """The collectives of weights along a data axis: how many go into a bucket, and how early a gather starts."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
@@ -17,7 +16,7 @@ from ..ir.source import module_of
 # Below the first, latency decides. Above the second, a larger bucket only costs memory.
 LEAST_BUCKET_BYTES, MOST_BUCKET_BYTES = 1 << 20, 256 << 20
 SLACK = 1.01  # for the norms' weights, which should not start a bucket of their own
-ASSUMED_LAYERS = 8  # of a model whose modules are not numbered
+ASSUMED_LAYERS = 8  # of a model that has no such modules
 
 
 def moved_bytes(node: fx.Node) -> int:
@@ -36,13 +35,26 @@ def bucket_bytes(graph: fx.Graph) -> int:
 
     Backward holds four at once: one in use, one on its way, and gradients before and after packing.
     """
-    totals = Counter[Hashable]()
+    streams: dict[Hashable, list[fx.Node]] = {}
     for node in (node for node in graph.nodes if communicates(node) and move_of(node).cargo == "weight"):
-        layer = re.match(r"(?:.*?\.)??\d+\b", module_of(node))
-        step, size = move_of(node).step, moved_bytes(node)
-        totals[layer and layer[0], step.kind, step.axis] += size if layer else size // ASSUMED_LAYERS
-    half = math.ceil(max(totals.values(), default=0) / 2 * SLACK)
+        streams.setdefault((move_of(node).step.kind, move_of(node).axis), []).append(node)
+    half = math.ceil(max(map(_layer_bytes, streams.values()), default=0) / 2 * SLACK)
     return min(max(LEAST_BUCKET_BYTES, half), MOST_BUCKET_BYTES)
+
+
+def _layer_bytes(nodes: list[fx.Node]) -> int:
+    """Layers are the outermost numbered modules of which none has most of the weights."""
+    paths = [module_of(node).split(".") for node in nodes]
+    ends = [[i + 1 for i, part in enumerate(path) if part.isdigit()] for path in paths]
+    sizes = list(map(moved_bytes, nodes))
+    for depth in range(max(map(len, ends))):
+        layers = Counter[Hashable]()
+        for path, own, size in zip(paths, ends, sizes, strict=True):
+            if depth < len(own):
+                layers[tuple(path[: own[depth]])] += size
+        if max(layers.values()) <= 0.6 * sum(sizes):
+            return max(layers.values())
+    return sum(sizes) // ASSUMED_LAYERS
 
 
 def window_bytes(bucket: int, phase: Phase) -> int:

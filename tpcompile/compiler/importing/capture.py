@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from tpcompile.api.report import Note
+from tpcompile.api.roles import NO_ROLES
 from tpcompile.compat import aten, on_fake_tensors, tree_leaves
 from tpcompile.compat.compilers import forward_outputs
 from tpcompile.errors import ShardingError
@@ -53,7 +54,9 @@ def capture(program: Program) -> None:
             _apply_mark(program, mark, position)
         if any(map(is_checkpointed, graph.nodes)) and program.has_backward:
             # The same bytes travel, and a rank keeps only its share of each checkpoint's input.
-            program.sequence_axes |= program.tensor_axes()
+            axes = [axis for axis in program.mesh.axes if axis in program.tensor_axes()]
+            name = NO_ROLES.tensor_axis([axis.name for axis in axes])
+            program.sequence_axes.update(axis for axis in axes if axis.name == name)
 
 
 def _tag_phases(graph: fx.Graph) -> None:

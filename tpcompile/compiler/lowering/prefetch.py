@@ -25,8 +25,9 @@ def prefetch(program: Program) -> None:
     for phase in get_args(Phase):
         own = [turn for turn in turns if turn.node in gathers and turn.phase == phase]
         ahead = lookahead([moved_bytes(turn.node) for turn in own], window_bytes(program.bucket_bytes, phase))
-        earlier |= {turn: places[own[number]] for turn, number in zip(own, ahead, strict=True)}
-    set_order(sorted(turns, key=earlier.__getitem__))
+        start = next((place - 1 for turn, place in places.items() if turn.phase == phase), 0)
+        earlier |= {turn: places[own[i]] if i else start for turn, i in zip(own, ahead, strict=True)}
+    set_order(sorted(turns, key=earlier.__getitem__))  # stable, so each follows the one whose place it takes
 
 
 def _has_barriers(graph: fx.Graph) -> bool:

@@ -24,9 +24,10 @@ def limit_weights_in_flight(nodes: list[fx.Node], tasks: list[Task], turns: list
         earlier = lookahead([round(tasks[number].buffer) for number in own], window)
         return [(number, own[i]) for number, i in zip(own, earlier, strict=True)]
 
-    # A gather needs nothing, so all would start at once.
-    for gather, earlier in pairs("all_gather"):
-        if (product := products[earlier]) is not None and latest[product] < places[gather]:
+    # A gather needs nothing, so all would start at once. Only the first few may.
+    for gather, earlier in (gathers := pairs("all_gather")):
+        product = None if earlier == gathers[0][0] else products[earlier]
+        if product is not None and latest[product] < places[gather]:
             tasks[gather].needs.append(product)
     # Only the wait frees a scatter's input. It comes before the next input is packed.
     waits = {task.waits_for: number for number, task in enumerate(tasks)}
