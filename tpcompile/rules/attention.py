@@ -15,7 +15,7 @@ from .rule import Labels, Rule, rule, trailing
 
 # Query heads are KV heads times group members, so a rank's queries always find their keys.
 _QUERY = ["batch", ["kv_head", "member"], None, None]
-_KEY = ["batch", "kv_head", None, None]
+_KEY: list[Any] = ["batch", "kv_head", None, None]
 _ROLES: dict[str, list[Any]] = {
     **dict.fromkeys(["query", "out", "grad_out", "grad_out_", "logsumexp"], _QUERY),
     **dict.fromkeys(["key", "value"], _KEY),
@@ -64,7 +64,7 @@ def blockwise(call: Call) -> Rule | None:
     query, key = shape_of(call.named["q"]), shape_of(call.named["k"])
     if (members := divide(query[1], key[1])) is None or 0 in (*query, *key):
         return None
-    by_query = [*_QUERY[:2], "query", None]
+    by_query: list[Any] = [*_QUERY[:2], "query", None]
     statistics, inputs = by_query[:3], [by_query, _KEY, _KEY]
     operands = [*inputs, *[by_query] * len(call.named["terms"])]
     return Rule.of(

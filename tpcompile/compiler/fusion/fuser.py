@@ -20,7 +20,7 @@ from tpcompile_kernels.tuning import Tuner, Verdict
 from tpcompile_kernels.workload import Workload
 
 from ..ir.node import collective_of, info, replace_node, set_info
-from ..ir.program import Program, has_data_dependent_size, is_wait, mutates, nodes_in, phase_of, value_of
+from ..ir.program import Program, arg, has_data_dependent_size, is_wait, mutates, nodes_in, phase_of, value_of
 from ..ir.recorder import Recorder, laid_out_like, same_place, traced_size
 from ..ir.result import CompileResult
 from ..ir.source import source_line
@@ -119,7 +119,8 @@ class Fuser:
                 stack += node.all_input_nodes
         if anchor in late or not late.isdisjoint(replaced):
             raise FusionDeclined("one of its inputs is computed from one of its results")
-        if any(map(is_wait, late)):
+        # A gather of weights needs nothing, and the scheduler puts it in its turn.
+        if any(is_wait(node) and not _gathers_weights(arg(node, 0)) for node in late):
             raise FusionDeclined("a collective lies between its parts")
         if late and any(anchor < write <= max(late) for write in self._writes):
             raise FusionDeclined("a write in place lies between its parts")
@@ -209,6 +210,11 @@ class DryRun(Fuser):
 
     def all_vote(self, start: fx.Node, vote: bool) -> bool:
         return vote
+
+
+def _gathers_weights(start: fx.Node) -> bool:
+    planned = info(start).collective
+    return planned is not None and planned.is_weight and planned.kind == "all_gather"
 
 
 def _takes_any_strides(user: fx.Node) -> bool:

@@ -59,6 +59,9 @@ def split_tokens(program: Program, flow: Dataflow) -> None:
     for op in flow.ops:
         if op.rule:
             _require(op, op.rule, batch.choices.get(op, ()), _by_heads(op) or sequence.choices.get(op, ()))
+            if op not in sequence.choices and (detour := sequence.detours.get(op)):
+                both = (*batch.choices.get(op, ()), *detour)
+                op.required = both if realize(op.rule, both) else op.required
         for value in op.results:
             value.tokens = tuple(
                 s for walk in (batch, sequence) if value in walk.layouts for s in walk[value]
@@ -137,6 +140,7 @@ class _Walk:
         self.enters = enters
         self.layouts: dict[OpResult, Layout] = {}
         self.choices: dict[Op, Choices] = {}
+        self.detours: dict[Op, Choices] = {}  # for the ops that need all the tokens
 
     def __getitem__(self, value: OpResult) -> tuple[Split, ...]:
         return self.layouts[value].splits
@@ -159,6 +163,8 @@ class _Walk:
         if op.rule is None or op in self.choices:
             return []
         choices, layouts = _with_layout(op.rule, port, layout)
+        if not choices and not op.rule.is_contraction:
+            self.detours.setdefault(op, _by_features(op.rule, port, layout))
         if not choices or not self.enters(op, choices):
             return []
         self.choices[op] = choices
@@ -178,6 +184,18 @@ def _with_layout(rule: Rule, port: int, layout: Layout) -> tuple[Choices, tuple[
                 if layouts[port] == layout:
                     return choices, layouts
     return (), ()
+
+
+def _by_features(rule: Rule, port: int, layout: Layout) -> Choices:
+    """Splits the longest other dimension, so that an all-to-all will do and no rank holds everything."""
+    axes, shape = tuple(axis for split in layout.splits for axis in split.axes), layout.shape
+    others = [
+        d for d, size in enumerate(shape) if isinstance(size, int) and size >= math.prod(a.size for a in axes)
+    ]
+    for dim in sorted(set(others) - {split.dim for split in layout.splits}, key=lambda dim: -shape[dim]):
+        if choices := _with_layout(rule, port, Layout.of(shape, [Split.chunked(dim, shape[dim], axes)]))[0]:
+            return choices
+    return ()
 
 
 def _by_heads(op: Op) -> Choices:
