@@ -6,6 +6,7 @@ starts one key sooner.
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 _aten = torch.ops.aten
 
@@ -29,9 +30,16 @@ def _by_token(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous()
 
 
+def _bounds(k: Tensor, window: int) -> dict[str, int]:
+    """A window over all the keys is left out: it would choose the slower kernels of local attention."""
+    if statically_known_true(window >= k.shape[2]):
+        return {}
+    return {"window_size_left": window - 1, "window_size_right": 0}
+
+
 def window_forward(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) -> tuple[Tensor, ...]:
     """The output, and what else `window_backward` needs."""
-    lengths, bounds = (q.shape[2], k.shape[2]), {"window_size_left": window - 1, "window_size_right": 0}
+    lengths, bounds = (q.shape[2], k.shape[2]), _bounds(k, window)
     out, *saved, _ = _aten._flash_attention_forward.default(
         *map(_by_token, (q, k, v)), None, None, *lengths, 0.0, True, False, scale=scale, **bounds
     )
@@ -50,7 +58,7 @@ def window_backward(
     window: int,
     scale: float,
 ) -> tuple[Tensor, ...]:
-    lengths, bounds = (q.shape[2], k.shape[2]), {"window_size_left": window - 1, "window_size_right": 0}
+    lengths, bounds = (q.shape[2], k.shape[2]), _bounds(k, window)
     tensors = map(_by_token, (grad_out, q, k, v, out))
     gradients = _aten._flash_attention_backward.default(
         *tensors, lse, None, None, *lengths, 0.0, True, seed, offset, scale=scale, **bounds

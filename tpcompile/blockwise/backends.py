@@ -12,7 +12,8 @@ from torch import Tensor
 from tpcompile.compat import aten
 from tpcompile.shards import pad_end
 
-_BIAS_ALIGNMENT, _LSE_ALIGNMENT = 16, 32  # of the memory-efficient kernels, in elements
+# Of the memory-efficient kernels, in elements. AMD's take the log-sum-exp with no padding.
+_BIAS_ALIGNMENT, _LSE_ALIGNMENT = 16, 1 if torch.version.hip else 32
 
 
 class Backend(NamedTuple):
