@@ -11,6 +11,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 import tpcompile
+from tpcompile.api.roles import Roles
 from tpcompile_kernels.tuning import Tuner, Verdict
 
 LLAMA_8B = dict(hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8)
@@ -20,8 +21,9 @@ SMALL = dict(
 
 
 @functools.cache
-def gpus():
-    return init_device_mesh("cuda", (dist.get_world_size(),), mesh_dim_names=("tp",))
+def gpus(**axes):
+    axes = axes or {"tp": dist.get_world_size()}
+    return init_device_mesh("cuda", tuple(axes.values()), mesh_dim_names=tuple(axes))
 
 
 def batch_of(rows, length):
@@ -29,17 +31,16 @@ def batch_of(rows, length):
     return {"input_ids": ids, "labels": ids}
 
 
-def sharded(family="llama", sizes=None, dtype=torch.bfloat16, sequence_parallel=False, **changes):
-    """One layer, by default as wide as Llama 3 8B's."""
+def sharded(family="llama", sizes=None, dtype=torch.bfloat16, axes=None, **changes):
+    """One layer, by default as wide as Llama 3 8B's. `changes` are roles, or else entries of its config."""
+    roles = {role: changes.pop(role) for role in Roles._fields if role in changes}
     sizes = sizes or LLAMA_8B | {"vocab_size": 128256}
     common = dict(num_hidden_layers=1, tie_word_embeddings=False, eos_token_id=2, pad_token_id=1)
     config = transformers.AutoConfig.for_model(family, **(common | sizes | changes))
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.to_empty(device="cuda")
-    return tpcompile.parallelize(
-        model, gpus(), example_inputs=batch_of(2, 16), sequence_parallel=sequence_parallel
-    )
+    return tpcompile.parallelize(model, gpus(**axes or {}), example_inputs=batch_of(2, 16), **roles)
 
 
 def training(model, **options):
