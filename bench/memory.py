@@ -1,10 +1,7 @@
 """Each rank's peak resident memory while a model is initialised, saved and loaded. Needs Linux."""
 
 import argparse
-import ctypes
 import functools
-import gc
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +11,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
+from bench import resident
 from bench.launcher import run_or_exit
 from bench.machine import write_results
+from bench.resident import MIB
 from tpcompile.testing.families import hugging_face
 from tpcompile.tools.local_ranks import RankPlace
 
-MIB = 1 << 20
 SMALL: dict[str, Any] = dict(num_hidden_layers=1)
 LARGE: dict[str, Any] = dict(
     hidden_size=1024, intermediate_size=2816, num_attention_heads=16, num_hidden_layers=24, vocab_size=8192
@@ -55,13 +53,13 @@ def _run_rank(arguments: argparse.Namespace, place: RankPlace) -> None:
 def measure(mesh: DeviceMesh, sizes: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Peaks include mapped files. The baseline is what a rank holds after these steps with a tiny model."""
     list(_steps(mesh, SMALL, folder / "small"))
-    _reset_peak()
-    idle, peaks = _peak(), {}
+    resident.reset_peak()
+    idle, peaks = resident.peak(), {}
     for step in _steps(mesh, sizes, folder / "large"):
-        peak = torch.tensor(_peak() - idle)
+        peak = torch.tensor(resident.peak() - idle)
         dist.all_reduce(peak, dist.ReduceOp.MAX, mesh.get_group())
         peaks[step] = int(peak)
-        _reset_peak()
+        resident.reset_peak()
     tensors = [parameter.nbytes for parameter in _on_meta(sizes).parameters()]
     return {
         "ranks": mesh.size(),
@@ -86,13 +84,3 @@ def _steps(mesh: DeviceMesh, sizes: dict[str, Any], folder: Path) -> Iterator[st
 def _on_meta(sizes: dict[str, Any]) -> Any:
     with torch.device("meta"):
         return hugging_face("llama", **sizes)
-
-
-def _reset_peak() -> None:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-
-
-def _peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])

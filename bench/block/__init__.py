@@ -1,4 +1,4 @@
-"""Times Transformer blocks on real ranks, beside tuned DTensor and beside no communication at all."""
+"""Times Transformer blocks on real ranks, beside tuned DTensor, FSDP2 or DDP, and with no communication."""
 
 import argparse
 import dataclasses
@@ -7,15 +7,23 @@ import os
 import torch
 
 from bench.block.launch import launch
-from bench.block.settings import CHECKS, OVERLAPS, WORKS, Settings
+from bench.block.settings import BASELINES, CHECKS, OVERLAPS, TENSOR, WORKS, Settings
 from tpcompile_cli.values import positive
+
+_SIZES = dict(width=512, heads=8, kv_heads=4, hidden=1536, layers=2, batch=4, length=128)
+_SIZES_BY_ROLE = {
+    "fully_shard": dict(layers=4, batch=8),
+    "data_parallel": dict(layers=4, batch=8),
+    "context_parallel": dict(layers=4, batch=2, length=512),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--role", choices=BASELINES, default=TENSOR, help=f"of the mesh's axis ({TENSOR})")
     shape = parser.add_argument_group("shape")
-    sizes = dict(width=512, heads=8, kv_heads=4, hidden=1536, layers=2, batch=4, length=128)
-    for name, default in sizes.items():
-        shape.add_argument("--" + name.replace("_", "-"), type=positive, default=default, help=f"{default}")
+    for name, default in _SIZES.items():
+        others = "".join(f", {x[name]} for {role}" for role, x in _SIZES_BY_ROLE.items() if name in x)
+        shape.add_argument("--" + name.replace("_", "-"), type=positive, help=f"{default}{others}")
     shape.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="bfloat16 on GPUs")
 
     ours = parser.add_argument_group("tpcompile's options; each combination is timed")
@@ -33,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also time the untuned parallelize_module model, compiled by tpcompile and by Inductor",
     )
-    parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--work", nargs="+", choices=WORKS)
     parser.add_argument("--ranks", type=positive, default=2, help="to start here; torchrun sets its own")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="GPUs if each rank can have one")
     parser.add_argument("--threads", type=positive, default=1, help="for each CPU rank")
@@ -51,6 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)}
+    for name, default in (_SIZES | _SIZES_BY_ROLE.get(arguments.role, {})).items():
+        given[name] = given[name] or default
+    given["work"] = arguments.work or (list(WORKS) if arguments.role == TENSOR else ["training"])
     given["ranks"] = int(os.environ.get("WORLD_SIZE", arguments.ranks))
     has_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", given["ranks"]))
     given["device"] = arguments.device or ("cuda" if has_gpus and not arguments.link else "cpu")

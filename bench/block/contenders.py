@@ -12,12 +12,11 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tpcompile
-from bench.block.settings import CHECKS, OVERLAPS, Settings
+from bench.block.settings import CHECKS, NO_COMMUNICATION, OVERLAPS, TUNED, Settings
 from tpcompile.backend import compile_graph
 from tpcompile.tools.demo.model import Block
 
-TUNED, UNTUNED, NO_COMMUNICATION = "tuned DTensor", "untuned DTensor", "no communication"
-ADOPTED = "DTensor, tpcompile"
+UNTUNED, ADOPTED = "untuned DTensor", "DTensor, tpcompile"
 STYLES = dict.fromkeys(("query", "key", "value", "gate", "up"), ColwiseParallel) | dict.fromkeys(
     ("out", "down"), RowwiseParallel
 )
@@ -42,38 +41,55 @@ class Contender(NamedTuple):
 
 
 def contenders(settings: Settings, reference: Stack, mesh: DeviceMesh) -> dict[str, Contender]:
-    plan: dict[str, Any] = {f"blocks.*.{name}": style() for name, style in STYLES.items()}
-    theirs: dict[str, Any] = {"backend": "inductor" if settings.codegen == "inductor" else "aot_eager"}
+    plan, theirs = tensor_plan(), their_backend(settings)
 
     def by_dtensor() -> nn.Module:
         return parallelize_module(copy.deepcopy(reference), mesh, plan)
 
     found = {}
-    for transport, overlap, checks in itertools.product(
-        settings.transport, settings.overlap, settings.checks
-    ):
+    for label, how in our_variants(settings).items():
         ours = tpcompile.parallelize(
             copy.deepcopy(reference), mesh, plan, sequence_parallel=settings.sequence_parallel
         )
-        options: dict[str, Any] = {"kernels": settings.kernels, "codegen": settings.codegen}
-        options |= {"transport": transport, "overlap": OVERLAPS[overlap], "checks": CHECKS[checks]}
-        models = {"tpcompile": ours} | ({ADOPTED: by_dtensor()} if settings.dtensor else {})
-        for name, model in models.items():
-            label = f"{name} transport={transport} overlap={overlap}"
-            label += f" checks={checks}" * (checks != "true")
-            found[label] = _compiled(model, backend=compile_graph, options=options)
+        found[f"tpcompile {label}"] = compiled(ours, **how)
+        if settings.dtensor:
+            found[f"{ADOPTED} {label}"] = compiled(by_dtensor(), **how)
     if settings.dtensor:
-        found[UNTUNED] = _compiled(by_dtensor(), **theirs)
-    found[TUNED] = _compiled(_tuned(by_dtensor(), mesh), **theirs)
-    found[NO_COMMUNICATION] = _compiled(
+        found[UNTUNED] = compiled(by_dtensor(), **theirs)
+    found[TUNED] = compiled(_tuned(by_dtensor(), mesh), **theirs)
+    found[NO_COMMUNICATION] = compiled(
         Stack(settings, mesh.size()).to(next(reference.parameters())), **theirs
     )
     return found
 
 
-def _compiled(model: nn.Module, **how: Any) -> Contender:
+def tensor_plan() -> dict[str, Any]:
+    return {f"blocks.*.{name}": style() for name, style in STYLES.items()}
+
+
+def our_variants(settings: Settings) -> dict[str, dict[str, Any]]:
+    """The arguments of `torch.compile` for each combination of options, by its label."""
+    found = {}
+    for transport, overlap, checks in itertools.product(
+        settings.transport, settings.overlap, settings.checks
+    ):
+        options: dict[str, Any] = {"kernels": settings.kernels, "codegen": settings.codegen}
+        options |= {"transport": transport, "overlap": OVERLAPS[overlap], "checks": CHECKS[checks]}
+        label = f"transport={transport} overlap={overlap}" + f" checks={checks}" * (checks != "true")
+        found[label] = {"backend": compile_graph, "options": options}
+    return found
+
+
+def their_backend(settings: Settings) -> dict[str, Any]:
+    return {"backend": "inductor" if settings.codegen == "inductor" else "aot_eager"}
+
+
+def compiled(model: nn.Module, function: Callable[..., Tensor] | None = None, **how: Any) -> Contender:
+    """`function` calls the model, and is by default the model itself."""
+    call = function or model
+
     def forward(x: Tensor) -> Tensor:
-        return model(x)
+        return call(x)
 
     # Dynamo keeps guards by code object, and a contender should not pay for checking another's.
     forward.__code__ = forward.__code__.replace()

@@ -59,12 +59,39 @@ def test_the_untuned_model_is_timed_under_both_compilers():
 
 def test_the_share_hidden_runs_from_tuned_dtensor_to_no_communication():
     samples = {"ours": [5.0, 5.0], contenders.TUNED: [8.0, 8.0], contenders.NO_COMMUNICATION: [4.0, 4.0]}
-    assert [measure._summary(name, samples)["hidden"] for name in samples] == [0.75, 0, 1]
+    assert [measure._summary(name, samples, contenders.TUNED)["hidden"] for name in samples] == [0.75, 0, 1]
 
 
 def test_a_shape_that_dtensor_cannot_split_is_refused():
     with pytest.raises(SystemExit, match="multiples of the 4 ranks"):
         settings_of("--ranks 4")
+
+
+@pytest.mark.parametrize("line, words", [("--batch 3", "--batch must be"), ("--work token", "need --role")])
+def test_a_role_refuses_what_its_baseline_cannot_run(line, words):
+    with pytest.raises(SystemExit, match=words):
+        settings_of(f"--role fully_shard {line}")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "role, baseline, sends",
+    [
+        ("fully_shard", "FSDP2", "reduce_scatter"),
+        ("data_parallel", "DDP", "all_reduce"),
+        ("context_parallel", "tpcompile's tensor parallelism", "all_to_all"),
+    ],
+)
+def test_a_role_is_checked_and_timed_beside_its_baseline(role, baseline, sends, tmp_path):
+    """In processes of its own, since measuring the peaks slows malloc for good."""
+    line = f"-m bench block {TINY} --role {role} --length 8 --json {tmp_path}/out"
+    subprocess.run([sys.executable, *line.split()], check=True)
+    rows = json.loads((tmp_path / "out").read_text())["results"]["training"]
+    ours, peer, alone = rows.values()
+    assert ours["speedup"] == pytest.approx(rows[baseline]["median_ms"] / ours["median_ms"])
+    assert any(sends in name.replace("alltoall", "all_to_all") for name in ours["collectives"])
+    assert peer["collectives"] and not alone["collectives"]
+    assert 0 < ours["error"] < 1e-5 and 0 < peer["error"] < 1e-5 and "peak_bytes" in peer
 
 
 @pytest.mark.extended
