@@ -14,6 +14,8 @@ COMMANDS = {
     "page": "bench.page",
     "block": "bench.block",
     "memory": "bench.memory",
+    "activations": "bench.context.activations",
+    "longest": "bench.context.longest",
     "optimizer": "bench.optimizer",
     "soak": "bench.soak",
     "fine-tune": "bench.fine_tune",
