@@ -24,6 +24,8 @@ from tpcompile_kernels.tuning.worker import Outcome
 STEPS = 3  # under capture: one to warm up, one that is recorded, and a replay
 # Of the error that bf16 gives one process. Ranks round their partial sums, and may route a token otherwise.
 MOST_ERROR = 3
+AXES = {"fully_shard": "fsdp", "data_parallel": "dp", "context_parallel": "cp"}
+PADDING = 0
 
 Tensors = dict[str, Tensor]
 LossOf = Callable[[Tensor], Tensor]
@@ -37,10 +39,27 @@ class ModelCase:
     width: int = 512
     length: int = 256
     layers: int = 2
+    role: str | None = None  # of a first mesh axis, which has 2 of the ranks
+    kv_heads: int = 4
+    padded: bool = False
+
+    @property
+    def axes(self) -> dict[str, int]:
+        if self.role is None:
+            return {"tp": self.ranks}
+        return {AXES[self.role]: 2} | ({"tp": self.ranks // 2} if self.ranks > 2 else {})
 
     @property
     def name(self) -> str:
-        return f"{self.family}-tp{self.ranks}" + "-sp" * self.sequence_parallel
+        words = [self.family, *(f"{axis}{size}" for axis, size in self.axes.items())]
+        words += ["sp"] * self.sequence_parallel + ["mqa"] * (self.kv_heads == 1) + ["padded"] * self.padded
+        return "-".join(words)
+
+    def batches(self) -> Tensor:
+        batches = torch.randint(PADDING + 1, 8 * self.width, (STEPS, 2, self.length))
+        if self.padded:
+            batches[:, 1, -self.length // 5 :] = PADDING
+        return batches
 
     def model(self) -> nn.Module:
         import transformers
@@ -51,8 +70,10 @@ class ModelCase:
             intermediate_size=2 * self.width,
             vocab_size=8 * self.width,
             num_attention_heads=8,
-            num_key_value_heads=4,
+            num_key_value_heads=self.kv_heads,
             num_hidden_layers=self.layers,
+            pad_token_id=PADDING if self.padded else None,
+            **({"sliding_window": self.length // 3} if self.family == "mistral" else {}),
         )
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
@@ -62,7 +83,22 @@ def cases(layers: int) -> Iterator[Case]:
     choices = itertools.product(("llama", "mixtral"), (2, 4), (False, True))
     jobs = [ModelCase(family, ranks, split, layers=layers) for family, ranks, split in choices]
     jobs.sort(key=lambda job: ((job.family == "mixtral") + (job.ranks == 4) + job.sequence_parallel) % 2)
+    jobs[4:4] = _with_roles(layers)
     return (Case("model", job.name, partial(_launch, job), usual_seconds=100) for job in jobs)
+
+
+def _with_roles(layers: int) -> list[ModelCase]:
+    """With one KV head, attention gathers keys, and runs FlashAttention or, if padded, the efficient ops."""
+    job = partial(ModelCase, family="llama", ranks=2, sequence_parallel=False, layers=layers)
+    return [
+        job(role="fully_shard"),
+        job(role="context_parallel"),
+        job(role="context_parallel", kv_heads=1, family="mistral"),
+        job(role="context_parallel", kv_heads=1, padded=True),
+        job(role="data_parallel"),
+        job(role="fully_shard", ranks=4, sequence_parallel=True),
+        job(role="context_parallel", ranks=4, kv_heads=2),
+    ]
 
 
 def _launch(job: ModelCase, setting: Setting) -> Outcome:
@@ -71,7 +107,9 @@ def _launch(job: ModelCase, setting: Setting) -> Outcome:
 
 def _on_rank(job: ModelCase, site: RankPlace) -> Outcome:
     options = {"kernels": "triton", "transport": "peer"}
-    variants = {"uncaptured": partial(whole_loss, options), "captured": partial(captured_logits, options)}
+    variants = {"uncaptured": partial(whole_loss, options)}
+    if job.role is None:  # some of the roles' collectives are gloo's, which end a capture
+        variants["captured"] = partial(captured_logits, options)
     return compare(job, site.device_type, variants)
 
 
@@ -89,15 +127,16 @@ def captured_logits(options: dict[str, Any], model: Any) -> LossOf:
 def compare(job: ModelCase, device: str, variants: Mapping[str, Callable[[nn.Module], LossOf]]) -> Outcome:
     """On every rank."""
     torch.manual_seed(0)
-    whole, batches = job.model(), torch.randint(8 * job.width, (STEPS, 2, job.length))
+    whole, batches = job.model(), job.batches()
     in_fp32 = copy.deepcopy(whole).float()
     exacts = [_step(in_fp32, partial(_loss_of, in_fp32), ids) for ids in batches]
     whole, batches = whole.to(device), batches.to(device)
     roundeds = [_step(whole, partial(_loss_of, whole), ids) for ids in batches]
-    mesh = init_device_mesh(device, (job.ranks,), mesh_dim_names=("tp",))
+    mesh = init_device_mesh(device, tuple(job.axes.values()), mesh_dim_names=tuple(job.axes))
+    role: dict[str, Any] = {job.role: AXES[job.role]} if job.role else {}
     example = {"input_ids": batches[0], "labels": batches[0]}
     model = tpcompile.parallelize(
-        copy.deepcopy(whole), mesh, example_inputs=example, sequence_parallel=job.sequence_parallel
+        copy.deepcopy(whole), mesh, example_inputs=example, sequence_parallel=job.sequence_parallel, **role
     )
     faults = []
     for variant, compile_model in variants.items():
@@ -113,8 +152,11 @@ def compare(job: ModelCase, device: str, variants: Mapping[str, Callable[[nn.Mod
     return {**outcome, "kernels": kernels, "declined": declined}
 
 
-def _loss_of(model: nn.Module, ids: Tensor) -> Tensor:
-    return model(ids, labels=ids).loss
+def _loss_of(model: Any, ids: Tensor) -> Tensor:
+    if model.config.pad_token_id is None:
+        return model(ids, labels=ids).loss
+    is_token = ids != PADDING
+    return model(ids, attention_mask=is_token.long(), labels=ids.where(is_token, -100)).loss
 
 
 def _step(model: nn.Module, loss_of: LossOf, ids: Tensor) -> Tensors:

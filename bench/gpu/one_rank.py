@@ -1,5 +1,6 @@
-"""Rank 0 of Llama 3 8B at TP 8 as users run it, beside Inductor on a model of that shard's sizes.
+"""Rank 0 of 8 of Llama 3 8B, as users run it.
 
+Tensor parallelism stands beside Inductor on a model of that shard's sizes, and `fully_shard` beside FSDP2.
 The other ranks do not exist and collectives move nothing, so results are not compared.
 """
 
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import tpcompile
 from bench.kernels.block import MAX_AUTOTUNE
@@ -28,6 +30,8 @@ from tpcompile_kernels.tuning.timing import Timed
 from tpcompile_kernels.tuning.worker import Outcome
 
 RANKS, LAYERS, SEQUENCES = 8, 32, 2
+SEQUENCE = TRAINING_TOKENS // SEQUENCES
+FSDP2 = "FSDP2 + inductor"
 PROMPT, CONTEXT = 1920, 2048  # the cache has room for every timed token
 WHOLE, SHARD = LlamaShard("8b", 1), LlamaShard("8b", RANKS)
 
@@ -35,25 +39,18 @@ WHOLE, SHARD = LlamaShard("8b", 1), LlamaShard("8b", RANKS)
 def cases() -> Iterator[Case]:
     for build, tokens, training in ((_training, TRAINING_TOKENS, True), (_token, DECODING_BATCH, False)):
         facts = labels_of(SHARD, tokens, training)
-        yield Case("llama", facts.pop("shape"), partial(_measure, build), facts, usual_seconds=300)
+        measure = partial(_measure, partial(_tensor_parallel, build))
+        yield Case("llama", facts.pop("shape"), measure, facts, usual_seconds=300)
+    shape = f"8b-fsdp{RANKS}-{SEQUENCE}tok-train"
+    yield Case("fully_shard", shape, partial(_measure, _fully_sharded), usual_seconds=300)
 
 
-def _measure(build: Callable[..., Timed], setting: Setting) -> Outcome:
+def _measure(steps_for: Callable[[Setting, int], dict[str, Timed]], setting: Setting) -> Outcome:
     assert setting.timer is not None
     start_afresh(setting.device)
-    training, layers = build is _training, 1 if setting.dry_run else LAYERS
-    ours: dict[str, Any] = {"backend": compile_graph} | ({} if training else {"mode": "reduce-overhead"})
-    theirs = {"mode": "max-autotune-no-cudagraphs" if training else "max-autotune"}
-    if setting.dry_run:  # searching takes minutes, and finds nothing on the stub
-        theirs = {"mode": ours.get("mode", "default")}
-        ours |= {"options": {"kernels": "triton"}} if training else {}
     earlier = len(tpcompile.reports())
     with _alone_among(RANKS):
-        mesh = init_device_mesh(setting.device.type, (RANKS,), mesh_dim_names=("tp",))
-        example = dict.fromkeys(("input_ids", "labels"), _ids(2, 16))
-        model = tpcompile.parallelize(_llama(WHOLE, layers), mesh, example_inputs=example)
-        steps = {OURS: build(model, **ours), MAX_AUTOTUNE: build(_llama(SHARD, layers), **theirs)}
-        timings = setting.timer(steps, setting.device)
+        timings = setting.timer(steps_for(setting, 1 if setting.dry_run else LAYERS), setting.device)
     reports = tpcompile.reports()[earlier:]
     return {
         "status": "ok",
@@ -61,6 +58,44 @@ def _measure(build: Callable[..., Timed], setting: Setting) -> Outcome:
         "kernels": sorted({kernel.name for report in reports for kernel in report.kernels}),
         "declined": sorted({str(note) for report in reports for note in report.declined}),
     }
+
+
+def _tensor_parallel(build: Callable[..., Timed], setting: Setting, layers: int) -> dict[str, Timed]:
+    training = build is _training
+    captured: dict[str, Any] = {"backend": compile_graph, "mode": "reduce-overhead"}
+    ours = _our_training(setting) if training else captured
+    theirs = {"mode": "max-autotune-no-cudagraphs" if training else "max-autotune"}
+    if setting.dry_run:  # searching takes minutes, and finds nothing on the stub
+        theirs = {"mode": ours.get("mode", "default")}
+    mesh = init_device_mesh(setting.device.type, (RANKS,), mesh_dim_names=("tp",))
+    example = dict.fromkeys(("input_ids", "labels"), _ids(2, 16))
+    model = tpcompile.parallelize(_llama(WHOLE, layers), mesh, example_inputs=example)
+    return {OURS: build(model, **ours), MAX_AUTOTUNE: build(_llama(SHARD, layers), **theirs)}
+
+
+def _fully_sharded(setting: Setting, layers: int) -> dict[str, Timed]:
+    """Each rank has one sequence. Under FSDP2, each layer and the loss are compiled by themselves."""
+    mesh = init_device_mesh(setting.device.type, (RANKS,), mesh_dim_names=("dp",))
+    model, ids = (
+        tpcompile.parallelize(_llama(WHOLE, layers), mesh, {}, fully_shard="dp"),
+        _ids(RANKS, SEQUENCE),
+    )
+    peer: Any = _llama(WHOLE, layers)
+    for layer in peer.model.layers:
+        layer.compile()
+        fully_shard(layer, mesh=mesh)
+    fully_shard(peer, mesh=mesh)
+    peer.loss_function = torch.compile(peer.loss_function)
+
+    def loss_of(model: nn.Module, ids: Tensor) -> Tensor:
+        return model(ids, labels=ids, use_cache=False).loss
+
+    ours = torch.compile(lambda: loss_of(model, ids), **_our_training(setting))
+    return {OURS: _step(model, ours), FSDP2: _step(peer, partial(loss_of, peer, ids[:1]))}
+
+
+def _our_training(setting: Setting) -> dict[str, Any]:
+    return {"backend": compile_graph} | ({"options": {"kernels": "triton"}} if setting.dry_run else {})
 
 
 @contextlib.contextmanager
@@ -96,11 +131,14 @@ def _ids(rows: int, length: int) -> Tensor:
 
 
 def _training(model: nn.Module, **how: Any) -> Timed:
-    ids = _ids(SEQUENCES, TRAINING_TOKENS // SEQUENCES)
+    ids = _ids(SEQUENCES, SEQUENCE)
     loss_of = torch.compile(lambda ids: model(ids, labels=ids).loss, **how)
+    return _step(model, partial(loss_of, ids))
 
+
+def _step(model: nn.Module, loss: Callable[[], Tensor]) -> Timed:
     def step() -> None:
-        loss_of(ids).backward()
+        loss().backward()
         model.zero_grad()
 
     return step

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -20,16 +21,18 @@ from tests.support.pool import extended, on_ranks
 
 def test_the_steps_come_in_order_and_each_case_fits_in_a_call():
     cases = steps.on_gpu()
-    assert list(dict.fromkeys((case.facts["step"], case.kernel) for case in cases))[:5] == [
+    assert list(dict.fromkeys((case.facts["step"], case.kernel) for case in cases))[:6] == [
         (1, "peers"),
         (1, "tests"),
         (2, "model"),
         (3, "llama"),
+        (3, "fully_shard"),
         (4, "attention"),
     ]
     assert len({case.name for case in cases}) == len(cases)
     assert max(case.usual_seconds for case in cases) < 520
     assert {case.facts["step"] for case in steps.on_stub()} == {1, 2, 3, 4}
+    assert {case.name for case in steps.on_stub()} == steps._DRY_RUN_CASES
 
 
 def test_the_llama_steps_stand_beside_their_targets():
@@ -39,7 +42,7 @@ def test_the_llama_steps_stand_beside_their_targets():
         for name, time in {"tpcompile": 100, "inductor max-autotune": 120}.items()
     }
     for case in steps.on_gpu():
-        if case.facts["step"] == 3:
+        if case.kernel == "llama":
             results.cases[case.name] = {"kernel": "llama", "status": "ok", "timings": timings, **case.facts}
     assert "1.20x met (1.15x" in render(results) and "1.20x missed (1.30x" in render(results)
 
@@ -62,6 +65,15 @@ def test_a_model_passes_and_a_gradient_that_differs_between_ranks_is_found(famil
         faults = models.compare(job, "cpu", variants)["faults"]
     assert faults[0] == "plain, in step 0, the gradient of model.norm.weight differs between ranks"
     assert "model.norm.weight is off by" in faults[1]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("job", [x for x in models._with_roles(1) if x.ranks == 2], ids=lambda job: job.name)
+@on_ranks(2)
+def test_a_model_passes_under_each_role(job):
+    variants = {"plain": partial(models.whole_loss, QUICK)}
+    outcome = models.compare(replace(job, width=64, length=16), "cpu", variants)
+    assert outcome["status"] == "ok", outcome
 
 
 @pytest.mark.parametrize("chosen", [["--kernel", "norm"], extended([])], ids=["one case", "all"])
