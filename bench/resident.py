@@ -31,7 +31,7 @@ def rise_during(function: Callable[[], object]) -> int:
     reset_peak()
     before = peak()
     function()
-    return peak() - before
+    return max(0, peak() - before)  # Linux updates its counts in batches
 
 
 def _status(field: str) -> int:
