@@ -31,6 +31,7 @@ def test_the_heads_decide_the_exchange_and_the_work_is_even(kv_heads):
     _, run = check_roles(reference, inputs, {"cp": 2})
     exchanged = set(kinds(phase="backward")) - {"all_reduce", "all_gather"}
     assert exchanged == ({"all_to_all"} if kv_heads == 2 else {"reduce_scatter"})
+    assert ("all_to_all" in kinds(phase="forward")) == (kv_heads == 2)
     works = [None, None]
     dist.all_gather_object(works, products(lambda: train_step(run, inputs)))
     assert works[0] == works[1] <= products(lambda: train_step(reference, inputs)) / 2
@@ -108,6 +109,7 @@ def test_a_family(family, attention):
     work = torch.tensor(products(lambda: train_step(run, inputs)))
     dist.all_reduce(work)
     assert work <= 1.05 * products(lambda: train_step(reference, inputs))
+    assert "all_reduce" not in kinds(phase="backward")[:-1], "only the weights' gradients are summed"
 
 
 @pytest.mark.parametrize(

@@ -106,13 +106,13 @@ def test_a_replica_may_pass_its_own_rows():
 def test_plain_inputs_must_be_the_whole_batch():
     reference = Tower(depth=1)
     run = compiled(with_roles(reference, reference.inputs(), {"dp": 2}))
-    with pytest.raises(tpcompile.ShardingError, match="differ"):
+    with pytest.raises(tpcompile.ShardingError, match="disagree on the values"):
         train_step(run, {"x": torch.randn(2, 4, 64) + dist.get_rank()})
 
 
 @on_ranks(2)
 def test_weights_are_gathered_ahead_freed_and_gathered_again():
-    reference = Tower(heads=8, kv_heads=8, head_size=32, hidden=512, depth=4)
+    reference = Tower(heads=8, kv_heads=8, head_size=32, hidden=512, depth=6)
     inputs, weights = reference.inputs(2, 4), sum(p.nbytes for p in reference.parameters())
     inputs["x"].requires_grad_(False)
     model, run = check_roles(reference, inputs, {"fsdp": 2})
@@ -126,12 +126,12 @@ def test_weights_are_gathered_ahead_freed_and_gathered_again():
     }
     assert all(size == pytest.approx(weights, rel=0.01) for size in moved.values())
     backward = kinds(phase="backward")
-    assert len(backward) <= 6 * 4, "buckets"
+    assert len(backward) <= 5 * 6, "buckets"
     assert backward[:2] == ["all_gather"] * 2 and "reduce_scatter" in backward[:4]
     assert kept_bytes(lambda: run(**inputs), model) < weights / 20
     with torch.no_grad():
         run(**inputs)
-        assert profile_step(lambda: run(**inputs) is None or None).peak < 0.75 * weights
+        assert profile_step(lambda: run(**inputs).sum().item() and None).peak < 0.75 * weights
 
 
 @on_ranks(2)

@@ -104,6 +104,7 @@ def carry_info(old: fx.Node, new: fx.Node) -> None:
     if known is not _NOTHING:
         set_info(
             new,
+            is_weight=own.is_weight or known.is_weight,
             shares_memory=own.shares_memory or known.shares_memory,
             shard_of=own.shard_of or known.shard_of,
             labels=own.labels | known.labels,

@@ -14,6 +14,7 @@ from ..ir.node import info, layout_of
 from ..ir.ops import CAST, constrain, move
 from ..ir.program import arg, name_of, phase_of
 from ..ir.source import module_of
+from ..sharding.dataflow import reads_only_a_size
 
 # What each kind of stored tensor is called when it is read, and when it is written.
 _STORED = {
@@ -56,6 +57,7 @@ def reader_of(users: Sequence[fx.Node]) -> fx.Node:
             stack += reversed(node.users)
         else:
             readers.append(node)
+    readers.sort(key=reads_only_a_size)
     return next((node for node in readers if node.op == "output"), readers[0])
 
 

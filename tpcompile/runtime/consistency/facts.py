@@ -36,7 +36,7 @@ _TOPICS = {
     "the writes to weights": "Edit weights and step the optimizer on every rank, and not on some alone.",
     "the values": (
         "Give every rank of the mesh the same data: no DistributedSampler, and one seed for a shuffle. "
-        "Pass a rank's own rows as a DTensor, or parallelize on mesh['tp'] and add fully_shard. "
+        "Pass a rank's own rows as a DTensor, or parallelize on mesh['tp'] and add FSDP2. "
         "After adding a layer, call parallelize again."
     ),
 }
