@@ -14,6 +14,7 @@ from torch import nn
 import tpcompile
 from tpcompile import Plan, ShardingError
 from tpcompile.api.resolve import Resolution
+from tpcompile.api.roles import NO_ROLES
 from tpcompile.runtime.mesh import axes_of
 from tpcompile.tools.explain.dry_run import fake_mesh
 from tpcompile_cli import values
@@ -107,4 +108,4 @@ def test_plan_files(tmp_path):
         assert Plan.load(path) == plan
     model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 2))
     with fake_mesh({"dp": 2, "tp": 2}) as mesh:
-        accepted(lambda plan: Resolution(model, axes_of(mesh)).add_plan(plan), plans)
+        accepted(lambda plan: Resolution(model, axes_of(mesh), NO_ROLES).add_plan(plan), plans)

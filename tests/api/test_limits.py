@@ -11,7 +11,8 @@ import tpcompile
 from tpcompile import Plan, ShardingError
 from tpcompile.api import limits
 from tpcompile.tools.explain.dry_run import fake_mesh
-from tpcompile_cli import main, values
+from tpcompile_cli import main
+from tpcompile_cli.parser import parse
 
 xla_mark = torch.ops.tpcompile.dynamo_mark_sharding
 
@@ -39,10 +40,13 @@ def ones(axes):
     ],
     ids=range(6),
 )
-def test_a_mesh_on_the_command_line(largest, larger, words):
+def test_a_mesh_on_the_command_line(largest, larger, words, capsys):
     texts = [",".join(f"{name}={size}" for name, size in sizes.items()) for sizes in (largest, larger)]
-    assert values.mesh(texts[0]) == largest
-    refusal(words, values.mesh, texts[1])
+    assert parse(["explain", "config.json", "--mesh", texts[0]]).mesh == largest
+    with pytest.raises(SystemExit):
+        parse(["explain", "config.json", "--mesh", texts[1]])
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert words in message and len(message) < 1000
 
 
 def test_the_demo_starts_no_flood_of_processes(capsys):

@@ -86,7 +86,8 @@ def test_the_tutorials_plan_with_loss_parallel():
     each_way = {
         (phase, kind): 3 for phase in ("forward", "backward") for kind in ("all_gather", "reduce_scatter")
     }
-    assert planned() == each_way | {("backward", "all_reduce"): 1}
+    # It gathers the inputs of attention, the MLP and the head again, which forward did not keep.
+    assert planned() == each_way | {("backward", "all_gather"): 3 + 3, ("backward", "all_reduce"): 1}
 
 
 @extended

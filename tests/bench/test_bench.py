@@ -85,7 +85,7 @@ def test_the_cases_span_llama_and_begin_with_every_target():
         for ranks in (2, 4, 8)
         for tokens in (1, 16384)
     }
-    whole = [case for case in steps.on_gpu() if case.facts["step"] >= 3]
+    whole = [case for case in steps.on_gpu() if case.facts["step"] >= 3 and case.kernel != "fully_shard"]
     first = [{"kernel": case.kernel, **case.facts} for case in whole[:17]]
     assert {facts["rank"] for facts in first} == {"8b-tp8"}
     assert all(any(map(target.covers, first)) for target in TARGETS)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpcompile import ShardingError
+from tpcompile.api.roles import Roles
 from tpcompile.runtime.annotation import (
     Annotation,
     AxisShard,
@@ -30,7 +31,8 @@ def axis(ranks, index=0, group="0", name="tp"):
 def test_any_annotation_survives_json_and_pickle(ranks, name):
     shards = AxisShard(0, 0), AxisShard(1, 2, 3, True)
     mesh = axis(ranks, len(ranks) - 1, name=name), axis([0, 20], group="1")
-    for annotation in Annotation(mesh, shards, ((0, 5), (2, 6)), "cache", "tp", (1,)), Annotation(mesh):
+    roles = Roles(fully_shard=("dp", name), sequence_parallel=("tp",))
+    for annotation in Annotation(mesh, shards, ((0, 5), (2, 6)), "cache", roles, (1,)), Annotation(mesh):
         assert parse(text_of(annotation)) == pickle.loads(pickle.dumps(annotation)) == annotation
 
 

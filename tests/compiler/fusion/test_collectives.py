@@ -58,7 +58,8 @@ def test_sequence_parallel_collectives_take_their_products(length, depth):
     assert kernels()["all_gather_gemm"] >= 4 * depth - 2, kernels()
     assert kernels()["gemm_reduce_scatter"] >= 4 * depth - 1, kernels()
     assert "reduce_scatter" not in kernels(), kernels()
-    assert not observed(lambda: train_step(run, inputs))
+    # Backward gathers each product's input again, beside other work, which a kernel would hold up.
+    assert observed(lambda: train_step(run, inputs)) == {"all_gather": 2 * depth}
 
 
 @pytest.mark.extended

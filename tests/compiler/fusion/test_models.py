@@ -127,8 +127,7 @@ def test_a_sharded_block_runs_on_the_kernels(codegen, sequence_parallel):
     assert set(kernels()) == both_ways("attention", "norm") | SWIGLU | QKV
     # The two row-wise projections remain, with their weights' gradients and one input gradient.
     assert heavy_ops_left_to_torch(lambda: train_step(run, inputs)) == {"aten::addmm": 2, "aten::mm": 3}
-    # The first norm reads a whole input, and under sequence parallelism only its backward is split.
-    assert [note.name for note in last_report().declined] == ["norm_backward"] * sequence_parallel
+    assert not last_report().declined
 
 
 @pytest.mark.extended

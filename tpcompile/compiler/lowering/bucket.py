@@ -58,25 +58,18 @@ def _buckets(program: Program, gathers: dict[fx.Node, int]) -> list[list[fx.Node
             filling.clear()  # no read may be delayed past a write
         elif communicates(node):
             (step, *_, cargo), size = move_of(node), moved_bytes(node)
-            largest, limit = (of_weights, of_weights) if cargo == "weight" else (SMALL_BYTES, BUCKET_BYTES)
-            if size <= (
-                SMALL_PEER_BYTES if cargo == "weight" and step.axis in program.peer_axes else largest
-            ):
-                place = (
-                    (gathers[node],) if node in gathers else (phase_of(node), chain[node], info(node).part)
-                )
-                key = (
-                    place,
-                    cargo == "weight",
-                    step.kind,
-                    step.axis,
-                    step.source.reduction,
-                    value_of(node)[0].dtype,
-                )
-                members, held = filling.get(key, ([], limit))
-                if held + size > limit or not members:
-                    buckets.append(members := [])
-                    held = 0
-                members.append(node)
-                filling[key] = (members, held + size)
+            is_weight, dtype = cargo == "weight", value_of(node)[0].dtype
+            largest, limit = (of_weights, of_weights) if is_weight else (SMALL_BYTES, BUCKET_BYTES)
+            if is_weight and step.axis in program.peer_axes:
+                largest = SMALL_PEER_BYTES
+            if size > largest:
+                continue
+            place = gathers.get(node, (phase_of(node), chain[node], info(node).part))
+            key = (place, is_weight, step.kind, step.axis, step.source.reduction, dtype)
+            members, held = filling.get(key, ([], limit))
+            if held + size > limit or not members:
+                buckets.append(members := [])
+                held = 0
+            members.append(node)
+            filling[key] = (members, held + size)
     return buckets
