@@ -1,7 +1,6 @@
 """The largest meshes, plans and specs: each is taken at its limit, and refused in a line just past it."""
 
 import json
-from argparse import ArgumentTypeError
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ xla_mark = torch.ops.tpcompile.dynamo_mark_sharding
 
 
 def refusal(words, function, *arguments, **keywords):
-    with pytest.raises((ShardingError, ArgumentTypeError), match=words) as caught:
+    with pytest.raises(ShardingError, match=words) as caught:
         function(*arguments, **keywords)
     assert "\n" not in str(caught.value)
     assert len(str(caught.value)) < 1000
@@ -42,9 +41,9 @@ def ones(axes):
 )
 def test_a_mesh_on_the_command_line(largest, larger, words, capsys):
     texts = [",".join(f"{name}={size}" for name, size in sizes.items()) for sizes in (largest, larger)]
-    assert parse(["explain", "config.json", "--mesh", texts[0]]).mesh == largest
+    assert parse(["explain", "org/name", "--mesh", texts[0]]).mesh == largest
     with pytest.raises(SystemExit):
-        parse(["explain", "config.json", "--mesh", texts[1]])
+        parse(["explain", "org/name", "--mesh", texts[1]])
     message = capsys.readouterr().err.splitlines()[-1]
     assert words in message and len(message) < 1000
 
