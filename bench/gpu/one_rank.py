@@ -76,10 +76,8 @@ def _tensor_parallel(build: Callable[..., Timed], setting: Setting, layers: int)
 def _fully_sharded(setting: Setting, layers: int) -> dict[str, Timed]:
     """Each rank has one sequence. Under FSDP2, each layer and the loss are compiled by themselves."""
     mesh = init_device_mesh(setting.device.type, (RANKS,), mesh_dim_names=("dp",))
-    model, ids = (
-        tpcompile.parallelize(_llama(WHOLE, layers), mesh, {}, fully_shard="dp"),
-        _ids(RANKS, SEQUENCE),
-    )
+    model = tpcompile.parallelize(_llama(WHOLE, layers), mesh, {}, fully_shard="dp")
+    ids = _ids(RANKS, SEQUENCE)
     peer: Any = _llama(WHOLE, layers)
     for layer in peer.model.layers:
         layer.compile()

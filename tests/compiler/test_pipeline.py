@@ -56,11 +56,9 @@ def test_every_stage_is_timed_and_observed_and_adds_no_key_to_a_node():
     compile_tower(observe)
     assert names == list(last_report().pass_seconds)
     skipped = {stage.name for stage in pipeline.STAGES} - {name.removesuffix("_forward") for name in names}
-    for_adoption, for_inductor = (
-        {"adopt_groups", "tidy", "merge_reductions", "lift"},
-        {"fence", "direct_calls", "exclude_from_capture"},
-    )
-    assert skipped == for_adoption | for_inductor
+    for_adoption = {"adopt_groups", "tidy", "merge_reductions", "lift"}
+    for_inductor, for_roles = {"fence", "direct_calls", "exclude_from_capture"}, {"prepare_attention"}
+    assert skipped == for_adoption | for_inductor | for_roles
     ours = names[
         names.index("deduplicate") : names.index("cut_forward")
     ]  # PyTorch's CSE adds a key of its own

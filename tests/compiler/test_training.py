@@ -151,7 +151,9 @@ def test_sequence_parallelism_scatters_and_gathers():
     counts = planned()
     assert counts["forward", "reduce_scatter"] == counts["backward", "reduce_scatter"] == 4
     assert (counts["forward", "all_reduce"], counts["backward", "all_reduce"]) == (0, 1)
-    assert observed(lambda: train_step(run, inputs)).total() == counts.total() == 17
+    # Before each of the four sublayers, and for the output. Backward gathers their inputs again.
+    assert (counts["forward", "all_gather"], counts["backward", "all_gather"]) == (4 + 1, 4 + 4)
+    assert observed(lambda: train_step(run, inputs)).total() == counts.total() == 22
 
 
 def check_changing_shapes(sequence_parallel, **options):

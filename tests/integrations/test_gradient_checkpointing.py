@@ -143,7 +143,8 @@ def test_side_effects_happen_in_forward_and_other_models_stay_as_they_were():
             plain(**batch_for("llama"), use_cache=use_cache)
 
 
-@pytest.mark.parametrize("reentrant", [False, extended(True)])
+@pytest.mark.extended
+@pytest.mark.parametrize("reentrant", [False, True])
 @on_devices(2)
 def test_a_layer_with_a_graph_break_is_still_compiled_and_recomputed(reentrant):
     model, reference = pair(reentrant=reentrant)

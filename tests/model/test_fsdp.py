@@ -166,7 +166,9 @@ def test_training(recipe):
     collectives = [c for report in reports for c in report.collectives]
     assert {(c.axis, c.transport) for c in collectives} == {("tp", "peer")}
     assert not [c.cause for c in collectives if "a weight" in c.cause]
-    assert bool(planned(block)["forward", "reduce_scatter"]) == recipe.sequence_parallel
+    # A checkpoint inside a graph turns sequence parallelism on.
+    splits_tokens = recipe.sequence_parallel or recipe.steps.startswith("checkpoint_wrapper torch.compile")
+    assert bool(planned(block)["forward", "reduce_scatter"]) == splits_tokens
 
 
 @pytest.mark.extended

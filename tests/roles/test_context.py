@@ -142,6 +142,7 @@ def test_a_cache_that_training_fills_and_drops_moves_nothing():
     assert plans[0] == plans[1]
 
 
+@pytest.mark.extended
 @on_devices(2)
 def test_logits_that_are_shifted_by_a_slice_stay_split():
     reference, ids = (

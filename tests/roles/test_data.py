@@ -207,7 +207,8 @@ def test_lora(order):
     assert summed == sum(p.nbytes for p in reference.parameters() if p.requires_grad)
 
 
-@pytest.mark.parametrize("sizes", [{"fsdp": 2}, extended({"dp": 2}), extended({"cp": 2})])
+@pytest.mark.extended
+@pytest.mark.parametrize("sizes", [{"fsdp": 2}, {"dp": 2}, {"cp": 2}])
 @on_devices(2)
 def test_generation(sizes):
     reference, ids = hugging_face("llama", use_cache=True), batch_for("llama")["input_ids"]

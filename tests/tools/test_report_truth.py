@@ -130,8 +130,8 @@ def test_a_mesh_of_two_axes(transport):
 @pytest.mark.parametrize(
     "name, mesh, roles",
     [
-        ("gated", {"dp": 2, "tp": 2}, {"fully_shard": ("dp",)}),
-        pytest.param("wide", {"dp": 2}, {"fully_shard": ("dp",)}, marks=extended),
+        pytest.param("gated", {"dp": 2, "tp": 2}, {"fully_shard": ("dp",)}, marks=extended),
+        ("wide", {"dp": 2}, {"fully_shard": ("dp",)}),
         pytest.param("small", {"dp": 2}, {"data_parallel": ("dp",)}, marks=extended),
         pytest.param("uneven_heads", {"cp": 2}, {"context_parallel": ("cp",)}, marks=extended),
     ],

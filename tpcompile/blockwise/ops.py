@@ -146,12 +146,8 @@ def blockwise_attention_backward(
     """The gradients of `q`, `k` and `v`. The last two count only these queries."""
     grad_out, out, q, k, v = map(_dense_rows, (grad_out, out, q, k, v))
     problem = _Problem(q, k, v, terms, formula, spans, length, lowest, highest, scale)
-    dq, dk, dv, window = (
-        _by_token(q),
-        _by_token(k, lse.dtype),
-        _by_token(v, lse.dtype),
-        problem.flash_window(),
-    )
+    dq, dk, dv = _by_token(q), _by_token(k, lse.dtype), _by_token(v, lse.dtype)
+    window = problem.flash_window()
     for block in problem.blocks(problem.has_mask and not window):
         own_grad, own_out, own_lse = (x[:, :, block.rows] for x in (grad_out, out, lse))
         tensors = own_grad, *problem.operands(block), own_out, own_lse.contiguous()

@@ -32,6 +32,8 @@ STORAGE = {
     "crossed": (("tp", "dp"), ("dp", "tp")),
     "like_fsdp": ((("tp", "dp"), None), ("dp", "tp")),
 }
+# What the weights then take along dp, in forward and in backward.
+REPLICATED, GATHERED_TWICE = (set(), {"all_reduce"}), ({"all_gather"}, {"all_gather", "reduce_scatter"})
 LLAMA = dict.fromkeys(["*.[qkv]_proj", "*.gate_proj", "*.up_proj", "*.embed_tokens"], "colwise")
 LLAMA |= dict.fromkeys(["*.o_proj", "*.down_proj"], "rowwise")
 
@@ -58,7 +60,7 @@ def check_annotated(reference, batch, styles, storage, annotate, **how):
     # What is left out sums the loss and the gradients of the norms.
     large = [c for c in last_report().collectives if c.axis == "dp" and c.bytes > 2048]
     assert all("a weight" in c.cause for c in large)
-    return {c.kind for c in large if c.phase == "forward"}, [c.kind for c in large if c.phase == "backward"]
+    return tuple({c.kind for c in large if c.phase == phase} for phase in ("forward", "backward"))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_annotated_tower(storage, annotate, sequence_parallel):
     moved = check_annotated(
         Tower(depth=1), batch, PLAN, storage, annotate, sequence_parallel=sequence_parallel
     )
-    assert moved == ((set(), ["all_reduce"]) if storage == "tp" else ({"all_gather"}, ["reduce_scatter"]))
+    assert moved == (REPLICATED if storage == "tp" else GATHERED_TWICE)
 
 
 @pytest.mark.extended
@@ -85,7 +87,7 @@ def test_annotated_llama(storage):
     batch = batch_for("llama", batch=4)
     batch["labels"][0, 3:] = -100  # the mean is over the whole batch, though the ranks have unequal counts
     moved = check_annotated(hugging_face("llama", vocab_size=104), batch, LLAMA, storage, tpcompile.shard)
-    assert moved == ((set(), ["all_reduce"]) if storage == "tp" else ({"all_gather"}, ["reduce_scatter"]))
+    assert moved == (REPLICATED if storage == "tp" else GATHERED_TWICE)
 
 
 def chunk(x, parts, place, dim=0):

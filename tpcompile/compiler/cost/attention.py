@@ -16,9 +16,8 @@ from .layouts import DEVICE, LINK_BANDWIDTH
 
 # Ranks must choose alike at any length, so the costs are those of a context that is worth splitting.
 LENGTH = 2**15
-BLOCK_PENALTY = (
-    1.1  # assumed: blocks of queries fill the device less well, and each adds to all keys' gradients
-)
+# Assumed, not measured: blocks of queries fill the device less well, and each adds to all keys' gradients.
+BLOCK_PENALTY = 1.1
 _PRODUCTS, _ITEMSIZE = 7, 2  # in forward and backward together
 
 

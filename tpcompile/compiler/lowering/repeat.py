@@ -38,9 +38,8 @@ def plan_repeats(program: Program) -> None:
             following = min(following, info(node).order) if communicates(node) else following
             needs[node] = following, position
         elif node in transient:
-            if any(user.op == "output" or user in returned for user in node.users) and not is_checkpointed(
-                node
-            ):
+            is_returned = any(user.op == "output" or user in returned for user in node.users)
+            if is_returned and not is_checkpointed(node):
                 returned.add(node)
             elif readers := [needs[user] for user in node.users if user in needs]:
                 needs[node] = min(readers)

@@ -57,10 +57,8 @@ def split_inputs(program: Program, inputs: list[fx.Node]) -> None:
         assert first is not None
         known, users = info(node), list(node.users)
         assert known.layout is not None
-        own, whole = (
-            insert_before(first, own_tokens, (node,), value_of(node), node),
-            Layout.of(known.layout.shape),
-        )
+        own = insert_before(first, own_tokens, (node,), value_of(node), node)
+        whole = Layout.of(known.layout.shape)
         strategy = Strategy((known.layout,), (known.layout,))
         set_info(own, strategy=strategy, layout=known.layout, routes=known.routes)
         routes = cheapest_routes(ReshardCost(value_of(node).element_size()), whole, (known.layout,))[1]

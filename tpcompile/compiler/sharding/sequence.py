@@ -22,9 +22,8 @@ def scatter_tokens(layout: Layout, axes: tuple[Axis, ...]) -> Layout | None:
     def length(dim: int) -> float:
         return nominal(sizes[dim]) * math.prod(s.largest_share for s in layout.splits if s.dim == dim)
 
-    free = sorted((dim for dim in reversed(range(len(sizes))) if dim not in taken), key=length, reverse=True)[
-        :1
-    ]
+    whole = [dim for dim in reversed(range(len(sizes))) if dim not in taken]
+    free = [max(whole, key=length)] if whole else []
     is_even = any(isinstance(sizes[dim], int) and sizes[dim] % ranks == 0 for dim in free)
     for dim in free if is_even else sorted([*free, *sorted(taken)], key=length, reverse=True):
         with contextlib.suppress(Inexpressible):
@@ -37,10 +36,8 @@ def scatter_tokens(layout: Layout, axes: tuple[Axis, ...]) -> Layout | None:
 def _within(layout: Layout, dim: int, axes: tuple[Axis, ...]) -> Split:
     outer, size = [split for split in layout.splits if split.dim == dim], layout.shape[dim]
     digit = Digit(1, size) if isinstance(size, int) else outer[0].digit
-    outer, ranks = (
-        [split.onto(digit.covering(split.digit)) for split in outer],
-        math.prod(a.size for a in axes),
-    )
+    outer = [split.onto(digit.covering(split.digit)) for split in outer]
+    ranks = math.prod(axis.size for axis in axes)
 
     def owned(rank: Coordinate) -> Ranges:
         held = functools.reduce(sets.intersect, (split.owned(rank) for split in outer))
