@@ -11,7 +11,7 @@ import torch
 
 import tpcompile
 from tests.support.checks import QUICK, assert_close, assert_gradients_close, products, tp_mesh
-from tests.support.pool import extended, on_devices, on_ranks
+from tests.support.pool import on_devices, on_ranks
 from tpcompile.backend import compile_graph
 from tpcompile.model import modules
 from tpcompile.testing.families import batch_for, hugging_face
