@@ -59,10 +59,9 @@ def test_every_stage_is_timed_and_observed_and_adds_no_key_to_a_node():
     for_adoption = {"adopt_groups", "tidy", "merge_reductions", "lift"}
     for_inductor, for_roles = {"fence", "direct_calls", "exclude_from_capture"}, {"prepare_attention"}
     assert skipped == for_adoption | for_inductor | for_roles
-    ours = names[
-        names.index("deduplicate") : names.index("cut_forward")
-    ]  # PyTorch's CSE adds a key of its own
-    assert set().union(*map(keys.get, ours)) - keys["deduplicate"] == {"tpcompile"}
+    # PyTorch's CSE adds a key of its own.
+    ours = names[names.index("deduplicate") : names.index("cut_forward")]
+    assert set().union(*map(keys.get, ours)) == keys["deduplicate"] | {"tpcompile"}
 
 
 LOAD = """

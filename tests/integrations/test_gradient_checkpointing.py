@@ -8,10 +8,11 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tpcompile
 from tests.support.checks import QUICK, assert_close, assert_gradients_close, products, tp_mesh
-from tests.support.pool import on_devices, on_ranks
+from tests.support.pool import extended, on_devices, on_ranks
 from tpcompile.backend import compile_graph
 from tpcompile.model import modules
 from tpcompile.testing.families import batch_for, hugging_face
@@ -124,6 +125,19 @@ def test_lora_with_a_cache_in_the_config_and_hidden_states():
     assert_trains_alike(
         run, model, reference, batch_for("llama"), ["hidden_states"], output_hidden_states=True
     )
+    assert (backend.graphs, len(backend.regions)) == (1, 1)
+
+
+@pytest.mark.parametrize("use_cache", [False, extended(True)])
+@on_devices(2)
+def test_a_layer_compiles_inside_a_checkpoint_of_the_users(use_cache):
+    model, reference = pair(use_cache=use_cache)
+    for each in (model, reference):
+        each.gradient_checkpointing_disable()
+    layers, backend = model.model.layers, Backend()
+    layers[0] = checkpoint_wrapper(layers[0])
+    run = torch.compile(model, backend=backend, fullgraph=True)
+    assert_trains_alike(run, model, reference, batch_for("llama"))
     assert (backend.graphs, len(backend.regions)) == (1, 1)
 
 

@@ -167,8 +167,8 @@ def test_training(recipe):
     assert {(c.axis, c.transport) for c in collectives} == {("tp", "peer")}
     assert not [c.cause for c in collectives if "a weight" in c.cause]
     # A checkpoint inside a graph turns sequence parallelism on.
-    splits_tokens = recipe.sequence_parallel or recipe.steps.startswith("checkpoint_wrapper torch.compile")
-    assert bool(planned(block)["forward", "reduce_scatter"]) == splits_tokens
+    has_checkpoint = recipe.steps.startswith(("checkpoint_wrapper", "shard recompute"))
+    assert bool(planned(block)["forward", "reduce_scatter"]) == (recipe.sequence_parallel or has_checkpoint)
 
 
 @pytest.mark.extended

@@ -11,6 +11,7 @@ from torch._dynamo import exc
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
 from .patches import logging_while_tracing
 
@@ -24,6 +25,16 @@ def with_side_effects(function: Callable[..., Any]) -> Callable[..., Any]:
         return _disable_side_effect_safety_checks_for_current_subtracer(function, *args, **kwargs)
 
     return run
+
+
+@torch.compiler.assume_constant_result
+def allow_side_effects_if_in_checkpoint() -> bool:
+    """Likewise for the rest of a checkpoint that the user wrote, called from inside it."""
+    tracer = InstructionTranslator.current_tx().output.current_tracer
+    if tracer.source_target is tag_activation_checkpoint:
+        tracer.unsafe_allow_externally_visible_side_effects = True
+        tracer.traced_with_externally_visible_side_effects = True
+    return True
 
 
 def compiling_as_here(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,12 @@ import torch
 from torch import nn
 
 from tpcompile.compat import skip_code
-from tpcompile.compat.tracing import compiling_as_here, log_while_tracing, with_side_effects
+from tpcompile.compat.tracing import (
+    allow_side_effects_if_in_checkpoint,
+    compiling_as_here,
+    log_while_tracing,
+    with_side_effects,
+)
 
 from .attributes import intercepted
 
@@ -23,7 +28,7 @@ _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 
 def checkpointing_members(base: Any, is_model: bool) -> dict[str, Any]:
     if is_model or _is_layer(base):
-        return intercepted(base, _FLAG, _allowing_warnings) | intercepted(base, _FUNCTION, _keeping_compiled)
+        return intercepted(base, _FLAG, _entering) | intercepted(base, _FUNCTION, _keeping_compiled)
     return intercepted(base, _FLAG, _off_in_graphs) if _only_asks_for_gradients(base) else {}
 
 
@@ -32,10 +37,12 @@ def _is_layer(base: type) -> bool:
     return issubclass(base, getattr(layers, "GradientCheckpointingLayer", ()))
 
 
-def _allowing_warnings(module: nn.Module, is_on: bool) -> bool:
-    """Code that finds the flag set goes on to warn, once, that it drops the cache."""
-    if is_on and torch.compiler.is_dynamo_compiling():
-        log_while_tracing("warning_once")
+def _entering(module: nn.Module, is_on: bool) -> bool:
+    """A layer reads the flag first, and may be inside a checkpoint of the user's."""
+    if torch.compiler.is_dynamo_compiling():
+        allow_side_effects_if_in_checkpoint()  # attention sets a context variable
+        if is_on:
+            log_while_tracing("warning_once")  # it will warn that it drops the cache
     return is_on
 
 
@@ -61,5 +68,5 @@ def _off_in_graphs(module: nn.Module, is_on: bool) -> bool:
     return is_on and not torch.compiler.is_dynamo_compiling()
 
 
-for _function in (_allowing_warnings, _keeping_compiled, _checkpoint, _off_in_graphs):
+for _function in (_entering, _keeping_compiled, _checkpoint, _off_in_graphs):
     skip_code(_function.__code__)
