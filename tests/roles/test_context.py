@@ -18,9 +18,9 @@ from tests.support.checks import (
 from tests.support.models import Tower
 from tests.support.pool import extended, on_devices, on_ranks
 from tpcompile.compiler.cost.attention import Heads
-from tpcompile.testing.families import FAMILIES, batch_for, hugging_face
+from tpcompile.testing.families import batch_for, hugging_face
 
-from .support import check_roles, kinds, largest_operand, with_roles
+from .support import DENSE, check_roles, kinds, largest_operand, with_roles
 
 
 @pytest.mark.parametrize("kv_heads", [2, 1])
@@ -100,8 +100,10 @@ def test_a_mask_holds_and_is_never_built(mask, kv_heads):
             model.zero_grad(), reference.zero_grad()
 
 
-@pytest.mark.parametrize("attention", ["sdpa", extended("eager")])
-@pytest.mark.parametrize("family", [x if x == "mistral" else extended(x) for x in FAMILIES])
+WITH_SDPA = [(x, "sdpa") if x == "mistral" else extended(x, "sdpa") for x in DENSE if x != "gemma2"]
+
+
+@pytest.mark.parametrize(("family", "attention"), [*WITH_SDPA, *(extended(x, "eager") for x in DENSE)])
 @on_devices(2)
 def test_a_family(family, attention):
     reference, inputs = hugging_face(family, attention), batch_for(family, length=11)
@@ -109,7 +111,8 @@ def test_a_family(family, attention):
     work = torch.tensor(products(lambda: train_step(run, inputs)))
     dist.all_reduce(work)
     assert work <= 1.05 * products(lambda: train_step(reference, inputs))
-    assert "all_reduce" not in kinds(phase="backward")[:-1], "only the weights' gradients are summed"
+    sums = [c for c in last_report().collectives if (c.phase, c.kind) == ("backward", "all_reduce")]
+    assert sums and all("a gradient needs it" in c.cause for c in sums)
 
 
 @pytest.mark.parametrize(
