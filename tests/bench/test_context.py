@@ -61,6 +61,7 @@ def test_the_fake_group_counts_what_real_ranks_keep(tmp_path):
 
 @pytest.mark.extended
 def test_context_parallelism_fits_a_longer_sequence(tmp_path):
-    tensor, context = results_of("longest --ranks 2 --mib 1 --unit 32", tmp_path / "out")
+    # Well past 768 tokens, where PyTorch's attention takes a larger buffer and the peak jumps.
+    tensor, context = results_of("longest --ranks 2 --mib 8 --unit 64", tmp_path / "out")
     assert context["over_tensor"] == context["length"] / tensor["length"] > 1
-    assert all(0.9 < row["peak_bytes"] / 2**20 <= 1 for row in (tensor, context))
+    assert all(0.9 < row["peak_bytes"] / 2**23 <= 1 for row in (tensor, context))

@@ -19,7 +19,9 @@ from .reference import references
 def run_on_processes(program, codegen="eager"):
     """Fails unless each rank computes what one process does."""
     references(program)  # an invalid program is refused here, and not on the ranks
-    on_ranks(program.size)(_check.__wrapped__)(program=dataclasses.replace(program), codegen=codegen)
+    ranks = None if program.roles else program.ranks  # `fully_shard` makes DTensors, which need them in order
+    program = dataclasses.replace(program, ranks=ranks)
+    on_ranks(program.size)(_check.__wrapped__)(program=program, codegen=codegen)
 
 
 @on_ranks(2)

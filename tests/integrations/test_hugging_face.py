@@ -63,7 +63,8 @@ def test_sequence_parallelism(family):
     counts = planned()
     # The embedding and the head add one of each to the four of the layers. The logits are gathered.
     assert (counts["forward", "reduce_scatter"], counts["forward", "all_gather"]) == (5, 6)
-    assert (counts["backward", "reduce_scatter"], counts["backward", "all_gather"]) == (5, 5)
+    # Backward also gathers the inputs of the four and of the head again.
+    assert (counts["backward", "reduce_scatter"], counts["backward", "all_gather"]) == (5, 5 + 5)
     assert (counts["forward", "all_reduce"], counts["backward", "all_reduce"]) == (0, 1)
 
 

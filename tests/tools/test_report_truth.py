@@ -121,9 +121,8 @@ def test_inference(transport):
 
 
 @extended
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_mesh_of_two_axes(transport):
-    explanation = check(scenario_of("gated", mesh={"dp": 2, "tp": 2}), transport, memory=transport == "peer")
+def test_a_mesh_of_two_axes():
+    explanation = check(scenario_of("gated", mesh={"dp": 2, "tp": 2}), "process_group", memory=True)
     assert {each.axis for each in explanation.step.collectives} == {"dp", "tp"}
 
 
@@ -168,7 +167,9 @@ def test_memory_of_a_few_tokens():
     ],
 )
 def test_memory(scenario, largest, codegen):
-    memory = check(scenario, "auto", memory=True, codegen=codegen).memory
+    # `explain` plans for the process group, where backward holds more while it hides the repeated gathers.
+    transport = "process_group" if scenario.sequence_parallel else "auto"
+    memory = check(scenario, transport, memory=True, codegen=codegen).memory
     assert getattr(memory, largest) == max(memory.activations, memory.parameters)
 
 

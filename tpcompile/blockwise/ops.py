@@ -159,6 +159,7 @@ def blockwise_attention_backward(
         dq[:, :, block.rows] = results[0]
         dk[:, :, block.keys] += results[1]
         dv[:, :, block.keys] += results[2]
+        del results  # as large as the keys, so they must be gone before the next block's are made
     return dq, dk.to(k.dtype), dv.to(v.dtype)
 
 

@@ -17,6 +17,7 @@ from tpcompile.shards import join
 from tpcompile_kernels import attention as kernels
 from tpcompile_kernels.attention.workloads import AttentionWorkload
 
+from ..ir.node import set_info
 from ..ir.program import named_arguments, results_of, value_of
 from ..ir.recorder import traced_size
 from .fuser import Fuser
@@ -99,7 +100,9 @@ def _replace(fuser: Fuser, node: fx.Node) -> None:
 
     make = functools.partial(fuser.emit, node, summarise, mask)
     summaries = fuser.share((mask, str(spans)), make) if mask else [None] * len(spans)
-    # The kernels' log-sum-exp has another base, and takes the old one's place for backward alone.
+    # The kernels' log-sum-exp has another base. It takes the old one's place for backward, but not its label.
+    if 1 in results:
+        set_info(results[1], labels=frozenset())
     fuser.insert("attention_forward", forward, [*inputs, mask, summaries], [results[0], results.get(1)])
     if calls:
         backward = named_arguments(calls[0])
