@@ -209,6 +209,7 @@ def test_a_parallelized_model_is_traced_again():
     assert_close(got, want)
 
 
+@pytest.mark.extended
 @on_ranks(2)
 def test_llava_trains_alike():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}

@@ -10,7 +10,7 @@ import pytest
 
 import tpcompile
 from tests.support import ROOT
-from tests.support.pool import on_ranks
+from tests.support.pool import extended, on_ranks
 
 # By stage, the collectives of its backward along the first axis.
 ON_ONE_AXIS = {
@@ -53,7 +53,7 @@ def test_stage_on_one_axis(stage):
     assert {c.kind for c in run_stage(stage) if c.phase == "backward"} == ON_ONE_AXIS[stage]
 
 
-@pytest.mark.parametrize("stage", ON_TWO_AXES)
+@pytest.mark.parametrize("stage", [extended(x) if x == "two_axes" else x for x in ON_TWO_AXES])
 @on_ranks(4)
 def test_stage_on_two_axes(stage):
     assert {c.kind for c in run_stage(stage) if (c.axis, c.phase) == ("dp", "backward")} == ON_TWO_AXES[stage]

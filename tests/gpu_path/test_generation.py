@@ -37,7 +37,8 @@ def test_a_token_is_one_graph_launch():
     assert long.kernels == short.kernels  # all the prompt's
 
 
-@pytest.mark.parametrize("options", [{}, extended({"kernels": "torch", "checks": False})], ids=str)
+@pytest.mark.extended
+@pytest.mark.parametrize("options", [{}, {"kernels": "torch", "checks": False}], ids=str)
 @on_stub_as_rank_0_of_8
 @verdicts(False)
 def test_the_steps_of_a_compiled_forward_are_captured_too(options):

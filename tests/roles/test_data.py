@@ -161,7 +161,7 @@ def test_under_autocast_weights_travel_in_16_bits_and_gradients_in_32():
     ("sizes", "how"),
     [
         ({"dp": 2, "fsdp": 2}, {}),
-        ({"fsdp": 2, "tp": 2}, {"sequence_parallel": True}),
+        extended({"fsdp": 2, "tp": 2}, {"sequence_parallel": True}),
         extended({"tp": 2, "fsdp": 2}, {}),
         extended({"dp": 2, "tp": 2}, {}),
         extended({"a": 2, "b": 2}, {"fully_shard": ("a", "b")}),
