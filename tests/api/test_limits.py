@@ -44,7 +44,7 @@ def test_a_mesh_on_the_command_line(largest, larger, words, capsys):
     assert parse(["explain", "org/name", "--mesh", texts[0]]).mesh == largest
     with pytest.raises(SystemExit):
         parse(["explain", "org/name", "--mesh", texts[1]])
-    message = capsys.readouterr().err.splitlines()[-1]
+    (message,) = capsys.readouterr().err.splitlines()
     assert words in message and len(message) < 1000
 
 

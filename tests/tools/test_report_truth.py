@@ -58,7 +58,7 @@ def run_for_real(scenario, options, collectives, peak):
     assert seen.transports == [each.transport for each in report.collectives]
     assert set(seen.transports) == {options["transport"].replace("auto", "peer")}
     assert seen.calls_of_the_group == seen.transports.count("process_group")
-    if dist.get_rank() == 0:
+    if dist.get_rank() == 0 and collectives is not None:
         assert seen.collectives == collectives
     if dist.get_rank() == 0 and peak:
         held = (*model.parameters(), *model.buffers(), *args, *kwargs.values())
@@ -124,6 +124,14 @@ def test_inference(transport):
 def test_a_mesh_of_two_axes():
     explanation = check(scenario_of("gated", mesh={"dp": 2, "tp": 2}), "process_group", memory=True)
     assert {each.axis for each in explanation.step.collectives} == {"dp", "tp"}
+
+
+@extended
+def test_the_report_of_two_axes_in_shared_memory():
+    """Its buckets are not those of `explain`, which plans for the process group."""
+    options = {"codegen": "eager", "kernels": "torch", "transport": "peer"}
+    scenario = scenario_of("gated", mesh={"dp": 2, "tp": 2})
+    on_four_ranks(scenario=scenario, options=options, collectives=None, peak=None)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def with_side_effects(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @torch.compiler.assume_constant_result
 def allow_side_effects_if_in_checkpoint() -> bool:
-    """Likewise for the rest of a checkpoint that the user wrote, called from inside it."""
+    """If Dynamo is tracing a checkpoint's body, the rest of that body may have Python side effects."""
     tracer = InstructionTranslator.current_tx().output.current_tracer
     if tracer.source_target is tag_activation_checkpoint:
         tracer.unsafe_allow_externally_visible_side_effects = True

@@ -33,7 +33,7 @@ STORAGE = {
     "like_fsdp": ((("tp", "dp"), None), ("dp", "tp")),
 }
 # What the weights then take along dp, in forward and in backward.
-REPLICATED, GATHERED_TWICE = (set(), {"all_reduce"}), ({"all_gather"}, {"all_gather", "reduce_scatter"})
+REPLICATED, GATHERED_TWICE = (set(), ["all_reduce"]), ({"all_gather"}, ["all_gather", "reduce_scatter"])
 LLAMA = dict.fromkeys(["*.[qkv]_proj", "*.gate_proj", "*.up_proj", "*.embed_tokens"], "colwise")
 LLAMA |= dict.fromkeys(["*.o_proj", "*.down_proj"], "rowwise")
 
@@ -60,7 +60,7 @@ def check_annotated(reference, batch, styles, storage, annotate, **how):
     # What is left out sums the loss and the gradients of the norms.
     large = [c for c in last_report().collectives if c.axis == "dp" and c.bytes > 2048]
     assert all("a weight" in c.cause for c in large)
-    return tuple({c.kind for c in large if c.phase == phase} for phase in ("forward", "backward"))
+    return {c.kind for c in large if c.phase == "forward"}, [c.kind for c in large if c.phase == "backward"]
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def _replace(fuser: Fuser, node: fx.Node) -> None:
 
     make = functools.partial(fuser.emit, node, summarise, mask)
     summaries = fuser.share((mask, str(spans)), make) if mask else [None] * len(spans)
-    # The kernels' log-sum-exp has another base. It takes the old one's place for backward, but not its label.
+    # The kernels' log-sum-exp is in base 2. Only backward may read it, and `verify` must not compare it.
     if 1 in results:
         set_info(results[1], labels=frozenset())
     fuser.insert("attention_forward", forward, [*inputs, mask, summaries], [results[0], results.get(1)])

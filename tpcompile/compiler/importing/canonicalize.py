@@ -100,13 +100,13 @@ def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
 def _bypass_round_trip(recorder: Recorder, node: fx.Node) -> None:
     """A KV cache that starts empty, as in training, returns what it was given, but gathers the tokens."""
     stored = arg(node, 0)
-    while _keeps_all(stored):
+    while _is_identity(stored):
         stored = arg(stored, 0)
     if stored.target is TO_SHARDS and arg(stored, 1) == arg(node, 1):
         recorder.rewrite(node, torch.clone, arg(stored, 0))
 
 
-def _keeps_all(node: fx.Node) -> bool:
+def _is_identity(node: fx.Node) -> bool:
     if node.target is aten.slice.Tensor:  # the gradient of a `cat` with the empty cache
         return statically_known_true(sym_eq(value_of(node).shape, value_of(arg(node, 0)).shape))
     return node.target in (aten.clone.default, aten.alias.default)

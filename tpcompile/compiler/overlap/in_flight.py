@@ -14,7 +14,7 @@ def limit_weights_in_flight(nodes: list[fx.Node], tasks: list[Task], turns: list
     latest: list[int] = []  # for each task, the place of the last collective that it needs
     products: list[int | None] = []  # and the last product before it
     for number, (node, task) in enumerate(zip(nodes, tasks, strict=True)):
-        # A write may need a later wait. It needs that one's start too, which comes before it.
+        # Only a write needs a later task, a wait. It needs that wait's start too, which is counted here.
         latest.append(max([places.get(number, -1), *(latest[need] for need in task.needs if need < number)]))
         products.append(number if is_heavy_op(node) else products[-1] if products else None)
 

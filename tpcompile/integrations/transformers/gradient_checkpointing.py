@@ -28,7 +28,7 @@ _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 
 def checkpointing_members(base: Any, is_model: bool) -> dict[str, Any]:
     if is_model or _is_layer(base):
-        return intercepted(base, _FLAG, _entering) | intercepted(base, _FUNCTION, _keeping_compiled)
+        return intercepted(base, _FLAG, _preparing_trace) | intercepted(base, _FUNCTION, _keeping_compiled)
     return intercepted(base, _FLAG, _off_in_graphs) if _only_asks_for_gradients(base) else {}
 
 
@@ -37,10 +37,10 @@ def _is_layer(base: type) -> bool:
     return issubclass(base, getattr(layers, "GradientCheckpointingLayer", ()))
 
 
-def _entering(module: nn.Module, is_on: bool) -> bool:
-    """A layer reads the flag first, and may be inside a checkpoint of the user's."""
+def _preparing_trace(module: nn.Module, is_on: bool) -> bool:
+    """A layer reads the flag before it runs, so this is where Dynamo is told what to let through."""
     if torch.compiler.is_dynamo_compiling():
-        allow_side_effects_if_in_checkpoint()  # attention sets a context variable
+        allow_side_effects_if_in_checkpoint()  # the user's checkpoint: attention sets a context variable
         if is_on:
             log_while_tracing("warning_once")  # it will warn that it drops the cache
     return is_on
@@ -68,5 +68,5 @@ def _off_in_graphs(module: nn.Module, is_on: bool) -> bool:
     return is_on and not torch.compiler.is_dynamo_compiling()
 
 
-for _function in (_entering, _keeping_compiled, _checkpoint, _off_in_graphs):
+for _function in (_preparing_trace, _keeping_compiled, _checkpoint, _off_in_graphs):
     skip_code(_function.__code__)
