@@ -89,16 +89,16 @@ def test_bad_arguments():
         tpcompile.parallelize(Tower(), 2, PLAN)
 
 
-class Branching(Tower):
+class Failing(Tower):
     def forward(self, x):
         self.seen = x
-        return super().forward(x) if x.sum() > 0 else x
+        return super().forward(x) if x.sum().item() == x.new_zeros(2).item() else x
 
 
 @on_ranks(2)
 def test_models_that_cannot_be_traced():
     x = torch.randn(1, 2, 64)
-    assert_refused(Branching(), "cannot be traced", example_inputs=(x,))
+    assert_refused(Failing(), "cannot be traced", example_inputs=(x,))
     assert_refused(Tower(), "cannot be traced", example_inputs=(x[..., :5],))
     assert_refused(Tower(), "unexpected keyword argument 'y'", example_inputs={"y": x})
     assert_refused(Tower(), "tuple of the model's arguments", example_inputs=3)

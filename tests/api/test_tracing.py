@@ -66,7 +66,7 @@ class Restless(nn.Module):
         notes.append(x.add_(1))
         y = self.extra(self.norm(self.layer(x))) * self.scale * cached_ones(4)
         self.eval()
-        return y if not self.fails or y.sum() > 0 else -y
+        return y @ y if self.fails and y.sum() > 0 else y
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -74,7 +74,7 @@ def test_what_a_forward_changes_is_put_back(fails):
     model, x, notes = Restless(fails), torch.zeros(2, 4), []
     names, state = [set(vars(module)) for module in model.modules()], copy.deepcopy(model.state_dict())
     if fails:
-        with pytest.raises(tpcompile.ShardingError, match=r"cannot be traced.*DataDependent"):
+        with pytest.raises(tpcompile.ShardingError, match=r"cannot be traced.*same reduction dim"):
             trace(model, (x, notes))
     else:
         trace(model, (x, notes))

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch._C._profiler import _RecordFunctionFast
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import profiler as autograd_profiler
 from torch.utils._python_dispatch import _disable_current_modes
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
+without_function_overrides = torch._C.DisableTorchFunction  # those of modes too
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 
@@ -33,6 +34,11 @@ def on_real_tensors() -> Iterator[None]:
         torch._C._DisableAutocast(),
     ):
         yield
+
+
+def is_plain_or_fake(kind: type) -> bool:
+    """Of the types that a dispatch mode is told of."""
+    return kind in (torch.Tensor, FakeTensor)
 
 
 def dynamo_traces_rnns() -> bool:

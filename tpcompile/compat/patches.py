@@ -17,6 +17,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch._functorch import aot_autograd
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed import distributed_c10d as c10d
 from torch.fx.experimental import proxy_tensor
 
@@ -74,6 +75,11 @@ def logging_while_tracing(method: str) -> Scope:
         return ConstantVariable.create(None)
 
     return _replacing(LoggingLoggerVariable, "call_method", logging)
+
+
+def listing_fake_tensors(tolist: Callable[[torch.Tensor], Any]) -> Scope:
+    """A fake tensor's own `tolist` traces an op for each element, and no mode sees the call."""
+    return _replacing(FakeTensor, "tolist", lambda _, x: tolist(x))
 
 
 def partitioning_every_op(reason: str) -> Scope:

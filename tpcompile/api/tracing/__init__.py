@@ -23,9 +23,13 @@ from tpcompile.compat import (
 )
 from tpcompile.errors import ShardingError
 
-from .python_state import Snapshot
+from ..python_state import Snapshot
+from .reading import Reader
+from .skipped import Siblings, detach_empty_results
+from .values import Values
 
 ExampleInputs: TypeAlias = Sequence[Any] | Mapping[str, Any] | torch.Tensor
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 _WRITING_OPERATOR = re.compile(r"__(set|setitem|i(add|sub|mul|\w*div|mod|pow|and|or|xor|[lr]shift))__")
 
 
@@ -34,6 +38,29 @@ def trace(
 ) -> tuple[fx.GraphModule, dict[fx.Node, nn.Parameter]]:
     """The graph in ATen ops, and the input node of each parameter."""
     arguments = _arguments(example_inputs)
+    reader = Reader(Values(_tensors_in(arguments)))
+    try:
+        module = _trace(model, arguments, reader)
+    except Exception as error:
+        module = _trace_without_values(model, arguments) if reader.has_read else None
+        if module is None:
+            reason = str(error).strip().partition("\n")[0]
+            raise ShardingError(
+                f"The model cannot be traced with example_inputs: {type(error).__name__}: {reason}\n"
+                "Check that the model runs on these inputs, and that those whose values it reads are not on "
+                "'meta'. Or pass a plan instead."
+            ) from error
+    return module, dict(zip(module.graph.find_nodes(op="placeholder"), model.parameters(), strict=False))
+
+
+def _trace_without_values(model: nn.Module, arguments: Arguments) -> fx.GraphModule | None:
+    """Made-up values may fail a check of the model's. A check of a symbol passes, though a branch fails."""
+    with contextlib.suppress(Exception):
+        return _trace(model, arguments, None)
+    return None
+
+
+def _trace(model: nn.Module, arguments: Arguments, reader: Reader | None) -> fx.GraphModule:
     parameters, buffers = list(model.parameters()), list(model.buffers())
     given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
     real = list(dict.fromkeys([*parameters, *buffers, *given]))
@@ -50,25 +77,35 @@ def trace(
             for table in (own_parameters(module), own_buffers(module)):
                 table.update({name: fake_of[t] for name, t in table.items() if t is not None})
         with _UsingFakes(fake_of, snapshot.tensors), _without_fused_layers():
-            return _tensors_in(model(*args, **kwargs))
+            if reader is None:
+                return _tensors_in(model(*args, **kwargs))
+            for tensor in real[len(parameters) :]:
+                reader.values.assign(fake_of[tensor], tensor)
+            siblings = Siblings(model)
+            with reader.reading(), siblings.noting_calls():
+                output = model(*args, **kwargs)
+                if reader.has_read:
+                    siblings.run_skipped()
+            return _tensors_in((output, siblings.outputs if reader.has_read else ()))
 
     try:
-        with mode, as_if_compiling(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with (
+            mode,
+            as_if_compiling(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+        ):
             fakes = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in real]
             module = make_fx(forward, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*fakes)
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ShardingError(
-            f"The model cannot be traced with example_inputs: {type(error).__name__}: {reason}\n"
-            "Check that the model runs on these inputs. "
-            "If it branches on the values of tensors, pass a plan instead."
-        ) from error
     finally:
         snapshot.restore()
-    return module, dict(zip(module.graph.find_nodes(op="placeholder"), parameters, strict=False))
+    if reader and reader.has_read:
+        detach_empty_results(module.graph)
+    return module
 
 
-def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(example_inputs: Any) -> Arguments:
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
     if isinstance(example_inputs, torch.Tensor):
