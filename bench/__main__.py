@@ -19,6 +19,7 @@ COMMANDS = {
     "optimizer": "bench.optimizer",
     "soak": "bench.soak",
     "fine-tune": "bench.fine_tune",
+    "families": "bench.families.command",
 }
 
 

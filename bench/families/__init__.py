@@ -1,0 +1,1 @@
+"""The sweep over the causal language models of transformers."""
