@@ -77,7 +77,7 @@ def _scatter_locally(local: Local) -> torch.Tensor:
     return call.run(self=pad_end(local.x, dim, 1), index=torch.where(mine, index, rows)).narrow(dim, 0, rows)
 
 
-@rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)
 def scatter(call: Call) -> Rule | None:
     x, *writes = call.operands
     if any(tensor.ndim != x.ndim for tensor in writes):

@@ -8,7 +8,7 @@ from tpcompile.compat import aten, prims
 from tpcompile.layout import Reduction
 from tpcompile.layout.sizes import product
 
-from .call import Call
+from .call import Call, shape_of
 from .local import Local
 from .rule import Rule, numbered, rule
 
@@ -54,6 +54,7 @@ def mergeable(call: Call) -> Rule | None:
 
 @rule(aten.var.correction, aten.var_mean.correction, aten.prod.default, aten.prod.dim_int)
 @rule(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
+@rule(aten.kthvalue.default, aten.median.dim)
 def unmergeable(call: Call) -> Rule:
     """One number per rank is not enough to finish these, so their dimensions must be whole."""
     dims = call.dims()
@@ -65,7 +66,26 @@ def unmergeable(call: Call) -> Rule:
 @rule(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
 @rule(aten.cummax.default, aten.cummin.default, aten.sort.default, aten.sort.stable, aten.topk.default)
 @rule(aten.flip.default, prims.rev.default, aten.glu.default)
+@rule(aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default)
 def along(call: Call) -> Rule:
     dims = call.dims("dims" if "dims" in call.named else "dim")
     labels = [None if label in dims else label for label in numbered(call.operands[0])]
     return Rule.of(call, [labels], [labels] * len(call.results))
+
+
+@rule(aten.linalg_inv_ex.default, aten.linalg_cholesky_ex.default, aten.linalg_matrix_exp.default)
+@rule(aten._linalg_solve_ex.default, aten.linalg_lu_solve.default, aten.linalg_lu_factor_ex.default)
+@rule(aten.cholesky_solve.default)
+def each_matrix(call: Call) -> Rule | None:
+    """Only the batch splits. Operands that broadcast are not covered, nor checks, which would see padding."""
+    batch = shape_of(call.operands[0])[:-2]
+    pivots = [i for i, x in enumerate(call.operands) if x.dtype == torch.int32]
+    others = [x for i, x in enumerate(call.operands) if i not in pivots]
+    if call.named.get("check_errors") or any(x.ndim < 2 or shape_of(x)[:-2] != batch for x in others):
+        return None
+
+    def labels(x: torch.Tensor) -> list[int | None]:
+        return [dim if dim < len(batch) else None for dim in range(x.ndim)]
+
+    operands, results = list(map(labels, call.operands)), list(map(labels, call.results))
+    return Rule.of(call, operands, results, guarded=dict.fromkeys(pivots, 1))

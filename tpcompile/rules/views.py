@@ -11,7 +11,7 @@ from tpcompile.layout.sizes import divide, exact, same
 
 from .call import Call, shape_of
 from .local import Local
-from .rule import Rule, numbered, rule, trailing
+from .rule import Rule, numbered, relabel, rule, trailing
 
 
 def _reshape_locally(local: Local) -> torch.Tensor:
@@ -124,6 +124,21 @@ def expand(call: Call) -> Rule:
 def repeat(call: Call) -> Rule:
     labels = [dim if isinstance(n, int) and n == 1 else None for dim, n in enumerate(call.named["repeats"])]
     return Rule.of(call, [trailing(labels, call.operands[0])], [labels], linear=[[0]])
+
+
+@rule(aten.unfold.default)
+def unfold(call: Call) -> Rule:
+    labels = relabel(numbered(call.operands[0]), call.dim("dimension"), None)
+    return Rule.of(call, [labels], [[*labels, None]], linear=[[0]], is_view=True)
+
+
+@rule(aten.diagonal.default, aten.diagonal_scatter.default)
+def diagonal(call: Call) -> Rule:
+    labels, dims = numbered(call.operands[0]), (call.dim("dim1"), call.dim("dim2"))
+    part = [*(label for label in labels if label not in dims), None]
+    if call.op is aten.diagonal_scatter.default:
+        return Rule.of(call, [labels, part], [labels], whole=dims, linear=[[0, 1]])
+    return Rule.of(call, [labels], [part], whole=dims, linear=[[0]], is_view=True)
 
 
 @rule(aten.view_as_real.default, aten.view_as_complex.default)

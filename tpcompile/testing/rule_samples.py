@@ -80,6 +80,9 @@ sample(aten.transpose.int, lambda: [f(2, L, 4), -1, 0])
 sample(aten.t.default, lambda: [f(L, 4)])
 sample(aten.expand.default, lambda: [f(2, 1, L), [3, 2, 4, -1]])
 sample(aten.repeat.default, lambda: [f(L, 3), [1, 1, 2]])
+sample(aten.unfold.default, lambda: [f(L, 6, 2), 1, 3, 2])
+sample(aten.diagonal.default, lambda: [f(3, L, 4, 2), 1, 0, -2])
+sample(aten.diagonal_scatter.default, lambda: [f(L, 3, 3), f(L, 2), -1, 1, 2])
 sample(aten.view_as_complex.default, lambda: [f(L, 4, 2)])
 sample(aten.view_as_real.default, lambda: [torch.view_as_complex(f(L, 4, 2))])
 for dtype in (torch.int64, torch.complex128):
@@ -113,15 +116,32 @@ sample(aten.any.dim, lambda: [f(L, 3) > 1, 0])
 sample(aten.any.dims, lambda: [f(L, 3) > 1, [1], True])
 for op in (aten.var.correction, aten.var_mean.correction):
     sample(op, lambda: [f(L, 5), [1]], keepdim=True)
-for op in (aten.prod.dim_int, aten.max.dim, aten.min.dim, aten.sort.default):
+for op in (aten.prod.dim_int, aten.max.dim, aten.min.dim, aten.sort.default, aten.median.dim):
     sample(op, lambda: [f(L, 5), 1])
 for op in (aten.cumsum, aten.cumprod, aten.logcumsumexp, aten.cummax, aten.cummin):
     sample(op.default, lambda: [f(L, 5), -1])
 sample(aten.sort.stable, lambda: [f(L, 5)], stable=True)
-sample(aten.topk.default, lambda: [f(L, 5), 2])
+for op in (aten.topk, aten.kthvalue):
+    sample(op.default, lambda: [f(L, 5), 2])
 sample(aten.glu.default, lambda: [f(L, 6)])
 sample(aten.flip.default, lambda: [f(L, 5), [1]])
 sample(prims.rev.default, lambda: [f(L, 5), [1]])
+sample(aten._fft_r2c.default, lambda: [f(L, 6, 2), [1], 0, True])
+sample(aten._fft_c2r.default, lambda: [torch.fft.rfft(f(L, 6)), [1], 2, 6])
+sample(aten._fft_c2c.default, lambda: [torch.fft.fft(f(3, L, 4)), [0, 2], 1, False])
+
+
+def positive_definite(*batch: int) -> torch.Tensor:
+    root = f(*batch, 3, 3)
+    return root @ root.mT + torch.eye(3)
+
+
+for op in (aten.linalg_inv_ex, aten.linalg_cholesky_ex, aten.linalg_lu_factor_ex):
+    sample(op.default, lambda: [positive_definite(L, 2)])
+sample(aten.linalg_matrix_exp.default, lambda: [f(L, 3, 3)])
+sample(aten._linalg_solve_ex.default, lambda: [positive_definite(L), f(L, 3, 4)])
+sample(aten.linalg_lu_solve.default, lambda: [*torch.linalg.lu_factor(positive_definite(L)), f(L, 3, 4)])
+sample(aten.cholesky_solve.default, lambda: [f(L, 3, 4), positive_definite(L)])
 
 sample(aten.mm.default, lambda: [f(2 * L, 6), f(6, 5)])
 sample(aten.mm.default, lambda: [f(1, 2 * L), f(2 * L, 4)])
@@ -202,6 +222,9 @@ for problem in [(2, 2, (None, None), False), (4, 1, (-2, 1), False), (4, 2, (Non
 
 sample(aten.full.default, lambda: [[L, 4], 3.0])
 sample(aten.empty.memory_format, lambda: [[L, 4]])
+sample(aten.empty_strided.default, lambda: [[L, 4], [1, L]])
+sample(aten.new_empty_strided.default, lambda: [f(L, 4), [L, 4], [1, L]])
+sample(aten.new_empty_strided.default, lambda: [f(L, 3, 2), [L, 4], [4, 1]], dtype=torch.int64)
 for length in (12, 2 * L):
     counting = dict(start=3, step=2, dtype=torch.int64, device="cpu", requires_grad=False)
     sample(prims.iota.default, lambda length=length: [length], **counting)
@@ -216,6 +239,7 @@ sample(aten.gather.default, lambda: [f(L, 4, 3), 0, ints(0, L, 5, 2, 3)])
 sample(aten.scatter.value, lambda: [f(L, 12), 1, ints(0, 12, L, 1), -1.0])
 sample(aten.scatter.src, lambda: [f(L, 4), 0, ints(0, L, 1, 4), f(2, 4)])
 sample(aten.scatter_add.default, lambda: [f(L, 6), 1, ints(0, 6, L, 5), f(L, 5)])
+sample(aten.scatter_reduce.two, lambda: [f(L, 6), 1, ints(0, 6, L, 5), f(L, 5), "mean"], include_self=False)
 sample(aten.index.Tensor, lambda: [f(4, 6, 3), [None, ints(-6, 6, 2, L)]])
 sample(aten.index.Tensor, lambda: [f(2, 4, 3, L), [None, ints(0, 4, 5, 1), None, ints(0, L, 2)]])
 sample(aten._unsafe_index.Tensor, lambda: [f(4, 6, 3), [ints(0, 4, L), ints(0, 6, 1)]])

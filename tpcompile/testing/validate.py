@@ -20,6 +20,7 @@ from .simulation import World
 # Between them, these split small tensors evenly, unevenly, and so that some ranks hold nothing.
 _WORLDS = [World([Axis("tp", size)]) for size in (2, 5)]
 _ALONE = World([])
+_UNINITIALIZED = (aten.empty.memory_format, aten.empty_strided.default, aten.new_empty_strided.default)
 LENGTH = sympy.Symbol("length", integer=True, positive=True)
 
 
@@ -112,7 +113,7 @@ def check_strategy(call: Call, rule: Rule, strategy: Strategy, world: World) -> 
     for i, (want, layout) in enumerate(zip(call.results, strategy.results, strict=True)):
         if rule.results[i].dims is not None:
             got = [output[i] if isinstance(call.result, list | tuple) else output for output in outputs]
-            if call.op is aten.empty.memory_format:
+            if call.op in _UNINITIALIZED:
                 got, want = [torch.zeros_like(x) for x in got], torch.zeros_like(want)
             world.assert_holds(got, layout, want)
 

@@ -53,6 +53,8 @@ def canonicalize(program: Program) -> None:
     recorder = Recorder(program.graph, program.fake_mode)
     for node in list(program.graph.nodes):
         _bypass_empty(recorder, node)
+        if node.target is aten.new_empty_strided.default:
+            _drop_prototype(node)
         if node.target is FROM_SHARDS and program.token_axes:
             _bypass_round_trip(recorder, node)
     program.graph.eliminate_dead_code()
@@ -95,6 +97,13 @@ def _bypass_empty(recorder: Recorder, node: fx.Node) -> None:
         recorder.rewrite(node, torch.clone, arg(node, 0))
     elif node.target is aten.slice.Tensor and _is_empty(like) and not info(node).is_pinned:
         recorder.rewrite(node, lambda: torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+
+
+def _drop_prototype(node: fx.Node) -> None:
+    """`x.new_empty_strided` reads nothing of `x`, whose layout should therefore not matter."""
+    like = value_of(node)
+    node.target, node.args = aten.empty_strided.default, node.args[1:]
+    node.kwargs = {**node.kwargs, "dtype": like.dtype, "device": like.device}
 
 
 def _bypass_round_trip(recorder: Recorder, node: fx.Node) -> None:
