@@ -44,7 +44,9 @@ _VALUES = {
     "default_language": "en_XX",
     "attn_layer_indices": [1],
 }
-_ALTERNATION = re.compile(r"_period|every_n_layers|_pattern|layer_(interval|start|index)|dense_|attention_types|_indices")
+_ALTERNATION = re.compile(
+    r"_period|every_n_layers|_pattern|layer_(interval|start|index)|dense_|attention_types|_indices"
+)
 _LAYER_NUMBERS = re.compile(r"_(layers|layer_ids|idxs|indices|indexes)$")
 
 
@@ -122,7 +124,9 @@ def _fewer_layers(values: dict[str, Any], repeats: int) -> dict[str, Any]:
     entries, numbers = {}, {}
     for name, value in values.items():
         if isinstance(value, list | tuple):
-            if _LAYER_NUMBERS.search(name) and (len(value) != depth or max(value) not in (0, 1) and all(type(x) is int for x in value)):
+            if _LAYER_NUMBERS.search(name) and (
+                len(value) != depth or max(value) not in (0, 1) and all(type(x) is int for x in value)
+            ):
                 numbers[name] = value
             elif len(value) == depth:
                 entries[name] = value

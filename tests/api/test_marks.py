@@ -65,7 +65,7 @@ CASES = {
     ),
     "complex": (lambda m, x: torch.view_as_real(torch.view_as_complex(m(x, "tp", None)) * 2j), (5, 2)),
     "input returned": (lambda m, x: (m(x, "tp", None).sum(), x[1:]), (5, 3)),
-    "no rule": (lambda m, x: torch.linalg.inv(m(x, "tp", None) + 9 * torch.eye(4)), (4, 4)),
+    "no rule": (lambda m, x: torch.linalg.pinv(m(x, "tp", None) + 9 * torch.eye(4)), (4, 4)),
     "discarded mark": (discarded_mark, (5, 6)),
     "write through a view": (write_through_a_marked_view, (4, 5)),
     "as_strided": (strided, (5, 3)),

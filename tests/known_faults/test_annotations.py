@@ -12,9 +12,9 @@ from .support import check_owners, run_marked
 
 @on_ranks(2)
 def test_an_op_without_a_rule_falls_back_and_is_reported_with_its_line():
-    got = run_marked(lambda m, x: torch.linalg.inv(m(x, "tp", None)), torch.tensor([[2.0, 1], [1, 1]]))
-    assert got.tolist() == [[1, -1], [-1, 2]]
-    (note,) = [note for note in last_report().fallbacks if "linalg_inv" in note.name]
+    got = run_marked(lambda m, x: torch.linalg.pinv(m(x, "tp", None)), torch.tensor([[2.0, 1], [1, 1]]))
+    torch.testing.assert_close(got, torch.tensor([[1.0, -1], [-1, 2]]))
+    (note,) = [note for note in last_report().fallbacks if "linalg_pinv" in note.name]
     assert note.source.startswith(__file__ + ":")
 
 

@@ -24,12 +24,12 @@ def test_a_slice_of_the_ops():
         "div.floor_rounding": opinfo.HAS_RULE,
         "frexp": opinfo.HAS_RULE,
         "nn.functional.softmin": opinfo.DECOMPOSES,
-        "linalg.inv": opinfo.FALLS_BACK,
+        "linalg.det": opinfo.FALLS_BACK,
     }
     census = census_of(*expected)
     assert not census.validation.failures
     assert census.outcomes == expected
-    assert census.fallbacks == {"aten.linalg_inv_ex.default"}
+    assert census.fallbacks == {"aten._linalg_det.default"}
     assert not torch.backends.flags_frozen()
 
 

@@ -29,7 +29,9 @@ def _allocate_locally(local: Local) -> torch.Tensor:
 def empty_strided(call: Call) -> Rule:
     """An operand only lends its dtype and device. It may stay split where it has the result's sizes."""
     sizes = dict(enumerate(shape_of(call.result)))
-    operands = [[i if sizes.get(i) == size else None for i, size in enumerate(shape_of(x))] for x in call.operands]
+    operands = [
+        [i if sizes.get(i) == size else None for i, size in enumerate(shape_of(x))] for x in call.operands
+    ]
     return Rule.of(call, operands, [numbered(call.result)], local=_allocate_locally)
 
 

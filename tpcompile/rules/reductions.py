@@ -66,7 +66,6 @@ def unmergeable(call: Call) -> Rule:
 @rule(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
 @rule(aten.cummax.default, aten.cummin.default, aten.sort.default, aten.sort.stable, aten.topk.default)
 @rule(aten.flip.default, prims.rev.default, aten.glu.default)
-@rule(aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default)
 def along(call: Call) -> Rule:
     dims = call.dims("dims" if "dims" in call.named else "dim")
     labels = [None if label in dims else label for label in numbered(call.operands[0])]

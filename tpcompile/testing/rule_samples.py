@@ -126,9 +126,6 @@ for op in (aten.topk, aten.kthvalue):
 sample(aten.glu.default, lambda: [f(L, 6)])
 sample(aten.flip.default, lambda: [f(L, 5), [1]])
 sample(prims.rev.default, lambda: [f(L, 5), [1]])
-sample(aten._fft_r2c.default, lambda: [f(L, 6, 2), [1], 0, True])
-sample(aten._fft_c2r.default, lambda: [torch.fft.rfft(f(L, 6)), [1], 2, 6])
-sample(aten._fft_c2c.default, lambda: [torch.fft.fft(f(3, L, 4)), [0, 2], 1, False])
 
 
 def positive_definite(*batch: int) -> torch.Tensor:

@@ -1,8 +1,12 @@
-"""Linear attention as people write it. Each mixer takes `[batch, heads, length, size]`, and a gate a head."""
+"""Linear attention splits by head, however it is written. Mixers take `[batch, heads, length, size]`."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from tests.support.checks import check_model, last_report, planned
+from tests.support.pool import extended, on_ranks
 
 
 def by_cumsum(q, k, v, gate):
@@ -34,11 +38,11 @@ def _delta_system(k, gate):
 
 
 def by_inverse(q, k, v, gate):
-    return (q @ k.mT).tril() @ torch.linalg.inv(_delta_system(k, gate)) @ v
+    return (q @ k.mT).tril() @ torch.linalg.inv_ex(_delta_system(k, gate)).inverse @ v
 
 
 def by_solve(q, k, v, gate):
-    return (q @ k.mT).tril() @ torch.linalg.solve(_delta_system(k, gate), v)
+    return (q @ k.mT).tril() @ torch.linalg.solve_ex(_delta_system(k, gate), v).result
 
 
 def by_substitution(q, k, v, gate):
@@ -54,18 +58,6 @@ def by_windows(q, k, v, gate):
     return q * gate * windows.mean(-1) + v.roll(1, 2)
 
 
-def by_fft(q, k, v, gate):
-    length = q.shape[2]
-    spectrum = torch.fft.rfft(k * v, 2 * length, 2) * torch.fft.rfft(gate.cumprod(2), 2 * length, 2)
-    return q * torch.fft.irfft(spectrum, 2 * length, 2)[:, :, :length]
-
-
-MIXERS = {
-    mixer.__name__: mixer
-    for mixer in (by_cumsum, by_recurrence, by_chunks, by_inverse, by_solve, by_substitution, by_windows, by_fft)
-}
-
-
 class LinearAttention(nn.Module):
     def __init__(self, mixer, width=32, heads=4):
         super().__init__()
@@ -79,3 +71,15 @@ class LinearAttention(nn.Module):
         features = self.q(x), self.k(x) / 2, values, self.gate(x).sigmoid()
         heads = (each.unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in features)
         return self.out(self.mixer(*heads).transpose(1, 2).flatten(2))
+
+
+SLOWER = (by_cumsum, by_chunks, by_inverse, by_substitution, by_windows)
+
+
+@pytest.mark.parametrize("mixer", [by_recurrence, by_solve, *map(extended, SLOWER)])
+@on_ranks(2)
+def test_a_layer_takes_one_sum_each_way(mixer):
+    inputs = {"x": torch.randn(2, 4, 32, requires_grad=True)}
+    check_model(LinearAttention(mixer), inputs, example_inputs=inputs)
+    assert planned() == {("forward", "all_reduce"): 1, ("backward", "all_reduce"): 1}
+    assert not last_report().fallbacks
