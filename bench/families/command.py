@@ -28,7 +28,7 @@ from .tiny import causal_families
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("families", nargs="*", metavar="FAMILY", help="a `model_type` (all of them)")
     parser.add_argument("--ranks", type=positive, default=2, help="on the CPU (2)")
-    parser.add_argument("--timeout", type=positive, default=600, help="seconds for each family (600)")
+    parser.add_argument("--timeout", type=positive, default=300, help="seconds for each family (300)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="log a line a family, and resume from it")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _LIMITS = {
     r"vocab_size(_per_layer_input|_base)?|group_vocab": VOCABULARY,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
     r"indexer_kv_heads": 1,
+    r"index_num_heads": 2,
     r"heads?|query_groups": HEADS,
     r"shared_experts?": 1,
     r"experts_per_tok(en)?|top_k(_experts)?|moe_(top)?k": 2,
@@ -28,7 +30,8 @@ _LIMITS = {
     r"(moe|experts?)_(\w+_)?(intermediate|hidden)_size": 32,
     r"intermediate_size(_mlp)?|ffn_(dim|hidden_size)|d_?ff|dim_ff|_inner|mlp_dim|feed_forward_size": 96,
     r"d_ssm|attention_hidden_size": 128,
-    r"hidden_size(_global)?|d_model|n_embd|emb(ed|edding)?_(proj_)?(dim|size)|lru_width|adapter_(in|out)\w+": 64,
+    r"hidden_size(_global)?|d_model|n_embd|emb(ed|edding)?_(proj_)?(dim|size)": 64,
+    r"lru_width|adapter_(in|out)\w+": 64,
     r"chunk_(size|length)|window(_size|_len)?|local_attention|index_topk|indexer_budget": 8,
     r"position_embeddings|n_positions|n_ctx|max_seq_len": 256,
     r"multiple_of|divisible_by|ngram_parts|prompt_length": 4,
@@ -121,15 +124,9 @@ def _fewer_layers(values: dict[str, Any], repeats: int) -> dict[str, Any]:
         return {}
     depth = values[depths[0]]
     # A list has an entry for each layer, or else holds the numbers of some.
-    entries, numbers = {}, {}
-    for name, value in values.items():
-        if isinstance(value, list | tuple):
-            if _LAYER_NUMBERS.search(name) and (
-                len(value) != depth or max(value) not in (0, 1) and all(type(x) is int for x in value)
-            ):
-                numbers[name] = value
-            elif len(value) == depth:
-                entries[name] = value
+    lists = {name: value for name, value in values.items() if isinstance(value, list | tuple)}
+    numbers = {name: value for name, value in lists.items() if _holds_layer_numbers(name, value, depth)}
+    entries = {name: value for name, value in lists.items() if len(value) == depth and name not in numbers}
     kinds: dict[str, list[int]] = {}
     for i in range(depth):
         kind = [each[i] for each in entries.values()], [i in some for some in numbers.values()]
@@ -144,3 +141,8 @@ def _fewer_layers(values: dict[str, Any], repeats: int) -> dict[str, Any]:
         | {name: [_limited(name, each[i], values) for i in kept] for name, each in entries.items()}
         | {name: [new for new, old in enumerate(kept) if old in some] for name, some in numbers.items()}
     )
+
+
+def _holds_layer_numbers(name: str, value: Sequence[Any], depth: int) -> bool:
+    are_flags = len(value) == depth and all(x in (0, 1) for x in value)
+    return bool(_LAYER_NUMBERS.search(name)) and all(type(x) is int for x in value) and not are_flags
