@@ -1,6 +1,8 @@
 """Lets Dynamo trace code that it would refuse. Nothing here outlasts the trace, or the call, that asks."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -40,9 +42,33 @@ def allow_side_effects_if_in_checkpoint() -> bool:
 def compiling_as_here(function: Callable[..., Any]) -> Callable[..., Any]:
     """For the body of a checkpoint that is not traced, which turns Dynamo off in both of its runs."""
     compiler = get_eval_frame_callback()
-    if compiler is None:
-        return function
+    return function if compiler is None else _with_compiler(compiler, function)
 
+
+def compiler_in_force() -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
+    """If Dynamo would compile a function that is called here, what has it do so from anywhere."""
+    compiler = get_eval_frame_callback()
+    return functools.partial(_with_compiler, compiler) if compiler else None
+
+
+def has_given_up() -> bool:
+    """Whether Dynamo only runs what it has compiled before, as it does inside a function at its limit."""
+    return get_eval_frame_callback() is False
+
+
+def backend_arguments(module: nn.Module) -> dict[str, Any]:
+    """The `mode` and `options` with which the module, or its forward, was compiled for this backend."""
+    backend: Any = None
+    with contextlib.suppress(TypeError, ValueError):  # another library has wrapped it
+        backend = inspect.getclosurevars(module._compiled_call_impl or module.forward).nonlocals.get(
+            "callback"
+        )
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return getattr(backend, "kwargs", {}) if getattr(backend, "compiler_name", "") == "tpcompile" else {}
+
+
+def _with_compiler(compiler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         before = set_eval_frame(compiler)
         try:
@@ -53,7 +79,8 @@ def compiling_as_here(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-skip_code(compiling_as_here.__code__)
+for _function in (compiling_as_here, compiler_in_force, has_given_up, _with_compiler):
+    skip_code(_function.__code__)
 
 
 @torch.compiler.assume_constant_result

@@ -14,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from tpcompile.compat import (
     FakeTensorMode,
+    OpOverload,
     as_if_compiling,
     own_buffers,
     own_parameters,
+    schema_of,
     select_decomp_table,
     tree_leaves,
     tree_map_only,
@@ -102,6 +104,19 @@ def _trace(model: nn.Module, arguments: Arguments, reader: Reader | None) -> fx.
         snapshot.restore()
     if reader and reader.has_read:
         detach_empty_results(module.graph)
+    return _without_writes(module)
+
+
+def _without_writes(module: fx.GraphModule) -> fx.GraphModule:
+    """After `out[:, i] = y` or `x += y`, no edge of the graph leads from `y` to the readers. This adds it."""
+    if not any(
+        isinstance(x.target, OpOverload) and schema_of(x.target).is_mutable for x in module.graph.nodes
+    ):
+        return module
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    functional = torch.func.functionalize(fx.Interpreter(module).run)
+    with contextlib.suppress(Exception), torch.no_grad():  # as for an op that has no functional form
+        return make_fx(functional, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*inputs)
     return module
 
 

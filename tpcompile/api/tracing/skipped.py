@@ -50,7 +50,7 @@ def detach_empty_results(graph: fx.Graph) -> None:
             node.target, node.args, node.kwargs = (
                 aten.empty.memory_format,
                 (list(x.shape),),
-                {"dtype": x.dtype},
+                {"dtype": x.dtype, "device": x.device},
             )
 
 
