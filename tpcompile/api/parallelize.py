@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import on_real_tensors
+from tpcompile.compiler.importing.experts.rewrite import replace_experts
 from tpcompile.compiler.sharding.infer import choose_split_dimensions
 from tpcompile.errors import ShardingError
 from tpcompile.integrations.peft import Peft, adapter_shardings, plan_behind_adapters
@@ -29,6 +30,7 @@ from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
 from tpcompile.runtime.peer.connection import connect
 
+from .experts import Shardings, Traced, expert_shardings, joined
 from .limits import split_excess
 from .plan import Plan, folded
 from .resolve import Resolution
@@ -51,6 +53,7 @@ def parallelize(
     data_parallel: AxisNames = None,
     fully_shard: AxisNames = None,
     context_parallel: AxisNames = None,
+    expert_parallel: AxisNames = None,
 ) -> Model:
     """Shards `model`'s parameters in place, with the values of the mesh's first rank, and returns it.
 
@@ -60,13 +63,15 @@ def parallelize(
     data_parallel: the mesh axes that split the batch. Weights are whole along them.
     fully_shard: those that split the batch and the weights, which are gathered for each use.
     context_parallel: those that split the sequence, through attention too.
+    expert_parallel: those along which each rank stores some of the experts. They may have another role.
     """
     with sharing_failures(mesh):
         if not isinstance(sequence_parallel, bool):
             raise ShardingError(f"sequence_parallel is {sequence_parallel!r}. Pass True or False.")
         _check_model(model, mesh)
-        roles = _roles(model, mesh, data_parallel, fully_shard, context_parallel)
+        roles = _roles(model, mesh, data_parallel, fully_shard, context_parallel, None, expert_parallel)
         resolution = _resolve(model, mesh, plan, example_inputs, roles)
+        roles = resolution.roles
         refuse_shared_memory(model)
         refuse_reordered_ranks(resolution.mesh)
         layouts = resolution.layouts.bind(mesh)
@@ -92,10 +97,11 @@ def infer_plan(
     data_parallel: AxisNames = None,
     fully_shard: AxisNames = None,
     context_parallel: AxisNames = None,
+    expert_parallel: AxisNames = None,
 ) -> Plan:
     """The plan that `parallelize` would follow with these arguments. The model stays as it is."""
     _check_model(model, mesh)
-    roles = _roles(model, mesh, data_parallel, fully_shard, context_parallel)
+    roles = _roles(model, mesh, data_parallel, fully_shard, context_parallel, None, expert_parallel)
     resolution = _resolve(model, mesh, plan, example_inputs, roles)
     parameters = model.named_parameters()
     return folded(
@@ -133,13 +139,13 @@ def _roles(model: nn.Module, mesh: DeviceMesh, *given: AxisNames) -> Roles:
     """`given` are in the order of the fields of `Roles`. A later call keeps the roles of the first."""
     sizes = {axis.name: len(axis.ranks) for axis in axes_of(mesh)}
     try:
-        roles = assign_roles(list(sizes), dict(zip(Roles._fields, given, strict=False)))
+        roles = assign_roles(list(sizes), dict(zip(Roles._fields, given, strict=True)))
     except ValueError as error:
         raise ShardingError(f"{error}.") from None
     if excess := split_excess([sizes[name] for name in roles.token_axes]):
         raise ShardingError(f"The batch {excess}.")
     earlier = roles_of(model)
-    if earlier is not None and roles.token_axes and roles != earlier._replace(sequence_parallel=()):
+    if earlier is not None and any(roles) and roles != earlier._replace(sequence_parallel=()):
         raise ShardingError(
             f"An earlier call of parallelize has fixed this model's roles ({earlier}), and this one asks for "
             f"{roles}. Name all roles in the first call."
@@ -159,16 +165,21 @@ def _resolve(
         resolution.add_plan(plan_behind_adapters(model, plan), optional=own_plan(model))
     elif example_inputs is None and axis is not None and not was_parallelized(model):
         resolution.add_plan(plan_behind_adapters(model, own_plan(model)), strict=False)
-        if not resolution.shardings:
+        if not resolution.shardings and not roles.expert_parallel:
             raise ShardingError(
                 "parallelize has nothing to go by. Pass example_inputs=... to have a plan inferred, "
                 "or plan={...}, or mark parameters with mark_sharding first."
             )
     _keep_stored_shardings(resolution)
     given = dict(resolution.shardings)
-    if example_inputs is not None and axis is not None:
-        _complete(resolution, example_inputs, axis)
+    is_traced = example_inputs is not None and (axis is not None or roles.expert_parallel)
+    traced = _traced(model, example_inputs) if is_traced else None
+    experts = expert_shardings(resolution, traced)
+    if traced and axis is not None:
+        _complete(resolution, traced, axis, experts)
     resolution.shardings |= adapter_shardings(model, resolution.shardings) | given
+    resolution.shardings |= {p: joined(own, resolution.shardings.get(p, ())) for p, own in experts.items()}
+    roles = resolution.roles
     for p in (p for p in model.parameters() if roles.fully_shard and not isinstance(p, DTensor)):
         planned = resolution.shardings.get(p, ())
         resolution.shardings[p] = fully_sharded(planned, p.shape, resolution.mesh, roles)
@@ -210,12 +221,20 @@ def _check_model(model: Any, mesh: DeviceMesh) -> None:
             raise ShardingError(f"{name} has no shape yet. Run the model once before parallelize.")
 
 
-def _complete(resolution: Resolution, example_inputs: ExampleInputs, axis: int) -> None:
-    module, weights = trace(resolution.model, example_inputs)
+def _traced(model: nn.Module, example_inputs: Any) -> Traced:
+    module, weights = trace(model, example_inputs)
+    replace_experts(module)
+    return module, weights
+
+
+def _complete(resolution: Resolution, traced: Traced, axis: int, experts: Shardings) -> None:
+    module, weights = traced
+    by_expert = {p: shards for p, shards in experts.items() if any(shard.axis == axis for shard in shards)}
+    placed = resolution.shardings | by_expert
     given = {
-        node: next((shard.dim for shard in resolution.shardings[parameter] if shard.axis == axis), None)
+        node: next((shard.dim for shard in placed[parameter] if shard.axis == axis), None)
         for node, parameter in weights.items()
-        if parameter in resolution.shardings
+        if parameter in placed
     }
     chosen = choose_split_dimensions(module.graph, list(weights), given, len(resolution.mesh[axis].ranks))
     resolution.shardings |= {weights[node]: (AxisShard(axis, dim),) for node, dim in chosen.items()}

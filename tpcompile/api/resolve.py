@@ -29,6 +29,7 @@ class Resolution:
         self.shardings: dict[nn.Parameter, tuple[AxisShard, ...]] = {}
         self.layouts = StyleLayouts(model, mesh[-1 if self.tensor_axis is None else self.tensor_axis])
         self.sequence_parallel = False
+        self.experts: list[nn.Parameter] = []  # that a style splits by expert
         self._origins: dict[nn.Parameter, str] = {}
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._modules = dict(model.named_modules(remove_duplicate=False))
@@ -76,7 +77,7 @@ class Resolution:
                 self._add_layouts(key, type(entry).__name__, style, modules, names)
         except ShardingError as error:
             raise ShardingError(f"Plan key {key!r}: {error}") from None
-        if strict and not found and not (style and style.splits is None):
+        if strict and not found and not (style and style.splits in (None, "experts" if names else None)):
             raise ShardingError(
                 f"The plan key {key!r} matches only modules with no weight of their own, such as "
                 f"{modules[0]!r}. Name the layers inside them."
@@ -88,6 +89,9 @@ class Resolution:
         self, style: Style, modules: list[str], names: list[str]
     ) -> dict[str, tuple[AxisShard, ...]]:
         found = dict[str, tuple[AxisShard, ...]]()
+        if style.splits == "experts":  # `expert_shardings` chooses the axes
+            self.experts += [p for name in names if (p := self._parameters[name]).ndim > 1]
+            return found
         self.sequence_parallel |= style.sequence_parallel
         if style.splits is None:
             names = names + [name for m in modules for name, _ in self._modules[m].named_parameters(m)]

@@ -14,6 +14,7 @@ class Roles(NamedTuple):
     fully_shard: tuple[str, ...] = ()
     context_parallel: tuple[str, ...] = ()
     sequence_parallel: tuple[str, ...] = ()  # the tensor axis, or none
+    expert_parallel: tuple[str, ...] = ()  # these may have another role too
 
     @property
     def batch_axes(self) -> tuple[str, ...]:
@@ -46,7 +47,7 @@ def assign_roles(names: Sequence[str], given: Mapping[str, AxisNames]) -> Roles:
     """The roles on a mesh with the axes `names`. Raises a `ValueError` that names the cause and the fix."""
     roles = Roles(**{role: _axes_of(role, value, names) for role, value in given.items()})
     for role, axes in roles.keywords().items():
-        if "tp" in axes:
+        if "tp" in axes and role != "expert_parallel":
             raise ValueError(
                 f"{role} names the axis 'tp', which is the tensor axis. Give the axis another name, such as "
                 f"{'cp' if role == 'context_parallel' else 'dp'!r}"

@@ -20,8 +20,6 @@ def split_dimension(style: Style, owner: nn.Module, ndim: int) -> int | None:
     """The dimension that `style` shards in one of `owner`'s parameters."""
     if style.splits is None or ndim == 0:
         return None
-    if style.splits == "experts":
-        return 0
     if ndim == 1:
         return 0 if style.splits == "outputs" else None
     outputs, inputs = (0, 1) if hasattr(owner, "kernel_size") else (ndim - 2, ndim - 1)

@@ -5,6 +5,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import sympy
 import torch
@@ -12,7 +13,7 @@ from torch import fx
 from torch._dynamo.convert_frame import compile_lock
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, _constrain_range_for_size
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -43,6 +44,25 @@ class _PythonOperators(PythonReferenceAnalysis):
 def interpret_size(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any:
     """Evaluates `size` with Python's operators, on ints, SymInts or proxies."""
     return sympy_interp(_PythonOperators, dict(symbols), size)
+
+
+def data_dependent_size(like: Any) -> torch.SymInt:
+    """For the fake kernel of an op. `new_dynamic_size` would ask whether Dynamo was told to capture such ops."""
+    size = like.fake_mode.shape_env.create_unbacked_symint()
+    _constrain_range_for_size(size, min=0)
+    return size
+
+
+_expected: WeakKeyDictionary[ShapeEnv, dict[sympy.Expr, int]] = WeakKeyDictionary()
+
+
+def expect_size(size: Any, value: int) -> None:
+    """Notes what a size that depends on data is likely to be."""
+    _expected.setdefault(size.node.shape_env, {})[size.node.expr] = value
+
+
+def expected_size(size: Any) -> int:
+    return _expected.get(size.node.shape_env, {}).get(size.node.expr, 1)
 
 
 def float_in(traced: Any) -> torch.SymFloat | None:

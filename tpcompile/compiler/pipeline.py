@@ -10,6 +10,7 @@ from .dynamo.call_checks import add_compile_facts, check_calls, read_call_facts
 from .dynamo.cuda_graphs import choose_cuda_graphs, mark_cache_static
 from .dynamo.dropout import expose_attention_dropout
 from .dynamo.dtensor_info import read_dtensor_info
+from .dynamo.experts import find_experts
 from .dynamo.higher_order_ops import inline_regions, separate_function_outputs
 from .dynamo.lazy_peer_setup import connect_peers
 from .dynamo.marks import apply_recorded_marks, apply_xla_marks, make_process_groups
@@ -24,10 +25,12 @@ from .importing.adoption.merge import merge_reductions
 from .importing.adoption.tidy import tidy
 from .importing.canonicalize import canonicalize, deduplicate
 from .importing.capture import capture
+from .importing.experts.groups import group_experts
 from .importing.randomness import note_randomness, share_randomness
 from .ir.program import Half, Program, is_foreign_collective
 from .lowering.bucket import bucket
 from .lowering.direct_calls import shorten_op_calls
+from .lowering.dispatch import dispatch_tokens
 from .lowering.invariants import verify_half, verify_layouts
 from .lowering.localize import localize
 from .lowering.partitioning import anchor_backward, drop_anchors, keep_old_values
@@ -101,11 +104,13 @@ STAGES: list[Stage] = [
     on_dynamo(graph_inputs.trace_local_parameters),
     on_dynamo(graph_inputs.trace_awaited_inputs),
     on_dynamo(expose_attention_dropout),
+    on_dynamo(find_experts),
     on_dynamo(choose_cuda_graphs),
     on_dynamo(return_bases),
     # AOTAutograd traces forward and backward as one graph of ATen ops.
     on_joint(capture),
     on_joint(deduplicate),
+    on_joint(group_experts),
     on_joint(note_randomness),
     on_joint(adopt_groups, has_only_own_collectives),
     on_joint(choose_transport, has_mesh),
@@ -123,6 +128,7 @@ STAGES: list[Stage] = [
     # From here on both are alike. Up to `localize`, every rank has the same graph.
     on_joint(chunk, has_mesh),
     on_joint(bucket, is_annotated),
+    on_joint(dispatch_tokens, is_annotated),
     on_joint(order_collectives, has_mesh),
     on_joint(plan_repeats, is_annotated),
     on_joint(prefetch, is_annotated),

@@ -10,6 +10,7 @@ from . import (
     attention,
     convolution,
     creation,
+    experts,
     indexing,
     matmul,
     pointwise,

@@ -13,7 +13,7 @@ from tpcompile.layout import Shape
 from tpcompile.rules import Rule, has_rule, rule_for, shape_of
 
 from ..ir.node import info
-from ..ir.program import call_of, named_arguments, tensor_operands, value_of
+from ..ir.program import call_of, is_tensor, name_of, named_arguments, tensor_operands, value_of
 
 Shapes: TypeAlias = Sequence[Sequence[float]]
 
@@ -36,6 +36,7 @@ _ATTENTION = {
     "tpcompile_kernels::attention_decode": _Attention(2),
     "tpcompile_kernels::attention_backward": _Attention(5),
 }
+_EXPERT_OPS = ("experts_forward", "experts_backward", "experts_outer")  # in torch, or as kernels
 _KERNELS_WITHOUT_PRODUCTS = ("tpcompile_kernels::norm_forward", "tpcompile_kernels::norm_backward")
 # A rank's own graph has no rules. Making one is slow, so calls with the same op and shapes share it.
 _rules: dict[tuple[Any, tuple[Shape, ...]], Rule | None] = {}
@@ -60,6 +61,8 @@ def flops_of(node: fx.Node, operands: Shapes, results: Shapes) -> float:
         arguments = named_arguments(node)
         is_causal = arguments.get("is_causal") or arguments.get("highest") is not None
         return 2 * attention.products * scores * (0.5 if is_causal else 1)
+    if name.partition("::")[2] in _EXPERT_OPS:
+        return _expert_flops(node, operands)
     if (rule := _contraction_rule(node)) and _is_matmul_rule(rule):
         return matmul_flops(rule, operands)
     if len(matrices) < 2 or name in _KERNELS_WITHOUT_PRODUCTS:
@@ -68,6 +71,16 @@ def flops_of(node: fx.Node, operands: Shapes, results: Shapes) -> float:
     # products, come near that.
     first, others, made = (sum(map(math.prod, shapes)) for shapes in (matrices[:1], matrices[1:], results))
     return 2 * math.sqrt(first * others * made)
+
+
+def _expert_flops(node: fx.Node, operands: Shapes) -> float:
+    """Each slot meets one expert. Where the rows have room for other ranks' slots too, they count as well."""
+    names = (name for name, x in named_arguments(node).items() if is_tensor(x))
+    shapes = dict(zip(names, operands, strict=True))
+    if "rows" in shapes:
+        return 2 * math.prod(shapes["rows"]) * shapes["tokens"][1]
+    sizes = (math.prod(shapes[name][1:]) for name in ("w_in", "w_up", "w_out") if name in shapes)
+    return 2 * shapes["order"][0] * sum(sizes)
 
 
 def matmul_flops(rule: Rule, operands: Shapes) -> float:
@@ -105,9 +118,10 @@ def _contraction_rule(node: fx.Node) -> Rule | None:
 @functools.lru_cache(maxsize=4096)
 def _is_always_heavy(target: Any) -> bool:
     namespace = getattr(target, "namespace", None)
-    return namespace == "tpcompile_kernels" or (
-        namespace in ("aten", "tpcompile") and target.name() in _ATTENTION
+    is_listed = namespace in ("aten", "tpcompile") and (
+        target.name() in _ATTENTION or name_of(target) in _EXPERT_OPS
     )
+    return is_listed or namespace == "tpcompile_kernels"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,6 +15,15 @@ from .plan import PlannedCollective
 _KEY = "tpcompile"
 
 
+class Routing(NamedTuple):
+    """Of a move that takes tokens to their experts, or back. It follows the route that a count has made."""
+
+    way: Literal["count", "out", "back"]
+    axes: tuple[Axis, ...] = ()  # of a count: those of this hop and of the later ones
+    experts: Layout | None = None  # and that of a weight, with the experts in dimension 0
+    is_repeated: bool = False  # backward sends these rows again, so that they need not be kept
+
+
 class Move(NamedTuple):
     """One step from a layout towards another, with its cause in words and the user's line."""
 
@@ -23,6 +32,7 @@ class Move(NamedTuple):
     source: str
     # Along an axis with a role, what travels: a weight or its gradient, or the tokens of an activation.
     cargo: Literal["weight", "tokens"] | None = None
+    routing: Routing | None = None
 
     @property
     def axis(self) -> Axis:
@@ -49,6 +59,8 @@ class NodeInfo(NamedTuple):
     layout: Layout | None = None  # of the result
     routes: Mapping[Layout, Step] | None = None  # the last step to each layout in which the result is read
     is_resident: bool = False  # a sharded weight, its gradient or a cache, which should not travel
+    is_expert_op: bool = False  # of a mixture whose layouts are fixed
+    is_private: bool = False  # each rank has rows of its own, sorted by expert or sent to it
 
     # From `reshard` and `chunk` to `localize`.
     moves: tuple[Move, ...] = ()  # of a `move`: one for each tensor

@@ -24,7 +24,7 @@ def own_tokens(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def move(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def move(tensors: Sequence[torch.Tensor], route: object = None) -> list[torch.Tensor]:
     """Takes each tensor through its entry of `NodeInfo.moves`, with at most one collective for all."""
     return list(tensors)
 

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tpcompile.api.options import Options
 from tpcompile.api.report import Phase
 from tpcompile.compat import FakeTensorMode, OpOverload, collectives, memory_of, schema_of
+from tpcompile.experts.routing import ALL_TO_ALL_ROWS
 from tpcompile.layout import Axis, Layout
 from tpcompile.rules import Call, shape_of
 from tpcompile.runtime.annotation import annotation_of
@@ -175,7 +176,8 @@ def is_wait(node: fx.Node) -> bool:
 
 
 def starts_collective(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == collectives.name and any(map(is_wait, node.users))
+    is_start = getattr(node.target, "namespace", None) == collectives.name or node.target is ALL_TO_ALL_ROWS
+    return is_start and any(map(is_wait, node.users))
 
 
 def nodes_inside(node: fx.Node) -> Iterator[fx.Node]:

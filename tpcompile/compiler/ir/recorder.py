@@ -2,17 +2,18 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings, statically_known_true
 from torch.fx.node import map_aggregate
 
 from tpcompile import compat
 from tpcompile.compat import FakeTensorMode, FloorDiv, Max, TorchDispatchMode, interpret_size, schema_of
+from tpcompile.compat.sizes import expected_size
 from tpcompile.errors import CompilerError
 from tpcompile.layout import Size
 from tpcompile.layout.sizes import SlotRows
@@ -82,8 +83,19 @@ class Recorder(TorchDispatchMode):
             raise CompilerError(f"A pass used {func}, which writes in place, in a functional graph.")
         result = func(*args, **kwargs)
         if any(isinstance(part, torch.Tensor) for part in compat.tree_leaves(result)):
-            self._add(func, *map_aggregate((args, kwargs), self._argument), result)
+            node = self._add(func, *map_aggregate((args, kwargs), self._argument), result)
+            if bindings := compute_unbacked_bindings(self.fake_mode.shape_env, result):
+                node.meta["unbacked_bindings"] = bindings
+                self._read_new_sizes(result, bindings)
         return result
+
+    def _read_new_sizes(self, result: Any, symbols: Container[sympy.Symbol]) -> None:
+        """Sizes that depend on data cannot be computed from the graph's inputs."""
+        for x in compat.tree_leaves(result):
+            for dim, size in enumerate(x.shape):
+                if isinstance(size, torch.SymInt) and size.node.expr in symbols:
+                    read = self._add(torch.ops.aten.sym_size.int, (self._nodes[id(x)], dim), {}, size)
+                    self.sizes.know(size.node.expr, read)
 
     def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
         node = self.graph.call_function(target, tuple(args), dict(kwargs))
@@ -113,6 +125,9 @@ class Sizes:
             for dim, size in enumerate(getattr(value_of(node), "shape", ())):
                 if isinstance(size, torch.SymInt):
                     self._symbols.setdefault(size.node.expr, (node, dim))
+
+    def know(self, symbol: sympy.Symbol, node: fx.Node) -> None:
+        self._nodes[symbol] = node
 
     def value(self, size: Size) -> Any:
         if isinstance(size, int):
@@ -179,8 +194,8 @@ def copied_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def traced_size(size: int | torch.SymInt) -> int:
-    """The value that a size had while tracing, read without a guard."""
-    return size if isinstance(size, int) else int(size.node.hint or 1)
+    """The value that a size had while tracing, read without a guard. If data decides it, the expected one."""
+    return size if isinstance(size, int) else int(size.node.hint or expected_size(size))
 
 
 def traced_bytes(value: object) -> int:

@@ -26,7 +26,8 @@ def verify_layouts(program: Program) -> None:
             wanted = strategy_of(node).operands
         else:
             continue
-        for operand, layout in zip(tensor_operands(node), wanted, strict=True):
+        operands = [x for x in tensor_operands(node) if x is not node.kwargs.get("route")]
+        for operand, layout in zip(operands, wanted, strict=True):
             _expect(node, operand, layout)
 
 

@@ -46,6 +46,7 @@ from ..ir.recorder import (
 from ..ir.stored_layouts import stored_layouts
 from ..ir.turns import turns_of
 from ..sharding.dataflow import reads_only_a_size
+from .expert_code import run_expert_op, run_routed_move
 from .partitioning import kept_copy
 
 
@@ -115,6 +116,9 @@ class _Localizer:
         if reads_only_a_size(node) and not self._is_unchanged(arg(node, 0)):
             size = value_of(node)
             return size if isinstance(size, int) else self.recorder.sizes.node(size.node.expr)
+        if info(node).is_expert_op:
+            run = functools.partial(run_expert_op, node, self.rank)
+            return self._record(node, run, *fx.map_arg((node.args, node.kwargs), self.local.get))
         if info(node).rule is None:
             return self._run_on_full_tensors(node)
         # Random values are always written out, so that Inductor can fuse them.
@@ -128,13 +132,15 @@ class _Localizer:
         return self.recorder.call(function, *args, meta=provenance(node))
 
     def check_shape(self, node: fx.Node) -> None:
-        if info(node).layout is not None and not self._is_unchanged(node) and node.target is not TO_SHARDS:
+        is_laid_out = info(node).layout is not None and not info(node).is_private
+        if is_laid_out and not self._is_unchanged(node) and node.target is not TO_SHARDS:
             got, want = value_of(self.local[node]).shape, self.rank.shape(layout_of(node))
             if list(map(traced_size, got)) != list(map(traced_size, want)) and not self._is_rank_local(node):
                 raise CompilerError(f"{node.format_node()} has the local shape {list(got)}, not {want}.")
 
     def note_layout(self, node: fx.Node) -> None:
-        if (layout := info(node).layout) is not None and isinstance(local := self.local[node], fx.Node):
+        layout, local = None if info(node).is_private else info(node).layout, self.local[node]
+        if layout is not None and isinstance(local, fx.Node):
             carry_info(node, local)
             set_info(local, shard_of=info(local).shard_of or self.stored.get(node, layout))
 
@@ -202,12 +208,16 @@ class _Localizer:
 
     def _move(self, node: fx.Node) -> Any:
         moves, phase = info(node).moves, phase_of(node)
+        route: Any = node.kwargs.get("route")
 
-        def run(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        def run(tensors: list[torch.Tensor], route: Any) -> list[Any]:
+            if moves[0].routing:
+                group = self.program.mesh.groups[moves[0].axis]
+                return [run_routed_move(node, self.rank, group, tensors[0], route)]
             steps = [run_step(x, each.step, self.rank) for x, each in zip(tensors, moves, strict=True)]
             return run_together(steps, self.program.mesh.groups)
 
-        results = self._record(node, run, [self.local[x] for x in arg(node, 0)])
+        results = self._record(node, run, [self.local[x] for x in arg(node, 0)], self.local.get(route))
         for new in self.recorder.created:
             # Left to the partitioner, a collective could land in different halves on different ranks.
             if starts_collective(new) or is_wait(new):

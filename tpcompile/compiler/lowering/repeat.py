@@ -12,8 +12,11 @@ from collections.abc import Callable, Iterable
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from tpcompile.compat import aten
+from tpcompile.experts.routing import ALL_TO_ALL_ROWS
+
 from ..cost.products import is_heavy_op
-from ..ir.node import info, set_info
+from ..ir.node import info, move_of, set_info
 from ..ir.ops import communicates
 from ..ir.program import Program, arg, is_wait, phase_of, restore_order, value_of
 from ..ir.transient import can_run_again, is_checkpointed, transient_nodes
@@ -51,6 +54,8 @@ def plan_repeats(program: Program) -> None:
 
 def _gathers_for_one_use(node: fx.Node) -> bool:
     moves = zip(info(node).moves, value_of(node), strict=True)
+    if routing := move_of(node).routing:
+        return routing.is_repeated
     return any(
         each.step.kind == "all_gather" and (each.cargo == "weight" or (each.cargo and x.is_floating_point()))
         for each, x in moves
@@ -72,6 +77,7 @@ def recompute(program: Program) -> None:
     transient = transient_nodes(graph, gathers, is_kept, is_heavy_op)
     transient |= {*starts, *(wait for start in starts for wait in start.users)}
     transient |= _behind((start for start, repeat in starts.items() if repeat.is_weight), is_kept)
+    transient |= {arg(start, 0) for start in starts if start.target is ALL_TO_ALL_ROWS and _is_picked(start)}
     copier, deadlines = _Copier(graph, transient), _deadlines(graph)
     for reader, deadline in reversed(deadlines.items()):
         for node in reader.all_input_nodes:
@@ -91,6 +97,11 @@ def recompute(program: Program) -> None:
         elif can_run_again(node):  # or the partitioner would recompute one checkpoint from the one before
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     graph.eliminate_dead_code()
+
+
+def _is_picked(start: fx.Node) -> bool:
+    """Whether it sends a copy of some tokens, which backward can make again."""
+    return arg(start, 0).target in (aten._unsafe_index.Tensor, aten.index.Tensor)
 
 
 def _behind(starts: Iterable[fx.Node], is_kept: Callable[[fx.Node], bool]) -> set[fx.Node]:

@@ -20,6 +20,7 @@ from ..ir.ops import constrain
 from ..ir.program import Program, phase_of
 from ..ir.source import source_line
 from .dataflow import Op, OpResult, read_dataflow
+from .experts import fix_expert_layouts
 from .inputs import assume_split_inputs, split_inputs
 from .refine import Refinement
 from .search import LayoutCosts, OpSignature, Outcome, Search
@@ -31,6 +32,7 @@ def propagate(program: Program) -> None:
     program.data_axes = frozenset(program.token_axes) or _marked_data_axes(program, flow.ops)
     if program.token_axes:
         split_tokens(program, flow)
+    fix_expert_layouts(program, flow)
     inputs = assume_split_inputs(program, flow)
     costs = reshard_costs(flow.ops, program.data_axes, program.sequence_axes)
     sweeps = Sweeps(flow.ops, costs)

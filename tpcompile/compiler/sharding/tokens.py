@@ -162,7 +162,7 @@ class _Walk:
             return [(value, layout) for value in values]
         if op.rule is None or op in self.choices:
             return []
-        choices, layouts = _with_layout(op.rule, port, layout)
+        choices, layouts = with_layout(op.rule, port, layout)
         if not choices and not op.rule.is_contraction:
             self.detours.setdefault(op, _by_features(op.rule, port, layout))
         if not choices or not self.enters(op, choices):
@@ -172,7 +172,7 @@ class _Walk:
 
 
 @functools.lru_cache(maxsize=8192)
-def _with_layout(rule: Rule, port: int, layout: Layout) -> tuple[Choices, tuple[Layout, ...]]:
+def with_layout(rule: Rule, port: int, layout: Layout) -> tuple[Choices, tuple[Layout, ...]]:
     """The choices under which a port is split just as `layout`, and how all ports then are."""
     by_axes: dict[tuple[Axis, ...], list[Choice]] = {}
     for choice in choices_for(rule, port, layout):
@@ -193,7 +193,7 @@ def _by_features(rule: Rule, port: int, layout: Layout) -> Choices:
         d for d, size in enumerate(shape) if isinstance(size, int) and size >= math.prod(a.size for a in axes)
     ]
     for dim in sorted(set(others) - {split.dim for split in layout.splits}, key=lambda dim: -shape[dim]):
-        if choices := _with_layout(rule, port, Layout.of(shape, [Split.chunked(dim, shape[dim], axes)]))[0]:
+        if choices := with_layout(rule, port, Layout.of(shape, [Split.chunked(dim, shape[dim], axes)]))[0]:
             return choices
     return ()
 
@@ -202,7 +202,7 @@ def _by_heads(op: Op) -> Choices:
     if (split := info(op.node).head_split) is None or op.rule is None:
         return ()
     port = _QUERY_PORTS[op.node.target]
-    return _with_layout(op.rule, port, Layout.of(op.rule.operands[port].shape, [split]))[0]
+    return with_layout(op.rule, port, Layout.of(op.rule.operands[port].shape, [split]))[0]
 
 
 def _require(op: Op, rule: Rule, batch: Choices, sequence: Choices) -> None:

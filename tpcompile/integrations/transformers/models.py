@@ -53,6 +53,10 @@ def own_plan(model: nn.Module) -> Any:
     return getattr(model, "tp_plan", None) or {}
 
 
+def own_expert_plan(model: nn.Module) -> Any:
+    return getattr(model, "ep_plan", None) or {}
+
+
 def _pretrained() -> Any:
     """`PreTrainedModel`, or no class at all while nothing has imported it."""
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())

@@ -11,8 +11,9 @@ STYLES.update(
     replicated_with_grad_allreduce=STYLES["replicate"],
     mla_kv_a_proj=STYLES["replicate"],
     grouped_gemm=Style("experts"),
+    ep_dispatch_experts=Style("experts"),
 )
 # These only say where to put a collective.
 _HINTS = ("all_reduce", "gather", "local", "local_params")
-_EXPERT_HINTS = ("moe_tp_experts", "moe_identity_expert", "ep_dispatch_experts")
+_EXPERT_HINTS = ("moe_tp_experts", "moe_identity_expert", "ep_router")
 STYLES.update(dict.fromkeys(_HINTS + _EXPERT_HINTS, Style(stores_parameters=False)))
