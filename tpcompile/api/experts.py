@@ -40,7 +40,7 @@ def expert_shardings(resolution: Resolution, traced: Traced | None) -> Shardings
 
 
 def joined(by_expert: tuple[AxisShard, ...], planned: tuple[AxisShard, ...]) -> tuple[AxisShard, ...]:
-    """The experts' axes split the experts, whatever the plan has them split, and the others follow the plan."""
+    """The experts' axes split the experts, whatever the plan says. The other axes follow the plan."""
     taken = {shard.axis for shard in by_expert}
     return tuple(sorted([*by_expert, *(x for x in planned if x.axis not in taken)], key=lambda x: x.axis))
 
@@ -84,7 +84,7 @@ def _none_found(is_traced: bool) -> ShardingError:
             "them the style 'grouped_gemm' in the plan."
         )
     return ShardingError(
-        "expert_parallel finds no experts. Their weights must be stacked, with the experts in dimension 0, and "
-        "meet their tokens in a grouped or batched product. For a Hugging Face model, call "
-        "model.set_experts_implementation('grouped_mm') first. If the model has no experts, leave the role out."
+        "expert_parallel finds no experts. Their weights must be stacked in dimension 0, and meet their "
+        "tokens in a grouped or batched product. For a Hugging Face model, first call "
+        "model.set_experts_implementation('grouped_mm'). If the model has no experts, leave the role out."
     )

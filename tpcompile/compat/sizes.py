@@ -47,7 +47,7 @@ def interpret_size(size: sympy.Expr, symbols: Mapping[sympy.Symbol, Any]) -> Any
 
 
 def data_dependent_size(like: Any) -> torch.SymInt:
-    """For the fake kernel of an op. `new_dynamic_size` would ask whether Dynamo was told to capture such ops."""
+    """For an op's fake kernel. `new_dynamic_size` works only if Dynamo was told to capture such ops."""
     size = like.fake_mode.shape_env.create_unbacked_symint()
     _constrain_range_for_size(size, min=0)
     return size

@@ -188,7 +188,7 @@ def _empty_outer(
 def experts_outer(
     rows: Tensor, tokens: Tensor, order: Tensor, offsets: Tensor, choices: int, transposed: bool
 ) -> Tensor:
-    """A weight's gradient: for each expert, its `rows`, transposed, times the `tokens` that they belong to."""
+    """A weight's gradient: for each expert, its `rows`, transposed, times their `tokens`."""
     result, spans = _empty_outer(rows, tokens, order, offsets, choices, transposed), dict(_spans(offsets))
     numbers = _own_slots(order, offsets) // choices
     for expert, gradient in enumerate(result):

@@ -57,7 +57,7 @@ class _Dispatch:
         sort.update_arg(0, ids)
         sort.update_kwarg("route", self.routes[-1])
         for node in self.mixture.readers:
-            for name in reversed(token_arguments(node)):  # the small ones first
+            for name in token_arguments(node):
                 operand = named_arguments(node)[name]
                 node.replace_input_with(operand, self._out(operand, node, _CARGO.get(name, "gradients")))
         for node in self.mixture.readers:

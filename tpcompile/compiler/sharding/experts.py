@@ -1,7 +1,7 @@
 """Fixes the layouts of each mixture of experts. Its tokens stay where the roles put them, as do its weights.
 
-An axis that splits only the experts, or their width, leaves a partial sum. One that splits both the tokens and
-the experts leaves none: `lowering/dispatch.py` sends each token to its experts' ranks along it, and back.
+An axis that splits only the experts, or their width, leaves a partial sum. One that splits the tokens too
+leaves none: along it, `lowering/dispatch.py` sends each token to its experts' ranks, and back.
 """
 
 import functools

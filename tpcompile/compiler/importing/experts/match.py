@@ -1,6 +1,6 @@
 """Follows a sum over each token's experts back to the tokens, through two products and an activation.
 
-With `order = argsort(ids.flatten())`, and `offsets` the running count of each expert's rows, the usual form is
+With `order = argsort(ids.flatten())`, and `offsets` the running count of the experts' rows, it is usually
 
     rows = grouped_mm(activation(grouped_mm(x[order // K], w_in, offsets)), w_out, offsets)
     y = (rows[argsort(order)].view(T, K, H) * scores[..., None]).sum(1)
