@@ -67,7 +67,8 @@ def checked_op(
 def _taking(parameters: list[str], function: Callable[..., Any]) -> Callable[[tuple[Any, ...]], Any]:
     """`function` as a function of the values of all `parameters`, of which it names some."""
     positions = [parameters.index(name) for name in inspect.signature(function).parameters]
-    return lambda arguments: function(*(arguments[i] for i in positions))
+    # The dispatcher leaves out the last arguments where they have their defaults.
+    return lambda arguments: function(*(arguments[i] for i in positions if i < len(arguments)))
 
 
 class _CallSites(dict[Hashable, LaunchPlan]):

@@ -187,5 +187,7 @@ class Tuner:
 def workload_key(workload: Workload) -> str:
     """The model's sizes are exact, and those that vary from call to call are rounded."""
     fields = {name: bucket(v) if name in VARYING_SIZES else v for name, v in asdict(workload).items()}
-    facts = [f"{name}={value}".replace(" ", "") for name, value in sorted(fields.items())]
+    facts = [
+        f"{name}={value}".replace(" ", "") for name, value in sorted(fields.items()) if value is not None
+    ]
     return " ".join([workload.name, *facts, *["tf32"] * allows_tf32(workload.torch_dtype)])
