@@ -39,6 +39,8 @@ class Outcome:
     collectives: int = 0  # in one step
     moves_weights: bool = False
     seconds: float = 0.0
+    reshards: list[str] = field(default_factory=list)  # why each collective runs that is no all-reduce
+    declined: list[str] = field(default_factory=list)
 
 
 def check_family(family: str, mesh: DeviceMesh) -> Outcome:
@@ -62,7 +64,7 @@ def check_family(family: str, mesh: DeviceMesh) -> Outcome:
     with torch.profiler.profile() as profile:
         _step(compiled, batch)
     collectives = [event for event in profile.events() if event.name.startswith("c10d::")]
-    causes = [collective.cause for report in reports for collective in report.collectives]
+    planned = [collective for report in reports for collective in report.collectives]
     return Outcome(
         family,
         WRONG if errors else FALLS_BACK if fallbacks else RIGHT,
@@ -70,8 +72,10 @@ def check_family(family: str, mesh: DeviceMesh) -> Outcome:
         layers=getattr(reference.config.get_text_config(decoder=True), "num_hidden_layers", 0),
         graphs=len(reports),
         collectives=len(collectives),
-        moves_weights=any(cause.startswith("a weight ") for cause in causes)
+        moves_weights=any(each.cause.startswith("a weight ") for each in planned)
         or any(map(_gathers_for_uncompiled_code, collectives)),
+        reshards=[f"{each.phase} {each.kind}: {each.cause}" for each in planned if each.kind != "all_reduce"],
+        declined=sorted({f"{note.name}: {note.reason}" for report in reports for note in report.declined}),
     )
 
 
