@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tpcompile.api.report import Collective, Phase
 from tpcompile.compat import collectives
+from tpcompile.experts.routing import ALL_TO_ALL_ROWS
 from tpcompile.layout import Axis, Size
 from tpcompile.runtime.consistency.facts import HOLE, Fact
 from tpcompile.runtime.mesh import MeshAxis
@@ -16,6 +17,7 @@ COLLECTIVE_KINDS: dict[object, str] = {
     collectives.reduce_scatter_tensor.default: "reduce_scatter",
     collectives.all_gather_into_tensor.default: "all_gather",
     collectives.all_to_all_single.default: "all_to_all",
+    ALL_TO_ALL_ROWS: "all_to_all",
 }
 _LOSS_GATHER = "the loss makes its gradients in forward, so each chunk of tokens needs all ranks' log-sum-exp"
 

@@ -56,6 +56,11 @@ def all_to_all_single(x: Tensor, incoming: Sequence[int], outgoing: Sequence[int
     return _start(channel, "all_to_all", None, x.contiguous(), x.new_empty((sum(incoming), *rest)), blocks)
 
 
+def all_to_all_rows(x: Tensor, incoming: Tensor, outgoing: Tensor, rows: int, group: str) -> Tensor:
+    """With counts that depend on data."""
+    return all_to_all_single(x, incoming.tolist(), outgoing.tolist(), group)
+
+
 def wait_tensor(result: Any, source: Tensor | None = None) -> Tensor:
     """A graph passes the collective's input as `source`, so that Inductor keeps its memory until here."""
     channel, ticket = result.__dict__.pop("_awaited")
