@@ -155,6 +155,7 @@ _WIRE_TYPES = {
     torch.bool: torch.uint8,
     **dict.fromkeys([torch.int16, torch.uint16], torch.int32),
     **dict.fromkeys([torch.uint32, torch.uint64], torch.int64),
+    # Only to be reduced. Any other move sends their bytes.
     **dict.fromkeys([torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2], torch.float16),
     **dict.fromkeys([torch.float8_e5m2fnuz, torch.float8_e8m0fnu], torch.float32),
 }

@@ -57,6 +57,8 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
 
 def run_step(x: Tensor, step: Step, rank: Rank) -> Resharding:
     """This rank's shard in `step.target`, from its shard `x` in `step.source`."""
+    if x.is_floating_point() and x.element_size() == 1 and step.communicates and not step.reduces:
+        return (yield from run_step(x.view(torch.uint8), step, rank)).view(x.dtype)  # few ops take float8
     view = _FramedShard(x, step, rank)
     held, wanted = step.boxes(rank.coordinate) if step.axis else ([view.held], [view.wanted])
     if not any(map(sets.volume, wanted)):
