@@ -12,6 +12,7 @@ from tpcompile.blockwise.ops import blockwise_attention, blockwise_attention_bac
 from tpcompile.compat import ATTENTION_OPS
 from tpcompile.layout import Digit, Split
 from tpcompile.layout import ranges as sets
+from tpcompile.rules.flex import FLEX, FLEX_BACKWARD
 
 from ..cost.attention import Heads
 from ..fusion.attention_match import AttentionMatch, calls_of, drop_mask, match_sdpa, with_grouped_heads
@@ -25,7 +26,8 @@ from .masks import MaskFormula, formula_of
 
 def prepare_attention(program: Program) -> None:
     graph = program.graph
-    nodes = [node for node in graph.nodes if node.target in ATTENTION_OPS and len(shape(arg(node, 0))) == 4]
+    targets = (*ATTENTION_OPS, FLEX, FLEX_BACKWARD)
+    nodes = [node for node in graph.nodes if node.target in targets and len(shape(arg(node, 0))) == 4]
     if nodes and program.has_backward and all(same(shape(arg(node, 0))[0], 1) for node in nodes):
         # A single sequence leaves the replicas nothing else to share.
         program.batch_axes, program.context_axes = (), program.token_axes
@@ -34,6 +36,9 @@ def prepare_attention(program: Program) -> None:
     drop_idle_views(graph)
     rewriter = _Rewriter(program)
     for node in (node for node in nodes if not same(shape(arg(node, 0))[2], 1)):
+        if node.target not in ATTENTION_OPS:
+            rewriter.split_flex(node)
+            continue
         try:
             rewriter.rewrite(node)
         except FusionDeclined as reason:
@@ -51,7 +56,7 @@ class _Rewriter:
     def rewrite(self, node: fx.Node) -> None:
         written = match_sdpa(node)
         match = with_grouped_heads(written, self.recorder.insert)
-        heads = self._head_split(match)
+        heads = self._head_split(*match.inputs[:2], may_gather_keys=True)
         if heads and drop_mask(node, written):
             calls = calls_of(node)
         else:
@@ -60,15 +65,24 @@ class _Rewriter:
         for call in calls:
             set_info(call, head_split=heads)
 
-    def _head_split(self, match: AttentionMatch) -> Split | None:
-        """How the context axes split the queries' heads, or None if exchanging keys and values is better."""
-        (_, queries, _, size), keys = shape(match.inputs[0]), shape(match.inputs[1])[1]
+    def split_flex(self, node: fx.Node) -> None:
+        """Its block mask is made for the whole sequence, so the ranks can only share out the heads."""
+        heads = self._head_split(arg(node, 0), arg(node, 1), may_gather_keys=False)
+        set_info(node, head_split=heads)
+        if heads is None and node.target is FLEX:
+            reason = "it has too few key heads for the context axes, so it runs on the gathered sequence"
+            self.program.result.fallbacks.append(Note("flex_attention", reason, source_line(node)))
+
+    def _head_split(self, query: fx.Node, key: fx.Node, may_gather_keys: bool) -> Split | None:
+        """How the context axes split the queries' heads. None if they cannot, or gathering keys is better."""
+        (_, queries, _, size), keys = shape(query), shape(key)[1]
         axes, tensor_ranks = self.program.context_axes, self.tensor_ranks
         ranks = math.prod(axis.size for axis in axes)
         if not isinstance(queries, int) or not isinstance(keys, int) or keys % tensor_ranks:
             return None
         own = Heads(queries // tensor_ranks, keys // tensor_ranks, size)
-        if own.keys < ranks or own.seconds_exchanging_heads(ranks) > own.seconds_exchanging_keys(ranks):
+        is_slower = own.seconds_exchanging_heads(ranks) > own.seconds_exchanging_keys(ranks)
+        if own.keys < ranks or (may_gather_keys and is_slower):
             return None
         edges = [-(-own.keys * rank // ranks) for rank in range(ranks + 1)]
         shares = tuple(sets.union([edge]) for edge in itertools.pairwise(edges))
