@@ -61,17 +61,17 @@ class Anonymous(nn.Module):
 def test_inference_reads_dataflow_and_not_names():
     inputs = {"x": torch.randn(2, 5, 32, requires_grad=True)}
     plan = tpcompile.plan_of(check_model(Anonymous(), inputs, example_inputs=inputs))
-    assert plan == {"down": (None, "tp"), "q": ("tp", None, None), "out": (None, "tp"), "up": (None, "tp")}
-    assert planned() == {
-        (phase, k): n for phase in ("forward", "backward") for k, n in (("all_reduce", 2), ("all_to_all", 1))
-    }
+    packed = (None, "tp/4x8+4x8+4x8")
+    assert plan == {"down": packed, "q": ("tp", None, None), "out": (None, "tp"), "up": (None, "tp")}
+    assert planned() == {("forward", "all_reduce"): 2, ("backward", "all_reduce"): 2}
 
 
 @on_ranks(2)
 def test_torchs_own_transformer_layer():
     layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval()
     plan = split_entries(tpcompile.infer_plan(layer, tp_mesh(), example_inputs=(torch.randn(2, 5, 32),)))
-    assert plan["self_attn.in_proj_weight"] == plan["linear1.weight"] == ("tp", None)
+    assert plan["self_attn.in_proj_weight"] == ("tp/4x8+4x8+4x8", None)
+    assert plan["linear1.weight"] == ("tp", None)
     assert plan["self_attn.out_proj.weight"] == plan["linear2.weight"] == (None, "tp")
 
 

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from tpcompile.compat import real_object
+from tpcompile.compat.placements import has_sections
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.annotation import (
     Annotation,
@@ -88,7 +89,7 @@ def read_full(t: DTensor, kind: TensorKind, roles: str = "{}") -> torch.Tensor:
         t = t.redistribute(placements=[Replicate() if p.is_partial() else p for p in t.placements])
     sizes = _sharded_sizes(t, t.placements)
     is_ragged = any(dim > 0 and size % t.device_mesh.size() for dim, size in sizes)
-    local = _to_local(t) if is_ragged else t.to_local()
+    local = own_shard(t) if is_ragged or _has_sections(t.placements) else t.to_local()
     text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, kind, roles)
     if sizes:
         return from_shards(local, text)
@@ -112,7 +113,7 @@ class _ToLocal(torch.autograd.Function):
 
 
 @torch.compiler.allow_in_graph
-def _to_local(t: DTensor) -> torch.Tensor:
+def own_shard(t: DTensor) -> torch.Tensor:
     return _ToLocal.apply(t)
 
 
@@ -162,6 +163,12 @@ def _describe_mark(mesh: DeviceMesh, spec: Spec, facts: tuple[Any, ...], makes_d
 @torch.compiler.assume_constant_result
 def _is_refusal(text: str) -> bool:
     return is_refusal(text)
+
+
+@torch.compiler.assume_constant_result
+def _has_sections(placements: Any) -> bool:
+    """Of columns. Those of rows leave the strides as they are."""
+    return has_sections([placement for placement in placements if getattr(placement, "dim", 0)])
 
 
 @torch.compiler.assume_constant_result

@@ -9,7 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tpcompile.compat import on_real_tensors
-from tpcompile.compiler.importing.experts.rewrite import replace_experts
 from tpcompile.compiler.sharding.infer import choose_split_dimensions
 from tpcompile.errors import ShardingError
 from tpcompile.integrations.peft import Peft, adapter_shardings, plan_behind_adapters
@@ -25,18 +24,20 @@ from tpcompile.model.distribute import (
 )
 from tpcompile.model.fully_shard import fully_sharded
 from tpcompile.model.integration import INTEGRATIONS
+from tpcompile.model.swapping import watch_swaps
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
 from tpcompile.runtime.peer.connection import connect
 
-from .experts import Shardings, Traced, expert_shardings, joined
+from .experts import Shardings, expert_shardings, joined
 from .limits import split_excess
 from .plan import Plan, folded
 from .resolve import Resolution
 from .roles import AxisNames, Roles, assign_roles
-from .specs import Axes, placements_from_shards, spec_from_shards
+from .specs import Axes, placements_from_shards, spec_from_shards, without_sections
 from .tracing import ExampleInputs, trace
+from .tracing.storage import Trace, as_computed, read_trace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -85,6 +86,7 @@ def parallelize(
     replaced = distribute(model, mesh, resolution.shardings, roles, layouts)
     del resolution  # it holds the old parameters too
     update_holders(replaced)
+    watch_swaps()
     return model
 
 
@@ -172,13 +174,19 @@ def _resolve(
             )
     _keep_stored_shardings(resolution)
     given = dict(resolution.shardings)
-    is_traced = example_inputs is not None and (axis is not None or roles.expert_parallel)
-    traced = _traced(model, example_inputs) if is_traced else None
-    experts = expert_shardings(resolution, traced)
+    traced = None
+    if example_inputs is not None and (axis is not None or roles.expert_parallel):
+        traced = read_trace(model, *trace(model, example_inputs))
+    experts = expert_shardings(resolution, (traced.module, traced.weights) if traced else None)
     if traced and axis is not None:
         _complete(resolution, traced, axis, experts)
     resolution.shardings |= adapter_shardings(model, resolution.shardings) | given
     resolution.shardings |= {p: joined(own, resolution.shardings.get(p, ())) for p, own in experts.items()}
+    if axis is not None:
+        ranks = len(resolution.mesh[axis].ranks)
+        resolution.shardings |= as_computed(
+            model, traced, resolution.shardings, resolution.exact, axis, ranks
+        )
     roles = resolution.roles
     for p in (p for p in model.parameters() if roles.fully_shard and not isinstance(p, DTensor)):
         planned = resolution.shardings.get(p, ())
@@ -193,8 +201,9 @@ def _keep_stored_shardings(resolution: Resolution) -> None:
         if parameter in stored:
             planned = resolution.shardings.setdefault(parameter, stored[parameter])
             sharding = fully_sharded(planned, parameter.shape, resolution.mesh, resolution.roles)
-            if set(sharding) == set(stored[parameter]):
+            if set(without_sections(sharding)) == set(without_sections(stored[parameter])):
                 resolution.shardings[parameter] = stored[parameter]
+                resolution.exact.add(parameter)
             elif stored[parameter]:
                 raise ShardingError(
                     f"{name} is a DTensor already, and split otherwise. Leave it out of the plan."
@@ -221,14 +230,8 @@ def _check_model(model: Any, mesh: DeviceMesh) -> None:
             raise ShardingError(f"{name} has no shape yet. Run the model once before parallelize.")
 
 
-def _traced(model: nn.Module, example_inputs: Any) -> Traced:
-    module, weights = trace(model, example_inputs)
-    replace_experts(module)
-    return module, weights
-
-
-def _complete(resolution: Resolution, traced: Traced, axis: int, experts: Shardings) -> None:
-    module, weights = traced
+def _complete(resolution: Resolution, traced: Trace, axis: int, experts: Shardings) -> None:
+    weights = traced.weights
     by_expert = {p: shards for p, shards in experts.items() if any(shard.axis == axis for shard in shards)}
     placed = resolution.shardings | by_expert
     given = {
@@ -236,5 +239,5 @@ def _complete(resolution: Resolution, traced: Traced, axis: int, experts: Shardi
         for node, parameter in weights.items()
         if parameter in placed
     }
-    chosen = choose_split_dimensions(module.graph, list(weights), given, len(resolution.mesh[axis].ranks))
+    chosen = choose_split_dimensions(traced.flow, list(weights), given, len(resolution.mesh[axis].ranks))
     resolution.shardings |= {weights[node]: (AxisShard(axis, dim),) for node, dim in chosen.items()}

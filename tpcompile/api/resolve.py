@@ -14,7 +14,7 @@ from .limits import MAX_CHARACTERS, MAX_PLAN_DEPTH, tensor_axis_excess
 from .marks import recorded_mark
 from .plan import matching, with_stars
 from .roles import Roles
-from .specs import Axes, placements_from_shards, shards_from_placements, shards_from_spec
+from .specs import Axes, placements_from_shards, shards_from_entry, shards_from_placements
 from .style_layouts import StyleLayouts, split_dimension
 from .styles import Style, is_style, parse_style
 
@@ -30,6 +30,7 @@ class Resolution:
         self.layouts = StyleLayouts(model, mesh[-1 if self.tensor_axis is None else self.tensor_axis])
         self.sequence_parallel = False
         self.experts: list[nn.Parameter] = []  # that a style splits by expert
+        self.exact: set[nn.Parameter] = set()  # their entries also say which rows each rank stores
         self._origins: dict[nn.Parameter, str] = {}
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._modules = dict(model.named_modules(remove_duplicate=False))
@@ -131,15 +132,19 @@ class Resolution:
                 f"{brief(entry)} is not a style, placements or a spec. Write 'colwise', [Shard(0)] or "
                 f"({self.mesh[-1].name!r}, None), for example."
             )
-        parse = (
-            shards_from_placements if any(isinstance(item, Placement) for item in entry) else shards_from_spec
-        )
+        are_placements = any(isinstance(item, Placement) for item in entry)
         found = {}
         for name in names:
+            parameter = self._parameters[name]
             try:
-                found[name] = parse(entry, self.mesh, self._parameters[name].ndim)
+                if are_placements:
+                    found[name] = shards_from_placements(entry, self.mesh, parameter.ndim)
+                else:
+                    found[name] = shards_from_entry(entry, self.mesh, parameter.shape)
             except ShardingError as error:
                 raise ShardingError(f"for {name}: {error}") from None
+            if are_placements or any(shard.sections for shard in found[name]):
+                self.exact.add(parameter)
         return found
 
     def _assign(self, name: str, sharding: tuple[AxisShard, ...], origin: str) -> None:

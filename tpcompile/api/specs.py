@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from tpcompile.compat import StridedShard
+from tpcompile.compat.placements import in_sections, sections_of
 from tpcompile.errors import ShardingError, brief, suggestion
+from tpcompile.layout.sections import length_of, parse_sections, sections_text
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import MeshAxis
 
@@ -45,6 +47,27 @@ def shards_from_spec(spec: Any, mesh: Axes, ndim: int) -> tuple[AxisShard, ...]:
     return tuple(sharding)
 
 
+def shards_from_entry(spec: Sequence[Any], mesh: Axes, shape: Sequence[int]) -> tuple[AxisShard, ...]:
+    """In a plan's spec, the first axis of a dimension may name its sections, as in `tp/2x32+2x16+2x16`."""
+    plain, found, names = list(spec), {}, [axis.name for axis in mesh]
+    for dim, entry in enumerate(spec[: len(shape)]):
+        first, *others = entry if isinstance(entry, tuple | list) and entry else (entry,)
+        name, _, text = first.rpartition("/") if isinstance(first, str) else ("", "", "")
+        if name in names and first not in names:
+            if not (sections := parse_sections(text)) or length_of(sections) != shape[dim]:
+                raise ShardingError(
+                    f"{brief(text)} are not sections of {shape[dim]} indices. Write units x size for each, "
+                    f"as in {name}/2x32+2x16, or just {name}."
+                )
+            plain[dim], found[names.index(name)] = (name, *others), sections
+    sharding = shards_from_spec(plain if found else spec, mesh, len(shape))
+    return tuple(shard._replace(sections=found.get(shard.axis, ())) for shard in sharding)
+
+
+def without_sections(sharding: Sequence[AxisShard]) -> tuple[AxisShard, ...]:
+    return tuple(shard._replace(sections=()) for shard in sharding)
+
+
 def _check_ranks(sharding: list[AxisShard], mesh: Axes) -> None:
     for dim in {shard.dim for shard in sharding}:
         if excess := split_excess([len(mesh[shard.axis].ranks) for shard in sharding if shard.dim == dim]):
@@ -76,11 +99,18 @@ def shards_from_placements(placements: Sequence[Placement], mesh: Axes, ndim: in
                 raise ShardingError(
                     f"{placement!r} does not fit a tensor of {ndim} dimensions. Name a dimension that it has."
                 )
-            sharding.append(AxisShard(axis, placement.dim % ndim, int(getattr(placement, "split_factor", 1))))
+            stripes, sections = int(getattr(placement, "split_factor", 1)), sections_of(placement)
+            sharding.append(AxisShard(axis, placement.dim % ndim, max(stripes, 1), sections=sections))
         elif not isinstance(placement, Replicate):
             raise ShardingError(f"A tensor cannot be stored as {brief(placement)}. Use Shard or Replicate.")
     _check_ranks(sharding, mesh)
-    return _without_stripes(sharding, mesh)
+    return _without_stripes([_after_sections(shard, sharding, mesh) for shard in sharding], mesh)
+
+
+def _after_sections(shard: AxisShard, sharding: list[AxisShard], mesh: Axes) -> AxisShard:
+    """Sections are always split first. FSDP2 in torch 2.11 does so too, but gives its own axis no stripes."""
+    later = (x for x in sharding if x.sections and x.dim == shard.dim and x.axis > shard.axis)
+    return shard._replace(stripes=max([shard.stripes, *(len(mesh[x.axis].ranks) for x in later)]))
 
 
 def _without_stripes(sharding: list[AxisShard], mesh: Axes) -> tuple[AxisShard, ...]:
@@ -105,12 +135,18 @@ def placements_from_shards(sharding: Sequence[AxisShard], mesh: Axes) -> tuple[P
     for i, shard in enumerate(sharding):
         overtaken = [other for other in sharding[:i] if other.dim == shard.dim and other.axis > shard.axis]
         stripes = shard.stripes * math.prod(len(mesh[other.axis].ranks) for other in overtaken)
-        placements[shard.axis] = (
-            Shard(shard.dim) if stripes == 1 else StridedShard(shard.dim, split_factor=stripes)
-        )
+        if shard.sections:
+            placements[shard.axis] = in_sections(shard.dim, shard.sections)
+        elif stripes == 1:
+            placements[shard.axis] = Shard(shard.dim)
+        else:
+            placements[shard.axis] = StridedShard(shard.dim, split_factor=stripes)
     return tuple(placements)
 
 
 def spec_from_shards(sharding: Sequence[AxisShard], mesh: Axes, ndim: int) -> tuple[Any, ...]:
-    entries = [tuple(mesh[shard.axis].name for shard in sharding if shard.dim == dim) for dim in range(ndim)]
+    def name(shard: AxisShard) -> str:
+        return mesh[shard.axis].name + f"/{sections_text(shard.sections)}" * bool(shard.sections)
+
+    entries = [tuple(name(shard) for shard in sharding if shard.dim == dim) for dim in range(ndim)]
     return tuple(None if not names else names[0] if len(names) == 1 else names for names in entries)

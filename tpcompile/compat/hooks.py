@@ -1,6 +1,7 @@
 """Hooks, version counters and other private state of tensors. A hook's handle removes it from its table."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +37,19 @@ def users_of_memory(t: torch.Tensor) -> int:
 
 def forward_hooks(owner: torch.nn.Module) -> dict[int, Callable[..., Any]]:
     return owner._forward_hooks
+
+
+@contextlib.contextmanager
+def without_forward_hooks(model: torch.nn.Module) -> Iterator[None]:
+    own = [table for x in model.modules() for table in (x._forward_pre_hooks, x._forward_hooks)]
+    tables: list[Any] = [(table, dict(table)) for table in (*own, *global_forward_hooks()) if table]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
 
 
 def global_forward_hooks() -> list[Mapping[int, Callable[..., Any]]]:

@@ -28,6 +28,7 @@ from .integration import INTEGRATIONS
 from .parameter.attributes import adopted
 from .parameter.full_tensor import is_split
 from .pickling import from_plain, layouts_for_pickle, restore, to_plain
+from .recompiling import run_layer
 from .state.initialize import keeping_buffers
 from .state.uninitialized import refusing_to_run, watch
 
@@ -212,7 +213,7 @@ def _setting_in_forward(inner: Callable[..., Any]) -> Callable[..., Any]:
             return inner(*args, **kwargs)
         token = _in_forward.set(True)
         try:
-            return inner(*args, **kwargs)
+            return run_layer(inner, *args, **kwargs)
         finally:
             _in_forward.reset(token)
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.api.roles import Roles
 from tpcompile.compat import own_parameters
+from tpcompile.compat.placements import key_of, sections_of
 from tpcompile.runtime.mesh import MeshAxis, axes_of, meshes_in_use
 
 from .activations import Activations, LayoutMark, OutputPlacement
@@ -61,7 +62,10 @@ def from_plain(x: Any) -> Any:
 
 def layouts_for_pickle(module: nn.Module) -> dict[str, Any]:
     split = {name: p for name, p in own_parameters(module).items() if isinstance(p, DTensor)}
-    layouts = {name: (_description(p.device_mesh), p.placements) for name, p in split.items()}
+    layouts = {
+        name: (_description(p.device_mesh), p.placements, *map(to_plain, map(sections_of, p.placements)))
+        for name, p in split.items()
+    }
     return {_LAYOUTS: layouts} if layouts else {}
 
 
@@ -73,7 +77,9 @@ def restore(module: nn.Module, state: dict[str, Any], set_state: Callable[[nn.Mo
     for name, parameter in table.items():
         if type(parameter) is DTensor and dist.is_initialized():  # the model would run, with wrong results
             refuse_anothers_shard(parameter, f"{type(module).__name__}.{name}")
-    for name, (described, placements) in layouts.items():
+    for name, (described, placements, *sections) in layouts.items():
+        for each in filter(None, sections):
+            key_of(each)
         if isinstance(old := table[name], DTensor):  # in a deep copy, or from a rank's own file
             continue
         if (meshes := _meshes_like(described)) and not isinstance(old, ReplacedParameter):  # else it is tied

@@ -108,8 +108,23 @@ def _slice_labels(call: Call, part: torch.Tensor) -> tuple[list[Any], list[int]]
     return relabel(numbered(x), dim, window and Window(dim, *window)), [] if window else [dim]
 
 
+def _interleaved(call: Call, part: torch.Tensor, **settings: Any) -> Rule | None:
+    """For `x[1::2]` and the like, which take one of each `step` indices. The ranks split whole steps."""
+    x, dim, step, start = call.operands[0], call.dim(), call.named["step"], call.named["start"] or 0
+    size, count = shape_of(x)[dim], shape_of(part)[dim]
+    if not all(isinstance(n, int) for n in (size, count, step, start)) or not 0 <= start < step:
+        return None
+    if step == 1 or count * step != size:
+        return None
+    labels, whole = numbered(x), relabel(numbered(x), dim, [dim, "step"])
+    operands, results = ([whole], [labels]) if part is call.result else ([whole, labels], [whole])
+    return Rule.of(call, operands, results, sizes={"step": step}, whole=["step"], **settings)
+
+
 @rule(aten.slice.Tensor)
 def slice_(call: Call) -> Rule:
+    if interleaved := _interleaved(call, call.result, linear=[[0]], is_view=True):
+        return interleaved
     part, whole = _slice_labels(call, call.result)
     labels = numbered(call.result)
     return Rule.of(call, [labels], [part], whole=whole, linear=[[0]], local=_slice_locally, is_view=True)
@@ -117,6 +132,8 @@ def slice_(call: Call) -> Rule:
 
 @rule(aten.slice_scatter.default)
 def slice_scatter(call: Call) -> Rule:
+    if interleaved := _interleaved(call, call.operands[1], linear=[[0, 1]]):
+        return interleaved
     part, whole = _slice_labels(call, call.operands[1])
     labels = numbered(call.result)
     return Rule.of(call, [labels, part], [labels], whole=whole, linear=[[0, 1]], local=_slice_locally)

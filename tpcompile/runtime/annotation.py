@@ -21,6 +21,7 @@ from tpcompile.errors import ShardingError, brief
 from tpcompile.layout import Axis, Coordinate, Digit, Layout, Shape, Size, Split
 from tpcompile.layout import ranges as sets
 from tpcompile.layout.ranges import Ranges
+from tpcompile.layout.sections import Section, Sections, length_of, sections_text, share_of
 
 from .mesh import MeshAxis
 
@@ -35,6 +36,7 @@ class AxisShard(NamedTuple):
     dim: int
     stripes: int = 1  # shards each of this many stripes, as `_StridedShard` does
     never_empty: bool = False  # spreads the indices evenly, and copies them if there are fewer than ranks
+    sections: Sections = ()  # shards each of these in whole units, before any other axis shards the dimension
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ def _split(size: Size, shards: list[AxisShard], axes: tuple[Axis, ...]) -> Split
 def _share(held: Ranges, shard: AxisShard, ranks: int, index: int) -> Ranges:
     """The part of `held` that goes to the rank at `index`, of `ranks`."""
     count = sets.count(held)
+    if shard.sections:
+        if count != length_of(shard.sections):
+            raise ShardingError(f"{count} indices cannot be split as {sections_text(shard.sections)}.")
+        return share_of(shard.sections, ranks, index)
     if shard.never_empty and count < ranks:
         return sets.select(held, ((index * count // ranks, index * count // ranks + 1),))
     if shard.never_empty:
@@ -93,7 +99,10 @@ def _share(held: Ranges, shard: AxisShard, ranks: int, index: int) -> Ranges:
 def shards_text(shards: Sequence[AxisShard], mesh: Sequence[MeshAxis]) -> str:
     """For a message."""
     parts = (
-        f"{mesh[x.axis].name} on dim {x.dim}" + f" in {x.stripes} stripes" * (x.stripes > 1) for x in shards
+        f"{mesh[x.axis].name} on dim {x.dim}"
+        + f" in {x.stripes} stripes" * (x.stripes > 1)
+        + f" in the sections {sections_text(x.sections)}" * bool(x.sections)
+        for x in shards
     )
     return f"split by {', '.join(parts)}" if shards else "replicated"
 
@@ -129,12 +138,16 @@ def parse(text: str) -> Annotation:
     fields: dict[str, Any] = json.loads(text)
     return Annotation(
         tuple(map(MeshAxis.from_json, fields.get("mesh", ()))),
-        tuple(AxisShard(**shard) for shard in fields.get("shards", ())),
+        tuple(map(_shard_from, fields.get("shards", ()))),
         tuple(map(tuple, fields.get("sizes", ()))),
         fields["kind"],
         roles_from(fields.get("roles", {})),
         tuple(fields.get("partial", ())),
     )
+
+
+def _shard_from(fields: dict[str, Any]) -> AxisShard:
+    return AxisShard(**fields | {"sections": tuple(Section(*x) for x in fields.get("sections", ()))})
 
 
 def roles_from(keywords: Mapping[str, Sequence[str]]) -> Roles:

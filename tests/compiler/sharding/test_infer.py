@@ -55,6 +55,6 @@ def test_a_split_of_the_heads_is_followed_through_views():
     )
     weight, seen = read_dataflow(graph).values[graph.find_nodes(op="placeholder")[1]], set()
     infer._follow(infer.DimRef(weight, 1, 64), {weight}, seen)
-    found = {(infer._shape(ref.value), ref.dim, ref.period) for ref in seen}
+    found = {(infer.shape_of_value(ref.value), ref.dim, ref.period) for ref in seen}
     assert found >= {((2, 5, 64), 2, 64), ((2, 4, 5, 16), 1, 4), ((8, 5, 16), 0, 4)}
     assert ((8, 5, 16), 0, 8) not in found

@@ -5,6 +5,7 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import tree_leaves
 from tpcompile.compat.groups import group_names_of
+from tpcompile.compat.placements import sections_of
 from tpcompile.layout.sizes import divide
 from tpcompile.rules import shape_of
 
@@ -29,4 +30,6 @@ def _is_even(x: DTensor) -> bool:
     for axis, placement in enumerate(x.placements):
         if isinstance(placement, SPLITS):
             parts[placement.dim] *= x.device_mesh.size(axis)
+    if any(units % parts[p.dim] for p in x.placements for units, _ in sections_of(p)):  # type: ignore[attr-defined]
+        return False
     return all(divide(size, count) is not None for size, count in zip(shape_of(x), parts, strict=True))

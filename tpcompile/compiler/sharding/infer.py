@@ -22,7 +22,8 @@ from tpcompile.rules import shape_of
 
 from ..cost.layouts import LINK_LATENCY, RESIDENT_PENALTY, collective_nanoseconds
 from ..ir.program import value_of
-from .dataflow import Op, OpResult, read_dataflow
+from .dataflow import Dataflow, Op, OpResult, read_dataflow
+from .latents import down_projections
 
 # Small weights of no family stay replicated while they add less than this to a rank's ideal share.
 REPLICATED_ALLOWANCE = Fraction(2, 100)
@@ -61,43 +62,47 @@ def _transfer_cost(kind: str, size: int) -> int:
 
 
 def choose_split_dimensions(
-    graph: fx.Graph, weights: list[fx.Node], given: dict[fx.Node, int | None], ranks: int
+    graph: fx.Graph | Dataflow, weights: list[fx.Node], given: dict[fx.Node, int | None], ranks: int
 ) -> dict[fx.Node, int]:
     """The dimension of each weight to split besides those `given`, where None means replicated."""
-    flow = read_dataflow(graph)
+    flow = graph if isinstance(graph, Dataflow) else read_dataflow(graph)
     nodes = {flow.values[node]: node for node in weights}
     chosen = {flow.values[node]: dim for node, dim in given.items()}
     families = _families(list(nodes))
     for family in sorted(families, key=lambda f: Fraction(f.cost, sum(map(_bytes, f.dims)) or 1)):
         fits = all(chosen.get(weight) in (None, dim) for weight, dim in family.dims.items())
-        if fits and family.is_usable and sum(len(_shape(weight)) > 1 for weight in family.dims) > 1:
+        if fits and family.is_usable and sum(len(shape_of_value(weight)) > 1 for weight in family.dims) > 1:
             chosen = family.dims | chosen
+    chosen |= dict.fromkeys(down_projections(flow, nodes, chosen))
     allowance = REPLICATED_ALLOWANCE * sum(map(_bytes, nodes)) / ranks
     # For a weight that is a family by itself, the dimension of the cheapest such family.
     alone = [family for family in families if family.is_usable and len(family.dims) == 1]
     ungrouped = {weight: dim for f in sorted(alone, key=lambda f: -f.cost) for weight, dim in f.dims.items()}
     for weight in sorted((weight for weight in nodes if weight not in chosen), key=_bytes):
         allowance -= _bytes(weight) * Fraction(ranks - 1, ranks)
-        if (allowance < 0 or _bytes(weight) > SMALL_WEIGHT_BYTES) and len(_shape(weight)) > 1:
+        if (allowance < 0 or _bytes(weight) > SMALL_WEIGHT_BYTES) and len(shape_of_value(weight)) > 1:
             chosen[weight] = ungrouped[weight] if weight in ungrouped else _cheapest_dimension(weight)
     return {
         nodes[weight]: dim for weight, dim in chosen.items() if dim is not None and nodes[weight] not in given
     }
 
 
-def _shape(value: OpResult) -> Shape:
+def shape_of_value(value: OpResult) -> Shape:
     op = value.producer
     return op.rule.results[value.number].shape if op.rule else shape_of(value_of(op.node))
 
 
 def _bytes(value: OpResult) -> int:
-    return nominal(product(_shape(value))) * value.itemsize
+    return nominal(product(shape_of_value(value))) * value.itemsize
 
 
 def _families(weights: list[OpResult]) -> list[Family]:
     seen: set[DimRef] = set()
     seeds = (
-        DimRef(w, dim, size) for w in weights if len(_shape(w)) > 1 for dim, size in enumerate(_shape(w))
+        DimRef(w, dim, size)
+        for w in weights
+        if len(shape_of_value(w)) > 1
+        for dim, size in enumerate(shape_of_value(w))
     )
     is_weight = set(weights)
     return [_follow(seed, is_weight, seen) for seed in seeds if seed.period > 1 and seed not in seen]
@@ -139,6 +144,8 @@ def _factor_of(op: Op, port: int, ref: DimRef) -> tuple[int, Size] | None:
         if period is not None and period != 1 and op.rule.sizes[factor] != 1:
             if dim.window and period == dim.window[1] - dim.window[0]:
                 period = op.rule.sizes[factor]  # each window of a packed dimension is split alike
+            # Unbounded, a period could grow with each round through reshapes that share only some factors.
+            period = min(period, op.rule.sizes[factor], key=nominal)
             return None if factor in op.rule.whole else (factor, period)
     return None
 
@@ -161,7 +168,7 @@ def _behind_views(value: OpResult) -> OpResult:
 
 def _cheapest_dimension(weight: OpResult) -> int:
     """For a weight of no usable family: by what its first use then costs, and then the longest."""
-    shape = _shape(weight)
+    shape = shape_of_value(weight)
     dims = [dim for dim, size in enumerate(shape) if size > 1] or [0]
     return min(dims, key=lambda dim: (_first_use_cost(DimRef(weight, dim, shape[dim])), -shape[dim]))
 

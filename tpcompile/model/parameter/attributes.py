@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
-from tpcompile.compat import tree_map_only
+from tpcompile.compat import tree_map_only, without_subclass_overrides
 from tpcompile.compat.dtensors import (
     fsdp_parameter_of,
     local_tensor,
@@ -15,6 +15,7 @@ from tpcompile.compat.dtensors import (
     spec_of,
     with_subclass_overrides,
 )
+from tpcompile.compat.placements import has_sections
 from tpcompile.errors import ShardingError
 from tpcompile.runtime.boundary import check_outside_graphs
 from tpcompile.runtime.consistency.compare import digest_exchanges_along
@@ -22,7 +23,7 @@ from tpcompile.runtime.context import mesh_context
 from tpcompile.runtime.mesh import axes_of
 
 from .base import GlobalTensor, as_global, handles, is_weight, name_of, note_writes, on_dtensor, wrap
-from .full_tensor import from_first_rank, full_copy, laid_out_as, splitting_axes
+from .full_tensor import from_first_rank, full_copy, full_tensor_of, laid_out_as, split_as, splitting_axes
 from .views import GlobalView, renewed
 
 # Attributes that have no handler are metadata too.
@@ -143,7 +144,15 @@ def _register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def run(gradient: Any) -> Any:
         with with_subclass_overrides():
             changed = hook(gradient := as_global(gradient))
-            return changed if gradient is None else _as_gradient(changed, gradient)
+            if gradient is not None and changed is None and has_sections(gradient.placements):
+                changed = gradient
+            changed = changed if gradient is None else _as_gradient(changed, gradient)
+            # Autograd would copy a gradient that the hook has kept, with an op that cannot place sections.
+            return (
+                changed.clone()
+                if isinstance(changed, DTensor) and has_sections(changed.placements)
+                else changed
+            )
 
     return on_dtensor(func, (x, run), {})
 
@@ -153,6 +162,20 @@ def _redistribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`full_tensor` calls this too. A rank that calls it alone gets an error, and does not hang."""
     x = renewed(args[0])
     placements = kwargs.get("placements", args[2] if len(args) > 2 else None)
+    if (
+        has_sections((*x.placements, *(placements or ())))
+        and placements
+        and tuple(placements) != x.placements
+    ):
+        return _through_the_full_tensor(x, placements, kwargs.get("forward_dtype"))
     sends = not x.is_meta and tuple(placements or ()) != x.placements
     with check_outside_graphs(splitting_axes(x) if sends else (), "a call of full_tensor or redistribute"):
         return on_dtensor(func, args, kwargs)
+
+
+def _through_the_full_tensor(x: DTensor, placements: Any, dtype: torch.dtype | None) -> Any:
+    """PyTorch's `redistribute` knows no sections."""
+    stored = [Replicate() if placement.is_partial() else placement for placement in placements]
+    with without_subclass_overrides():
+        new = split_as(full_tensor_of(x).to(dtype or x.dtype), x.device_mesh, stored)
+    return new if stored == list(placements) else new.redistribute(placements=placements)

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from tpcompile.api.marks import own_shard
 from tpcompile.compat import StridedShard, without_subclass_overrides
 from tpcompile.compat.dtensors import (
     PARAMETER_FLAG,
@@ -21,6 +22,7 @@ from tpcompile.compat.dtensors import (
     new_spec,
     spec_of,
 )
+from tpcompile.compat.placements import has_sections
 from tpcompile.runtime.context import WriteCount, mesh_context
 
 Handler: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # of func, args and kwargs
@@ -79,7 +81,10 @@ def _handled(name: str) -> Callable[..., Any]:
 
     def method(*args: Any, **kwargs: Any) -> Any:
         inherited = getattr(DTensor, name, None)
-        return (on_dtensor if inherited and is_tracing() else _BY_NAME[name])(inherited, args, kwargs)
+        is_torchs = (
+            inherited and is_tracing() and not (name == "redistribute" and has_sections(args[0].placements))
+        )
+        return (on_dtensor if is_torchs else _BY_NAME[name])(inherited, args, kwargs)
 
     never_compile(method)
     return method
@@ -179,7 +184,7 @@ def shard_for_ops(x: DTensor) -> torch.Tensor:
     if not needs_gradient(x):
         return local_tensor(x)
     with without_subclass_overrides():
-        return x.to_local()
+        return own_shard(x) if has_sections(x.placements) else x.to_local()
 
 
 def is_weight(x: Any) -> bool:

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from tpcompile.api.specs import shards_from_placements
 from tpcompile.compat import process_group_named
 from tpcompile.compat.dtensors import local_tensor, new_spec, shard_of, spec_of
+from tpcompile.compat.placements import distribute_sections_with, has_sections, sections_of
 from tpcompile.errors import ShardingError
+from tpcompile.layout.sections import length_of
 from tpcompile.runtime.annotation import Annotation, text_of
 from tpcompile.runtime.boundary import check_outside_graphs, from_shards, to_shards
 from tpcompile.runtime.consistency.compare import digest_exchanges_along
@@ -66,7 +68,7 @@ def gathered(t: torch.Tensor) -> torch.Tensor:
 
 def full_copy(t: Any) -> torch.Tensor:
     """Detached, and with memory of its own."""
-    return t.detach().full_tensor().clone()
+    return (gathered(t) if has_sections(t.placements) else t.detach().full_tensor()).detach().clone()
 
 
 def copy_own_shard(target: torch.Tensor, full: torch.Tensor) -> None:
@@ -77,10 +79,25 @@ def copy_own_shard(target: torch.Tensor, full: torch.Tensor) -> None:
 
 def split_as(full: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Any:
     """`full` is the same on all ranks, so nothing is sent."""
+    if has_sections(placements):
+        distribute_sections_with(_from_full)
+        placements = [_fitted(placement, full.shape) for placement in placements]
     annotation = _annotation(full.shape, mesh, placements)
     local = to_shards(full, text_of(annotation)) if annotation.shards else full
     stride = torch.empty(full.shape, device="meta").stride() if annotation.shards else full.stride()
     return wrap(local, new_spec(mesh, placements, full.shape, stride, full.dtype))
+
+
+def _fitted(placement: Any, shape: Sequence[int]) -> Placement:
+    """Sections mean nothing to a weight that has been resized."""
+    sections = sections_of(placement)
+    return Shard(placement.dim) if sections and length_of(sections) != shape[placement.dim] else placement
+
+
+def _from_full(full: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Any:
+    return split_as(
+        from_first_rank(full if full.is_meta else full.to(mesh.device_type), mesh), mesh, placements
+    )
 
 
 def laid_out_as(value: torch.Tensor, like: DTensor) -> Any:

@@ -138,7 +138,8 @@ def on_full_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not ours:
         return on_dtensor(func, args, kwargs)
     name, mesh = name_of(func), ours[0].device_mesh
-    if is_plain := gives_plain_results(tensors):
+    is_plain = gives_plain_results(tensors)
+    if is_plain or len({x.placements for x in ours if is_split(x)}) > 1:
         split_state_after_this_step()
     operands = _operands(func, ours, targets_of(func, args, kwargs), any(map(needs_gradient, tensors)))
     is_random = torch.Tag.nondeterministic_seeded in tags_of(name)

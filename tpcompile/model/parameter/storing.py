@@ -11,19 +11,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from tpcompile.compat.dtensors import file_being_saved, local_tensor, spec_of
+from tpcompile.compat.placements import has_sections, is_saving_one_block_a_rank, key_of, sections_of
 from tpcompile.layout import ranges as sets
 from tpcompile.runtime.boundary import check_outside_graphs
 from tpcompile.runtime.consistency.compare import digest_exchanges_along
 from tpcompile.runtime.consistency.facts import tensor_text
 
 from .base import as_global, handles, on_dtensor, wrap
-from .full_tensor import annotation_like, gathered, is_split, owner_of, splitting_axes
+from .full_tensor import annotation_like, gathered, is_split, owner_of, split_as, splitting_axes
 from .views import renewed
 
-_OURS = ("rows", "is_weight_alias", "is_borrowed")
+_OURS = ("rows", "is_weight_alias", "is_borrowed", "in_chunks")
 
 
 def _attributes(x: DTensor) -> dict[str, Any]:
@@ -75,11 +76,14 @@ def _pickled(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _on_one_device(x, "cpu").__reduce_ex__(protocol)  # a GPU could not hold them all
     shard = wrap(_values(x), spec_of(x), DTensor).requires_grad_(x.requires_grad)
     vars(shard).update(_attributes(x))
-    return load_shard, (shard,)
+    sections = [tuple(map(tuple, each)) for each in map(sections_of, x.placements) if each]
+    return load_shard, (shard, *sections)
 
 
-def load_shard(shard: DTensor) -> DTensor:
+def load_shard(shard: DTensor, *sections: Any) -> DTensor:
     """Another rank's shard stays a plain DTensor, which a model refuses to load."""
+    for each in sections:
+        key_of(each)
     return as_global(shard) if dist.is_initialized() and owner_of(shard) == dist.get_rank() else shard
 
 
@@ -112,12 +116,18 @@ def _chunks(x: DTensor) -> Iterator[tuple[ChunkStorageMetadata, torch.Tensor]]:
 
 @handles("__create_chunk_list__")
 def _chunk_list(func: Any, args: Any, kwargs: dict[str, Any]) -> list[ChunkStorageMetadata]:
+    vars(args[0]).pop("in_chunks", None)  # of a save in which another rank wrote this shard
     return [chunk for chunk, _ in _chunks(args[0])]
 
 
 @handles("__create_write_items__")
 def _write_items(func: Any, args: Any, kwargs: dict[str, Any]) -> list[WriteItem]:
     x, name = args[:2]
+    vars(x).pop("in_chunks", None)
+    if has_sections(x.placements) and is_saving_one_block_a_rank():
+        plain = [Shard(p.dim) if sections_of(p) else p for p in x.placements]
+        x.in_chunks = split_as(gathered(x), x.device_mesh, plain)
+        x = x.in_chunks
     properties = TensorProperties.create_from_tensor(_values(x))
     return [
         WriteItem(
@@ -132,4 +142,5 @@ def _write_items(func: Any, args: Any, kwargs: dict[str, Any]) -> list[WriteItem
 @handles("__get_tensor_shard__")
 def _shard_at(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     x, index = args
+    x = vars(x).pop("in_chunks", x)
     return next(part for chunk, part in _chunks(x) if index.offset in (None, chunk.offsets))

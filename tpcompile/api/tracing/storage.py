@@ -1,0 +1,90 @@
+"""Decides from a trace which rows of each split weight a rank stores, and which buffers are split too."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import fx, nn
+
+from tpcompile.compat import aten
+from tpcompile.compiler.importing.experts.rewrite import replace_experts
+from tpcompile.compiler.sharding.dataflow import Dataflow, read_dataflow
+from tpcompile.compiler.sharding.sections import Placed, find_sections
+from tpcompile.layout.sections import are_chunks
+from tpcompile.runtime.annotation import AxisShard
+
+from .guessing import trace_with_guesses
+from .skipped import detach_empty_results
+
+Shardings: TypeAlias = Mapping[Any, tuple[AxisShard, ...]]  # by parameter or buffer
+
+
+class Trace(NamedTuple):
+    module: fx.GraphModule
+    flow: Dataflow
+    weights: dict[fx.Node, nn.Parameter]
+    caches: dict[fx.Node, torch.Tensor]  # the buffers that forward fills
+
+
+def read_trace(model: nn.Module, module: fx.GraphModule, weights: dict[fx.Node, nn.Parameter]) -> Trace:
+    replace_experts(module)
+    graph, caches = module.graph, {}
+    detach_empty_results(graph)  # such as the part of a head that RoPE leaves alone
+    for node, buffer in zip(
+        graph.find_nodes(op="placeholder")[len(weights) :], model.buffers(), strict=False
+    ):
+        for write in [x for x in node.users if x.target is aten.copy_.default and x.args[0] is node]:
+            if buffer.ndim > 2 and not write.users:
+                graph.erase_node(write)  # it has no rule, and would count as a gather
+                caches[node] = buffer
+    return Trace(module, read_dataflow(graph), weights, caches)
+
+
+def as_computed(
+    model: nn.Module, trace: Trace | None, shardings: Shardings, fixed: Collection[Any], axis: int, ranks: int
+) -> Shardings:
+    """New shardings along the mesh's `axis`, for weights that are not `fixed` and for caches."""
+    dims = {
+        parameter: shard.dim
+        for parameter, shards in shardings.items()
+        for shard in shards
+        if shard.axis == axis
+        and shard == next(x for x in shards if x.dim == shard.dim)
+        and shard.stripes == 1
+    }
+    if ranks == 1 or (trace is None and all(x in fixed for x in dims)):
+        return {}
+    found = dict(_guessed(model, dims, ranks, {})) if trace is None else _placed(trace, dims, ranks)
+    changed = {}
+    for tensor, (dim, sections) in found.items():
+        new = AxisShard(axis, dim, sections=() if are_chunks(sections, ranks) else sections)
+        if tensor not in fixed and isinstance(tensor, nn.Parameter):
+            changed[tensor] = tuple(new if x.axis == axis else x for x in shardings.get(tensor, (new,)))
+    return changed
+
+
+def _placed(trace: Trace, dims: Mapping[Any, int], ranks: int) -> dict[torch.Tensor, Placed]:
+    split = {node: dims[weight] for node, weight in trace.weights.items() if weight in dims}
+    found, tensors = find_sections(trace.flow, split, list(trace.caches), ranks), trace.weights | trace.caches
+    return {tensors[node]: placed for node, placed in found.items()}
+
+
+def _guessed(
+    module: nn.Module, dims: Mapping[Any, int], ranks: int, known: dict[Any, list[tuple[int, Placed]]]
+) -> Iterator[tuple[torch.Tensor, Placed]]:
+    """Traces `module`, and then the parts of it that have not run. Equal layers are traced once."""
+    tensors = [*module.parameters(), *module.buffers()]
+    if sum(x in dims and x.ndim > 1 for x in tensors) < 2:
+        return
+    kind = type(module), *((x.shape, dims.get(x)) for x in tensors)
+    if kind not in known:
+        found, unused = {}, dict(dims)
+        if traced := trace_with_guesses(module):
+            trace = read_trace(module, *traced)
+            found = _placed(trace, dims, ranks)
+            for node in (node for node in trace.weights if node.users):
+                unused.pop(trace.weights[node], None)
+        for child in module.children():
+            found |= _guessed(child, unused, ranks, known)
+        known[kind] = [(i, found[x]) for i, x in enumerate(tensors) if x in found]
+    yield from ((tensors[i], placed) for i, placed in known[kind])
