@@ -25,7 +25,7 @@ _SCALE_DIMS = {
 }
 
 
-@rule(aten._scaled_mm.default, *([aten._scaled_mm_v2.default] if hasattr(aten, "_scaled_mm_v2") else []))
+@rule(aten._scaled_mm.default, "aten::_scaled_mm_v2")
 def scaled_matmul(call: Call) -> Rule | None:
     """Where a scale has blocks, k is the two factors K and k, and only K, the block's number, can split."""
     if (scale_dims := _scale_dims(call)) is None:
