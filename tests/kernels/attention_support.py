@@ -16,11 +16,13 @@ from .support import assert_as_accurate, in_fp64, random_tensor
 CAUSAL = {"highest": 0}
 
 
-def inputs(place, dtype, *, batch=1, heads=2, kv_heads=1, q_length=40, kv_length=None, head_size=32):
+def inputs(
+    place, dtype, *, batch=1, heads=2, kv_heads=1, q_length=40, kv_length=None, head_size=32, value_size=None
+):
     """grad_out, q, k and v, stored as the projections leave them."""
-    q_shape = (batch, q_length, heads, head_size)
-    kv_shape = (batch, q_length if kv_length is None else kv_length, kv_heads, head_size)
-    shapes = (q_shape, q_shape, kv_shape, kv_shape)
+    queries, keys = (batch, q_length, heads), (batch, q_length if kv_length is None else kv_length, kv_heads)
+    value_size = value_size or head_size
+    shapes = ((*queries, value_size), (*queries, head_size), (*keys, head_size), (*keys, value_size))
     return [random_tensor(place, dtype, *shape).transpose(1, 2) for shape in shapes]
 
 
@@ -65,6 +67,8 @@ def _eager(q, k, v, scoring):
     inside = inside if scoring.lowest is None else inside.triu(scoring.lowest)
     inside = inside if scoring.highest is None else inside.tril(scoring.highest)
     scores = scores.masked_fill(~inside, -torch.inf)
+    if scoring.sinks is not None:
+        return torch.cat([scores, scoring.sinks[..., None]], 3).softmax(3)[..., :-1].to(v.dtype) @ v
     empty = scores.isneginf().all(3, keepdim=True)
     return scores.masked_fill(empty, 0).softmax(3).masked_fill(empty, 0).to(v.dtype) @ v
 
@@ -73,7 +77,11 @@ def with_pytorch(grad_out, q, k, v, **options):
     """PyTorch's fused op for full and causal attention, and eager ops for the rest."""
     leaves = [tensor.contiguous().detach().requires_grad_() for tensor in (q, k, v)]
     scoring = _scoring(q, options)
-    if options.keys() <= {"scale", "highest"} and not scoring.highest:
+    if scoring.sinks is not None:  # the kernels give a gradient for each row, in fp32 or wider
+        wide = torch.promote_types(q.dtype, torch.float32)
+        leaves.append(scoring.sinks.to(wide).expand(q.shape[:3]).clone().requires_grad_())
+        out = _eager(*leaves[:3], replace(scoring, sinks=leaves[3]))
+    elif options.keys() <= {"scale", "highest"} and not scoring.highest:
         causal = scoring.highest == 0
         out = scaled_dot_product_attention(*leaves, scale=scoring.scale, is_causal=causal, enable_gqa=True)
     else:

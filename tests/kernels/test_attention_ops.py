@@ -24,11 +24,12 @@ from .support import (
 NAMES = ["attention_mask_summary", "attention_forward", "attention_backward", "attention_decode"]
 
 
-def sample(name):
-    grad_out, q, k, v = inputs("cpu", torch.float32, batch=3, heads=4, kv_heads=2, q_length=9, head_size=16)
+def sample(name, has_sinks=False):
+    sizes = dict(batch=3, heads=4, kv_heads=2, q_length=9, head_size=16, value_size=20 if has_sinks else 16)
+    grad_out, q, k, v = inputs("cpu", torch.float32, **sizes)
     mask, bounds = left_padded(9, 0, 2, 5), (-6, None, -1e9)
     summary = attention.attention_mask_summary_reference(mask, 9, *bounds)
-    scoring = (0.25, 4.0, *bounds)
+    scoring = (0.25, 4.0, *bounds, *([torch.randn(1, 4, 1)] if has_sinks else []))
     out, lse = attention.attention_forward_reference(q, k, v, mask, summary, *scoring)
     return {
         "attention_mask_summary": (mask, 9, *bounds),
@@ -49,6 +50,13 @@ def test_op_equals_its_reference_and_repeats_its_bits(name):
     assert_equals_reference_and_repeats(
         getattr(attention, name), getattr(attention, f"{name}_reference"), sample(name)
     )
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_with_sinks_and_wider_values_an_op_equals_its_reference(name):
+    op, reference = getattr(attention, name), getattr(attention, f"{name}_reference")
+    assert_equals_reference_and_repeats(op, reference, sample(name, has_sinks=True))
+    assert_refuses_wrong_shapes(op, sample(name, has_sinks=True), name)
 
 
 @pytest.mark.quick
@@ -89,6 +97,7 @@ def test_results_are_token_major():
         {"mask": left_padded(25, 4), "softcap": 2.0, "lowest": -9},
         {"mask": left_padded(25, 4), "fill": -1e9},
         {"mask": additive(left_padded(25, 4), torch.float32)},
+        {"mask": additive(left_padded(25, 4), torch.float32), "sinks": torch.arange(6.0).view(1, 6, 1)},
     ],
 )
 def test_references_are_attention(options):
@@ -115,7 +124,15 @@ HEADS = meta(1, 4, 8, 32)
         ([HEADS, torch.zeros(HEADS.shape), HEADS], "k is on cpu but q is on meta"),
         ([HEADS[0], HEADS, HEADS], "q has 3 dimensions, not 4"),
         ([HEADS, HEADS[:, :3], HEADS[:, :3]], "4 query heads are not a multiple of 3 key heads"),
-        ([HEADS, HEADS, HEADS[..., :16]], "v has shape [1, 4, 8, 16], not [1, 4, 8, 32]"),
+        ([HEADS, HEADS[..., :16], HEADS], "k has shape [1, 4, 8, 16], not [1, 4, 8, 32]"),
+        ([HEADS, HEADS, HEADS[..., :8]], "value size 8 is outside 16 to 256"),
+        ([HEADS, HEADS, HEADS[..., :16]], None),
+        ([HEADS] * 3 + [None, meta(4)], "sinks has 1 dimensions, not 3"),
+        (
+            [HEADS] * 3 + [None, meta(1, 2, 1)],
+            "sinks has shape [1, 2, 1], which does not broadcast to [1, 4, 8]",
+        ),
+        ([HEADS] * 3 + [None, meta(1, 4, 1).half()], None),
         ([meta(1, 4, 2**31, 32), HEADS, HEADS], "q has a dimension longer than 1073741824"),
         ([HEADS, HEADS[:, :2], HEADS[:, :2]], None),
     ],
@@ -172,9 +189,13 @@ WORKLOADS = [
     DecodeWorkload(q_length=1, **SIZES),
     DecodeWorkload(q_length=4, mask="bool", **SIZES),
 ]
+WITH_SINKS = [
+    replace(TRAINING, sinks="bfloat16", value_size=16, window=9, mask="additive"),
+    DecodeWorkload(q_length=2, sinks="float32", value_size=48, **SIZES),
+]
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", WORKLOADS + WITH_SINKS)
 def test_fused_matches_plain(workload):
     assert_fused_matches_plain(workload, runner_at("cpu"))
 

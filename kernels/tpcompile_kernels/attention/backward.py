@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from ..operands import ceil_div, readable, tiled, writable
+from ..operands import ceil_div, readable, writable
 from ..runtime import Runner
-from .forward import token_major_like
+from .forward import row_statistics, token_major_like
 from .gradients import attention_dkdv_kernel, attention_dq_kernel
 from .scoring import Scoring
 from .tiles import Tile, choose_tile, group_splits, l2_group_size
@@ -18,15 +18,15 @@ def _launch_dkdv(
     runner: Runner, tile: Tile, q: Tensor, dk: Tensor, dv: Tensor, shared: dict[str, Any]
 ) -> None:
     target, group = runner.target, q.shape[1] // dk.shape[1]
-    batch, kv_heads, kv_length, head_size = dk.shape
-    programs = batch * kv_heads * ceil_div(kv_length, tile.keys) * tile.slices(head_size)
+    batch, kv_heads, kv_length, _ = dk.shape
+    programs = batch * kv_heads * ceil_div(kv_length, tile.keys) * max(map(tile.slices, (dk, dv)))
     splits = group_splits(target, programs, group)
     parts, part_heads = kv_heads * splits, group // splits
-    partials = (dk, dv)
+    partials, sizes = (dk, dv), [dk.shape[3], dv.shape[3]]
     if splits > 1:
-        both = dk.new_empty((2, batch, parts, kv_length, head_size), dtype=torch.float32)
-        partials = (both[0], both[1])
-    dk_tiles, dv_tiles = (tiled(partial, tile.keys, tile.width, target) for partial in partials)
+        both = dk.new_empty((batch, parts, kv_length, sum(sizes)), dtype=torch.float32)
+        partials = (both[..., : sizes[0]], both[..., sizes[0] :])
+    dk_tiles, dv_tiles = (tile.over(partial, tile.keys, target) for partial in partials)
     passes = [(dk_tiles, None), (None, dv_tiles)] if tile.dk_apart_from_dv else [(dk_tiles, dv_tiles)]
     streams = l2_group_size(target, q, sharing=1, limit=batch * parts * part_heads)
     for dk_wanted, dv_wanted in passes:
@@ -45,13 +45,14 @@ def _launch_dkdv(
             **shared,
         )
     if splits > 1:
-        sums = both.unflatten(2, (kv_heads, splits)).sum(3)
+        sums = both.unflatten(1, (kv_heads, splits)).sum(2).split(sizes, 3)
         dk.copy_(sums[0])
         dv.copy_(sums[1])
 
 
-def backward_outputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return token_major_like(q), token_major_like(k), token_major_like(v)
+def backward_outputs(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> list[Tensor]:
+    gradients = [token_major_like(x, x) for x in (q, k, v)]
+    return gradients if sinks is None else [*gradients, row_statistics(q)]
 
 
 def launch_backward(
@@ -63,35 +64,37 @@ def launch_backward(
     out: Tensor,
     lse: Tensor,
     scoring: Scoring,
-) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = backward_outputs(q, k, v)
+) -> list[Tensor]:
+    dq, dk, dv, *dsinks = gradients = backward_outputs(q, k, v, scoring.sinks)
     if q.numel() == 0 or k.numel() == 0:
-        return dq.zero_(), dk.zero_(), dv.zero_()
-    dq_tile, dkdv_tile = (choose_tile(runner, kernel, q, k, scoring) for kernel in ("dq", "dkdv"))
+        return [gradient.zero_() for gradient in gradients]
+    dq_tile, dkdv_tile = (choose_tile(runner, kernel, q, k, v, scoring) for kernel in ("dq", "dkdv"))
     grad_out, q, k, v = map(readable, (grad_out, q, k, v))
-    target, (batch, heads, q_length, head_size), group = runner.target, q.shape, q.shape[1] // k.shape[1]
+    target, (batch, heads, q_length, _), group = runner.target, q.shape, q.shape[1] // k.shape[1]
     padded = (batch, heads, ceil_div(q_length, dq_tile.queries) * dq_tile.queries)
     normalizers, expected_grad = lse.new_empty(padded), lse.new_empty(padded)
 
     def shared_arguments(tile: Tile) -> dict[str, Any]:
         return {
-            "grad_out": tiled(grad_out, tile.queries, tile.width, target),
-            "q": tiled(q, tile.queries, tile.width, target),
-            "k": tiled(k, tile.keys, tile.width, target),
-            "v": tiled(v, tile.keys, tile.width, target),
+            "grad_out": tile.over(grad_out, tile.queries, target),
+            "q": tile.over(q, tile.queries, target),
+            "k": tile.over(k, tile.keys, target),
+            "v": tile.over(v, tile.keys, target),
             "normalizers": normalizers,
             "expected_grad": expected_grad,
             "scale": float(scoring.scale),
             **scoring.arguments(q_length, k.shape[2]),
-            **tile.arguments(q, target),
+            **tile.arguments(q, v, target),
         }
 
     with writable(dq, dk, dv) as (dq_rows, dk_rows, dv_rows):
         runner.launch(
             attention_dq_kernel,
-            batch * heads * ceil_div(q_length, dq_tile.queries) * dq_tile.slices(head_size),
-            out=tiled(readable(out), dq_tile.queries, dq_tile.width, target),
-            dq=tiled(dq_rows, dq_tile.queries, dq_tile.width, target),
+            batch * heads * ceil_div(q_length, dq_tile.queries) * dq_tile.slices(q),
+            out=dq_tile.over(readable(out), dq_tile.queries, target),
+            dq=dq_tile.over(dq_rows, dq_tile.queries, target),
+            sinks=scoring.sinks_argument(),
+            dsinks=dsinks[0] if dsinks else None,
             lse=lse.contiguous(),
             batch_heads=batch * heads,
             heads=heads,
@@ -100,4 +103,4 @@ def launch_backward(
             **shared_arguments(dq_tile),
         )
         _launch_dkdv(runner, dkdv_tile, q, dk_rows, dv_rows, shared_arguments(dkdv_tile))
-    return dq, dk, dv
+    return gradients

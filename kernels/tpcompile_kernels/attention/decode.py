@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import block_covering, ceil_div, is_aligned, readable, tiled
+from ..operands import block_covering, ceil_div, is_aligned, readable
 from ..runtime import Runner
 from ..tile_access import load_tile, store_tile
 from .forward import token_major_like, with_positive_scale
 from .scoring import BAND_ARGUMENTS, Scoring
-from .softmax import LEAST_PEAK, Queries, Stream, attend
+from .softmax import LEAST_PEAK, Queries, Stream, after_sinks, attend, finished
 from .spans import GRANULE, Band, Spans, keys_in_band, load_spans, merged, query_spans_at
 from .summary import with_query_spans
 from .tiles import MAX_SPLITS, cache_splits, choose_tile
@@ -40,6 +40,7 @@ def attention_decode_kernel(
     lse_base2: tl.tensor,
     scaling: tl.tuple,
     mask: tl.tuple,
+    sinks: tl.tuple,
     kv_heads: tl.tensor,
     group: tl.tensor,
     splits: tl.tensor,
@@ -51,16 +52,18 @@ def attention_decode_kernel(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    VALUE_SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """q is [B, Hkv, rows, D], `partials` [B * Hkv, splits, rows, D], `lse_base2` [B * Hkv, rows, splits]."""
     band = Band(lowest, highest, q_length, kv_length)
     row_count = group * q_length
     row_blocks = tl.cdiv(row_count, QUERIES)
-    column = tl.program_id(0) % SLICES * WIDTH
-    first_row = tl.program_id(0) // SLICES % row_blocks * QUERIES
-    split = tl.program_id(0) // SLICES // row_blocks % splits
-    batch_head = tl.program_id(0) // SLICES // row_blocks // splits
+    column = tl.program_id(0) % VALUE_SLICES * VALUE_WIDTH
+    first_row = tl.program_id(0) // VALUE_SLICES % row_blocks * QUERIES
+    split = tl.program_id(0) // VALUE_SLICES // row_blocks % splits
+    batch_head = tl.program_id(0) // VALUE_SLICES // row_blocks // splits
     plane = (batch_head // kv_heads, batch_head % kv_heads)
     rows = first_row + tl.arange(0, QUERIES)
     heads = plane[1] * group + tl.minimum(rows // q_length, group - 1)
@@ -68,13 +71,14 @@ def attention_decode_kernel(
         spans = keys_in_band(band, 0, GRANULE)
     else:
         spans = merged(load_spans(query_spans_at(mask, band, plane[0], heads)))
-    q_tile = load_tile(q, plane, first_row, column, QUERIES, WIDTH)
+    q_tile = load_tile(q, plane, first_row, 0, QUERIES, WIDTH)
     queries = Queries(q_tile, (q, plane, first_row), plane[0], heads[:, None], rows[:, None] % q_length)
     stream = Stream(k, v, plane, column)
     spans = _split_of(spans, split, splits, KEYS)
-    partial, partial_lse = attend(
-        queries, stream, stream, spans, scaling, mask, band, KEYS, KEYS, SLICES, PRECISION
+    state = attend(
+        queries, stream, stream, spans, scaling, mask, band, KEYS, KEYS, VALUE_WIDTH, SLICES, PRECISION
     )
+    partial, partial_lse = finished(after_sinks(state, queries, sinks, mask, band, split == 0))
     store_tile(partials, (batch_head, split), first_row, column, partial)
     statistics = (batch_head.to(tl.int64) * row_count + rows) * splits + split
     tl.store(lse_base2 + statistics[:, None], partial_lse, mask=rows[:, None] < row_count)
@@ -135,20 +139,21 @@ def _launch_merge(runner: Runner, partials: Tensor, lse_base2: Tensor, out: Tens
 
 def launch_decode(runner: Runner, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     """Makes its own summary of the mask."""
-    out = token_major_like(q)
+    out = token_major_like(q, v)
     if q.numel() == 0 or k.numel() == 0:
         return out.zero_()
     target = runner.target
     batch, heads, q_length, head_size = q.shape
     _, kv_heads, kv_length, _ = k.shape
     rows = heads // kv_heads * q_length
-    tile = choose_tile(runner, "decode", q, k, scoring)
+    tile = choose_tile(runner, "decode", q, k, v, scoring)
     q, scoring = with_positive_scale(q, with_query_spans(runner, scoring, q_length))
     packed = readable(q.reshape(batch, kv_heads, rows, head_size))
-    programs = batch * kv_heads * ceil_div(rows, tile.queries) * tile.slices(head_size)
+    v = readable(v)
+    programs = batch * kv_heads * ceil_div(rows, tile.queries) * tile.slices(v)
     lowest, highest = scoring.bounds(q_length, kv_length)
     splits = cache_splits(target, tile, programs, keys=min(kv_length, q_length + highest) - max(0, lowest))
-    shape = (batch * kv_heads, splits, rows, packed.shape[3])
+    shape = (batch * kv_heads, splits, rows, v.shape[3])
     in_place = splits == 1 and q_length == 1 and is_aligned(out)
     partials = (
         out.view(shape) if in_place else q.new_empty(shape, dtype=q.dtype if splits == 1 else torch.float32)
@@ -157,19 +162,20 @@ def launch_decode(runner: Runner, q: Tensor, k: Tensor, v: Tensor, scoring: Scor
     runner.launch(
         attention_decode_kernel,
         programs * splits,
-        q=tiled(packed, tile.queries, tile.width, target),
-        k=tiled(readable(k), tile.keys, tile.width, target),
-        v=tiled(readable(v), tile.keys, tile.width, target),
-        partials=tiled(partials, tile.queries, tile.width, target),
+        q=tile.over(packed, tile.queries, target),
+        k=tile.over(readable(k), tile.keys, target),
+        v=tile.over(v, tile.keys, target),
+        partials=tile.over(partials, tile.queries, target),
+        sinks=scoring.sinks_argument(),
         lse_base2=lse_base2,
         kv_heads=kv_heads,
         group=heads // kv_heads,
         splits=splits,
         **scoring.arguments(q_length, kv_length),
-        **tile.arguments(q, target),
+        **tile.arguments(q, v, target),
     )
     if splits > 1:
         _launch_merge(runner, partials, lse_base2, out)
     elif not in_place:
-        out.copy_(partials.view(batch, heads, q_length, -1)[..., :head_size])
+        out.copy_(partials.view(batch, heads, q_length, -1)[..., : out.shape[3]])
     return out

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..tile_access import banded_order, load_tile, store_tile
-from .scores import masked_scores, raw_scores, row_products
+from .scores import masked_scores, raw_scores, row_products, sink_scores
 from .scoring import BAND_ARGUMENTS
 from .spans import Band, keys_seen_by, masked_step, queries_seeing, walk_of
 
@@ -48,6 +48,8 @@ def attention_dq_kernel(
     v: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     dq: tl.tensor_descriptor,
+    sinks: tl.tuple,
+    dsinks: tl.tensor,
     lse: tl.tensor,
     normalizers: tl.tensor,
     expected_grad: tl.tensor,
@@ -66,6 +68,8 @@ def attention_dq_kernel(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    VALUE_SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Also writes `normalizers` and `expected_grad`, in whole blocks, for the dk and dv kernel."""
@@ -81,9 +85,9 @@ def attention_dq_kernel(
 
     # The softmax-weighted mean of a row's weight gradients equals grad_out . out.
     expected = tl.zeros((QUERIES,), tl.float32)
-    for index in tl.static_range(SLICES):
-        grad_tile = load_tile(grad_out, plane, first_query, index * WIDTH, QUERIES, WIDTH)
-        out_tile = load_tile(out, plane, first_query, index * WIDTH, QUERIES, WIDTH)
+    for index in tl.static_range(VALUE_SLICES):
+        grad_tile = load_tile(grad_out, plane, first_query, index * VALUE_WIDTH, QUERIES, VALUE_WIDTH)
+        out_tile = load_tile(out, plane, first_query, index * VALUE_WIDTH, QUERIES, VALUE_WIDTH)
         expected += tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
     head_index = batch_head.to(tl.int64)
     row_lse = tl.load(lse + head_index * q_length + queries, mask=queries < q_length, other=float("-inf"))
@@ -91,6 +95,9 @@ def attention_dq_kernel(
     normalizer = tl.where(row_lse == float("-inf"), float("inf"), row_lse)
     tl.store(expected_grad + head_index * blocks * QUERIES + queries, expected)
     tl.store(normalizers + head_index * blocks * QUERIES + queries, normalizer)
+    if sinks is not None:  # a sink has no value, so the gradient of its weight is 0
+        share = tl.exp2(sink_scores(sinks, mask, band, plane[0], plane[1], queries) - normalizer)
+        tl.store(dsinks + head_index * q_length + queries, -share * expected, mask=queries < q_length)
 
     q_tile = load_tile(q, plane, first_query, column, QUERIES, WIDTH)
     q_rows = (q, plane, first_query)
@@ -105,10 +112,10 @@ def attention_dq_kernel(
             first_key = (masked_step(walk, turn) if masked else turn) * KEYS
             keys = first_key + tl.arange(0, KEYS)[None, :]
             k_tile = load_tile(k, kv_plane, first_key, column, KEYS, WIDTH)
-            v_tile = load_tile(v, kv_plane, first_key, column, KEYS, WIDTH)
+            v_tile = load_tile(v, kv_plane, first_key, 0, KEYS, VALUE_WIDTH)
             products = row_products(q_tile, k_tile, q_rows, (k, kv_plane, first_key), SLICES, PRECISION)
             v_rows = (v, kv_plane, first_key)
-            grad_weights = row_products(grad_tile, v_tile, grad_rows, v_rows, SLICES, PRECISION)
+            grad_weights = row_products(grad_tile, v_tile, grad_rows, v_rows, VALUE_SLICES, PRECISION)
             slopes = _weights(
                 products,
                 normalizer[:, None],
@@ -154,6 +161,8 @@ def attention_dkdv_kernel(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    VALUE_SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A part is `PART_HEADS` query heads, and `splits` parts share a key head. dk or dv may be None.
@@ -163,8 +172,11 @@ def attention_dkdv_kernel(
     """
     band = Band(lowest, highest, q_length, kv_length)
     blocks = tl.cdiv(kv_length, KEYS)
-    batch_part, block = banded_order(tl.program_id(0) // SLICES, batch_parts, blocks, heads_per_l2_group)
+    # Where keys and values have unequally many slices, some programs repeat a slice of the narrower.
+    MOST: tl.constexpr = SLICES if SLICES > VALUE_SLICES else VALUE_SLICES
+    batch_part, block = banded_order(tl.program_id(0) // MOST, batch_parts, blocks, heads_per_l2_group)
     column = tl.program_id(0) % SLICES * WIDTH
+    value_column = tl.program_id(0) % VALUE_SLICES * VALUE_WIDTH
     first_key = block * KEYS  # the first keys are seen by the most queries
     batch = batch_part // parts
     part = batch_part % parts
@@ -177,11 +189,11 @@ def attention_dkdv_kernel(
     v_rows = (v, kv_plane, first_key)
     k_tile = load_tile(k, kv_plane, first_key, column, KEYS, WIDTH)
     if dk is not None:
-        v_tile = load_tile(v, kv_plane, first_key, column, KEYS, WIDTH)
+        v_tile = load_tile(v, kv_plane, first_key, value_column, KEYS, VALUE_WIDTH)
     first_statistic = batch_part.to(tl.int64) * PART_HEADS * padded_q_length
 
     dk_total = tl.zeros((KEYS, WIDTH), tl.float32)
-    dv_total = tl.zeros((KEYS, WIDTH), tl.float32)
+    dv_total = tl.zeros((KEYS, VALUE_WIDTH), tl.float32)
     for masked in tl.static_range(2):
         for turn in tl.range(
             walk.begin if masked else walk.full_begin,
@@ -195,7 +207,7 @@ def attention_dkdv_kernel(
             queries = first_query + tl.arange(0, QUERIES)[None, :]
             statistics = first_statistic + tl.cast(head, tl.int64) * padded_q_length + queries
             q_tile = load_tile(q, plane, first_query, column, QUERIES, WIDTH)
-            grad_tile = load_tile(grad_out, plane, first_query, column, QUERIES, WIDTH)
+            grad_tile = load_tile(grad_out, plane, first_query, value_column, QUERIES, VALUE_WIDTH)
             products = row_products(k_tile, q_tile, k_rows, (q, plane, first_query), SLICES, PRECISION)
             normalizer = tl.load(normalizers + statistics)
             weights, slopes = _weights(
@@ -205,10 +217,10 @@ def attention_dkdv_kernel(
                 dv_total = tl.dot(weights.to(q_tile.dtype), grad_tile, dv_total, input_precision=PRECISION)
             if dk is not None:
                 grad_rows = (grad_out, plane, first_query)
-                grad_weights = row_products(v_tile, grad_tile, v_rows, grad_rows, SLICES, PRECISION)
+                grad_weights = row_products(v_tile, grad_tile, v_rows, grad_rows, VALUE_SLICES, PRECISION)
                 grad_scores = slopes * (grad_weights - tl.load(expected_grad + statistics))
                 dk_total = tl.dot(grad_scores.to(q_tile.dtype), q_tile, dk_total, input_precision=PRECISION)
     if dv is not None:
-        store_tile(dv, (batch, part), first_key, column, dv_total)
+        store_tile(dv, (batch, part), first_key, value_column, dv_total)
     if dk is not None:
         store_tile(dk, (batch, part), first_key, column, dk_total * scale)

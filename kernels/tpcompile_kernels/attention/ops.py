@@ -6,6 +6,9 @@ A score is `scale * q . k`, then `softcap * tanh(score / softcap)` unless `softc
 Query i sees key j only if `lowest <= j - i <= highest`, where None sets no bound. So `lowest` and `highest`
 number the diagonals, as in `triu` and `tril`. With as many queries as keys, FlashAttention's `window_left`
 is `-lowest` and its `window_right` is `highest`.
+
+A sink is one more score in a row's softmax, with no value, so that the row's weights sum to less than 1.
+`sinks` is [B or 1, H or 1, Lq or 1], and is neither scaled, capped nor masked.
 """
 
 import torch
@@ -25,19 +28,25 @@ MIN_HEAD_SIZE = 16
 MAX_HEAD_SIZE = 256
 
 
-def attention_declines(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> str | None:
+def attention_declines(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, sinks: Tensor | None = None
+) -> str | None:
     """Why the ops cannot take these tensors, or None. It may guard on head counts and size only."""
     if reason := tensors_decline(4, q=q, k=k, v=v):
         return reason
     batch, heads, _, head_size = q.shape
     _, kv_heads, kv_length, _ = k.shape
-    if not MIN_HEAD_SIZE <= head_size <= MAX_HEAD_SIZE:
-        return f"head size {head_size} is outside {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}"
+    for name, size in (("head size", head_size), ("value size", v.shape[3])):
+        if not MIN_HEAD_SIZE <= size <= MAX_HEAD_SIZE:
+            return f"{name} {size} is outside {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}"
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
         return f"{heads} query heads are not a multiple of {kv_heads} key heads"
-    kv_shape = (batch, kv_heads, kv_length, head_size)
-    reason = shape_declines("k", k, kv_shape) or shape_declines("v", v, kv_shape)
-    return reason or (None if mask is None else _mask_declines(mask, q, kv_length))
+    return (
+        shape_declines("k", k, (batch, kv_heads, kv_length, head_size))
+        or shape_declines("v", v, (batch, kv_heads, kv_length, v.shape[3]))
+        or (None if mask is None else _mask_declines(mask, q, kv_length))
+        or (None if sinks is None else _sinks_decline(sinks, q))
+    )
 
 
 def _fails_to_broadcast(size: Size, wanted: Size) -> bool:
@@ -56,6 +65,16 @@ def _mask_declines(mask: Tensor, q: Tensor, kv_length: Size) -> str | None:
     return shape_declines("mask", mask, (*mask.shape[:3], kv_length))
 
 
+def _sinks_decline(sinks: Tensor, q: Tensor) -> str | None:
+    if reason := tensors_decline(3, sinks=sinks):
+        return reason
+    if sinks.device != q.device:
+        return f"sinks is on {sinks.device} but q is on {q.device}"
+    if any(map(_fails_to_broadcast, sinks.shape, q.shape)):
+        return f"sinks has shape {list(sinks.shape)}, which does not broadcast to {list(q.shape[:3])}"
+    return None
+
+
 def summary_declines(mask: Tensor, q_length: Size) -> str | None:
     if mask.layout != torch.strided or mask.is_nested:
         return "mask is not a dense tensor"
@@ -69,9 +88,9 @@ def summary_declines(mask: Tensor, q_length: Size) -> str | None:
 
 
 def forward_declines(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, summary: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, summary: Tensor | None, sinks: Tensor | None = None
 ) -> str | None:
-    if reason := attention_declines(q, k, v, mask):
+    if reason := attention_declines(q, k, v, mask, sinks):
         return reason
     if mask is None:
         return None if summary is None else "there is a summary but no mask"
@@ -89,17 +108,21 @@ def backward_declines(
     lse: Tensor,
     mask: Tensor | None,
     summary: Tensor | None,
+    sinks: Tensor | None = None,
 ) -> str | None:
+    out_shape = (*q.shape[:3], *v.shape[3:])
     return (
-        forward_declines(q, k, v, mask, summary)
-        or companion_declines("grad_out", grad_out, q.shape, q.dtype, q.device)
-        or companion_declines("out", out, q.shape, q.dtype, q.device)
+        forward_declines(q, k, v, mask, summary, sinks)
+        or companion_declines("grad_out", grad_out, out_shape, q.dtype, q.device)
+        or companion_declines("out", out, out_shape, q.dtype, q.device)
         or companion_declines("lse", lse, q.shape[:3], torch.float32, q.device)
     )
 
 
-def decode_declines(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
-    reason = attention_declines(q, k, v, mask)
+def decode_declines(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None = None
+) -> str | None:
+    reason = attention_declines(q, k, v, mask, sinks)
     if reason is None and statically_known_true(q.shape[2] > MAX_DECODE_QUERIES):
         return f"{q.shape[2]} queries are more than {MAX_DECODE_QUERIES}: use attention_forward"
     return reason
@@ -123,13 +146,14 @@ def attention_forward(
     lowest: int | None,
     highest: int | None,
     fill: float,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """softmax(scores) @ v, and the base-2 log-sum-exp of each row's scores less the row's largest bias.
 
-    q is [B, H, Lq, D], k and v are [B, Hkv, Lk, D], and `mask` is [B or 1, H or 1, Lq or 1, Lk].
+    q is [B, H, Lq, D], k [B, Hkv, Lk, D], v [B, Hkv, Lk, Dv], and `mask` [B or 1, H or 1, Lq or 1, Lk].
     A row whose scores are all -inf gives zeros.
     """
-    scoring = Scoring(mask, summary, scale, softcap, lowest, highest, fill)
+    scoring = Scoring(mask, summary, scale, softcap, lowest, highest, fill, sinks)
     return launch_forward(runner, q, k, v, scoring)
 
 
@@ -149,13 +173,17 @@ def attention_backward(
     lowest: int | None,
     highest: int | None,
     fill: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, k and v, given the results of `attention_forward`. Deterministic."""
-    scoring = Scoring(mask, summary, scale, softcap, lowest, highest, fill)
+    sinks: Tensor | None = None,
+) -> list[Tensor]:
+    """The gradients of q, k and v, given the results of `attention_forward`. Deterministic.
+
+    With `sinks`, a fourth is the gradient of each row's sink, as [B, H, Lq] in fp32.
+    """
+    scoring = Scoring(mask, summary, scale, softcap, lowest, highest, fill, sinks)
     return launch_backward(runner, grad_out, q, k, v, out, lse, scoring)
 
 
-@checked_op(decode_declines, lambda q: token_major_like(q))
+@checked_op(decode_declines, lambda q, v: token_major_like(q, v))
 def attention_decode(
     runner: Runner,
     q: Tensor,
@@ -167,7 +195,8 @@ def attention_decode(
     lowest: int | None,
     highest: int | None,
     fill: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The output of `attention_forward` for at most `MAX_DECODE_QUERIES` queries, split along the cache."""
-    scoring = Scoring(mask, None, scale, softcap, lowest, highest, fill)
+    scoring = Scoring(mask, None, scale, softcap, lowest, highest, fill, sinks)
     return launch_decode(runner, q, k, v, scoring)

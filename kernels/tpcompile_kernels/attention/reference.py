@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ..precision import widened
 from .backward import backward_outputs
 from .forward import forward_outputs
-from .scores import LOG2_E
+from .scores import HIGHEST_SINK, LOG2_E
 from .scoring import Scoring, within_fp32
 from .spans import GRANULE
 from .summary import NEGLIGIBLE, granules, summary_output
@@ -51,7 +51,10 @@ def _per_query_head(tensor: Tensor, q: Tensor) -> Tensor:
 
 
 def _scores(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """Scores less their row's largest bias, and their derivatives by the products."""
+    """Scores less their row's largest bias, and their derivatives by the products.
+
+    The scores have one more column than there are keys. It is the sinks, or else -inf.
+    """
     scores = widened(q) @ _per_query_head(k, q).mT * scoring.scale
     slopes = scores.new_full((), scoring.scale)
     if scoring.softcap:
@@ -60,7 +63,10 @@ def _scores(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
     if scoring.mask is not None and not scoring.mask.is_floating_point():
         slopes = slopes * scoring.mask
     shift = _zero_if_empty(_peak(_masked(scores.new_zeros(scores.shape[-2:]), scoring)))
-    return _masked(scores, scoring) - shift, slopes
+    sinks = scores.new_full((*scores.shape[:3], 1), -torch.inf)
+    if scoring.sinks is not None:
+        sinks = (sinks.copy_(scoring.sinks[..., None]) - shift).clamp(max=HIGHEST_SINK.value)
+    return torch.cat([_masked(scores, scoring) - shift, sinks], -1), slopes
 
 
 def attention_forward_reference(
@@ -74,11 +80,13 @@ def attention_forward_reference(
     lowest: int | None,
     highest: int | None,
     fill: float,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    out, lse = forward_outputs(q)
-    scores, _ = _scores(q, k, Scoring(mask, summary, scale, softcap, lowest, highest, fill))
+    out, lse = forward_outputs(q, v)
+    scores, _ = _scores(q, k, Scoring(mask, summary, scale, softcap, lowest, highest, fill, sinks))
     lse.copy_(scores.logsumexp(-1) * LOG2_E.value)
-    out.copy_(scores.softmax(-1).masked_fill(lse.isneginf()[..., None], 0.0) @ _per_query_head(v, q))
+    weights = scores.softmax(-1).masked_fill(lse.isneginf()[..., None], 0.0)
+    out.copy_(weights[..., :-1] @ _per_query_head(v, q))
     return out, lse
 
 
@@ -96,10 +104,12 @@ def attention_backward_reference(
     lowest: int | None,
     highest: int | None,
     fill: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = backward_outputs(q, k, v)
-    scores, slopes = _scores(q, k, Scoring(mask, summary, scale, softcap, lowest, highest, fill))
+    sinks: Tensor | None = None,
+) -> list[Tensor]:
+    dq, dk, dv, *dsinks = gradients = backward_outputs(q, k, v, sinks)
+    scores, slopes = _scores(q, k, Scoring(mask, summary, scale, softcap, lowest, highest, fill, sinks))
     weights = (scores * LOG2_E.value - _zero_if_empty(lse)[..., None]).exp2()
+    weights, sink_weights = weights[..., :-1], weights[..., -1:]
     grad_out = widened(grad_out)
     expected = (grad_out * out).sum(-1, keepdim=True)
     grad_products = weights * slopes * (grad_out @ _per_query_head(v, q).mT - expected)
@@ -107,7 +117,9 @@ def attention_backward_reference(
     dq.copy_(grad_products @ _per_query_head(k, q))
     dk.copy_((grad_products.mT @ widened(q)).unflatten(1, groups).sum(2))
     dv.copy_((weights.mT @ grad_out).unflatten(1, groups).sum(2))
-    return dq, dk, dv
+    if dsinks:
+        dsinks[0].copy_((-sink_weights * expected).squeeze(-1))
+    return gradients
 
 
 def attention_decode_reference(
@@ -120,8 +132,9 @@ def attention_decode_reference(
     lowest: int | None,
     highest: int | None,
     fill: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    return attention_forward_reference(q, k, v, mask, None, scale, softcap, lowest, highest, fill)[0]
+    return attention_forward_reference(q, k, v, mask, None, scale, softcap, lowest, highest, fill, sinks)[0]
 
 
 def _row_spans(needed: Tensor, full: Tensor, step: int, length: int) -> list[Tensor]:

@@ -5,6 +5,7 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 
@@ -13,6 +14,7 @@ from ..tile_access import load_tile
 from .spans import shifts_at
 
 LOG2_E = tl.constexpr(1 / math.log(2))
+HIGHEST_SINK = tl.constexpr(torch.finfo(torch.float32).max / 2)  # finite in base 2 as well
 
 
 @triton.jit
@@ -27,7 +29,7 @@ def row_products(
     """`left @ right.T` over whole heads. Each is (operand, plane, first row), and a tile is one slice.
 
     A head too wide for the registers is divided into `SLICES` of `WIDTH` columns, and a program owns one
-    slice of its results. It then reads the other slices again for each product.
+    slice of its results. It then reads all the slices again for each product, and ignores the tiles' values.
     """
     if SLICES == 1:
         total = tl.dot(left_tile, right_tile.T, input_precision=PRECISION)
@@ -84,6 +86,29 @@ def with_mask(scores: tl.tensor, values: tl.tensor, fill: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def _row_shifts(
+    mask: tl.tuple, band: tl.tuple, batch: tl.tensor, head: tl.tensor, queries: tl.tensor
+) -> tl.tensor:
+    bits = tl.load(shifts_at(mask, band, batch, head) + queries, mask=queries < band.q_length, other=0)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def sink_scores(
+    sinks: tl.tuple, mask: tl.tuple, band: tl.tuple, batch: tl.tensor, head: tl.tensor, queries: tl.tensor
+) -> tl.tensor:
+    """In base 2 and less the row's shift, like the scores that they compete with."""
+    offsets = tl.cast(batch, tl.int64) * sinks.batch_stride + tl.cast(head, tl.int64) * sinks.head_stride
+    offsets += queries.to(tl.int64) * sinks.row_stride
+    logits = tl.load(sinks.elements + offsets, mask=queries < band.q_length, other=0).to(tl.float32)
+    if mask is not None:
+        # Where a bias of the lowest float hides a whole row, this would otherwise become infinite.
+        logits -= _row_shifts(mask, band, batch, head, queries)
+        logits = tl.where(logits > HIGHEST_SINK, HIGHEST_SINK, logits)
+    return logits * LOG2_E
+
+
+@triton.jit
 def masked_scores(
     raw: tl.tensor,
     scaling: tl.tuple,
@@ -104,8 +129,8 @@ def masked_scores(
         scores = raw * scaling.gain_base2
     else:
         values = mask_values(mask, band, batch, head, queries, keys)
-        shift = tl.load(shifts_at(mask, band, batch, head) + queries, mask=queries < band.q_length, other=0)
-        scores = with_mask(raw * scaling.gain, values, mask.fill) - shift.to(tl.float32, bitcast=True)
+        shift = _row_shifts(mask, band, batch, head, queries)
+        scores = with_mask(raw * scaling.gain, values, mask.fill) - shift
         scores *= LOG2_E
         if not values.dtype.is_floating():
             differentiable = values != 0

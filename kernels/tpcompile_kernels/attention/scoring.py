@@ -37,6 +37,15 @@ class Mask(NamedTuple):
     summary_head_stride: Any
 
 
+class Sinks(NamedTuple):
+    """The logit of each row's sink, as a kernel reads it."""
+
+    elements: Any
+    batch_stride: Any
+    head_stride: Any
+    row_stride: Any
+
+
 def _broadcast_strides(tensor: Tensor) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
@@ -57,6 +66,7 @@ class Scoring:
     lowest: int | None = None
     highest: int | None = None
     fill: float = -math.inf
+    sinks: Tensor | None = None
 
     def bounds(self, q_length: int, kv_length: int) -> tuple[int, int]:
         """`lowest` and `highest` as 32-bit numbers that exclude the same keys."""
@@ -76,7 +86,10 @@ class Scoring:
         scaling = Scaling(self.scale / cap if cap else None, gain, gain / math.log(2))
         return dict(scaling=scaling, **self.visibility_arguments(q_length, kv_length))
 
-    def problem(self, q: Tensor, k: Tensor) -> Problem:
+    def sinks_argument(self) -> Sinks | None:
+        return None if self.sinks is None else Sinks(self.sinks, *_broadcast_strides(self.sinks))
+
+    def problem(self, q: Tensor, k: Tensor, v: Tensor) -> Problem:
         """What the best tile depends on."""
         batch, heads, q_length, head_size = q.shape
         _, kv_heads, kv_length, _ = k.shape
@@ -91,6 +104,7 @@ class Scoring:
             "diagonals": max(1, highest - lowest + 1),
             "mask": "none" if self.mask is None else str(self.mask.dtype).removeprefix("torch."),
             "softcap": bool(self.softcap),
+            **({} if v.shape[3] == head_size else {"value_size": v.shape[3]}),
         }
 
     def _mask_argument(self) -> Mask | None:

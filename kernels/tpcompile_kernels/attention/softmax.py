@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..tile_access import load_tile
-from .scores import masked_scores, raw_scores, row_products
+from .scores import masked_scores, raw_scores, row_products, sink_scores
 from .spans import masked_step, walk_of
 
 LEAST_PEAK = tl.constexpr(torch.finfo(torch.float32).min)  # finite, so that -inf less it is not NaN
@@ -29,16 +29,16 @@ class Stream(NamedTuple):
     k: Any
     v: Any
     plane: Any
-    column: Any
+    column: Any  # of the values
 
 
 @triton.jit
-def nothing_seen(queries: tl.tuple) -> tl.tuple:
+def nothing_seen(queries: tl.tuple, VALUE_WIDTH: tl.constexpr) -> tl.tuple:
     """The state: each row's peak, denominator and numerator."""
     # As vectors, the first two would take the layout of an unaligned mask, and be computed twice.
     ROWS: tl.constexpr = queries.tile.shape[0]
     peak = tl.full((ROWS, 1), LEAST_PEAK, tl.float32)
-    return peak, tl.zeros((ROWS, 1), tl.float32), tl.zeros(queries.tile.shape, tl.float32)
+    return peak, tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, VALUE_WIDTH), tl.float32)
 
 
 @triton.jit
@@ -57,7 +57,7 @@ def after_block(
     """The state after `KEYS` more keys. `band` is None in a full block. `scaling.gain` is not negative."""
     peak, denominator, numerator = state
     WIDTH: tl.constexpr = queries.tile.shape[1]
-    k_tile = load_tile(stream.k, stream.plane, first_key, stream.column, KEYS, WIDTH)
+    k_tile = load_tile(stream.k, stream.plane, first_key, 0, KEYS, WIDTH)
     k_source = (stream.k, stream.plane, first_key)
     products = row_products(queries.tile, k_tile, queries.source, k_source, SLICES, PRECISION)
     raw = raw_scores(products, scaling, k_tile.dtype)
@@ -74,9 +74,24 @@ def after_block(
         weights = tl.exp2(scores - new_peak)
     decay = tl.exp2(peak - new_peak)
     denominator = denominator * decay + tl.sum(weights, 1)[:, None]
-    v_tile = load_tile(stream.v, stream.plane, first_key, stream.column, KEYS, WIDTH)
+    v_tile = load_tile(stream.v, stream.plane, first_key, stream.column, KEYS, numerator.shape[1])
     numerator = tl.dot(weights.to(v_tile.dtype), v_tile, numerator * decay, input_precision=PRECISION)
     return new_peak, denominator, numerator
+
+
+@triton.jit
+def after_sinks(
+    state: tl.tuple, queries: tl.tuple, sinks: tl.tuple, mask: tl.tuple, band: tl.tuple, counts: tl.tensor
+) -> tl.tuple:
+    """A sink is a key with no value. `sinks` may be None, and is ignored unless it `counts`."""
+    if sinks is not None:
+        peak, denominator, numerator = state
+        scores = sink_scores(sinks, mask, band, queries.batch, queries.head, queries.positions)
+        scores = tl.where(counts, scores, float("-inf"))
+        new_peak = tl.maximum(peak, scores)
+        decay = tl.exp2(peak - new_peak)
+        state = new_peak, denominator * decay + tl.exp2(scores - new_peak), numerator * decay
+    return state
 
 
 @triton.jit
@@ -97,11 +112,12 @@ def attend(
     band: tl.tuple,
     KEYS: tl.constexpr,
     MASKED_KEYS: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """`finished` after all of `spans`. Masked blocks may be narrower, which leaves registers for the mask."""
-    state = nothing_seen(queries)
+    """The state after all of `spans`. Masked blocks may be narrower, which leaves registers for the mask."""
+    state = nothing_seen(queries, VALUE_WIDTH)
     walk = walk_of(spans, KEYS, KEYS // MASKED_KEYS)
     for first_key in tl.range(walk.full_begin * MASKED_KEYS, walk.full_end * MASKED_KEYS, KEYS):
         state = after_block(
@@ -112,4 +128,4 @@ def attend(
         state = after_block(
             state, queries, masked_stream, first_key, scaling, mask, band, MASKED_KEYS, SLICES, PRECISION
         )
-    return finished(state)
+    return state

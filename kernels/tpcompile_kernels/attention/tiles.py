@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..operands import block_covering, ceil_div
+from ..operands import block_covering, ceil_div, tiled
 from ..precision import full_precision
 from ..runtime import Runner, Target
 from .scoring import Scoring
@@ -25,15 +25,25 @@ class Tile:
     dk_apart_from_dv: bool = False  # two launches, where two accumulators exceed the registers
     residents: int = 1  # the decoding programs to start for each multiprocessor
 
-    def slices(self, head_size: int) -> int:
-        return ceil_div(head_size, self.width)
+    def width_for(self, heads: Tensor) -> int:
+        """Keys and values may differ in size, and the narrower get narrower tiles."""
+        return min(self.width, block_covering(heads.shape[3]))
 
-    def arguments(self, q: Tensor, target: Target) -> dict[str, Any]:
+    def slices(self, heads: Tensor) -> int:
+        return ceil_div(heads.shape[3], self.width)
+
+    def over(self, heads: Tensor, rows: int, target: Target) -> Any:
+        """The kernel argument that reads or writes `rows` rows of an aligned tensor at a time."""
+        return tiled(heads, rows, self.width_for(heads), target)
+
+    def arguments(self, q: Tensor, v: Tensor, target: Target) -> dict[str, Any]:
         return {
             "QUERIES": self.queries,
             "KEYS": self.keys,
-            "WIDTH": self.width,
-            "SLICES": self.slices(q.shape[3]),
+            "WIDTH": self.width_for(q),
+            "SLICES": self.slices(q),
+            "VALUE_WIDTH": self.width_for(v),
+            "VALUE_SLICES": self.slices(v),
             "PRECISION": full_precision(q.dtype, target),
             "num_warps": self.warps,
             "num_stages": self.stages,
@@ -114,11 +124,11 @@ _PORTABLE: _Table = {
 _CPU_BLOCK = 256  # the interpreter's time goes by the number of operations more than by their size
 
 
-def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, scoring: Scoring) -> Tile:
+def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tile:
     """`kernel` is "forward", "dq", "dkdv" or "decode"."""
     target = runner.target
     batch, heads, q_length, head_size = q.shape
-    whole_head = block_covering(head_size)
+    whole_head = block_covering(max(head_size, v.shape[3]))
     rows = block_covering(q_length * heads // k.shape[1] if kernel == "decode" else q_length)
     if target.is_cpu:
         keys = block_covering(k.shape[2])
@@ -140,7 +150,7 @@ def choose_tile(runner: Runner, kernel: str, q: Tensor, k: Tensor, scoring: Scor
         programs = batch * heads * ceil_div(q_length, candidates[0].queries)
         if kernel in ("forward", "dq") and 2 * programs <= target.multiprocessors:
             candidates.sort(key=lambda tile: tile.queries)  # smaller tiles occupy more of the GPU
-    return runner.choose(f"attention_{kernel}", scoring.problem(q, k), candidates)
+    return runner.choose(f"attention_{kernel}", scoring.problem(q, k, v), candidates)
 
 
 def l2_group_size(target: Target, streamed: Tensor, sharing: int, limit: int) -> int:

@@ -49,6 +49,8 @@ class AttentionWorkload(Workload):
     window: int = 0
     mask: str = "none"
     softcap: float = 0.0
+    value_size: int | None = None  # if it is not `head_size`
+    sinks: str | None = None  # the dtype of one learned sink for each head
 
     def __post_init__(self) -> None:
         if self.mask not in _MASKS:
@@ -70,13 +72,23 @@ class AttentionWorkload(Workload):
         most = 0 if self.mask == "none" else min(self.kv_length // 8, (self.window or self.kv_length) - 1)
         return self.kv_length - torch.arange(1, self.batch + 1, device=device) * most // max(self.batch, 1)
 
-    def _stored(self, heads: int, length: int, device: torch.device) -> Tensor:
-        shape = (self.batch, length, heads, self.head_size)
+    @property
+    def _value_size(self) -> int:
+        return self.value_size or self.head_size
+
+    def _stored(self, heads: int, length: int, size: int, device: torch.device) -> Tensor:
+        shape = (self.batch, length, heads, size)
         return torch.randn(shape, dtype=self.torch_dtype, device=device).transpose(1, 2)
 
     def inputs(self, device: torch.device) -> list[Tensor]:
-        sizes = [(self.heads, self.q_length), *[(self.kv_heads, self.kv_length)] * 2]
-        tensors = [self._stored(*size, device).requires_grad_(self.training) for size in sizes]
+        """q, k and v, then the sinks and the mask where there are any."""
+        sizes = [(self.kv_heads, self.kv_length, size) for size in (self.head_size, self._value_size)]
+        tensors = [
+            self._stored(*size, device) for size in [(self.heads, self.q_length, self.head_size), *sizes]
+        ]
+        if self.sinks:
+            tensors.append(torch.randn(self.heads, dtype=getattr(torch, self.sinks), device=device))
+        tensors = [tensor.requires_grad_(self.training) for tensor in tensors]
         if self.mask == "none":
             return tensors
         mask = torch.arange(self.kv_length, device=device) < self._lengths(device)[:, None, None, None]
@@ -96,43 +108,56 @@ class AttentionWorkload(Workload):
         inside = band_mask(self.q_length, self.kv_length, *self._bounds, q.device)
         return inside if mask is None else inside & mask
 
+    def _sinks_and_mask(self, others: Sequence[Tensor]) -> tuple[Tensor | None, Tensor | None]:
+        return others[0][None, :, None] if self.sinks else None, None if self.mask == "none" else others[-1]
+
+    @property
+    def _suits_sdpa(self) -> bool:
+        return not self.softcap and not self.sinks
+
     def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
-        q, k, v, *masks = inputs
+        q, k, v, *others = inputs
+        sinks, mask = self._sinks_and_mask(others)
         square = self.q_length == self.kv_length
-        if self.causal and square and not (masks or self.softcap):  # as the compiler leaves it, with no mask
+        if self.causal and square and mask is None and self._suits_sdpa:  # as the compiler leaves it
             if not 0 < self.window < self.kv_length:
                 return [scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)]
             if flash_takes_window(q, k, v):
                 return window_forward(q, k, v, self.window, self.head_size**-0.5)[:1]
-        mask = self._whole_mask(q, masks[0] if masks else None)
-        if not self.softcap:
+        mask = self._whole_mask(q, mask)
+        if self._suits_sdpa:
             return [scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)]
         k, v = (tensor.repeat_interleave(self.heads // self.kv_heads, dim=1) for tensor in (k, v))
-        scores = self.softcap * torch.tanh(q @ k.mT * self.head_size**-0.5 / self.softcap)
+        scores = q @ k.mT * self.head_size**-0.5
+        scores = self.softcap * torch.tanh(scores / self.softcap) if self.softcap else scores
         if mask is not None:
             scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
-        return [scores.softmax(-1) @ v]
+        if sinks is None:
+            return [scores.softmax(-1) @ v]
+        logits = torch.cat([scores, sinks.expand(q.shape[:3])[..., None]], -1)
+        return [logits.softmax(-1)[..., :-1].to(v.dtype) @ v]
 
-    def _scoring(self, masks: Sequence[Tensor]) -> Scoring:
+    def _scoring(self, others: Sequence[Tensor]) -> Scoring:
+        sinks, mask = self._sinks_and_mask(others)
         lowest, highest = (None, None) if self.mask in _DENSE_MASKS else self._bounds
-        return Scoring(masks[0] if masks else None, None, self.head_size**-0.5, self.softcap, lowest, highest)
+        return Scoring(mask, None, self.head_size**-0.5, self.softcap, lowest, highest, sinks=sinks)
 
     def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
-        q, k, v, *masks = (tensor.detach() for tensor in inputs)
-        scoring = self._scoring(masks)
-        if masks:
+        q, k, v, *others = (tensor.detach() for tensor in inputs)
+        scoring = self._scoring(others)
+        if scoring.mask is not None:
             summary = launch_summary(
-                runner, masks[0], self.q_length, scoring.lowest, scoring.highest, scoring.fill
+                runner, scoring.mask, self.q_length, scoring.lowest, scoring.highest, scoring.fill
             )
             scoring = replace(scoring, summary=summary)
         out, lse = launch_forward(runner, q, k, v, scoring)
-        gradients = launch_backward(runner, grads[0], q, k, v, out, lse, scoring) if self.training else ()
-        return [out, *gradients]
+        gradients = launch_backward(runner, grads[0], q, k, v, out, lse, scoring) if self.training else []
+        return [out, *gradients[:3], *(rows.sum((0, 2)).to(others[0].dtype) for rows in gradients[3:])]
 
     def baselines(self) -> Mapping[str, Forward]:
         baselines: dict[str, Forward] = {}
-        if not self.softcap:
-            if self.mask == "none" and (self._sees_all or not self.window):
+        if self._suits_sdpa:
+            if self.mask == "none" and not self.value_size and (self._sees_all or not self.window):
                 baselines["flash"] = self._flash
             baselines["cudnn"] = self._cudnn
         return {**baselines, "flex": self._flex()}
@@ -150,7 +175,7 @@ class AttentionWorkload(Workload):
 
     def _flex(self) -> Forward:
         """It computes the mask from indices and never reads it, as its users would have it do."""
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+        from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
         compiled = torch.compile(flex_attention, dynamic=False)
         (lowest, highest), softcap = self._bounds, self.softcap
@@ -173,8 +198,12 @@ class AttentionWorkload(Workload):
         def capped(score: Tensor, *_: Tensor) -> Tensor:
             return softcap * torch.tanh(score / softcap)
 
-        def forward(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Sequence[Any]:
-            return [compiled(q, k, v, capped if softcap else None, block_mask(q.device), enable_gqa=True)]
+        def forward(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Sequence[Any]:
+            sinks, _ = self._sinks_and_mask(others)
+            functions = capped if softcap else None, block_mask(q.device)
+            wanted = AuxRequest(lse=sinks is not None)
+            out, aux = compiled(q, k, v, *functions, enable_gqa=True, return_aux=wanted)
+            return [out if sinks is None else (out * (aux.lse - sinks).sigmoid()[..., None]).to(out.dtype)]
 
         return forward
 
@@ -189,18 +218,19 @@ class AttentionWorkload(Workload):
     @property
     def flops(self) -> int:
         begins, ends = self._visible()
-        products = 6 if self.training else 2
-        return 2 * products * self.heads * self.head_size * int((ends - begins).clamp(min=0).sum())
+        passes, columns = 3 if self.training else 1, self.head_size + self._value_size
+        return 2 * passes * self.heads * columns * int((ends - begins).clamp(min=0).sum())
 
     @property
     def moved_bytes(self) -> int:
         begins, ends = self._visible()
         keys = int((ends[:, -1:] - begins[:1]).clamp(min=0).sum())
-        rows = 2 * (self.batch * self.heads * self.q_length + self.kv_heads * keys)
+        rows = self.batch * self.heads * self.q_length + self.kv_heads * keys
         itemsize = self.torch_dtype.itemsize
         mask_rows = {"none": 0, "padding": 1, "bool": self.q_length}.get(self.mask, self.q_length * itemsize)
         passes = 3 if self.training else 1  # backward reads all four again and moves their gradients
-        return passes * rows * self.head_size * itemsize + self.batch * mask_rows * self.kv_length
+        columns = self.head_size + self._value_size
+        return passes * rows * columns * itemsize + self.batch * mask_rows * self.kv_length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,9 +245,9 @@ class DecodeWorkload(AttentionWorkload):
             raise ValueError(f"decoding is inference with at most {MAX_DECODE_QUERIES} queries")
 
     def inputs(self, device: torch.device) -> list[Tensor]:
-        q, k, v, *masks = super().inputs(device)
-        return [q, k.contiguous(), v.contiguous(), *masks]
+        q, k, v, *others = super().inputs(device)
+        return [q, k.contiguous(), v.contiguous(), *others]
 
     def fused(self, runner: Runner, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
-        q, k, v, *masks = inputs
-        return [launch_decode(runner, q, k, v, self._scoring(masks))]
+        q, k, v, *others = inputs
+        return [launch_decode(runner, q, k, v, self._scoring(others))]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from tests.support.pool import extended
 from tpcompile_kernels import attention
 
 from .support import both_ways, check, kernels, reason_against
@@ -18,9 +19,9 @@ def calls(monkeypatch):
     """The KV heads, mask dtype and band that the fusion gives the forward kernel."""
     seen, forward = [], attention.attention_forward
 
-    def watched(q, k, v, mask, summary, scale, softcap, lowest, highest, fill):
+    def watched(q, k, v, mask, summary, scale, softcap, lowest, highest, fill, sinks):
         seen.append((k.shape[1], None if mask is None else mask.dtype, lowest, highest))
-        return forward(q, k, v, mask, summary, scale, softcap, lowest, highest, fill)
+        return forward(q, k, v, mask, summary, scale, softcap, lowest, highest, fill, sinks)
 
     monkeypatch.setattr(attention, "attention_forward", watched)
     return seen
@@ -126,6 +127,81 @@ def with_einsum(q, k, v):
 )
 def test_other_spellings(attend, inputs):
     check(attend, *inputs)
+    assert set(kernels()) == both_ways("attention")
+
+
+def with_sinks(shift=lambda x: x.max(-1, keepdim=True).values, mask=None, is_first=False, kept=None):
+    """By default as in gpt-oss."""
+
+    def attend(q, k, v, sinks):
+        scores = q @ repeated(k).mT / 4
+        scores = scores if mask is None else scores + torch.where(mask(q, k), 0, LEAST)
+        column = sinks.view(1, -1, 1, 1).expand(*q.shape[:3], 1)
+        logits = torch.cat([column, scores] if is_first else [scores, column], -1)
+        weights = (logits - shift(logits) if shift else logits).softmax(-1)
+        return weights[..., kept or (slice(1, None) if is_first else slice(-1))] @ repeated(v)
+
+    return attend
+
+
+SINKS = {
+    "window": (with_sinks(mask=window), (None, 0, 2)),
+    "rows with no key": (with_sinks(mask=lambda q, k: window(q, k) & PADDING), (torch.float32, None, None)),
+    "first, unshifted": (with_sinks(shift=None, is_first=True), (None, None, None)),
+    "amax": (with_sinks(shift=lambda x: x.amax(-1, keepdim=True)), (None, None, None)),
+    "detached": (with_sinks(shift=lambda x: x.amax(-1, keepdim=True).detach()), (None, None, None)),
+}
+
+
+@pytest.mark.parametrize("name", [*list(SINKS)[:2], *map(extended, list(SINKS)[2:])])
+def test_sinks(name, calls):
+    attend, expected = SINKS[name]
+    check(attend, Q, KV, KV, (4,))
+    assert set(kernels()) == both_ways("attention") and not reason_against("attention")
+    assert calls == [(2, *expected)]
+
+
+@pytest.mark.parametrize("learns", [extended(0), extended(2), extended(3), None])
+def test_sinks_where_one_input_learns_or_none(learns):
+    inputs = [x if i == learns else torch.randn(x) for i, x in enumerate([Q, KV, KV, (4,)])]
+    check(with_sinks(mask=window), *inputs, train=learns is not None)
+    assert set(kernels()) == ({"attention_decode"} if learns is None else both_ways("attention"))
+
+
+@pytest.mark.extended
+def test_sinks_follow_dynamic_lengths_under_inductor():
+    def inputs(queries, keys):
+        tensors = [torch.randn(1, n, length, 16) for n, length in ((4, queries), (2, keys), (2, keys))]
+        tensors = [tensor.requires_grad_() for tensor in (*tensors, torch.randn(4))]
+        for tensor in tensors[:3]:
+            torch._dynamo.mark_dynamic(tensor, 2)
+        return tensors
+
+    run = check(attend := with_sinks(), *inputs(5, 7), codegen="inductor")
+    check(attend, *inputs(9, 20), run=run)
+    assert set(kernels()) == both_ways("attention")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "attend",
+    [with_sinks(kept=slice(1, None)), with_sinks(shift=lambda x: x.amax(-2, keepdim=True))],
+    ids=["a key is dropped", "shifted by column"],
+)
+def test_what_only_resembles_sinks_is_left_alone(attend):
+    check(attend, Q, KV, KV, (4,))
+    assert not kernels()
+
+
+@pytest.mark.parametrize("name", ["window and padding", extended("causal"), extended("full")])
+def test_sdpa_with_values_of_another_size(name):
+    """On a CPU, that is SDPA's math backend. Under the padding, some queries see no key."""
+    settings, _ = SDPA[name]
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings(q, k))
+
+    check(attend, Q, KV, (2, 2, 7, 24))
     assert set(kernels()) == both_ways("attention")
 
 

@@ -20,7 +20,7 @@ from .attention_match import (
     with_grouped_heads,
 )
 from .fuser import Fuser
-from .matching import shape
+from .matching import same, shape
 
 
 def fuse(fuser: Fuser) -> None:
@@ -35,6 +35,11 @@ def fuse(fuser: Fuser) -> None:
                 _replace(fuser, with_grouped_heads(match, fuser.emit))
 
 
+def value_size_of(q: Tensor, v: Tensor) -> Any:
+    """As the workloads take it."""
+    return None if same(v.shape[3], q.shape[3]) else v.shape[3]
+
+
 def _mask_tensor(fuser: Fuser, match: AttentionMatch) -> fx.Node | None:
     mask, keys = match.mask, shape(match.inputs[1])[2]
     if not mask.nodes:
@@ -45,12 +50,13 @@ def _mask_tensor(fuser: Fuser, match: AttentionMatch) -> fx.Node | None:
 
 def _replace(fuser: Fuser, match: AttentionMatch) -> None:
     q, k, v = map(value_of, match.inputs)
+    sinks = value_of(match.sinks)
     batch, heads, q_length, head_size = q.shape
     mask, (lowest, highest), fill = _mask_tensor(fuser, match), match.mask.band.diagonals, match.mask.fill
     is_decode = match.backward is None and statically_known_true(q_length <= kernels.MAX_DECODE_QUERIES)
     fuser.require(
         match.inputs[0],
-        kernels.attention_declines(q, k, v, value_of(mask)),
+        kernels.attention_declines(q, k, v, value_of(mask), sinks),
         DecodeWorkload if is_decode else AttentionWorkload,
         training=match.backward is not None,
         batch=batch,
@@ -63,13 +69,15 @@ def _replace(fuser: Fuser, match: AttentionMatch) -> None:
         window=0 if lowest is None or highest is None else traced_size(highest - lowest + 1),
         mask=match.mask.kind,
         softcap=match.softcap,
+        value_size=value_size_of(q, v),
+        sinks=None if sinks is None else str(sinks.dtype).removeprefix("torch."),
     )
     settings = (float(match.scale), float(match.softcap), lowest, highest, fill)
     if is_decode:
         fuser.insert(
             "attention_decode",
-            lambda *xs: [kernels.attention_decode(*xs, *settings)],
-            [*match.inputs, mask],
+            lambda sinks, *xs: [kernels.attention_decode(*xs, *settings, sinks)],
+            [match.sinks, *match.inputs, mask],
             [match.out],
         )
         return
@@ -77,18 +85,20 @@ def _replace(fuser: Fuser, match: AttentionMatch) -> None:
     def summarise(mask: Tensor) -> Tensor:
         return kernels.attention_mask_summary(mask, q_length, lowest, highest, fill)
 
-    def backward(grad_out: Tensor, *others: Any) -> Any:
-        dq, dk, dv = kernels.attention_backward(grad_out.reshape(q.shape), *others, *settings)
-        return dq, dk.mT if match.backward and match.backward.transposes_keys else dk, dv
+    def backward(sinks: Tensor | None, grad_out: Tensor, *others: Any) -> Any:
+        grad_out = grad_out.reshape(batch, heads, q_length, v.shape[3])
+        dq, dk, *rest = kernels.attention_backward(grad_out, *others, *settings, sinks)
+        return dq, dk.mT if match.backward and match.backward.transposes_keys else dk, *rest
 
     key = (mask, str((q_length, lowest, highest, fill)))
     summary = mask and fuser.share(key, lambda: fuser.emit(match.out, summarise, mask))
     out, lse = fuser.insert(
         "attention_forward",
-        lambda *xs: kernels.attention_forward(*xs, *settings),
-        [*match.inputs, mask, summary],
+        lambda sinks, *xs: kernels.attention_forward(*xs, *settings, sinks),
+        [match.sinks, *match.inputs, mask, summary],
         [match.out, None],
     )
     if match.backward:
-        operands = [match.backward.grad_out, *match.inputs, out, lse, mask, summary]
-        fuser.insert("attention_backward", backward, operands, match.backward.gradients)
+        operands = [match.sinks, match.backward.grad_out, *match.inputs, out, lse, mask, summary]
+        gradients = [*match.backward.gradients, *([match.backward.of_sinks] if match.sinks else [])]
+        fuser.insert("attention_backward", backward, operands, gradients)

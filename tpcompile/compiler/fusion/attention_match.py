@@ -11,6 +11,7 @@ from tpcompile.compat import ATTENTION_OPS, BOTTOM_RIGHT_CAUSAL_OPS, aten, schem
 
 from ..ir.node import replace_node
 from ..ir.program import arg, named_arguments, results_of, value_of
+from .attention_softmax import Softmax, gradients_of, softmax_at
 from .bands import WindowBounds
 from .masks import Fill, ScoreMask, combine
 from .matching import (
@@ -26,7 +27,6 @@ from .matching import (
     products_of,
     readers,
     reduced_dims,
-    reduces_columns,
     same,
     same_sizes,
     shape,
@@ -45,6 +45,7 @@ class AttentionBackward(NamedTuple):
     grad_out: fx.Node
     gradients: list[fx.Node | None]  # of q, k and v
     transposes_keys: bool = False  # the second is that of `k.mT`
+    of_sinks: fx.Node | None = None  # with one value for each query
 
 
 class AttentionMatch(NamedTuple):
@@ -56,6 +57,7 @@ class AttentionMatch(NamedTuple):
     softcap: float
     mask: ScoreMask
     backward: AttentionBackward | None
+    sinks: fx.Node | None = None  # broadcasts to `[batch, heads, length]`
 
 
 def match_sdpa(node: fx.Node) -> AttentionMatch:
@@ -146,22 +148,16 @@ def with_grouped_heads(match: AttentionMatch, emit: Callable[..., fx.Node]) -> A
         totals = [x and _summed_over_copies(x, repeat) for x, repeat in zip(repeated, repeats, strict=True)]
         if match.backward.transposes_keys or totals.count(None) > repeated.count(None):
             return match
-        match = match._replace(backward=AttentionBackward(match.backward.grad_out, [dq, *totals]))
+        match = match._replace(backward=match.backward._replace(gradients=[dq, *totals]))
     k, v = (emit(repeat, lambda x: x.squeeze(2), arg(repeat, 0)) for repeat in repeats)
     return match._replace(inputs=[q, k, v])
 
 
 def match_softmax(fuser: "Fuser", peak: fx.Node) -> AttentionMatch | None:
     """`peak` is the row maximum that a softmax subtracts. None if that softmax is not attention's."""
-    logits = arg(peak, 0)
-    if not reduces_columns(peak) or len(shape(logits)) < 3:
+    if (softmax := softmax_at(peak)) is None:
         return None
-    probe = Probe(logits, SOFTMAX)
-    weights = next(
-        (x for x in probe.explore([logits], "forward") if probe.equals(x, probe.x.softmax(1))), None
-    )
-    if weights is None:
-        return None
+    logits, weights = softmax.scores, softmax.weights
     scores = read_scores(logits, (aten.bmm.default,))
     mixes = [x for x in readers(weights, aten.bmm.default) if is_forward(x) and origin(arg(x, 0)) is weights]
     if scores is None and not mixes:
@@ -179,11 +175,20 @@ def match_softmax(fuser: "Fuser", peak: fx.Node) -> AttentionMatch | None:
     ):
         raise FusionDeclined("its scores are not laid out as [batch, heads, queries, keys]")
     mask = combine(list(scores.masks), WindowBounds(), *sizes[-2:])
-    backward = _softmax_backward(scores, weights, out)
+    backward = _softmax_backward(scores, softmax, out)
     leading = (1, 1, *sizes)[-4:-2]
     q, k, v = (_unflattened(fuser, x, leading, out) for x in (arg(product, 0), arg(product, 1), arg(out, 1)))
     k = arg(k, 0) if is_transpose(k) else fuser.emit(out, lambda x: x.mT, k)
-    return AttentionMatch([q, k, v], out, scores.scale, scores.softcap, mask, backward)
+    sinks = softmax.sinks and _by_query(fuser, softmax.sinks, (*leading, sizes[-2]), out)
+    return AttentionMatch([q, k, v], out, scores.scale, scores.softcap, mask, backward, sinks)
+
+
+def _by_query(fuser: "Fuser", column: fx.Node, rows: Sequence[Any], reader: fx.Node) -> fx.Node:
+    """`column` has a value for each of `rows`. Where it only repeats them, it is taken as it was before."""
+    if not same_sizes(shape(column)[:-1], rows):
+        return fuser.emit(reader, lambda x: x.reshape(rows), column)
+    source = origin(column, lambda x: x.target is aten.expand.default)
+    return fuser.emit(reader, lambda x: x[(None,) * (4 - x.ndim)].squeeze(3), source)
 
 
 def _unflattened(fuser: "Fuser", node: fx.Node, leading: Sequence[Any], reader: fx.Node) -> fx.Node:
@@ -201,7 +206,28 @@ def _only(nodes: list[fx.Node]) -> fx.Node | None:
     return nodes[0] if nodes else None
 
 
-def _softmax_backward(scores: Scores, weights: fx.Node, out: fx.Node) -> AttentionBackward | None:
+def _softmax_backward(scores: Scores, softmax: Softmax, out: fx.Node) -> AttentionBackward | None:
+    product, gradients = scores.product, gradients_of(softmax)
+    grad_scores = _gradient_of_product(scores, softmax.scores, gradients.scores)
+    dv = _only(products_of(softmax.weights, 0, transposed=True))
+    grad_outs = [arg(dv, 1)] if dv else []
+    dq = dk = dsinks = None
+    if gradients.weights is not None and gradients.weights in products_of(arg(out, 1), 1, transposed=True):
+        grad_outs.append(arg(gradients.weights, 0))
+        dsinks = gradients.sinks
+        if grad_scores is not None:
+            dq = _only([x for x in products_of(grad_scores, 0) if x in products_of(arg(product, 1), 1, True)])
+            dk = _only([x for x in products_of(grad_scores, 1) if x in products_of(arg(product, 0), 0, True)])
+    if outlives([product], [out, dq, dk, dv, dsinks]) or len(set(map(origin, grad_outs))) > 1:
+        raise FusionDeclined("other ops read its scores or weights, or a mask needs a gradient")
+    dk_by_row = dk and _transposed_back(dk)
+    transposes_keys = dk_by_row is None and dk is not None
+    found = [dq, dk_by_row or dk, dv]
+    return AttentionBackward(grad_outs[0], found, transposes_keys, dsinks) if grad_outs else None
+
+
+def _gradient_of_product(scores: Scores, result: fx.Node, gradient: fx.Node | None) -> fx.Node | None:
+    """`result` is the product after its scale, cap and masks, and has `gradient`."""
     product = scores.product
     probe = Probe(product, SOFTMAX)
     masks = [mask.seen.node if isinstance(mask, Fill) else mask for mask in scores.masks]
@@ -209,23 +235,17 @@ def _softmax_backward(scores: Scores, weights: fx.Node, out: fx.Node) -> Attenti
         raise FusionDeclined("a mask is computed from its scores")
     for mask in masks:
         probe.assume(mask)
-    if probe.value(weights) is None:
+    if probe.value(result) is None:
         raise FusionDeclined("it does not compute in bfloat16, float16 or float32")
-    grad_weights, found = probe.gradients(weights, [product])
-    dv = _only(products_of(weights, 0, transposed=True))
-    grad_outs = [arg(dv, 1)] if dv else []
-    dq = dk = None
-    if grad_weights in products_of(arg(out, 1), 1, transposed=True) and not found[product].addends:
-        assert grad_weights is not None
-        grad_scores = found[product].node
-        grad_outs.append(arg(grad_weights, 0))
-        dq = _only([x for x in products_of(grad_scores, 0) if x in products_of(arg(product, 1), 1, True)])
-        dk = _only([x for x in products_of(grad_scores, 1) if x in products_of(arg(product, 0), 0, True)])
-    if outlives([product], [out, dq, dk, dv]) or len(set(map(origin, grad_outs))) > 1:
-        raise FusionDeclined("other ops read its scores or weights, or a mask needs a gradient")
-    dk_by_row = dk and _transposed_back(dk)
-    transposes_keys = dk_by_row is None and dk is not None
-    return AttentionBackward(grad_outs[0], [dq, dk_by_row or dk, dv], transposes_keys) if grad_outs else None
+    if gradient is None:
+        return None
+    _, found = probe.gradients(result, [product], gradient)
+    if found:
+        return None if found[product].addends else found[product].node
+    only_adds = (
+        scores.scale == 1 and not scores.softcap and not any(isinstance(x, Fill) for x in scores.masks)
+    )
+    return gradient if only_adds else None
 
 
 def _transposed_back(node: fx.Node) -> fx.Node | None:

@@ -20,6 +20,7 @@ from tpcompile_kernels.attention.workloads import AttentionWorkload
 from ..ir.node import set_info
 from ..ir.program import named_arguments, results_of, value_of
 from ..ir.recorder import traced_size
+from .attention import value_size_of
 from .fuser import Fuser
 from .matching import FusionDeclined, outlives, readers, same, shape
 
@@ -71,6 +72,7 @@ def _replace(fuser: Fuser, node: fx.Node) -> None:
         q_length=rows,
         kv_length=k.shape[2],
         head_size=q.shape[3],
+        value_size=value_size_of(q, v),
         causal=highest is not None,
         window=0 if lowest is None or highest is None else traced_size(highest - lowest + 1),
         mask="none" if mask is None else "padding",
