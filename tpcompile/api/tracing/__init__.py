@@ -26,6 +26,7 @@ from tpcompile.compat import (
 from tpcompile.errors import ShardingError
 
 from ..python_state import Snapshot
+from .flex import FlexAsOneOp
 from .reading import Reader
 from .skipped import Siblings, detach_empty_results
 from .values import Values
@@ -78,7 +79,7 @@ def _trace(model: nn.Module, arguments: Arguments, reader: Reader | None) -> fx.
         for module in model.modules():
             for table in (own_parameters(module), own_buffers(module)):
                 table.update({name: fake_of[t] for name, t in table.items() if t is not None})
-        with _UsingFakes(fake_of, snapshot.tensors), _without_fused_layers():
+        with _UsingFakes(fake_of, snapshot.tensors), FlexAsOneOp(), _without_fused_layers():
             if reader is None:
                 return _tensors_in(model(*args, **kwargs))
             for tensor in real[len(parameters) :]:

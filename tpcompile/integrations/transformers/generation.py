@@ -16,7 +16,9 @@ import torch
 from torch import nn
 
 from tpcompile.compat.cuda_graphs import allowing_recompiles, is_compiled
+from tpcompile.compat.tracing import backend_arguments
 from tpcompile.model.distribute import uses_fsdp
+from tpcompile.model.recompiling import compiling_layers
 from tpcompile.runtime.peer.build import find_compiler
 
 Run = Callable[..., Any]
@@ -42,12 +44,16 @@ def generation_methods(base: Any) -> dict[str, Run]:
     return methods
 
 
-def _compiled(module: nn.Module, **arguments: Any) -> Run:
-    """`module.forward` under this backend."""
+def _compiler(module: nn.Module, arguments: dict[str, Any]) -> Callable[[Run], Run]:
     if not arguments and next(module.parameters()).is_cpu and find_compiler() is None:
         arguments = {"options": {"codegen": "eager"}}
+    return functools.partial(torch.compile, backend="tpcompile", **arguments)
+
+
+def _compiled(module: nn.Module, **arguments: Any) -> Run:
+    """`module.forward` under this backend."""
     original = getattr(module.forward, _OURS, module.forward)
-    forward = torch.compile(original, backend="tpcompile", **arguments)
+    forward = _compiler(module, arguments)(original)
     setattr(forward, _OURS, original)
     return forward
 
@@ -72,10 +78,10 @@ def _compiling(inner: Run) -> Run:
         is_disabled = next((choice for choice in choices if choice is not None), False)
         with contextlib.ExitStack() as stack:
             stack.enter_context(allowing_recompiles(RECOMPILES))
-            # An encoder reads the prompt outside the model's forward.
-            for module in [self, *([self.get_encoder()] if self.config.is_encoder_decoder else [])]:
-                if not is_disabled and not any(map(is_compiled, module.modules())):
-                    stack.enter_context(_with_forward(module, _compiled(module)))
+            if not is_disabled and not any(map(is_compiled, self.modules())):
+                stack.enter_context(_with_forward(self, _compiled(self)))
+            if not is_disabled and is_compiled(self):  # encoders and vision towers run outside its forward
+                stack.enter_context(compiling_layers(_compiler(self, backend_arguments(self))))
             return inner(self, *args, **kwargs)
 
     return generate
