@@ -13,7 +13,16 @@ from bench.kernels.setting import Setting
 from tpcompile_kernels.tuning.worker import Outcome
 
 ROOT = Path(__file__).parents[2]
-FAMILIES = ("norm", "projection", "mlp", "loss", "attention", "attention_masks", "attention_decode")
+FAMILIES = (
+    "norm",
+    "projection",
+    "mlp",
+    "experts",
+    "loss",
+    "attention",
+    "attention_masks",
+    "attention_decode",
+)
 
 
 def cases() -> Iterator[Case]:

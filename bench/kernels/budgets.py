@@ -13,6 +13,9 @@ from tpcompile_kernels.workload import Workload
 
 TENSOR_MEMORY_COLUMNS = 512
 COMPUTE_BOUND_FLOPS_PER_BYTE = 100
+# The copy engine cannot gather. These kernels gather one factor, and the last of them can use it for neither.
+GATHERING = ("experts_forward_kernel", "experts_backward_kernel", "experts_outer_kernel")
+ONLY_POINTERS = GATHERING[2:]
 
 
 class Bound(Enum):
@@ -31,6 +34,7 @@ class Architecture:
     fastest_tensor_cores: str
     wide_loads: str
     fastest_loads: str
+    fastest_gathers: str
     wide_stores: str
     pipelines: bool  # whether products must read from a ring of tiles in shared memory
 
@@ -42,6 +46,7 @@ _SM80 = Architecture(
     fastest_tensor_cores=r"HMMA",
     wide_loads=r"UTMALDG|LDG.*\.(128|256)",
     fastest_loads=r"LDGSTS.*\.128",
+    fastest_gathers=r"LDGSTS.*\.128",
     wide_stores=r"UTMASTG|STG.*\.(128|256)",
     pipelines=False,
 )
@@ -59,6 +64,7 @@ ARCHITECTURES = {
         fastest_tensor_cores=r"v_mfma",
         wide_loads=r"(global|buffer|flat)_load_dwordx4",
         fastest_loads=r"(global|buffer|flat)_load_dwordx4",
+        fastest_gathers=r"(global|buffer|flat)_load_dwordx4",
         wide_stores=r"(global|buffer|flat)_store_dwordx[24]",  # a lane holds four neighbours of a product
         pipelines=False,
     ),
@@ -92,10 +98,12 @@ def faults(binary: Binary, architecture: Architecture, kind: Bound) -> list[str]
         found["no tensor cores"] = count(binary, architecture.tensor_cores) == 0
     if kind is Bound.PRODUCTS:
         fastest = count(binary, architecture.fastest_tensor_cores)
+        loads = [architecture.fastest_gathers] * (binary.name in GATHERING)
+        loads += [architecture.fastest_loads] * (binary.name not in ONLY_POINTERS)
         found |= {
             "an older generation's tensor cores": fastest < count(binary, architecture.tensor_cores),
             "serialized products": binary.serializes_products,
-            "not the fastest loads": count(binary, architecture.fastest_loads) == 0,
+            "not the fastest loads": any(count(binary, pattern) == 0 for pattern in loads),
             "loads are not pipelined": architecture.pipelines and binary.load_buffers < 2,
             "no wide stores": binary.stores_tiles and count(binary, architecture.wide_stores) == 0,
         }

@@ -12,9 +12,11 @@ from bench.kernels.ceilings import measure_ceilings
 from bench.kernels.compiler import measure_saved
 from bench.kernels.covering import COVERING
 from bench.kernels.llama import RANKS, LlamaShard
+from bench.kernels.mixtures import MIXTURES
 from bench.kernels.results import CEILINGS
 from bench.kernels.setting import Setting
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
+from tpcompile_kernels.experts.workloads import ExpertsWorkload
 from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 from tpcompile_kernels.mlp.workloads import MlpWorkload
 from tpcompile_kernels.norm.workloads import NormWorkload
@@ -36,6 +38,7 @@ OTHER_SIZES = [
     (16384, False),
     (4, False),
 ]
+_TINY_EXPERTS = ExpertsWorkload(training=True, tokens=23, choices=2, experts=3, width=40, hidden=56)
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,14 @@ def _block_case(block: Block, shape: str, **labels: Any) -> Case:
 
 
 def _saved_case(workload: Workload, shape: str, **labels: Any) -> Case:
-    return Case("mlp_saved", shape, partial(measure_saved, workload), {**labels, "sizes": asdict(workload)})
+    facts = {**labels, "sizes": asdict(workload)}
+    return Case(f"{workload.name}_saved", shape, partial(measure_saved, workload), facts)
 
 
-def labels_of(rank: LlamaShard, tokens: int, training: bool, variant: str = "") -> dict[str, Any]:
-    words = [rank.name, f"{tokens}tok", "train" if training else "infer", variant]
-    labels = {"rank": rank.name, "tokens": tokens, "training": training, "variant": variant}
+def labels_of(rank: LlamaShard | str, tokens: int, training: bool, variant: str = "") -> dict[str, Any]:
+    name = rank if isinstance(rank, str) else rank.name
+    words = [name, f"{tokens}tok", "train" if training else "infer", variant]
+    labels = {"rank": name, "tokens": tokens, "training": training, "variant": variant}
     return {"shape": "-".join(filter(None, words)), **labels}
 
 
@@ -152,6 +157,12 @@ def _variants(rank: LlamaShard) -> Iterator[Case]:
     yield workload_case(replace(rank.decode(batch), mask="none"), **labels_of(rank, batch, False, "unmasked"))
 
 
+def _experts(tokens: int, training: bool) -> Iterator[Case]:
+    for name, layer in MIXTURES.items():
+        workload = replace(layer, tokens=tokens, training=training)
+        yield workload_case(workload, **labels_of(name, tokens, training))
+
+
 def _ragged_workloads() -> Iterator[Case]:
     heads: dict[str, Any] = {"batch": 2, "heads": 2, "kv_heads": 1, "head_size": 32, "causal": True}
     workloads = [
@@ -159,6 +170,7 @@ def _ragged_workloads() -> Iterator[Case]:
         DecodeWorkload(q_length=1, kv_length=75, **heads),
         QkvWorkload(training=True, tokens=23, width=40, features=(64, 32, 32), rotated=2, head_size=32),
         MlpWorkload(training=True, tokens=23, width=40, hidden=56),
+        _TINY_EXPERTS,
         NormWorkload(training=True, tokens=5, width=72),
         HeadLossWorkload(training=True, tokens=23, width=40, vocabulary=101),
         MeanLossWorkload(tokens=23, width=40, vocabulary=101),
@@ -189,6 +201,8 @@ def _by_priority() -> Iterator[Case]:
     first, second, *others = RANKS
     yield from _usual_layers(first)
     yield from _through_the_compiler(first)
+    yield from _experts(TRAINING_TOKENS, training=True)
+    yield from _experts(DECODING_BATCH, training=False)
     yield from _variants(first)
     yield from _ragged_workloads()
     for rank in (second, *others):
@@ -198,5 +212,6 @@ def _by_priority() -> Iterator[Case]:
     for tokens, training in OTHER_SIZES:
         for rank in RANKS:
             yield from _layer(rank, tokens, training)
+        yield from _experts(tokens, training)
     for rank in others:
         yield from _through_the_compiler(rank)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from bench.kernels.mixtures import MIXTURES
 from tpcompile_kernels.attention.workloads import AttentionWorkload, DecodeWorkload
 from tpcompile_kernels.collective.gather import launch_all_gather_gemm
 from tpcompile_kernels.collective.peers import Peers
@@ -24,6 +25,8 @@ _LLAMA = AttentionWorkload(
 _DECODING = DecodeWorkload(
     batch=16, heads=16, kv_heads=4, q_length=1, kv_length=8192, head_size=128, causal=True
 )
+
+_QWEN, _GPT_OSS = (replace(MIXTURES[name], training=True) for name in ("qwen3_30b", "gpt_oss_120b-ep4"))
 
 COVERING: tuple[Workload, ...] = (
     _LLAMA,
@@ -52,6 +55,11 @@ COVERING: tuple[Workload, ...] = (
         transposed=True,
     ),
     MlpWorkload(dtype="float32", tokens=4, width=4096, hidden=512),
+    _QWEN,
+    replace(_GPT_OSS, experts=8),
+    replace(_QWEN, training=False, tokens=16, separate=True, function="gelu_tanh"),
+    replace(_GPT_OSS, experts=8, tokens=4),
+    replace(_QWEN, dtype="float32", experts=16, packing="plain", function="relu_squared"),
     NormWorkload(training=True, tokens=8192, width=4096),
     NormWorkload(training=True, tokens=8192, width=12288, centered=True),
     MeanLossWorkload(tokens=8192, width=4096, vocabulary=16032),

@@ -1,4 +1,4 @@
-"""What each kernel is meant to reach on one H100 in bf16, on the shapes of Llama 3."""
+"""What each kernel is meant to reach on one H100 in bf16, on the shapes of real models."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -75,6 +75,8 @@ TARGETS = [
     _faster("qkv", 1.15, "cuBLAS + Inductor", "inductor"),
     _faster("mlp", 1.1, "cuBLAS + Inductor", "inductor"),
     _memory("mlp_saved", 2 / 3, "of Inductor's saved activations", "saved_bytes"),
+    _faster("experts", 1.3, "grouped_mm + Inductor", "inductor"),
+    _memory("experts_saved", 0.6, "of Inductor's saved activations", "saved_bytes"),
     _bandwidth("norm", 0.85, 2048, "from 2,048 tokens"),
     Goal(
         "mean_loss", 0.25, "of the best baseline's working memory", _share_beside_gradients, "%", at_most=True

@@ -1,7 +1,7 @@
 """Triton kernels for one rank's share of a Transformer, as `torch.ops.tpcompile_kernels` ops.
 
-Importing a family (`attention`, `projection`, `mlp`, `norm`, `loss`, `collective`) registers its ops.
-`tuning` decides by measurement where they pay. Each family has these files beside its kernels:
+Importing a family (`attention`, `projection`, `mlp`, `experts`, `norm`, `loss`, `collective`) registers its
+ops. `tuning` decides by measurement where they pay. Each family has these files beside its kernels:
 
 - `ops.py` makes ops of the launchers, which are the functions that choose tiles and launch kernels.
   Its `*_declines` functions say why an op cannot take some tensors, and add no guard on a dynamic length.

@@ -57,6 +57,17 @@ def load_tile(
 
 
 @triton.jit
+def gather_tile(
+    operand: tl.tuple, rows: tl.tensor, present: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """A tile of any `rows` of a matrix, through pointers. Rows that are not `present` read as zero."""
+    pointer, columns = operand[0], tl.arange(0, COLUMNS)[None, :]
+    starts = pointer + rows.to(tl.int64)[:, None] * _whole_vectors(operand[3], pointer)
+    inside = present[:, None] & (columns < _whole_vectors(operand[2] - column, pointer))
+    return tl.load(starts + (column + columns), mask=inside, other=0.0)
+
+
+@triton.jit
 def store_tile(
     operand: tl.tensor_descriptor, plane: tl.tuple, row: tl.tensor, column: tl.tensor, tile: tl.tensor
 ) -> None:

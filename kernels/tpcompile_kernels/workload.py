@@ -18,6 +18,7 @@ class Workload(ABC):
     """Its fields are numbers, strings and tuples of numbers, so that it can be stored as JSON."""
 
     name: ClassVar[str]
+    has_a_rival: ClassVar[bool] = True  # whether a graph without the fusion runs Inductor's code for `plain`
 
     dtype: str = "bfloat16"
     training: bool = False  # forward and backward, since a fusion replaces both or neither

@@ -18,6 +18,7 @@ from tpcompile_kernels.collective import Peers
 from tpcompile_kernels.collective.gather import launch_all_gather_gemm
 from tpcompile_kernels.collective.reduce import launch_all_reduce, launch_all_reduce_norm
 from tpcompile_kernels.collective.scatter import launch_gemm_reduce_scatter, launch_reduce_scatter
+from tpcompile_kernels.experts.workloads import ExpertsWorkload
 from tpcompile_kernels.loss.workloads import HeadLossWorkload, MeanLossWorkload
 from tpcompile_kernels.mlp.workloads import MlpWorkload
 from tpcompile_kernels.norm.workloads import NormWorkload
@@ -38,6 +39,8 @@ WORKLOADS = [
     QkvWorkload(dtype="float32", tokens=1, width=1025, features=(1,)),
     MlpWorkload(training=True, tokens=17, width=1, hidden=1),
     MlpWorkload(dtype="float32", tokens=1, width=1025, hidden=1, bias=True),
+    ExpertsWorkload(training=True, tokens=1, choices=1, experts=1, width=1, hidden=1, bias=True),
+    ExpertsWorkload(training=True, tokens=17, choices=1, experts=1, width=1, hidden=1, packing="interleaved"),
     NormWorkload(training=True, tokens=1, width=1, centered=True),
     HeadLossWorkload(training=True, tokens=1, width=1, vocabulary=1, bias=True),
     HeadLossWorkload(training=True, tokens=2**19, width=1, vocabulary=1),  # enough for several chunks

@@ -84,7 +84,7 @@ def far_apart(tensor, dimension, stride):
 
 
 def in_fp64(*tensors):
-    return [None if tensor is None else tensor.double() for tensor in tensors]
+    return [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in tensors]
 
 
 def assert_as_accurate(results, pytorch_results, exact_results):

@@ -30,13 +30,13 @@ def numbered(name: str, operands: Sequence[Any]) -> dict[str, Any]:
 
 def stored_transposed(weight: Tensor) -> bool:
     """Whether to read `weight` by columns. A staging copy then keeps the order, which is faster."""
-    return not is_aligned(weight) and weight.stride(0) < weight.stride(1)
+    return not is_aligned(weight) and weight.stride(-2) < weight.stride(-1)
 
 
 def factor(matrix: Tensor, rows: int, columns: int, target: Target, transposed: bool = False) -> Any:
     """The argument from which `accumulate` reads tiles of `[rows, columns]`, by columns if `transposed`."""
     if transposed:
-        matrix, rows, columns = matrix.T, columns, rows
+        matrix, rows, columns = matrix.mT, columns, rows
     return tiled(readable(matrix), rows, columns, target)
 
 
@@ -49,6 +49,7 @@ def described(operand: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> t
 @triton.jit
 def _load_factor(
     operand: tl.tensor_descriptor,
+    plane: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
     ROWS: tl.constexpr,
@@ -56,10 +57,33 @@ def _load_factor(
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     if TRANSPOSED:
-        tile = load_tile(operand, (), column, row, COLUMNS, ROWS).T
+        tile = load_tile(operand, plane, column, row, COLUMNS, ROWS).T
     else:
-        tile = load_tile(operand, (), row, column, ROWS, COLUMNS)
+        tile = load_tile(operand, plane, row, column, ROWS, COLUMNS)
     return tile
+
+
+@triton.jit
+def add_products(
+    totals: tl.tuple,
+    left_tile: tl.tensor,
+    rights: tl.tuple,
+    plane: tl.tuple,
+    offset: tl.tensor,
+    column: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """One step of the loop: `left_tile` times the tile at (`offset`, `column`) of each of `rights`."""
+    DEPTH: tl.constexpr = left_tile.shape[1]
+    COLUMNS: tl.constexpr = totals[0].shape[1]
+    right_tiles: tl.tuple = ()
+    for index in tl.static_range(len(totals)):
+        right_tiles += (_load_factor(rights[index], plane, offset, column, DEPTH, COLUMNS, TRANSPOSED),)
+    updated: tl.tuple = ()
+    for index in tl.static_range(len(totals)):
+        updated += (tl.dot(left_tile, right_tiles[index], totals[index], input_precision=PRECISION),)
+    return updated
 
 
 @triton.jit
@@ -77,18 +101,10 @@ def accumulate(
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
     """Adds a tile of `left @ rights[i]` to each `totals[i]`. Steps past the factors' end add zero."""
-    ROWS: tl.constexpr = totals[0].shape[0]
-    COLUMNS: tl.constexpr = totals[0].shape[1]
     for step in tl.range(0, at_least_once(steps)):
         offset = (first_step + step) * DEPTH
-        left_tile = _load_factor(left, row, offset, ROWS, DEPTH, LEFT_TRANSPOSED)
-        right_tiles: tl.tuple = ()
-        for index in tl.static_range(len(totals)):
-            right_tiles += (_load_factor(rights[index], offset, column, DEPTH, COLUMNS, RIGHT_TRANSPOSED),)
-        updated: tl.tuple = ()
-        for index in tl.static_range(len(totals)):
-            updated += (tl.dot(left_tile, right_tiles[index], totals[index], input_precision=PRECISION),)
-        totals = updated
+        left_tile = _load_factor(left, (), row, offset, totals[0].shape[0], DEPTH, LEFT_TRANSPOSED)
+        totals = add_products(totals, left_tile, rights, (), offset, column, RIGHT_TRANSPOSED, PRECISION)
     return totals
 
 

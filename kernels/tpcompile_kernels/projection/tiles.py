@@ -61,6 +61,7 @@ class Gemm:
     transposed: bool = False  # the weights are stored [K, N]
     accumulators: int = 1
     may_persist: bool = True  # some epilogues do not fit in registers beside a loop over tiles
+    may_split: bool = True  # whether the launcher can finish a split-K sum
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,8 @@ def _grid_for(target: Target, gemm: Gemm, tile: GemmTile) -> GemmGrid:
     tiles = sum(ceil_div(size, tile.rows) for size in gemm.rows)
     tiles *= sum(ceil_div(size, tile.columns) for size in gemm.columns)
     all_steps = ceil_div(gemm.depth, tile.depth)
-    steps = ceil_div(all_steps, max(1, tile.fill * target.multiprocessors // (tiles * gemm.accumulators)))
+    room = tile.fill * target.multiprocessors if gemm.may_split else 0
+    steps = ceil_div(all_steps, max(1, room // (tiles * gemm.accumulators)))
     splits = ceil_div(all_steps, steps)
     if splits > 1:
         tiles *= gemm.accumulators

@@ -15,6 +15,7 @@ Computation = Callable[[], Sequence[Tensor]]
 
 OURS, INDUCTOR = "tpcompile", "inductor"
 CANNOT_RUN = "it cannot run"
+UNRIVALLED = "unrivalled"  # in the outcome of a workload whose verdict does not depend on its speed
 ALLOWED_ERROR_RATIO = 2
 FEW_ELEMENTS = 64
 LONG_SUM_ERROR = 1e-5  # by which two orders of a long sum in fp32 may differ

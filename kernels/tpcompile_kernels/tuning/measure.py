@@ -20,7 +20,7 @@ from ..runtime.recording import record
 from ..runtime.table import TileFields, Tiles
 from ..workload import Workload
 from .choices import WithTiles, precompile, usable_cores
-from .comparison import INDUCTOR, Computation, Reference, compare_with_baselines, compiled, step
+from .comparison import INDUCTOR, UNRIVALLED, Computation, Reference, compare_with_baselines, compiled, step
 from .timing import Timer, Timing, time_interleaved
 from .worker import Outcome, first_line
 
@@ -41,12 +41,16 @@ def measure(
     tiles, swept = _sweep(trial, settled, timer) if sweep else (dict(settled), {})
     fault, offered = trial.check(tiles)
     taken = {key: tiles[key] for key in offered if key in tiles}
-    found = {"reference": trial.reference.name, "tiles": taken, "swept": swept}
+    found: Outcome = {"reference": trial.reference.name, "tiles": taken, "swept": swept}
     if fault is None:
         ours = trial.planned(tiles)
         fault = trial.reference.fault(ours)
     if fault is not None:
         return {"status": "wrong", "reason": fault, **found}
+    if not workload.has_a_rival:
+        found[UNRIVALLED] = True
+        if not all_baselines:
+            return {"status": "ok", **found}
     forwards = {INDUCTOR: compiled(workload.plain, device)}
     if all_baselines:
         forwards |= {"eager": workload.plain, **workload.baselines()}

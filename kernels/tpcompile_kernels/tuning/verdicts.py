@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..runtime.table import Verdict
-from .comparison import CANNOT_RUN, INDUCTOR, OURS
+from .comparison import CANNOT_RUN, INDUCTOR, OURS, UNRIVALLED
 from .timing import Timing, margin_between
 from .worker import Outcome
 
@@ -18,6 +18,8 @@ def verdict_of(outcome: Outcome, gpu: str, host_counts: bool = False) -> Verdict
         return Verdict(False, f"failed its check on {gpu}: {outcome['reason']}")
     if outcome["status"] != "ok":
         return Verdict(False, f"could not be measured on {gpu}: {outcome['reason']}")
+    if UNRIVALLED in outcome:
+        return Verdict(True, f"passed its check on {gpu}")
     ours, theirs = (Timing(**outcome["timings"][name]) for name in (OURS, INDUCTOR))
     # Inside a larger graph, Inductor's code needs no call of its own.
     theirs = replace(theirs, host_us=theirs.host_us - outcome["call_us"]["compiled_function"])
@@ -42,4 +44,4 @@ def is_reproducible(outcome: Outcome) -> bool:
     """Whether another try would end the same way. A crash or a lack of memory or of a compiler may not."""
     if outcome["status"] == "wrong":
         return outcome["reference"] == "fp64" and not outcome["reason"].startswith(CANNOT_RUN)
-    return INDUCTOR in outcome.get("timings", {})
+    return UNRIVALLED in outcome or INDUCTOR in outcome.get("timings", {})
