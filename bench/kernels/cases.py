@@ -161,6 +161,8 @@ def _experts(tokens: int, training: bool) -> Iterator[Case]:
     for name, layer in MIXTURES.items():
         workload = replace(layer, tokens=tokens, training=training)
         yield workload_case(workload, **labels_of(name, tokens, training))
+        if training and tokens == TRAINING_TOKENS:
+            yield _saved_case(workload, **labels_of(name, tokens, training))
 
 
 def _ragged_workloads() -> Iterator[Case]:
@@ -185,6 +187,7 @@ def cpu_cases() -> Iterator[Case]:
     yield _block_case(block, "tiny-train")
     yield _block_case(replace(block, length=1, context=40), "tiny-infer")
     yield _saved_case(MlpWorkload(training=True, tokens=24, width=64, hidden=48), "tiny")
+    yield _saved_case(_TINY_EXPERTS, "tiny")
 
 
 def gpu_cases() -> Iterator[Case]:

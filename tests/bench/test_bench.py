@@ -26,7 +26,7 @@ from tpcompile_kernels.tuning.tuner import workload_key
 
 CPU = torch.device("cpu")
 MACHINE = {"gpu": {"name": GPU}, "commit": "planted", **software()}
-THROUGH_THE_COMPILER = ("block", "mlp_saved")
+THROUGH_THE_COMPILER = ("block", "mlp_saved", "experts_saved")
 
 
 @pytest.fixture
@@ -66,13 +66,14 @@ def test_the_cpu_mode_checks_kernels_and_reports_no_speed(kernels, bench, tmp_pa
 
 def test_the_blocks_fuse_and_the_mlp_saves_a_third_less():
     cases = [case for case in cpu_cases() if case.kernel in THROUGH_THE_COMPILER]
-    training, decoding, saved = (case.run(Setting(CPU, timer=None)) for case in cases)
+    training, decoding, saved, experts = (case.run(Setting(CPU, timer=None)) for case in cases)
     assert (training["status"], decoding["status"]) == ("ok", "ok")
     assert {"attention_backward", "qkv_rope_forward", "swiglu_forward", "norm_backward"} <= set(
         training["kernels"]
     )
     assert {"attention_decode", "skinny_forward"} <= set(decoding["kernels"])
     assert share_of_memory(saved, "saved_bytes") == 2 / 3
+    assert "experts_backward" in experts["kernels"] and share_of_memory(experts, "saved_bytes") <= 0.6
 
 
 def test_the_cases_span_llama_and_begin_with_every_target():
@@ -86,8 +87,8 @@ def test_the_cases_span_llama_and_begin_with_every_target():
         for tokens in (1, 16384)
     }
     whole = [case for case in steps.on_gpu() if case.facts["step"] >= 3 and case.kernel != "fully_shard"]
-    first = [{"kernel": case.kernel, **case.facts} for case in whole[:17]]
-    assert {facts["rank"] for facts in first} == {"8b-tp8"}
+    first = [{"kernel": case.kernel, **case.facts} for case in whole[:19]]
+    assert [facts["rank"] for facts in first] == ["8b-tp8"] * 17 + ["qwen3_30b"] * 2
     assert all(any(map(target.covers, first)) for target in TARGETS)
     chosen = select(cases, ["qkv", "decode"], ["tp8-70b-16tok"])
     assert [case.name for case in chosen[1:]] == ["decode 70b-tp8-16tok-infer", "qkv 70b-tp8-16tok-infer"]

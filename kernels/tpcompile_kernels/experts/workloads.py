@@ -137,9 +137,13 @@ class ExpertsWorkload(Workload):
             return launch_outer(runner, rows, tokens, order, offsets, self.choices, transposed)
 
         # Each gradient is stored as its weight is.
-        grad_first = [outer(part, x, self.transposed) for part in grad_hidden.chunk(len(first), 1)]
-        grad_weights = [*grad_first, outer(weighted, grad_y, not self.transposed)]
-        results = [y, grad_x, grad_scores, *(grad.mT if self.transposed else grad for grad in grad_weights)]
+        grad_in, grad_out = (
+            outer(grad_hidden, x, self.transposed),
+            outer(weighted, grad_y, not self.transposed),
+        )
+        if self.transposed:
+            grad_in, grad_out = grad_in.mT, grad_out.mT
+        results = [y, grad_x, grad_scores, *grad_in.chunk(len(first), 1), grad_out]
         if self.bias:
             results.append(outer(grad_hidden, x.new_ones(self.tokens, 1)).squeeze(2))
             results.append(outer(scores.flatten()[order, None], grad_y).squeeze(1))

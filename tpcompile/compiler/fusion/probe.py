@@ -46,7 +46,7 @@ SOFTMAX = ELEMENTWISE | {aten.sum, aten.expand, aten.amax, aten.where}
 _REDUCTIONS = (aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax)
 
 _ROW_SCALES = (1e-30, 1e-3, 1.0, 8.0, 1e2, 1e4, 1e6)
-_TOLERANCE = 1e-7  # a constant may be written with only the digits that fp32 keeps
+TOLERANCE = 1e-7  # a constant may be written with only the digits that fp32 keeps
 _GUESSES = 4  # how many of the matrices that backward reads are tried as the incoming gradient
 _MAX_NODES = 96  # nodes; a residual stream would lead a search through the whole model
 
@@ -97,7 +97,7 @@ class Probe:
             return False
         known = expected.isfinite()  # autograd gives NaN where an exponential overflowed
         error, size = (x.detach().where(known, 0).abs().amax(1) for x in (value - expected, expected))
-        return bool((error <= _TOLERANCE * size + 1e-13).all())
+        return bool((error <= TOLERANCE * size + 1e-13).all())
 
     def unknowns(self, node: fx.Node) -> frozenset[fx.Node]:
         """The variables that `explore` had to assume, to give `node` a value."""

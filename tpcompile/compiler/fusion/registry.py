@@ -7,7 +7,7 @@ from tpcompile.compat import on_real_tensors
 from tpcompile_kernels.workload import Workload
 
 from ..ir.program import Program
-from . import attention, banded, blockwise, loss, mlp, norm, qkv, skinny
+from . import attention, banded, blockwise, experts, loss, mlp, norm, qkv, skinny
 from .fuser import DryRun, Fuser
 from .matching import drop_idle_views
 
@@ -16,6 +16,7 @@ FUSIONS: list[Callable[[Fuser], None]] = [
     loss.fuse,
     attention.fuse,
     blockwise.fuse,
+    experts.fuse,
     mlp.fuse,
     qkv.fuse,
     skinny.fuse,
