@@ -184,7 +184,7 @@ def launch_backward(
     if not routing.busy_experts or not scores.numel():
         return grad_x.zero_(), grad_scores.zero_(), grad_hidden, weighted
     grad_y = readable(grad_y)
-    grid = grouped_grid(runner, "experts_backward", "activation", routing, [w_out], packing=packing)
+    grid = grouped_grid(runner, "experts_backward", "row_sums", routing, [w_out], packing=packing)
     column_tiles = ceil_div(w_out.shape[2], grid.tile.columns)
     shares = hidden.new_empty((routing.rows, column_tiles), dtype=torch.float32)
     with writable(weighted, *dense_parts(grad_hidden, packing)) as written:

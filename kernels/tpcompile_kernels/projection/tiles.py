@@ -12,7 +12,7 @@ from ..runtime import Runner, Target
 
 MAX_SKINNY_TOKENS = 16
 
-GemmKind = Literal["forward", "gated", "skinny", "activation", "gradient"]
+GemmKind = Literal["forward", "gated", "skinny", "activation", "row_sums", "gradient"]
 
 # Rough costs in multiply-adds of one multiprocessor. They only order the untuned candidates.
 _LOADED_ELEMENT = 48
@@ -102,6 +102,11 @@ _HOPPER: dict[GemmKind, tuple[GemmTile, ...]] = {
         GemmTile(128, 128, 64, 8, 3, part=32, registers=128),
         GemmTile(64, 64, 128, 4, 5, part=64),
     ),
+    "row_sums": (  # as above, with fewer registers left for a part
+        GemmTile(128, 256, 64, 8, 4, part=16),
+        GemmTile(128, 128, 64, 8, 3, part=16, registers=128),
+        GemmTile(64, 64, 128, 4, 5, part=32),
+    ),
     "gradient": (
         GemmTile(128, 256, 64, 8, 4, part=256),
         GemmTile(128, 128, 64, 8, 5, part=128),
@@ -115,6 +120,7 @@ _PORTABLE: dict[GemmKind, tuple[GemmTile, ...]] = {
     "gated": (GemmTile(128, 64, 32, 8, 4, part=64), GemmTile(64, 32, 64, 4, 4, part=32)),
     "skinny": (GemmTile(16, 32, 128, 4, 4, part=32), GemmTile(16, 64, 64, 4, 4, part=64, fill=2)),
     "activation": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(64, 64, 64, 4, 4, part=64)),
+    "row_sums": (GemmTile(128, 128, 32, 8, 4, part=32), GemmTile(64, 64, 64, 4, 4, part=32)),
     "gradient": (GemmTile(128, 128, 32, 8, 4, part=64), GemmTile(64, 64, 64, 4, 4, part=64)),
 }
 
