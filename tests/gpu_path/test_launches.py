@@ -10,6 +10,7 @@ import torch
 from tests.stub_gpu.device import activity_of, listening
 from tests.support.pool import on_stub_as_rank_0_of_8
 from tpcompile_kernels import collective
+from tpcompile_kernels.experts import experts_outer
 from tpcompile_kernels.mlp.workloads import MlpWorkload
 from tpcompile_kernels.norm import norm_forward
 from tpcompile_kernels.projection import skinny_forward
@@ -56,6 +57,19 @@ def test_inputs_that_overlapped_while_planning_need_not_later():
     with listening(lambda name, programs, parameters: seen.extend(map(first_word, parameters[:4]))):
         norm_forward(x, other, None, None, 1e-5, False, 0.0, x.dtype)
     assert {x.data_ptr(), other.data_ptr()} <= set(seen)
+
+
+@on_stub_as_rank_0_of_8
+def test_sizes_that_depend_on_data_are_planned_only_if_they_keep_coming():
+    def launches(rows):
+        order, offsets = zeros(rows, dtype=torch.int32), zeros(2, dtype=torch.int32)
+        return activity_of(
+            lambda: experts_outer(zeros(rows, 8), zeros(rows, 8), order, offsets, 1, False)
+        ).ours
+
+    with recordings() as record:
+        seen = [(launches(rows), record.call_count) for rows in (31, 32, 32, 33, 32, 32)]
+    assert seen == [({"experts_outer": 1}, count) for count in (0, 0, 0, 0, 1, 1)]
 
 
 def first_word(address):

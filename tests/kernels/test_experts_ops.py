@@ -8,6 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tpcompile_kernels import experts
 from tpcompile_kernels.experts.workloads import ExpertsWorkload
+from tpcompile_kernels.runtime import H100
+from tpcompile_kernels.runtime.offline import Collector
+from tpcompile_kernels.tuning.choices import on_meta
 
 from .experts_support import GPT_OSS, Layer
 from .support import (
@@ -103,3 +106,14 @@ def test_the_workload_counts_its_flops(training):
     with FlopCounterMode(display=False) as counter:
         plain_results(workload, inputs, [torch.ones(5, 8)])
     assert counter.get_total_flops() == workload.flops
+
+
+def test_another_number_of_tokens_needs_no_other_binary():
+    def binaries(tokens):
+        runner = Collector(H100)
+        on_meta(ExpertsWorkload(training=True, tokens=tokens, choices=1, experts=2, width=64, hidden=64))(
+            runner
+        )
+        return [launch.key for launch in runner.launches]
+
+    assert binaries(255) == binaries(256)

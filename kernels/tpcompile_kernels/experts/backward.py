@@ -10,13 +10,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import addressed, ceil_div, readable, writable
+from ..operands import ceil_div, readable, writable
 from ..projection.main_loop import named
 from ..runtime import Runner
 from ..tile_access import column_parts, gather_tile, load_tile, store_tile
 from .activation import Activation, activate_with_slopes
 from .combine import find_rows, launch_combine, streaming_tile
-from .groups import Routing, accumulate_gathered, find_corner, find_expert, grouped_grid, load_slots, until
+from .groups import (
+    Routing,
+    accumulate_gathered,
+    find_corner,
+    find_expert,
+    grouped_grid,
+    load_slots,
+    ragged,
+    until,
+)
 from .packing import dense_parts, even_and_odd_columns
 
 
@@ -191,11 +200,11 @@ def launch_backward(
         runner.launch(
             experts_backward_kernel,
             grid.programs,
-            grad_y=addressed(grad_y),
+            grad_y=ragged(grad_y),
             w_out=grid.weights[0],
             scores=scores.contiguous(),
-            **named(("gate", "up"), [addressed(readable(part)) for part in dense_parts(hidden, packing)]),
-            **named(("weighted", "grad_gate", "grad_up"), [addressed(result) for result in written]),
+            **named(("gate", "up"), [ragged(readable(part)) for part in dense_parts(hidden, packing)]),
+            **named(("weighted", "grad_gate", "grad_up"), [ragged(result) for result in written]),
             shares=shares,
             CHOICES=routing.choices,
             LOAD_AHEAD=grid.tile.columns > 128,  # a narrower tile has a second program to hide its waits
@@ -226,8 +235,8 @@ def _launch_scores(
         experts_scores_kernel,
         ceil_div(count, tile["ROWS"]),
         shares=shares,
-        grad_y=addressed(grad_y),
-        b_out=None if b_out is None else addressed(readable(b_out)),
+        grad_y=ragged(grad_y),
+        b_out=None if b_out is None else ragged(readable(b_out)),
         grad_scores=grad_scores,
         places=places,
         count=count,

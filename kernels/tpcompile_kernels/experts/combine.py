@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import addressed, block_covering, ceil_div, padded_empty, writable
+from ..operands import block_covering, ceil_div, padded_empty, writable
 from ..projection.main_loop import add_products, factor, named
 from ..runtime import Runner, Target
 from ..tile_access import (
@@ -24,7 +24,7 @@ from ..tile_access import (
     store_tile,
     tile_corner,
 )
-from .groups import Routing, find_corner, find_expert, grouped_grid, load_slots, until
+from .groups import Routing, find_corner, find_expert, grouped_grid, load_slots, ragged, until
 
 
 @triton.jit(do_not_specialize=["experts", "steps"])
@@ -84,7 +84,7 @@ def find_rows(
     return rows, tl.load(order + rows, mask=(rows >= 0) & (rows < total), other=-1) == slots
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit(do_not_specialize=["experts", "count"])
 def experts_combine_kernel(
     products: tl.tuple,
     scores: tl.tensor,
@@ -93,21 +93,22 @@ def experts_combine_kernel(
     order: tl.tensor,
     offsets: tl.tensor,
     experts: tl.tensor,
+    count: tl.tensor,
     CHOICES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token, column = tile_corner(tl.program_id(0), result[1], result[2], ROWS, COLUMNS, 1)
+    token, column = tile_corner(tl.program_id(0), count, result[2], ROWS, COLUMNS, 1)
     tokens, total = token + tl.arange(0, ROWS), tl.load(offsets + experts - 1)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for choice in tl.static_range(CHOICES):  # unrolled, so that the loads overlap
         slots = tokens * CHOICES + choice
-        rows, present = find_rows(places, order, slots, tokens < result[1], total)
+        rows, present = find_rows(places, order, slots, tokens < count, total)
         addend = gather_tile(products, rows, present, column, COLUMNS).to(tl.float32)
         if scores is not None:
             addend *= tl.load(scores + slots, mask=present, other=0.0).to(tl.float32)[:, None]
         sums += addend
-    store_tile(result, (), token, column, sums)
+    store_tile(until(result, count), (), token, column, sums)
 
 
 def streaming_tile(target: Target, rows: int, columns: int) -> dict[str, int]:
@@ -140,7 +141,7 @@ def launch_combine(
         **named(("left0", "left1"), [factor(x, grid.tile.rows, grid.tile.depth, target) for x in lefts]),
         **named(("weight0", "weight1"), grid.weights),
         bias=None if bias is None else bias.contiguous(),
-        result=addressed(products),
+        result=ragged(products),
         places=places,
         **grid.arguments,
     )
@@ -149,13 +150,14 @@ def launch_combine(
         runner.launch(
             experts_combine_kernel,
             ceil_div(tokens, tile["ROWS"]) * ceil_div(width, tile["COLUMNS"]),
-            products=addressed(products),
+            products=ragged(products),
             scores=None if scores is None else scores.contiguous(),
-            result=addressed(written),
+            result=ragged(written),
             places=places,
             order=routing.order,
             offsets=routing.offsets,
             experts=routing.experts,
+            count=tokens,
             CHOICES=routing.choices,
             **tile,
         )

@@ -4,13 +4,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import addressed, padded_empty, readable, writable
+from ..operands import padded_empty, readable, writable
 from ..projection.main_loop import named
 from ..runtime import Runner
 from ..tile_access import add_bias, column_parts, store_tile
 from .activation import Activation, activate_with_slopes
 from .combine import launch_combine
-from .groups import Routing, accumulate_gathered, find_corner, find_expert, grouped_grid, load_slots, until
+from .groups import (
+    Routing,
+    accumulate_gathered,
+    find_corner,
+    find_expert,
+    grouped_grid,
+    load_slots,
+    ragged,
+    until,
+)
 from .packing import dense_parts, even_and_odd_columns, hidden_width
 
 
@@ -114,11 +123,11 @@ def launch_forward(
         runner.launch(
             experts_forward_kernel,
             grid.programs,
-            x=addressed(readable(x)),
+            x=ragged(readable(x)),
             **named(("w_gate", "w_up"), grid.weights),
             bias=None if b_in is None else b_in.contiguous(),
-            activated=addressed(activated),
-            **named(("saved_gate", "saved_up"), [addressed(part) for part in saved]),
+            activated=ragged(activated),
+            **named(("saved_gate", "saved_up"), [ragged(part) for part in saved]),
             CHOICES=routing.choices,
             INTERLEAVED=packing == "interleaved",
             **Activation(function, alpha, limit, shift).arguments(),

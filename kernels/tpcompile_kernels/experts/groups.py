@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import block_covering, ceil_div
+from ..operands import addressed, block_covering, ceil_div
 from ..projection.main_loop import add_products, factor, stored_transposed
 from ..projection.tiles import MAX_SKINNY_TOKENS, Gemm, GemmKind, GemmTile, choose_grid
 from ..runtime import Runner
@@ -108,6 +108,15 @@ def grouped_grid(
             **tile.arguments(dtype, target),
         },
     )
+
+
+def ragged(matrix: Tensor) -> tuple[Any, ...]:
+    """As `addressed`, for a matrix that a kernel gathers from or cuts with `until`.
+
+    It leaves out the number of rows, which may change with every call, so that Triton does not specialize on it.
+    """
+    pointer, _, *others = addressed(matrix)
+    return pointer, 0, *others
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..domain import Size, companion_declines, shape_declines, tensors_decline
 from ..operands import MAX_ROW_STRIDE
 from ..projection.ops import matrices_decline
-from ..runtime.ops import checked_op
+from ..runtime.ops import PLANNED_LATE, checked_op
 from .activation import FUNCTIONS
 from .backward import backward_outputs, launch_backward
 from .forward import forward_outputs, launch_forward
@@ -177,3 +177,4 @@ def _backward_declines(
 experts_forward = checked_op(_forward_declines, forward_outputs, "experts_forward")(launch_forward)
 experts_backward = checked_op(_backward_declines, backward_outputs, "experts_backward")(launch_backward)
 experts_outer = checked_op(experts_outer_declines, outer_output, "experts_outer")(launch_outer)
+PLANNED_LATE.update(["experts_forward", "experts_backward", "experts_outer"])

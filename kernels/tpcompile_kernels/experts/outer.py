@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import addressed, readable, tiled, writable
+from ..operands import readable, tiled, writable
 from ..projection.tiles import Gemm, choose_grid
 from ..runtime import Runner
 from ..tile_access import at_least_once, column_parts, gather_tile, load_tile, store_tile, tile_corner
-from .groups import Routing, load_slots, rows_of, until
+from .groups import Routing, load_slots, ragged, rows_of, until
 
 
 @triton.jit(do_not_specialize=["height", "width"])
@@ -83,8 +83,8 @@ def launch_outer(
         runner.launch(
             experts_outer_kernel,
             grid.programs,
-            rows=addressed(readable(rows)),
-            tokens=addressed(readable(tokens)),
+            rows=ragged(readable(rows)),
+            tokens=ragged(readable(tokens)),
             result=tiled(written, grid.tile.rows, grid.tile.part, target),
             order=routing.order,
             offsets=routing.offsets,

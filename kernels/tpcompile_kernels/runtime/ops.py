@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,6 +18,11 @@ Launcher = Callable[..., Any]  # of a runner, and then the op's arguments
 
 MOST_PLANS = 4096  # with lengths that keep changing, the oldest make room
 LAUNCHERS: dict[str, Launcher] = {}
+# Ops whose sizes may depend on data. Planning takes many times as long as a call without a plan, so they
+# get one only for sizes that keep coming: twice is not enough, since a checkpoint repeats its forward.
+PLANNED_LATE: set[str] = set()
+_CALLS_BEFORE_A_PLAN = 2
+_recent: deque[int] = deque(maxlen=256)  # the hashes of their calls without a plan
 
 
 def kernel_op(launcher: Launcher) -> torch.library.CustomOpDef:
@@ -108,6 +114,10 @@ def _by_signature(
             return plan(*arguments), plan
         with gpu.current():
             return plan(*arguments), plan
+    if name in PLANNED_LATE and _recent.count(hash(key)) < _CALLS_BEFORE_A_PLAN:
+        _recent.append(hash(key))
+        with gpu.current():
+            return LAUNCHERS[name](gpu, *arguments), None
     result, plan = record(
         gpu,
         LAUNCHERS[name],
