@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from tests.stub_gpu.device import activity_of
-from tests.support.pool import extended, on_stub_as_rank_0_of_8
+from tests.support.pool import on_stub_as_rank_0_of_8
 from tpcompile_kernels.experts.workloads import ExpertsWorkload
 from tpcompile_kernels.tuning import Tuner
 
 from .support import batch_of, last_kernels, sharded, training, verdicts
 from .test_generation import generate
+
+pytestmark = pytest.mark.extended
 
 SIZES = dict(
     hidden_size=256,
@@ -29,7 +31,7 @@ def is_experts(workload):
     return workload.name == "experts"
 
 
-@pytest.mark.parametrize("codegen", ["eager", extended("inductor")])
+@pytest.mark.parametrize("codegen", ["eager", "inductor"])
 @on_stub_as_rank_0_of_8
 def test_a_step_runs_on_our_kernels_and_never_waits_for_the_device(codegen):
     step, batch = training(sharded("qwen3_moe", SIZES), codegen=codegen), batch_of(1, 8)
@@ -43,7 +45,6 @@ def test_a_step_runs_on_our_kernels_and_never_waits_for_the_device(codegen):
     assert activity.synchronizations == 0
 
 
-@pytest.mark.extended
 @on_stub_as_rank_0_of_8
 @verdicts(is_experts)
 def test_a_token_is_one_graph_launch():
@@ -54,7 +55,6 @@ def test_a_token_is_one_graph_launch():
     assert (short.graph_launches, long.graph_launches) == (5, 15) and long.kernels == short.kernels
 
 
-@pytest.mark.extended
 @on_stub_as_rank_0_of_8
 def test_the_tuner_checks_the_kernels_and_does_not_race_them():
     with Tuner(torch.device("cuda", 0)) as tuner:

@@ -113,7 +113,7 @@ def grouped_grid(
 def ragged(matrix: Tensor) -> tuple[Any, ...]:
     """As `addressed`, for a matrix that a kernel gathers from or cuts with `until`.
 
-    It leaves out the number of rows, which may change with every call, so that Triton does not specialize on it.
+    The number of rows may change with every call. It is left out, or Triton would specialize on it.
     """
     pointer, _, *others = addressed(matrix)
     return pointer, 0, *others

@@ -86,7 +86,7 @@ def mixture(activation):
         *w_in, w_out = (each for each in layers if each.ndim == 3)
         biases = [each for each in layers if each.ndim == 2] or [None, None]
         experts, order = ids.flatten().sort()
-        offsets = torch.searchsorted(experts, torch.arange(EXPERTS), right=True, out_int32=True)
+        offsets = torch.histc(experts.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
 
         def project(rows, weight, bias):
             product = F.grouped_mm(rows, weight, offs=offsets)
