@@ -138,8 +138,10 @@ def test_inference_writes_no_hidden_at_any_length(monkeypatch):
     monkeypatch.setattr(
         forward, "forward_outputs", lambda *given: saves.append(given[-1]) or forward_outputs(*given)
     )
-    function = mixture(swiglu)
-    run = check(function, *operands(2 * FEATURES, train=False), train=False, tolerance=BF16, dynamic=True)
+    function, first = mixture(swiglu), operands(2 * FEATURES, train=False)
+    for by_token in first[:3]:
+        torch._dynamo.mark_dynamic(by_token, 0)
+    run = check(function, *first, train=False, tolerance=BF16)
     report = last_report()
     check(function, *operands(2 * FEATURES, tokens=21, train=False), train=False, run=run, tolerance=BF16)
     assert last_report() is report and kernels() == {"experts_forward": 1} and saves == [False, False]
