@@ -22,6 +22,7 @@ FAMILIES = (
     "attention",
     "attention_masks",
     "attention_decode",
+    "attention_variants",
 )
 
 

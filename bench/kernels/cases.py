@@ -145,6 +145,8 @@ def _variants(rank: LlamaShard) -> Iterator[Case]:
         "window": replace(attention, window=1024),
         "softcap": replace(attention, softcap=50.0),
         "longer_kv": replace(attention, kv_length=2 * attention.kv_length),
+        "sinks": replace(attention, sinks="bfloat16"),
+        "latent": replace(attention, head_size=192, value_size=128, kv_heads=attention.heads),
         "geglu": replace(mlp, activation="gelu_tanh"),
         "gelu": replace(mlp, activation="gelu", gated=False, bias=True),
         "bias": replace(rank.qkv(tokens, training=True), bias=True),

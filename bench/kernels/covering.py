@@ -39,6 +39,10 @@ COVERING: tuple[Workload, ...] = (
     replace(_DECODING, head_size=64),
     replace(_DECODING, head_size=256),
     replace(_DECODING, dtype="float32"),
+    replace(_LLAMA, head_size=192, value_size=128, kv_heads=16),  # DeepSeek-V3
+    replace(_LLAMA, head_size=64, sinks="bfloat16", window=128),  # gpt-oss
+    replace(_DECODING, head_size=192, value_size=128),
+    replace(_DECODING, head_size=64, sinks="bfloat16", mask="additive"),
     # The MLP's workloads reach the backward kernels.
     QkvWorkload(tokens=8192, width=4096, features=(2048, 512, 512), bias=True, rotated=2, head_size=128),
     SkinnyWorkload(tokens=16, width=4096, features=768),

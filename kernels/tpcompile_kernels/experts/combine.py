@@ -115,7 +115,7 @@ def streaming_tile(target: Target, rows: int, columns: int) -> dict[str, int]:
     """Small on a GPU, where a few tokens must still spread over many multiprocessors."""
     if target.is_cpu:
         return {"ROWS": min(256, block_covering(rows)), "COLUMNS": min(256, block_covering(columns))}
-    return {"ROWS": 2, "COLUMNS": 512, "num_warps": 4}
+    return {"ROWS": 2, "COLUMNS": 512, "num_warps": 2 if target.amd_architecture else 4}  # 128 threads
 
 
 def launch_combine(
