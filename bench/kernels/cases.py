@@ -153,7 +153,6 @@ def _variants(rank: LlamaShard) -> Iterator[Case]:
         "no_residual": replace(rank.norm(tokens, training=True), residual=False),
         "layernorm": replace(rank.norm(tokens, training=True), centered=True),
     }
-    yield workload_case(rank.head_loss(tokens), **labels_of(rank, tokens, True))
     for name, workload in variants.items():
         yield workload_case(workload, **labels_of(rank, tokens, True, name))
     yield workload_case(replace(rank.decode(batch), mask="none"), **labels_of(rank, batch, False, "unmasked"))
@@ -206,6 +205,7 @@ def _by_priority() -> Iterator[Case]:
     first, second, *others = RANKS
     yield from _usual_layers(first)
     yield from _through_the_compiler(first)
+    yield workload_case(first.head_loss(TRAINING_TOKENS), **labels_of(first, TRAINING_TOKENS, True))
     yield from _experts(TRAINING_TOKENS, training=True)
     yield from _experts(DECODING_BATCH, training=False)
     yield from _variants(first)

@@ -87,8 +87,8 @@ def test_the_cases_span_llama_and_begin_with_every_target():
         for tokens in (1, 16384)
     }
     whole = [case for case in steps.on_gpu() if case.facts["step"] >= 3 and case.kernel != "fully_shard"]
-    first = [{"kernel": case.kernel, **case.facts} for case in whole[:18]]
-    assert [facts["rank"] for facts in first] == ["8b-tp8"] * 16 + ["qwen3_30b"] * 2
+    first = [{"kernel": case.kernel, **case.facts} for case in whole[:19]]
+    assert [facts["rank"] for facts in first] == ["8b-tp8"] * 17 + ["qwen3_30b"] * 2
     assert all(any(map(target.covers, first)) for target in TARGETS)
     chosen = select(cases, ["qkv", "decode"], ["tp8-70b-16tok"])
     assert [case.name for case in chosen[1:]] == ["decode 70b-tp8-16tok-infer", "qkv 70b-tp8-16tok-infer"]

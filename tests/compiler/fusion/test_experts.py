@@ -83,6 +83,7 @@ def mixture(activation):
     """`layers` are the weights and then any biases. With three weights, the activation gets two products."""
 
     def run(x, ids, scores, *layers):
+        torch._check(ids.shape[0] == x.shape[0])
         *w_in, w_out = (each for each in layers if each.ndim == 3)
         biases = [each for each in layers if each.ndim == 2] or [None, None]
         experts, order = ids.flatten().sort()
