@@ -32,7 +32,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Note:
-    """An op that fell back, or a fusion or overlap that was not made."""
+    """An op that fell back, a fusion or overlap that was not made, or work or traffic that is wasted."""
 
     name: str
     reason: str
@@ -49,6 +49,8 @@ class Report:
     fallbacks: list[Note] = field(default_factory=list)
     declined: list[Note] = field(default_factory=list)
     pass_seconds: dict[str, float] = field(default_factory=dict)
+    repeated_work: list[Note] = field(default_factory=list)  # products that several ranks compute alike
+    moved_weights: list[Note] = field(default_factory=list)  # other than as `fully_shard` asks
 
     def to_json(self) -> str:
         return Reports([self]).to_json()
@@ -63,6 +65,8 @@ class Report:
             "fallbacks": list(map(str, self.fallbacks)),
             "declined": list(map(str, self.declined)),
         }
+        waste = {"repeated work": self.repeated_work, "moved weights": self.moved_weights}
+        sections |= {title: list(map(str, notes)) for title, notes in waste.items() if notes}
         return "\n".join(_section(title, lines) for title, lines in sections.items())
 
 

@@ -1,11 +1,14 @@
 """The ops of one mixture of experts, in the joint graph."""
 
+import math
 from typing import NamedTuple
 
 from torch import fx
 
 from tpcompile.experts.ops import ALL_SLOTS, EXPERTS_BACKWARD, EXPERTS_FORWARD, EXPERTS_OUTER, SORT_SCORES
+from tpcompile.layout import Layout
 
+from .node import layout_of
 from .program import arg, named_arguments, results_of
 
 WEIGHTS = ("w_in", "w_up", "b_in", "w_out", "b_out")
@@ -41,6 +44,16 @@ def mixture_of(forward: fx.Node) -> Mixture:
 
 def mixtures_of(graph: fx.Graph) -> list[Mixture]:
     return [mixture_of(node) for node in graph.find_nodes(op="call_function", target=EXPERTS_FORWARD)]
+
+
+def expert_layout(forward: fx.Node) -> Layout:
+    """That of `w_out`, which is [experts, features, width]."""
+    return layout_of(named_arguments(forward)["w_out"])
+
+
+def chance_of_any(experts: int, share: float, choices: int) -> float:
+    """That a token which chooses at random takes any expert from a share of them."""
+    return 1 - math.prod(max(0.0, 1 - share * experts / max(1, experts - k)) for k in range(choices))
 
 
 def token_arguments(node: fx.Node) -> list[str]:

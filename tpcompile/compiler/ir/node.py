@@ -21,6 +21,7 @@ class Routing(NamedTuple):
     way: Literal["count", "out", "back"]
     axes: tuple[Axis, ...] = ()  # of a count: those of this hop and of the later ones
     experts: Layout | None = None  # and that of a weight, with the experts in dimension 0
+    part: tuple[int, int] = (0, 1)  # and which part of the tokens it counts, of how many
     is_repeated: bool = False  # backward sends these rows again, so that they need not be kept
 
 

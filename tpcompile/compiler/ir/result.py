@@ -19,8 +19,10 @@ class CompileResult:
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Note] = field(default_factory=list)
     declined: list[Note] = field(default_factory=list)
+    repeated_work: list[Note] = field(default_factory=list)
+    moved_weights: list[Note] = field(default_factory=list)
     stage_seconds: dict[str, float] = field(default_factory=dict)
 
     def report(self) -> Report:
         lists = self.plan.reported(), [*self.kernels], [*self.fallbacks], [*self.declined]
-        return Report(*lists, dict(self.stage_seconds))
+        return Report(*lists, dict(self.stage_seconds), [*self.repeated_work], [*self.moved_weights])

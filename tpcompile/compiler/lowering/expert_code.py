@@ -16,10 +16,10 @@ from tpcompile.rules import Call
 from tpcompile.runtime.collectives import Group
 from tpcompile.shards import Rank, real_rows, spans_of
 
+from ..ir.mixtures import chance_of_any, expert_layout
 from ..ir.node import Routing, info, layout_of, move_of
 from ..ir.program import arg, has_data_dependent_size, named_arguments
 from ..ir.recorder import traced_size
-from .dispatch import expert_layout
 
 
 class Route(NamedTuple):
@@ -93,6 +93,10 @@ def _owners(layout: Layout, axes: tuple[Axis, ...], place: tuple[tuple[Axis, int
 def _route(ids: Tensor, routing: Routing, rank: Rank, group: Group) -> Route:
     assert routing.experts is not None
     ranks, choices = len(group.indices), ids.shape[1]
+    part, parts = routing.part
+    if parts > 1:
+        is_in_part = torch.arange(ids.shape[0], device=ids.device) % parts == part
+        ids = torch.where(is_in_part.unsqueeze(1), ids.long(), -1)
     owners = _owners(routing.experts, routing.axes, tuple(rank.coordinate.items()))
     wanted, sent = count_routes(ids, [group.ranks[x] if x >= 0 else x for x in owners], ranks)
     received = collectives.wait_tensor(
@@ -100,15 +104,10 @@ def _route(ids: Tensor, routing: Routing, rank: Rank, group: Group) -> Route:
     )
     route = Route(*plan_route(wanted, sent, received, min(ranks, choices)))
     # For reports and estimates, the sizes under even routing.
-    tokens, share = traced_size(ids.shape[0]) * ranks, 1 - owners.count(-1) / len(owners)
+    tokens, share = traced_size(ids.shape[0]) * ranks / parts, 1 - owners.count(-1) / len(owners)
     if has_data_dependent_size(ids):  # an earlier hop chose these
-        tokens = round(tokens / _chance(len(owners), share, choices))
+        tokens = tokens / (chance_of_any(len(owners), share, choices) or 1)
     for sized in (route.tokens, route.arriving_rows):
-        expect_size(sized.shape[0], math.ceil(tokens * _chance(len(owners), share / ranks, choices)))
+        expect_size(sized.shape[0], math.ceil(tokens * chance_of_any(len(owners), share / ranks, choices)))
     expect_size(route.arriving_slots.shape[0], math.ceil(tokens * choices * share / ranks))
     return route
-
-
-def _chance(experts: int, share: float, choices: int) -> float:
-    """That a token chooses any expert from a share of them."""
-    return 1 - math.prod(max(0, 1 - share * experts / max(1, experts - k)) for k in range(choices)) or 1.0

@@ -6,14 +6,18 @@ leaves none: along it, `lowering/dispatch.py` sends each token to its experts' r
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from torch import fx
 
+from tpcompile.compat import aten
 from tpcompile.experts.ops import EXPERTS_OUTER, SORT_SCORES
 from tpcompile.layout import Axis, Layout, Shape, Split, coordinates
 from tpcompile.layout.sizes import plain
 from tpcompile.rules import Strategy, shape_of
+from tpcompile.rules.strategy import Choice, realize
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS
 from tpcompile.shards import Rank, spans_of
@@ -23,6 +27,8 @@ from ..ir.node import set_info
 from ..ir.program import Program, arg, call_of, is_tensor, named_arguments, results_of, value_of
 from .dataflow import Dataflow, Op, OpResult
 from .tokens import with_layout
+
+_BATCHED = (aten.bmm.default, aten.baddbmm.default)
 
 
 def fix_expert_layouts(program: Program, flow: Dataflow) -> None:
@@ -37,6 +43,26 @@ def fix_expert_layouts(program: Program, flow: Dataflow) -> None:
                     set_info(result, is_private=number not in token_results(op.node))
                 if op.node.target is EXPERTS_OUTER and program.token_axes:
                     _mark_as_gradient(op.results[0])
+    _keep_batched_experts_in_place(program, flow)
+
+
+def _keep_batched_experts_in_place(program: Program, flow: Dataflow) -> None:
+    """Where a batched product runs every expert on rows of its own, those rows travel, as in GShard."""
+    products = [op for op in flow.ops if op.required and op.node.target in _BATCHED]
+    choices: dict[Hashable, tuple[Choice, ...]] = {}  # by the sizes of the product, which backward's share
+    for op in products:
+        assert op.rule is not None
+        for port, stored in enumerate(map(_stored_layout, op.operands)):
+            splits = [x for x in stored.layout.splits if x.dim == 0] if stored else []
+            if stored and (axes := _axes(splits) & {*program.token_axes} & stored.expert_axes):
+                kept = with_layout(op.rule, port, _without(stored.layout, {*stored.layout.axes} - axes))[0]
+                choices[frozenset(Counter(op.rule.sizes).items())] = kept
+    for op in products:
+        assert op.rule is not None
+        if by_expert := choices.get(frozenset(Counter(op.rule.sizes).items())):
+            taken = {axis for choice in by_expert for axis in choice.axes}
+            others = tuple(choice for choice in op.required if taken.isdisjoint(choice.axes))
+            op.required = (*by_expert, *others) if realize(op.rule, (*by_expert, *others)) else op.required
 
 
 def _mark_as_gradient(value: OpResult) -> None:
@@ -46,16 +72,23 @@ def _mark_as_gradient(value: OpResult) -> None:
             _mark_as_gradient(result)
 
 
-def _stored_layout(value: OpResult) -> tuple[Layout, set[str]] | None:
-    """Of a weight, if it stays where it is through its views and casts. Also the axes that gather it."""
+class _Stored(NamedTuple):
+    layout: Layout  # once `fully_shard` has gathered it
+    expert_axes: frozenset[Axis]
+
+
+def _stored_layout(value: OpResult) -> _Stored | None:
+    """Of a weight, if it stays where it is through its views and casts."""
     op = value.producer
     if op.node.target is FROM_SHARDS and op.fixed:
-        roles = annotation_of(arg(op.node, 1)).roles
-        return op.fixed.results[0], {*roles.fully_shard} - {*roles.expert_parallel}
+        roles, layout = annotation_of(arg(op.node, 1)).roles, op.fixed.results[0]
+        experts = frozenset(axis for axis in layout.axes if axis.name in roles.expert_parallel)
+        gathered = (axis for axis in layout.axes if axis.name in roles.fully_shard and axis not in experts)
+        return _Stored(_without(layout, gathered), experts)
     for port, operand in enumerate(op.operands if op.rule and value.is_weight else ()):
         if stored := _stored_layout(operand):
-            layouts = with_layout(op.rule, port, stored[0])[1]
-            return (layouts[len(op.operands) + value.number], stored[1]) if layouts else None
+            layouts = with_layout(op.rule, port, stored.layout)[1]
+            return stored._replace(layout=layouts[len(op.operands) + value.number]) if layouts else None
     return None
 
 
@@ -71,8 +104,8 @@ class _Splits:
         self.packing = given["packing"]
         self.tokens = [split for split in forward.results[0].tokens if split.dim == 0]
         shape = shape_of(value_of(given["w_out"]))
-        stored, gathering = _stored_layout(flow.values[given["w_out"]]) or (Layout.of(shape), set())
-        stored = _without(stored, (axis for axis in stored.axes if axis.name in gathering))
+        found = _stored_layout(flow.values[given["w_out"]])
+        stored = found.layout if found else Layout.of(shape)
         self.experts = [split for split in stored.splits if split.dim == 0]
         if not _is_a_partition(stored, _axes(self.experts)):
             self.experts = []

@@ -15,7 +15,7 @@ from ...ir.recorder import Recorder
 from ...ir.source import source_line
 from .match import GROUPED_PRODUCTS, Mixture, match
 from .slots import Mismatch, forms, origin
-from .values import Reader, Value, fake_of, spelling_of
+from .values import Reader, Value, fake_of, grad_modes, spelling_of
 
 _SUMS = ("sum", "bmm", "matmul", "index_add", "scatter_add", "index_put")
 _INDEXING = ("getitem", "index", "index_select")
@@ -28,8 +28,12 @@ def replace_experts(module: fx.GraphModule) -> list[Note]:
     products = [node for node in graph.nodes if _spelt(node, GROUPED_PRODUCTS)]
     if not products and not any(map(_indexes_weights, graph.nodes)):
         return []
-    reader, found, reasons = Reader(graph), {}, {}
+    # Where autograd is switched on the way, the op would give other gradients. Indices have none.
+    modes, found, reasons = grad_modes(graph), {}, {}
+    tracked = [x for x in graph.nodes if any(map(_requires_grad, x.all_input_nodes))]
+    readers = {on: Reader(graph, {x for x in tracked if modes[x] != on}) for on in (True, False)}
     for node in (x for x in graph.nodes if _spelt(x, _SUMS) and isinstance(fake_of(x), Tensor)):
+        reader = readers[modes[node]]
         try:
             mixture = match(origin(reader.read(node, node.next), _ANY_FLOAT))
             found[node] = _as_function(mixture, reader, node)
@@ -46,6 +50,10 @@ def replace_experts(module: fx.GraphModule) -> list[Note]:
 
 def _spelt(node: fx.Node, names: tuple[str, ...]) -> bool:
     return node.op in ("call_function", "call_method") and spelling_of(node).strip("_") in names
+
+
+def _requires_grad(node: fx.Node) -> bool:
+    return getattr(fake_of(node), "requires_grad", False)
 
 
 def _indexes_weights(node: fx.Node) -> bool:

@@ -51,12 +51,19 @@ def _keeps_values(cast: Value, narrowest: torch.dtype) -> bool:
     return after.dtype.itemsize >= 4
 
 
+def _overwrites_all(copy: Value) -> bool:
+    source = copy.arguments["src"]
+    return has_shape(source, *copy.shape) and source.fake.dtype == copy.fake.dtype
+
+
 def forms(value: Value, narrowest: torch.dtype = torch.float32) -> Iterator[Value]:
     """`value`, and all that it is a reshape or a cast of."""
     while True:
         yield value
         if same := value.is_only_another:
             value = same
+        elif value.name == "copy" and _overwrites_all(value):
+            value = value.arguments["src"]
         elif _only_reshapes(value) or (value.name in _CASTS and _keeps_values(value, narrowest)):
             value = value.first
         else:

@@ -7,6 +7,7 @@ when it is asked for, and the ops that reach the dispatcher say what it does.
 import contextlib
 import functools
 import operator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -112,8 +113,22 @@ def _written_by(node: fx.Node) -> Any:
     return node.args[0] if node.args and (is_in_place or node.target in _WRITING) else node.kwargs.get("out")
 
 
+def grad_modes(graph: fx.Graph) -> dict[fx.Node, bool]:
+    """For each node, whether autograd is on or off as it was when the graph began."""
+    modes, first, is_as_at_first = {}, None, True
+    for node in graph.nodes:
+        if node.op == "call_function" and spelling_of(node) == "_set_grad_enabled":
+            first = not node.args[0] if first is None else first
+            is_as_at_first = node.args[0] == first
+        modes[node] = is_as_at_first
+    return modes
+
+
 class Reader:
-    def __init__(self, graph: fx.Graph) -> None:
+    """Does not look into the `hidden` nodes."""
+
+    def __init__(self, graph: fx.Graph, hidden: Container[fx.Node] = ()) -> None:
+        self._hidden = hidden
         self._writes: dict[Any, list[fx.Node]] = {}  # by the memory that they write
         for node in graph.nodes:
             if memory := memory_of(fake_of(_written_by(node))):
@@ -147,7 +162,7 @@ class Reader:
         """The results of a node, and its operands as it leaves them."""
         tensors = [x for x in node.all_input_nodes if isinstance(fake_of(x), torch.Tensor)]
         is_call = node.op in ("call_function", "call_method")
-        if not is_call or getattr(node.target, "namespace", None) == "higher_order":
+        if not is_call or node in self._hidden or getattr(node.target, "namespace", None) == "higher_order":
             return [], {}
         results = fake_of(node) if isinstance(fake_of(node), list | tuple) else [fake_of(node)]
         known = [x for x in (*map(fake_of, tensors), *results) if isinstance(x, torch.Tensor)]
@@ -177,7 +192,7 @@ def _behind_writes(node: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(shapes: Any) -> Any:
+def _leaving_no_trace(shapes: Any) -> Iterator[None]:
     """No guard or new size of a second run may reach the compile."""
     with contextlib.ExitStack() as stack:
         if shapes is not None:
