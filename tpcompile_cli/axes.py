@@ -10,6 +10,7 @@ MEANINGS = {
     "data_parallel": "the mesh axes that split the batch, and keep the weights whole",
     "fully_shard": "those that split the batch and the weights, which are gathered for each use",
     "context_parallel": "those that split the sequence, through attention too",
+    "expert_parallel": "those along which each rank stores some of the experts",
 }
 
 

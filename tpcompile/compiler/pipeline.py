@@ -40,6 +40,7 @@ from .lowering.replicas import equalize_replicas
 from .lowering.reshard import find_gathered_outputs, insert_moves
 from .lowering.schedule import record_schedule
 from .lowering.transport import choose_transport, lower_transport, record_peer_access
+from .lowering.waste import find_waste
 from .overlap.chunking.choice import chunk
 from .overlap.cuda_graphs import can_overlap, ops_on_the_host
 from .overlap.fence import fence_waits
@@ -121,6 +122,7 @@ STAGES: list[Stage] = [
     on_joint(propagate, is_annotated),
     on_joint(reshard, is_annotated),
     on_joint(find_gathered_outputs, is_annotated),
+    on_joint(find_waste, is_annotated),
     # An adopted graph's collectives become such moves.
     on_joint(tidy, is_adopted),
     on_joint(merge_reductions, is_adopted),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tpcompile.api.roles import Roles, assign_roles
 
-ROLES = ("data_parallel", "fully_shard", "context_parallel")  # that take the names of axes
+ROLES = ("data_parallel", "fully_shard", "context_parallel", "expert_parallel")  # that take axes' names
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,13 @@ class Scenario:
     data_parallel: tuple[str, ...] = ()
     fully_shard: tuple[str, ...] = ()
     context_parallel: tuple[str, ...] = ()
+    expert_parallel: tuple[str, ...] = ()
 
     @staticmethod
     def from_arguments(arguments: argparse.Namespace) -> "Scenario":
         """Once any axis has a role, the compiler splits the batch, also along the axes that were left out."""
         given = Scenario(**{field.name: getattr(arguments, field.name) for field in fields(Scenario)})
-        if not given.roles.token_axes:
+        if not any(given.roles):
             return given
         return replace(given, data_parallel=(*given.data_parallel, *given.input_axes))
 
@@ -57,7 +58,7 @@ class Scenario:
     @property
     def roles_text(self) -> str:
         """Empty if no axis was given a role."""
-        if not self.roles.token_axes:
+        if not any(self.roles):
             return ""
         return f"{self.roles}, " + (
             f"tensor axis {self.tensor_axis}" if self.tensor_axis else "no tensor axis"

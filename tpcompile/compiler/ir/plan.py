@@ -36,6 +36,7 @@ class PlannedCollective:
     cause: str
     parts: int  # into how many parts the tokens are cut here
     is_weight: bool = False  # it gathers weights, or sums their gradients, along a data axis
+    is_routed: bool = False  # it takes tokens to experts or back, and `bytes` is what even routing would send
     carrier: str | None = None  # the family of kernels that it runs in: ours, or PyTorch's symmetric ones
     loss_gathers: tuple[int, ...] | None = None  # the bytes of the all-gathers in a loss kernel before it
     is_native: bool = False  # it runs on the CPU's shared-memory transport

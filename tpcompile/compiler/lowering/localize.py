@@ -248,6 +248,7 @@ class _Localizer:
                 cause=cause + (", again, so that it need not be kept" if turn.is_repeat else ""),
                 parts=info(node).parts,
                 is_weight=first.cargo == "weight",
+                is_routed=first.routing is not None,
             )
             self.program.result.plan.collectives.append(planned)
             if turn.is_repeat:

@@ -28,7 +28,7 @@ from tpcompile.model.state.uninitialized import note_uninitialized
 from ..loading.calling import loss_of
 from ..loading.loader import Inputs
 from ..recording import Recording
-from .transfers import ParameterInput, Transfer, repeats_in, transfers_in
+from .transfers import ParameterInput, Transfer, repeats_in, routed_transfers, transfers_in
 
 # The stages that an explanation reads. The others are recorded only for a page.
 _NEEDED = ("capture", "reshard", "overlap_forward", "overlap_backward")
@@ -84,6 +84,8 @@ class Graph(Recording):
         elif stage == "plan_repeats":
             self.transfers += repeats_in(graph, self.transfers)
             self.bucket_bytes = self._runner.program.bucket_bytes
+        elif stage == "localize":
+            self.transfers += routed_transfers(self.result.plan)
         elif stage.startswith("overlap_"):
             self.halves[stage.removeprefix("overlap_")] = graph
 

@@ -55,7 +55,7 @@ class Explanation:
         """Everything that one step runs."""
         step = Report()
         for report, calls in zip(self.totals.reports, self.totals.calls, strict=True):
-            for name in ("collectives", "kernels", "fallbacks", "declined"):
+            for name in ("collectives", "kernels", "fallbacks", "declined", "repeated_work", "moved_weights"):
                 getattr(step, name).extend(getattr(report, name) * calls)
         return step
 
@@ -173,7 +173,7 @@ def _with_own_roles(scenario: Scenario, model: nn.Module) -> Scenario:
         role: tuple(name for name in getattr(roles, role) if name in scenario.mesh) for role in ROLES
     }
     own = replace(scenario, **names)
-    if scenario.roles.token_axes and scenario.roles != own.roles:
+    if any(scenario.roles) and scenario.roles != own.roles:
         raise ShardingError(
             f"{scenario.model} returns a sharded model, whose roles ({own.roles}) the flags cannot change. "
             "Leave them out, or return (model, inputs, plan) instead."

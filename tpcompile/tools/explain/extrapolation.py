@@ -17,7 +17,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from tpcompile.api.plan import with_stars
-from tpcompile.api.report import Collective, Report
+from tpcompile.api.report import Collective, Note, Report
 from tpcompile.compiler.lowering.bucket import BUCKET_BYTES
 
 from .memory import Use
@@ -93,8 +93,14 @@ def _report(a: Report, b: Report, collectives: list[Collective] | None, times: i
         collectives=collectives,
         kernels=_repeated(a.kernels, b.kernels, times),
         fallbacks=_repeated(a.fallbacks, b.fallbacks, times),
+        repeated_work=_repeated(in_any_layer(a.repeated_work), in_any_layer(b.repeated_work), times),
+        moved_weights=_repeated(in_any_layer(a.moved_weights), in_any_layer(b.moved_weights), times),
         declined=_repeated(fewer, more, times) + timed,
     )
+
+
+def in_any_layer(notes: list[Note]) -> list[Note]:
+    return [Note(with_stars(x.name), without_layer_numbers(x.reason), x.source) for x in notes]
 
 
 def _linear(short: int, longer: int, times: int) -> int:
@@ -175,4 +181,4 @@ def _members(collective: Collective) -> int:
 
 
 def without_layer_numbers(cause: str) -> str:
-    return re.sub(r"(?<= in )\S+(?= is )", lambda module: with_stars(module[0]), cause)
+    return re.sub(r"(?<= in )[^\s,]+(?= is |,|$)", lambda module: with_stars(module[0]), cause)

@@ -10,6 +10,7 @@ from tpcompile.compiler.sharding.infer import SMALL_WEIGHT_BYTES
 
 from ..text import counted, listed, short_source, size
 from .explanation import Explanation
+from .extrapolation import in_any_layer
 from .transfers import Transfer
 
 NOTABLE = 0.1  # the least share of a step's time, or of a rank's memory, that is worth a mention
@@ -28,6 +29,7 @@ def surprises_of(explanation: Explanation) -> list[Surprise]:
         _graph_breaks,
         _transfers,
         _replicated_weights,
+        _repeated_work,
         _hosts,
         _uneven_batch,
         _uneven_weights,
@@ -84,7 +86,7 @@ def _is_asked_for(e: Explanation, x: Transfer) -> bool:
     """Whether it is what the role of its axis means."""
     if x.payload == "weight":
         return x.axis in e.scenario.fully_shard
-    return x.payload == "activation" and x.axis in e.context_axes
+    return x.payload == "routed" or (x.payload == "activation" and x.axis in e.context_axes)
 
 
 def _transfers(e: Explanation) -> Iterator[Surprise]:
@@ -147,6 +149,17 @@ def _replicated_weights(e: Explanation) -> Iterator[Surprise]:
         yield Surprise("replicated_weight", text, fix, seconds)
 
 
+def _repeated_work(e: Explanation) -> Iterator[Surprise]:
+    """Where no large replicated weight is the cause, which has a surprise of its own."""
+    notes = {note.name: note for note in in_any_layer(e.step.repeated_work)}
+    seconds = {name: e.totals.seconds["compute", name] for name in notes}
+    if sum(seconds.values()) > NOTABLE * e.time.compute and not any(_replicated_weights(e)):
+        note = notes[max(seconds, key=seconds.__getitem__)]
+        text = f"Ranks repeat each other's work, above all in {note.name}: {note.reason}."
+        fix = "Split its weights in the plan, or give the axis a role that splits the tokens."
+        yield Surprise("repeated_work", text, fix, sum(seconds.values()) / 2)
+
+
 def _hosts_spanned(e: Explanation) -> int:
     """By the tensor axis."""
     return e.hardware.hosts(e.axes[axis]) if (axis := e.scenario.tensor_axis) else 1
@@ -192,7 +205,7 @@ def _exposed(e: Explanation) -> Iterator[Surprise]:
         if axis != e.scenario.tensor_axis:
             payloads = {x.payload for x in needed if _is_asked_for(e, x)}
             carried = ["gathered weights"] * ("weight" in payloads)
-            carried += ["other ranks' tokens"] * ("activation" in payloads)
+            carried += ["other ranks' tokens"] * bool({"activation", "routed"} & payloads)
             what = listed(carried + ["the sums of gradients"] * bool(e.memory.gradients or not carried))
             fix = "Give each rank more tokens in a step."
         elif _hosts_spanned(e) > 1:

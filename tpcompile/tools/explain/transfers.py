@@ -7,13 +7,14 @@ from torch import fx
 
 from tpcompile.compiler.ir.node import info, move_of, set_info
 from tpcompile.compiler.ir.ops import communicates
+from tpcompile.compiler.ir.plan import CollectivePlan
 from tpcompile.compiler.ir.program import arg, phase_of, value_of
 from tpcompile.compiler.ir.source import module_of, source_line
 from tpcompile.compiler.lowering.causes import maker_of, reader_of
 from tpcompile.runtime.annotation import annotation_of
 from tpcompile.runtime.boundary import FROM_SHARDS, TO_SHARDS
 
-Payload = Literal["weight", "gradient", "output", "activation"]
+Payload = Literal["weight", "gradient", "output", "activation", "routed"]
 
 
 class ParameterInput(NamedTuple):
@@ -50,9 +51,15 @@ def transfers_in(graph: fx.Graph, parameters: Mapping[str, ParameterInput]) -> I
 
 def repeats_in(graph: fx.Graph, transfers: Sequence[Transfer]) -> list[Transfer]:
     """Those of `transfers` that backward runs again."""
-    repeated = (node for node in graph.nodes if info(node).repeat_order is not None)
+    repeated = (node for node in graph.nodes if info(node).repeat_order is not None and not move_of(node).routing)
     numbers = {info(result).position for node in repeated for result in node.users}
     return [each for number, each in enumerate(transfers) if number in numbers]
+
+
+def routed_transfers(plan: CollectivePlan) -> list[Transfer]:
+    """Those to and from the experts, at the sizes that even routing would give them."""
+    routed = (each for each in plan.collectives if each.is_routed)
+    return [Transfer(x.kind, x.axis.name, x.bytes, "routed", "", x.source, ("", "")) for x in routed]
 
 
 def _payload(node: fx.Node, made: fx.Node, read: fx.Node) -> Payload:

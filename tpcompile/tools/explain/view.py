@@ -12,7 +12,7 @@ from tpcompile.api.report import Collective, Note
 from ..scenario import ROLES
 from ..text import amount, duration, listed, short_source, size, table
 from .explanation import Explanation
-from .extrapolation import without_layer_numbers
+from .extrapolation import in_any_layer, without_layer_numbers
 from .surprises import surprises_of
 
 WIDTH = 120
@@ -24,6 +24,8 @@ PLAN_LINES = 2
 def view(e: Explanation, everything: bool = False) -> str:
     rows = {section: None if everything else count for section, count in ROWS.items()}
     notes = {"Fallbacks": e.step.fallbacks, "Declined": e.step.declined}
+    waste = {"Repeated work": e.step.repeated_work, "Moved weights": e.step.moved_weights}
+    notes |= {title: in_any_layer(each) for title, each in waste.items() if each}
     sections = [
         _heading(e),
         _surprise_lines(e, rows["surprises"]),
@@ -202,8 +204,10 @@ def _differences(a: Explanation, b: Explanation, everything: bool) -> Iterator[l
             f"{kind} over {axis}",
             *(f"{len(x):,} of {size(_total_bytes(x))}" if x else "-" for x in sides),
         ]
-    for name in ("kernels", "fallbacks", "declined"):
-        yield [name.capitalize(), *(f"{len(getattr(step, name)):,}" for step in steps)]
+    for name in ("kernels", "fallbacks", "declined", "repeated_work", "moved_weights"):
+        counts = [len(getattr(step, name)) for step in steps]
+        if any(counts) or "_" not in name:
+            yield [name.replace("_", " ").capitalize(), *(f"{count:,}" for count in counts)]
 
 
 def _compared_estimates(a: Explanation, b: Explanation) -> Iterator[list[str]]:

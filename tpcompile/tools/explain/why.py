@@ -123,6 +123,7 @@ def _role(e: Explanation, axis: str, of_weights: bool) -> str:
     roles = listed(role for role, axes in e.scenario.roles.keywords().items() if axis in axes)
     if of_weights:
         effect = "splits the weights" if axis in e.scenario.fully_shard else "keeps the weights whole"
+        effect += ", and shares out the experts" * (axis in e.scenario.expert_parallel)
     else:
         effect = f"splits the {'sequence' if axis in e.context_axes else 'batch'}"
     return f"The axis {effect}, for {roles}."

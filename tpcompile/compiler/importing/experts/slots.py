@@ -38,6 +38,8 @@ def _only_reshapes(value: Value) -> bool:
         dims = [dim % len(value.shape) for dim in value.arguments["dims"]]
         moved = [dim for dim in dims if not statically_known_true(value.first.shape[dim] == 1)]
         return moved == sorted(moved)
+    if value.name == "detach":  # which is how the result of a factory, such as `arange`, comes back
+        return not value.fake.is_floating_point() or value.first.node is None
     return value.name in _RESHAPES and value.fake.dtype == value.first.fake.dtype
 
 
@@ -135,6 +137,13 @@ def _is_full(value: Value, number: int) -> bool:
     return {"zeros": 0, "ones": 1}.get(name, value.arguments.get("fill_value")) == number
 
 
+def _as_counted(counts: Value) -> Value:
+    """Before they were turned from floats into integers."""
+    value = origin(counts)
+    is_rounded = value.name in _CASTS and value.fake.dtype in (torch.int32, torch.int64)
+    return _as_counted(value.first) if is_rounded else value
+
+
 def _sorted_by(value: Value, number: int = 1) -> Value | None:
     """The vector of which `value` is the argsort, or with `number` 0 the sorted values."""
     is_sort = (value.name, value.number) == ("sort", number) or (value.name == "argsort" and number == 1)
@@ -204,11 +213,11 @@ class Slots:
         return mask.arguments["other"] == self.experts and self.is_ids_by_row(mask.first)
 
     def are_offsets(self, value: Value) -> bool:
-        given = (value := origin(value)).arguments
+        given = (value := _as_counted(value)).arguments
         if value.name == "searchsorted":
             is_right = given["right"] or given["side"] == "right"
             return is_right and self.is_ids_by_row(value.first) and _is_range(given["self"], self.experts)
-        return value.name == "cumsum" and len(value.shape) == 1 and self._are_counts(origin(value.first))
+        return value.name == "cumsum" and len(value.shape) == 1 and self._are_counts(_as_counted(value.first))
 
     def _are_counts(self, value: Value) -> bool:
         given = value.arguments

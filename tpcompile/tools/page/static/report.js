@@ -68,6 +68,8 @@ function reportPanel() {
   return [
     error && section("Error", html("pre", { class: "text" }, error)),
     report.fallbacks.length > 0 && part("Fallbacks", report.fallbacks, noteRows),
+    report.moved_weights.length > 0 && part("Moved weights", report.moved_weights, noteRows),
+    report.repeated_work.length > 0 && part("Repeated work", report.repeated_work, noteRows),
     part("Collectives, most bytes first", report.collectives, collectiveRows),
     part("Kernels", report.kernels, kernelRows),
     part("Declined", report.declined, noteRows),
