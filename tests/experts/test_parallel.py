@@ -41,7 +41,7 @@ def dispatches(reference, inputs, sizes, axes, **how):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("favourites", [(), (0, 1), pytest.param((4, 5), marks=pytest.mark.extended)], ids=str)
+@pytest.mark.parametrize("favourites", [(), (0, 1), extended((4, 5))], ids=str)
 @on_devices(2)
 def test_tokens_go_to_their_experts(favourites):
     inputs = tokens(3, 5)
@@ -50,7 +50,7 @@ def test_tokens_go_to_their_experts(favourites):
     assert observed(lambda: train_step(run, inputs))["all_to_all"] == 9
 
 
-@pytest.mark.parametrize("transport", ["peer", *extended("process_group")])
+@pytest.mark.parametrize("transport", ["peer", extended("process_group")])
 @on_ranks(2)
 def test_under_inductor(transport):
     reference = Mixture(experts=5, favourites=(1,), shared=True)
@@ -77,8 +77,8 @@ def test_more_rows_than_peer_memory_holds_at_once():
     dispatches(reference, tokens(2, 150_000), {"dp": 2}, "dp", options={"transport": "peer"}, tolerance=2e-4)
 
 
-@pytest.mark.parametrize("axis", ["dp", *extended("cp")])
-@pytest.mark.parametrize("codegen", ["eager", *extended("inductor")])
+@pytest.mark.parametrize("axis", ["dp", extended("cp")])
+@pytest.mark.parametrize("codegen", ["eager", extended("inductor")])
 @on_devices(2)
 def test_padding_goes_to_no_expert(axis, codegen):
     reference = Mixture()
@@ -88,7 +88,7 @@ def test_padding_goes_to_no_expert(axis, codegen):
         assert_trains_alike(run, model, reference, tokens(*shape))
 
 
-@pytest.mark.parametrize("axis", ["dp", *extended("fsdp", "cp")])
+@pytest.mark.parametrize("axis", ["dp", extended("fsdp"), extended("cp")])
 @on_devices(2)
 def test_each_replica_routes_its_own_tokens(axis):
     reference, batch = mixture_model("qwen3_moe", output_router_logits=True), batch_for("qwen3_moe", 4, 12)
@@ -100,7 +100,7 @@ def test_each_replica_routes_its_own_tokens(axis):
     assert work <= 1.05 * products(lambda: train_step(reference, batch))
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", *extended("qwen2_moe")])
+@pytest.mark.parametrize("family", ["gpt_oss", extended("qwen2_moe")])
 @pytest.mark.parametrize("axes", ["tp", None])
 @on_devices(2)
 def test_on_the_tensor_axis_one_sum_follows(family, axes):
@@ -116,7 +116,7 @@ def test_on_the_tensor_axis_one_sum_follows(family, axes):
     [
         ({"fsdp": 2, "tp": 2}, "fsdp"),
         *(
-            pytest.param(*case, marks=pytest.mark.extended)
+            extended(*case)
             for case in [
                 ({"dp": 2, "tp": 2}, ("dp", "tp")),
                 ({"dp": 2, "cp": 2}, ("dp", "cp")),
@@ -133,7 +133,7 @@ def test_on_a_grid(sizes, axes):
     dispatches(reference, batch, sizes, axes, sequence_parallel="tp" in sizes)
 
 
-@pytest.mark.parametrize("codegen", ["eager", *extended("inductor")])
+@pytest.mark.parametrize("codegen", ["eager", extended("inductor")])
 @on_devices(2)
 def test_in_parts_one_travels_while_the_other_runs(codegen):
     inputs, options = tokens(4, 5), {"overlap": "always", "codegen": codegen}
@@ -166,7 +166,7 @@ class Checkpointed(Mixture):
         return checkpoint(super().forward, x, use_reentrant=False)
 
 
-@pytest.mark.parametrize("codegen", ["eager", *extended("inductor")])
+@pytest.mark.parametrize("codegen", ["eager", extended("inductor")])
 @on_devices(2)
 def test_in_a_checkpoint(codegen):
     inputs, kept = tokens(4, 32), []

@@ -60,8 +60,8 @@ def test_other_dataflow_stays_and_is_reported(spelling):
     assert declined()
 
 
-@pytest.mark.parametrize("implementation", ["batched_mm", *extended("grouped_mm")])
-@pytest.mark.parametrize("family", ["gpt_oss", *extended("qwen3_moe")])
+@pytest.mark.parametrize("implementation", ["batched_mm", extended("grouped_mm")])
+@pytest.mark.parametrize("family", ["gpt_oss", extended("qwen3_moe")])
 def test_transformers_experts(family, implementation):
     model, batch = mixture_model(family), batch_for(family)
     model.set_experts_implementation(implementation)

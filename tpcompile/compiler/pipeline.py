@@ -26,6 +26,7 @@ from .importing.adoption.tidy import tidy
 from .importing.canonicalize import canonicalize, deduplicate
 from .importing.capture import capture
 from .importing.experts.groups import group_experts
+from .importing.flex.stand_in import hide_flex, restore_flex
 from .importing.randomness import note_randomness, share_randomness
 from .ir.program import Half, Program, is_foreign_collective
 from .lowering.bucket import bucket
@@ -118,6 +119,7 @@ STAGES: list[Stage] = [
     # An annotated graph gets a layout for every tensor, and moves between layouts.
     on_joint(share_randomness, is_annotated),
     on_joint(canonicalize, is_annotated),
+    on_joint(hide_flex, is_annotated),
     on_joint(prepare_attention, splits_tokens),
     on_joint(propagate, is_annotated),
     on_joint(reshard, is_annotated),
@@ -141,6 +143,7 @@ STAGES: list[Stage] = [
     on_joint(choose_carriers),
     on_joint(fuse),
     on_joint(recompute, is_annotated),
+    on_joint(restore_flex, is_annotated),
     on_joint(record_peer_access, has_mesh),
     on_joint(keep_old_values),
     on_joint(anchor_backward),

@@ -11,11 +11,13 @@ from . import (
     convolution,
     creation,
     experts,
+    flex,
     indexing,
     matmul,
     pointwise,
     random,
     reductions,
+    scaled,
     views,
     windows,
 )

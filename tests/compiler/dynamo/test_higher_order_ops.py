@@ -95,7 +95,7 @@ def test_flex_attention_reads_a_split_weight_in_its_score():
     model, x = sharded_copy(reference := Sloped(), PLAN | {"slopes": ("tp",)}), torch.randn(5, 8)
     with torch.no_grad():
         assert_close(compiled(model)(x), reference(x))
-    assert [note.name for note in last_report().fallbacks] == ["flex_attention"]
+    assert not last_report().fallbacks
 
 
 class Region(Mlp):

@@ -32,6 +32,8 @@ _ATTENTION = {
     aten._flash_attention_backward.default.name(): _Attention(5, token_dim=-3),
     "tpcompile::blockwise_attention": _Attention(2),
     "tpcompile::blockwise_attention_backward": _Attention(5, keys=4),
+    "tpcompile::flex_attention": _Attention(2),
+    "tpcompile::flex_attention_backward": _Attention(5),
     "tpcompile_kernels::attention_forward": _Attention(2),
     "tpcompile_kernels::attention_decode": _Attention(2),
     "tpcompile_kernels::attention_backward": _Attention(5),
@@ -93,7 +95,8 @@ def matmul_flops(rule: Rule, operands: Shapes) -> float:
         return 0.0
     sizes: dict[int, float] = {}
     for port, shape in zip(rule.operands, operands, strict=True):
-        sizes |= {f: size for dim, size in zip(port.dims or (), shape, strict=True) for f in dim.factors}
+        for dim, size in zip(port.dims or (), shape, strict=True):
+            sizes = dict.fromkeys(dim.factors[:1], size) | sizes  # the matrices come before their scales
     groups = {f for port in rule.operands if len(port.shape) == 1 for f in port.factors & rule.whole}
     return 2 * len(rule.results) * math.prod(size for f, size in sizes.items() if f not in groups)
 
@@ -102,7 +105,7 @@ def matmul_flops(rule: Rule, operands: Shapes) -> float:
 def _is_matmul_rule(rule: Rule) -> bool:
     """Attention and convolutions are contractions too, but have dimensions that are no factor."""
     results = [port.dims or () for port in rule.results]
-    return rule.is_contraction and all(len(x) > 1 and all(len(d.factors) == 1 for d in x) for x in results)
+    return rule.is_contraction and all(len(x) > 1 and all(d.factors for d in x) for x in results)
 
 
 def _contraction_rule(node: fx.Node) -> Rule | None:

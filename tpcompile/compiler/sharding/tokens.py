@@ -21,6 +21,7 @@ from tpcompile.compat import ATTENTION_OPS
 from tpcompile.layout import Axis, Digit, Inexpressible, Layout, Shape, Size, Split
 from tpcompile.layout import ranges as sets
 from tpcompile.rules import Rule
+from tpcompile.rules.flex import FLEX, FLEX_BACKWARD
 from tpcompile.rules.strategy import Choice, choices_for, realize
 
 from ..ir.node import info
@@ -30,7 +31,7 @@ from .dataflow import Dataflow, Op, OpResult
 
 # The port of each attention op's queries. Its keys and values come next.
 _QUERY_PORTS = {
-    **dict.fromkeys([*ATTENTION_OPS, BLOCKWISE], 0),
+    **dict.fromkeys([*ATTENTION_OPS, BLOCKWISE, FLEX, FLEX_BACKWARD], 0),
     **dict.fromkeys(ATTENTION_OPS.values(), 1),
     BLOCKWISE_BACKWARD: 3,
 }

@@ -51,7 +51,9 @@ def transfers_in(graph: fx.Graph, parameters: Mapping[str, ParameterInput]) -> I
 
 def repeats_in(graph: fx.Graph, transfers: Sequence[Transfer]) -> list[Transfer]:
     """Those of `transfers` that backward runs again."""
-    repeated = (node for node in graph.nodes if info(node).repeat_order is not None and not move_of(node).routing)
+    repeated = (
+        node for node in graph.nodes if info(node).repeat_order is not None and not move_of(node).routing
+    )
     numbers = {info(result).position for node in repeated for result in node.users}
     return [each for number, each in enumerate(transfers) if number in numbers]
 
