@@ -26,7 +26,7 @@ def expert_shardings(resolution: Resolution, traced: Traced | None) -> Shardings
     model, roles = resolution.model, resolution.roles
     found = list(resolution.experts)
     if roles.expert_parallel and not found:
-        found = list(_traced_experts(*traced)) if traced else _own_experts(resolution)
+        found = list(_traced_experts(*traced)) if traced else own_experts(resolution)
         if not found and not was_parallelized(model):
             raise _none_found(traced is not None)
     names = roles.expert_parallel
@@ -45,7 +45,7 @@ def joined(by_expert: tuple[AxisShard, ...], planned: tuple[AxisShard, ...]) -> 
     return tuple(sorted([*by_expert, *(x for x in planned if x.axis not in taken)], key=lambda x: x.axis))
 
 
-def _own_experts(resolution: Resolution) -> list[nn.Parameter]:
+def own_experts(resolution: Resolution) -> list[nn.Parameter]:
     own = Resolution(resolution.model, resolution.mesh, resolution.roles)
     plan = {key: style for key, style in own_expert_plan(own.model).items() if style == "grouped_gemm"}
     own.add_plan(plan_behind_adapters(own.model, plan), strict=False)
