@@ -70,6 +70,8 @@ def tiny_model(family: str) -> Any:
 def _running_model(config: Any) -> Any:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    if model.loss_type is None:  # transformers would warn of it, and the warning would break the graph
+        model.loss_type = "ForCausalLM"
     with torch.no_grad():
         for parameter in filter(torch.is_floating_point, model.parameters()):
             parameter += 0.02 * torch.randn_like(parameter)
