@@ -11,6 +11,7 @@ from tpcompile.compat import aten, prims
 from tpcompile.rules import Call
 
 DYNAMIC = L = 7
+FP8 = torch.float8_e4m3fn
 SAMPLES: dict[str, Callable[[], Call]] = {}
 
 
@@ -153,6 +154,11 @@ sample(aten._grouped_mm.default, lambda: [exact(16, 4), exact(3, 12, 4).mT, GROU
 sample(aten._grouped_mm.default, lambda: [exact(16, 4).mT, exact(16, 12), GROUP_ENDS])
 sample(aten._grouped_mm.default, lambda: [exact(3, 6, 4), exact(4, 16), GROUP_ENDS])
 sample(aten._grouped_mm.default, lambda: [exact(3, L, 4), exact(3, 4, 8)])
+sample(
+    aten._scaled_mm.default,
+    lambda: [exact(L, 32).to(FP8), exact(48, 32).to(FP8).mT, torch.tensor(2.0), torch.tensor(0.5), exact(48)],
+    out_dtype=torch.float32,
+)
 
 WINDOW = [[2, 2], [0, 0], [1, 1], False, [0, 0], 1]
 sample(aten.convolution.default, lambda: [f(L, 3, 4, 4), f(6, 3, 2, 2), f(6), *WINDOW])

@@ -29,8 +29,9 @@ from ..ir.recorder import Recorder
 from .packing import as_concatenation, merge_slices
 
 _SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
-_MAY_BE_PARTIAL = (*_SUMS, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten._grouped_mm.default)
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten._scaled_mm.default)
+_MAY_BE_PARTIAL = (*_SUMS, *_MATMULS, aten.embedding.default)
+_PRODUCTS = (*_MATMULS, aten._grouped_mm.default)
 _VIEWS_AND_CASTS = (aten.view.default, aten.permute.default, aten.alias.default, CAST)
 _DISTINCT = "tpcompile_number"
 
