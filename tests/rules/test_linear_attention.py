@@ -1,11 +1,21 @@
 """Linear attention splits by head, however it is written. Mixers take `[batch, heads, length, size]`."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.checks import check_model, last_report, planned
+from bench.families.tiny import tiny_batch, tiny_model
+from tests.support.checks import (
+    assert_trains_alike,
+    check_model,
+    compiled,
+    last_report,
+    planned,
+    sharded_copy,
+)
 from tests.support.pool import extended, on_ranks
 
 
@@ -82,4 +92,16 @@ def test_a_layer_takes_one_sum_each_way(mixer):
     inputs = {"x": torch.randn(2, 4, 32, requires_grad=True)}
     check_model(LinearAttention(mixer), inputs, example_inputs=inputs)
     assert planned() == {("forward", "all_reduce"): 1, ("backward", "all_reduce"): 1}
+    assert not last_report().fallbacks
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", *map(extended, ["qwen3_next", "minimax", "mamba2"])])
+@on_ranks(2)
+def test_hugging_faces_layers_send_only_sums(family):
+    reference, batch = tiny_model(family), tiny_batch()
+    model = sharded_copy(reference, example_inputs=batch)
+    inputs = {name: batch[name] for name in ("input_ids", "labels")}
+    assert_trains_alike(functools.partial(compiled(model), use_cache=False), model, reference, inputs, 2e-4)
+    (logits,) = [each for each in last_report().collectives if each.kind != "all_reduce"]
+    assert "lm_head" in logits.cause
     assert not last_report().fallbacks
