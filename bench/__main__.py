@@ -16,6 +16,7 @@ COMMANDS = {
     "memory": "bench.memory",
     "activations": "bench.context.activations",
     "longest": "bench.context.longest",
+    "experts": "bench.experts",
     "optimizer": "bench.optimizer",
     "soak": "bench.soak",
     "fine-tune": "bench.fine_tune",

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.random_layouts import MESHES, layouts
 from tpcompile.compat import ATTENTION_OPS
+from tpcompile.experts.ops import EXPERT_OPS
 from tpcompile.layout import Axis, Layout, Split
 from tpcompile.rules import RULES, Call, Rule, rule_for, run_local
 from tpcompile.rules.strategy import choices_for, packed_choices, strategies
@@ -45,7 +46,9 @@ def test_the_validator_finds_a_wrong_rule(monkeypatch, op, planted):
 def test_every_registered_op_has_a_sample():
     needs_a_gpu = {op for pair in ATTENTION_OPS.items() for op in pair if "cpu" not in str(op)}
     by_name = {op for op in RULES if isinstance(op, str)}  # tested with the library that has them
-    assert RULES.keys() - by_name - {sample().op for sample in SAMPLES.values()} == needs_a_gpu
+    sampled = {sample().op for sample in SAMPLES.values()}
+    # The experts' ops have fixed layouts, and never run by their rules.
+    assert RULES.keys() - by_name - set(EXPERT_OPS) - sampled == needs_a_gpu
 
 
 def strategy_for(call, layout):
