@@ -25,7 +25,7 @@ def _experts(**specs: list[str | None]) -> dict[str, Any]:
     return {f"{_LAYER}mlp.experts.{name}": spec for name, spec in specs.items()}
 
 
-_VOCABULARY = dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], ["tp", None])
+_VOCABULARY = {name: ["tp", None] for name in ("model.embed_tokens.weight", "lm_head.weight")}
 _ATTENTION = _pair("self_attn", "q_proj k_proj v_proj", "o_proj")
 _MLP = _pair("mlp", "gate_proj up_proj", "down_proj")
 _EXPERTS = _experts(gate_up_proj=[None, "tp", None], down_proj=[None, None, "tp"])
@@ -42,7 +42,9 @@ MODELS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"model_type": "gpt_oss"},
         _ATTENTION
         | {f"{_LAYER}self_attn.sinks": ["tp"]}
-        | _experts(gate_up_proj=[None, None, "tp"], gate_up_proj_bias=[None, "tp"], down_proj=[None, "tp", None]),
+        | _experts(
+            gate_up_proj=[None, None, "tp"], gate_up_proj_bias=[None, "tp"], down_proj=[None, "tp", None]
+        ),
     ),
     "DeepSeek-V3": (
         {"model_type": "deepseek_v3"},

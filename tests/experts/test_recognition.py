@@ -78,3 +78,12 @@ def test_dynamic_sizes():
 def test_torchs_own_grouped_product_in_bf16():
     model = mixture_model("qwen3_moe", num_experts=2).bfloat16()  # with two, no rounding changes a choice
     assert runs_the_op(check(model, batch_for("qwen3_moe"), tolerance=2e-2)), declined()
+
+
+@pytest.mark.parametrize("spelling", ["unsorted", extended("masked_as_in_transformers")])
+def test_the_op_with_pytorchs_grouped_product_as_on_a_gpu(spelling, monkeypatch):
+    monkeypatch.setattr("tpcompile.experts.groups.has_grouped_kernel", lambda *matrices: True)
+    step = check(Mixture(spelling, favourites=(1, 4)), {"x": torch.randn(3, 5, 16)})
+    with torch.profiler.profile() as profile:
+        step()
+    assert sum(event.name == "aten::_grouped_mm" for event in profile.events()) >= 6

@@ -11,16 +11,17 @@ gate's weight is `w_in` alone. `activation` is a formula of the gate and, unless
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tpcompile.blockwise.formula import evaluate
 from tpcompile.compat.autograd import with_autograd
 from tpcompile.shards import accumulator_type
+
+from .groups import Groups
 
 Packing: TypeAlias = Literal["plain", "halves", "interleaved"]
 ALL_SLOTS = 2**31 - 1  # as `choices`, it gives every slot the first token
@@ -39,27 +40,6 @@ def unpacked(hidden: Tensor, packing: str) -> tuple[Tensor, ...]:
     return (
         hidden.unflatten(1, (2, -1)).unbind(1) if packing == "halves" else (hidden[:, ::2], hidden[:, 1::2])
     )
-
-
-def _spans(offsets: Tensor) -> Iterator[tuple[int, slice]]:
-    """The experts that have rows."""
-    ends = offsets.tolist()
-    pairs = enumerate(zip([0, *ends], ends, strict=False))
-    return ((expert, slice(start, end)) for expert, (start, end) in pairs if end > start)
-
-
-def _own_slots(order: Tensor, offsets: Tensor) -> Tensor:
-    return order[: int(offsets[-1]) if len(offsets) else 0].long()
-
-
-def add_by_token(rows: Tensor, tokens: Tensor, count: int, weights: Tensor | None = None) -> Tensor:
-    """For each of `count` tokens, the sum of its rows. Unlike `index_add` it adds in a fixed order."""
-    if not rows.numel():
-        return rows.new_zeros(count, rows.shape[1])
-    tokens, by_token = tokens.sort(stable=True)
-    starts = torch.searchsorted(tokens, torch.arange(count, device=rows.device))
-    weights = None if weights is None else weights[by_token].to(rows.dtype)
-    return F.embedding_bag(by_token, rows, starts, mode="sum", per_sample_weights=weights)
 
 
 @torch.library.custom_op("tpcompile::sort_slots", mutates_args=())
@@ -100,23 +80,19 @@ def experts_forward(
     activation: str,
 ) -> tuple[Tensor, Tensor]:
     """Each token's sum of its experts' outputs, weighted by `scores`, and `hidden`."""
-    slots, spans = _own_slots(order, offsets), list(_spans(offsets))
-    tokens, width = slots // scores.shape[1], w_in.shape[1]
+    groups, width = Groups(order, offsets, scores.shape[1]), w_in.shape[1]
     hidden = x.new_empty(len(order), width * (1 if w_up is None else 2))
-    for expert, rows in spans:
-        inputs = x.index_select(0, tokens[rows])
-        torch.mm(inputs, w_in[expert].T, out=hidden[rows, :width])
-        if w_up is not None:
-            torch.mm(inputs, w_up[expert].T, out=hidden[rows, width:])
-        if b_in is not None:
-            hidden[rows] += b_in[expert]
-    activated = evaluate(activation, unpacked(hidden[: len(slots)], packing)).to(x.dtype)
-    outputs = x.new_empty(len(slots), w_out.shape[1])
-    for expert, rows in spans:
-        torch.mm(activated[rows], w_out[expert].T, out=outputs[rows])
-        if b_out is not None:
-            outputs[rows] += b_out[expert]
-    return add_by_token(outputs, tokens, len(x), scores.flatten()[slots]), hidden
+    own = hidden[: groups.rows]
+    groups.multiply(x, w_in.mT, own[:, :width], gathers=True)
+    if w_up is not None:
+        groups.multiply(x, w_up.mT, own[:, width:], gathers=True)
+    if b_in is not None:
+        own += groups.each_row(b_in)
+    activated = evaluate(activation, unpacked(own, packing)).to(x.dtype)
+    outputs = groups.multiply(activated, w_out.mT, x.new_empty(groups.rows, w_out.shape[1]))
+    if b_out is not None:
+        outputs += groups.each_row(b_out)
+    return groups.add_by_token(outputs, len(x), scores.flatten()[groups.slots]), hidden
 
 
 @experts_forward.register_fake
@@ -143,32 +119,26 @@ def experts_backward(
 
     A score's gradient is `<dy @ w_out, activation>`, so the experts' outputs need not be kept.
     """
-    slots, spans = _own_slots(order, offsets), list(_spans(offsets))
-    tokens, width, wide = slots // scores.shape[1], w_in.shape[1], accumulator_type(dy.dtype)
-    unweighted, products = dy.new_empty(len(slots), w_out.shape[2]), dy.new_zeros(len(slots), dtype=wide)
-    for expert, rows in spans:
-        gradients = dy.index_select(0, tokens[rows])
-        torch.mm(gradients, w_out[expert], out=unweighted[rows])
-        if b_out is not None:
-            torch.mv(gradients.to(wide), b_out[expert].to(wide), out=products[rows])
-    own_scores, own = scores.flatten()[slots, None].to(wide), slice(len(slots))
+    groups, width, wide = Groups(order, offsets, scores.shape[1]), w_in.shape[1], accumulator_type(dy.dtype)
+    own, own_scores = slice(groups.rows), scores.flatten()[groups.slots, None].to(wide)
     dhidden, weighted = torch.empty_like(hidden), hidden.new_empty(len(order), w_out.shape[2])
+    unweighted = groups.multiply(dy, w_out, dy.new_empty(groups.rows, w_out.shape[2]), gathers=True).to(wide)
     with with_autograd():
         terms = [x.to(wide).detach().requires_grad_() for x in unpacked(hidden[own].detach(), packing)]
         activated = evaluate(activation, terms).to(wide)
         dterms = torch.autograd.grad(activated, terms, unweighted * own_scores, materialize_grads=True)
     for place, dterm in zip(unpacked(dhidden[own], packing), dterms, strict=True):
         place.copy_(dterm)
-    products += torch.linalg.vecdot(activated.detach(), unweighted.to(wide))
     torch.mul(activated.detach(), own_scores, out=weighted[own])
+    products = unweighted.mul_(activated.detach()).sum(1)
+    if b_out is not None:
+        products += torch.linalg.vecdot(dy[groups.tokens].to(wide), groups.each_row(b_out).to(wide))
     dscores = scores.new_zeros(scores.shape)
-    dscores.view(-1)[slots] = products.to(scores.dtype)
-    dinputs = dy.new_empty(len(slots), w_in.shape[2])
-    for expert, rows in spans:
-        torch.mm(dhidden[rows, :width], w_in[expert], out=dinputs[rows])
-        if w_up is not None:
-            dinputs[rows].addmm_(dhidden[rows, width:], w_up[expert])
-    return add_by_token(dinputs, tokens, len(dy)), dscores, dhidden, weighted
+    dscores.view(-1)[groups.slots] = products.to(scores.dtype)
+    dinputs = groups.multiply(dhidden[:, :width], w_in, dy.new_empty(groups.rows, w_in.shape[2]))
+    if w_up is not None:
+        dinputs += groups.multiply(dhidden[:, width:], w_up, torch.empty_like(dinputs))
+    return groups.add_by_token(dinputs, len(dy)), dscores, dhidden, weighted
 
 
 @experts_backward.register_fake
@@ -177,29 +147,17 @@ def _(dy: Tensor, hidden: Tensor, scores: Tensor, _: Tensor, __: Tensor, w_in: T
     return dx, scores.new_empty(scores.shape), hidden.new_empty(hidden.shape), weighted
 
 
-def _empty_outer(
-    rows: Tensor, tokens: Tensor, _: Tensor, offsets: Tensor, __: int, transposed: bool
-) -> Tensor:
-    sizes = rows.shape[1], tokens.shape[1]
-    return rows.new_empty(offsets.shape[0], *(sizes[::-1] if transposed else sizes))
-
-
 @_on_the_host("tpcompile::experts_outer")
 def experts_outer(
     rows: Tensor, tokens: Tensor, order: Tensor, offsets: Tensor, choices: int, transposed: bool
 ) -> Tensor:
     """A weight's gradient: for each expert, its `rows`, transposed, times their `tokens`."""
-    result, spans = _empty_outer(rows, tokens, order, offsets, choices, transposed), dict(_spans(offsets))
-    numbers = _own_slots(order, offsets) // choices
-    for expert, gradient in enumerate(result):
-        span = spans.get(expert, slice(0))  # a product over no rows is zero
-        factors = rows[span], tokens.index_select(0, numbers[span])
-        left, right = factors[::-1] if transposed else factors
-        torch.mm(left.T, right, out=gradient)
-    return result
+    return Groups(order, offsets, choices).outer(rows, tokens, transposed)
 
 
-experts_outer.register_fake(_empty_outer)
+@experts_outer.register_fake
+def _(rows: Tensor, tokens: Tensor, _: Tensor, offsets: Tensor, __: int, transposed: bool) -> Tensor:
+    return rows.new_empty(offsets.shape[0], *(rows.shape[1], tokens.shape[1])[:: -1 if transposed else 1])
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -5,6 +5,7 @@ from torch import fx
 from tpcompile.api.report import Note
 from tpcompile.compat import OpOverload
 from tpcompile.compat.cuda_graphs import captures, is_uncapturable
+from tpcompile.experts.routing import ALL_TO_ALL_ROWS
 from tpcompile.runtime.mesh import backend_of
 
 from ..ir.node import info
@@ -15,7 +16,8 @@ from ..ir.source import source_line
 
 def can_overlap(half: fx.Graph, result: CompileResult) -> bool:
     ops = [node for node in half.nodes if node.op == "call_function"] if captures() else []
-    if not any(starts_collective(node) and not _touches_the_host(node) for node in ops):
+    is_left_out = any(node.target is ALL_TO_ALL_ROWS for node in ops)
+    if is_left_out or not any(starts_collective(node) and not _touches_the_host(node) for node in ops):
         return True
     cuts = (
         node for node in ops if _touches_the_host(node) or is_uncapturable(node) or waits_on_the_host(node)
@@ -43,6 +45,10 @@ def waits_on_the_host(node: fx.Node) -> bool:
 
 def ops_on_the_host(half: fx.Graph, result: CompileResult) -> set[OpOverload]:
     """No part of a half with any is captured: gloo's streams would hold on to a CUDA graph's memory."""
+    if captures() and (routed := half.find_nodes(op="call_function", target=ALL_TO_ALL_ROWS)):
+        reason = "the host reads how many tokens go to each rank's experts"
+        result.declined.append(Note("CUDA graphs", reason, source_line(routed[0])))
+        return {ALL_TO_ALL_ROWS}
     nodes = [node for node in half.nodes if captures() and waits_on_the_host(node)]
     if nodes:
         reason = f'{nodes[0].target} goes through gloo. Use transport="peer", or a GPU for each rank'
