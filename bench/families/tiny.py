@@ -47,6 +47,13 @@ _VALUES = {
     "default_language": "en_XX",
     "attn_layer_indices": [1],
 }
+_UNSET = {
+    "layer_types": ["full_attention"] * 2,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    },
+    "clip_qkv": 8.0,
+}
 _ALTERNATION = re.compile(
     r"_period|every_n_layers|_pattern|layer_(interval|start|index)|dense_|attention_types|_indices"
 )
@@ -95,10 +102,10 @@ def shrunk(config: Any, fills_unset: bool = False, repeats: int = 1) -> Any:
             changes[name] = value if value in range(3) else next(special_tokens)
         elif type(value) is int:
             (changes if type(defaults[name]) is int else derived)[name] = _limited(name, value, values)
-        elif value is None and fills_unset and name == "layer_types":
-            changes[name] = ["full_attention"] * 2
-        elif value is None and fills_unset and (limit := _limit(name, values)):
-            changes[name] = limit
+        elif value in (None, {}) and fills_unset and (filler := _UNSET.get(name) or _limit(name, values)):
+            changes[name] = filler
+    if fills_unset and "clip_qkv" in values:  # a config of attention alone, whose checkpoints add this field
+        changes["rope_theta"] = 1e4
     changes |= _fewer_layers(values, repeats) | {name: _VALUES[name] for name in _VALUES if name in values}
     # A size without a default is derived from the others again. If it then stays as it was, it is a constant.
     small = type(config)(**changes)

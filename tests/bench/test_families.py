@@ -7,9 +7,12 @@ import sys
 import pytest
 import torch
 
+import tpcompile
 from bench.families.check import differences
-from bench.families.tiny import tiny_model
+from bench.families.tiny import tiny_batch, tiny_model
 from tests.support import ROOT
+from tests.support.checks import tp_mesh
+from tests.support.pool import on_ranks
 
 # The command, with a fault in the second rank for each of four families.
 WITH_FAULTS = """
@@ -64,6 +67,13 @@ def test_the_sweep_resumes_and_outlives_its_ranks(tmp_path):
     assert [line["verdict"] for line in lines[1:]] == ["crashed", "crashed", "refused", "wrong", "right"]
     assert lines[1]["details"] == ["It did not end in 5 seconds."]
     assert status == 1
+
+
+@pytest.mark.extended
+@on_ranks(2)
+def test_plan_inference_ends_where_reshapes_form_a_cycle():
+    plan = tpcompile.infer_plan(tiny_model("prophetnet"), tp_mesh(), example_inputs=tiny_batch())
+    assert [spec for name, spec in plan.items() if name.endswith("intermediate.weight")] == [("tp", None)]
 
 
 @pytest.mark.extended
