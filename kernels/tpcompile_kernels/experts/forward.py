@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..operands import padded_empty, readable, writable
 from ..projection.main_loop import named
+from ..projection.tiles import GemmKind
 from ..runtime import Runner
 from ..tile_access import add_bias, column_parts, store_tile
 from .activation import Activation, activate_with_slopes
@@ -115,7 +116,7 @@ def launch_forward(
     if not routing.busy_experts or not scores.numel():
         return y.zero_(), hidden
     weights = [weight.mT for weight in (dense_parts(w_in, packing) if w_up is None else (w_in, w_up))]
-    kind = "gated" if packing == "halves" else "forward"
+    kind: GemmKind = "gated" if packing == "halves" else "forward"
     grid = grouped_grid(runner, "experts_forward", kind, routing, weights, packing=packing, save=save)
     # Every activation of 0 is 0, so the kernel fills the padding with zeros.
     activated = padded_empty(x, (routing.rows, w_out.shape[2]), x.dtype)

@@ -76,7 +76,7 @@ def grouped_grid(
     kind: GemmKind,
     routing: Routing,
     weights: Sequence[Tensor],
-    **variant: int | bool | str,
+    **variant: Any,
 ) -> GroupedGrid:
     """For the product of each expert's rows with its matrix in `weights`, which are `[E, depth, columns]`."""
     target, dtype, (_, depth, columns) = runner.target, weights[0].dtype, weights[0].shape

@@ -109,7 +109,7 @@ class ExpertsWorkload(Workload):
         parts = [self._grouped(gathered, weight, offsets) for weight in first]
         if b_in is not None:
             parts = [
-                part + bias for part, bias in zip(parts, b_in[experts].chunk(len(parts), 1), strict=True)
+                part + bias[experts] for part, bias in zip(parts, b_in.chunk(len(parts), 1), strict=True)
             ]
         activated = self._activation(*(parts if self.separate else gate_and_up(parts[0], self.packing)))
         out = self._grouped(activated, w_out, offsets)

@@ -6,7 +6,7 @@ import pytest
 from torch.distributed.device_mesh import init_device_mesh
 
 from tests.support.checks import assert_close, assert_gradients_close, compiled, sharded_copy
-from tests.support.pool import extended, on_ranks
+from tests.support.pool import on_ranks
 from tpcompile.compiler.fusion import experts, registry
 from tpcompile.testing.families import batch_for, hugging_face
 
@@ -24,14 +24,13 @@ ROLES = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("family", "roles", "how"),
     [
-        ("qwen3_moe", "dispatched", ""),
-        *(extended("qwen3_moe", roles, "") for roles in ("by width", "by expert")),
-        *(extended("gpt_oss", roles, "") for roles in ROLES),
-        *(extended("qwen3_moe", "dispatched", how) for how in ("checkpointed", "inductor")),
-        extended("gpt_oss", "dispatched", "a rank gets no token"),
+        *((family, roles, "") for family in FAMILIES for roles in ROLES),
+        *(("qwen3_moe", "dispatched", how) for how in ("checkpointed", "inductor")),
+        ("gpt_oss", "dispatched", "a rank gets no token"),
     ],
 )
 @on_ranks(2)

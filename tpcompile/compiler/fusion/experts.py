@@ -32,14 +32,13 @@ def fuse(fuser: Fuser) -> None:
 
 def _replace_forward(fuser: Fuser, node: fx.Node) -> None:
     *operands, packing, formula = named_arguments(node).values()
-    values = fx.map_arg(operands, value_of)
-    _, scores, order, _, w_in, w_up, b_in, w_out, b_out = values
+    _, scores, order, _, w_in, w_up, b_in, w_out, b_out = _values(operands)
     activation = activation_in(formula, is_gated=packing != "plain")
     y, hidden = _results(node, 2)
     save, choices = hidden is not None, max(1, traced_size(scores.shape[1]))
     fuser.require(
         named_arguments(node)["w_in"],  # unlike x, it has no size that depends on data
-        kernels.experts_declines(*values, packing),
+        kernels.experts_declines(*_values([*operands, packing])),
         ExpertsWorkload,
         training=save,
         # Of a token that was sent here, only some choices have rows.
@@ -60,7 +59,7 @@ def _replace_forward(fuser: Fuser, node: fx.Node) -> None:
 
 def _replace_backward(fuser: Fuser, node: fx.Node) -> None:
     *operands, packing, formula = named_arguments(node).values()
-    if reason := kernels.experts_backward_declines(*fx.map_arg(operands, value_of), packing):
+    if reason := kernels.experts_backward_declines(*_values([*operands, packing])):
         raise FusionDeclined(reason)
     backward = _with(kernels.experts_backward, packing, *activation_in(formula, is_gated=packing != "plain"))
     fuser.insert("experts_backward", backward, operands, _results(node, 4), node)
@@ -68,11 +67,15 @@ def _replace_backward(fuser: Fuser, node: fx.Node) -> None:
 
 def _replace_outer(fuser: Fuser, node: fx.Node) -> None:
     *operands, transposed = named_arguments(node).values()
-    if reason := kernels.experts_outer_declines(*fx.map_arg(operands, value_of)):
+    if reason := kernels.experts_outer_declines(*_values(operands)):
         raise FusionDeclined(reason)
     fuser.insert(
         "experts_outer", lambda *values: [kernels.experts_outer(*values, transposed)], operands, [node]
     )
+
+
+def _values(operands: list[Any]) -> Any:
+    return fx.map_arg(operands, value_of)
 
 
 def _with(kernel: Callable[..., Sequence[Tensor]], *settings: Any) -> Callable[..., Sequence[Tensor]]:
