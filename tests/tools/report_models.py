@@ -8,7 +8,7 @@ from tpcompile.tools.demo.model import LanguageModel
 
 
 class Gated(nn.Module):
-    """It compiles quickly, and its packed weight brings an all-to-all."""
+    """It compiles quickly, and its packed weight brings an all-to-all, since it is stored in chunks."""
 
     def __init__(self, width):
         super().__init__()
@@ -21,7 +21,8 @@ class Gated(nn.Module):
 
 
 def gated(batch, length):
-    return Gated(128), torch.randn(batch, length, 128), {"gate_up": "colwise", "down": "rowwise"}
+    plan = {"gate_up": ("tp/1024x1", None), "down": "rowwise"}
+    return Gated(128), torch.randn(batch, length, 128), plan
 
 
 def _built(batch, length, **sizes):

@@ -103,7 +103,7 @@ def either(first):
 @pytest.mark.parametrize("transport", either("peer"))
 def test_sequence_parallelism_with_uneven_heads(transport):
     explanation = check(scenario_of("uneven_heads", 2, 9, sequence_parallel=True), transport)
-    assert kinds(explanation) == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
+    assert kinds(explanation) == {"all_reduce", "all_gather", "reduce_scatter"}
 
 
 @pytest.mark.parametrize("transport", either("process_group"))

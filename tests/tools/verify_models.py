@@ -8,6 +8,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard
 from torch.nn import functional as F
 
 import tpcompile
@@ -25,7 +26,9 @@ def tower(length=7, **changes):
 
 
 def uneven_heads():
-    return tower(heads=3, kv_heads=3)
+    """In chunks, which cut a head, and so need all-to-alls."""
+    model, inputs, plan = tower(heads=3, kv_heads=3)
+    return model, inputs, plan | {"blocks.*.[qkv].*": [Shard(0)], "blocks.*.out.weight": [Shard(1)]}
 
 
 def with_dropout():

@@ -98,6 +98,14 @@ def read_full(t: DTensor, kind: TensorKind, roles: str = "{}") -> torch.Tensor:
     return local
 
 
+def write_full(t: DTensor, full: torch.Tensor, kind: TensorKind) -> None:
+    """`t.copy_(full)` with no gradient, where `full` is the same on all ranks. Nothing is sent."""
+    sizes = _sharded_sizes(t, t.placements)
+    text = _describe_shards(t.device_mesh, t.placements, t.ndim, sizes, kind)
+    with torch.no_grad():
+        t.to_local().copy_(to_shards(full, text) if sizes else full)
+
+
 class _ToLocal(torch.autograd.Function):
     """`to_local` in torch 2.11 gives an uneven gradient wrong strides, and autograd then gathers it."""
 

@@ -12,25 +12,27 @@ from tpcompile.compat import on_real_tensors
 from tpcompile.compiler.sharding.infer import choose_split_dimensions
 from tpcompile.errors import ShardingError
 from tpcompile.integrations.peft import Peft, adapter_shardings, plan_behind_adapters
-from tpcompile.integrations.transformers.models import Transformers, own_plan
+from tpcompile.integrations.transformers.models import Transformers, own_expert_plan, own_plan
 from tpcompile.model.aliasing import refuse_shared_memory
 from tpcompile.model.consistency.models import agree_on_plan, sharing_failures
 from tpcompile.model.distribute import (
     distribute,
     roles_of,
+    split_caches,
     stored_shardings,
     update_holders,
     was_parallelized,
 )
 from tpcompile.model.fully_shard import fully_sharded
 from tpcompile.model.integration import INTEGRATIONS
+from tpcompile.model.late_caches import watch_for_caches
 from tpcompile.model.swapping import watch_swaps
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.calibration import calibrate
 from tpcompile.runtime.mesh import axes_of, refuse_reordered_ranks
 from tpcompile.runtime.peer.connection import connect
 
-from .experts import Shardings, expert_shardings, joined
+from .experts import Shardings, expert_shardings, joined, own_experts
 from .limits import split_excess
 from .plan import Plan, folded
 from .resolve import Resolution
@@ -84,9 +86,12 @@ def parallelize(
         connect(mesh)
         calibrate(mesh)
     replaced = distribute(model, mesh, resolution.shardings, roles, layouts)
+    caches = resolution.caches
     del resolution  # it holds the old parameters too
     update_holders(replaced)
+    split_caches(model, mesh, caches)
     watch_swaps()
+    watch_for_caches()
     return model
 
 
@@ -164,15 +169,18 @@ def _resolve(
         axis = None  # the roles say all that there is to say
     resolution.add_marks()
     if plan is not None:
-        resolution.add_plan(plan_behind_adapters(model, plan), optional=own_plan(model))
+        resolution.add_plan(
+            plan_behind_adapters(model, plan), optional=own_plan(model) | own_expert_plan(model)
+        )
     elif example_inputs is None and axis is not None and not was_parallelized(model):
         resolution.add_plan(plan_behind_adapters(model, own_plan(model)), strict=False)
-        if not resolution.shardings and not roles.expert_parallel:
+        resolution.experts += [p for p in own_experts(resolution) if p not in resolution.shardings]
+        if not (resolution.shardings or resolution.experts or roles.expert_parallel):
             raise ShardingError(
                 "parallelize has nothing to go by. Pass example_inputs=... to have a plan inferred, "
                 "or plan={...}, or mark parameters with mark_sharding first."
             )
-    _keep_stored_shardings(resolution)
+    is_unchanged = _keep_stored_shardings(resolution)
     given = dict(resolution.shardings)
     traced = None
     if example_inputs is not None and (axis is not None or roles.expert_parallel):
@@ -183,9 +191,11 @@ def _resolve(
     resolution.shardings |= adapter_shardings(model, resolution.shardings) | given
     resolution.shardings |= {p: joined(own, resolution.shardings.get(p, ())) for p, own in experts.items()}
     if axis is not None:
-        ranks = len(resolution.mesh[axis].ranks)
-        resolution.shardings |= as_computed(
-            model, traced, resolution.shardings, resolution.exact, axis, ranks
+        _store_as_computed(resolution, traced, axis)
+    if is_unchanged and not resolution.caches:
+        raise ShardingError(
+            f"{next(model.named_parameters())[0]} is a DTensor already, and this call would change nothing. "
+            "Remove it."
         )
     roles = resolution.roles
     for p in (p for p in model.parameters() if roles.fully_shard and not isinstance(p, DTensor)):
@@ -194,8 +204,11 @@ def _resolve(
     return resolution
 
 
-def _keep_stored_shardings(resolution: Resolution) -> None:
-    """A later call places new parameters, and may shard those that an earlier one left replicated."""
+def _keep_stored_shardings(resolution: Resolution) -> bool:
+    """A later call places new parameters, and may shard those that an earlier one left replicated.
+
+    Returns whether this one leaves all parameters and layouts as they are.
+    """
     stored, parameters = stored_shardings(resolution.model), dict(resolution.model.named_parameters())
     for name, parameter in parameters.items():
         if parameter in stored:
@@ -209,10 +222,7 @@ def _keep_stored_shardings(resolution: Resolution) -> None:
                     f"{name} is a DTensor already, and split otherwise. Leave it out of the plan."
                 )
     is_unchanged = resolution.shardings == stored and not resolution.layouts
-    if stored and len(stored) == len(parameters) and is_unchanged:
-        raise ShardingError(
-            f"{next(iter(parameters))} is a DTensor already, and this call would change nothing. Remove it."
-        )
+    return bool(stored) and len(stored) == len(parameters) and is_unchanged
 
 
 def _check_model(model: Any, mesh: DeviceMesh) -> None:
@@ -241,3 +251,10 @@ def _complete(resolution: Resolution, traced: Trace, axis: int, experts: Shardin
     }
     chosen = choose_split_dimensions(traced.flow, list(weights), given, len(resolution.mesh[axis].ranks))
     resolution.shardings |= {weights[node]: (AxisShard(axis, dim),) for node, dim in chosen.items()}
+
+
+def _store_as_computed(resolution: Resolution, traced: Trace | None, axis: int) -> None:
+    model, ranks = resolution.model, len(resolution.mesh[axis].ranks)
+    found = as_computed(model, traced, resolution.shardings, resolution.exact, axis, ranks)
+    resolution.shardings |= {p: found[p] for p in model.parameters() if p in found}
+    resolution.caches = {name: found[buffer][0] for name, buffer in model.named_buffers() if buffer in found}

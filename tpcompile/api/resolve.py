@@ -14,7 +14,7 @@ from .limits import MAX_CHARACTERS, MAX_PLAN_DEPTH, tensor_axis_excess
 from .marks import recorded_mark
 from .plan import matching, with_stars
 from .roles import Roles
-from .specs import Axes, placements_from_shards, shards_from_entry, shards_from_placements
+from .specs import Axes, placements_from_shards, shards_from_entry, shards_from_placements, simplified
 from .style_layouts import StyleLayouts, split_dimension
 from .styles import Style, is_style, parse_style
 
@@ -30,6 +30,7 @@ class Resolution:
         self.layouts = StyleLayouts(model, mesh[-1 if self.tensor_axis is None else self.tensor_axis])
         self.sequence_parallel = False
         self.experts: list[nn.Parameter] = []  # that a style splits by expert
+        self.caches: dict[str, AxisShard] = {}  # of the buffers that are split, by name
         self.exact: set[nn.Parameter] = set()  # their entries also say which rows each rank stores
         self._origins: dict[nn.Parameter, str] = {}
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -145,6 +146,7 @@ class Resolution:
                 raise ShardingError(f"for {name}: {error}") from None
             if are_placements or any(shard.sections for shard in found[name]):
                 self.exact.add(parameter)
+            found[name] = tuple(simplified(shard, len(self.mesh[shard.axis].ranks)) for shard in found[name])
         return found
 
     def _assign(self, name: str, sharding: tuple[AxisShard, ...], origin: str) -> None:

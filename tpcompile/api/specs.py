@@ -11,7 +11,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from tpcompile.compat import StridedShard
 from tpcompile.compat.placements import in_sections, sections_of
 from tpcompile.errors import ShardingError, brief, suggestion
-from tpcompile.layout.sections import length_of, parse_sections, sections_text
+from tpcompile.layout.sections import are_chunks, length_of, parse_sections, sections_text
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import MeshAxis
 
@@ -62,6 +62,11 @@ def shards_from_entry(spec: Sequence[Any], mesh: Axes, shape: Sequence[int]) -> 
             plain[dim], found[names.index(name)] = (name, *others), sections
     sharding = shards_from_spec(plain if found else spec, mesh, len(shape))
     return tuple(shard._replace(sections=found.get(shard.axis, ())) for shard in sharding)
+
+
+def simplified(shard: AxisShard, ranks: int) -> AxisShard:
+    """Without sections, if a plain `Shard` gives each rank the same."""
+    return shard._replace(sections=()) if shard.sections and are_chunks(shard.sections, ranks) else shard
 
 
 def without_sections(sharding: Sequence[AxisShard]) -> tuple[AxisShard, ...]:

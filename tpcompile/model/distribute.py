@@ -16,6 +16,7 @@ from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import axes_of
 
 from .activations import Activations
+from .caches import layers_around_caches, split_buffers
 from .fully_shard import fully_sharded
 from .integration import INTEGRATIONS, inner_model
 from .modules import Adaptation, adapt, adaptation_of
@@ -71,6 +72,19 @@ def note_axes(root: nn.Module, mesh: DeviceMesh) -> None:
         used = tuple(dict.fromkeys(axis for p in split for axis in splitting_axes(p)))
         others = tuple(axis for axis in axes_of(mesh) if axis not in used)
         adapt(root, adaptation._replace(weight_axes=used, replica_axes=others))
+
+
+def split_caches(model: nn.Module, mesh: DeviceMesh, shards: Mapping[str, AxisShard]) -> None:
+    """By the buffers' names."""
+    if shards:
+        split_buffers(model, mesh, shards)
+        for layer, path in layers_around_caches(model):
+            note_cache(layer, path)
+
+
+def note_cache(layer: nn.Module, path: str) -> None:
+    if (adaptation := adaptation_of(layer)) and path not in adaptation.caches:
+        adapt(layer, adaptation._replace(caches=(*adaptation.caches, path)))
 
 
 def update_holders(replaced: list[weakref.ref[nn.Parameter]]) -> None:

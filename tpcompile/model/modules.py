@@ -21,6 +21,7 @@ from tpcompile.runtime.boundary import ENTER
 from tpcompile.runtime.mesh import MeshAxis
 
 from .activations import Activations
+from .caches import with_full_caches
 from .consistency.uncompiled import check_gradient, enter_model
 from .containers import holds_any, mapped
 from .gathered import GatheredWeight, ReplicatedWeight, watched
@@ -50,6 +51,7 @@ class Adaptation(NamedTuple):
     mesh_ndim: int = 0  # of the parameters when they were sharded
     weight_axes: tuple[MeshAxis, ...] = ()  # for a root, the axes that shard its weights
     replica_axes: tuple[MeshAxis, ...] = ()  # and the other axes of its mesh
+    caches: tuple[str, ...] = ()  # the paths of the split buffers that its forward reads as full tensors
 
 
 def adapt(module: nn.Module, adaptation: Adaptation) -> None:
@@ -170,6 +172,8 @@ def _forward(base: Any, adaptation: Adaptation) -> Callable[..., Any]:
     inner, has_weights = base.forward, adaptation.has_weights
     if adaptation.activations:
         inner = _named(adaptation.activations.around(base), base)
+    if adaptation.caches:
+        inner = with_full_caches(inner, adaptation.caches)
     if issubclass(base, nn.RNNBase):
         inner = _recurrent(inner)
     for name in adaptation.wrapped_by:

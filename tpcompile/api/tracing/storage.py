@@ -5,12 +5,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import fx, nn
+from torch.distributed.tensor import DTensor
 
+from tpcompile.api.specs import simplified
 from tpcompile.compat import aten
 from tpcompile.compiler.importing.experts.rewrite import replace_experts
 from tpcompile.compiler.sharding.dataflow import Dataflow, read_dataflow
 from tpcompile.compiler.sharding.sections import Placed, find_sections
-from tpcompile.layout.sections import are_chunks
 from tpcompile.runtime.annotation import AxisShard
 
 from .guessing import trace_with_guesses
@@ -52,13 +53,14 @@ def as_computed(
         and shard == next(x for x in shards if x.dim == shard.dim)
         and shard.stripes == 1
     }
-    if ranks == 1 or (trace is None and all(x in fixed for x in dims)):
+    has_caches = any(buffer.ndim > 2 for buffer in model.buffers())
+    if ranks == 1 or (trace is None and not has_caches and all(x in fixed for x in dims)):
         return {}
     found = dict(_guessed(model, dims, ranks, {})) if trace is None else _placed(trace, dims, ranks)
     changed = {}
     for tensor, (dim, sections) in found.items():
-        new = AxisShard(axis, dim, sections=() if are_chunks(sections, ranks) else sections)
-        if tensor not in fixed and isinstance(tensor, nn.Parameter):
+        new = simplified(AxisShard(axis, dim, sections=sections), ranks)
+        if tensor not in fixed and (isinstance(tensor, nn.Parameter) or not isinstance(tensor, DTensor)):
             changed[tensor] = tuple(new if x.axis == axis else x for x in shardings.get(tensor, (new,)))
     return changed
 

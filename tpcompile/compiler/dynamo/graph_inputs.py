@@ -17,6 +17,8 @@ from tpcompile.model.gathered import refuse_traced_writes, watch_weights
 from tpcompile.model.parameter.base import GlobalTensor, shard_for_ops, wrap, writes_on
 from tpcompile.model.parameter.gathering import ASSIGNMENTS
 from tpcompile.model.parameter.views import GlobalView, renewed
+from tpcompile.runtime.annotation import annotation_of
+from tpcompile.runtime.boundary import FROM_SHARDS
 
 from ..ir.dynamo_graph import all_nodes, example_of
 from .compilation import Compilation, Run
@@ -79,7 +81,7 @@ def trace_local_parameters(compilation: Compilation) -> None:
     """
     module = compilation.module
     placeholders = module.graph.find_nodes(op="placeholder")
-    parameters = {i: node for i, node in enumerate(placeholders) if _is_static_parameter(example_of(node))}
+    parameters = {i: node for i, node in enumerate(placeholders) if _is_static_parameter(node)}
     compat.merge_spec_guards(list(parameters.values()))
     positions = [i for i, node in parameters.items() if _only_its_shard_is_read(node)]
     if not positions:
@@ -99,9 +101,15 @@ def unwrap_parameters(compilation: Compilation, run: Run) -> Run:
     return (lambda *args: run(*unwrap(args, positions))) if positions else run
 
 
-def _is_static_parameter(x: Any) -> bool:
-    is_parameter = isinstance(x, DTensor) and isinstance(x, torch.nn.Parameter)
-    return is_parameter and all(type(n) is int for n in x.shape)
+def _is_static_parameter(node: fx.Node) -> bool:
+    """Or a KV cache in a buffer."""
+    x, reads = example_of(node), (read for user in node.users for read in user.users)
+    is_cache = any(y.target is FROM_SHARDS and annotation_of(y.args[1]).kind == "cache" for y in reads)
+    return (
+        isinstance(x, DTensor)
+        and (isinstance(x, torch.nn.Parameter) or is_cache)
+        and all(type(n) is int for n in x.shape)
+    )
 
 
 def _only_its_shard_is_read(parameter: fx.Node) -> bool:

@@ -36,7 +36,7 @@ _UNTAGGED = {
 _NOT_IN_EVERY_FORM = ("max", "min", "equal", "frexp")
 
 
-def _is_pointwise(name: str) -> bool:
+def is_pointwise(name: str) -> bool:
     tags = tags_of(name)
     is_tagged = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
     return name in _UNTAGGED or (is_tagged and name not in _NOT_IN_EVERY_FORM)
@@ -44,11 +44,11 @@ def _is_pointwise(name: str) -> bool:
 
 @handles_family
 def _choose(name: str) -> Handler | None:
-    if name.startswith("_foreach_") and _is_pointwise(name.removeprefix("_foreach_").removesuffix("_")):
+    if name.startswith("_foreach_") and is_pointwise(name.removeprefix("_foreach_").removesuffix("_")):
         return _update_lists if name.endswith("_") else _map_lists
     if name.endswith("__"):
         return _update if name in ASSIGNMENTS else _map if name in _UNTAGGED else None
-    if not _is_pointwise(name.removesuffix("_")):
+    if not is_pointwise(name.removesuffix("_")):
         return None
     return _update if name.endswith("_") else _map
 

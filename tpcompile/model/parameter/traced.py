@@ -5,12 +5,17 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tpcompile.api.marks import read_full
-from tpcompile.compat import is_fake, tree_leaves, tree_map_only, without_subclass_overrides
+from tpcompile.api.marks import read_full, write_full
+from tpcompile.api.specs import SPLITS
+from tpcompile.compat import is_fake, memory_of, tree_leaves, tree_map_only, without_subclass_overrides
+from tpcompile.compat.dtensors import layout_of
 from tpcompile.compat.hooks import accumulation_hooks
+from tpcompile.compat.placements import has_sections
+from tpcompile.errors import ShardingError
 
 from .base import TRACED, TRACED_GRADIENT, as_global, handles, name_of, replicated
-from .gathering import gives_plain_results, targets_of
+from .gathering import ASSIGNMENTS, gives_plain_results, targets_of
+from .pointwise import is_pointwise
 
 # PyTorch's own machinery calls these, and relies on what DTensor does.
 _AUTOGRAD = ("grad", "_grad", "backward", "register_hook", "register_post_accumulate_grad_hook")
@@ -18,6 +23,11 @@ _LAYOUT = (
     *("detach", "data", "view", "view_as", "as_strided"),
     *("clone", "contiguous", "empty_like", "zeros_like"),
 )
+_KEEP_SECTIONS = (
+    *("detach", "data", "clone", "contiguous", "empty_like", "zeros_like", "ones_like", "full_like"),
+    *("to", "float", "double", "half", "bfloat16"),
+)
+_VIEWS = ("__getitem__", "narrow", "select", "unsqueeze", "t", "transpose", "permute")
 
 
 @handles(TRACED)
@@ -30,13 +40,71 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return func(*args, **kwargs)
         is_plain = gives_plain_results(tensors)
         records = torch.is_grad_enabled() and any(x.requires_grad for x in ours)
-        writes = any(isinstance(x, DTensor) for x in targets_of(func, args, kwargs))
-        if writes or name in _LAYOUT or not (is_plain or records) or not is_fake(ours[0]):
+        written = [x for x in targets_of(func, args, kwargs) if isinstance(x, DTensor)]
+        is_dtensors = name in _LAYOUT or not (is_plain or (records and not written))
+        if is_dtensors and is_fake(ours[0]) and any(has_sections(x.placements) for x in ours):
+            if name in _VIEWS and (view := _view_of_whole_sections(func, args, kwargs)) is not None:
+                return view
+            if name in ("view", "view_as") and func(_on_meta(args[0]), *args[1:]).shape == args[0].shape:
+                return as_global(torch.ops.aten.alias.default(args[0]))
+            is_dtensors = _keeps_sections(name, args, kwargs)
+        if is_dtensors or not is_fake(ours[0]):
             return tree_map_only(DTensor, as_global, func(*args, **kwargs))
-        args, kwargs = tree_map_only(DTensor, lambda x: read_full(x, "weight"), (args, kwargs))
-        results = func(*args, **kwargs)
-        mesh = ours[0].device_mesh
-        return results if is_plain else tree_map_only(torch.Tensor, lambda x: replicated(x, mesh), results)
+        return _on_full_tensors(func, args, kwargs, written, None if is_plain else ours[0].device_mesh)
+
+
+def _on_full_tensors(func: Any, args: Any, kwargs: dict[str, Any], written: list[DTensor], mesh: Any) -> Any:
+    """Without a `mesh`, new results are plain."""
+    ours = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, DTensor)}
+    fulls = {key: read_full(x, "weight") for key, x in ours.items()}
+    fulls |= {id(x): fulls[id(x)].clone() for x in written}
+    args, kwargs = tree_map_only(DTensor, lambda x: fulls[id(x)], (args, kwargs))
+    results = func(*args, **kwargs)
+    for x in written:
+        if fulls[id(x)].requires_grad or any(placement.is_partial() for placement in x.placements):
+            raise ShardingError(
+                f"Compiled code cannot write to this sharded tensor with {name_of(func)}, since it is a "
+                "partial sum or gradients are recorded. Write under torch.no_grad(), or to a clone."
+            )
+        write_full(x, fulls[id(x)], "weight")
+
+    def placed(result: torch.Tensor) -> Any:
+        target = next((x for x in written if fulls[id(x)] is result), None)
+        return target if target is not None else result if mesh is None else replicated(result, mesh)
+
+    return tree_map_only(torch.Tensor, placed, results)
+
+
+def _keeps_sections(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether DTensor gets this op right without knowing which rows a rank holds."""
+    base = name.removeprefix("_foreach_")
+    base = base if base.endswith("__") else base.removesuffix("_")
+    if base in ("norm", "linalg_vector_norm"):
+        return len(args) < 3 and kwargs.get("dim") is None
+    if not (
+        base in _KEEP_SECTIONS or base in ASSIGNMENTS or name.startswith("_fused_") or is_pointwise(base)
+    ):
+        return False
+    operands = [x if isinstance(x, list | tuple) else [x] for x in (*args, *kwargs.values())]
+    rows = ([each[i] for each in operands if i < len(each)] for i in range(max(map(len, operands))))
+    return all(len({layout_of(x) for x in row if isinstance(x, DTensor) and x.ndim}) < 2 for row in rows)
+
+
+def _on_meta(x: DTensor) -> torch.Tensor:
+    return torch.empty(x.shape, device="meta")
+
+
+def _view_of_whole_sections(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """As DTensor makes it, so that writes reach the shards. None for a view of only some of the rows."""
+    if not args or len([x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]) > 1:
+        return None
+    x, like = args[0], _on_meta(args[0])
+    view = func(like, *args[1:], **kwargs)
+    sizes = list(zip(view.shape, view.stride(), strict=True))
+    split = [(x.shape[p.dim], like.stride(p.dim)) for p in x.placements if isinstance(p, SPLITS)]
+    if memory_of(view) != memory_of(like) or any(each not in sizes for each in split):
+        return None
+    return as_global(func(*args, **kwargs))
 
 
 @handles(TRACED_GRADIENT)
