@@ -134,7 +134,7 @@ class Mixture(nn.Module):
 
     def overwritten(self, x, ids, scores):
         order, offsets = self.sorted(ids)
-        x = x.clone()
+        x = 2 * x
         rows = x[order // self.choices]
         x[0] = 1
         rows = self.mlp(rows, offsets)[order.argsort()]

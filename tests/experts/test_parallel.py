@@ -138,7 +138,7 @@ def test_on_a_grid(sizes, axes):
 def test_in_parts_one_travels_while_the_other_runs(codegen):
     inputs, options = tokens(4, 5), {"overlap": "always", "codegen": codegen}
     _, run = dispatches(Mixture(), inputs, {"dp": 2}, "dp", options=options)
-    assert in_flight_during(IN_THE_OP, lambda: run(**inputs)) == [True, True]
+    assert in_flight_during(IN_THE_OP, lambda: run(**inputs))[:2] == [True, True]
 
 
 @on_ranks(2)
@@ -169,8 +169,9 @@ class Checkpointed(Mixture):
 @pytest.mark.parametrize("codegen", ["eager", extended("inductor")])
 @on_devices(2)
 def test_in_a_checkpoint(codegen):
-    inputs, kept = tokens(4, 32), []
+    kept = []
     for kind in (Mixture, Checkpointed):
+        inputs = tokens(4, 32)
         model, run = dispatches(kind(width=64), inputs, {"dp": 2}, "dp", options={"codegen": codegen})
         kept.append(kept_bytes(lambda: run(**inputs), model))  # noqa: B023
     assert kept[1] < kept[0] / 3

@@ -58,11 +58,12 @@ class Groups:
             torch.mm(left.T, right, out=matrix)
         return result
 
-    def add_by_token(self, rows: Tensor, count: int, weights: Tensor | None = None) -> Tensor:
-        """For each of `count` tokens, the sum of its rows. Unlike `index_add` it adds in a fixed order."""
-        if not rows.numel():
-            return rows.new_zeros(count, rows.shape[1])
-        tokens, by_token = self.tokens.sort(stable=True)
-        starts = torch.searchsorted(tokens, torch.arange(count, device=rows.device))
-        weights = None if weights is None else weights[by_token].to(rows.dtype)
-        return F.embedding_bag(by_token, rows, starts, mode="sum", per_sample_weights=weights)
+
+def add_by_token(rows: Tensor, tokens: Tensor, count: int, weights: Tensor | None = None) -> Tensor:
+    """For each of `count` tokens, the sum of its rows. Unlike `index_add` it adds in a fixed order."""
+    if not rows.numel():
+        return rows.new_zeros(count, rows.shape[1])
+    tokens, by_token = tokens.sort(stable=True)
+    starts = torch.searchsorted(tokens, torch.arange(count, device=rows.device))
+    weights = None if weights is None else weights[by_token].to(rows.dtype)
+    return F.embedding_bag(by_token, rows, starts, mode="sum", per_sample_weights=weights)

@@ -21,7 +21,7 @@ from tpcompile.blockwise.formula import evaluate
 from tpcompile.compat.autograd import with_autograd
 from tpcompile.shards import accumulator_type
 
-from .groups import Groups
+from .groups import Groups, add_by_token
 
 Packing: TypeAlias = Literal["plain", "halves", "interleaved"]
 ALL_SLOTS = 2**31 - 1  # as `choices`, it gives every slot the first token
@@ -92,7 +92,7 @@ def experts_forward(
     outputs = groups.multiply(activated, w_out.mT, x.new_empty(groups.rows, w_out.shape[1]))
     if b_out is not None:
         outputs += groups.each_row(b_out)
-    return groups.add_by_token(outputs, len(x), scores.flatten()[groups.slots]), hidden
+    return add_by_token(outputs, groups.tokens, len(x), scores.flatten()[groups.slots]), hidden
 
 
 @experts_forward.register_fake
@@ -138,7 +138,7 @@ def experts_backward(
     dinputs = groups.multiply(dhidden[:, :width], w_in, dy.new_empty(groups.rows, w_in.shape[2]))
     if w_up is not None:
         dinputs += groups.multiply(dhidden[:, width:], w_up, torch.empty_like(dinputs))
-    return groups.add_by_token(dinputs, len(dy)), dscores, dhidden, weighted
+    return add_by_token(dinputs, groups.tokens, len(dy)), dscores, dhidden, weighted
 
 
 @experts_backward.register_fake

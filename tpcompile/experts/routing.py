@@ -15,6 +15,8 @@ from torch import Tensor
 from tpcompile.compat import collectives
 from tpcompile.compat.sizes import data_dependent_size
 
+from .groups import add_by_token
+
 
 @functools.lru_cache(maxsize=256)
 def _table(owners: tuple[int, ...], ranks: int, device: torch.device) -> Tensor:
@@ -41,33 +43,35 @@ def _(ids: Tensor, owners: Sequence[int], ranks: int) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("tpcompile::plan_route", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def plan_route(
-    wanted: Tensor, sent: Tensor, received: Tensor, copies: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """From what `count_routes` gave here and on the other ranks. A token is sent at most `copies` times.
+    wanted: Tensor, sent: Tensor, received: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """From what `count_routes` gave here and on the other ranks.
 
-    The results: the token of each row that leaves, and each token's rows, padded with -1. On the host, the
-    rows to and from each rank. Last, two tensors whose lengths are the rows and the slots that arrive.
+    The results: the token of each row that leaves. On the host, the number of rows to and from each rank.
+    Last, two tensors whose lengths are the rows and the slots that arrive.
     """
     outgoing, incoming, slots = torch.stack([sent[:, 0], *received.T]).cpu()
-    tokens = wanted.nonzero_static(size=int(outgoing.sum()))[:, 1].contiguous()
-    rows = wanted.flatten().cumsum(0).view_as(wanted).mul_(wanted).sub_(1).T
-    rows = rows.topk(copies).values if copies < len(wanted) else rows
-    sizes = wanted.new_empty(int(incoming.sum())), wanted.new_empty(int(slots.sum()))
-    return (
-        tokens,
-        rows.clone(memory_format=torch.contiguous_format),
-        outgoing.clone(),
-        incoming.clone(),
-        *sizes,
+    tokens = wanted.nonzero_static(size=int(outgoing.sum()))[:, 1].clone(
+        memory_format=torch.contiguous_format
     )
+    sizes = wanted.new_empty(int(incoming.sum())), wanted.new_empty(int(slots.sum()))
+    return tokens, outgoing.clone(), incoming.clone(), *sizes
 
 
 @plan_route.register_fake
-def _(wanted: Tensor, sent: Tensor, received: Tensor, copies: int) -> Any:
+def _(wanted: Tensor, sent: Tensor, received: Tensor) -> Any:
     leaving, arriving, slots = (data_dependent_size(wanted) for _ in range(3))
     counts = (sent.new_empty(sent.shape[0], device="cpu") for _ in range(2))
-    rows = sent.new_empty(wanted.shape[1], copies)
-    return sent.new_empty(leaving), rows, *counts, wanted.new_empty(arriving), wanted.new_empty(slots)
+    return sent.new_empty(leaving), *counts, wanted.new_empty(arriving), wanted.new_empty(slots)
+
+
+@torch.library.custom_op("tpcompile::add_returned", mutates_args=())
+def add_returned(rows: Tensor, tokens: Tensor, count: int) -> Tensor:
+    """For each of `count` tokens, the sum of the rows that came back for it."""
+    return add_by_token(rows, tokens, count)
+
+
+add_returned.register_fake(lambda rows, tokens, count: rows.new_empty(count, rows.shape[1]))
 
 
 def all_to_all_rows(x: Tensor, incoming: Tensor, outgoing: Tensor, rows: int, group_name: str) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from tpcompile.compat import aten, collectives
 from tpcompile.compat.sizes import expect_size
 from tpcompile.experts.ops import EXPERTS_FORWARD, SORT_SLOTS, sort_slots
-from tpcompile.experts.routing import ALL_TO_ALL_ROWS, count_routes, plan_route
+from tpcompile.experts.routing import ALL_TO_ALL_ROWS, add_returned, count_routes, plan_route
 from tpcompile.layout import Axis, Layout, coordinates
 from tpcompile.rules import Call
 from tpcompile.runtime.collectives import Group
@@ -23,10 +23,10 @@ from ..ir.recorder import traced_size
 
 
 class Route(NamedTuple):
-    """The results of `plan_route`."""
+    """The first result of `count_routes`, and those of `plan_route`."""
 
+    wanted: Tensor
     tokens: Tensor
-    rows: Tensor
     outgoing: Tensor
     incoming: Tensor
     arriving_rows: Tensor
@@ -65,8 +65,7 @@ def run_routed_move(
         )
         return collectives.wait_tensor(start)
     start = ALL_TO_ALL_ROWS(x, route.outgoing, route.incoming, route.tokens.shape[0], group.name)
-    is_row = (route.rows >= 0).unsqueeze(-1)
-    return aten._unsafe_masked_index(collectives.wait_tensor(start), is_row, [route.rows], 0).sum(1)
+    return add_returned(collectives.wait_tensor(start), route.tokens, route.wanted.shape[1])
 
 
 def _without_padding(ids: Tensor, node: fx.Node, rank: Rank) -> Tensor:
@@ -102,7 +101,7 @@ def _route(ids: Tensor, routing: Routing, rank: Rank, group: Group) -> Route:
     received = collectives.wait_tensor(
         collectives.all_to_all_single(sent, [1] * ranks, [1] * ranks, group.name)
     )
-    route = Route(*plan_route(wanted, sent, received, min(ranks, choices)))
+    route = Route(wanted, *plan_route(wanted, sent, received))
     # For reports and estimates, the sizes under even routing.
     tokens, share = traced_size(ids.shape[0]) * ranks / parts, 1 - owners.count(-1) / len(owners)
     if has_data_dependent_size(ids):  # an earlier hop chose these
