@@ -93,6 +93,7 @@ def test_padding_goes_to_no_expert(axis, codegen):
 def test_each_replica_routes_its_own_tokens(axis):
     reference, batch = mixture_model("qwen3_moe", output_router_logits=True), batch_for("qwen3_moe", 4, 12)
     reference.router_aux_loss_coef = 1.0
+    batch["attention_mask"] = (torch.arange(12) < torch.tensor([[12], [9], [11], [12]])).long()
     _, run = check_roles(reference, batch, {axis: 2})
     assert "all_to_all" not in kinds() or axis == "cp"
     work = torch.tensor(products(lambda: train_step(run, batch)), device="cpu")
@@ -189,6 +190,16 @@ def test_backward_keeps_no_copy_of_the_tokens():
 def test_rows_travel_to_experts_that_run_in_one_batched_product():
     model, _ = check_roles(Mixture("all_on_all"), tokens(4, 5), {"dp": 2}, expert_parallel="dp")
     assert model.down.to_local().shape[0] == 3 and not last_report().moved_weights
+
+
+@on_devices(2)
+def test_experts_that_are_not_recognised_are_right_and_their_cost_is_named():
+    reference, inputs = Mixture("normalised"), tokens(4, 5)
+    model = with_roles(reference, inputs, {"dp": 2}, expert_parallel="dp")
+    assert_trains_alike(compiled(model), model, reference, inputs)
+    report = last_report()
+    assert len(report.moved_weights) == 2 and len(report.repeated_work) == 2
+    assert "moved weights" in str(report) and "2 ranks along dp" in report.repeated_work[0].reason
 
 
 @pytest.mark.parametrize("axis", ["tp", "dp"])

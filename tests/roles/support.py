@@ -8,9 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from tests.support.checks import assert_trains_alike, compiled, device_type, last_report, sharded_copy
-from tpcompile.testing.families import FAMILIES
 
-DENSE = [family for family in FAMILIES if family != "mixtral"]
 ROLES = {"dp": "data_parallel", "fsdp": "fully_shard", "cp": "context_parallel"}
 
 

@@ -18,9 +18,9 @@ from tests.support.checks import (
 from tests.support.models import Tower
 from tests.support.pool import extended, on_devices, on_ranks
 from tpcompile.compiler.cost.attention import Heads
-from tpcompile.testing.families import batch_for, hugging_face
+from tpcompile.testing.families import FAMILIES, batch_for, hugging_face
 
-from .support import DENSE, check_roles, kinds, largest_operand, with_roles
+from .support import check_roles, kinds, largest_operand, with_roles
 
 
 @pytest.mark.parametrize("kv_heads", [2, 1])
@@ -100,10 +100,10 @@ def test_a_mask_holds_and_is_never_built(mask, kv_heads):
             model.zero_grad(), reference.zero_grad()
 
 
-WITH_SDPA = [(x, "sdpa") if x == "mistral" else extended(x, "sdpa") for x in DENSE if x != "gemma2"]
+WITH_SDPA = [(x, "sdpa") if x == "mistral" else extended(x, "sdpa") for x in FAMILIES if x != "gemma2"]
 
 
-@pytest.mark.parametrize(("family", "attention"), [*WITH_SDPA, *(extended(x, "eager") for x in DENSE)])
+@pytest.mark.parametrize(("family", "attention"), [*WITH_SDPA, *(extended(x, "eager") for x in FAMILIES)])
 @on_devices(2)
 def test_a_family(family, attention):
     reference, inputs = hugging_face(family, attention), batch_for(family, length=11)

@@ -23,9 +23,9 @@ from tests.support.checks import (
 from tests.support.models import Tower
 from tests.support.pool import extended, on_devices, on_ranks
 from tests.support.profiling import profile_step
-from tpcompile.testing.families import batch_for, hugging_face
+from tpcompile.testing.families import FAMILIES, batch_for, hugging_face
 
-from .support import DENSE, check_roles, kept_bytes, kinds, mesh_of, share_held, with_roles
+from .support import check_roles, kept_bytes, kinds, mesh_of, share_held, with_roles
 
 
 @pytest.mark.parametrize(("axis", "batch"), [("dp", 4), ("fsdp", 3), extended("dp", 3), extended("dp", 1)])
@@ -41,20 +41,13 @@ def test_each_replica_does_its_share(axis, batch):
     assert work == products(lambda: train_step(reference, inputs))
 
 
-@pytest.mark.parametrize("family", [x if x == "llama" else extended(x) for x in DENSE])
+@pytest.mark.parametrize("family", [x if x == "llama" else extended(x) for x in FAMILIES])
 @on_devices(2)
 def test_a_family_moves_only_weights_and_results(family):
     inputs = batch_for(family, batch=4)
     check_roles(hugging_face(family, "eager" if family == "gemma2" else "sdpa"), inputs, {"fsdp": 2})
     assert "all_to_all" not in kinds()
     assert len(kinds()) <= 10, [c.cause for c in last_report().collectives]
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("axis", ["fsdp", "cp"])
-@on_devices(2)
-def test_experts_see_all_the_tokens_that_chose_them(axis):
-    check_roles(hugging_face("mixtral"), batch_for("mixtral", batch=4, length=11), {axis: 2})
 
 
 class SequenceFirst(nn.Module):

@@ -6,8 +6,8 @@ from typing import TypeAlias
 from torch import fx, nn
 from torch.distributed.tensor import DTensor
 
-from tpcompile.compat import aten
-from tpcompile.compiler.ir.program import named_arguments, value_of
+from tpcompile.compiler.importing.experts.match import GROUPED_PRODUCTS
+from tpcompile.compiler.ir.program import name_of, named_arguments, value_of
 from tpcompile.errors import ShardingError
 from tpcompile.experts.ops import EXPERTS_FORWARD
 from tpcompile.integrations.peft import plan_behind_adapters
@@ -26,7 +26,7 @@ def expert_shardings(resolution: Resolution, traced: Traced | None) -> Shardings
     model, roles = resolution.model, resolution.roles
     found = list(resolution.experts)
     if roles.expert_parallel and not found:
-        found = list(_traced_experts(*traced)) if traced else own_experts(resolution)
+        found = list(_traced_experts(*traced) if traced else ()) or own_experts(resolution)
         if not found and not was_parallelized(model):
             raise _none_found(traced is not None)
     names = roles.expert_parallel
@@ -53,12 +53,13 @@ def own_experts(resolution: Resolution) -> list[nn.Parameter]:
 
 
 def _traced_experts(module: fx.GraphModule, weights: dict[fx.Node, nn.Parameter]) -> Iterator[nn.Parameter]:
-    """Those of the experts' op, and those of a batched product, with which all experts run on all tokens."""
+    """Those of the experts' op, and those of any other grouped or batched product."""
     for node in module.graph.nodes:
         if node.target is EXPERTS_FORWARD:
             operands = [x for name, x in named_arguments(node).items() if name[:2] in ("w_", "b_") and x]
         else:
-            operands = node.all_input_nodes if node.target in (aten.bmm.default, aten.baddbmm.default) else []
+            is_product = name_of(node.target).strip("_") in ("bmm", "baddbmm", *GROUPED_PRODUCTS)
+            operands = [x for x in node.all_input_nodes if is_product and value_of(x).ndim == 3]
         for operand in operands:
             like = value_of(operand)
             for weight in (weights[x] for x in _inputs_behind(operand, weights)):
