@@ -51,8 +51,10 @@ def test_a_token_is_one_graph_launch():
     model = sharded("qwen3_moe", SIZES).eval()
     generate(model)
     assert last_kernels() == {"experts_forward": 1}
-    short, long = generate(model), generate(model, tokens=16)
-    assert (short.graph_launches, long.graph_launches) == (5, 15) and long.kernels == short.kernels
+    generate(model, length=30)
+    short, long = generate(model, length=25), generate(model, length=25, tokens=16)
+    assert (short.graph_launches, long.graph_launches) == (5, 15)
+    assert long.kernels == short.kernels, (long, short)  # all the prompt's
 
 
 @on_stub_as_rank_0_of_8
