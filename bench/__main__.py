@@ -17,6 +17,7 @@ COMMANDS = {
     "activations": "bench.context.activations",
     "longest": "bench.context.longest",
     "experts": "bench.experts",
+    "plans": "bench.plans",
     "optimizer": "bench.optimizer",
     "soak": "bench.soak",
     "fine-tune": "bench.fine_tune",

@@ -84,8 +84,12 @@ def scatter(call: Call) -> Rule | None:
         return None
     shared, dim = _aligned_labels(call, *writes), call.dim()
     rows = relabel(shared, dim, "row")
-    operands = [rows, *[relabel(shared, dim, None)] * len(writes)]
-    return Rule.of(call, operands, [rows], guarded={1: 0}, local=_scatter_locally)
+    # Additions may be shared out among the ranks. Other writes depend on their order.
+    adds = call.op is aten.scatter_add.default and x.dtype != torch.bool
+    splits_picks = adds and len({shape_of(tensor)[dim : dim + 1] for tensor in writes}) == 1
+    operands = [rows, *[relabel(shared, dim, "pick" if splits_picks else None)] * len(writes)]
+    addend = 0 if splits_picks else None
+    return Rule.of(call, operands, [rows], addend=addend, guarded={1: 0}, local=_scatter_locally)
 
 
 class _Indexing:

@@ -1,5 +1,6 @@
 """Ops that combine or reorder the elements along some dimensions."""
 
+import math
 from typing import Any
 
 import torch
@@ -50,6 +51,16 @@ def mergeable(call: Call) -> Rule | None:
         linear=[[0]] if _MERGEABLE[call.op] == "sum" else [],
         local=_mean_locally if packet is aten.mean else None,
     )
+
+
+@rule(aten.histc.default)
+def histogram(call: Call) -> Rule | None:
+    """Each rank counts what it has. With `min == max`, the range would come from all the values."""
+    x, low, high = call.operands[0], call.named["min"], call.named["max"]
+    if not all(isinstance(edge, int | float) for edge in (low, high)) or low == high or not x.is_signed():
+        return None
+    uncounted = -math.inf if x.is_floating_point() else math.floor(low) - 1
+    return Rule.of(call, [numbered(x)], [[None]], guarded={0: uncounted})
 
 
 @rule(aten.var.correction, aten.var_mean.correction, aten.prod.default, aten.prod.dim_int)
