@@ -177,7 +177,7 @@ class AttentionWorkload(Workload):
         """It computes the mask from indices and never reads it, as its users would have it do."""
         from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-        compiled = torch.compile(flex_attention, dynamic=False)
+        compiled: Any = torch.compile(flex_attention, dynamic=False)
         (lowest, highest), softcap = self._bounds, self.softcap
         padded, windowed = self.mask != "none", self.window > 0
 

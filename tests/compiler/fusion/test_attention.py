@@ -161,6 +161,13 @@ def test_sinks(name, calls):
     assert calls == [(2, *expected)]
 
 
+@pytest.mark.extended
+def test_sinks_in_bfloat16():
+    inputs = [torch.randn(x, dtype=torch.bfloat16, requires_grad=True) for x in (Q, KV, KV, (4,))]
+    check(with_sinks(), *inputs, tolerance=2e-2)
+    assert set(kernels()) == both_ways("attention")
+
+
 @pytest.mark.parametrize("learns", [extended(0), extended(2), extended(3), None])
 def test_sinks_where_one_input_learns_or_none(learns):
     inputs = [x if i == learns else torch.randn(x) for i, x in enumerate([Q, KV, KV, (4,)])]

@@ -56,7 +56,7 @@ class _Rewriter:
     def rewrite(self, node: fx.Node) -> None:
         written = match_sdpa(node)
         match = with_grouped_heads(written, self.recorder.insert)
-        heads = self._head_split(*match.inputs[:2], may_gather_keys=True)
+        heads = self._head_split(match.inputs[0], match.inputs[1], may_gather_keys=True)
         if heads and drop_mask(node, written):
             calls = calls_of(node)
         else:

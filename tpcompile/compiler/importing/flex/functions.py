@@ -29,7 +29,7 @@ class Function(NamedTuple):
     def captured(self) -> list[fx.Node]:
         return self.inputs[self.has_score + _INDICES + self.has_gradient :]
 
-    def index(self, letter: str) -> fx.Node:
+    def index_of(self, letter: str) -> fx.Node:
         """The input that is the batch's index, for `b`, or the head's, for `h`."""
         return self.inputs[self.has_score + "bh".index(letter)]
 
@@ -48,7 +48,7 @@ class Function(NamedTuple):
         """Whether a dimension of a captured tensor is only ever indexed by the batch, or by the head."""
         lookups = self.lookups(number)
         return lookups is not None and all(
-            list(arg(x, 1)[dim : dim + 1]) == [self.index(letter)] for x in lookups
+            list(arg(x, 1)[dim : dim + 1]) == [self.index_of(letter)] for x in lookups
         )
 
     def on_a_share(
@@ -69,11 +69,11 @@ class Function(NamedTuple):
                     if lookup.target is ZEROS_AND_SCATTER:
                         lookup.update_arg(0, list(value.shape))
                         lookup.meta["val"] = value
-        return function, {letter: list(_global_uses(function.index(letter), local)) for letter in "bh"}
+        return function, {letter: list(_global_uses(function.index_of(letter), local)) for letter in "bh"}
 
     def look_up(self, letter: str, table: torch.Tensor, uses: Sequence[tuple[fx.Node, str]]) -> None:
         """Captures one more tensor, `table`, and has `uses` read `table[index]` in place of the index."""
-        graph, index = self.module.graph, self.index(letter)
+        graph, index = self.module.graph, self.index_of(letter)
         with graph.inserting_after(self.inputs[-1]):
             captured = graph.placeholder(f"global_{letter}")
         with graph.inserting_after(captured):
