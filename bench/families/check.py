@@ -26,7 +26,7 @@ TOLERANCE = 2e-4  # of each tensor's norm
 # A gradient that is zero in exact arithmetic, as a key's bias has, is all rounding error.
 NOISE = 1e-7  # of the largest gradient's norm
 # With the process group as the transport, the profiler sees every collective.
-OPTIONS = {"codegen": "eager", "transport": "process_group"}
+OPTIONS: dict[str, Any] = {"codegen": "eager", "transport": "process_group"}
 
 
 @dataclass

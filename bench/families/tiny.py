@@ -94,7 +94,8 @@ def tiny_batch() -> dict[str, Any]:
 def shrunk(config: Any, fills_unset: bool = False, repeats: int = 1) -> Any:
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     values = {name: vars(config).get(config.attribute_map.get(name, name)) for name in defaults}
-    changes, derived, special_tokens = {}, {}, iter(range(ORDINARY_TOKENS, VOCABULARY))
+    changes, derived = dict[str, Any](), dict[str, int]()
+    special_tokens = iter(range(ORDINARY_TOKENS, VOCABULARY))
     for name, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
             changes[name] = shrunk(value, fills_unset, repeats)

@@ -62,7 +62,7 @@ class Rule:
     reduction: Reduction
     linear: tuple[tuple[int, ...], ...]
     addend: int | None
-    guarded: tuple[tuple[int, int], ...]
+    guarded: tuple[tuple[int, float], ...]
     local: Callable[["Local"], Any] | None
     is_view: bool
     is_contraction: bool
@@ -95,7 +95,7 @@ class Rule:
         reduction: Reduction = "sum",
         linear: Iterable[Iterable[int]] = (),
         addend: int | None = None,
-        guarded: Mapping[int, int] | None = None,
+        guarded: Mapping[int, float] | None = None,
         local: Callable[["Local"], Any] | None = None,
         is_view: bool = False,
         is_contraction: bool = False,
