@@ -88,7 +88,8 @@ def _share(held: Ranges, shard: AxisShard, ranks: int, index: int) -> Ranges:
             raise ShardingError(f"{count} indices cannot be split as {sections_text(shard.sections)}.")
         return share_of(shard.sections, ranks, index)
     if shard.never_empty and count < ranks:
-        return sets.select(held, ((index * count // ranks, index * count // ranks + 1),))
+        stop = -(-(index + 1) * count // ranks)  # so that a rank which computes an index also holds it
+        return sets.select(held, ((stop - 1, stop),))
     if shard.never_empty:
         return sets.select(held, ((-(-index * count // ranks), -(-(index + 1) * count // ranks)),))
     stripes = [stripe[0] for stripe in sets.chunks(count, shard.stripes) if stripe]
