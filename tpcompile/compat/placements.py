@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed import _state_dict_utils
 from torch.distributed.checkpoint import HuggingFaceStorageWriter, state_dict_saver
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from tpcompile.errors import ShardingError
@@ -40,6 +40,12 @@ def key_of(sections: Sequence[Sequence[int]]) -> int:
 
 def in_sections(dim: int, sections: Sections) -> Placement:
     return _StridedShard(dim, split_factor=key_of(sections))
+
+
+def on_dim(placement: Placement, dim: int) -> Placement:
+    """The same split of another dimension. The views of torch 2.11 do not move a `_StridedShard`."""
+    factor = getattr(placement, "split_factor", 1)
+    return Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
 
 
 def has_sections(placements: Sequence[Placement]) -> bool:

@@ -1,6 +1,6 @@
 """Decides from a trace which rows of each split weight a rank stores, and which buffers are split too."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -56,7 +56,7 @@ def as_computed(
     has_caches = any(buffer.ndim > 2 for buffer in model.buffers())
     if ranks == 1 or (trace is None and not has_caches and all(x in fixed for x in dims)):
         return {}
-    found = dict(_guessed(model, dims, ranks, {})) if trace is None else _placed(trace, dims, ranks)
+    found = _guessed(model, dims, ranks) if trace is None else _placed(trace, dims, ranks)
     changed = {}
     for tensor, (dim, sections) in found.items():
         new = simplified(AxisShard(axis, dim, sections=sections), ranks)
@@ -71,22 +71,38 @@ def _placed(trace: Trace, dims: Mapping[Any, int], ranks: int) -> dict[torch.Ten
     return {tensors[node]: placed for node, placed in found.items()}
 
 
-def _guessed(
-    module: nn.Module, dims: Mapping[Any, int], ranks: int, known: dict[Any, list[tuple[int, Placed]]]
-) -> Iterator[tuple[torch.Tensor, Placed]]:
-    """Traces `module`, and then the parts of it that have not run. Equal layers are traced once."""
-    tensors = [*module.parameters(), *module.buffers()]
-    if sum(x in dims and x.ndim > 1 for x in tensors) < 2:
-        return
-    kind = type(module), *((x.shape, dims.get(x)) for x in tensors)
-    if kind not in known:
-        found, unused = {}, dict(dims)
-        if traced := trace_with_guesses(module):
-            trace = read_trace(module, *traced)
-            found = _placed(trace, dims, ranks)
-            for node in (node for node in trace.weights if node.users):
-                unused.pop(trace.weights[node], None)
-        for child in module.children():
-            found |= _guessed(child, unused, ranks, known)
-        known[kind] = [(i, found[x]) for i, x in enumerate(tensors) if x in found]
-    yield from ((tensors[i], placed) for i, placed in known[kind])
+def _guessed(model: nn.Module, dims: Mapping[Any, int], ranks: int) -> dict[torch.Tensor, Placed]:
+    """Tries the layers in lists first, since one trace serves all that are equal. Then the others."""
+    layers = [layer for each in model.modules() if isinstance(each, nn.ModuleList) for layer in each]
+    tables = {p for each in model.modules() if isinstance(each, nn.Embedding) for p in each.parameters()}
+    waiting = {x for x in dims if x.ndim > 1 and x not in tables} | {x for x in model.buffers() if x.ndim > 2}
+    found: dict[torch.Tensor, Placed] = {}
+    known: dict[
+        Any, list[tuple[int, Placed | None]]
+    ] = {}  # for each kind of module, the tensors that it reads
+    for module in (*layers, *model.modules()):
+        tensors = [*module.parameters(), *module.buffers()]
+        if len(waiting.intersection(tensors)) < 2:
+            continue
+        kind = type(module), *((x.shape, dims.get(x)) for x in tensors)
+        if kind not in known:
+            read = _read_on_guesses(module, dims, ranks)
+            known[kind] = [(i, read[x]) for i, x in enumerate(tensors) if x in read]
+        waiting -= {tensors[i] for i, _ in known[kind]}
+        found |= {tensors[i]: placed for i, placed in known[kind] if placed}
+    return found
+
+
+def _read_on_guesses(
+    module: nn.Module, dims: Mapping[Any, int], ranks: int
+) -> dict[torch.Tensor, Placed | None]:
+    if (traced := trace_with_guesses(module)) is None:
+        return {}
+    trace = read_trace(module, *traced)
+    inputs = zip(
+        trace.module.graph.find_nodes(op="placeholder"),
+        (*module.parameters(), *module.buffers()),
+        strict=False,
+    )
+    placed = _placed(trace, dims, ranks)
+    return {x: placed.get(x) for node, x in inputs if node.users}

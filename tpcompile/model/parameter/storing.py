@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor, Shard
 
+from tpcompile.compat import StridedShard
 from tpcompile.compat.dtensors import file_being_saved, local_tensor, spec_of
 from tpcompile.compat.placements import has_sections, is_saving_one_block_a_rank, key_of, sections_of
 from tpcompile.layout import ranges as sets
@@ -87,7 +88,7 @@ def load_shard(shard: DTensor, *sections: Any) -> DTensor:
     return as_global(shard) if dist.is_initialized() and owner_of(shard) == dist.get_rank() else shard
 
 
-torch.serialization.add_safe_globals([load_shard])
+torch.serialization.add_safe_globals([load_shard, StridedShard])  # torch 2.11 lists only `Shard`
 
 
 def _each_rank_has_a_file(x: DTensor) -> bool:

@@ -8,12 +8,11 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.marks import read_full, write_full
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import is_fake, memory_of, tree_leaves, tree_map_only, without_subclass_overrides
-from tpcompile.compat.dtensors import layout_of
-from tpcompile.compat.hooks import accumulation_hooks
-from tpcompile.compat.placements import has_sections
+from tpcompile.compat.dtensors import layout_of, local_tensor, new_spec
+from tpcompile.compat.placements import has_sections, on_dim
 from tpcompile.errors import ShardingError
 
-from .base import TRACED, TRACED_GRADIENT, as_global, handles, name_of, replicated
+from .base import TRACED, as_global, handles, name_of, replicated, wrap
 from .gathering import ASSIGNMENTS, gives_plain_results, targets_of
 from .pointwise import is_pointwise
 
@@ -95,28 +94,18 @@ def _on_meta(x: DTensor) -> torch.Tensor:
 
 
 def _view_of_whole_sections(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """As DTensor makes it, so that writes reach the shards. None for a view of only some of the rows."""
+    """A view of the shard, so that writes reach it. None for a view of only some of a split dimension."""
     if not args or len([x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]) > 1:
         return None
     x, like = args[0], _on_meta(args[0])
-    view = func(like, *args[1:], **kwargs)
-    sizes = list(zip(view.shape, view.stride(), strict=True))
-    split = [(x.shape[p.dim], like.stride(p.dim)) for p in x.placements if isinstance(p, SPLITS)]
-    if memory_of(view) != memory_of(like) or any(each not in sizes for each in split):
+    view, placements = func(like, *args[1:], **kwargs), list(x.placements)
+    dims = list(zip(view.shape, view.stride(), strict=True))
+    for i, placement in enumerate(placements):
+        if isinstance(placement, SPLITS):
+            if (whole := (x.shape[placement.dim], like.stride(placement.dim))) not in dims:
+                return None
+            placements[i] = on_dim(placement, dims.index(whole))
+    if memory_of(view) != memory_of(like):
         return None
-    return as_global(func(*args, **kwargs))
-
-
-@handles(TRACED_GRADIENT)
-def _gradient_for_guards(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Dynamo's guards bypass our `grad` property, so a hook gives each later gradient our class at once."""
-    with without_subclass_overrides():
-        if is_fake(x := args[0]):
-            return func(x)
-        if x.is_leaf and x.requires_grad and _read_gradient not in accumulation_hooks(x).values():
-            x.register_post_accumulate_grad_hook(_read_gradient)
-        return as_global(func(x))
-
-
-def _read_gradient(x: DTensor) -> None:
-    as_global(x.grad)
+    spec = new_spec(x.device_mesh, placements, view.shape, view.stride(), x.dtype)
+    return wrap(func(local_tensor(x), *args[1:], **kwargs).detach(), spec)
