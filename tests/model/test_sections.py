@@ -137,6 +137,21 @@ def test_hugging_face_models_keep_their_fusions(family, kernels):
 
 
 @on_ranks(2)
+def test_heads_come_before_the_features_of_a_single_kv_head():
+    class OneKvHead(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.kv, self.out = nn.Linear(8, 12), nn.Linear(8, 4), nn.Linear(12, 8)
+
+        def forward(self, x):
+            q, kv = self.q(x).unflatten(-1, (3, 4)).transpose(1, 2), self.kv(x)[:, None]
+            return self.out(((q @ kv.mT).softmax(-1) @ kv).transpose(1, 2).flatten(2))
+
+    plan = tpcompile.plan_of(sharded_copy(OneKvHead(), {"q": "colwise", "kv": "colwise", "out": "rowwise"}))
+    assert (plan["q.weight"], plan["kv.weight"]) == (("tp/3x4", None), ("tp", None))
+
+
+@on_ranks(2)
 def test_plans_say_how_rows_are_stored(tmp_path):
     class Untraceable(Fused):
         def forward(self, x, scales):

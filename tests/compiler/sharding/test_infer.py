@@ -58,3 +58,11 @@ def test_a_split_of_the_heads_is_followed_through_views():
     found = {(infer.shape_of_value(ref.value), ref.dim, ref.period) for ref in seen}
     assert found >= {((2, 5, 64), 2, 64), ((2, 4, 5, 16), 1, 4), ((8, 5, 16), 0, 4)}
     assert ((8, 5, 16), 0, 8) not in found
+
+
+def test_a_small_weight_that_a_family_would_split_twice_stays_whole():
+    def gated(x, up, gate, down):
+        values = x @ up.T
+        return (values.view(2, 4, 16) * (values @ gate.T)[..., None]).view(2, 64) @ down.T
+
+    assert split_dimensions(traced(gated, (2, 256), (64, 256), (4, 64), (256, 64))) == {0: 0, 2: 1}

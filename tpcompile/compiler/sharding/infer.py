@@ -28,6 +28,7 @@ from .latents import down_projections
 # Small weights of no family stay replicated while they add less than this to a rank's ideal share.
 REPLICATED_ALLOWANCE = Fraction(2, 100)
 SMALL_WEIGHT_BYTES = 16 << 20
+OBSTACLE_ALLOWANCE = Fraction(2, 100)  # of a family's bytes
 # Families are compared as on one host of GPUs, so that they rank alike on every mesh.
 REFERENCE_RANKS = 8
 
@@ -49,7 +50,12 @@ class DimRef(NamedTuple):
 class Family:
     dims: dict[OpResult, int] = field(default_factory=dict)  # of the weights
     collectives: set[tuple[str, OpResult]] = field(default_factory=set)  # each kind, with its tensor
-    is_usable: bool = True  # not if it would split a weight twice, or gather one
+    obstacles: set[OpResult] = field(default_factory=set)  # the weights that it would split twice, or gather
+
+    @property
+    def is_usable(self) -> bool:
+        """Small obstacles stay whole, such as a gate that maps the heads' values to a number a head."""
+        return sum(map(_bytes, self.obstacles)) <= OBSTACLE_ALLOWANCE * sum(map(_bytes, self.dims))
 
     @property
     def cost(self) -> int:
@@ -71,8 +77,8 @@ def choose_split_dimensions(
     families = _families(list(nodes))
     for family in sorted(families, key=lambda f: Fraction(f.cost, sum(map(_bytes, f.dims)) or 1)):
         fits = all(chosen.get(weight) in (None, dim) for weight, dim in family.dims.items())
-        if fits and family.is_usable and sum(len(shape_of_value(weight)) > 1 for weight in family.dims) > 1:
-            chosen = family.dims | chosen
+        if fits and family.is_usable and _count_matrices(family) > 1:
+            chosen = family.dims | dict.fromkeys(family.obstacles) | chosen
     chosen |= dict.fromkeys(down_projections(flow, nodes, chosen))
     allowance = REPLICATED_ALLOWANCE * sum(map(_bytes, nodes)) / ranks
     # For a weight that is a family by itself, the dimension of the cheapest such family.
@@ -85,6 +91,12 @@ def choose_split_dimensions(
     return {
         nodes[weight]: dim for weight, dim in chosen.items() if dim is not None and nodes[weight] not in given
     }
+
+
+def _count_matrices(family: Family) -> int:
+    """Without the scales of a quantized weight, which are a column or a thousandth of it."""
+    sizes = [_bytes(weight) for weight in family.dims if sum(n != 1 for n in shape_of_value(weight)) > 1]
+    return sum(1024 * size > max(sizes) for size in sizes)
 
 
 def shape_of_value(value: OpResult) -> Shape:
@@ -114,14 +126,14 @@ def _follow(seed: DimRef, weights: set[OpResult], seen: set[DimRef]) -> Family:
     seen.add(seed)
     while stack:
         value, dim, _ = ref = stack.pop()
-        if value in weights:
-            family.is_usable &= family.dims.setdefault(value, dim) == dim
+        if value in weights and family.dims.setdefault(value, dim) != dim:
+            family.obstacles.add(value)
         for op, port in (*value.uses, (value.producer, len(value.producer.operands) + value.number)):
             found = _factor_of(op, port, ref)
             if found is None or op.rule is None:
                 if port < len(op.operands):
                     family.collectives.add(("all_gather", value))
-                    family.is_usable &= _behind_views(value) not in weights
+                    family.obstacles |= weights & {_behind_views(value)}
                 continue
             for neighbour in _refs_of(op, *found):
                 if neighbour not in seen:

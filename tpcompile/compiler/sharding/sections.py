@@ -9,7 +9,7 @@ units, and a rank that holds the same units of all needs nothing from another.
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -49,6 +49,7 @@ class _Group:
     refs: dict[RunRef, None] = field(default_factory=dict)
     # Where a run was cut in parts, as a fused weight's rows are. Each part starts a group of its own.
     parts: list[RunRef] = field(default_factory=list)
+    is_summed: bool = False  # it ends in a product that sums over it, as heads do in the output projection
 
 
 class Placed(NamedTuple):
@@ -87,7 +88,7 @@ def _size(ref: RunRef) -> int:
 
 
 def _groups(dims: Mapping[OpResult, int]) -> list[_Group]:
-    """Those that join several matrices, the largest first."""
+    """Those that join several matrices. Heads, with fewer sections, come before their features."""
     sizes = {value: shape_of_value(value)[dim] for value, dim in dims.items()}
     seeds = [RunRef(value, dims[value], Run(size, 0, size)) for value, size in sizes.items() if size > 1]
     seen, groups = set[RunRef](), []
@@ -96,10 +97,11 @@ def _groups(dims: Mapping[OpResult, int]) -> list[_Group]:
             group = _follow(seed)
             seen.update(group.refs)
             seeds += group.parts
-            matrices = {x.value for x in group.refs if x.value in dims and len(shape_of_value(x.value)) > 1}
-            if len(matrices) > 1 and not group.parts:
-                groups.append((len(matrices), group))
-    return [group for _, group in sorted(groups, key=lambda pair: -pair[0])]
+            matrices = [x for x in group.refs if x.value in dims and len(shape_of_value(x.value)) > 1]
+            if len({x.value for x in matrices}) > 1 and not group.parts:
+                counts = Counter(x.value for x in matrices for _ in x.run.within(_size(x)))
+                groups.append(((not group.is_summed, max(counts.values()), -len(counts)), group))
+    return [group for _, group in sorted(groups, key=lambda pair: pair[0])]
 
 
 def _units(group: _Group, ranks: int) -> tuple[int, bool]:
@@ -143,6 +145,7 @@ def _follow(seed: RunRef) -> _Group:
         value, dim, run = stack.pop()
         for op, port in (*value.uses, (value.producer, len(value.producer.operands) + value.number)):
             for factor, on_factor in _on_factors(op, port, dim, run):
+                group.is_summed |= bool(op.rule and op.rule.is_contraction and factor in op.rule.reduced)
                 for ref in _on_ports(op, factor, on_factor, group.parts):
                     if ref not in group.refs:
                         group.refs[ref] = None
