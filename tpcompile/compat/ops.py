@@ -76,6 +76,10 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def base_of(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
 

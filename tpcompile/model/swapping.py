@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from tpcompile.api.roles import NO_ROLES
 from tpcompile.compat import own_parameters
+from tpcompile.compat.ops import own_modules
 
 from .distribute import prepare, roles_of
 from .modules import adaptation_of
@@ -23,7 +24,7 @@ def watch_swaps() -> None:
 
 
 def _before_adding(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    old = getattr(parent, "_modules", {}).get(name)
+    old = own_modules(parent).get(name)
     if old is None or new is None or (adaptation := adaptation_of(old)) is None:
         return
     for layer in new.modules():

@@ -80,14 +80,14 @@ def is_static(x: Tensor) -> bool:
 
 class Values:
     def __init__(self, inputs: list[Tensor]) -> None:
-        self._limit = max([_MOST_ELEMENTS, *(x.numel() for x in inputs)])
+        self._limit = max([_MOST_ELEMENTS, *(x.numel() for x in inputs if _has_values(x))])
         self._memories: dict[Any, _Memory] = {}
         self._cache: dict[_Memory, torch.UntypedStorage] = {}
         self._numbers, self._cached_bytes, self._guesses_in_a_row = itertools.count(), 0, 0
 
     def assign(self, fake: Tensor, real: Tensor) -> None:
         """`fake` has the values of `real`, if that has any."""
-        if type(real) is Tensor and not real.is_meta and is_static(real):
+        if _has_values(real):
             self._write(fake, real.cpu, (), None)
 
     def read(self, fake: Tensor) -> Tensor:
@@ -184,6 +184,10 @@ class Values:
             self._guesses_in_a_row += 1
         generator = torch.Generator().manual_seed(memory.number + 7919 * view.offset)
         return (memory.magnitude * torch.rand(view.shape, generator=generator)).to(view.dtype)
+
+
+def _has_values(x: Tensor) -> bool:
+    return type(x) is Tensor and not x.is_meta and is_static(x)
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
