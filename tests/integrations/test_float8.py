@@ -123,3 +123,27 @@ def test_weights_are_gathered_after_their_cast(recipe, emulate):
     report = check_training(recipe, False, emulate, mesh=mesh, fully_shard="dp")
     weights = sum(gathered_bytes(report, "forward")) - 4 * TOKENS * WIDTH
     assert 2 * WIDTH * HIDDEN <= weights < 3 * WIDTH * HIDDEN  # with the scales and the biases
+
+
+class Quantized(nn.Module):
+    """Its weight is stored in 8 bits, with a scale for each row."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs).to(FP8), requires_grad=False)
+        self.scale = nn.Parameter(torch.rand(outputs, 1) / 8, requires_grad=False)
+
+    def forward(self, x):
+        rows = x.new_ones(x.shape[0], 1)
+        return torch._scaled_mm(x.to(FP8), self.weight.t(), rows, self.scale.t(), out_dtype=x.dtype)
+
+
+@on_ranks(2)
+def test_stored_weights_split_unaligned_and_serve_any_length():
+    reference = nn.Sequential(Quantized(WIDTH, 48), nn.SiLU(), Quantized(48, WIDTH))
+    model = sharded_copy(reference, example_inputs=(torch.randn(TOKENS, WIDTH),))
+    run = compiled(model, dynamic=True)
+    for x in torch.randn(7, WIDTH), torch.randn(10, WIDTH):
+        assert_close(run(x), reference(x))
+    assert [each.kind for each in last_report().collectives] == ["all_reduce"]
+    assert torch.equal(model[0].weight.full_tensor().float(), reference[0].weight.float())
