@@ -140,7 +140,7 @@ class Quantized(nn.Module):
 
 @on_ranks(2)
 def test_stored_weights_split_unaligned_and_serve_any_length():
-    reference = nn.Sequential(Quantized(WIDTH, 48), nn.SiLU(), Quantized(48, WIDTH))
+    reference = nn.Sequential(Quantized(WIDTH, 272), nn.SiLU(), Quantized(272, WIDTH))
     model = sharded_copy(reference, example_inputs=(torch.randn(TOKENS, WIDTH),))
     run = compiled(model, dynamic=True)
     for x in torch.randn(7, WIDTH), torch.randn(10, WIDTH):

@@ -7,12 +7,13 @@ layers outside the model's forward, as `generate()` calls a vision tower.
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
-from tpcompile.compat import skip_code
+from tpcompile.compat import own_parameters, skip_code
 from tpcompile.compat.tracing import compiler_in_force, has_given_up
 
 Run: TypeAlias = Callable[..., Any]
@@ -43,7 +44,8 @@ def run_layer(forward: Run, layer: nn.Module, /, *args: Any, **kwargs: Any) -> A
     if compile := compiler_in_force():
         state = _Compiling(compile)
     elif state and state.layer is not layer and (state.is_outside or has_given_up()):
-        forward, state = state.compile(type(layer).forward), _Compiling(state.compile, layer=layer)
+        shapes = tuple(tuple(p.shape) for p in own_parameters(layer).values() if p is not None)
+        forward, state = state.compile(_entry(type(layer), shapes)), _Compiling(state.compile, layer=layer)
     token = _compiling.set(state)
     try:
         return forward(layer, *args, **kwargs)
@@ -52,3 +54,15 @@ def run_layer(forward: Run, layer: nn.Module, /, *args: Any, **kwargs: Any) -> A
 
 
 skip_code(run_layer.__code__)
+
+
+@functools.cache
+def _entry(kind: Any, shapes: tuple[tuple[int, ...], ...]) -> Run:
+    """The recompile limit belongs to a code object, and all `Linear` layers together would soon reach it."""
+
+    def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return kind.forward(layer, *args, **kwargs)
+
+    name = "_".join([kind.__name__, *(str(size) for shape in shapes for size in shape), "forward"])
+    forward.__code__ = forward.__code__.replace(co_name=name, co_qualname=name)
+    return forward
