@@ -101,19 +101,21 @@ def test_generate_compiles_a_layer_that_it_calls_outside_forward():
 class Windows(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+        self.up, self.heads = nn.Linear(8, 16), nn.ModuleList(nn.Linear(16, size) for size in (2, 4, 6))
 
     def forward(self, x, lengths):
-        return self.down(torch.cat([each.softmax(0) for each in self.up(x).split(lengths.tolist())]))
+        x = self.up(x)
+        x = torch.cat([each.softmax(0) for each in x.split(lengths.tolist())])
+        return torch.cat([head(x) for head in self.heads], 1)
 
 
 @on_ranks(2)
 def test_layers_stay_compiled_past_the_recompile_limit():
     reference = Windows()
-    model = sharded_copy(reference, {"up": "colwise", "down": "rowwise"})
+    model = sharded_copy(reference, {"up": "colwise", "heads.*": "rowwise"})
     run = compiled(model, fullgraph=False)
-    with torch._dynamo.config.patch(recompile_limit=1), gathering_no_weight():
+    with torch._dynamo.config.patch(recompile_limit=2), gathering_no_weight():
         for lengths in ([2, 4], [2, 2, 2], [1, 1, 2, 2]):
             inputs = {"x": torch.randn(6, 8), "lengths": torch.tensor(lengths)}
             assert_trains_alike(run, model, reference, inputs)
-        assert observed(lambda: run(**inputs)) == {"all_gather": 1, "all_reduce": 1}
+        assert observed(lambda: run(**inputs)) == {"all_gather": 1, "all_reduce": 3}

@@ -138,5 +138,9 @@ def _dense_scale(local: Local, i: int, x: torch.Tensor) -> torch.Tensor:
         x = pad_end(x, 0, -x.shape[0] % 4) if recipe[0] == _BLOCK_128X128 else x
     else:
         by_columns = 1 not in shape_of(x) and _has_tiles(local, i) == bool(i)
-    dense = (x.mT if by_columns else x).clone(memory_format=torch.contiguous_format)
+    x = x.mT if by_columns else x
+    if shape_of(x)[1:] == (1,):  # Inductor drops a copy that changes only the stride of a single column
+        dense = x.select(1, 0).clone(memory_format=torch.contiguous_format).unsqueeze(1)
+    else:
+        dense = x.clone(memory_format=torch.contiguous_format)
     return dense.mT if by_columns else dense
