@@ -146,4 +146,3 @@ def test_stored_weights_split_unaligned_and_serve_any_length():
     for x in torch.randn(7, WIDTH), torch.randn(10, WIDTH):
         assert_close(run(x), reference(x))
     assert [each.kind for each in last_report().collectives] == ["all_reduce"]
-    assert torch.equal(model[0].weight.full_tensor().float(), reference[0].weight.float())

@@ -131,7 +131,7 @@ def _has_tiles(local: Local, i: int) -> bool:
 
 def _dense_scale(local: Local, i: int, x: torch.Tensor) -> torch.Tensor:
     """A copy, since a slice may start at an address that is not aligned."""
-    if not any(port.factors for port in local.rule.operands[2:4]):
+    if x.ndim != 2 or not any(port.factors for port in local.rule.operands[2:4]):
         return x
     if recipe := local.call.named.get(("recipe_a", "recipe_b")[i]):
         by_columns = recipe[0] in (_BLOCK_1X128, _BLOCK_128X128)
@@ -139,8 +139,6 @@ def _dense_scale(local: Local, i: int, x: torch.Tensor) -> torch.Tensor:
     else:
         by_columns = 1 not in shape_of(x) and _has_tiles(local, i) == bool(i)
     x = x.mT if by_columns else x
-    if shape_of(x)[1:] == (1,):  # Inductor drops a copy that changes only the stride of a single column
-        dense = x.select(1, 0).clone(memory_format=torch.contiguous_format).unsqueeze(1)
-    else:
-        dense = x.clone(memory_format=torch.contiguous_format)
+    # Inductor would drop a plain copy, and give a single column any stride. The op checks that one too.
+    dense = pad_end(x.reshape(-1), 0, 1).as_strided(x.shape, (x.shape[1], 1), 0)
     return dense.mT if by_columns else dense
