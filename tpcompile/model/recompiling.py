@@ -45,7 +45,8 @@ def run_layer(forward: Run, layer: nn.Module, /, *args: Any, **kwargs: Any) -> A
         state = _Compiling(compile)
     elif state and state.layer is not layer and (state.is_outside or has_given_up()):
         shapes = tuple(tuple(p.shape) for p in own_parameters(layer).values() if p is not None)
-        forward, state = state.compile(_entry(type(layer), shapes)), _Compiling(state.compile, layer=layer)
+        kind: Any = type(layer)
+        forward, state = state.compile(_entry(kind, shapes)), _Compiling(state.compile, layer=layer)
     token = _compiling.set(state)
     try:
         return forward(layer, *args, **kwargs)

@@ -42,6 +42,7 @@ def trace(
     """The graph in ATen ops, and the input node of each parameter."""
     arguments = _arguments(example_inputs)
     reader = Reader(Values(_tensors_in(arguments)))
+    module: fx.GraphModule | None
     try:
         module = _trace(model, arguments, reader)
     except Exception as error:
