@@ -102,11 +102,11 @@ def _trace(model: nn.Module, arguments: Arguments, reader: Reader | None) -> fx.
         ):
             fakes = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in real]
             module = make_fx(forward, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*fakes)
+        if reader and reader.has_read:
+            detach_empty_results(module.graph)
+        return _without_writes(module)  # it runs the writes again
     finally:
         snapshot.restore()
-    if reader and reader.has_read:
-        detach_empty_results(module.graph)
-    return _without_writes(module)
 
 
 def _without_writes(module: fx.GraphModule) -> fx.GraphModule:
