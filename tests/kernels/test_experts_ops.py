@@ -1,5 +1,7 @@
 """The experts' ops: schemas, fakes, guards and domains."""
 
+from dataclasses import asdict
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -106,6 +108,7 @@ def test_the_workload_counts_its_flops(training):
     with FlopCounterMode(display=False) as counter:
         plain_results(workload, inputs, [torch.ones(5, 8)])
     assert counter.get_total_flops() == workload.flops
+    assert workload.moved_bytes and vars(workload) == asdict(workload)  # no tensor is sent to the worker
 
 
 def test_another_number_of_tokens_needs_no_other_binary():

@@ -1,6 +1,5 @@
 """The uses of the experts' ops that are tuned, timed and compiled offline."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,12 +48,13 @@ class ExpertsWorkload(Workload):
     def _columns(self) -> int:
         return hidden_width(self.hidden, self.packing)
 
-    @functools.cached_property
     def _chosen(self) -> Tensor:
+        """Always the same."""
         generator = torch.Generator().manual_seed(0)
-        ranking = torch.rand(self.tokens, self.experts, generator=generator, device="cpu").argsort(1)
+        liking = torch.rand(self.tokens, self.experts, generator=generator, device="cpu")
+        best = liking.topk(min(self.choices, self.experts)).indices
         # A rank may have fewer experts than a token has choices.
-        return ranking[:, torch.arange(self.choices, device="cpu") % self.experts]
+        return best[:, torch.arange(self.choices, device="cpu") % self.experts]
 
     def inputs(self, device: torch.device) -> list[Tensor]:
         def random(*shape: int) -> Tensor:
@@ -76,7 +76,7 @@ class ExpertsWorkload(Workload):
                 *(random(self.experts, size) for size in (self._columns, self.width) if self.bias),
             )
         )
-        return [x, self._chosen.to(device), *others]
+        return [x, self._chosen().to(device), *others]
 
     def _unpack(self, layers: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor | None, Tensor | None]:
         """The first weights, w_out, b_in and b_out."""
@@ -99,7 +99,7 @@ class ExpertsWorkload(Workload):
     @torch.compiler.assume_constant_result
     def _counts(self) -> list[int]:
         """Known on the host, so that the loop over experts can be traced and takes meta tensors."""
-        return self._chosen.flatten().bincount(minlength=self.experts).tolist()
+        return self._chosen().flatten().bincount(minlength=self.experts).tolist()
 
     def plain(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, chosen, scores, *layers = inputs
