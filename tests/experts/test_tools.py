@@ -33,7 +33,7 @@ def test_explain_takes_the_role_and_expects_even_routing(folder, capsys):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("flags", ["dp=2 --expert-parallel dp", "tp=2 --expert-parallel tp", "tp=2"])
+@pytest.mark.parametrize("flags", ["dp=2,tp=1 --expert-parallel dp", "tp=2 --expert-parallel tp", "tp=2"])
 def test_verify_finds_no_difference(folder, flags):
     assert main(["verify", str(folder), "--overlap", "always", "--mesh", *flags.split()]) == 0
 

@@ -5,7 +5,6 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.compiler.sharding.support import layout
-from tpcompile.blockwise import ops as blockwise
 from tpcompile.compat import aten, collectives
 from tpcompile.compiler.cost import products
 from tpcompile.compiler.cost.layouts import ReshardCost
@@ -60,7 +59,8 @@ def test_products_cost_their_flops(function, shapes, flops):
 def test_the_tables_name_kernels_that_exist():
     for name in (*products._ATTENTION, *products._KERNELS_WITHOUT_PRODUCTS):
         namespace, op = name.split("::")
-        assert namespace == "aten" or any(hasattr(ops, op) for ops in (attention, norm, blockwise)), name
+        is_registered = namespace != "tpcompile_kernels" and hasattr(getattr(torch.ops, namespace), op)
+        assert is_registered or any(hasattr(ops, op) for ops in (attention, norm)), name
 
 
 def test_fused_ops_read_and_write_once():

@@ -71,9 +71,7 @@ def _in_parts(mixture: Mixture, count: int) -> list[Mixture]:
     for result in (x for node in mixture.readers for x in _leaving(node) if x.users and count > 1):
         users, addends = list(result.users), [own[result] for own in copies]
         total = insert_before(min(users), add_parts, (addends,), value_of(result), like=result)
-        set_info(
-            total, layout=layout_of(result), labels=info(result).labels, is_weight=info(result).is_weight
-        )
+        set_info(total, layout=layout_of(result), is_weight=info(result).is_weight)
         for addend in addends:
             set_info(addend, is_private=True)
         for user in users:
@@ -120,7 +118,7 @@ class _Dispatch:
                 for hop in reversed(range(len(self.axes))):
                     cargo = "outputs" if node is self.mixture.forward else "gradients"
                     moved = self._hop(min(users), moved, hop, cargo, returning=result)
-                set_info(moved, is_private=self.parts > 1, labels=info(result).labels)
+                set_info(moved, is_private=self.parts > 1, position=info(result).position)
                 set_info(result, is_private=True)
                 for user in users:
                     user.replace_input_with(result, moved)
