@@ -6,6 +6,7 @@ import pytest
 
 from bench.plans import MODELS, explain_both
 from tests.support.pool import extended
+from tests.tools.test_verify import job_of, verified
 from tpcompile_cli import main
 
 from .support import mixture_model
@@ -33,9 +34,11 @@ def test_explain_takes_the_role_and_expects_even_routing(folder, capsys):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("flags", ["dp=2,tp=1 --expert-parallel dp", "tp=2 --expert-parallel tp", "tp=2"])
-def test_verify_finds_no_difference(folder, flags):
-    assert main(["verify", str(folder), "--overlap", "always", "--mesh", *flags.split()]) == 0
+@pytest.mark.parametrize("axis, collective", [("dp", "all_to_all"), ("tp", "all_reduce")])
+def test_verify_finds_no_difference(folder, axis, collective):
+    roles = {"expert_parallel": (axis,), "data_parallel": ("dp",) * (axis == "dp")}
+    job = job_of(str(folder), {"overlap": "always"}, mesh={axis: 2}, batch=4, length=8, **roles)
+    assert collective in verified(folder, job, agrees=True)
 
 
 @pytest.mark.parametrize("name, ranks", [extended(name, ranks) for name in MODELS for ranks in (8, 16)])
