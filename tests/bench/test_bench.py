@@ -149,7 +149,7 @@ def test_each_target_stands_beside_its_figure():
         "1,000.0 2.0% 30 500.0 400 50% 1.0 1.20x inductor 2.0 1.20x met (1.15x cuBLAS + Inductor)"
     )
     assert row(text, "qkv 1.15x").endswith("met in 1 of 1 measured; 1 failed to give a figure")
-    assert row(text, "attention 1.30x").endswith("1.20x 1.20x 1.20x missed in 9 of 9 measured")
+    assert row(text, "attention 1.30x").endswith("1.20x 1.20x 1.20x missed in 11 of 11 measured")
     assert row(text, "attention 0.90x").endswith("cuDNN not measured")
     assert row(text, "norm 85%").endswith("89% met in 3 of 3 measured")
     assert row(text, "head_loss at most 25%").endswith("50% missed in 1 of 1 measured")
