@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.api.marks import read_full, recorded_mark, write_full
 from tpcompile.api.specs import placements_from_shards
-from tpcompile.compat import own_buffers, skip_code
+from tpcompile.compat import on_real_tensors, own_buffers, skip_code
 from tpcompile.compat.hooks import own_modules, users_of_memory
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import axes_of
@@ -45,7 +45,8 @@ def split_buffers(
     """
     slots = [slot_at(model, name) for name in shards]
     held = _are_held_elsewhere(slots)
-    held = on_any_rank(held, mesh) if together and slots else held
+    with on_real_tensors():
+        held = on_any_rank(held, mesh) if together and slots else held
     for (table, name), shard, is_held in zip(slots, shards.values(), held, strict=True):
         if not is_held:
             old, own = table[name], mesh
