@@ -103,7 +103,8 @@ def assert_split_by_head(model):
 
 
 @pytest.mark.parametrize(
-    "kv_heads, how, plan", [(3, "index_put", None), (2, "slice", PLAN), extended(2, "index_copy", None)]
+    "kv_heads, how, plan",
+    [(3, "index_put", None), extended(2, "slice", PLAN), extended(2, "index_copy", None)],
 )
 @on_ranks(2)
 def test_a_cache_is_stored_by_head(kv_heads, how, plan):

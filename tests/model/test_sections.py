@@ -101,7 +101,7 @@ def adam(model, **how):
     "packing, is_inferred, qkv, gate_up",
     [
         ("halves", False, QKV, "tp/7x1+7x1"),
-        ("views", True, QKV, "tp/7x1+7x1"),
+        extended("views", True, QKV, "tp/7x1+7x1"),
         ("interleaved", True, "tp/3x16", "tp/7x2"),
     ],
 )

@@ -54,7 +54,7 @@ def split_buffers(
                 own, shard = mesh[mesh.mesh_dim_names[shard.axis]], shard._replace(axis=0)
             with torch.inference_mode(False):
                 table[name] = split_as(old.detach(), own, placements_from_shards([shard], axes_of(own)))
-            vars(table[name]).update(vars(old))
+            table[name].__dict__.update(vars(old))
 
 
 def _are_held_elsewhere(slots: list[Slot]) -> list[bool]:
@@ -66,8 +66,9 @@ def _are_held_elsewhere(slots: list[Slot]) -> list[bool]:
 
     olds = {i: weakref.ref(table[name]) for i, (table, name) in enumerate(slots) if is_free(table[name])}
     for table, name in map(slots.__getitem__, olds):
-        vars(alias := table[name].data).update(vars(table[name]))
-        table[name] = alias
+        attributes = vars(table[name]).copy()
+        table[name] = table[name].data
+        table[name].__dict__.update(attributes)
     if any(old() is not None for old in olds.values()):
         gc.collect()
     for i, old in olds.items():

@@ -148,7 +148,8 @@ def parse(text: str) -> Annotation:
 
 
 def _shard_from(fields: dict[str, Any]) -> AxisShard:
-    return AxisShard(**fields | {"sections": tuple(Section(*x) for x in fields.get("sections", ()))})
+    shard = AxisShard(**fields)
+    return shard._replace(sections=tuple(Section(*section) for section in shard.sections))
 
 
 def roles_from(keywords: Mapping[str, Sequence[str]]) -> Roles:

@@ -104,7 +104,7 @@ def unwrap_parameters(compilation: Compilation, run: Run) -> Run:
 def _is_static_parameter(node: fx.Node) -> bool:
     """Or a KV cache in a buffer."""
     x, reads = example_of(node), (read for user in node.users for read in user.users)
-    is_cache = any(y.target is FROM_SHARDS and annotation_of(y.args[1]).kind == "cache" for y in reads)
+    is_cache = any(y.target is FROM_SHARDS and annotation_of(str(y.args[1])).kind == "cache" for y in reads)
     return (
         isinstance(x, DTensor)
         and (isinstance(x, torch.nn.Parameter) or is_cache)
