@@ -162,11 +162,9 @@ def _redistribute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`full_tensor` calls this too. A rank that calls it alone gets an error, and does not hang."""
     x = renewed(args[0])
     placements = kwargs.get("placements", args[2] if len(args) > 2 else None)
-    if (
-        has_sections((*x.placements, *(placements or ())))
-        and placements
-        and tuple(placements) != x.placements
-    ):
+    is_float8 = x.is_floating_point() and x.element_size() == 1  # which gloo does not take
+    is_ours = is_float8 or has_sections((*x.placements, *(placements or ())))
+    if is_ours and placements and tuple(placements) != x.placements:
         return _through_the_full_tensor(x, placements, kwargs.get("forward_dtype"))
     sends = not x.is_meta and tuple(placements or ()) != x.placements
     with check_outside_graphs(splitting_axes(x) if sends else (), "a call of full_tensor or redistribute"):
