@@ -66,4 +66,4 @@ def test_each_kernel_op_has_its_signature():
         for name, arguments in re.findall(r"^(\w+)\(([^)]*)\)", calls, re.MULTILINE):
             assert hasattr(importlib.import_module(module), name)
             schema = getattr(torch.ops.tpcompile_kernels, name).default._schema
-            assert re.findall(r"\w+", arguments) == [argument.name for argument in schema.arguments]
+            assert re.findall(r"(?<![=\w])\w+", arguments) == [argument.name for argument in schema.arguments]

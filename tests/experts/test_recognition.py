@@ -8,7 +8,6 @@ import torch
 from tests.support.checks import assert_close, compiled, last_report, train_step
 from tests.support.pool import extended
 from tpcompile.api.tracing import trace
-from tpcompile.compiler.importing.experts.rewrite import replace_experts
 from tpcompile.experts.ops import EXPERTS_FORWARD
 from tpcompile.testing.families import batch_for
 
@@ -41,7 +40,6 @@ def declined():
 
 def traced_mixtures(model, inputs):
     module = trace(model, inputs)[0]
-    replace_experts(module)
     assert not [node for node in module.graph.nodes if "grouped_mm" in str(node.target)]
     return len(module.graph.find_nodes(op="call_function", target=EXPERTS_FORWARD))
 

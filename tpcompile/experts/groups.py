@@ -23,7 +23,7 @@ class Groups:
     def __init__(self, order: Tensor, offsets: Tensor, choices: int) -> None:
         ends = offsets.tolist()
         self.offsets, self.rows = offsets, ends[-1] if ends else 0
-        self.spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        self.sizes = [end - start for start, end in zip([0, *ends], ends, strict=False)]
         self.slots = order[: self.rows].long()
         self.tokens = self.slots // choices
 
@@ -32,10 +32,12 @@ class Groups:
         if self.rows and has_grouped_kernel(x, weights) and _is_aligned(x, weights):
             rows = x[self.tokens] if gathers else x[: self.rows]
             return out[: self.rows].copy_(F.grouped_mm(rows, weights, offs=self.offsets))
-        for group, span in enumerate(self.spans):
-            if span.stop > span.start:
-                rows = x.index_select(0, self.tokens[span]) if gathers else x[span]
-                torch.mm(rows, weights[group], out=out[span])
+        used = {group: size for group, size in enumerate(self.sizes) if size}
+        inputs, outputs = (
+            y[: self.rows].split([*used.values()]) for y in (self.tokens if gathers else x, out)
+        )
+        for group, rows, result in zip(used, inputs, outputs, strict=True):
+            torch.mm(x.index_select(0, rows) if gathers else rows, weights[group], out=result)
         return out[: self.rows]
 
     def each_row(self, vectors: Tensor) -> Tensor:
@@ -52,9 +54,10 @@ class Groups:
             is_empty = (self._counts() == 0)[:, None, None]  # which the kernel may leave unwritten
             return F.grouped_mm(left.T, right, offs=self.offsets).masked_fill(is_empty, 0).contiguous()
         sizes = rows.shape[1], tokens.shape[1]
-        result = rows.new_empty(len(self.spans), *sizes[:: -1 if transposed else 1])
-        for span, matrix in zip(self.spans, result, strict=True):
-            left, right = (rows[span], tokens.index_select(0, self.tokens[span]))[:: -1 if transposed else 1]
+        result = rows.new_empty(len(self.sizes), *sizes[:: -1 if transposed else 1])
+        groups = rows[: self.rows].split(self.sizes), self.tokens.split(self.sizes), result
+        for own, numbers, matrix in zip(*groups, strict=True):
+            left, right = (own, tokens.index_select(0, numbers))[:: -1 if transposed else 1]
             torch.mm(left.T, right, out=matrix)
         return result
 

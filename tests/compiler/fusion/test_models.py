@@ -36,12 +36,11 @@ QKV = {"qkv_forward"} | joined("qkv")
 QKV_ROPE = {"qkv_rope_forward"} | joined("qkv")
 
 # The kernels beyond those of every model, the norms, and what is declined.
-# An all-to-all regroups the result of a weight that holds several projections.
 FAMILIES = {
     ("llama", "sdpa"): (SWIGLU | QKV_ROPE, 3, set()),
     ("qwen3", "sdpa"): (SWIGLU | QKV, 5, {"rope"}),
     ("gemma2", "eager"): (GEGLU | QKV_ROPE, 5, set()),
-    ("phi3", "sdpa"): (set(), 3, {"rope", "swiglu"}),
+    ("phi3", "sdpa"): (both_ways("swiglu") | {"qkv_rope_forward"}, 3, set()),
     ("gpt2", "eager"): (both_ways("gelu"), 3, set()),
 }
 

@@ -23,6 +23,7 @@ from tpcompile.compat import (
     tree_leaves,
     tree_map_only,
 )
+from tpcompile.compiler.importing.experts.rewrite import replace_experts
 from tpcompile.errors import ShardingError
 
 from ..python_state import Snapshot
@@ -104,6 +105,7 @@ def _trace(model: nn.Module, arguments: Arguments, reader: Reader | None) -> fx.
             module = make_fx(forward, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*fakes)
         if reader and reader.has_read:
             detach_empty_results(module.graph)
+        replace_experts(module)  # first, since their writes go with them
         return _without_writes(module)  # it runs the writes again
     finally:
         snapshot.restore()

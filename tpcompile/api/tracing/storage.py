@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor
 
 from tpcompile.api.specs import simplified
 from tpcompile.compat import aten
-from tpcompile.compiler.importing.experts.rewrite import replace_experts
 from tpcompile.compiler.sharding.dataflow import Dataflow, read_dataflow
 from tpcompile.compiler.sharding.sections import Placed, find_sections
 from tpcompile.runtime.annotation import AxisShard
@@ -28,7 +27,6 @@ class Trace(NamedTuple):
 
 
 def read_trace(model: nn.Module, module: fx.GraphModule, weights: dict[fx.Node, nn.Parameter]) -> Trace:
-    replace_experts(module)
     graph, caches = module.graph, {}
     detach_empty_results(graph)  # such as the part of a head that RoPE leaves alone
     for node, buffer in zip(

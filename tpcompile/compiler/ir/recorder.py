@@ -19,7 +19,7 @@ from tpcompile.layout import Size
 from tpcompile.layout.sizes import SlotRows
 
 from .node import replace_node
-from .program import provenance, value_of
+from .program import has_data_dependent_size, provenance, value_of
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -84,7 +84,8 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if any(isinstance(part, torch.Tensor) for part in compat.tree_leaves(result)):
             node = self._add(func, *map_aggregate((args, kwargs), self._argument), result)
-            if bindings := compute_unbacked_bindings(self.fake_mode.shape_env, result):
+            is_sized_by_data = any(map(has_data_dependent_size, compat.tree_leaves(result)))
+            if is_sized_by_data and (bindings := compute_unbacked_bindings(self.fake_mode.shape_env, result)):
                 node.meta["unbacked_bindings"] = bindings
                 self._read_new_sizes(result, bindings)
         return result
