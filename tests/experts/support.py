@@ -103,6 +103,9 @@ class Mixture(nn.Module):
         inverse[order] = torch.arange(order.shape[0])
         return (rows * scores.unsqueeze(-1))[inverse].view(-1, self.choices, 16).sum(dim=1)
 
+    def counted_by_one_hot(self, x, ids, scores):
+        return self.with_activation(x, ids, scores, torch.tanh)
+
     def all_on_all(self, x, ids, scores):
         rows = (
             x.expand(self.experts, -1, -1)
@@ -160,6 +163,19 @@ class Mixture(nn.Module):
             rows = x[order // self.choices]
         rows = self.mlp(rows, offsets)[order.argsort()]
         return (rows.view(-1, self.choices, 16) * scores[..., None]).sum(1)
+
+    def with_activation(self, x, ids, scores, activation):
+        order = ids.flatten().argsort()
+        offsets = F.one_hot(ids.flatten(), self.experts).sum(0).cumsum(0).int()
+        hidden = activation(grouped(x[order // self.choices], self.up, offsets))
+        rows = grouped(hidden, self.down, offsets)[order.argsort()]
+        return (rows.view(-1, self.choices, 16) * scores[..., None]).sum(1)
+
+    def with_a_trained_slope(self, x, ids, scores):
+        return self.with_activation(x, ids, scores, lambda h: h * (h * self.gate[0, 0, 0]).sigmoid())
+
+    def with_counted_steps(self, x, ids, scores):
+        return self.with_activation(x, ids, scores, lambda h: h * ((h > 0).float() + (h > 0.1).float()))
 
     def detached(self, x, ids, scores):
         order, offsets = self.sorted(ids)

@@ -14,8 +14,10 @@ from tpcompile.testing.families import batch_for
 from .support import Mixture, mixture_model, runs_the_op
 
 SPELLINGS = ["unsorted", "scattered", "added_in_place", "by_product", "masked_as_in_transformers"]
+SPELLINGS += ["counted_by_one_hot"]
 LOOK_ALIKES = ["scaled_before", "with_capacity", "not_restored", "scores_unsorted", "overwritten"]
 LOOK_ALIKES += ["changed_through_a_view", "normalised", "detached", "partly_without_autograd"]
+LOOK_ALIKES += ["with_a_trained_slope", "with_counted_steps"]
 
 
 def check(reference, inputs, tolerance=2e-5, **options):

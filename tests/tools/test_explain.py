@@ -83,7 +83,7 @@ def test_the_json_keeps_its_keys(llama):
     document = as_json(llama)
     assert [" ".join(document[key]) for key in ("setting", "memory", "time")] == [
         "model mesh plan sequence_parallel batch length dtype inference trust_remote_code "
-        "data_parallel fully_shard context_parallel hardware",
+        "data_parallel fully_shard context_parallel expert_parallel hardware",
         "parameters gradients optimizer activations peak gathered",
         "step compute communication exposed",
     ]

@@ -88,7 +88,7 @@ def experts_forward(
         groups.multiply(x, w_up.mT, own[:, width:], gathers=True)
     if b_in is not None:
         own += groups.each_row(b_in)
-    activated = evaluate(activation, unpacked(own, packing)).to(x.dtype)
+    activated = evaluate(activation, unpacked(own.to(accumulator_type(x.dtype)), packing)).to(x.dtype)
     outputs = groups.multiply(activated, w_out.mT, x.new_empty(groups.rows, w_out.shape[1]))
     if b_out is not None:
         outputs += groups.each_row(b_out)

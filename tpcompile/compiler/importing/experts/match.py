@@ -9,22 +9,33 @@ The scores may be applied at any point after the activation, and `index_add` may
 Instead of sorting the rows, a model may index the weights by `ids`, and use a batched product.
 """
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.blockwise.formula import Step, formula_text, value_number
 from tpcompile.compat import aten
 from tpcompile.experts.ops import Packing
 
-from .slots import Mismatch, Slots, expect, forms, has_shape, origin, repeats_rows, rows_put, rows_taken
+from .slots import (
+    Mismatch,
+    Slots,
+    expect,
+    forms,
+    has_shape,
+    is_size,
+    origin,
+    repeats_rows,
+    rows_put,
+    rows_taken,
+)
 from .values import Value
 
 GROUPED_PRODUCTS = ("grouped_mm", "grouped_mm_fallback")  # torch's, and transformers' stand-in
-_ANY_FLOAT = torch.bfloat16  # casts to 8 bits are a quantisation, and must stay
+ANY_FLOAT = torch.bfloat16  # casts to 8 bits are a quantisation, and must stay
 _POINTWISE = ("gelu", "silu", "relu", "mish", "softplus")  # that not every torch tags so
 
 
@@ -83,12 +94,14 @@ class _Matcher:
         expect(len(self.tokens) == 1, "its products read different tokens")
         ((x, choices),) = self.tokens
         expect(has_shape(total, *total.shape[:-1], x.shape[-1]), "its result is not as wide as its tokens")
-        expect(self.scores, "no score weighs the experts' outputs")
+        expect(output.weight.shape[1 if output.is_by_output else 2] == x.shape[1], "its rows are regrouped")
+        has_scores = self.scores and is_size(math.prod(self.scores.shape), slots.count)
+        expect(has_scores, "no score weighs the experts' outputs")
         expect(all(map(slots.is_permutation, self.sorted_scores)), "the scores are in another order")
         expect(all(map(slots.marks_unrouted_rows, self.masks)), "some rows are masked")
         expect(is_masked or not slots.clamps_ids, "the ids are clamped")
-        expect(statically_known_true(x.shape[0] * choices == slots.count), "not every token has its rows")
-        expect(statically_known_true(total.shape[0] == x.shape[0]), "it sums other rows than a token's")
+        expect(is_size(x.shape[0] * choices, slots.count), "not every token has its rows")
+        expect(is_size(total.shape[0], x.shape[0]), "it sums other rows than a token's")
         if tokens is not None:
             expect(slots.choices_in(tokens) == choices, "the rows are added to other tokens")
         elif restoring is not None:
@@ -102,7 +115,7 @@ class _Matcher:
 
     def _summed(self, total: Value) -> Value:
         """The rows of `[T, K, H]` that are summed over K."""
-        if total.name == "bmm" and total.shape[1] == 1:
+        if total.name == "bmm" and is_size(total.shape[1], 1):
             self.scores = total.first
             return total.arguments["mat2"]
         is_over_choices = total.name == "sum" and total.arguments.get("dim") in ([1], [-2])
@@ -120,9 +133,10 @@ class _Matcher:
 
     def _rows(self, value: Value) -> Value:
         """The same rows, before any reshape, cast or mask."""
+        expect(value.shape, "its activation reads another tensor")
         width = value.shape[-1]
         while True:
-            value = [x for x in forms(value, _ANY_FLOAT) if x.shape and width in x.shape[-2:]][-1]
+            value = [x for x in forms(value, ANY_FLOAT) if any(is_size(n, width) for n in x.shape[-2:])][-1]
             given = value.arguments
             if value.name == "masked_fill" and given["value"] == 0:
                 mask, value = given["mask"], value.first
@@ -141,7 +155,7 @@ class _Matcher:
             if has_shape(scores, *rows.shape[:-1], 1) and has_shape(other, *rows.shape):
                 self.scores = scores
                 if is_sorted:
-                    taken = rows_taken(origin(scores, _ANY_FLOAT))
+                    taken = rows_taken(origin(scores, ANY_FLOAT))
                     expect(taken, "the scores are in another order")
                     assert taken is not None
                     self.scores = taken[0]
@@ -158,7 +172,7 @@ class _Matcher:
             and isinstance(result.arguments["other"], Value)
         ):
             for product, addend in _both_ways(result.first, result.arguments["other"]):
-                if has_shape(addend, *result.shape) and (bias := rows_taken(origin(addend, _ANY_FLOAT))):
+                if has_shape(addend, *result.shape) and (bias := rows_taken(origin(addend, ANY_FLOAT))):
                     result = self._rows(product)
                     break
         rows, weight, is_by_output = self._product(result, is_first)
@@ -180,15 +194,15 @@ class _Matcher:
             expect(self.slots.are_offsets(offsets), "its offsets do not count each expert's rows")
             return rows, weight, False
         expect(result.name == "bmm", "" if is_first else f"{result.name or 'an input'} enters its activation")
-        for is_by_output, (weights, rows) in zip((True, False), _both_ways(*operands), strict=True):
-            taken = rows_taken(next(x for x in reversed([*forms(weights, _ANY_FLOAT)]) if len(x.shape) == 3))
+        for is_by_output, (weights, rows) in zip((True, False), _both_ways(*operands[:2]), strict=True):
+            taken = rows_taken(next(x for x in reversed([*forms(weights, ANY_FLOAT)]) if len(x.shape) == 3))
             if taken and has_shape(weights, weights.shape[0], *taken[0].shape[1:]):
-                expect(rows.shape[2 if is_by_output else 1] == 1, "")
+                expect(is_size(rows.shape[2 if is_by_output else 1], 1), "")
                 if is_first:
                     self.slots = Slots(taken[1], None, taken[0].shape[0])
                 expect(self.slots.permutation is None and self.slots.is_ids_by_row(taken[1]), "")
                 return (
-                    next((x for x in forms(rows, _ANY_FLOAT) if len(x.shape) == 2), rows),
+                    next((x for x in forms(rows, ANY_FLOAT) if len(x.shape) == 2), rows),
                     taken[0],
                     is_by_output,
                 )
@@ -198,7 +212,7 @@ class _Matcher:
         """That with which the first product on the way back takes its tokens."""
         stack, seen = [rows], {rows}
         while stack and len(seen) < 200:
-            value = origin(stack.pop(), _ANY_FLOAT)
+            value = origin(stack.pop(), ANY_FLOAT)
             if value.name in GROUPED_PRODUCTS:
                 masks, taken = list(self.masks), rows_taken(self._rows(value.first))
                 self.masks = masks
@@ -241,7 +255,7 @@ class _Matcher:
 
     def _adds_a_bias(self, value: Value) -> bool:
         operands = [x for x in value.arguments.values() if isinstance(x, Value)]
-        return value.name == "add" and any(rows_taken(origin(x, _ANY_FLOAT)) for x in operands)
+        return value.name == "add" and any(rows_taken(origin(x, ANY_FLOAT)) for x in operands)
 
     def _argument(self, x: Any, width: int) -> Any:
         if isinstance(x, Value):

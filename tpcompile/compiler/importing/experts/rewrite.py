@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, fx
 
 from tpcompile.api.report import Note
-from tpcompile.compat import detect_fake_mode
+from tpcompile.compat import aten, detect_fake_mode
 from tpcompile.experts.ops import experts_forward, sort_slots
 
 from ...ir.program import mutates, provenance, storage_of
 from ...ir.recorder import Recorder
 from ...ir.source import source_line
-from .match import GROUPED_PRODUCTS, Mixture, match
+from .match import ANY_FLOAT, GROUPED_PRODUCTS, Mixture, match
 from .slots import Mismatch, forms, origin
 from .values import Reader, Value, fake_of, grad_modes, spelling_of
 
 _SUMS = ("sum", "bmm", "matmul", "index_add", "scatter_add", "index_put")
 _INDEXING = ("getitem", "index", "index_select")
-_ANY_FLOAT = torch.bfloat16
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def replace_experts(module: fx.GraphModule) -> list[Note]:
@@ -35,13 +35,14 @@ def replace_experts(module: fx.GraphModule) -> list[Note]:
     for node in (x for x in graph.nodes if _spelt(x, _SUMS) and isinstance(fake_of(x), Tensor)):
         reader = readers[modes[node]]
         try:
-            mixture = match(origin(reader.read(node, node.next), _ANY_FLOAT))
-            found[node] = _as_function(mixture, reader, node)
+            mixture = match(origin(reader.read(node, node.next), ANY_FLOAT))
+            base = _node_of(mixture.base, reader, node, False) if mixture.base else None
+            found[node] = *_as_function(mixture, reader, node), base
         except Mismatch as mismatch:
             reasons |= {node: str(mismatch)} if str(mismatch) else {}
     replaced: dict[fx.Node, fx.Node] = {}
-    for node, (function, operands) in found.items():
-        replaced[node] = _replace(node, function, [replaced.get(x, x) for x in operands])
+    for node, (function, operands, base) in found.items():
+        replaced[node] = _replace(node, function, *fx.map_arg((operands, base), lambda x: replaced.get(x, x)))
     if any("val" in node.meta for node in found):  # AOTAutograd does this for Dynamo's graph
         _drop_unused(graph)
     module.recompile()
@@ -74,15 +75,14 @@ def _drop_unused(graph: fx.Graph) -> None:
 def _as_function(
     mixture: Mixture, reader: Reader, total: fx.Node
 ) -> tuple[Callable[..., Tensor], list[fx.Node]]:
-    """What computes `total`, and from which nodes."""
+    """What computes the experts' share of `total`, and from which nodes."""
     projections = [*mixture.inputs, mixture.output]
     biases = [each.bias for each in projections if each.bias]
     values = [mixture.x, mixture.ids, mixture.scores, *(each.weight for each in projections), *biases]
-    values += [mixture.base] if mixture.base else []
     like = fake_of(total)
-    dtype, adds_in_place = mixture.output.weight.fake.dtype, spelling_of(total).endswith("_")
+    dtype = mixture.output.weight.fake.dtype
     packing, activation, choices = mixture.packing, mixture.activation, mixture.choices
-    result_dtype, has_base, middle = like.dtype, mixture.base is not None, like.shape[1:-1]
+    result_dtype, middle = like.dtype, like.shape[1:-1]
     kinds = [(each.is_by_output, each.bias is not None) for each in projections]
     if like.dtype not in _FLOATS or dtype not in _FLOATS:
         raise Mismatch(f"its weights are {dtype}")
@@ -98,10 +98,7 @@ def _as_function(
         slots = sort_slots(ids, 0, w_out.shape[0], ids.numel())
         weights = w_in[0], w_in[1] if len(w_in) > 1 else None, b_both, w_out, b_out
         y = experts_forward(x, scores.reshape(-1, choices), *slots, *weights, packing, activation)[0]
-        y = y.view(-1, *middle, y.shape[1]).to(result_dtype) if middle else y.to(result_dtype)
-        if not has_base:
-            return y
-        return next(rest).add_(y) if adds_in_place else next(rest) + y
+        return (y.view(-1, *middle, y.shape[1]) if middle else y).to(result_dtype)
 
     is_reshaped = [False, True, True, *[False] * (len(values) - 3)]
     return mixture_of_experts, [
@@ -109,11 +106,8 @@ def _as_function(
     ]
 
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
 def _node_of(value: Value, reader: Reader, at: fx.Node, in_any_shape: bool) -> fx.Node:
-    """The earliest, so that a reshape which the model needed, and the op does not, is left out."""
+    """With `in_any_shape` the earliest matrix, so that a reshape which the op does not need is left out."""
     found = [x for x in forms(value) if reader.is_intact(x, at)]
     if in_any_shape:
         found = [x for x in found if x.fake.is_floating_point() == value.fake.is_floating_point()]
@@ -125,7 +119,9 @@ def _node_of(value: Value, reader: Reader, at: fx.Node, in_any_shape: bool) -> f
     return found[0].node
 
 
-def _replace(total: fx.Node, function: Callable[..., Tensor], operands: list[fx.Node]) -> fx.Node:
+def _replace(
+    total: fx.Node, function: Callable[..., Tensor], operands: list[fx.Node], base: fx.Node | None
+) -> fx.Node:
     graph = total.graph
     if "example_value" in total.meta:  # AOTAutograd traces the function
         with graph.inserting_before(total):
@@ -135,6 +131,11 @@ def _replace(total: fx.Node, function: Callable[..., Tensor], operands: list[fx.
         mode: Any = detect_fake_mode([fake_of(total)])
         with graph.inserting_before(total):
             new = Recorder(graph, mode).call(function, *operands, meta=provenance(total))
+    if base is not None:
+        add = aten.add_.Tensor if spelling_of(total).endswith("_") else aten.add.Tensor
+        with graph.inserting_before(total):
+            new = graph.call_function(add, (base, new))
+        new.meta.update(total.meta)
     total.replace_all_uses_with(new)
     graph.erase_node(total)
     return new

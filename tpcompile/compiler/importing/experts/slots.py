@@ -26,6 +26,11 @@ def has_shape(value: Value, *shape: Any) -> bool:
     return len(value.shape) == len(shape) and statically_known_true(sym_eq(value.shape, shape))
 
 
+def is_size(size: Any, other: Any) -> bool:
+    """Adds no guard."""
+    return statically_known_true(size == other)
+
+
 def _numel(value: Value) -> Any:
     return math.prod(value.shape)
 
@@ -50,7 +55,7 @@ def _keeps_values(cast: Value, narrowest: torch.dtype) -> bool:
         return False
     if before.is_floating_point():
         return after.is_floating_point() and after.dtype.itemsize >= narrowest.itemsize
-    return after.dtype.itemsize >= 4
+    return after.dtype.itemsize >= 4 and before.dtype != torch.bool  # booleans add otherwise
 
 
 def _overwrites_all(copy: Value) -> bool:
@@ -138,10 +143,10 @@ def _is_full(value: Value, number: int) -> bool:
 
 
 def _as_counted(counts: Value) -> Value:
-    """Before they were turned from floats into integers."""
+    """Before they were cast from floats or booleans."""
     value = origin(counts)
-    is_rounded = value.name in _CASTS and value.fake.dtype in (torch.int32, torch.int64)
-    return _as_counted(value.first) if is_rounded else value
+    is_cast = value.name in _CASTS and value.fake.dtype.itemsize >= 4
+    return _as_counted(value.first) if is_cast else value
 
 
 def _sorted_by(value: Value, number: int = 1) -> Value | None:
@@ -233,7 +238,7 @@ class Slots:
             and given.get("dim") == [0]
             and has_shape(value.first, self.count, self.experts)
         ):
-            equal = origin(value.first)
+            equal = _as_counted(value.first)
             is_one_hot = equal.name == "eq" and isinstance(equal.arguments["other"], Value)
             is_one_hot = (
                 is_one_hot and has_shape(equal.first, self.count, 1) and self._has_the_ids(equal.first)
