@@ -9,10 +9,11 @@ from tpcompile.api.marks import read_full, write_full
 from tpcompile.api.specs import SPLITS
 from tpcompile.compat import is_fake, memory_of, tree_leaves, tree_map_only, without_subclass_overrides
 from tpcompile.compat.dtensors import layout_of, local_tensor, new_spec
+from tpcompile.compat.hooks import accumulation_hooks
 from tpcompile.compat.placements import has_sections, on_dim
 from tpcompile.errors import ShardingError
 
-from .base import TRACED, as_global, handles, name_of, replicated, wrap
+from .base import TRACED, TRACED_GRADIENT, as_global, handles, name_of, replicated, wrap
 from .gathering import ASSIGNMENTS, gives_plain_results, targets_of
 from .pointwise import is_pointwise
 
@@ -109,3 +110,18 @@ def _view_of_whole_sections(func: Any, args: Any, kwargs: dict[str, Any]) -> Any
         return None
     spec = new_spec(x.device_mesh, placements, view.shape, view.stride(), x.dtype)
     return wrap(func(local_tensor(x), *args[1:], **kwargs).detach(), spec)
+
+
+@handles(TRACED_GRADIENT)
+def _gradient_for_guards(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Dynamo's guards bypass our `grad` property, so a hook gives each later gradient our class at once."""
+    with without_subclass_overrides():
+        if is_fake(x := args[0]):
+            return func(x)
+        if x.is_leaf and x.requires_grad and _read_gradient not in accumulation_hooks(x).values():
+            x.register_post_accumulate_grad_hook(_read_gradient)
+        return as_global(func(x))
+
+
+def _read_gradient(x: DTensor) -> None:
+    as_global(x.grad)
