@@ -87,7 +87,7 @@ def _measure(arguments: argparse.Namespace, folder: str, device: str, _: RankPla
         steps[name] = _step(model, batch, backend="tpcompile", options={"codegen": arguments.codegen})
     for way in _THEIRS:
         sizes = dict(tp_size=arguments.ranks, ep_size=arguments.ranks, ep_implementation=way)
-        config = transformers.distributed.DistributedConfig(**sizes)  # type: ignore[attr-defined]
+        config = transformers.distributed.DistributedConfig(**sizes)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
         backend = "inductor" if arguments.codegen == "inductor" else "aot_eager"
         steps[f"Hugging Face, {way}"] = _step(model, batch, backend=backend)

@@ -96,6 +96,7 @@ def _with_roles(layers: int) -> list[ModelCase]:
         job(role="context_parallel", kv_heads=1, family="mistral"),
         job(role="context_parallel", kv_heads=1, padded=True),
         job(role="data_parallel"),
+        job(role="data_parallel", family="mixtral"),
         job(role="fully_shard", ranks=4, sequence_parallel=True),
         job(role="context_parallel", ranks=4, kv_heads=2),
     ]
@@ -134,6 +135,8 @@ def compare(job: ModelCase, device: str, variants: Mapping[str, Callable[[nn.Mod
     roundeds = [_step(whole, partial(_loss_of, whole), ids) for ids in batches]
     mesh = init_device_mesh(device, tuple(job.axes.values()), mesh_dim_names=tuple(job.axes))
     role: dict[str, Any] = {job.role: AXES[job.role]} if job.role else {}
+    if job.role and hasattr(whole.config, "num_local_experts"):
+        role["expert_parallel"] = AXES[job.role]
     example = {"input_ids": batches[0], "labels": batches[0]}
     model = tpcompile.parallelize(
         copy.deepcopy(whole), mesh, example_inputs=example, sequence_parallel=job.sequence_parallel, **role

@@ -172,3 +172,22 @@ def test_two_ranks_train_over_peer_memory(role):
     training(model, codegen="eager", transport="peer")(batch_of(2, 128))
     kind = "reduce_scatter" if role == "fully_shard" else "all_reduce"
     assert sent("x")["backward", kind] >= 2 * elements_of(model)
+
+
+@pytest.mark.parametrize("mode", [extended(None), extended("reduce-overhead")])
+@on_stub(2)
+@verdicts(True)
+def test_dispatched_tokens_go_to_the_experts_kernels(mode):
+    roles = dict(data_parallel="dp", expert_parallel="dp")
+    model = sharded("mixtral", PLAIN | {"num_local_experts": 4}, axes={"dp": 2}, **roles)
+    loss_of = torch.compile(lambda **batch: model(**batch).loss, backend="tpcompile", mode=mode)
+
+    def step():
+        loss_of(**batch_of(8, 64)).backward()
+        model.zero_grad()
+
+    for _ in range(3):
+        step()
+    assert last_kernels().keys() >= {"experts_forward", "experts_backward", "experts_outer"}
+    assert sum(each.kind == "all_to_all" for each in last_collectives()) == 9
+    assert any(note.name == "CUDA graphs" for note in reports()[-1].declined) == bool(mode)

@@ -34,8 +34,8 @@ def mixture_of(forward: fx.Node) -> Mixture:
         if node.target is SORT_SCORES:
             return any(map(belongs, node.users))
         if node.target is EXPERTS_OUTER:
-            rows, tokens = node.args[:2]
-            return tokens in gradients if rows.target is SORT_SCORES else arg(rows, 0) in backward  # type: ignore[union-attr]
+            rows, tokens = arg(node, 0), arg(node, 1)
+            return tokens in gradients if rows.target is SORT_SCORES else arg(rows, 0) in backward
         return node is forward or node in backward
 
     is_shared = sum(user.target is EXPERTS_FORWARD for user in order.users) > 1

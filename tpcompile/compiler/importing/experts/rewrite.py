@@ -29,7 +29,7 @@ def replace_experts(module: fx.GraphModule) -> list[Note]:
     if not products and not any(map(_indexes_weights, graph.nodes)):
         return []
     # Where autograd is switched on the way, the op would give other gradients. Indices have none.
-    modes, found, reasons = grad_modes(graph), {}, {}
+    modes, found, reasons = grad_modes(graph), {}, dict[fx.Node, str]()
     tracked = [x for x in graph.nodes if any(map(_requires_grad, x.all_input_nodes))]
     readers = {on: Reader(graph, {x for x in tracked if modes[x] != on}) for on in (True, False)}
     for node in (x for x in graph.nodes if _spelt(x, _SUMS) and isinstance(fake_of(x), Tensor)):

@@ -16,7 +16,7 @@ from torch import fx
 from tpcompile.compat import TorchDispatchMode, is_fake, memory_of, on_fake_tensors, schema_of
 from tpcompile.rules import Call
 
-from ...ir.program import name_of
+from ...ir.program import arg, name_of
 
 _WRITING = {
     operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ifloordiv,
@@ -152,11 +152,11 @@ class Reader:
     def run(self, maker: fx.Node, node: fx.Node | None) -> Value | None:
         """What `maker` returns or, if it is not `node` itself, what it leaves in `node`."""
         picks = maker.target is operator.getitem and isinstance(fake_of(maker.args[0]), list | tuple)
-        results, operands = self._results(maker.args[0] if picks else maker)
+        results, operands = self._results(arg(maker, 0) if picks else maker)
         if maker is not node:
             written = _written_by(maker)
             return operands.get(written) if _behind_writes(written) is _behind_writes(node) else None
-        return results[maker.args[1] if picks else 0] if results else None
+        return results[arg(maker, 1) if picks else 0] if results else None
 
     def _track(self, node: fx.Node) -> tuple[list[Value | None], dict[fx.Node, Value | None]]:
         """The results of a node, and its operands as it leaves them."""
