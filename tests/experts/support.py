@@ -1,5 +1,7 @@
 """Mixtures of experts in the spellings that models use."""
 
+import importlib
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -27,8 +29,6 @@ def mixture_model(family, **changes):
 
 def grouped(rows, weights, offsets):
     """torch's own op cannot be traced in fp32."""
-    import transformers.integrations.moe  # noqa: F401
-
     return torch.ops.transformers.grouped_mm_fallback(rows, weights.transpose(1, 2), offsets)
 
 
@@ -37,6 +37,7 @@ class Mixture(nn.Module):
 
     def __init__(self, spelling="unsorted", experts=6, choices=2, width=24, favourites=(), shared=False):
         super().__init__()
+        importlib.import_module("transformers.integrations.moe")  # for its grouped product
         self.spelling, self.experts, self.choices = spelling, experts, choices
         self.before, self.router = nn.Linear(16, 16), nn.Linear(16, experts, bias=False)
         self.gate, self.up = (nn.Parameter(torch.randn(experts, width, 16) / 4) for _ in range(2))

@@ -67,7 +67,7 @@ def test_matches_fp64(place, dtype, form):
 @pytest.mark.quick
 def test_hoppers_tiles_for_a_few_tokens():
     assert_fused_matches_plain(
-        replace(FORMS["interleaved"], tokens=3, width=40, hidden=24), runner_at("sm90")
+        replace(FORMS["interleaved"], tokens=12, width=40, hidden=24), runner_at("sm90")
     )
 
 

@@ -27,7 +27,7 @@ OPS = ["experts_forward", "experts_backward", "experts_outer"]
 
 def arguments_of(name, layer=None):
     layer = layer or Layer((4, 0, 6), activation=GPT_OSS)
-    hidden = layer.x.new_empty(layer.order.shape[0], layer.b_in.shape[1]).normal_()
+    hidden = torch.randn(layer.order.shape[0], layer.b_in.shape[1]).to(layer.x)
     if name == "experts_outer":
         return layer.outer_arguments(hidden, True)
     return layer.forward_arguments() if name == "experts_forward" else layer.backward_arguments(hidden)
