@@ -211,13 +211,17 @@ def test_the_first_axis_of_a_tuple_is_the_major_one():
     assert local.tolist() == [[0, 1], [4, 5], [2, 3], [6, 7]][dist.get_rank()]
 
 
-@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Replicate(), Partial()], ids=str)
+@pytest.mark.parametrize(
+    "placement, overlap",
+    [(Shard(0), True), (Shard(1), True), (Replicate(), True), (Partial(), True), (Partial(), "always")],
+    ids=str,
+)
 @on_ranks(2)
-def test_a_model_takes_dtensor_inputs(placement):
+def test_a_model_takes_dtensor_inputs(placement, overlap):
     reference = torch.nn.Linear(6, 4)
     model = torch.nn.Linear(6, 4)
     model.load_state_dict(reference.state_dict())
-    run = compiled(tpcompile.parallelize(model, tp_mesh(), {"": "colwise"}))
+    run = compiled(tpcompile.parallelize(model, tp_mesh(), {"": "colwise"}), overlap=overlap)
     for rows in (5, 3, 1):
         x = torch.randn(rows, 6)
         if placement.is_partial():

@@ -57,8 +57,8 @@ def _buckets(program: Program, gathers: dict[fx.Node, int]) -> list[list[fx.Node
         if mutates(node):
             filling.clear()  # no read may be delayed past a write
         elif communicates(node):
-            (step, *_, cargo), size = move_of(node), moved_bytes(node)
-            is_weight, dtype = cargo == "weight", value_of(node)[0].dtype
+            step, size = move_of(node).step, moved_bytes(node)
+            is_weight, dtype = move_of(node).cargo == "weight", value_of(node)[0].dtype
             largest, limit = (of_weights, of_weights) if is_weight else (SMALL_BYTES, BUCKET_BYTES)
             if is_weight and step.axis in program.peer_axes:
                 largest = SMALL_PEER_BYTES

@@ -98,6 +98,8 @@ def _estimate_half(pieces: Sequence[Piece], phase: Phase, machine: Machine) -> f
         inputs = [numbers[x] for x in piece.inputs if x in numbers]
         if piece.role == "run":
             item = item_of(piece.node, inputs, _extents(piece), machine)
+            if item.kind == "wait":  # for one of the model's own collectives, whose start got a wait below
+                item.kind = "alias"
         else:
             item = Item("alias" if piece.role == "take" else "fusible", piece.node, inputs, _extents(piece))
         items.append(item)
