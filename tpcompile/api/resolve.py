@@ -79,7 +79,8 @@ class Resolution:
                 self._add_layouts(key, type(entry).__name__, style, modules, names)
         except ShardingError as error:
             raise ShardingError(f"Plan key {key!r}: {error}") from None
-        if strict and not found and not (style and style.splits in (None, "experts" if names else None)):
+        has_effect = found or (style and (style.splits is None or (style.splits == "experts" and names)))
+        if strict and not has_effect:
             raise ShardingError(
                 f"The plan key {key!r} matches only modules with no weight of their own, such as "
                 f"{modules[0]!r}. Name the layers inside them."

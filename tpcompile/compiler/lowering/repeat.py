@@ -77,7 +77,9 @@ def recompute(program: Program) -> None:
     transient = transient_nodes(graph, gathers, is_kept, is_heavy_op)
     transient |= {*starts, *(wait for start in starts for wait in start.users)}
     transient |= _behind((start for start, repeat in starts.items() if repeat.is_weight), is_kept)
-    transient |= {arg(start, 0) for start in starts if start.target is ALL_TO_ALL_ROWS and _is_picked(start)}
+    transient |= {
+        arg(start, 0) for start in starts if start.target is ALL_TO_ALL_ROWS and _sends_copies(start)
+    }
     copier, deadlines = _Copier(graph, transient), _deadlines(graph)
     for reader, deadline in reversed(deadlines.items()):
         for node in reader.all_input_nodes:
@@ -99,7 +101,7 @@ def recompute(program: Program) -> None:
     graph.eliminate_dead_code()
 
 
-def _is_picked(start: fx.Node) -> bool:
+def _sends_copies(start: fx.Node) -> bool:
     """Whether it sends a copy of some tokens, which backward can make again."""
     return arg(start, 0).target in (aten._unsafe_index.Tensor, aten.index.Tensor)
 

@@ -97,7 +97,7 @@ def _without(layout: Layout, axes: Iterable[Axis]) -> Layout:
 
 
 class _Splits:
-    """Those of the tokens, of the experts and of their width, each as if on dimension 0."""
+    """How one mixture's tokens, experts and width are split, each as if on dimension 0."""
 
     def __init__(self, program: Program, flow: Dataflow, mixture: Mixture, forward: Op) -> None:
         given = named_arguments(mixture.forward)
@@ -115,12 +115,9 @@ class _Splits:
         ]
         weights = (flow.values[given[name]] for name in WEIGHTS if given[name])
         others = frozenset[Axis]().union(*(x.resident_axes for x in weights)) - busy - _axes(self.width)
-        if (
-            others and not self.width
-        ):  # the plan splits something else, and the ranks should still share the work
+        if others and not self.width:  # the plan splits another dimension, but the work is still shared
             self.width = [Split.chunked(0, shape[2], sorted(others))]
         self.summed = _axes([*self.experts, *self.width]) - _axes(self.tokens)
-        self.is_separate = given["w_up"] is not None
 
     def strategy(self, node: fx.Node) -> Strategy:
         given, tokens, shapes = named_arguments(node), token_arguments(node), _result_shapes(node)
