@@ -14,7 +14,7 @@ PACKAGES = {"tpcompile": ROOT, COMMAND: ROOT, KERNELS: ROOT / "kernels"}
 
 # A part may import only those in earlier rows.
 LAYERS = [
-    [KERNELS, "errors", "api", "compiler"],  # of the last two, only the `__init__`
+    [KERNELS, "errors", "interpreter", "api", "compiler"],  # of the last two, only the `__init__`
     ["layout", "requirements", "api.limits", "api.options", "api.report", "api.roles"],
     ["compat", "shards"],
     ["blockwise"],

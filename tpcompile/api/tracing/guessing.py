@@ -6,9 +6,6 @@ communication and changes no result.
 
 import contextlib
 import inspect
-import logging
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +14,7 @@ from torch import fx, nn
 from tpcompile.compat import on_real_tensors
 from tpcompile.compat.hooks import without_forward_hooks
 from tpcompile.errors import ShardingError
+from tpcompile.interpreter import quietly
 
 from . import trace
 
@@ -25,7 +23,7 @@ _LENGTH = 2
 
 def trace_with_guesses(module: nn.Module) -> tuple[fx.GraphModule, dict[fx.Node, nn.Parameter]] | None:
     """None if the module takes none of the guesses."""
-    with _quietly(), without_forward_hooks(module):
+    with quietly(), without_forward_hooks(module):  # nobody asked for this run
         for inputs in _guesses(module):
             with contextlib.suppress(ShardingError):
                 return trace(module, inputs)
@@ -48,15 +46,3 @@ def _guesses(module: nn.Module) -> list[tuple[Any, ...]]:
             firsts += [torch.zeros(1, _LENGTH, width, dtype=matrix.dtype) for width in widths]
     others = (None, positions) if required > 1 else (None,)
     return [(first, *[other] * (required - 1)) for first in firsts for other in others]
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Nobody asked for this run, so its warnings and the logs of its failures would only confuse."""
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

@@ -1,11 +1,7 @@
 """Compiles a scenario on fake tensors, and collects what the passes did."""
 
-import contextlib
-import gc
-import logging
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +15,7 @@ from tpcompile.api.roles import NO_ROLES
 from tpcompile.compat import tree_leaves
 from tpcompile.compat.provenance import needs_values
 from tpcompile.errors import ShardingError
+from tpcompile.interpreter import collecting_rarely, quietly
 from tpcompile.model.distribute import roles_of
 from tpcompile.runtime.mesh import axes_of
 
@@ -86,7 +83,8 @@ def explain(
     options = options or Options(kernels="triton" if hardware.is_gpu else "torch")
     unmeasured = replace(options, codegen="eager", transport="process_group")
     with (
-        _quietly(),
+        quietly(),
+        collecting_rarely(),
         fake_mesh(scenario.mesh) as mesh,
         torch.set_grad_enabled(not scenario.inference),
     ):
@@ -179,21 +177,6 @@ def _with_own_roles(scenario: Scenario, model: nn.Module) -> Scenario:
             "Leave them out, or return (model, inputs, plan) instead."
         )
     return own
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Silences torch, which logs a traceback for errors that it then raises. Also makes garbage collection
-    rare, since tracing creates millions of long-lived objects that it would scan again and again."""
-    thresholds, level = gc.get_threshold(), logging.root.manager.disable
-    gc.set_threshold(200_000, 20, 100)
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        gc.set_threshold(*thresholds)
-        logging.disable(level)
 
 
 def _one_line(error: BaseException, scenario: Scenario) -> ShardingError:
