@@ -102,3 +102,38 @@ def test_a_projection_stays_whole_if_it_makes_a_latent_and_not_the_residual_stre
     with fake_mesh({"tp": 2}) as mesh:
         model = tpcompile.parallelize(Bottleneck(is_residual), mesh, example_inputs=(torch.randn(3, 64),))
         assert model.down.weight.placements[0].is_shard() == is_residual
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", dict(num_key_value_heads=1)),
+        extended("deepseek_v32", DENSE | dict(index_n_heads=2, index_head_dim=16, index_topk=4)),
+    ],
+)
+@on_ranks(2)
+def test_keys_that_all_heads_share_are_not_gathered(family, changes):
+    reference, batch = hugging_face(family, num_hidden_layers=1, **changes), batch_for(family)
+    model = sharded_copy(reference, example_inputs=batch)
+    assert_trains_alike(compiled(model), model, reference, batch)
+    gathers = [each.cause for each in last_report().collectives if each.kind == "all_gather"]
+    assert not [cause for cause in gathers if "k_proj" in cause or ".wk " in cause]
+    if family == "qwen2":
+        assert {kind: count for (phase, kind), count in planned().items() if phase == "forward"} == FORWARD
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(64, 4, bias=False)
+        self.mlp = nn.Sequential(nn.Linear(64, 64, bias=False), nn.ReLU(), nn.Linear(64, 64, bias=False))
+
+    def forward(self, x):
+        return self.mlp(x) * self.gate(x).softmax(-1)[:, :1]
+
+
+def test_equal_layers_get_equal_plans_where_only_some_small_weights_could_stay_whole():
+    model = nn.Sequential(*(Gated() for _ in range(16)))
+    with fake_mesh({"tp": 2}) as mesh:
+        tpcompile.parallelize(model, mesh, example_inputs=(torch.randn(3, 64),))
+    assert len({layer.gate.weight.placements for layer in model}) == 1

@@ -9,6 +9,7 @@ In `down(relu(up(x)))`, the rows of `up` and the columns of `down` are a family,
 the result. The columns of `up` are another, which costs an all-reduce of the hidden layer and splits less.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -75,19 +76,29 @@ def choose_split_dimensions(
     nodes = {flow.values[node]: node for node in weights}
     chosen = {flow.values[node]: dim for node, dim in given.items()}
     families = _families(list(nodes))
+    taken = set[OpResult]()
+    # What a family adds whose other weights a cheaper one has taken, as a single KV head follows the queries.
+    stragglers: list[set[OpResult]] = []
     for family in sorted(families, key=lambda f: Fraction(f.cost, sum(map(_bytes, f.dims)) or 1)):
         fits = all(chosen.get(weight) in (None, dim) for weight, dim in family.dims.items())
         if fits and family.is_usable and _count_matrices(family) > 1:
+            stragglers += [family.dims.keys() - chosen.keys()] * bool(taken & family.dims.keys())
+            taken.update(family.dims)
             chosen = family.dims | dict.fromkeys(family.obstacles) | chosen
-    chosen |= dict.fromkeys(down_projections(flow, nodes, chosen))
+    settled = {weight: chosen[weight] for weight in chosen.keys() - set[OpResult]().union(*stragglers)}
+    latents = set(down_projections(flow, nodes, settled))
+    chosen |= dict.fromkeys(latents.union(*(each for each in stragglers if each & latents)))
     allowance = REPLICATED_ALLOWANCE * sum(map(_bytes, nodes)) / ranks
     # For a weight that is a family by itself, the dimension of the cheapest such family.
     alone = [family for family in families if family.is_usable and len(family.dims) == 1]
     ungrouped = {weight: dim for f in sorted(alone, key=lambda f: -f.cost) for weight, dim in f.dims.items()}
-    for weight in sorted((weight for weight in nodes if weight not in chosen), key=_bytes):
-        allowance -= _bytes(weight) * Fraction(ranks - 1, ranks)
-        if (allowance < 0 or _bytes(weight) > SMALL_WEIGHT_BYTES) and len(shape_of_value(weight)) > 1:
-            chosen[weight] = ungrouped[weight] if weight in ungrouped else _cheapest_dimension(weight)
+    left = sorted((weight for weight in nodes if weight not in chosen), key=_bytes)
+    for size, group in itertools.groupby(left, _bytes):  # together, so that equal layers get equal plans
+        equal = list(group)
+        allowance -= size * len(equal) * Fraction(ranks - 1, ranks)
+        if allowance < 0 or size > SMALL_WEIGHT_BYTES:
+            for weight in (weight for weight in equal if len(shape_of_value(weight)) > 1):
+                chosen[weight] = ungrouped[weight] if weight in ungrouped else _cheapest_dimension(weight)
     return {
         nodes[weight]: dim for weight, dim in chosen.items() if dim is not None and nodes[weight] not in given
     }

@@ -2,6 +2,7 @@
 
 Latent attention computes `up(norm(down(x)))`, where `down` narrows the features and `up` is split by head.
 Every rank needs the whole latent, so splitting `down` would save little and add a collective to each layer.
+Keys that all heads share, as in multi-query attention or a sparse attention's indexer, are latents too.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,7 +15,7 @@ from .dataflow import Dataflow, Op, OpResult
 def down_projections(
     flow: Dataflow, weights: Collection[OpResult], chosen: Mapping[OpResult, int | None]
 ) -> list[OpResult]:
-    """The `weights` with no `chosen` dimension that only narrow the input of weights which have one."""
+    """The `weights` with no `chosen` dimension that only narrow the input of split products."""
     products = _weights_of_products(flow, weights)
     depths: dict[Op, int] = {}  # the most products with a weight on any path up to and including each op
     for op in flow.ops:
@@ -22,7 +23,7 @@ def down_projections(
 
     def makes_latent(op: Op) -> bool:
         readers = _next_products(op, products, depths) if _narrows(op) else []
-        return bool(readers) and all(chosen.get(products[reader]) is not None for reader in readers)
+        return any(reader not in products or chosen.get(products[reader]) is not None for reader in readers)
 
     verdicts: dict[OpResult, bool] = {}
     for op, weight in products.items():
@@ -49,7 +50,7 @@ def _narrows(op: Op) -> bool:
 
 
 def _next_products(start: Op, products: Collection[Op], depths: Mapping[Op, int]) -> list[Op]:
-    """Those with a weight that read its result. Empty if the result joins the residual stream."""
+    """Those that read its result, attention included. Empty if the result joins the residual stream."""
     found, seen, stack = [], {start}, [start]
     while stack:
         for user in [user for value in stack.pop().results for user, _ in value.uses]:
@@ -58,10 +59,7 @@ def _next_products(start: Op, products: Collection[Op], depths: Mapping[Op, int]
             seen.add(user)
             if depths[user] > depths[start] + 1 and (user in products or not _is_contraction(user)):
                 return []
-            if user in products:
-                found.append(user)
-            elif not _is_contraction(user):
-                stack.append(user)
+            (found if _is_contraction(user) else stack).append(user)
     return found
 
 
