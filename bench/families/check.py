@@ -1,7 +1,7 @@
 """Trains one family for a step on the ranks of a mesh, and compares it with one process."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,7 +43,7 @@ class Outcome:
     declined: list[str] = field(default_factory=list)
 
 
-def check_family(family: str, mesh: DeviceMesh) -> Outcome:
+def check_family(family: str, mesh: DeviceMesh, roles: Mapping[str, Any]) -> Outcome:
     """Raises if the sharded model does."""
     batch = tiny_batch()
     try:
@@ -56,7 +56,7 @@ def check_family(family: str, mesh: DeviceMesh) -> Outcome:
         return Outcome(family, UNAVAILABLE, ["its loss or a gradient is not finite"])
     torch.compiler.reset()
     earlier = len(tpcompile.reports())
-    tpcompile.parallelize(model, mesh, example_inputs=batch)
+    tpcompile.parallelize(model, mesh, example_inputs=batch, **roles)
     compiled = torch.compile(model, backend="tpcompile", dynamic=False, options=OPTIONS)
     errors = list(differences(_results(compiled, model, batch), expected))
     reports = tpcompile.reports()[earlier:]

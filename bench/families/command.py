@@ -22,29 +22,32 @@ from tpcompile.tools.text import root_cause
 from tpcompile_cli.values import positive
 
 from .check import CRASHED, REFUSED, VERDICTS, WRONG, Outcome, check_family
-from .tiny import causal_families
+from .tiny import causal_families, has_experts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("families", nargs="*", metavar="FAMILY", help="a `model_type` (all of them)")
     parser.add_argument("--ranks", type=positive, default=2, help="on the CPU (2)")
+    parser.add_argument("--experts", action="store_true", help="send the tokens of mixtures to their experts")
     parser.add_argument("--timeout", type=positive, default=300, help="seconds for each family (300)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="log a line a family, and resume from it")
 
 
 def run(arguments: argparse.Namespace) -> int:
     known = causal_families()
-    families = list(dict.fromkeys(arguments.families or known))
+    default = filter(has_experts, known) if arguments.experts else known
+    roles = dict(data_parallel="dp", expert_parallel="dp") if arguments.experts else {}
+    families = list(dict.fromkeys(arguments.families or default))
     for family in (family for family in families if family not in known):
         raise SystemExit(f"transformers has no causal model {family!r}. {suggestion(family, known, True)}")
     with tempfile.TemporaryDirectory() as folder:
         log = arguments.json or Path(folder, "log")
-        outcomes = sweep(families, log, arguments.ranks, arguments.timeout)
+        outcomes = sweep(families, log, arguments.ranks, arguments.timeout, roles)
     print(_counts(outcomes))
     return int(any(outcome.verdict in (WRONG, CRASHED) for outcome in outcomes))
 
 
-def sweep(families: list[str], log: Path, ranks: int, timeout: int) -> list[Outcome]:
+def sweep(families: list[str], log: Path, ranks: int, timeout: int, roles: dict[str, str]) -> list[Outcome]:
     """The ranks take family after family. One that raises, hangs or dies ends them, and new ranks go on."""
 
     def remaining() -> list[str]:
@@ -54,7 +57,7 @@ def sweep(families: list[str], log: Path, ranks: int, timeout: int) -> list[Outc
     log.touch()
     while remaining():
         try:
-            run_on_ranks(functools.partial(_check_each, remaining(), log, timeout), ranks, "cpu")
+            run_on_ranks(functools.partial(_check_each, remaining(), log, timeout, roles), ranks, "cpu")
         except (ShardingError, RankFailure) as error:
             is_late = str(signal.strsignal(signal.SIGALRM)) in str(error)
             detail = f"It did not end in {timeout} seconds." if is_late else str(error)
@@ -64,18 +67,20 @@ def sweep(families: list[str], log: Path, ranks: int, timeout: int) -> list[Outc
     return [done[family] for family in families]
 
 
-def _check_each(families: list[str], log: Path, timeout: int, place: RankPlace) -> None:
+def _check_each(
+    families: list[str], log: Path, timeout: int, roles: dict[str, str], place: RankPlace
+) -> None:
     warnings.simplefilter("ignore")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     transformers.logging.set_verbosity_error()
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)  # compiling makes many objects that live long
-    mesh = place.mesh()
+    mesh = place.mesh({"dp": dist.get_world_size()} if roles else None)
     for family in families:
         signal.alarm(timeout)  # with no handler, it ends even a rank that waits in C++
         start = time.monotonic()
         try:
-            outcome = check_family(family, mesh)
+            outcome = check_family(family, mesh, roles)
         except Exception as error:
             raise root_cause(error) from None
         outcomes = [outcome] * dist.get_world_size()

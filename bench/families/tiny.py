@@ -64,6 +64,14 @@ def causal_families() -> list[str]:
     return list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
+def has_experts(family: str) -> bool:
+    """By the default config."""
+    with contextlib.suppress(Exception):
+        text = transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)
+        return any(int(count) > 1 for count in re.findall(r'(?<!shared_)experts": (\d+)', text))
+    return False
+
+
 def tiny_model(family: str) -> Any:
     """In fp32 and without dropout. No weight is constant, so that a row in the wrong place shows."""
     config = transformers.AutoConfig.for_model(family)

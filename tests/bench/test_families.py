@@ -27,7 +27,7 @@ def refuse():
 
 faults = {"gpt2": lambda: time.sleep(99), "bert": lambda: os._exit(3), "opt": refuse}
 
-def check_family(family, mesh):
+def check_family(family, mesh, roles):
     if dist.get_rank() == 1:
         faults.get(family, int)()
     return check.Outcome(family, check.WRONG if family == "phi" and dist.get_rank() else check.RIGHT)

@@ -83,6 +83,20 @@ def along(call: Call) -> Rule:
     return Rule.of(call, [labels], [labels] * len(call.results))
 
 
+@rule(aten.searchsorted.Tensor)
+def search_sorted(call: Call) -> Rule | None:
+    """Each value is looked up alone, in its whole row. A vector is the row of all values."""
+    rows, values, *sorter = call.operands
+    labels = numbered(values)
+    return None if sorter else Rule.of(call, [[*labels[: rows.ndim - 1], None], labels], [labels])
+
+
+@rule(aten.bucketize.Tensor)
+def bucketize(call: Call) -> Rule:
+    labels = numbered(call.operands[0])
+    return Rule.of(call, [labels, [None]], [labels])
+
+
 @rule(aten.linalg_inv_ex.default, aten.linalg_cholesky_ex.default, aten.linalg_matrix_exp.default)
 @rule(aten._linalg_solve_ex.default, aten.linalg_lu_solve.default, aten.linalg_lu_factor_ex.default)
 @rule(aten.cholesky_solve.default)

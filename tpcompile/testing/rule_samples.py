@@ -123,6 +123,9 @@ for op in (aten.prod.dim_int, aten.max.dim, aten.min.dim, aten.sort.default, ate
 for op in (aten.cumsum, aten.cumprod, aten.logcumsumexp, aten.cummax, aten.cummin):
     sample(op.default, lambda: [f(L, 5), -1])
 sample(aten.sort.stable, lambda: [f(L, 5)], stable=True)
+sample(aten.searchsorted.Tensor, lambda: [f(L, 5).sort().values, f(L, 4)], right=True)
+sample(aten.searchsorted.Tensor, lambda: [f(5).sort().values, f(L, 4)])
+sample(aten.bucketize.Tensor, lambda: [f(L, 4), f(5).sort().values])
 for op in (aten.topk, aten.kthvalue):
     sample(op.default, lambda: [f(L, 5), 2])
 sample(aten.glu.default, lambda: [f(L, 6)])
