@@ -51,7 +51,7 @@ def _narrows(op: Op) -> bool:
 
 def _next_products(start: Op, products: Collection[Op], depths: Mapping[Op, int]) -> list[Op]:
     """Those that read its result, attention included. Empty if the result joins the residual stream."""
-    found, seen, stack = [], {start}, [start]
+    found, seen, stack = list[Op](), {start}, [start]
     while stack:
         for user in [user for value in stack.pop().results for user, _ in value.uses]:
             if user in seen:
