@@ -85,7 +85,7 @@ def along(call: Call) -> Rule:
 
 @rule(aten.searchsorted.Tensor)
 def search_sorted(call: Call) -> Rule | None:
-    """Each value is looked up alone, in its whole row. A vector is the row of all values."""
+    """Each value is looked up alone, in a whole sorted row. A single row serves all values."""
     rows, values, *sorter = call.operands
     labels = numbered(values)
     return None if sorter else Rule.of(call, [[*labels[: rows.ndim - 1], None], labels], [labels])

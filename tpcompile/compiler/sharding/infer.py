@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from torch import fx
 
@@ -32,6 +32,8 @@ SMALL_WEIGHT_BYTES = 16 << 20
 OBSTACLE_ALLOWANCE = Fraction(2, 100)  # of a family's bytes
 # Families are compared as on one host of GPUs, so that they rank alike on every mesh.
 REFERENCE_RANKS = 8
+
+Chosen: TypeAlias = dict[OpResult, int | None]  # the dimension to split, or None for a whole weight
 
 
 class DimRef(NamedTuple):
@@ -76,32 +78,47 @@ def choose_split_dimensions(
     nodes = {flow.values[node]: node for node in weights}
     chosen = {flow.values[node]: dim for node, dim in given.items()}
     families = _families(list(nodes))
-    taken = set[OpResult]()
-    # What a family adds whose other weights a cheaper one has taken, as a single KV head follows the queries.
-    stragglers: list[set[OpResult]] = []
-    for family in sorted(families, key=lambda f: Fraction(f.cost, sum(map(_bytes, f.dims)) or 1)):
-        fits = all(chosen.get(weight) in (None, dim) for weight, dim in family.dims.items())
-        if fits and family.is_usable and _count_matrices(family) > 1:
-            stragglers += [family.dims.keys() - chosen.keys()] * bool(taken & family.dims.keys())
-            taken.update(family.dims)
-            chosen = family.dims | dict.fromkeys(family.obstacles) | chosen
+    chosen, stragglers = _take_families(families, chosen)
     settled = {weight: chosen[weight] for weight in chosen.keys() - set[OpResult]().union(*stragglers)}
     latents = set(down_projections(flow, nodes, settled))
+    # A bias stays whole with its matrix.
     chosen |= dict.fromkeys(latents.union(*(each for each in stragglers if each & latents)))
-    allowance = REPLICATED_ALLOWANCE * sum(map(_bytes, nodes)) / ranks
     # For a weight that is a family by itself, the dimension of the cheapest such family.
     alone = [family for family in families if family.is_usable and len(family.dims) == 1]
     ungrouped = {weight: dim for f in sorted(alone, key=lambda f: -f.cost) for weight, dim in f.dims.items()}
-    left = sorted((weight for weight in nodes if weight not in chosen), key=_bytes)
-    for size, group in itertools.groupby(left, _bytes):  # together, so that equal layers get equal plans
-        equal = list(group)
-        allowance -= size * len(equal) * Fraction(ranks - 1, ranks)
-        if allowance < 0 or size > SMALL_WEIGHT_BYTES:
-            for weight in (weight for weight in equal if len(shape_of_value(weight)) > 1):
-                chosen[weight] = ungrouped[weight] if weight in ungrouped else _cheapest_dimension(weight)
+    left = [weight for weight in nodes if weight not in chosen]
+    for weight in _past_allowance(left, sum(map(_bytes, nodes)), ranks):
+        chosen[weight] = ungrouped[weight] if weight in ungrouped else _cheapest_dimension(weight)
     return {
         nodes[weight]: dim for weight, dim in chosen.items() if dim is not None and nodes[weight] not in given
     }
+
+
+def _take_families(families: list[Family], chosen: Chosen) -> tuple[Chosen, list[set[OpResult]]]:
+    """Also returns the stragglers: the weights that each family adds after a cheaper one took its others.
+
+    A single KV head's projection is one. It shares only a head's features with the queries, and they are
+    split by head already.
+    """
+    taken, stragglers = set[OpResult](), []
+    for family in sorted(families, key=lambda f: Fraction(f.cost, sum(map(_bytes, f.dims)) or 1)):
+        fits = all(chosen.get(weight) in (None, dim) for weight, dim in family.dims.items())
+        if fits and family.is_usable and _count_matrices(family) > 1:
+            if not taken.isdisjoint(family.dims):
+                stragglers.append(family.dims.keys() - chosen.keys())
+            taken.update(family.dims)
+            chosen = family.dims | dict.fromkeys(family.obstacles) | chosen
+    return chosen, stragglers
+
+
+def _past_allowance(weights: list[OpResult], model_bytes: int, ranks: int) -> Iterator[OpResult]:
+    """The matrices that cannot stay whole. Those of one size go together, so equal layers get equal plans."""
+    allowance = REPLICATED_ALLOWANCE * model_bytes / ranks
+    for size, group in itertools.groupby(sorted(weights, key=_bytes), _bytes):
+        equal = list(group)
+        allowance -= size * len(equal) * Fraction(ranks - 1, ranks)
+        if allowance < 0 or size > SMALL_WEIGHT_BYTES:
+            yield from (weight for weight in equal if len(shape_of_value(weight)) > 1)
 
 
 def _count_matrices(family: Family) -> int:
