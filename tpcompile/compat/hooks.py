@@ -35,10 +35,6 @@ def users_of_memory(t: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(t.untyped_storage()._cdata) - 1
 
 
-def own_modules(owner: torch.nn.Module) -> dict[str, Any]:
-    return owner._modules
-
-
 def forward_hooks(owner: torch.nn.Module) -> dict[int, Callable[..., Any]]:
     return owner._forward_hooks
 

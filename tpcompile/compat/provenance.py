@@ -85,7 +85,3 @@ def graph_break_of(module: fx.GraphModule) -> str | None:
 
 def needs_values(error: BaseException | None) -> bool:
     return isinstance(error, DataDependentOutputException | GuardOnDataDependentSymNode)
-
-
-def own_modules(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules

@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.marks import read_full, recorded_mark, write_full
 from tpcompile.api.specs import placements_from_shards
 from tpcompile.compat import on_real_tensors, own_buffers, skip_code
-from tpcompile.compat.hooks import own_modules, users_of_memory
+from tpcompile.compat.hooks import users_of_memory
+from tpcompile.compat.ops import own_modules
 from tpcompile.runtime.annotation import AxisShard
 from tpcompile.runtime.mesh import axes_of
 

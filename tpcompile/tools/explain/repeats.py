@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from tpcompile.compat.provenance import own_modules
+from tpcompile.compat.ops import own_modules
 from tpcompile.integrations.transformers.from_config import layer_types
 
 from ..loading.calling import layer_lists, truncate

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from tpcompile.api.marks import shard
 from tpcompile.api.parallelize import parallelize
 from tpcompile.compat import tree_leaves, tree_map_only
-from tpcompile.compat.provenance import own_modules
+from tpcompile.compat.ops import own_modules
 
 from ..scenario import Scenario
 from .loader import Inputs, LoadedModel
